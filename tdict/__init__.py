@@ -1,0 +1,12 @@
+"""Nested tensors, arrays and per-row objects that are indexed, joined and moved as one batch."""
+
+from ._batch import NestedBatch
+from ._core.node import Const
+from ._interop.register import register_library as _register_library
+from ._typed.spec import Spec
+
+__all__ = ["Const", "NestedBatch", "Spec"]
+
+# Pickles record these names, so they must not depend on the layout of the package.
+Const.__module__ = NestedBatch.__module__ = Spec.__module__ = __name__
+_register_library(NestedBatch)

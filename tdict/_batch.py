@@ -1,0 +1,794 @@
+"""The public class: signatures, docstrings and argument handling. The work is done elsewhere."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from functools import partial
+from math import prod
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeVar, overload
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Size, Tensor
+from typing_extensions import Self, Unpack, dataclass_transform
+
+from ._core.admit import as_batch, as_path, as_shape, resize_levels
+from ._core.arrays import to_ndarray, to_tensor
+from ._core.convert import arrays_in, convert
+from ._core.equality import same_batches
+from ._core.kinds import expose, stored_leaves
+from ._core.node import NO_ROWS, Node, Path, copy_levels
+from ._core.objects import is_array
+from ._entries import arithmetic, attributes, copying, devices, display, keys, mapping, reductions
+from ._entries.construct import as_entries, construct
+from ._entries.keys import MISSING
+from ._interop.functions import call_torch_function
+from ._interop.register import register_class
+from ._join import collate, extend, sequences, stacking
+from ._join.options import CollateOptions, Options
+from ._join.walk import KeyMode
+from ._rows import growth, rollouts, sampling, shapes, split
+from ._rows.at import At
+from ._rows.sequence import Rows
+from ._rows.shapes import unpack_sizes
+from ._rows.take import take
+from ._rows.write import write_rows
+from ._storage import collectives, loading, pickling, saving
+from ._storage.collectives import Group
+from ._storage.saving import FilePath
+from ._typed.declare import declare
+from ._typed.rules import Origin, as_class
+
+B = TypeVar("B", bound="NestedBatch")
+
+Key = str | tuple[str, ...]
+BatchSize = int | Sequence[int]
+Device = torch.device | str | int
+IndexPart = SupportsIndex | slice | EllipsisType | None | range | list[Any] | NDArray[Any] | Tensor
+Index = IndexPart | tuple[IndexPart, ...]
+Operand = complex | Tensor | NDArray[Any] | np.number[Any]
+
+
+class _BatchSizeField:
+    """Tells type checkers that batch_size goes in as ints and comes out as a torch.Size."""
+
+    if TYPE_CHECKING:
+
+        def __get__(self, batch: object, owner: object = None) -> Size: ...
+        def __set__(self, batch: object, value: BatchSize | None) -> None: ...
+
+
+class _DeviceField:
+    if TYPE_CHECKING:
+
+        def __get__(self, batch: object, owner: object = None) -> torch.device | None: ...
+        def __set__(self, batch: object, value: Device | None) -> None: ...
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
+class _Dataclass:
+    """Makes type checkers read NestedBatch, and so its subclasses, as dataclasses."""
+
+
+class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
+    """A mapping of nested tensors, arrays and per-row objects that share a batch size.
+
+    `data` is a mapping or an iterable of pairs, and keywords add entries. Without `batch_size`, it
+    is `(n,)` if all arrays and lists have `n` rows, and else `()`. A subclass with annotations is
+    a typed, keyword-only dataclass.
+
+    >>> batch = NestedBatch(obs={"pos": torch.zeros(3, 2)}, name=["a", "b", "c"])
+    >>> batch[1:]["name"]
+    ['b', 'c']
+    >>> batch[0]["obs", "pos"]
+    tensor([0., 0.])
+    """
+
+    # Construction
+
+    def __init__(
+        self,
+        data: Mapping[Any, Any] | Iterable[tuple[Key, Any]] | None = None,
+        /,
+        batch_size: BatchSize | None = None,
+        *,
+        device: Device | None = None,
+        **entries: Any,
+    ) -> None:
+        construct(self, data, batch_size, entries, "built" if data is None else "rebuilt")
+        if device is not None:
+            self.__dict__["_data"] = self.to(device)._data
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        declare(cls)
+        register_class(cls)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[Any, Any], batch_size: BatchSize | None = None) -> Self:
+        """Build from nested mappings. A typed class checks them and converts the nested ones."""
+        batch = object.__new__(cls)
+        construct(batch, data, batch_size, {}, "built")
+        return batch
+
+    def to_dict(self) -> dict[str, Any]:
+        """Nested dicts over the same leaves. Constants that would be read as rows get a `Const`."""
+        return keys.to_dict(self)
+
+    @classmethod
+    def zeros(cls, batch_size: BatchSize, *, device: Device | None = None, **sizes: int) -> Self:
+        """Allocate a typed batch from its specs. Keywords give the sizes of named dimensions."""
+        schema: Any = cls._schema
+        if schema is None:
+            raise TypeError(f"{cls.__name__} has no fields to allocate. Use sample.new_zeros(size)")
+        return schema.zeros(as_shape(batch_size), device, sizes)  # type: ignore[no-any-return]
+
+    def new_zeros(self, batch_size: BatchSize) -> Self:
+        """The same structure with other rows: zeros in the arrays, and None in the lists."""
+        return growth.new_zeros(self, as_shape(batch_size))
+
+    @classmethod
+    def from_module(cls, module: torch.nn.Module) -> Self:
+        """A module's parameters and buffers by dotted name, for `torch.func.functional_call`."""
+        return cls.from_dict(
+            {**dict(module.named_parameters()), **dict(module.named_buffers())}, ()
+        )
+
+    @classmethod
+    def from_rollout(
+        cls, data: Mapping[str, Any], length: int | None = None, *, next_key: str | None = "next"
+    ) -> Self:
+        """Pair steps with their successors, as views. Entries have `length` rows or one more.
+
+        >>> steps = NestedBatch.from_rollout({"obs": torch.arange(3), "reward": torch.ones(2)})
+        >>> steps["obs"], steps["next", "obs"]
+        (tensor([0, 1]), tensor([1, 2]))
+        """
+        return cls._adopt(rollouts.from_rollout(data, length, next_key), "built")
+
+    @classmethod
+    def _adopt(cls, node: Node, origin: Origin) -> Self:
+        return as_class(cls, node, origin)
+
+    # Size and place
+
+    if TYPE_CHECKING:
+        batch_size: _BatchSizeField = _BatchSizeField()
+        device: _DeviceField = _DeviceField()
+    else:
+
+        @property
+        def batch_size(self) -> Size:
+            """The leading dimensions that all entries share."""
+            return self._shape
+
+        @property
+        def device(self) -> torch.device | None:
+            """The device of all the tensors, or None if they differ or there are none."""
+            return devices.common_device(self)
+
+    @property
+    def shape(self) -> Size:
+        """The same as `batch_size`."""
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of batch dimensions."""
+        return len(self._shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the elements of all arrays, ragged ones included."""
+        return sum(prod(array.shape) * array.itemsize for array in arrays_in(self, is_array))
+
+    def numel(self) -> int:
+        """The number of rows, over all batch dimensions."""
+        return prod(self._shape)
+
+    def with_batch_size(self, size: BatchSize) -> Self:
+        """The same leaves, with more or fewer of their leading dimensions as batch dimensions."""
+        return resize_levels(self, as_shape(size))
+
+    # Keys and rows
+
+    @overload
+    def __getitem__(self, key: Key) -> Any: ...
+    @overload
+    def __getitem__(self, key: Index) -> Self: ...
+    def __getitem__(self, key: Any) -> Any:
+        """An entry, by a string or a tuple of strings. Rows, by any index that a tensor takes."""
+        cls = type(key)
+        if cls is str:
+            try:
+                value = self._data[key]
+            except KeyError:
+                pass
+            else:
+                return value if type(value) is Tensor else expose(value)
+        elif cls is int or cls is slice or not keys.is_key(key):
+            return take(self, key)
+        return expose(keys.find(self, as_path(key)))
+
+    def __setitem__(self, key: Key | Index, value: Any) -> None:
+        """Set an entry, or write into rows in place from a batch or mapping."""
+        if type(key) is not int and keys.is_key(key):
+            keys.assign(self, as_path(key), value)
+        else:
+            write_rows(self, key, value)
+
+    def __delitem__(self, key: Key) -> None:
+        keys.remove(self, as_path(key))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._data)
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._data)
+
+    def __len__(self) -> int:
+        """The number of top-level keys. For rows, see `rows`."""
+        return len(self._data)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._data if type(key) is str else keys.contains(self, key)
+
+    def get(self, key: Key, default: Any = None) -> Any:
+        """The entry at a key or path, or `default`."""
+        return expose(keys.find(self, as_path(key))) if key in self else default
+
+    def pop(self, key: Key, default: Any = MISSING) -> Any:
+        """Remove the entry at a key or path, and return it."""
+        if default is not MISSING and key not in self:
+            return default
+        return expose(keys.remove(self, as_path(key)))
+
+    def popitem(self) -> tuple[str, Any]:
+        """Remove the last entry, and return it with its key."""
+        key, value = self._data.popitem()
+        return key, expose(value)
+
+    def setdefault(self, key: Key, default: Any = None) -> Any:
+        """The entry at a key or path, which is first set to `default` if there is none."""
+        if key not in self:
+            keys.assign(self, as_path(key), default)
+        return self[key]
+
+    def update(self, other: Any = (), /, **entries: Any) -> None:
+        """Set several entries, all or none. Nested batches are merged."""
+        keys.update(self, [source for source in (as_entries(other), entries) if source])
+
+    if not TYPE_CHECKING:  # or the checkers would accept any misspelled field
+
+        def __getattr__(self, name: str) -> Any:
+            return attributes.get_attribute(self, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            attributes.set_attribute(self, name, value)
+
+        def __delattr__(self, name: str) -> None:
+            attributes.delete_attribute(self, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *filter(str.isidentifier, self._data)})
+
+    def leaves(self) -> Iterator[tuple[Path, Any]]:
+        """Each value that is not a nested batch or a structure, with its path."""
+        return ((path, expose(value)) for path, value in stored_leaves(self))
+
+    def select(self, *paths: Key) -> NestedBatch:
+        """Only these keys and paths."""
+        return _plain(keys.select(self, paths))
+
+    def exclude(self, *paths: Key) -> NestedBatch:
+        """All but these keys and paths, which must exist."""
+        return _plain(keys.exclude(self, paths))
+
+    def rename(self, mapping: Mapping[Any, Key]) -> NestedBatch:
+        """Move entries from old keys or paths to new ones, all at once."""
+        return _plain(keys.rename(self, mapping))
+
+    def flatten_keys(self, sep: str = ".") -> NestedBatch:
+        """One level, whose keys are the paths joined by `sep`."""
+        return _plain(keys.flatten_keys(self, sep))
+
+    def unflatten_keys(self, sep: str = ".") -> NestedBatch:
+        """Nested levels, from keys split at `sep`."""
+        return _plain(keys.unflatten_keys(self, sep))
+
+    @property
+    def rows(self) -> Rows[Self]:
+        """The first dimension as a Sequence, which is also a Dataset."""
+        return Rows(self)
+
+    @property
+    def at(self) -> At:
+        """`at[index]` reads and writes single entries of those rows, in place.
+
+        >>> batch = NestedBatch(reward=torch.ones(3), name=["a", "b", "c"])
+        >>> batch.at[1:].reward = 0.0
+        >>> batch["reward"]
+        tensor([1., 0., 0.])
+        """
+        return At(self)
+
+    def __getitems__(self, indices: object) -> NoReturn:
+        raise TypeError(
+            "a DataLoader would count this batch's keys as its rows. Use DataLoader(batch.rows)"
+        )
+
+    def __eq__(self, other: object) -> bool:
+        """Whether keys, batch size, dtypes and values all match. NaN equals NaN."""
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        try:
+            batch = as_batch(other, self._shape)
+        except (TypeError, ValueError):
+            return False
+        return same_batches(self, batch)
+
+    def __repr__(self) -> str:
+        return display.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self._data)
+
+    # Joining and splitting
+
+    @overload
+    @classmethod
+    def stack(
+        cls,
+        items: Iterable[B],
+        dim: int = 0,
+        *,
+        key_mode: KeyMode = "same",
+        list_as_tuple: bool = False,
+        names: Sequence[str] | None = None,
+    ) -> B: ...
+    @overload
+    @classmethod
+    def stack(
+        cls,
+        items: Iterable[object],
+        dim: int = 0,
+        *,
+        key_mode: KeyMode = "same",
+        list_as_tuple: bool = False,
+        names: Sequence[str] | None = None,
+    ) -> Self: ...
+    @classmethod
+    def stack(
+        cls,
+        items: Iterable[object],
+        dim: int = 0,
+        *,
+        key_mode: KeyMode = "same",
+        list_as_tuple: bool = False,
+        names: Sequence[str] | None = None,
+    ) -> Any:
+        """Join batches or samples along a new batch dimension.
+
+        `key_mode` is "same", "intersect" or "union". `list_as_tuple` stacks the samples' lists
+        position by position. `names` gives keys to samples that are plain tuples.
+
+        >>> NestedBatch.stack([{"x": 1, "name": "a"}, {"x": 2, "name": "b"}]).to_dict()
+        {'x': tensor([1, 2]), 'name': ['a', 'b']}
+        """
+        return cls._adopt(stacking.stack(items, dim, key_mode, list_as_tuple, names), "joined")
+
+    @overload
+    @classmethod
+    def cat(cls, items: Iterable[B], dim: int = 0, *, key_mode: KeyMode = "same") -> B: ...
+    @overload
+    @classmethod
+    def cat(cls, items: Iterable[object], dim: int = 0, *, key_mode: KeyMode = "same") -> Self: ...
+    @classmethod
+    def cat(cls, items: Iterable[object], dim: int = 0, *, key_mode: KeyMode = "same") -> Any:
+        """Join batches along a batch dimension that they already have."""
+        return cls._adopt(stacking.cat(items, dim, key_mode), "joined")
+
+    def unbind(self, dim: int = 0) -> list[Self]:
+        """The rows along `dim`, as views. `stack` puts them back."""
+        return split.unbind(self, dim)
+
+    def split(self, size_or_sizes: int | Sequence[int], dim: int = 0) -> list[Self]:
+        """Views of one size, the last perhaps shorter, or of the sizes given."""
+        return split.split(self, size_or_sizes, dim)
+
+    def chunk(self, n: int, dim: int = 0) -> list[Self]:
+        """At most `n` views of one size, as `torch.chunk` cuts them."""
+        return split.chunk(self, n, dim)
+
+    # Collation
+
+    @classmethod
+    def collate(cls, samples: Iterable[object], **options: Unpack[CollateOptions]) -> Self:
+        """Join samples for a model: pad if asked, else make a tensor, else keep a list.
+
+        The options are `pad`, `pad_side`, `pad_to_multiple_of`, `mask`, `key_mode`, `include`,
+        `exclude`, `as_list`, `ragged` and `names`.
+
+        >>> NestedBatch.collate([{"ids": [1, 2]}, {"ids": [3]}], pad={"ids": 0})["ids"]
+        tensor([[1, 2],
+                [3, 0]])
+        """
+        return cls._adopt(collate.collate(samples, Options(**options)), "joined")
+
+    @classmethod
+    def collator(cls, **options: Unpack[CollateOptions]) -> Callable[[Iterable[object]], Self]:
+        """`collate` with these options, as a picklable `collate_fn`."""
+        return partial(cls.collate, **Options.check(options))
+
+    @classmethod
+    def pad_stack(
+        cls, batches: Iterable[Mapping[str, Any]], value: complex = 0, mask_key: str | None = "mask"
+    ) -> Self:
+        """Pad batches of unequal length to size `(n, longest)`, with a mask of the real rows."""
+        return cls._adopt(sequences.pad_stack(batches, value, mask_key), "joined")
+
+    def unpad(self, mask_key: str = "mask") -> list[NestedBatch]:
+        """The batches that `pad_stack` joined."""
+        return [_plain(batch) for batch in sequences.unpad(self, mask_key)]
+
+    # Copying and mapping
+
+    def clone(self) -> Self:
+        """A copy that shares nothing mutable. It keeps the autograd graph."""
+        return copying.clone(self)
+
+    def copy(self) -> Self:
+        """A copy with its own keys and levels, over the same leaves."""
+        return copy_levels(self)
+
+    def __copy__(self) -> Self:
+        return copy_levels(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return copying.deep_copy(self, memo)
+
+    def with_rows(self, index: Index, values: Mapping[str, Any]) -> Self:
+        """A batch with those rows set. Only the leaves that `values` names are copied."""
+        return copying.with_rows(self, index, values)
+
+    def apply(
+        self,
+        fn: Callable[..., Any],
+        *others: Mapping[str, Any],
+        batch_size: BatchSize | None = None,
+        with_path: bool = False,
+        only: mapping.Only = None,
+    ) -> Self:
+        """Map `fn` over the tensors and numeric ndarrays, or over the values of type `only`.
+
+        `fn` gets the path first if `with_path`, then the value, then that of each of `others` under
+        the same key. Its results must fit the batch size, or the new `batch_size`.
+
+        >>> NestedBatch(x=torch.ones(2), name=["a", "b"]).apply(lambda x: x * 2).to_dict()
+        {'x': tensor([2., 2.]), 'name': ['a', 'b']}
+        """
+        shape = None if batch_size is None else as_shape(batch_size)
+        return mapping.apply(self, fn, others, shape, with_path, only)
+
+    def apply_(
+        self,
+        fn: Callable[..., Any],
+        *others: Mapping[str, Any],
+        with_path: bool = False,
+        only: mapping.Only = None,
+    ) -> Self:
+        """As `apply`, but once all the results are in, writes them into the existing arrays."""
+        mapping.apply_in_place(self, fn, others, with_path, only)
+        return self
+
+    def to(
+        self,
+        *args: Device | torch.dtype | Tensor | bool | None,
+        device: Device | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+        copy: bool = False,
+        memory_format: torch.memory_format | None = None,
+    ) -> Self:
+        """Move to a device, or cast the floating leaves, with the arguments of `Tensor.to`.
+
+        A device also turns numeric ndarrays into tensors. The data is ready on return, unless
+        `non_blocking`.
+        """
+        return devices.to(self, args, device, dtype, non_blocking, copy, memory_format)
+
+    def cpu(self) -> Self:
+        """The same as `to("cpu")`."""
+        return self.to("cpu")
+
+    def cuda(self, device: Device | None = None, non_blocking: bool = False) -> Self:
+        """The same as `to("cuda")`, or to the GPU given."""
+        return self.to("cuda" if device is None else device, non_blocking=non_blocking)
+
+    def detach(self) -> Self:
+        """The same data, outside the autograd graph."""
+        return devices.on_tensors(self, Tensor.detach)
+
+    def contiguous(self) -> Self:
+        """Every array in C order, copied only if it was not."""
+        return devices.contiguous(self)
+
+    def pin_memory(self) -> Self:
+        """The tensors in page-locked memory. A packed batch is pinned as one buffer."""
+        return devices.pin_memory(self)
+
+    def share_memory_(self) -> Self:
+        """Move the arrays to shared memory, where other processes see writes to them."""
+        devices.share_memory(self)
+        return self
+
+    def numpy(self) -> Self:
+        """Tensors as ndarrays, detached and on the host, sharing memory where they can."""
+        return convert(self, to_ndarray)
+
+    def to_torch(self) -> Self:
+        """Numeric ndarrays as tensors, sharing memory where they can."""
+        return convert(self, to_tensor)
+
+    def pack(self) -> Self:
+        """A copy with all arrays in one buffer per device, which then moves in one operation."""
+        return devices.pack(self)
+
+    # Buffers
+
+    def append(self, sample: Mapping[str, Any]) -> None:
+        """Add a row, in amortised constant time. An empty batch takes the sample's structure."""
+        extend.append(self, sample)
+
+    def extend(self, batch: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
+        """Add the rows of a batch, or of an iterable of samples."""
+        extend.extend(self, batch)
+
+    def resize_(self, n: int) -> Self:
+        """Set the number of rows. New rows hold zeros, and None in the lists."""
+        growth.resize(self, n)
+        return self
+
+    def minibatches(
+        self,
+        size: int,
+        *,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        generator: torch.Generator | None = None,
+    ) -> Iterator[Self]:
+        """One pass over the first dimension, `size` rows at a time."""
+        return sampling.minibatches(self, size, shuffle, drop_last, generator)
+
+    def sample_rows(
+        self, n: int, *, replacement: bool = True, generator: torch.Generator | None = None
+    ) -> Self:
+        """`n` rows of the first dimension, drawn uniformly."""
+        return sampling.sample_rows(self, n, replacement, generator)
+
+    def split_episodes(self, done_key: Key) -> list[Self]:
+        """Views that each end at a true flag, and then any unfinished tail."""
+        return sampling.split_episodes(self, as_path(done_key), keys.find(self, as_path(done_key)))
+
+    # Shapes
+
+    def reshape(self, *shape: BatchSize) -> Self:
+        """The same rows in other batch dimensions. One size may be -1."""
+        return shapes.reshape(self, unpack_sizes(shape))
+
+    def view(self, *shape: BatchSize) -> Self:
+        """As `reshape`, but raises if an array would have to be copied."""
+        return shapes.reshape(self, unpack_sizes(shape), must_view=True)
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+        """Merge a run of batch dimensions into one."""
+        return shapes.flatten(self, start_dim, end_dim)
+
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
+        """Split one batch dimension into several."""
+        return shapes.unflatten(self, dim, unpack_sizes(sizes))
+
+    def squeeze(self, dim: int | Sequence[int] | None = None) -> Self:
+        """Drop batch dimensions of size 1."""
+        return shapes.squeeze(self, dim)
+
+    def unsqueeze(self, dim: int) -> Self:
+        """Add a batch dimension of size 1."""
+        return shapes.unsqueeze(self, dim)
+
+    def permute(self, *dims: int | Sequence[int]) -> Self:
+        """Reorder the batch dimensions."""
+        return shapes.permute(self, unpack_sizes(dims))
+
+    def transpose(self, dim0: int, dim1: int) -> Self:
+        """Swap two batch dimensions."""
+        return shapes.transpose(self, dim0, dim1)
+
+    def expand(self, *sizes: BatchSize) -> Self:
+        """Stretch batch dimensions of size 1, or add some in front, without copying."""
+        return shapes.expand(self, unpack_sizes(sizes))
+
+    def repeat(self, *repeats: int | Sequence[int]) -> Self:
+        """Tile the rows along each batch dimension."""
+        return shapes.repeat(self, unpack_sizes(repeats))
+
+    def repeat_interleave(
+        self, repeats: int | Sequence[int] | Tensor, dim: int | None = None
+    ) -> Self:
+        """Repeat each row next to itself. Without `dim`, the batch is flattened first."""
+        return shapes.repeat_interleave(self, repeats, dim)
+
+    def gather(self, dim: int, index: Tensor | NDArray[Any]) -> Self:
+        """Pick rows along `dim`, as `torch.gather` picks elements."""
+        return shapes.gather(self, dim, index)
+
+    # Arithmetic
+
+    def __add__(self, other: NestedBatch | Operand) -> Self:
+        return arithmetic.calculate(operator.add, self, other)
+
+    def __sub__(self, other: NestedBatch | Operand) -> Self:
+        return arithmetic.calculate(operator.sub, self, other)
+
+    def __mul__(self, other: NestedBatch | Operand) -> Self:
+        return arithmetic.calculate(operator.mul, self, other)
+
+    def __truediv__(self, other: NestedBatch | Operand) -> Self:
+        return arithmetic.calculate(operator.truediv, self, other)
+
+    def __radd__(self, other: Operand) -> Self:  # type: ignore[misc]
+        return arithmetic.calculate(operator.add, self, other, reflected=True)
+
+    def __rsub__(self, other: Operand) -> Self:  # type: ignore[misc]
+        return arithmetic.calculate(operator.sub, self, other, reflected=True)
+
+    def __rmul__(self, other: Operand) -> Self:  # type: ignore[misc]
+        return arithmetic.calculate(operator.mul, self, other, reflected=True)
+
+    def __rtruediv__(self, other: Operand) -> Self:  # type: ignore[misc]
+        return arithmetic.calculate(operator.truediv, self, other, reflected=True)
+
+    def __iadd__(self, other: NestedBatch | Operand) -> Self:
+        return arithmetic.calculate_in_place(operator.add, self, other)
+
+    def __isub__(self, other: NestedBatch | Operand) -> Self:
+        return arithmetic.calculate_in_place(operator.sub, self, other)
+
+    def __imul__(self, other: NestedBatch | Operand) -> Self:
+        return arithmetic.calculate_in_place(operator.mul, self, other)
+
+    def __itruediv__(self, other: NestedBatch | Operand) -> Self:
+        return arithmetic.calculate_in_place(operator.truediv, self, other)
+
+    def where(self, condition: Tensor | NDArray[Any], other: Mapping[str, Any] | complex) -> Self:
+        """These rows where `condition` holds, and elsewhere `other`: a batch, sample or number."""
+        return reductions.where(self, condition, other)
+
+    def reduce(self, op: reductions.Reduction, dim: int | Sequence[int] | None = None) -> Self:
+        """The "sum", "mean", "std", "min", "max", "any" or "all" over batch dimensions."""
+        return reductions.reduce(self, op, dim)
+
+    # Files
+
+    def save(self, path: FilePath) -> None:
+        """Write one safetensors file. Until it is whole and on disk, the old one stays."""
+        saving.save(self, path)
+
+    @overload
+    @classmethod
+    def load(
+        cls,
+        path: FilePath,
+        *,
+        mmap: loading.Mmap = False,
+        keys: None = None,
+        device: Device | None = None,
+    ) -> Self: ...
+    @overload
+    @classmethod
+    def load(
+        cls,
+        path: FilePath,
+        *,
+        mmap: loading.Mmap = False,
+        keys: Iterable[Key],
+        device: Device | None = None,
+    ) -> NestedBatch: ...
+    @classmethod
+    def load(
+        cls,
+        path: FilePath,
+        *,
+        mmap: loading.Mmap = False,
+        keys: Iterable[Key] | None = None,
+        device: Device | None = None,
+    ) -> Any:
+        """Open a saved batch or any safetensors file, or only its `keys`.
+
+        With `mmap=True` data is read as it is used and writes stay private. With `"r+"` writes
+        reach the file.
+        """
+        loaded = loading.load(path, mmap, keys, device)
+        batch = cls._adopt(loaded, "loaded") if keys is None else _plain(loaded)
+        return batch if device is None else batch.to(device)
+
+    @classmethod
+    def allocate(cls, path: FilePath, like: Mapping[str, Any], batch_size: BatchSize) -> Self:
+        """Make a sparse file of zeroed rows like one sample, and open it with `mmap="r+"`."""
+        sample = cls._adopt(resize_levels(as_batch(like, NO_ROWS), NO_ROWS), "loaded")
+        saving.save_zeros(sample, as_shape(batch_size), path)
+        return cls.load(path, mmap="r+")
+
+    def flush(self) -> None:
+        """Wait until the writes to a batch opened with `mmap="r+"` are on disk."""
+        loading.flush(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.get_state(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        pickling.set_state(self, state)
+
+    # torch.distributed
+
+    @classmethod
+    def broadcast(
+        cls, batch: Mapping[str, Any] | None, src: int = 0, *, group: Group = None
+    ) -> Self:
+        """The batch of rank `src`, on every rank. The others may pass None."""
+        return cls._adopt(collectives.broadcast(batch, src, group), "loaded")
+
+    @classmethod
+    def scatter(cls, batch: Mapping[str, Any] | None, src: int = 0, *, group: Group = None) -> Self:
+        """This rank's share of the rows of rank `src`'s batch. Shares differ by one row at most."""
+        return cls._adopt(collectives.scatter(batch, src, group), "loaded")
+
+    def send(self, dst: int, *, group: Group = None) -> None:
+        """Send to rank `dst`, which calls `recv`."""
+        collectives.send(self, dst, group)
+
+    @classmethod
+    def recv(cls, src: int, *, group: Group = None) -> Self:
+        """The batch that rank `src` sends."""
+        return cls._adopt(collectives.recv(src, group), "loaded")
+
+    def all_gather(self, *, group: Group = None) -> Self:
+        """The rows of all ranks, in rank order. Samples are stacked."""
+        return self._adopt(collectives.all_gather(self, group), "rebuilt")
+
+    def all_reduce(self, op: collectives.ReduceOp = "sum", *, group: Group = None) -> Self:
+        """A new batch of the "sum", "mean", "min" or "max" over all ranks, element by element."""
+        return collectives.all_reduce(self, op, group)
+
+    # torch and NumPy
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return call_torch_function(func, args, kwargs)
+
+    __array_ufunc__ = None  # so that ndarray + batch comes to __radd__
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "a NestedBatch is not one array. Use batch.numpy() for a batch of ndarrays, or "
+            "batch.apply(fn) to call a NumPy function on each"
+        )
+
+
+def _plain(node: Node) -> NestedBatch:
+    """The modules below cannot name the class that they build."""
+    assert isinstance(node, NestedBatch)
+    return node
+
+
+Node._plain = NestedBatch

@@ -1,0 +1,116 @@
+"""Fitting a value to the dtype of an array, with no loss beyond the rounding of floats."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .arrays import BOOL, FLOAT, INTEGER, Array, family, to_ndarray, to_tensor
+from .kinds import ARRAYS, KINDS, NUMBER, describe
+
+
+def _limits(dtype: Any) -> tuple[int, int]:
+    if family(dtype) == BOOL:
+        return 0, 1
+    info = torch.iinfo(dtype) if isinstance(dtype, torch.dtype) else np.iinfo(dtype)
+    return info.min, info.max
+
+
+def _check_range(low: int, high: int, dtype: Any) -> None:
+    least, most = _limits(dtype)
+    if low < least or high > most:
+        raise ValueError(
+            f"the integer {low if low < least else high} does not fit dtype {dtype}, which holds "
+            f"{least} to {most}. Use a wider dtype for the entry"
+        )
+
+
+def _wrong_kind(value: Any, dtype: Any) -> TypeError:
+    return TypeError(
+        f"expected values that fit dtype {dtype}, got {describe(value)}. Convert the value "
+        "first, or replace the whole entry with one of another dtype"
+    )
+
+
+def cast_like(value: Any, target: Array) -> Array:
+    """`value` as an array of the same library, dtype and device as `target`."""
+    dtype = target.dtype
+    wanted = family(dtype)
+    source = value
+    if KINDS[type(value)] not in ARRAYS:
+        if type(value) is int and wanted is not None:
+            if wanted <= INTEGER:
+                _check_range(value, value, dtype)
+            else:
+                source = float(value)
+        source = _as_ndarray(source, dtype)
+    if wanted is None:
+        return _cast_non_numeric(value, to_ndarray(source), dtype)
+    given = family(source.dtype)
+    if given is None or (given >= FLOAT and given > wanted and 0 not in source.shape):
+        raise _wrong_kind(value, dtype)
+    if given == INTEGER and wanted <= INTEGER and 0 not in source.shape:
+        (low, high), (least, most) = _limits(source.dtype), _limits(dtype)
+        if (low < least or high > most) and not getattr(source, "is_meta", False):
+            host = to_ndarray(source)
+            _check_range(int(host.min()), int(host.max()), dtype)
+    if isinstance(target, Tensor):
+        return to_tensor(source).to(target.device, target.dtype)
+    return to_ndarray(source).astype(target.dtype, copy=False)
+
+
+def _as_ndarray(value: Any, dtype: Any) -> NDArray[Any]:
+    try:
+        if getattr(dtype, "names", None):
+            return np.asarray(value, dtype)
+        array = np.asarray(value)
+    except (ValueError, RuntimeError):
+        raise _wrong_kind(value, dtype) from None
+    if array.dtype.kind in "US" and array.ndim:
+        # NumPy turns the numbers in a mixed list into text.
+        text = str if array.dtype.kind == "U" else bytes
+        if not all(isinstance(cell, text) for cell in np.asarray(value, object).flat):
+            raise _wrong_kind(value, dtype)
+    return array
+
+
+def _cast_non_numeric(value: Any, source: NDArray[Any], dtype: Any) -> NDArray[Any]:
+    if source.dtype == dtype or not source.size:
+        return source.astype(dtype, copy=False)
+    kinds = source.dtype.kind + dtype.kind
+    if kinds in ("OM", "Om") and all(hasattr(cell, "resolution") for cell in source.flat):
+        source = source.astype(f"{dtype.kind}8[us]")  # from the datetime module
+    elif kinds not in ("UU", "UT", "TU", "TT", "SS", "MM", "mm"):
+        raise _wrong_kind(value, dtype)
+    result = source.astype(dtype)
+    lost = (result.astype(source.dtype) != source) & (source == source)
+    if lost.any():
+        raise ValueError(
+            f"{str(source[lost].flat[0])!r} does not fit dtype {dtype} and would be cut short. "
+            "Use a wider dtype for the entry, or a list"
+        )
+    return result
+
+
+def fill_value(value: Any, dtype: Any) -> Any:
+    """`value` as a Python number that `dtype` can hold."""
+    if KINDS[type(value)] != NUMBER:
+        raise TypeError(f"expected a number to fill with, got {describe(value)}")
+    number = value.item() if isinstance(value, np.generic) else value
+    kind = family(dtype)
+    if kind is not None and kind <= INTEGER:
+        least, most = _limits(dtype)
+        fits = not isinstance(number, complex) and least <= number <= most and number % 1 == 0
+        number = int(number) if fits else number
+    else:
+        info = torch.finfo(dtype) if isinstance(dtype, torch.dtype) else np.finfo(dtype)
+        fits = not float(info.max) < abs(number) < float("inf")
+        fits = fits and (kind != FLOAT or not isinstance(number, complex))
+    if not fits:
+        raise ValueError(
+            f"dtype {dtype} cannot hold the fill value {value!r}. Choose a value that fits, or "
+            "convert the data first"
+        )
+    return number

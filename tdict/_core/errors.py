@@ -1,0 +1,81 @@
+"""Error text. A walk adds each key on its way out, so a call that succeeds builds no paths."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from typing import TypeVar
+
+import torch
+
+E = TypeVar("E", bound=BaseException)
+
+MAX_DEPTH = 100
+_MOST_SHOWN = 12
+
+
+class NoRowsError(IndexError, ValueError):
+    """A row operation met a sample: a bad index to one caller, a bad shape to another."""
+
+
+def show_path(path: Sequence[str]) -> str:
+    if len(path) > _MOST_SHOWN:
+        return repr(".".join(path[:6]) + " ... " + ".".join(path[-2:]))
+    if len(path) > 1 and any("." in key for key in path):
+        return repr(tuple(path))
+    return repr(".".join(path))
+
+
+def show_some(texts: Iterable[str]) -> str:
+    shown = list(texts)
+    if len(shown) > _MOST_SHOWN:
+        shown[_MOST_SHOWN:] = [f"and {len(shown) - _MOST_SHOWN} more"]
+    return ", ".join(shown) or "none"
+
+
+def locate(error: E, *keys: str) -> E:
+    """Put `keys` in front of the path that `error` reports. Its type stays as it is."""
+    if not keys or torch.compiler.is_dynamo_compiling():
+        return error
+    inner, args, notes = vars(error).get("_located") or (
+        (),
+        error.args,
+        getattr(error, "__notes__", []),
+    )
+    path = (*keys, *inner)
+    vars(error)["_located"] = (path, args, notes)
+    where = f"at key {show_path(path)}"
+    prints_args = type(error).__str__ in (BaseException.__str__, KeyError.__str__)
+    if prints_args and len(args) <= 1 and all(isinstance(arg, str) for arg in args):
+        error.args = (": ".join((where, *args)),)
+    else:
+        vars(error)["__notes__"] = [*notes, where]
+    return error
+
+
+def suggest(name: str, known: Iterable[str], noun: str = "keys") -> str:
+    names = list(known)
+    nearest = get_close_matches(name, names, n=1)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{hint}The {noun} are: {show_some(map(repr, names))}"
+
+
+def missing_key(path: Sequence[str], known: Iterable[str]) -> KeyError:
+    return KeyError(f"no key {show_path(path)}. {suggest(path[-1], known)}")
+
+
+def bad_key(key: object) -> TypeError:
+    return TypeError(
+        f"a key must be a string, or a tuple of strings for a path, but got the "
+        f"{type(key).__name__} {key!r}. Convert it with str()"
+    )
+
+
+def too_deep() -> ValueError:
+    return ValueError(
+        f"the value is nested more than {MAX_DEPTH} levels deep, or contains itself. "
+        "Flatten it or break the cycle"
+    )
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {show_some(map(repr, choices))}, got {value!r}")

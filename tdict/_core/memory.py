@@ -1,0 +1,96 @@
+"""Where an array's bytes lie."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .arrays import Array, is_dense
+from .torch_private import is_transformed
+
+
+def has_address(array: Any) -> bool:
+    if isinstance(array, Tensor):
+        return not torch.compiler.is_compiling() and is_dense(array) and not is_transformed(array)
+    return isinstance(array, np.ndarray)
+
+
+def address(array: Array) -> int:
+    """Of the first element."""
+    return array.data_ptr() if isinstance(array, Tensor) else array.ctypes.data
+
+
+def byte_strides(array: Array) -> tuple[int, ...]:
+    if isinstance(array, Tensor):
+        return tuple(step * array.itemsize for step in array.stride())
+    return array.strides
+
+
+def is_contiguous(array: Array) -> bool:
+    return array.is_contiguous() if isinstance(array, Tensor) else array.flags.c_contiguous
+
+
+def span(array: Array) -> tuple[int, int]:
+    """The range of addresses that the array's elements lie in."""
+    start = address(array)
+    if is_contiguous(array) or not array.nbytes:
+        return start, start + array.nbytes
+    reaches = [(n - 1) * step for n, step in zip(array.shape, byte_strides(array), strict=True)]
+    below = sum(reach for reach in reaches if reach < 0)
+    return start + below, start + sum(reaches) - below + array.itemsize
+
+
+def may_overlap(first: Any, second: Any) -> bool:
+    if first is second or not (has_address(first) and has_address(second)):
+        return first is second
+    (start, stop), (other_start, other_stop) = span(first), span(second)
+    return start < other_stop and other_start < stop
+
+
+def owner(array: Array) -> Any:
+    """The tensor, ndarray or buffer that an ndarray is a view of."""
+    holder: Any = array
+    while isinstance(holder, np.ndarray) and holder.base is not None:
+        holder = holder.base
+    return holder
+
+
+def shared_storage(array: Array) -> torch.UntypedStorage | None:
+    """The shared memory that the array lives in, if it does."""
+    holder = owner(array)
+    if isinstance(holder, Tensor) and holder.is_cpu and has_address(holder) and holder.is_shared():
+        return holder.untyped_storage()
+    return None
+
+
+def check_writable(array: Array) -> None:
+    """Raise now what a write would raise, so that no write fails after another has been made."""
+    if isinstance(array, np.ndarray):
+        reason = None if array.flags.writeable else "the ndarray is read-only"
+    else:
+        reason = _why_not_writable(array)
+    if (
+        reason is None
+        and not is_contiguous(array)
+        and any(n > 1 and not s for n, s in zip(array.shape, byte_strides(array), strict=True))
+    ):
+        reason = "the array is expanded, so several of its elements share their memory"
+    if reason:
+        raise ValueError(f"cannot write in place: {reason}. clone() the batch first")
+
+
+def _why_not_writable(tensor: Tensor) -> str | None:
+    if tensor.layout != torch.strided:
+        return f"the tensor's layout is {tensor.layout}"
+    if torch.compiler.is_compiling():
+        return None
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        return "the tensor was made in inference mode"
+    if tensor.requires_grad and torch.is_grad_enabled():
+        try:
+            # Autograd has several rules on this. A write to no elements lets it apply them.
+            tensor.unsqueeze(0)[:0].zero_()
+        except RuntimeError:
+            return "autograd forbids it for this tensor outside torch.no_grad()"
+    return None

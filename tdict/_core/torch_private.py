@@ -1,0 +1,31 @@
+"""Every use of a private torch API. Each has a test, so an upgrade that breaks one shows here."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import _pytree
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+register_pytree_node = _pytree.register_pytree_node
+MappingKey = _pytree.MappingKey
+
+# Whether vmap or grad has wrapped the tensor. If so it has no memory or values to look at.
+is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def register_collate(cls: type, collate: Callable[..., Any]) -> None:
+    default_collate_fn_map[cls] = collate
+
+
+def new_shared_storage(nbytes: int) -> torch.UntypedStorage:
+    """The public way, share_memory_(), would allocate twice and copy."""
+    return torch.UntypedStorage._new_shared(nbytes)  # type: ignore[no-any-return]
+
+
+def run_while_compiling(function: F) -> F:
+    """As torch.compiler.assume_constant_result, which takes a second to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -1,0 +1,1 @@
+"""Operations on keys, and on each entry as a whole."""

@@ -1,0 +1,53 @@
+"""Entries as attributes."""
+
+from typing import Any
+
+from .._core.errors import suggest
+from .._core.kinds import CONST, KINDS, expose
+from .._core.node import Node
+from .keys import assign, remove
+
+
+def get_attribute(node: Node, name: str) -> Any:
+    """Called only for a name that the class could not supply."""
+    if name.startswith("_"):
+        raise AttributeError(f"{type(node).__name__!r} object has no attribute {name!r}")
+    if name in node._data:
+        return expose(node._data[name])
+    schema: Any = node._schema
+    if schema is not None and name in schema.fields:
+        raise AttributeError(f"{type(node).__name__}.{name} is not set, or was removed")
+    if hasattr(type(node), name):
+        return object.__getattribute__(node, name)  # a property failed: show its own error
+    raise AttributeError(f"{type(node).__name__} has no key {name!r}. {suggest(name, node._data)}")
+
+
+def set_attribute(node: Node, name: str, value: Any) -> None:
+    cls = type(node)
+    schema: Any = node._schema
+    if schema is not None and name in schema.fields:
+        old = node._data.get(name)
+        # step.field = step.field, as helpers for dataclasses do it, leaves a constant a constant.
+        assign(node, (name,), old if KINDS[type(old)] == CONST and expose(old) is value else value)
+    elif getattr(getattr(cls, name, None), "fset", None) is not None:
+        object.__setattr__(node, name, value)
+    elif hasattr(cls, name):
+        fixes = {"batch_size": "with_batch_size()", "shape": "reshape()", "device": "to()"}
+        fix = f", or call {fixes[name]}" if name in fixes else ""
+        raise AttributeError(
+            f"{name!r} is a method or property of {cls.__name__}, and cannot be assigned. For an "
+            f'entry of that name, write batch["{name}"] = value{fix}'
+        )
+    elif schema is not None:
+        raise AttributeError(schema.no_field(name))
+    elif name.startswith("_"):
+        raise AttributeError(f'for a key that starts with "_", write batch["{name}"] = value')
+    else:
+        assign(node, (name,), value)
+
+
+def delete_attribute(node: Node, name: str) -> None:
+    try:
+        remove(node, (name,))
+    except KeyError as error:
+        raise AttributeError(*error.args) from None

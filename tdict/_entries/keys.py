@@ -1,0 +1,254 @@
+"""Reading, setting and reorganising entries by key."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Final
+
+from torch import Size
+
+from .._core.admit import admit, admit_entries, as_path, check_levels, entries_of
+from .._core.errors import MAX_DEPTH, locate, missing_key, show_path, too_deep
+from .._core.kinds import BATCH, CONST, KINDS, MAPPING, OBJECT, describe, expose
+from .._core.node import NESTED, Const, Entries, Node, Path, build, copy_levels
+from .._core.structs import Struct, assemble
+
+MISSING: Final[Any] = object()
+
+
+def is_key(key: Any) -> bool:
+    """Whether `key` is meant for an entry, and not for rows."""
+    return isinstance(key, str) or (isinstance(key, tuple) and any(isinstance(k, str) for k in key))
+
+
+def lookup(node: Node, path: Path) -> Any:
+    """The stored value, or MISSING."""
+    value: Any = node
+    for key in path:
+        if not isinstance(value, Node) or key not in value._data:
+            return MISSING
+        value = value._data[key]
+    return value
+
+
+def contains(node: Node, key: Any) -> bool:
+    parts = key if isinstance(key, tuple) else (key,)
+    is_path = bool(parts) and all(isinstance(part, str) for part in parts)
+    return is_path and lookup(node, as_path(key)) is not MISSING
+
+
+def find(node: Node, path: Path) -> Any:
+    value = lookup(node, path)
+    if value is MISSING:
+        depth = next(d for d in range(1, len(path) + 1) if lookup(node, path[:d]) is MISSING)
+        holder = lookup(node, path[: depth - 1])
+        if not isinstance(holder, Node):
+            raise KeyError(
+                f"no key {show_path(path)}: {show_path(path[: depth - 1])} is {describe(holder)}, "
+                "which has no keys"
+            )
+        raise missing_key(path[:depth], holder._data)
+    return value
+
+
+def _admitted(level: Node, given: Entries, path: Path) -> Entries:
+    """The stored forms of new entries for `level`, which lies at `path`."""
+    try:
+        if level._schema is None:
+            data = admit_entries(given, level._shape, len(path) + 1)
+        else:
+            data = level._schema.admit(level, given)
+    except Exception as error:
+        locate(error, *path)
+        raise
+    for key, stored in data.items():
+        if isinstance(stored, Node):
+            try:
+                check_levels(stored, len(path) + 2, level)
+            except ValueError as error:
+                raise locate(error, *path, key) from None
+        if isinstance(level, Struct) and key not in level._data:
+            message = f"a {level._role.__name__} cannot gain members. Replace it whole"
+            raise locate(KeyError(message), *path, key)
+    return data
+
+
+def _store(level: Node, entries: Entries) -> None:
+    level._data.update(entries)
+    if isinstance(level, Struct):
+        level.__dict__.pop("_lent", None)
+
+
+def assign(node: Node, path: Path, value: Any) -> None:
+    if len(path) > MAX_DEPTH:
+        raise locate(too_deep(), *path)
+    level, depth = node, 0
+    while depth < len(path) - 1 and path[depth] in level._data:
+        inner = level._data[path[depth]]
+        depth += 1
+        if not isinstance(inner, Node):
+            raise TypeError(
+                f"cannot set {show_path(path)}: {show_path(path[:depth])} is {describe(inner)}, "
+                "not a nested batch. Delete or replace that entry first"
+            )
+        level = inner
+    for key in reversed(path[depth + 1 :]):
+        value = {key: value}
+    _store(level, _admitted(level, {path[depth]: value}, path[:depth]))
+
+
+def update(node: Node, sources: Iterable[Any]) -> None:
+    # A rehearsal on a copy finds every error, even between sources, before anything changes.
+    sources = list(sources)
+    for target in (copy_levels(node), node) if len(sources) > 1 else (node,):
+        for source in sources:
+            for level, entries in _merges(target, source, ()):
+                _store(level, entries)
+
+
+def _merges(level: Node, source: Any, path: Path) -> list[tuple[Node, Entries]]:
+    merges, replaced = [], {}
+    for key, value in entries_of(source).items():
+        old = level._data.get(key)
+        if isinstance(old, Node) and KINDS[type(value)] in (BATCH, MAPPING):
+            merges += _merges(old, value, (*path, key))
+        else:
+            replaced[key] = value
+    return [*merges, (level, _admitted(level, replaced, path))]
+
+
+def remove(node: Node, path: Path) -> Any:
+    value, level = find(node, path), lookup(node, path[:-1])
+    if isinstance(level, Struct):
+        raise TypeError(f"cannot remove {show_path(path)} from its {level._role.__name__}")
+    del level._data[path[-1]]
+    return value
+
+
+def _own_levels(value: Any) -> Any:
+    return copy_levels(value, value._role or NESTED) if isinstance(value, Node) else value
+
+
+def _tree_of(node: Node, keys: Iterable[Any]) -> dict[str, Any]:
+    """The paths as nested dicts, with None where one ends."""
+    tree: dict[str, Any] = {}
+    for key in keys:
+        path = as_path(key)
+        find(node, path)
+        branch: Any = tree
+        for part in path[:-1]:
+            branch = None if branch is None else branch.setdefault(part, {})
+        if branch is not None:
+            branch[path[-1]] = None
+    return tree
+
+
+def select(node: Node, keys: Iterable[Any]) -> Node:
+    return _select(node, _tree_of(node, keys), None)
+
+
+def _select(node: Node, tree: dict[str, Any], role: Any) -> Node:
+    data = {
+        key: _own_levels(node._data[key]) if sub is None else _select(node._data[key], sub, NESTED)
+        for key, sub in tree.items()
+    }
+    return build(Node._plain, data, node._shape, role)
+
+
+def exclude(node: Node, keys: Iterable[Any]) -> Node:
+    return _exclude(node, _tree_of(node, keys), None)
+
+
+def _exclude(node: Node, tree: dict[str, Any], role: Any) -> Node:
+    data = {}
+    for key, value in node._data.items():
+        if key not in tree:
+            data[key] = _own_levels(value)
+        elif tree[key] is not None:
+            data[key] = _exclude(value, tree[key], NESTED)
+    return build(Node._plain, data, node._shape, role)
+
+
+def _collision(path: Path) -> ValueError:
+    return ValueError(
+        f"two entries would collide at the key {show_path(path)}. Rename or exclude one of them"
+    )
+
+
+def _place(root: Node, path: Path, value: Any) -> None:
+    """Add an entry to a batch whose levels nobody else holds yet."""
+    if len(path) > MAX_DEPTH:
+        raise locate(too_deep(), *path)
+    level = root
+    for depth, key in enumerate(path[:-1], 1):
+        inner = level._data.get(key, MISSING)
+        if inner is not MISSING and KINDS[type(inner)] != BATCH:
+            raise _collision(path[:depth])
+        data, shape = ({}, level._shape) if inner is MISSING else (inner._data, inner._shape)
+        level._data[key] = level = build(Node._plain, data, shape, NESTED)
+    if path[-1] in level._data:
+        raise _collision(path)
+    try:
+        level._data[path[-1]] = admit(_own_levels(value), level._shape, len(path))
+    except ValueError as error:
+        locate(error, *path)
+        raise
+
+
+def rename(node: Node, mapping: Mapping[Any, Any]) -> Node:
+    moves = {as_path(old): as_path(new) for old, new in mapping.items()}
+    for old in moves:
+        if any(old[:depth] in moves for depth in range(1, len(old))):
+            raise ValueError(f"cannot rename both {show_path(old)} and a level above it at once")
+    result = exclude(node, moves)
+    for old, new in moves.items():
+        _place(result, new, find(node, old))
+    for parent in {old[:-1] for old, new in moves.items() if old[:-1] == new[:-1]}:
+        # An entry that stays in its level keeps its place in the order.
+        level = lookup(result, parent)
+        order = [moves.get((*parent, key), (key,))[-1] for key in lookup(node, parent)._data]
+        ordered = {key: level._data[key] for key in order if key in level._data}
+        level.__dict__["_data"] = {**ordered, **level._data}
+    return result
+
+
+def _check_separator(sep: str) -> None:
+    if not isinstance(sep, str) or not sep:
+        raise ValueError(f"sep must be a string of one character or more, got {sep!r}")
+
+
+def flatten_keys(node: Node, sep: str) -> Node:
+    _check_separator(sep)
+    data: Entries = {}
+
+    def visit(level: Node, prefix: str) -> None:
+        for key, value in level._data.items():
+            if KINDS[type(value)] == BATCH and value._data:
+                visit(value, prefix + key + sep)
+            elif prefix + key in data:
+                raise _collision((prefix + key,))
+            else:
+                data[prefix + key] = _own_levels(value)
+
+    visit(node, "")
+    return build(Node._plain, data, node._shape)
+
+
+def unflatten_keys(node: Node, sep: str) -> Node:
+    _check_separator(sep)
+    result = build(Node._plain, {}, node._shape)
+    for key, value in node._data.items():
+        _place(result, tuple(key.split(sep)), value)
+    return result
+
+
+def to_dict(node: Node) -> Entries:
+    return {key: _plain_value(value, node._shape) for key, value in node._data.items()}
+
+
+def _plain_value(value: Any, shape: Size) -> Any:
+    if isinstance(value, Node):
+        entries = to_dict(value)
+        return assemble(value._role, entries) if isinstance(value, Struct) else entries
+    exposed = expose(value)
+    if KINDS[type(value)] != CONST or exposed is None:
+        return exposed
+    return exposed if shape and KINDS[type(exposed)] == OBJECT else Const(exposed)

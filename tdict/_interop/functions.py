@@ -1,0 +1,95 @@
+"""The torch functions that take a batch. Each goes to the method of the same meaning."""
+
+from collections.abc import Callable
+from typing import Any, Final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core.arrays import to_tensor
+from .._core.kinds import describe
+from .._core.node import Node
+from .._entries.mapping import apply
+from .._entries.reductions import where
+from .._join.stacking import cat, stack
+
+_SAME_AS_METHODS: Final = [
+    "unbind",
+    "split",
+    "chunk",
+    "gather",
+    "clone",
+    "detach",
+    "reshape",
+    "flatten",
+    "unflatten",
+    "squeeze",
+    "unsqueeze",
+    "permute",
+    "transpose",
+    "repeat_interleave",
+]
+# Where torch's name for an argument is not the method's.
+_RENAMED: Final = {"split_size_or_sections": "size_or_sizes", "chunks": "n", "axis": "dim"}
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        batch, *rest = (kwargs.pop("input"), *args) if "input" in kwargs else args
+        if not isinstance(batch, Node):
+            raise TypeError(
+                f"torch.{name} takes a batch as its first argument, got {describe(batch)}"
+            )
+        rest += [kwargs.pop(key) for key in ("shape", "dims") if key in kwargs]
+        return getattr(batch, name)(*rest, **{_RENAMED.get(k, k): v for k, v in kwargs.items()})
+
+    return call
+
+
+def _like(torch_fn: Callable[..., Tensor], numpy_fn: Callable[..., Any]) -> Callable[..., Any]:
+    def call(input: Node, **options: Any) -> Node:
+        def make(array: Any) -> Any:
+            if isinstance(array, np.ndarray) and not options:
+                return numpy_fn(array)
+            return torch_fn(to_tensor(array), **options)
+
+        return apply(input, make)
+
+    return call
+
+
+def _where(condition: Any, input: Any, other: Any) -> Any:
+    if isinstance(input, Node):
+        return where(input, condition, other)
+    return where(other, ~condition, input)
+
+
+def _stack(tensors: Any, dim: int = 0) -> Node:
+    return stack(tensors, dim)
+
+
+def _cat(tensors: Any, dim: int = 0) -> Node:
+    return cat(tensors, dim)
+
+
+_FUNCTIONS: Final[dict[Any, Callable[..., Any]]] = {
+    **{getattr(torch, name): _method(name) for name in _SAME_AS_METHODS},
+    torch.stack: _stack,
+    torch.cat: _cat,
+    torch.concat: _cat,
+    torch.where: _where,
+    torch.zeros_like: _like(torch.zeros_like, np.zeros_like),
+    torch.ones_like: _like(torch.ones_like, np.ones_like),
+    torch.empty_like: _like(torch.empty_like, np.empty_like),
+}
+
+
+def call_torch_function(function: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
+    if function not in _FUNCTIONS:
+        name = getattr(function, "__name__", function)
+        raise TypeError(
+            f"torch's {name} does not take a NestedBatch. To call it on each tensor, use "
+            f"batch.apply(lambda x: ...)"
+        )
+    return _FUNCTIONS[function](*args, **(kwargs or {}))

@@ -1,0 +1,143 @@
+"""Batches as pytree nodes, for tree_map, vmap, grad, export and DDP."""
+
+import json
+from typing import Any, NamedTuple
+
+from torch import Size
+
+from .._core.admit import build_struct
+from .._core.columns import nested_shape
+from .._core.equality import same
+from .._core.kinds import ARRAYS, COLUMN, KINDS, holds_rows
+from .._core.node import NESTED, NO_ROWS, Column, Const, Entries, Implied, Node, build
+from .._core.structs import Struct, same_struct_type
+from .._core.torch_private import MappingKey
+from .._storage.loading import PlainDecoder
+from .._storage.saving import PlainEncoder
+
+
+class Context(NamedTuple):
+    """All of a level but its children. Contexts that differ only in order or in sizes are equal.
+
+    A batch size would be wrong inside vmap. So this keeps how many dimensions of the first child
+    are not batch dimensions, and the rest is read from the children that come back. It is a tuple of
+    plain data because strict export must be able to treat it as a constant.
+    """
+
+    order: list[str]
+    keys: list[str]  # of the children, sorted, so that two trees pair up by key
+    columns: list[str]
+    fixed: Entries  # constants and levels of constants, as `_freeze` gives them
+    trailing: int
+    shape: tuple[int, ...]  # kept only where the children cannot tell it
+    struct: Any
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Context)
+            and self.keys == other.keys
+            and same_struct_type(self.struct or Node, other.struct or Node)
+            and same(_constants(self.fixed), _constants(other.fixed))
+        )
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.keys))
+
+    def __repr__(self) -> str:
+        return f"keys {self.keys} and constants {_constants(self.fixed)}"
+
+
+def _freeze(value: Any, ndim: int) -> tuple[Any, ...]:
+    if not isinstance(value, Node):
+        return value._value, type(value) is Implied
+    members = {key: _freeze(member, ndim) for key, member in value._data.items()}
+    return members, type(value), value._role or NESTED, tuple(value._shape[ndim:])
+
+
+def _thaw(frozen: tuple[Any, ...], shape: Size) -> Any:
+    if len(frozen) == 2:
+        return (Implied if frozen[1] else Const)(frozen[0])
+    members, cls, role, extra = frozen
+    data = {key: _thaw(member, shape) for key, member in members.items()}
+    return build(cls, data, Size((*shape, *extra)), role)
+
+
+def _constants(fixed: Entries) -> Entries:
+    return {key: f[0] if len(f) == 2 else _constants(f[0]) for key, f in fixed.items()}
+
+
+def _dims_of(value: Any) -> Any:
+    if isinstance(value, Node):
+        return value._shape
+    return value.shape if KINDS[type(value)] in ARRAYS else ()
+
+
+def flatten(node: Node) -> tuple[list[Any], Context]:
+    data, ndim = node._data, len(node._shape)
+    struct = node._role if isinstance(node, Struct) else None
+    fixed = {key: _freeze(value, ndim) for key, value in data.items() if not holds_rows(value)}
+    keys = [key for key in (data if struct else sorted(data)) if key not in fixed]
+    columns = [key for key in keys if KINDS[type(data[key])] == COLUMN]
+    children = [data[key].rows if key in columns else data[key] for key in keys]
+    trailing = len(_dims_of(children[0])) - ndim if keys and keys[0] not in columns else 0
+    shape = tuple(node._shape) if columns or not keys else ()
+    return children, Context(list(data), keys, columns, fixed, trailing, shape, struct)
+
+
+def flatten_with_keys(node: Node) -> tuple[list[tuple[Any, Any]], Context]:
+    children, context = flatten(node)
+    return list(zip([MappingKey(key) for key in context.keys], children, strict=True)), context
+
+
+def _common_shape(children: Entries, context: Context) -> Size:
+    shape = None
+    for key, child in children.items():
+        if key in context.columns:
+            dims = nested_shape(child, len(context.shape))
+            dims += context.shape[len(dims) :] if 0 in dims else ()  # an empty list hides the rest
+        else:
+            dims = _dims_of(child)
+        if shape is None:
+            shape = dims[: max(len(dims) - context.trailing, 0)]
+        common = 0
+        while common < min(len(shape), len(dims)) and shape[common] == dims[common]:
+            common += 1
+        shape = shape[:common]
+    return Size(context.shape if shape is None else shape)
+
+
+def unflatten(cls: type[Node], values: Any, context: Context) -> Node:
+    children = dict(zip(context.keys, values, strict=True))
+    shape = _common_shape(children, context)
+    data = {}
+    for key in context.order:
+        child = _thaw(context.fixed[key], shape) if key in context.fixed else children[key]
+        if key in context.columns:
+            child = Column(child)
+        elif isinstance(child, Node) and child._role is None:
+            child = build(type(child), child._data, child._shape, NESTED)
+        data[key] = child
+    return build_struct(context.struct, data, shape) if context.struct else build(cls, data, shape)
+
+
+def dump_context(context: Context) -> str:
+    """For torch.export.save."""
+    encoder = PlainEncoder()
+    constants = {key: _thaw(frozen, NO_ROWS) for key, frozen in context.fixed.items()}
+    tree = encoder.level(build(Node._plain, constants, NO_ROWS))
+    if encoder.arrays:
+        raise TypeError("an exported program cannot store a constant array. Pass it as an argument")
+    struct = context.struct and [encoder.struct_type(context.struct, context.order)]
+    return json.dumps({**context._asdict(), "version": 1, "fixed": tree, "struct": struct})
+
+
+def load_context(text: str) -> Context:
+    state = json.loads(text)
+    decoder = PlainDecoder(().__getitem__)
+    fixed = {key: _freeze(value, 0) for key, value in decoder.level(state["fixed"])._data.items()}
+    order, keys, columns = state["order"], state["keys"], state["columns"]
+    struct = state["struct"] and decoder.struct_type(state["struct"][0], order)
+    return Context(order, keys, columns, fixed, state["trailing"], tuple(state["shape"]), struct)

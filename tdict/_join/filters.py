@@ -1,0 +1,57 @@
+"""Choosing entries by regular expressions on their dotted paths."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from .._core.admit import entries_of
+from .._core.errors import MAX_DEPTH, too_deep
+from .._core.kinds import BATCH, KINDS, MAPPING
+from .._core.node import Node, Path, build
+
+Pattern = str | re.Pattern[str]
+Patterns = Pattern | Iterable[Pattern] | None
+
+
+class Matcher:
+    def __init__(self, option: str, patterns: Patterns) -> None:
+        self.is_given = patterns is not None
+        given = [patterns] if isinstance(patterns, (str, re.Pattern)) else list(patterns or ())
+        try:
+            self._patterns = [re.compile(pattern) for pattern in given]
+        except re.error as error:
+            raise ValueError(
+                f"{option} takes regular expressions, and {error.pattern!r} is not one: {error}"
+            ) from None
+        except TypeError:
+            raise TypeError(f"{option} takes regular expressions, got {patterns!r}") from None
+        self._seen: dict[Path, bool] = {}
+
+    def matches(self, path: Path) -> bool:
+        if not self._patterns:
+            return False
+        if path not in self._seen:
+            dotted = ".".join(path)
+            self._seen[path] = any(pattern.match(dotted) for pattern in self._patterns)
+        return self._seen[path]
+
+
+def filter_keys(level: Any, include: Matcher, exclude: Matcher, path: Path, included: bool) -> Any:
+    """`level` without the entries that the filters drop, or itself if they drop none."""
+    if len(path) >= MAX_DEPTH:
+        raise too_deep()
+    entries = entries_of(level)
+    kept = {}
+    for key, value in entries.items():
+        where = (*path, key)
+        if exclude.matches(where):
+            continue
+        is_in = included or include.matches(where)
+        if KINDS[type(value)] in (BATCH, MAPPING):
+            value = filter_keys(value, include, exclude, where, is_in)
+            is_in = len(value) > 0
+        if is_in:
+            kept[key] = value
+    if len(kept) == len(entries) and all(kept[key] is entries[key] for key in kept):
+        return level
+    return build(Node._plain, kept, level._shape) if isinstance(level, Node) else kept

@@ -1,0 +1,83 @@
+"""The options of collate."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from .._core.admit import as_int, as_path
+from .._core.errors import check_choice
+from .._core.kinds import (
+    KINDS,
+    NUMBER,
+    describe,
+)
+from .filters import Matcher, Patterns, filter_keys
+from .walk import KEY_MODES, KeyMode
+
+Pad = complex | Mapping[Any, complex] | None
+
+
+class CollateOptions(TypedDict, total=False):
+    pad: Pad
+    pad_side: Literal["right", "left"]
+    pad_to_multiple_of: int | None
+    mask: bool
+    key_mode: KeyMode
+    include: Patterns
+    exclude: Patterns
+    as_list: Patterns
+    ragged: Literal["list", "error"]
+    names: Sequence[str] | None
+
+
+class Options:
+    """The options of `collate`, checked."""
+
+    def __init__(
+        self,
+        *,
+        pad: Pad = None,
+        pad_side: str = "right",
+        pad_to_multiple_of: int | None = None,
+        mask: bool = False,
+        key_mode: KeyMode = "same",
+        include: Patterns = None,
+        exclude: Patterns = None,
+        as_list: Patterns = None,
+        ragged: str = "list",
+        names: Sequence[str] | None = None,
+    ) -> None:
+        check_choice("pad_side", pad_side, ("right", "left"))
+        check_choice("ragged", ragged, ("list", "error"))
+        check_choice("key_mode", key_mode, KEY_MODES)
+        by_key = pad if isinstance(pad, Mapping) else {}
+        self.pad_by_key = {as_path(key): value for key, value in by_key.items()}
+        self.pad_all = None if isinstance(pad, Mapping) else pad
+        for value in [*by_key.values(), self.pad_all or 0]:
+            if KINDS[type(value)] != NUMBER:
+                raise TypeError(f"pad takes a number, or numbers by key, got {describe(value)}")
+        self.multiple = 1 if pad_to_multiple_of is None else as_int(pad_to_multiple_of)
+        if self.multiple < 1:
+            raise ValueError(f"pad_to_multiple_of must be positive, got {pad_to_multiple_of}")
+        if pad_to_multiple_of is not None and not by_key:
+            raise ValueError(
+                "pad_to_multiple_of needs pad by key, as in pad={'input_ids': 0}, or it would "
+                "stretch entries of a fixed size too"
+            )
+        if mask and pad is None:
+            raise ValueError("mask=True marks what is not padding, so it needs pad=")
+        self.left, self.mask, self.key_mode, self.names = pad_side == "left", mask, key_mode, names
+        self.keeps_ragged = ragged == "list"
+        self.include = Matcher("include", include)
+        self.exclude = Matcher("exclude", exclude)
+        self.filters = self.include.is_given or self.exclude.is_given
+        self.as_list = Matcher("as_list", as_list)
+
+    @staticmethod
+    def check(options: CollateOptions) -> dict[str, Any]:
+        """Options that are known to be good, and can be used again and again."""
+        kept = {k: list(v) if isinstance(v, Iterator) else v for k, v in options.items()}
+        Options(**kept)  # type: ignore[arg-type]
+        return kept
+
+    def filter(self, sample: Any) -> Any:
+        return filter_keys(sample, self.include, self.exclude, (), not self.include.is_given)

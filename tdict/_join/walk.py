@@ -1,0 +1,184 @@
+"""The walk that every join shares: matching the items' keys, level by level.
+
+Plain samples are walked as they are, with no batch made of each one first.
+"""
+
+from collections.abc import Collection, Sequence
+from operator import itemgetter
+from typing import Any, Final, Literal
+
+import torch
+from torch import Size, Tensor
+
+from .._core.admit import build_struct, entries_of
+from .._core.errors import MAX_DEPTH, check_choice, locate, too_deep
+from .._core.kinds import BATCH, KINDS, LEVELS, LIST, MAPPING, RECORD, STRUCT, describe
+from .._core.node import NESTED, NO_ROWS, NONE, Entries, Node, Path, build
+from .._core.structs import Struct, same_struct_type
+
+KeyMode = Literal["same", "intersect", "union"]
+KEY_MODES: Final = ("same", "intersect", "union")
+
+
+def types_of(values: Sequence[Any]) -> set[type]:
+    return set(map(type, values))
+
+
+def all_alike(shapes: Sequence[Any]) -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return all(shape == shapes[0] for shape in shapes)
+    return shapes.count(shapes[0]) == len(shapes)
+
+
+def first_unlike(features: Sequence[Any]) -> int:
+    """The position of the first item that differs from item 0."""
+    return next(i for i, feature in enumerate(features) if feature != features[0])
+
+
+def struct_type(value: Any) -> type:
+    return value._role if isinstance(value, Struct) else type(value)
+
+
+def as_samples(items: Sequence[Any], names: Sequence[str] | None) -> Sequence[Any]:
+    """The items as batches and mappings."""
+    if not items:
+        raise ValueError("cannot join no items. Pass at least one, or use new_zeros(0) on a sample")
+    if names is None and all(KINDS[cls] in (BATCH, MAPPING) for cls in types_of(items)):
+        return items
+    if names is not None and (isinstance(names, str) or len(set(names)) != len(names)):
+        raise ValueError(f"expected names to be a sequence of distinct keys, got {names!r}")
+    return [_as_sample(item, i, names) for i, item in enumerate(items)]
+
+
+def _as_sample(item: Any, position: int, names: Sequence[str] | None) -> Any:
+    kind = KINDS[type(item)]
+    if kind in (BATCH, MAPPING):
+        return item
+    if names is not None and (kind == LIST or isinstance(item, tuple)):
+        if len(item) != len(names):
+            raise ValueError(
+                f"expected {len(names)} values, for names {list(names)}, but item {position} has "
+                f"{len(item)}. Give one name for each value"
+            )
+        return dict(zip(names, item, strict=True))
+    if kind == RECORD and type(item) is not tuple:
+        return entries_of(item)
+    raise TypeError(
+        f"expected batches, mappings, namedtuples or dataclasses, but item {position} is "
+        f"{describe(item)}. Plain tuples need names=[...] for their keys"
+    )
+
+
+class Joiner:
+    """Joins the values that the items hold under one key. Subclasses say how leaves join."""
+
+    noun = "item"
+
+    def __init__(self, key_mode: KeyMode) -> None:
+        check_choice("key_mode", key_mode, KEY_MODES)
+        self.key_mode = key_mode
+
+    def joined_shape(self, shapes: list[Size]) -> Size:
+        raise NotImplementedError
+
+    def join_leaves(
+        self, values: Sequence[Any], types: set[type], shapes: list[Size], path: Path
+    ) -> Any:
+        raise NotImplementedError
+
+    def join_tensors(self, values: Sequence[Any], path: Path) -> Any:
+        """A shortcut for when the first value is a tensor. None if it does not apply."""
+        return None
+
+    def is_level(self, values: Sequence[Any], kinds: Collection[str], path: Path) -> bool:
+        return LEVELS.issuperset(kinds)
+
+    def join(self, values: Sequence[Any], shapes: list[Size], path: Path) -> Any:
+        types = types_of(values)
+        if self.is_level(values, {KINDS[cls] for cls in types}, path):
+            return self.join_level(values, types, path, NESTED)
+        return self.join_leaves(values, types, shapes, path)
+
+    def unpack(
+        self, levels: Sequence[Any], types: set[type]
+    ) -> tuple[Sequence[Entries], list[Size]]:
+        """Each level's entries, and its batch size."""
+        if all(KINDS[cls] == BATCH for cls in types):
+            return [level._data for level in levels], [level._shape for level in levels]
+        if types == {dict} and all(type(key) is str for key in levels[0]):
+            return levels, [NO_ROWS] * len(levels)
+        shapes = [level._shape if isinstance(level, Node) else NO_ROWS for level in levels]
+        return [entries_of(level) for level in levels], shapes
+
+    def join_level(self, levels: Sequence[Any], types: set[type], path: Path, role: Any) -> Node:
+        if len(path) >= MAX_DEPTH:
+            raise too_deep()
+        is_struct = any(KINDS[cls] not in (BATCH, MAPPING) for cls in types)
+        entries, shapes = self.unpack(levels, types)
+        if is_struct:
+            self._check_structs(levels, entries)
+        shape = self.joined_shape(shapes)
+        columns = _transpose(entries)
+        keeps_class = columns is not None and len(types) == 1
+        if columns is None:
+            columns = self._match_keys([entries_of(level) for level in entries])
+        data = {}
+        for key, values in columns.items():
+            try:
+                where = (*path, key)
+                joined = self.join_tensors(values, where) if type(values[0]) is Tensor else None
+                data[key] = self.join(values, shapes, where) if joined is None else joined
+            except Exception as error:
+                locate(error, key)
+                raise
+        first = levels[0]
+        if is_struct:
+            return build_struct(struct_type(first), data, shape)
+        cls = type(first) if keeps_class and isinstance(first, Node) else Node._plain
+        return build(cls, data, shape, role)
+
+    def _check_structs(self, levels: Sequence[Any], entries: Sequence[Entries]) -> None:
+        first, size = struct_type(levels[0]), len(entries[0])
+        for i, level in enumerate(levels):
+            is_struct = KINDS[type(level)] in (STRUCT, RECORD, LIST)
+            cls = struct_type(level)
+            alike = is_struct and (first is cls or same_struct_type(first, cls))
+            if (i and not alike) or entries[i].keys() != entries[0].keys():
+                raise ValueError(
+                    f"expected one structure in all {self.noun}s, but {self.noun} 0 has a "
+                    f"{first.__name__} of {size} and {self.noun} {i} has a {cls.__name__} of "
+                    f"{len(entries[i])}. Make them alike, or use lists for ragged data"
+                )
+
+    def _match_keys(self, entries: Sequence[Entries]) -> dict[str, Sequence[Any]]:
+        keys = {key: None for level in entries for key in level}
+        columns: dict[str, Sequence[Any]] = {}
+        for key in keys:
+            present = [key in level for level in entries]
+            if self.key_mode == "union" or all(present):
+                columns[key] = [level.get(key, NONE) for level in entries]
+            elif self.key_mode == "same":
+                message = (
+                    f"{self.noun} {present.index(True)} has this key but {self.noun} "
+                    f"{present.index(False)} does not. Give them the same keys, or pass "
+                    'key_mode="intersect" or "union"'
+                )
+                raise locate(KeyMismatchError(message), key)
+        return columns
+
+
+class KeyMismatchError(ValueError, KeyError):
+    """Items differ in their keys: a wrong structure to one caller, a missing key to another."""
+
+    __str__ = BaseException.__str__
+
+
+def _transpose(entries: Sequence[Entries]) -> dict[str, Sequence[Any]] | None:
+    """The values under each key, or None unless all the items have the same keys."""
+    keys = list(entries[0])
+    if sum(map(len, entries)) != len(keys) * len(entries):
+        return None
+    try:
+        return {key: list(map(itemgetter(key), entries)) for key in keys}
+    except KeyError:
+        return None

@@ -1,0 +1,1 @@
+"""Operations that pick, move, write or add rows."""

@@ -1,0 +1,220 @@
+"""Shape operations on the batch dimensions. Each is a reshape, permute, expand or gather."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Size, Tensor
+
+from .._core.admit import as_dim, as_int, batch_dim
+from .._core.arrays import INTEGER, family
+from .._core.columns import VIEW_LOCK, cells_of, nest
+from .._core.kinds import describe
+from .._core.node import Column, N
+from .._core.rearrange import RowOp, rearrange
+from .selection import ALL
+from .take import take
+
+
+class _Reshape(RowOp):
+    is_view = True
+
+    def __init__(self, source: Size, shape: Sequence[int]) -> None:
+        self.source = source
+        self.shape = Size(shape)
+        self._ndim = len(source)
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        sizes = (*self.shape, *tuple(tensor.shape)[self._ndim :])
+        return tensor.reshape(*sizes) if sizes else tensor.reshape(())  # * parses faster
+
+    def array(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array.reshape((*self.shape, *array.shape[self._ndim :]))
+
+    def column(self, column: Column, extra: Size) -> Column:
+        cells = cells_of(column.rows, self._ndim + len(extra))
+        return Column(nest(cells, self.shape + extra), VIEW_LOCK)
+
+
+class _View(_Reshape):
+    def tensor(self, tensor: Tensor) -> Tensor:
+        try:
+            return tensor.view(self.shape + tensor.shape[self._ndim :])
+        except RuntimeError:
+            raise self._needs_copy() from None
+
+    def array(self, array: NDArray[Any]) -> NDArray[Any]:
+        result = super().array(array)
+        if array.size and not np.may_share_memory(result, array):
+            raise self._needs_copy()
+        return result
+
+    def _needs_copy(self) -> ValueError:
+        return ValueError(f"its strides allow no view as {tuple(self.shape)}. Use reshape()")
+
+
+class _Permute(RowOp):
+    is_view = True
+
+    def __init__(self, source: Size, order: Sequence[int]) -> None:
+        self.source = source
+        self.shape = Size([source[dim] for dim in order])
+        self._order = order
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        return tensor.permute((*self._order, *range(len(self._order), tensor.ndim)))
+
+    def array(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array.transpose((*self._order, *range(len(self._order), array.ndim)))
+
+
+class _Expand(RowOp):
+    is_view = True
+
+    def __init__(self, source: Size, shape: Sequence[int]) -> None:
+        self.source = source
+        self.shape = Size(shape)
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        return tensor.expand(self.shape + tensor.shape[len(self.source) :])
+
+    def array(self, array: NDArray[Any]) -> NDArray[Any]:
+        return np.broadcast_to(array, (*self.shape, *array.shape[len(self.source) :]), subok=True)
+
+
+def unpack_sizes(sizes: Sequence[Any]) -> list[int]:
+    """Both of torch's forms: f(2, 3) and f((2, 3))."""
+    if len(sizes) == 1 and isinstance(sizes[0], (list, tuple)):
+        sizes = sizes[0]
+    return [size if type(size) is int else as_int(size) for size in sizes]
+
+
+def _fill_in(sizes: list[int], old: Sequence[int]) -> list[int]:
+    total = prod(old)
+    known = prod([size for size in sizes if size != -1])
+    unknown = sum([1 for size in sizes if size == -1])
+    result = sizes
+    if unknown == 1 and known > 0:
+        result = [total // known if size == -1 else size for size in sizes]
+    if prod(result) != total or any(size < 0 for size in result):
+        raise ValueError(
+            f"cannot reshape batch dimensions {tuple(old)}, which hold {total} rows, to "
+            f"{tuple(sizes)}. Give sizes whose product is {total}, with at most one -1"
+        )
+    return result
+
+
+def reshape(node: N, sizes: list[int], *, must_view: bool = False) -> N:
+    op = _View if must_view else _Reshape
+    return rearrange(node, op(node._shape, _fill_in(sizes, node._shape)))
+
+
+def flatten(node: N, start: int, end: int) -> N:
+    shape = list(node._shape) or [1]
+    start, end = as_dim(start, len(shape)), as_dim(end, len(shape))
+    if start > end:
+        raise ValueError(f"start_dim ({start}) cannot come after end_dim ({end})")
+    return reshape(node, [*shape[:start], prod(shape[start : end + 1]), *shape[end + 1 :]])
+
+
+def unflatten(node: N, dim: int, sizes: list[int]) -> N:
+    dim, shape = batch_dim(node, dim), node._shape
+    return reshape(node, [*shape[:dim], *_fill_in(sizes, [shape[dim]]), *shape[dim + 1 :]])
+
+
+def squeeze(node: N, dim: int | Sequence[int] | None) -> N:
+    shape = node._shape
+    given = range(len(shape)) if dim is None else unpack_sizes([dim])
+    dims = [as_dim(d, len(shape) or 1) for d in given]
+    return reshape(node, [size for d, size in enumerate(shape) if size != 1 or d not in dims])
+
+
+def unsqueeze(node: N, dim: int) -> N:
+    shape = node._shape
+    dim = as_dim(dim, len(shape) + 1)
+    return reshape(node, [*shape[:dim], 1, *shape[dim:]])
+
+
+def permute(node: N, dims: list[int]) -> N:
+    ndim = len(node._shape)
+    order = [as_dim(dim, ndim) for dim in dims]
+    if sorted(order) != list(range(ndim)):
+        raise ValueError(f"expected each of the {ndim} batch dimensions once, got {tuple(dims)}")
+    return rearrange(node, _Permute(node._shape, order))
+
+
+def transpose(node: N, first: int, second: int) -> N:
+    order = list(range(len(node._shape)))
+    first, second = batch_dim(node, first), batch_dim(node, second)
+    order[first], order[second] = second, first
+    return permute(node, order)
+
+
+def expand(node: N, sizes: list[int]) -> N:
+    old = node._shape
+    added = len(sizes) - len(old)
+    new = [
+        old[d - added] if size == -1 and d >= added >= 0 else size for d, size in enumerate(sizes)
+    ]
+    if (
+        added < 0
+        or any(size < 0 for size in new)
+        or any(size not in (1, new[added + d]) for d, size in enumerate(old))
+    ):
+        raise ValueError(
+            f"cannot expand batch size {tuple(old)} to {tuple(sizes)}. Only dimensions of size 1 "
+            "can grow, and new ones go in front; repeat() tiles the others"
+        )
+    return rearrange(node, _Expand(old, new))
+
+
+def _along(rows: Tensor, dim: int, ndim: int) -> Tensor:
+    return rows.reshape([len(rows) if d == dim else 1 for d in range(ndim)])
+
+
+def _arange(size: int) -> Tensor:
+    return torch.arange(size, device="cpu")
+
+
+def repeat(node: N, counts: list[int]) -> N:
+    ndim = len(counts)
+    if ndim < len(node._shape) or any(count < 0 for count in counts):
+        raise ValueError(
+            f"expected a count of 0 or more for each dimension of {tuple(node._shape)}, got "
+            f"{tuple(counts)}"
+        )
+    if ndim > len(node._shape):
+        node = reshape(node, [*[1] * (ndim - len(node._shape)), *node._shape])
+    tiles = [_arange(size).repeat(count) for size, count in zip(node._shape, counts, strict=True)]
+    return take(node, tuple(_along(rows, dim, ndim) for dim, rows in enumerate(tiles)))
+
+
+def repeat_interleave(node: N, repeats: Any, dim: int | None) -> N:
+    if dim is None:
+        node, dim = flatten(node, 0, -1), 0
+    dim = batch_dim(node, dim)
+    size = node._shape[dim]
+    counts = torch.as_tensor(repeats, device="cpu")
+    if family(counts.dtype) != INTEGER and counts.numel():
+        raise TypeError(f"expected integer counts, got {describe(repeats)}")
+    if counts.shape not in ((), (1,), (size,)) or bool((counts < 0).any()):
+        raise ValueError(f"expected one count or {size}, none negative, got {describe(repeats)}")
+    return take(node, (*[ALL] * dim, _arange(size).repeat_interleave(counts.long())))
+
+
+def gather(node: N, dim: int, index: Any) -> N:
+    dim, shape = batch_dim(node, dim), node._shape
+    rows = torch.as_tensor(index)
+    if family(rows.dtype) != INTEGER:
+        raise TypeError(f"expected an integer index, got {describe(index)}")
+    if rows.ndim != len(shape) or any(n > shape[d] for d, n in enumerate(rows.shape) if d != dim):
+        raise ValueError(
+            f"expected an index with the dimensions of batch size {tuple(shape)}, and no larger "
+            f"outside dimension {dim}, got shape {tuple(rows.shape)}"
+        )
+    parts = [_along(_arange(size), d, rows.ndim) for d, size in enumerate(rows.shape)]
+    parts[dim] = rows.long()
+    return take(node, tuple(parts))

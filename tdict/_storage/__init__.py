@@ -1,0 +1,1 @@
+"""Batches as bytes: buffers, pickles, files and messages."""

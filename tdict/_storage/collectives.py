@@ -1,0 +1,201 @@
+"""torch.distributed for whole batches, in a number of messages that the leaves do not affect."""
+
+from collections.abc import Callable
+from typing import Any, Final, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._core.admit import as_batch, require_rows
+from .._core.arrays import BOOL, COMPLEX, FLOAT, family, to_tensor
+from .._core.casting import cast_like
+from .._core.equality import same
+from .._core.errors import check_choice, locate
+from .._core.kinds import ARRAYS, CONST, KINDS, NUMBER, expose, is_numeric, stored_leaves
+from .._core.node import NO_ROWS, Const, N, Node, Path, build, copy_levels
+from .._core.rearrange import with_row_form
+from .._entries.keys import lookup
+from .._entries.reductions import cannot_reduce
+from .._join.stacking import cat, stack
+from .._rows.split import cut
+from .parcels import Parcel, wrap_or_report
+
+Group = Any  # a ProcessGroup or None. Some builds of torch lack the class.
+ReduceOp = Literal["sum", "mean", "min", "max"]
+_REDUCE_OPS: Final = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX"}
+
+
+def wire_device(backend: str) -> torch.device:
+    """Where a backend needs its buffers. Every rank must choose alike, so the data has no say."""
+    if "nccl" in backend:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def _device_for(group: Group) -> torch.device:
+    if dist.get_rank(group) < 0:
+        raise ValueError(f"rank {dist.get_rank()} is not in the group. Call this only on its ranks")
+    return wire_device(str(dist.get_backend(group)))
+
+
+def _sizes(values: Any, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64, device=device)
+
+
+def _pass_on(batch: Any, is_sender: bool, move: Callable[[Tensor], Any], group: Group) -> Node:
+    device = _device_for(group)
+    if is_sender:
+        (parcel,), is_good = wrap_or_report(lambda: [as_batch(batch)], 1, device, dist.get_rank())
+        move(_sizes(parcel.sizes, device))
+        move(parcel.data)
+        return as_batch(batch) if is_good else parcel.open()
+    sizes = _sizes([0, 0], device)
+    move(sizes)
+    parcel = Parcel(sizes.tolist(), device)
+    move(parcel.data)
+    return parcel.open()
+
+
+def broadcast(batch: Any, src: int, group: Group) -> Node:
+    return _pass_on(batch, dist.get_rank() == src, lambda t: dist.broadcast(t, src, group), group)
+
+
+def send(batch: Node, dst: int, group: Group) -> None:
+    _pass_on(batch, True, lambda tensor: dist.send(tensor, dst, group), group)
+
+
+def recv(src: int, group: Group) -> Node:
+    return _pass_on(None, False, lambda tensor: dist.recv(tensor, src, group), group)
+
+
+def _shares(batch: Any, count: int) -> list[Node]:
+    node = as_batch(batch)
+    each, spare = divmod(require_rows(node), count)
+    return cut(node, [rank * each + min(rank, spare) for rank in range(count + 1)])
+
+
+def scatter(batch: Any, src: int, group: Group) -> Node:
+    device, count = _device_for(group), dist.get_world_size(group)
+    parcels: list[Parcel] = []
+    if dist.get_rank() == src:
+        parcels, _ = wrap_or_report(lambda: _shares(batch, count), count, device, src)
+    table = _sizes([parcel.sizes for parcel in parcels] or [[0, 0]] * count, device)
+    dist.broadcast(table, src, group)
+    sizes = table.tolist()
+    room = max(map(sum, sizes))
+    mine = Parcel(sizes[dist.get_rank(group)], device, room)
+    dist.scatter(mine.data, [parcel.with_room(room) for parcel in parcels] or None, src, group)
+    return mine.open()
+
+
+def _exchange(make: Callable[[], Node], group: Group) -> list[Node]:
+    """Every rank's batch. If one rank cannot make or send its own, all raise."""
+    device, count = _device_for(group), dist.get_world_size(group)
+    (mine,), _ = wrap_or_report(lambda: [make()], 1, device, dist.get_rank())
+    table = [_sizes([0, 0], device) for _ in range(count)]
+    dist.all_gather(table, _sizes(mine.sizes, device), group)
+    sizes = torch.stack(table).tolist()
+    room = max(map(sum, sizes))
+    parcels = [Parcel(size, device, room) for size in sizes]
+    dist.all_gather([parcel.data for parcel in parcels], mine.with_room(room), group)
+    return [parcel.open() for parcel in parcels]
+
+
+def _structure(node: Node, skipped_dims: int) -> dict[Path, str]:
+    return {
+        path: f"dtype {value.dtype} and shape {tuple(value.shape[skipped_dims:])}"
+        + " per row" * skipped_dims
+        if KINDS[type(value)] in ARRAYS and is_numeric(value)
+        else "objects"
+        for path, value in stored_leaves(node)
+    }
+
+
+def _check_agreement(by_rank: dict[int, dict[Path, Any]]) -> None:
+    (first, ours), *others = by_rank.items()
+    for rank, theirs in others:
+        for path in (*ours, *theirs):
+            one, other = ours.get(path, "no such key"), theirs.get(path, "no such key")
+            if not same(one, other):
+                message = (
+                    f"the ranks must agree on the structure, but rank {first} has {one} and rank "
+                    f"{rank} has {other}. Give every rank the same keys, dtypes and shapes"
+                )
+                raise locate(ValueError(message), *path)
+
+
+def all_gather(node: Node, group: Group) -> Node:
+    batches = _exchange(lambda: node, group)
+    # A rank with no rows may not know the structure either.
+    given = {rank: b for rank, b in enumerate(batches) if b._data or any(b._shape)} or {
+        0: batches[0]
+    }
+    has_rows = any(batch._shape for batch in given.values())
+    _check_agreement({rank: _structure(batch, has_rows) for rank, batch in given.items()})
+    return (cat if has_rows else stack)(list(given.values()))
+
+
+def _summands(node: Node, op: str) -> dict[Path, Any]:
+    """The arrays to reduce, in an order that does not depend on the order of the keys."""
+    check_choice("op", op, list(_REDUCE_OPS))
+    arrays = {}
+    for path, value in sorted(stored_leaves(node), key=lambda pair: pair[0]):
+        kind = KINDS[type(value)]
+        if kind == NUMBER:
+            arrays[path] = with_row_form(value, kind)
+        elif kind in ARRAYS and is_numeric(value):
+            arrays[path] = value
+        elif kind != CONST:
+            raise locate(cannot_reduce(value), *path)
+    return arrays
+
+
+def _wire_dtype(tensor: Tensor) -> torch.dtype:
+    kind = family(tensor.dtype)
+    if kind == COMPLEX:
+        return torch.complex128
+    return (
+        torch.int64 if kind != FLOAT else torch.float64 if tensor.itemsize == 8 else torch.float32
+    )
+
+
+def all_reduce(node: N, op: ReduceOp, group: Group) -> N:
+    def summary() -> Node:
+        facts: dict[Path, Any] = {
+            p: f"dtype {a.dtype} and shape {tuple(a.shape)}" for p, a in _summands(node, op).items()
+        }
+        facts |= {
+            p: ("the constant", expose(v)) for p, v in stored_leaves(node) if isinstance(v, Const)
+        }
+        facts[()] = f"op={op!r} and batch size {tuple(node._shape)}"
+        return build(Node._plain, {"facts": Const(facts)}, NO_ROWS)
+
+    summaries = _exchange(summary, group)
+    _check_agreement({rank: expose(batch._data["facts"]) for rank, batch in enumerate(summaries)})
+    device, arrays = _device_for(group), _summands(node, op)
+    by_dtype: dict[torch.dtype, dict[Path, Tensor]] = {}
+    for path, array in arrays.items():
+        tensor = to_tensor(array).detach()
+        by_dtype.setdefault(_wire_dtype(tensor), {})[path] = tensor
+    totals: dict[Path, Tensor] = {}
+    for dtype, tensors in by_dtype.items():
+        flat = torch.cat([tensor.to(device, dtype).reshape(-1) for tensor in tensors.values()])
+        dist.all_reduce(flat, getattr(dist.ReduceOp, _REDUCE_OPS[op]), group)
+        flat = flat / len(summaries) if op == "mean" else flat
+        totals.update(zip(tensors, flat.split([t.numel() for t in tensors.values()]), strict=True))
+    result = copy_levels(node)
+    for path, array in arrays.items():
+        try:
+            lookup(result, path[:-1])._data[path[-1]] = _as_result(totals[path], array, op)
+        except ValueError as error:
+            raise locate(error, *path) from None
+    return result
+
+
+def _as_result(total: Tensor, like: Any, op: str) -> Any:
+    total = total.view(like.shape).clone()
+    kind = family(like.dtype)
+    if (op == "mean" and kind is not None and kind < FLOAT) or (op == "sum" and kind == BOOL):
+        return total.to(like.device) if isinstance(like, Tensor) else total.cpu().numpy()
+    return cast_like(total, like)

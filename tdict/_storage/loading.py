@@ -1,0 +1,202 @@
+"""Reading a file. Nothing in it is trusted, and nothing that it names is imported or called."""
+
+import os
+import stat
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+import torch
+from torch import Size
+
+from .._core.admit import admit_entries, as_batch, as_path
+from .._core.arrays import NUMPY_DTYPES
+from .._core.convert import arrays_in
+from .._core.errors import check_choice, missing_key
+from .._core.layout import Form, alignment, nbytes_of
+from .._core.mapped import MappedFile, file_of, map_file
+from .._core.node import Entries, Node, Path
+from .._core.objects import is_plain_array
+from .._core.sharing import lock_objects
+from .._entries.keys import select
+from .dtypes import TORCH_BY_NAME, parse_dtype
+from .header import Entry, as_sizes, parse_json, read_header
+from .outline import Decoder
+from .saving import MAX_STRUCT_TYPES, VERSION, FilePath, is_simple_key
+
+Mmap = bool | Literal["r+"]
+
+
+class PlainDecoder(Decoder):
+    def __init__(self, array: Callable[[int], Any]) -> None:
+        super().__init__(array)
+        self._struct_types: set[Any] = set()
+
+    def level(self, outline: Any, role: Any = None, depth: int = 0) -> Node:
+        as_sizes(outline[2])
+        return super().level(outline, role, depth)
+
+    def other(self, outline: Any, depth: int) -> Any:
+        match outline:
+            case ["json", int(position)]:
+                return self.object(parse_json(self.array(position).tobytes()), depth)
+        raise ValueError(f"{str(outline)[:60]} is not a known kind of value")
+
+    def checked(self, data: Entries, shape: Size) -> Entries:
+        return admit_entries(data, shape)
+
+    def hashed(self, keys: list[Any]) -> list[Any]:
+        if not all(map(is_simple_key, keys)):
+            raise ValueError("a dict or set has a key that is not a string or a small number")
+        return keys
+
+    def batch_type(self, cls: Any) -> Any:
+        return Node._plain
+
+    def struct_type(self, cls: Any, members: list[str]) -> Any:
+        if cls is not None:
+            self._struct_types.add((*cls, *members))
+            if len(self._struct_types) > MAX_STRUCT_TYPES:
+                raise ValueError(f"it names more than {MAX_STRUCT_TYPES} classes")
+        elif members != [str(i) for i in range(len(members))]:
+            raise ValueError("a tuple's members are not numbered in order")
+        return super().struct_type(cls, members)
+
+
+class _Reader:
+    """Hands out each of a file's arrays, once."""
+
+    def __init__(self, file: BinaryIO, entries: dict[str, Entry], mmap: Mmap) -> None:
+        self.file, self.unread = file, dict(entries)
+        self.mapped: MappedFile | None = map_file(file.fileno(), mmap == "r+") if mmap else None
+
+    def read(self, name: str, library: str = "torch", dtype: Any = None, shape: Any = None) -> Any:
+        if name not in self.unread:
+            raise ValueError(f"the array {str(name)[:60]!r} is missing, or is used twice")
+        stored, offset = self.unread.pop(name)
+        form = _true_form(stored, library, dtype, shape)
+        size = nbytes_of(form)
+        dtype, shape = form
+        if not size:
+            return torch.empty(shape, dtype=dtype) if library == "torch" else np.empty(shape, dtype)
+        memory: Any = self.mapped
+        if memory is None or offset % alignment(dtype):
+            if memory is not None and memory.writes_through:
+                raise ValueError(
+                    f"{name[:60]!r} is not aligned for writing. Load and save it first"
+                )
+            memory, offset = self._read_bytes(offset, size), 0
+        if library == "numpy":
+            return np.ndarray(shape, dtype, memory, offset)
+        flat = torch.frombuffer(memory, dtype=dtype, count=size // dtype.itemsize, offset=offset)
+        return flat if len(shape) == 1 else flat.resize_(shape)
+
+    def _read_bytes(self, offset: int, size: int) -> Any:
+        memory = np.empty(size, np.uint8)
+        self.file.seek(offset)
+        if self.file.readinto(memory.data) != size:  # type: ignore[attr-defined]
+            raise ValueError("it was truncated while it was being read")
+        return memory
+
+
+def _true_form(stored: Form, library: str, dtype: Any, shape: Any) -> Form:
+    if library not in ("torch", "numpy"):
+        raise ValueError(f"{str(library)[:20]!r} is not a known kind of array")
+    if dtype is None:
+        return stored if library == "torch" else (NUMPY_DTYPES[stored[0]], stored[1])
+    form = TORCH_BY_NAME[dtype] if library == "torch" else parse_dtype(dtype), as_sizes(shape)
+    if (
+        nbytes_of(form) != nbytes_of(stored)
+        or not form[0].itemsize
+        or getattr(form[0], "subdtype", None)
+    ):
+        raise ValueError("an array's dtype and shape do not match its bytes")
+    return form
+
+
+class _UnknownKeyError(Exception):
+    """Carries the caller's mistake past the handler for the file's."""
+
+
+def _pruned(outline: Any, paths: Sequence[Path], at: Path = ()) -> Any:
+    """The outline with only what `paths` lead to, so that nothing else is read."""
+    if not all(paths) or not isinstance(outline, list) or outline[0] != "batch":
+        return outline
+    *head, entries = outline
+    kept = {}
+    for key in dict.fromkeys(path[0] for path in paths):
+        if key not in entries:
+            raise _UnknownKeyError(missing_key((*at, key), entries))
+        kept[key] = _pruned(
+            entries[key], [path[1:] for path in paths if path[0] == key], (*at, key)
+        )
+    return [*head, kept]
+
+
+def _read(file: BinaryIO, size: int, mmap: Mmap, paths: Sequence[Path] | None) -> Node:
+    entries, metadata = read_header(file, size)
+    reader = _Reader(file, entries, mmap)
+    version = metadata.get("tdict.version")
+    if version is None:
+        # Another program's file: flat, with the batch size inferred.
+        names = (
+            entries
+            if paths is None
+            else _pruned(["batch", entries], [(".".join(p),) for p in paths])[1]
+        )
+        return as_batch({name: reader.read(name) for name in names})
+    if version != str(VERSION):
+        raise ValueError(
+            f"it is in format version {version[:20]}, and this release of tdict reads version "
+            f"{VERSION}. Upgrade tdict"
+        )
+    outline = parse_json(metadata["tdict.outline"])
+    tree, table = outline["tree"], outline["arrays"]
+    if tree[0] != "batch":
+        raise ValueError("its outline is not that of a batch")
+    decoder = PlainDecoder(lambda position: reader.read(*table[position]))
+    node = decoder.level(tree if paths is None else _pruned(tree, paths))
+    if paths is None and reader.unread:
+        raise ValueError(f"its outline leaves out the array {next(iter(reader.unread))[:60]!r}")
+    try:
+        return node if paths is None else select(node, paths)
+    except KeyError as error:
+        raise _UnknownKeyError(error) from None
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))  # a named pipe would block
+
+
+def load(path: FilePath, mmap: Mmap, keys: Iterable[Any] | None, device: Any) -> Node:
+    check_choice("mmap", mmap, (False, True, "r+"))
+    if mmap == "r+" and device is not None and torch.device(device).type != "cpu":
+        raise ValueError(f'writes on {device} cannot reach the file. Drop mmap="r+" or device')
+    paths = (
+        None if keys is None else [as_path(k) for k in ([keys] if isinstance(keys, str) else keys)]
+    )
+    with open(os.fspath(path), "r+b" if mmap == "r+" else "rb", opener=_without_waiting) as file:
+        status = os.fstat(file.fileno())
+        problem = f"cannot load {os.fspath(path)!r}"
+        try:
+            if not stat.S_ISREG(status.st_mode):
+                raise ValueError("it is not a regular file")
+            node = _read(file, status.st_size, mmap, paths)
+        except _UnknownKeyError as error:
+            raise error.args[0] from None
+        except ValueError as error:
+            raise ValueError(f"{problem}: {error}") from None
+        except (LookupError, TypeError, AttributeError, OverflowError, RuntimeError) as error:
+            raise ValueError(f"{problem}: its outline is malformed ({error!r:.200})") from None
+    if mmap == "r+":
+        lock_objects(node)
+    return node
+
+
+def flush(node: Node) -> None:
+    arrays = [array for array in arrays_in(node, is_plain_array) if array.nbytes]
+    files = {id(file): file for file in map(file_of, arrays) if file and file.writes_through}
+    if arrays and not files:
+        raise ValueError('this batch writes to no file. Open one with mmap="r+", or use save()')
+    for file in files.values():
+        file.flush()

@@ -1,0 +1,69 @@
+"""Classes for the namedtuples and dataclasses in a file, since loading imports nothing."""
+
+import dataclasses
+from collections import namedtuple
+from functools import lru_cache
+from keyword import iskeyword
+from typing import Any, Final
+
+MAX_MEMBERS: Final = 256
+
+
+def name_struct(cls: type, members: list[str]) -> list[str] | None:
+    """How a file names the class. None for a tuple whose members have no names."""
+    if issubclass(cls, tuple) and not hasattr(cls, "_fields"):
+        return None
+    name = ["namedtuple" if issubclass(cls, tuple) else "dataclass", cls.__name__]
+    try:
+        stand_in(*name, tuple(members))
+    except ValueError as error:
+        raise TypeError(f"cannot store a {cls.__name__}: {error}. Use a dict") from None
+    return name
+
+
+def is_stand_in(cls: type) -> bool:
+    return vars(cls).get("_stands_in", False)  # type: ignore[no-any-return]
+
+
+class _Record:
+    def __repr__(self) -> str:
+        members = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({members})"
+
+
+@lru_cache(maxsize=1024)
+def stand_in(kind: str, name: str, members: tuple[str, ...]) -> type:
+    if len(members) > MAX_MEMBERS or len(set(members)) != len(members):
+        raise ValueError(f"it needs distinct members, {MAX_MEMBERS} at most")
+    for word in (name, *members):
+        if (
+            not word.isidentifier()
+            or iskeyword(word)
+            or word.startswith("__")
+            or word == "_stands_in"
+        ):
+            raise ValueError(f"{word[:40]!r} is not a plain name")
+    cls: Any
+    if kind == "namedtuple":
+        # Made by position and then named, so that no text from a file reaches namedtuple's eval.
+        base: Any = namedtuple("Members", [f"m{i}" for i in range(len(members))])  # type: ignore[misc]
+        if any(member.startswith("_") and not member[1:].isdigit() for member in members):
+            raise ValueError("a namedtuple's members cannot start with an underscore")
+        getters = {member: getattr(base, f"m{i}") for i, member in enumerate(members)}
+        namespace = {**getters, "_fields": members, "__slots__": (), "__repr__": _show_tuple}
+        cls = type(name, (base,), namespace)
+    elif kind == "dataclass":
+        # With no methods asked for, dataclass generates no code.
+        annotated = type(
+            name, (_Record,), {"__annotations__": dict.fromkeys(members, Any), "__doc__": name}
+        )
+        cls = dataclasses.dataclass(annotated, init=False, repr=False, eq=False)
+    else:
+        raise ValueError(f"{kind[:40]!r} is not a known kind of structure")
+    cls._stands_in = True
+    return cls  # type: ignore[no-any-return]
+
+
+def _show_tuple(value: Any) -> str:
+    members = ", ".join(f"{name}={item!r}" for name, item in zip(value._fields, value, strict=True))
+    return f"{type(value).__name__}({members})"

@@ -1,0 +1,117 @@
+"""Sending a batch to another process on this machine, in as few file descriptors as possible."""
+
+import os
+from multiprocessing import context, reduction
+from typing import Any, Final
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from .._core.layout import Buffer, form_of, lay_out
+from .._core.mapped import MappedFile, changed_pages, file_of, map_file
+from .._core.memory import address, byte_strides, is_contiguous, shared_storage, span
+from .._core.node import Node
+from .._core.sharing import is_on_host, lock_objects
+from .._core.torch_private import new_shared_storage
+from .outline import Decoder, Encoder
+
+# Less than this is cheaper to copy than to share.
+_SMALL: Final = 1 << 16
+
+
+def reduce_batch(node: Node) -> tuple[Any, ...]:
+    """Arrays in shared memory or in a file go by reference, and the rest in one new buffer."""
+    encoder = Encoder()
+    tree = encoder.level(node)
+    arrays = encoder.arrays
+    places = [_reference(array) for array in arrays]
+    is_seen_by_sender = get_worker_info() is None and any(
+        place and place[0] != "torch" and getattr(place[1], "writes_through", True)
+        for place in places
+    )
+    loose = [i for i, place in enumerate(places) if place is None]
+    forms = [form_of(arrays[i]) for i in loose]
+    offsets, total = lay_out(forms)
+    buffer, block = _outgoing_buffer(total)
+    buffer.fill([arrays[i] for i in loose], offsets)
+    for i, form, offset in zip(loose, forms, offsets, strict=True):
+        places[i] = ("buffer", block, form, offset, None)
+    return _receive, (tree, places, is_seen_by_sender)
+
+
+def _outgoing_buffer(nbytes: int) -> tuple[Buffer, Any]:
+    """A buffer to fill, and the object that takes it across."""
+    starting = context.get_spawning_popen()
+    # A dataset may be a list of thousands of samples, and each would cost a descriptor.
+    if not nbytes or (starting is not None and nbytes < _SMALL):
+        block = bytearray(max(nbytes, 1))
+        return _over(block), block
+    storage = new_shared_storage(nbytes)
+    if starting is not None:  # the child inherits the descriptor later, so it must stay open
+        vars(starting).setdefault("_tdict_buffers", []).append(storage)
+    return Buffer(storage), storage
+
+
+def _over(memory: Any, start: int = 0, stop: int | None = None) -> Buffer:
+    host = np.frombuffer(memory, np.uint8)[start:stop]
+    return Buffer(torch.from_numpy(host).untyped_storage(), host)
+
+
+def _reference(array: Any) -> tuple[Any, ...] | None:
+    """How the receiver finds the array, or None if it has to be copied."""
+    if isinstance(array, Tensor):
+        if not is_on_host(array) or array.requires_grad or type(array) is not Tensor:
+            return "torch", array
+        if array.is_conj() or array.is_neg():
+            return None
+    if not array.nbytes:
+        return None
+    storage, file = shared_storage(array), file_of(array)
+    if storage is None and file is None:
+        return None
+    strides = None if is_contiguous(array) else byte_strides(array)
+    if storage is not None:
+        return "buffer", storage, form_of(array), address(array) - storage.data_ptr(), strides
+    assert file is not None
+    start, stop = span(array)
+    changes = {} if file.writes_through else changed_pages(file, start, stop)
+    if changes is None or (array.nbytes < _SMALL and not file.writes_through):
+        return None
+    extent = start - file.start, stop - file.start
+    return "file", file, form_of(array), address(array) - start, strides, extent, changes
+
+
+def _receive(tree: Any, places: list[tuple[Any, ...]], is_seen_by_sender: bool) -> Node:
+    buffers: dict[int, Buffer] = {}
+    arrays = []
+    for kind, block, *rest in places:
+        if kind == "torch":
+            arrays.append(block)
+        elif kind == "file":
+            *place, extent, changes = rest
+            for offset, page in changes.items():
+                block[offset : offset + len(page)] = page
+            arrays.append(_over(block, *extent).cut(*place))
+        else:
+            if id(block) not in buffers:
+                buffers[id(block)] = _over(block) if isinstance(block, bytearray) else Buffer(block)
+            arrays.append(buffers[id(block)].cut(*rest))
+    node = Decoder(arrays.__getitem__).level(tree)
+    if is_seen_by_sender:
+        lock_objects(node)
+    return node
+
+
+def reduce_mapped_file(file: MappedFile) -> tuple[Any, ...]:
+    # By descriptor, since the path may by now name a newer file.
+    return _map_again, (reduction.DupFd(file.descriptor), file.writes_through)
+
+
+def _map_again(handle: Any, writes_through: bool) -> MappedFile:
+    descriptor = handle.detach()
+    try:
+        return map_file(descriptor, writes_through)
+    finally:
+        os.close(descriptor)

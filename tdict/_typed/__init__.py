@@ -1,0 +1,1 @@
+"""Annotated subclasses: their fields, and the checks those declare."""

@@ -1,0 +1,120 @@
+"""Turning an annotated subclass into a dataclass whose fields live in the batch."""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Final
+
+from torch import Tensor
+
+from .._core.kinds import expose
+from .._core.node import Node
+from .hints import Scope
+from .schema import Schema
+
+# dataclass leaves alone what a class defines itself, so each typed class gets its own.
+_KEPT_FROM_DATACLASS: Final = ("__init__", "__repr__", "__eq__")
+
+
+def _batch_size_field() -> dataclasses.Field[Any]:
+    """dataclasses.fields skips an InitVar, while dataclasses.replace passes its value on."""
+    holder = type(
+        "Holder",
+        (),
+        {"__annotations__": {"batch_size": dataclasses.InitVar[Any]}, "batch_size": None},
+    )
+    return vars(_as_dataclass(holder))["__dataclass_fields__"]["batch_size"]  # type: ignore[no-any-return]
+
+
+def _as_dataclass(cls: type) -> type:
+    return dataclasses.dataclass(init=False, repr=False, eq=False, kw_only=True, match_args=False)(
+        cls
+    )
+
+
+def _getter(name: str) -> Callable[[Node], Any]:
+    def get(batch: Node) -> Any:
+        try:
+            value = batch._data[name]
+        except KeyError:
+            raise AttributeError(name) from None  # __getattr__ then explains
+        return value if type(value) is Tensor else expose(value)
+
+    return get
+
+
+def _defining_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame and (
+        frame.f_code.co_name == "__init_subclass__" or frame.f_globals.get("__name__") == "abc"
+    ):
+        frame = frame.f_back
+    return frame
+
+
+def declare(cls: Any) -> None:
+    parents = [base._schema for base in cls.__mro__[1:] if vars(base).get("_schema")]
+    own = dict(cls.__annotations__)
+    if not own and not parents:
+        return
+    if "_schema" in vars(cls):
+        raise TypeError(f"{cls.__name__} keeps its fields in the batch. Remove slots=True")
+    had_doc = cls.__doc__
+    cls.__doc__ = had_doc or cls.__name__  # or dataclass would work out a signature
+    for name in own:
+        if name not in vars(cls) and isinstance(getattr(cls, name, None), property):
+            # A field declared again keeps its default, and must not take the property for one.
+            inherited = next((p.fields[name] for p in parents if name in p.fields), None)
+            default = dataclasses.MISSING if inherited is None else inherited.default
+            setattr(cls, name, dataclasses.field(default=default))
+    _as_dataclass(cls)
+    cls.__doc__ = had_doc
+    everything = cls.__dataclass_fields__
+    for parent in reversed(parents):  # a redundant @dataclass on a parent forgets its defaults
+        everything.update(
+            {
+                n: f
+                for n, f in parent.fields.items()
+                if n not in own and parent.scopes[n].cls is parent.cls
+            }
+        )
+    fields = {field.name: field for field in dataclasses.fields(cls)}
+    init_only = {
+        name: field.default
+        for name, field in everything.items()
+        if name != "batch_size" and _is_init_var(field.type)
+    }
+    if not fields and not init_only:
+        del cls.__dataclass_fields__, cls.__dataclass_params__
+        return
+    scope = Scope(cls, _defining_frame())
+    scopes = {name: parent.scopes[name] for parent in reversed(parents) for name in parent.fields}
+    for name in fields:
+        _check_name(cls, name)
+        if name in own or name not in scopes:
+            scopes[name] = scope
+        setattr(cls, name, property(_getter(name)))
+    everything["batch_size"] = _batch_size_field()
+    for name in _KEPT_FROM_DATACLASS:
+        setattr(cls, name, getattr(cls, name))
+    cls._schema = Schema(cls, fields, scopes, init_only)
+    cls._schema.resolve(for_good=False)
+
+
+def _is_init_var(hint: Any) -> bool:
+    if isinstance(hint, str):
+        return hint.split("[")[0].rsplit(".", 1)[-1] == "InitVar"
+    return isinstance(hint, dataclasses.InitVar) or hint is dataclasses.InitVar
+
+
+def _check_name(cls: type, name: str) -> None:
+    if name.startswith("_"):
+        raise TypeError(
+            f"{cls.__name__}.{name}: a field cannot start with an underscore. Rename it"
+        )
+    if hasattr(Node._plain, name):
+        raise TypeError(
+            f"{cls.__name__}.{name}: a field cannot have this name, since it would hide "
+            f"NestedBatch.{name}. Rename it, for example to {name + '_'!r}"
+        )

@@ -1,0 +1,144 @@
+"""From annotations, as people write them, to rules."""
+
+import builtins
+import sys
+import types
+import typing
+from collections import abc
+from typing import Annotated, Any, ForwardRef, Literal, Union, get_args, get_origin
+
+import numpy as np
+import typing_extensions
+from torch import Tensor
+
+from .._core.errors import MAX_DEPTH
+from .._core.node import Node
+from .rules import (
+    ArrayRule,
+    BatchRule,
+    JaxtypingRule,
+    ListRule,
+    LiteralRule,
+    MappingRule,
+    ObjectRule,
+    Rule,
+    TupleRule,
+    UnionRule,
+)
+from .spec import Spec
+
+
+class _UnknownMeta(type):
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return cls
+
+    def __getitem__(cls, item: Any) -> Any:
+        return cls
+
+
+class _Unknown(metaclass=_UnknownMeta):
+    """Stands for a name that does not exist at run time, as one imported under TYPE_CHECKING."""
+
+
+class Scope(dict[str, Any]):
+    """The names that a class's annotations can see."""
+
+    def __init__(self, cls: type, frame: types.FrameType | None) -> None:
+        super().__init__()
+        self.cls = cls
+        # Kept only while a name is missing, since a function may define it further down.
+        self.frame = frame
+        self.is_complete = True
+
+    def __missing__(self, name: str) -> Any:
+        if name == self.cls.__name__:
+            return self.cls
+        own = vars(self.cls).get(name)
+        if isinstance(own, type) or get_origin(own) is not None:
+            return own
+        module = getattr(sys.modules.get(self.cls.__module__), "__dict__", {})
+        frames = (self.frame.f_locals, self.frame.f_globals) if self.frame else ()
+        for names in (*frames, module, vars(builtins)):
+            if name in names:
+                return names[name]
+        self.is_complete = False
+        return _Unknown
+
+    def resolve(self, hint: Any) -> Any:
+        for _ in range(MAX_DEPTH):
+            if isinstance(hint, ForwardRef):
+                hint = hint.__forward_arg__
+            if not isinstance(hint, str):
+                break
+            try:
+                hint = eval(hint, {}, self)  # the class's own source, as in get_type_hints
+            except (TypeError, AttributeError):
+                self.is_complete = False
+                return Any
+        return hint
+
+
+def rule_for(hint: Any, scope: Scope, spec: Spec | None = None, depth: int = 0) -> Rule:
+    hint = scope.resolve(hint)
+    origin, args = get_origin(hint), get_args(hint)
+    if depth > 8:  # a recursive alias
+        return Rule()
+
+    def inner(part: Any, spec: Spec | None = spec) -> Rule:
+        return rule_for(part, scope, spec, depth + 1)
+
+    if origin is Annotated:
+        return inner(args[0], next((note for note in args[1:] if isinstance(note, Spec)), spec))
+    if origin is typing.Final:
+        return inner(args[0])
+    if origin is Union or origin is types.UnionType:
+        options = [inner(arg) for arg in args if arg is not type(None)]
+        return UnionRule(options, type(None) in args)
+    if origin is Literal:
+        return LiteralRule(args)
+    if hint is None:
+        return UnionRule([], True)
+    if isinstance(hint, typing.NewType):
+        return inner(hint.__supertype__)
+    alias = origin or hint
+    if type(alias).__name__ == "TypeAliasType":
+        return inner(alias.__value__[args] if args else alias.__value__)
+    cls = origin or hint
+    if cls is Any or cls is _Unknown or cls is object or not isinstance(cls, type):
+        return Rule() if spec is None else ArrayRule((Tensor, np.ndarray), None, spec)  # type: ignore[arg-type]
+    return _rule_for_class(cls, args, spec, inner)
+
+
+def _rule_for_class(cls: type, args: tuple[Any, ...], spec: Spec | None, inner: Any) -> Rule:
+    if cls.__module__.startswith("jaxtyping") or type(cls).__module__.startswith("jaxtyping"):
+        rule = JaxtypingRule(cls)
+        rule.spec = spec
+        return rule
+    if issubclass(cls, Tensor) or type(cls).__name__ == "tensortype":  # torch.LongTensor
+        return ArrayRule(cls if issubclass(cls, Tensor) else Tensor, None, spec)
+    if issubclass(cls, np.ndarray):
+        return ArrayRule(np.ndarray, _scalar_types(args), spec)
+    if issubclass(cls, Node):
+        return BatchRule(cls)
+    if cls is tuple:
+        variadic = not args or args[-1] is ...
+        members = [inner(arg) for arg in args if arg is not ...]
+        return TupleRule(members or [Rule()], variadic=variadic)
+    if cls in (list, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collection):
+        return ListRule(inner(args[0]) if args else Rule(), cls not in (list, abc.MutableSequence))
+    if typing_extensions.is_typeddict(cls) or issubclass(cls, abc.Mapping):
+        return MappingRule(inner(args[1]) if len(args) == 2 else Rule())
+    return Rule() if typing_extensions.is_protocol(cls) else ObjectRule(cls, spec)
+
+
+def _scalar_types(args: tuple[Any, ...]) -> tuple[type, ...] | None:
+    """The X of NDArray[X], which is ndarray[shape, dtype[X]]."""
+    inner = get_args(args[1]) if len(args) == 2 else ()
+    if not inner:
+        return None
+    is_union = get_origin(inner[0]) in (Union, types.UnionType)
+    options = [get_origin(x) or x for x in (get_args(inner[0]) if is_union else inner)]
+    known = all(isinstance(x, type) and issubclass(x, np.generic) for x in options)
+    return tuple(options) if known else None

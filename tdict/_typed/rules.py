@@ -1,0 +1,445 @@
+"""What each kind of annotation accepts."""
+
+from collections.abc import Sequence
+from typing import Any, Final, Literal
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+
+from .._core.admit import build_struct
+from .._core.arrays import (
+    NUMPY_DTYPES,
+    default_dtype,
+    dtype_name,
+    family,
+    number_family,
+    to_ndarray,
+    to_tensor,
+)
+from .._core.columns import cells_of, filled
+from .._core.errors import locate
+from .._core.kinds import (
+    ARRAY,
+    ARRAYS,
+    BATCH,
+    COLUMN,
+    CONST,
+    KINDS,
+    LIST,
+    MAPPING,
+    NUMBER,
+    STRUCT,
+    describe,
+    expose,
+    is_none,
+    is_numeric,
+)
+from .._core.node import NESTED, NONE, Column, N, Node, build
+from .._core.structs import same_struct_type
+from .._join.leaves import as_rows
+from .spec import Spec, accepts_dtype, dtype_to_allocate
+
+# How a typed batch came to be. "built" is by keywords or from_dict, and "assigned" is one field.
+# "rebuilt" is by a framework, which may have changed types and dtypes. "joined" is by a stack or
+# collate of plain samples, whose arrays may be of the other library. "loaded" is from bytes.
+Origin = Literal["built", "assigned", "rebuilt", "joined", "loaded"]
+
+_NUMBER_TYPES: Final = (bool, int, float, complex)
+
+
+class Check:
+    """The state of checking one level."""
+
+    def __init__(self, shape: Size, origin: Origin) -> None:
+        self.shape, self.origin = shape, origin
+        self.field = ""
+        self.named_sizes: dict[str, tuple[int, str]] = {}
+
+
+class MismatchError(Exception):
+    """Says what came. The schema adds the class, the field and what was declared."""
+
+    def __init__(self, error: type[Exception], came: str) -> None:
+        super().__init__(came)
+        self.error, self.came = error, came
+
+
+class Rule:
+    """Accepts anything."""
+
+    def conform(self, value: Any, check: Check) -> Any:
+        """The stored value, perhaps converted to the declared class. Or MismatchError."""
+        return value
+
+    def holds(self, cell: Any) -> bool:
+        """Whether one row's Python object is of the declared type."""
+        return True
+
+    def exact_shape(self, value: Any) -> Size | None:
+        """The batch size that the given value must have, if the annotation settles it."""
+        return None
+
+    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Any:
+        """None if the annotation does not say what to allocate."""
+        return None
+
+    def refuse(self, value: Any, check: Check) -> Any:
+        if check.origin == "rebuilt":
+            return value
+        shown = expose(value) if KINDS[type(value)] == CONST else value
+        raise MismatchError(TypeError, describe(shown))
+
+    def conform_objects(self, value: Any, check: Check) -> Any:
+        """For values made of Python objects: each must be one that this rule holds."""
+        kind = KINDS[type(value)]
+        if check.origin == "rebuilt":
+            return value
+        if kind == COLUMN or (kind == ARRAY and value.dtype.kind == "O"):
+            cells = cells_of(value.rows, len(check.shape)) if kind == COLUMN else value.flat
+            for row, cell in enumerate(cells):
+                if not self.holds(cell):
+                    raise MismatchError(TypeError, f"a list with {describe(cell)} in row {row}")
+            return value
+        return value if self.holds(expose(value)) else self.refuse(value, check)
+
+
+class ArrayRule(Rule):
+    def __init__(self, cls: type, scalar: Any = None, spec: Spec | None = None) -> None:
+        self.cls, self.spec = cls, spec
+        self.scalar = scalar  # the X of NDArray[X], as a tuple of classes
+
+    def holds(self, cell: Any) -> bool:
+        return isinstance(cell, self.cls)
+
+    def conform(self, value: Any, check: Check) -> Any:
+        if check.origin == "joined" and KINDS[type(value)] in ARRAYS and is_numeric(value):
+            value = self._converted(value)
+        array = value._value if KINDS[type(value)] == CONST else value
+        if not isinstance(array, self.cls):
+            if isinstance(array, np.generic) and self.cls is np.ndarray and not check.shape:
+                array = np.asarray(array)  # a row of a 1-d array
+            else:
+                self.refuse(value, check)
+                if KINDS[type(array)] not in ARRAYS:
+                    return value
+        if check.origin != "rebuilt" and not self.accepts_dtype(array.dtype):
+            raise MismatchError(TypeError, describe(array))
+        self.check_shape(array, 0 if KINDS[type(value)] == CONST else len(check.shape), check)
+        return value
+
+    def _converted(self, array: Any) -> Any:
+        return to_ndarray(array) if self.cls is np.ndarray else to_tensor(array)
+
+    def accepts_dtype(self, dtype: Any) -> bool:
+        if self.scalar is not None and not issubclass(dtype.type, self.scalar):
+            return False
+        return self.spec is None or accepts_dtype(self.spec, dtype)
+
+    def check_shape(self, array: Any, batch_dims: int, check: Check) -> None:
+        if self.spec is not None:
+            check_spec(self.spec, array, batch_dims, check)
+
+    def exact_shape(self, value: Any) -> Size | None:
+        return spec_shape(self.spec, value)
+
+    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Any:
+        if self.spec is None:
+            return None
+        dims = [sizes.get(dim) if isinstance(dim, str) else dim for dim in self.spec.dims]
+        known = [dim for dim in dims if dim is not None]
+        if len(known) < len(dims):
+            return None
+        dtype = dtype_to_allocate(self.spec)
+        if self.cls is not np.ndarray:
+            return torch.zeros((*shape, *known), dtype=dtype, device=device)
+        if self.scalar and self.spec._exact is None and self.scalar[0] in np.sctypeDict.values():
+            dtype = self.scalar[0]
+        return np.zeros((*shape, *known), NUMPY_DTYPES.get(dtype, dtype) or np.float32)
+
+
+def spec_shape(spec: Spec | None, value: Any) -> Size | None:
+    if spec is None or KINDS[type(value)] not in ARRAYS:
+        return None
+    return Size(value.shape[: max(value.ndim - len(spec._dims), 0)])
+
+
+def check_spec(spec: Spec, array: Any, batch_dims: int, check: Check) -> None:
+    dims, shape = spec._dims, array.shape
+    fits = len(shape) - batch_dims == len(dims)
+    for i, dim in enumerate(dims if fits else ()):
+        size = shape[batch_dims + i]
+        if isinstance(dim, str):
+            known, field = check.named_sizes.setdefault(dim, (size, check.field))
+            if size != known:
+                came = f"{describe(array)}, while {field!r} makes {dim!r} {known}"
+                raise MismatchError(ValueError, came)
+        elif dim is not None and dim != size:
+            fits = False
+    if not fits:
+        raise MismatchError(ValueError, f"{describe(array)} for batch size {tuple(check.shape)}")
+
+
+class JaxtypingRule(ArrayRule):
+    """Its dimensions may be those of the whole array or of one row."""
+
+    def __init__(self, hint: Any) -> None:
+        is_known = hint.array_type in (Tensor, np.ndarray)
+        super().__init__(hint.array_type if is_known else (Tensor, np.ndarray))  # type: ignore[arg-type]
+        self.hint = hint
+        self.dtypes = hint.dtypes if isinstance(hint.dtypes, tuple) else None
+
+    def accepts_dtype(self, dtype: Any) -> bool:
+        names = self.dtypes
+        is_named = (
+            names is None or dtype_name(dtype) in names or not all(type(n) is str for n in names)
+        )
+        return is_named and super().accepts_dtype(dtype)
+
+    def check_shape(self, array: Any, batch_dims: int, check: Check) -> None:
+        super().check_shape(array, batch_dims, check)
+        # jaxtyping checks the dtype along with the shape. A sample's batch dimension is gone.
+        if check.origin == "rebuilt" or not check.shape or torch.compiler.is_compiling():
+            return
+        row: Any
+        if isinstance(array, Tensor):
+            row = torch.empty(array.shape[batch_dims:], dtype=array.dtype, device="meta")
+        else:
+            row = np.broadcast_to(np.zeros((), array.dtype), array.shape[batch_dims:])
+        if not (isinstance(array, self.hint) or isinstance(row, self.hint)):
+            raise MismatchError(ValueError, describe(array))
+
+
+class ObjectRule(Rule):
+    """One row's type, such as str or float. It accepts the batched forms too."""
+
+    def __init__(self, cls: type, spec: Spec | None = None) -> None:
+        self.cls, self.spec = cls, spec
+        self.is_number = cls in _NUMBER_TYPES
+
+    def holds(self, cell: Any) -> bool:
+        if self.is_number and KINDS[type(cell)] == NUMBER:
+            return number_family(type(cell)) <= number_family(self.cls)
+        return isinstance(cell, self.cls)
+
+    def holds_dtype(self, dtype: Any) -> bool:
+        kind = family(dtype)
+        if self.is_number:
+            return kind is not None and kind <= number_family(self.cls)
+        if isinstance(dtype, torch.dtype):
+            # Such as an IntEnum or np.float32, which stack as numbers.
+            return KINDS[self.cls] == NUMBER and kind == number_family(self.cls)
+        return issubclass(dtype.type, self.cls)
+
+    def conform(self, value: Any, check: Check) -> Any:
+        kind = KINDS[type(value)]
+        if kind == STRUCT and same_struct_type(value._role, self.cls):
+            return (
+                value
+                if value._role is self.cls
+                else build_struct(self.cls, value._data, value._shape)
+            )
+        if kind not in ARRAYS or (kind == ARRAY and value.dtype.kind == "O"):
+            return self.conform_objects(value, check)
+        if not self.holds_dtype(value.dtype):
+            return self.refuse(value, check)
+        check_spec(self.spec or _ONE_PER_ROW, value, len(check.shape), check)
+        return value
+
+    def exact_shape(self, value: Any) -> Size | None:
+        return spec_shape(self.spec or (_ONE_PER_ROW if self.is_number else None), value)
+
+    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Any:
+        if self.is_number:
+            dtype = self.spec and dtype_to_allocate(self.spec)
+            return torch.zeros(
+                shape, dtype=dtype or default_dtype(number_family(self.cls)), device=device
+            )
+        return Column(filled(None, shape))
+
+
+_ONE_PER_ROW: Final = Spec()
+
+
+class LiteralRule(ObjectRule):
+    def __init__(self, choices: Sequence[Any]) -> None:
+        super().__init__(type(choices[0]))
+        self.choices = choices
+
+    def holds(self, cell: Any) -> bool:
+        return KINDS[type(cell)] not in ARRAYS and cell in self.choices
+
+
+class ListRule(Rule):
+    """list[X] is a column of X, or one row's list, and so also a column of lists."""
+
+    def __init__(self, item: Rule, takes_tuples: bool) -> None:
+        self.item, self.takes_tuples = item, takes_tuples
+
+    def holds(self, cell: Any) -> bool:
+        is_list = KINDS[type(cell)] == LIST or (self.takes_tuples and isinstance(cell, Sequence))
+        return is_list and all(self.item.holds(item) for item in cell)
+
+    def _innermost(self) -> Rule:
+        return self.item._innermost() if isinstance(self.item, ListRule) else self.item
+
+    def conform(self, value: Any, check: Check) -> Any:
+        kind, inner = KINDS[type(value)], self._innermost()
+        if kind == STRUCT and self.takes_tuples:
+            return TupleRule([self.item], variadic=True).conform(value, check)
+        if kind in ARRAYS and isinstance(inner, ObjectRule) and inner.holds_dtype(value.dtype):
+            return value
+        if kind in (*ARRAYS, BATCH, STRUCT) and check.origin == "joined":
+            value, kind = Column(as_rows(value, check.shape)), COLUMN
+        if kind == COLUMN or not check.shape:
+            # In a sample, a column has shrunk to the row's item.
+            try:
+                return self.item.conform_objects(value, check)
+            except MismatchError as first:
+                try:
+                    return self.conform_objects(value, check)
+                except MismatchError:
+                    raise first from None
+        return self.conform_objects(value, check)
+
+    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Any:
+        return Column(filled(None, shape))
+
+
+def _conform_members(level: Node, rules: Sequence[Rule], check: Check) -> Node:
+    data = {}
+    for (key, member), rule in zip(level._data.items(), rules, strict=True):
+        try:
+            data[key] = rule.conform(member, check)
+        except MismatchError as mismatch:
+            raise MismatchError(mismatch.error, f"{mismatch.came} at {key!r}") from None
+        except (TypeError, ValueError) as error:
+            raise locate(error, key) from None
+    if all(data[key] is member for key, member in level._data.items()):
+        return level
+    return build(type(level), data, level._shape, level._role or NESTED)
+
+
+class TupleRule(Rule):
+    def __init__(self, members: Sequence[Rule], *, variadic: bool) -> None:
+        self.members, self.variadic = members, variadic
+
+    def _rules_for(self, count: int) -> Sequence[Rule] | None:
+        rules = [self.members[0]] * count if self.variadic else self.members
+        return rules if len(rules) == count else None
+
+    def holds(self, cell: Any) -> bool:
+        rules = self._rules_for(len(cell)) if isinstance(cell, tuple) else None
+        return rules is not None and all(r.holds(x) for r, x in zip(rules, cell, strict=True))
+
+    def conform(self, value: Any, check: Check) -> Any:
+        if KINDS[type(value)] != STRUCT:
+            return self.conform_objects(value, check)
+        rules = self._rules_for(len(value._data))
+        if rules is None or not issubclass(value._role, tuple):
+            return self.refuse(value, check)
+        return _conform_members(value, rules, check)
+
+    def exact_shape(self, value: Any) -> Size | None:
+        rules = self._rules_for(len(value)) if isinstance(value, tuple) else None
+        for rule, member in zip(rules or (), value if rules else (), strict=True):
+            if (shape := rule.exact_shape(member)) is not None:
+                return shape
+        return None
+
+    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Any:
+        members = tuple(rule.zeros(shape, device, sizes) for rule in self.members)
+        return None if self.variadic or any(member is None for member in members) else members
+
+
+class MappingRule(Rule):
+    def __init__(self, item: Rule) -> None:
+        self.item = item
+
+    def holds(self, cell: Any) -> bool:
+        return KINDS[type(cell)] in (BATCH, MAPPING)
+
+    def conform(self, value: Any, check: Check) -> Any:
+        if KINDS[type(value)] != BATCH:
+            return self.conform_objects(value, check)
+        same_dims = len(value._shape) == len(check.shape)
+        inner = check if same_dims else Check(value._shape, check.origin)
+        return _conform_members(value, [self.item] * len(value._data), inner)
+
+
+class BatchRule(Rule):
+    """A field that holds a batch, typed or not."""
+
+    def __init__(self, cls: type[Node]) -> None:
+        self.cls = cls
+
+    def holds(self, cell: Any) -> bool:
+        return (
+            isinstance(cell, self.cls) or KINDS[type(cell)] == MAPPING or type(cell) is Node._plain
+        )
+
+    def conform(self, value: Any, check: Check) -> Any:
+        if isinstance(value, self.cls):
+            return value
+        if type(value) is not Node._plain:
+            return self.refuse(value, check)
+        origin = "built" if check.origin == "assigned" else check.origin
+        return as_class(self.cls, value, origin, NESTED)
+
+    def exact_shape(self, value: Any) -> Size | None:
+        schema: Any = self.cls._schema
+        if schema is None or KINDS[type(value)] not in (BATCH, MAPPING):
+            return None
+        return schema.exact_shape(value._data if isinstance(value, Node) else value)  # type: ignore[no-any-return]
+
+    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Any:
+        schema: Any = self.cls._schema
+        return None if schema is None else schema.zeros(shape, device, sizes)
+
+
+def as_class(cls: type[N], node: Node, origin: Origin, role: Any = None) -> N:
+    """`node` if it is already a `cls`, and else a checked `cls` over its entries."""
+    if isinstance(node, cls):
+        return node
+    schema: Any = cls._schema
+    if schema is None:
+        return build(cls, dict(node._data), node._shape, role)
+    result = build(cls, {}, node._shape, role)
+    schema.fill(result, node._data, node._shape, origin)
+    return result
+
+
+class UnionRule(Rule):
+    def __init__(self, options: Sequence[Rule], is_optional: bool) -> None:
+        self.options, self.is_optional = options, is_optional
+
+    def holds(self, cell: Any) -> bool:
+        return (self.is_optional and cell is None) or any(rule.holds(cell) for rule in self.options)
+
+    def conform(self, value: Any, check: Check) -> Any:
+        if self.is_optional and is_none(value):
+            return value
+        if KINDS[type(value)] == COLUMN and (
+            len(self.options) > 1
+            or any(cell is None for cell in cells_of(value.rows, len(check.shape)))
+        ):
+            try:  # the rows may differ in which option they are
+                return self.conform_objects(value, check)
+            except MismatchError:
+                pass
+        # A type that fits as it is comes before one that the value could be converted to.
+        exact = [rule for rule in self.options if rule.holds(value)]
+        *earlier, last = exact or self.options or [ObjectRule(type(None))]
+        for rule in earlier:
+            try:
+                return rule.conform(value, check)
+            except (MismatchError, TypeError, ValueError):
+                continue
+        return last.conform(value, check)
+
+    def exact_shape(self, value: Any) -> Size | None:
+        return self.options[0].exact_shape(value) if len(self.options) == 1 else None
+
+    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Any:
+        made = self.options[0].zeros(shape, device, sizes) if self.options else None
+        return NONE if made is None and self.is_optional else made

@@ -1,0 +1,189 @@
+"""Checking a typed batch against its fields, on construction and on assignment."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, Field
+from typing import Any
+
+from torch import Size
+
+from .._core.admit import admit, infer_shape
+from .._core.errors import locate, show_some, suggest
+from .._core.kinds import ARRAYS, BATCH, KINDS, MAPPING
+from .._core.node import Const, Entries, Node, become, build
+from .._core.torch_private import run_while_compiling
+from .hints import Scope, rule_for
+from .rules import Check, MismatchError, Origin, Rule
+
+
+class Schema:
+    def __init__(
+        self,
+        cls: type[Node],
+        fields: dict[str, Field[Any]],
+        scopes: dict[str, Scope],
+        init_only: dict[str, Any],
+    ) -> None:
+        self.cls, self.name = cls, cls.__name__
+        self.fields, self.scopes = fields, scopes
+        self.init_only = init_only  # each InitVar, with its default
+        self.defaults = {n: f.default for n, f in fields.items() if f.default is not MISSING}
+        self.factories: dict[str, Any] = {
+            n: f.default_factory for n, f in fields.items() if f.default_factory is not MISSING
+        }
+        self.set_later = [name for name, field in fields.items() if not field.init]
+        self.rules: dict[str, Rule] = {}
+        self.is_resolved = False
+
+    def resolve(self, *, for_good: bool) -> None:
+        """Read the annotations. A name that is still undefined at first use goes unchecked."""
+        for name, field in self.fields.items():
+            scope = self.scopes[name]
+            inherited = scope.cls is not self.cls and scope.cls._schema  # type: ignore[attr-defined]
+            if inherited and inherited.is_resolved:
+                self.rules[name] = inherited.rules[name]
+            else:
+                self.rules[name] = rule_for(field.type, scope)
+        if for_good or all(scope.is_complete for scope in self.scopes.values()):
+            self.is_resolved = True
+            for scope in self.scopes.values():
+                if scope.cls is self.cls:
+                    scope.frame = None
+
+    def _ready(self) -> dict[str, Rule]:
+        if not self.is_resolved:
+            _resolve_now(self.cls)
+        return self.rules
+
+    def exact_shape(self, given: Mapping[str, Any]) -> Size | None:
+        """The batch size that the specs imply, if they do."""
+        nested = None
+        for name, rule in self._ready().items():
+            shape = rule.exact_shape(given[name]) if name in given else None
+            if shape is not None and KINDS[type(given[name])] not in (BATCH, MAPPING):
+                return shape
+            if shape is not None and (nested is None or len(shape) < len(nested)):
+                nested = shape
+        if nested is not None and len(nested) > 1:
+            # A nested batch may have more dimensions than this one.
+            for value in given.values():
+                kind = KINDS[type(value)]
+                while kind in ARRAYS and len(nested) > 1 and value.shape[: len(nested)] != nested:
+                    nested = nested[:-1]
+        return nested
+
+    def infer(self, given: Entries) -> Size:
+        shape = self.exact_shape(given)
+        if shape is not None:
+            return shape
+        return infer_shape([v for k, v in given.items() if not self._is_default(k, v)])
+
+    def _is_default(self, name: str, value: Any) -> bool:
+        if type(value) is list and not value:
+            return self.factories.get(name) is list
+        return name in self.init_only or (name in self.defaults and self.defaults[name] is value)
+
+    def fill(self, node: Node, given: Entries, shape: Size | None, origin: Origin) -> None:
+        """Make `node` a checked batch of the `given` fields."""
+        for name in given:
+            if name not in self.fields and name not in self.init_only:
+                raise TypeError(self.no_field(name))
+        if shape is None:
+            shape = self.infer(given)
+        check = Check(shape, origin)
+        data, missing = {}, []
+        for name in self._ready():
+            if name in given:
+                value = given[name]
+            elif name in self.defaults:
+                value = self.defaults[name]
+            elif name in self.factories:
+                value = self.factories[name]()
+            else:
+                missing += [name] * (name not in self.set_later)
+                continue
+            if type(value) is list and shape and shape[0] and self._is_default(name, value):
+                value = Const(value)  # an empty default cannot be a column
+            data[name] = self._conform(name, value, check)
+        extras = [given.get(name, default) for name, default in self.init_only.items()]
+        if origin == "built":
+            missing += [n for n, v in zip(self.init_only, extras, strict=True) if v is MISSING]
+        if missing:
+            raise TypeError(
+                f"{self.name} is missing the field {show_some(map(repr, missing))}. Pass a value, "
+                "or give the field a default"
+            )
+        become(node, data, shape)
+        if origin == "built" and hasattr(self.cls, "__post_init__"):
+            node.__post_init__(*extras)  # type: ignore[attr-defined]
+
+    def no_field(self, name: str) -> str:
+        return f"{self.name} has no field {name!r}. {suggest(name, self.fields, 'fields')}"
+
+    def _conform(self, name: str, value: Any, check: Check) -> Any:
+        check.field = name
+        try:
+            try:
+                stored = admit(value, check.shape)
+            except ValueError as error:
+                raise MismatchError(ValueError, f"a value that does not fit: {error}") from None
+            return self.rules[name].conform(stored, check)
+        except MismatchError as mismatch:
+            raise mismatch.error(
+                f"{self.name}.{name} is declared as {_show_hint(self.fields[name].type)}, but got "
+                f"{mismatch.came}. Change the value or the annotation"
+            ) from None
+        except (TypeError, ValueError) as error:
+            locate(error, name)
+            raise
+
+    def admit(self, node: Node, entries: Entries) -> Entries:
+        """The stored forms of the fields that are being assigned to `node`."""
+        for name in entries:
+            if name not in self.fields:
+                raise KeyError(self.no_field(name))
+        rules = self._ready()
+        rebuilding = node.__dict__.get("_rebuilding", ())
+        check = Check(node._shape, "rebuilt")
+        for name, value in node._data.items():
+            if name not in entries and KINDS[type(value)] in ARRAYS and name in rules:
+                check.field = name
+                try:
+                    rules[name].conform(value, check)  # only to learn its named sizes
+                except MismatchError:
+                    continue  # apply() may have changed its shape
+        data = {}
+        for name, value in entries.items():
+            check.origin = "rebuilt" if name in rebuilding else "assigned"
+            data[name] = self._conform(name, value, check)
+        if rebuilding:
+            rebuilding.difference_update(entries)
+        return data
+
+    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Node:
+        given = {}
+        for name, rule in self._ready().items():
+            if name in self.defaults and self.defaults[name] is None:
+                continue
+            made = rule.zeros(shape, device, sizes)
+            if made is not None:
+                given[name] = made
+            elif name not in self.defaults and name not in self.factories:
+                raise ValueError(
+                    f"cannot allocate {self.name}.{name} from its annotation, "
+                    f"{_show_hint(self.fields[name].type)}. Give it a Spec with every size, and "
+                    "pass named sizes to zeros as keywords"
+                )
+        node = build(self.cls, {}, shape)
+        self.fill(node, given, shape, "rebuilt")
+        return node
+
+
+@run_while_compiling
+def _resolve_now(cls: Any) -> None:
+    cls._schema.resolve(for_good=True)
+
+
+def _show_hint(hint: Any) -> str:
+    if isinstance(hint, type) and not hasattr(hint, "__origin__"):
+        return hint.__name__
+    return (hint if isinstance(hint, str) else repr(hint)).replace("typing.", "")
