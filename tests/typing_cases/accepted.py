@@ -1,0 +1,65 @@
+"""Correct code. Both checkers must accept it, with exactly these types."""
+
+import dataclasses
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import DataLoader
+from typing_extensions import assert_type
+
+from tdict import Const, NestedBatch, Spec
+
+
+class Info(NestedBatch):
+    cost: NDArray[np.float32]
+
+
+class Step(NestedBatch):
+    limit: ClassVar[int] = 3
+    info: Info | None = None
+    obs: Annotated[Tensor, Spec(4, dtype=torch.float32)]
+    names: list[str] = dataclasses.field(default_factory=list)
+
+
+class Scored(Step):
+    score: Tensor
+
+
+x = torch.zeros(2, 4)
+step = Step(obs=x, batch_size=[2], device="cpu")
+scored = Scored(obs=x, score=x, batch_size=2)
+step.obs = x
+
+assert_type(step.batch_size, torch.Size)
+assert_type(step.device, torch.device | None)
+assert_type(step[:8].obs, Tensor)
+assert_type(step[0].info, Info | None)
+assert_type(step[x > 0], Step)
+assert_type(step[0, ..., None], Step)
+assert_type(step[[0, 1]], Step)
+assert_type(step[np.int64(0)], Step)
+assert_type(step["obs"], Any)
+assert_type(step["info", "cost"], Any)
+assert_type(scored.rows[0], Scored)
+assert_type(next(iter(step.rows)), Step)
+assert_type(Step.stack([step, step]), Step)
+assert_type(Step.stack([{"obs": x}]), Step)
+assert_type(NestedBatch.stack([step, step]), Step)
+assert_type(NestedBatch.cat(step.unbind()), Step)
+assert_type(Step.collate([{"obs": x}], pad={"obs": 0}, pad_side="left"), Step)
+assert_type(Step.collator(mask=False)([step]), Step)
+assert_type(step.unbind(), list[Step])
+assert_type(step.clone().apply(torch.neg).to("cpu", torch.float16).reshape(-1) * 2 + step, Step)
+assert_type(next(step.minibatches(2)), Step)
+assert_type(step.select("obs"), NestedBatch)
+assert_type(Step.from_dict({"obs": x}), Step)
+assert_type(Step.zeros((2, 3)), Step)
+assert_type(Step.load("file"), Step)
+assert_type(Step.load("file", keys=["obs"]), NestedBatch)
+assert_type(dataclasses.replace(step, obs=x), Step)
+assert_type(NestedBatch({"a": x}, 2, b=Const(1)), NestedBatch)
+loader = DataLoader(step.rows, collate_fn=Step.collator())
+step.at[0].obs = x

@@ -1,0 +1,30 @@
+"""Both checkers must flag each line marked "wrong", and no other."""
+
+import torch
+from torch import Tensor
+
+from tdict import NestedBatch
+
+
+class Step(NestedBatch):
+    obs: Tensor
+    name: str = ""
+
+
+x = torch.zeros(2)
+step = Step(obs=x)
+
+print(step.obz)  # wrong
+print(step[0].obz)  # wrong
+print(NestedBatch.stack([step]).to("cpu").obz)  # wrong
+print(step.rows[0].obz)  # wrong
+step.obz = x  # wrong
+step.obs = "text"  # wrong
+Step()  # wrong
+Step(obs=x, extra=x)  # wrong
+Step(obs=1.0)  # wrong
+Step(obs=x, batch_size="2")  # wrong
+count: int = step.clone().name  # wrong
+Step.collate([step], padding=0)  # wrong
+Step.stack([step], key_mode="all")  # wrong
+step.reduce("median")  # wrong
