@@ -1,0 +1,22 @@
+"""Runs a function on several gloo ranks, over loopback only."""
+
+import os
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+
+def _join(rank, count, store, function, args):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), count, rank)
+    function(rank, count, *args)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def run_on_ranks(function, count, folder, *args):
+    mp.spawn(_join, (count, os.path.join(folder, "store"), function, args), count)

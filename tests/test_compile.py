@@ -1,0 +1,117 @@
+import pytest
+import torch
+
+from tdict import NestedBatch
+
+from .typed_classes import Info, Step, step
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+def plain(rows):
+    return NestedBatch.from_dict(step(rows).to_dict())
+
+
+def assign(batch):
+    batch = batch.copy()
+    batch["reward"] = batch["reward"] + 1
+    batch.obs = batch.obs * 2
+    batch["info", "cost"] = batch.info.cost - 1
+    return batch
+
+
+def write(batch):
+    batch = batch.clone()
+    batch[0] = batch[1]
+    return batch
+
+
+PROGRAMS = {
+    "construct": lambda b: NestedBatch(
+        x=b["obs"] + 1, sub={"y": b["reward"], "t": (b["obs"], None)}
+    ),
+    "construct with a size": lambda b: NestedBatch({"x": b["obs"] + 1}, b.batch_size),
+    "construct typed": lambda b: Step(obs=b.obs + 1, reward=b.reward, info=Info(cost=b.reward)),
+    "read": lambda b: NestedBatch(
+        {k: v + 1 for k, v in {**b.exclude("info")}.items()}, c=b.get(("info", "cost"))
+    ),
+    "assign": assign,
+    "int": lambda b: b[1],
+    "slice": lambda b: b[1:],
+    "tensor": lambda b: b[b["reward"].argsort()],
+    "list": lambda b: b[[0, -1]],
+    "tuple": lambda b: b[None, ::1],
+    "write": write,
+    "apply": lambda b: b.apply(torch.sin),
+    "apply to two": lambda b: b.apply(torch.add, b),
+    "to": lambda b: b.to("cpu", torch.float64).detach(),
+    "stack": lambda b: NestedBatch.stack([b, b], 1),
+    "torch.cat": lambda b: torch.cat([b, b[1:]]),
+    "reshape": lambda b: b.reshape(-1, 1).flatten(),
+    "arithmetic": lambda b: b * 2 + b,
+}
+
+
+def compile_counting(function):
+    graphs = []
+    torch.compiler.reset()
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    return torch.compile(function, fullgraph=True, backend=backend), graphs
+
+
+@pytest.mark.parametrize("build", [plain, step])
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
+def test_twelve_sizes_compile_at_most_twice(program, build):
+    compiled, graphs = compile_counting(lambda batch: (program(batch), batch["reward"] + 1))
+    for rows in range(4, 16):
+        batch = build(rows)
+        (result, _), expected = compiled(batch), program(batch)
+        assert type(result) is type(expected)
+        assert type(result.batch_size) is torch.Size
+        assert result == expected
+    assert 1 <= len(graphs) <= 2
+
+
+def test_assignment_to_an_argument_is_seen_outside():
+    def annotate(batch):
+        batch["info", "twice"] = batch["reward"] * 2
+
+    batch = plain(3)
+    compile_counting(annotate)[0](batch)
+    assert torch.equal(batch["info", "twice"], batch["reward"] * 2)
+
+
+@pytest.mark.parametrize("name", ["assign", "apply", "to", "arithmetic"])
+def test_new_strings_do_not_compile_again(name):
+    compiled, graphs = compile_counting(lambda batch: (PROGRAMS[name](batch), batch["reward"] + 1))
+    for i in range(4):
+        batch = plain(3)
+        batch["names"] = [f"{i}{row}" for row in range(3)]
+        assert compiled(batch)[0] == PROGRAMS[name](batch)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("name", ["int", "slice", "stack", "torch.cat", "reshape"])
+def test_moving_rows_of_strings_is_right_although_it_compiles_again(name):
+    compiled, _ = compile_counting(PROGRAMS[name])
+    for i in range(2):
+        batch = plain(3)
+        batch["names"] = [f"{i}{row}" for row in range(3)]
+        assert compiled(batch) == PROGRAMS[name](batch)
+
+
+def test_the_default_backend_trains():
+    layer = torch.nn.Linear(4, 1)
+
+    def loss(batch):
+        both = NestedBatch.cat([batch, batch[1:].apply(torch.tanh)])
+        return (layer(both.obs)[:, 0] - both.reward).square().mean()
+
+    torch.compiler.reset()
+    batch = step(8)
+    compiled = torch.autograd.grad(torch.compile(loss, fullgraph=True)(batch), layer.weight)
+    torch.testing.assert_close(compiled, torch.autograd.grad(loss(batch), layer.weight))

@@ -1,0 +1,151 @@
+import os
+import pickle
+import sys
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.multiprocessing as mp
+from torch.utils.data import DataLoader
+
+from tdict import Const, NestedBatch
+
+from .oracle import everything
+from .typed_classes import Step, step
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="relies on /proc and sparse files")
+
+LIKE = {
+    "x": torch.zeros(100),
+    "a": np.zeros((), "i2"),
+    "text": np.zeros((), "U4"),
+    "k": Const(np.arange(3)),
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    yield tmp_path / "data.safetensors"
+    (tmp_path / "data.safetensors").unlink(missing_ok=True)
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def row(number):
+    return {"x": torch.full((100,), float(number)), "a": number, "text": str(number)}
+
+
+def test_a_batch_larger_than_memory(path):
+    like = {"frame": torch.zeros(4, 84, 84, dtype=torch.uint8), "reward": 0.0}
+    NestedBatch.allocate(path, like, 3_600_000).at[-1].reward = 5.0
+    assert path.stat().st_size > 100e9
+    assert path.stat().st_blocks * 512 < 1e6
+    before = resident_bytes()
+    batch = NestedBatch.load(path, mmap=True)
+    assert not batch.sample_rows(256)["frame"].any()
+    assert resident_bytes() - before < 100e6
+    batch[0] = batch[-1]
+    assert batch["reward"][0] == 5
+
+
+def test_private_writes_stay_private(path):
+    everything(3).save(path)
+    batch = NestedBatch.load(path, mmap=True)
+    batch[0] = batch[2]
+    batch["ndarray"][1] = 9
+    assert batch[0] == batch[2]
+    assert NestedBatch.load(path) == everything(3)
+    with pytest.raises(ValueError, match=r'mmap="r\+"'):
+        batch.flush()
+    with pytest.raises(ValueError, match="in a file"):
+        batch.append(batch[0])
+
+
+def test_saving_over_a_mapped_file_is_safe(path):
+    everything(3).save(path)
+    batch = NestedBatch.load(path, mmap=True)
+    batch[:1].save(path)
+    assert batch == everything(3)
+    assert NestedBatch.load(path) == everything(1)
+
+
+def fill(source, rows):
+    batch = NestedBatch.load(source, mmap="r+") if isinstance(source, Path) else source
+    for number in rows:
+        batch[number] = row(number)
+    batch.flush()
+
+
+def test_two_processes_fill_different_rows(path):
+    batch = NestedBatch.allocate(path, LIKE, 6)
+    jobs = [(path, [0, 2, 4]), (batch, [1, 3, 5])]
+    children = [mp.get_context("spawn").Process(target=fill, args=job) for job in jobs]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    assert batch["text"].tolist() == list("012345")
+    assert batch["x"][:, -1].tolist() == batch["a"].tolist() == list(range(6))
+    assert batch["k"].tolist() == [0, 1, 2]
+    assert NestedBatch.load(path) == batch
+
+
+def test_list_columns_are_not_written_through(path):
+    with pytest.raises(TypeError, match=r"'name'.*list column.*U32"):
+        NestedBatch.allocate(path, {"x": 1, "name": "a"}, 2)
+    assert not path.exists()
+    NestedBatch(x=torch.zeros(2), name=["a", "b"]).save(path)
+    with pytest.raises(ValueError, match=r"'name'.*cannot be written through"):
+        NestedBatch.load(path, mmap="r+")[0] = {"x": 1.0, "name": "z"}
+    assert not NestedBatch.load(path)["x"].any()
+
+
+def test_typed_allocate(path):
+    batch = Step.allocate(path, step(), (3, 2))
+    batch[1, 1] = step()
+    assert (type(batch), batch.obs.shape) == (Step, (3, 2, 4))
+    assert Step.load(path) == batch
+
+
+@pytest.mark.parametrize("index", [500, slice(500, 501), [500]], ids=str)
+def test_a_full_disk_is_an_error_before_any_write(index, path, monkeypatch):
+    batch = NestedBatch.allocate(path, LIKE, 1000)
+    claims = []
+
+    def claim(descriptor, offset, size):
+        claims.append(size)
+        if len(claims) == 3:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "posix_fallocate", claim)
+    with pytest.raises(OSError, match="No space"):
+        batch[index] = row(7)
+    assert not batch["x"].any()
+    assert max(claims) <= 2 * os.sysconf("SC_PAGE_SIZE")
+
+
+def test_sending_copies_only_the_pages_that_were_changed(path):
+    NestedBatch.allocate(path, LIKE, 100_000)[5] = row(5)
+    batch = NestedBatch.load(path, mmap=True)
+    batch[70_000] = row(7)
+    everything(1).save(path)
+    message = ForkingPickler.dumps(batch[5:])
+    assert len(message) < 50_000
+    received = pickle.loads(message)
+    assert not received["x"].is_shared()
+    assert received == batch[5:]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_read_a_huge_mapped_batch(method, path):
+    NestedBatch.allocate(path, LIKE, 100_000_000)[-1] = row(9)
+    batch = NestedBatch.load(path, mmap=True)
+    batch[3] = row(3)
+    loader = DataLoader(
+        batch.rows, batch_sampler=[[-1, 3, 0]], num_workers=1, multiprocessing_context=method
+    )
+    assert list(loader) == [batch[[-1, 3, 0]]]
