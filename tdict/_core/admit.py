@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
 import torch
+from numpy import ndarray
 from torch import Size, Tensor
 
 from .columns import ALIAS_LOCK, innermost_lists
@@ -62,6 +63,9 @@ def as_int(value: Any) -> int:
 
 
 def as_shape(size: Any) -> Size:
+    only = size[0] if type(size) in (tuple, list, Size) and len(size) == 1 else size
+    if type(only) is int and only >= 0:
+        return Size((only,))
     try:
         many = isinstance(size, Sequence) or has_dims(size)
         shape = Size([as_int(n) for n in size] if many else [as_int(size)])
@@ -123,13 +127,19 @@ def admit_entries(given: Mapping[Any, Any], shape: Size, depth: int = 1) -> Entr
     for key, value in given.items():
         if type(key) is not str:
             return admit_entries(nest_paths(given.items()), shape, depth)
-        if type(value) is Tensor and rows is not None:
+        cls = type(value)
+        if (cls is Tensor or cls is ndarray) and rows is not None:
             size = value.shape
             if size and size[0] == rows:
                 data[key] = value
                 continue
         try:
-            data[key] = admit(value, shape, depth)
+            if cls is dict:
+                data[key] = build(
+                    Node._plain, admit_entries(value, shape, depth + 1), shape, NESTED
+                )
+            else:
+                data[key] = admit(value, shape, depth)
         except (TypeError, ValueError) as error:
             locate(error, key)
             raise

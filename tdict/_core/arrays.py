@@ -165,7 +165,3 @@ def is_dense(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
     )
-
-
-def one_dtype(arrays: Sequence[Any]) -> bool:
-    return len({array.dtype for array in arrays}) == 1

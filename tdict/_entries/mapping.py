@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Size, Tensor
 
 from .._core.admit import admit, as_batch
@@ -27,30 +28,8 @@ class _Mapper:
     picks_type = False
     wanted: Callable[[Any], bool] = staticmethod(is_numeric_array)
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn = fn
-        self.passengers: list[Passenger] = []
-
-    def map_simply(self, node: N, role: Any) -> N:
-        """`map_level` for a function of one array and no options, with the tensor case inline."""
-        fn, shape = self.fn, node._shape
-        rows = shape[0] if len(shape) == 1 else None
-        data: Entries = {}
-        for key, value in node._data.items():
-            try:
-                cls = type(value)
-                if cls is Tensor or (cls is np.ndarray and value.dtype.kind in "biufc"):
-                    data[key] = result = fn(value)
-                    if type(result) is not cls or not (size := result.shape) or size[0] != rows:
-                        data[key] = _checked(result, value, shape)
-                elif isinstance(value, Node):
-                    data[key] = self.map_simply(value, value._role or NESTED)
-                else:
-                    self._map_leaf(data, key, value, (), shape, ())
-            except Exception as error:
-                locate(error, key)
-                raise
-        return build(type(node), data, shape, role)
+    def __init__(self, fn: Callable[..., Any], passengers: list[Passenger]) -> None:
+        self.fn, self.passengers = fn, passengers
 
     def map_level(self, node: N, others: Sequence[Node], path: Path, role: Any) -> N:
         shape = node._shape if self.shape is None else self.shape
@@ -63,13 +42,13 @@ class _Mapper:
                 if isinstance(value, Node):
                     data[key] = self.map_level(value, paired, (*path, key), value._role or NESTED)
                 else:
-                    self._map_leaf(data, key, value, paired, shape, (*path, key))
+                    self.map_leaf(data, key, value, paired, shape, (*path, key))
             except Exception as error:
                 locate(error, key)
                 raise
         return build(type(node), data, shape, role)
 
-    def _map_leaf(
+    def map_leaf(
         self, data: Entries, key: str, value: Any, others: Sequence[Any], shape: Size, path: Path
     ) -> None:
         fn = partial(self.fn, path) if self.with_path else self.fn
@@ -88,6 +67,28 @@ class _Mapper:
         data[key] = result if self.shape is None else admit(result, shape)
         if is_passenger(value, self.wanted):
             self.passengers.append((data, key, value, len(shape)))
+
+
+def _map_simply(node: N, fn: Callable[..., Any], passengers: list[Passenger], role: Any) -> N:
+    """`map_level` for a function of one array and no options, with the array case inline."""
+    shape = node._shape
+    rows = shape[0] if len(shape) == 1 else None
+    data = node._data.copy()
+    for key, value in data.items():
+        try:
+            cls = type(value)
+            if cls is Tensor or (cls is ndarray and value.dtype.kind in "biufc"):
+                data[key] = result = fn(value)
+                if type(result) is not cls or not (size := result.shape) or size[0] != rows:
+                    data[key] = _checked(result, value, shape)
+            elif isinstance(value, Node):
+                data[key] = _map_simply(value, fn, passengers, value._role or NESTED)
+            else:
+                _Mapper(fn, passengers).map_leaf(data, key, value, (), shape, ())
+        except Exception as error:
+            locate(error, key)
+            raise
+    return build(type(node), data, shape, role)
 
 
 def _checked(result: Any, source: Any, shape: Size) -> Any:
@@ -120,6 +121,10 @@ def _check_pairing(node: Node, other: Any, position: int) -> None:
             raise locate(KeyError(message), key)
 
 
+def _is_a(cls: Any, value: Any) -> bool:
+    return isinstance(value, cls)
+
+
 def apply(
     node: N,
     fn: Callable[..., Any],
@@ -128,16 +133,17 @@ def apply(
     with_path: bool = False,
     only: Only = None,
 ) -> N:
-    mapper = _Mapper(fn)
+    passengers: list[Passenger] = []
     if others or with_path or only is not None or shape is not None:
+        mapper = _Mapper(fn, passengers)
         mapper.shape, mapper.with_path = shape, with_path
         if only is not None:
-            mapper.picks_type, mapper.wanted = True, lambda value: isinstance(value, only)
-        result = mapper.map_level(node, [as_batch(other) for other in others], (), None)
+            mapper.picks_type, mapper.wanted = True, partial(_is_a, only)
+        result = mapper.map_level(node, list(map(as_batch, others)), (), None)
     else:
-        result = mapper.map_simply(node, None)
-    if mapper.passengers:
-        seat_passengers(node, result, mapper.passengers)
+        result = _map_simply(node, fn, passengers, None)
+    if passengers:
+        seat_passengers(node, result, passengers)
     return result
 
 

@@ -81,10 +81,13 @@ def _with_mask(level: Node, path: Path, mask: Tensor) -> Node:
 
 class _Collater(WorkerStacker):
     noun = "sample"
+    takes_samples = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options.key_mode)
         self.options = options
+        is_plain = not (options.pad_by_key or options.as_list.is_given) and options.pad_all is None
+        self.shortcuts = {Tensor: WorkerStacker.join_tensors} if is_plain else {}
         self.padded: set[Path] = set()
         self.masks: list[tuple[Path, Tensor]] = []
 
@@ -124,9 +127,6 @@ class _Collater(WorkerStacker):
             return True
         # Tuples of unequal length are sequences, not structure.
         return not self._pad_key(path) and len({len(entries_of(value)) for value in values}) == 1
-
-    def join_tensors(self, values: Sequence[Any], path: Path) -> Any:
-        return super().join_tensors(values, path) if self._is_plain_stack(path) else None
 
     def recollate(self, level: Node, path: Path, role: Any) -> Node:
         """Collate the rows of a batch, leaving whole what a stack would only put back."""

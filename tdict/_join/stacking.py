@@ -1,14 +1,16 @@
 """stack and cat."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any, Final
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._core.admit import as_batch, as_dim, batch_dim
-from .._core.arrays import one_dtype
+from .._core.admit import as_batch, as_dim, batch_dim, require_rows
 from .._core.kinds import (
     ARRAY,
     ARRAYS,
@@ -18,6 +20,7 @@ from .._core.kinds import (
     KINDS,
     LEVELS,
     LIST,
+    MAPPING,
     NUMBER,
     OBJECT,
     is_none,
@@ -36,6 +39,7 @@ from .leaves import (
 )
 from .walk import Joiner, KeyMode, all_alike, as_samples, first_unlike, types_of
 
+_size_of = attrgetter("_shape")
 _NUMERIC: Final = ARRAYS | {NUMBER}
 _OBJECTS: Final = frozenset((NUMBER, LIST, OBJECT, CONST))
 
@@ -46,17 +50,32 @@ class _AlongDim(Joiner):
     def __init__(self, key_mode: KeyMode, dim: int) -> None:
         super().__init__(key_mode)
         self.dim = dim
+        if not is_dynamo_compiling():
+            self.shortcuts = _SHORTCUTS
 
-    def join_tensors(self, values: Sequence[Any], path: Path) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return None
+    def join_tensors(self, tensors: list[Any]) -> Any:
         try:
-            joined = torch.stack(values, self.dim) if self.stacks else torch.cat(values, self.dim)  # type: ignore[arg-type]
+            joined = (torch.stack if self.stacks else torch.cat)(tensors, self.dim)
         except (TypeError, RuntimeError, IndexError):
             return None  # join_leaves copes, or says what is wrong
-        # torch would turn integers into floats without a word.
-        is_safe = not (joined.is_floating_point() or joined.is_complex()) or one_dtype(values)
-        return joined if is_safe else None
+        dtype = joined.dtype
+        if dtype.is_floating_point or dtype.is_complex:
+            for tensor in tensors:  # torch turns integers into floats without a word
+                if tensor.dtype is not dtype:
+                    return None
+        return joined
+
+    def join_ndarrays(self, arrays: list[Any]) -> Any:
+        dtype = arrays[0].dtype
+        if self.dim or dtype.kind not in "biufc":
+            return None
+        for array in arrays:
+            if type(array) is not ndarray or array.dtype is not dtype:
+                return None
+        try:
+            return np.array(arrays, dtype) if self.stacks else np.concatenate(arrays, dtype=dtype)
+        except ValueError:
+            return None
 
     def join_leaves(
         self, values: Sequence[Any], types: set[type], shapes: list[Size], path: Path
@@ -86,6 +105,9 @@ class _AlongDim(Joiner):
                 f"expected one kind, but {mismatch(values, first_unlike(groups), self.noun)}. "
                 "Make them alike, or use NestedBatch.collate to keep them as a list"
             )
+
+
+_SHORTCUTS: Final = {Tensor: _AlongDim.join_tensors, ndarray: _AlongDim.join_ndarrays}
 
 
 def _is_object(value: Any) -> bool:
@@ -151,8 +173,11 @@ def stack(
     stacker = (_ListsAsTuples if list_as_tuple else Stacker)(key_mode, 0)
     if type(items) is GatheredRows and dim == 0 and (whole := items.untouched()) is not None:
         return whole  # type: ignore[no-any-return]
-    samples = as_samples(listed(items), names)
-    types: Collection[type] = types_of(samples)
+    samples = listed(items)
+    types = types_of(samples)
+    if len(types) != 1 or names is not None or KINDS[type(samples[0])] not in (BATCH, MAPPING):
+        samples = as_samples(samples, names)
+        types = types_of(samples)
     first = samples[0]
     if len(types) > 1:
         first = next((sample for sample in samples if isinstance(sample, Node)), first)
@@ -160,18 +185,18 @@ def stack(
             samples = [as_batch(sample, first._shape) for sample in samples]
             types = types_of(samples)
     stacker.dim = as_dim(dim, len(first._shape) + 1 if isinstance(first, Node) else 1)
-    return stacker.join_level(samples, set(types), (), None)
+    return stacker.join_level(samples, types, (), None)
 
 
 def cat(items: Iterable[Any], dim: int = 0, key_mode: KeyMode = "same") -> Node:
     batches = listed(items)
     types = types_of(batches)
-    if not types or any(KINDS[cls] != BATCH for cls in types):
+    if len(types) != 1 or not isinstance(batches[0], Node) or not all(map(_size_of, batches)):
         batches = [as_batch(item) for item in as_samples(batches, None)]
-    # NestedBatch() is the natural start for a loop that accumulates.
-    batches = [batch for batch in batches if batch._data or batch._shape] or batches
-    for batch in batches:
-        if not batch._shape:
-            batch_dim(batch, dim)
-    concatenator = _Concatenator(key_mode, batch_dim(batches[0], dim))
-    return concatenator.join_level(batches, types_of(batches), (), None)
+        # NestedBatch() is the natural start for a loop that accumulates.
+        batches = [batch for batch in batches if batch._data or batch._shape] or batches
+        for batch in batches:
+            require_rows(batch)
+        types = types_of(batches)
+    concatenator = _Concatenator(key_mode, dim and batch_dim(batches[0], dim))
+    return concatenator.join_level(batches, types, (), None)

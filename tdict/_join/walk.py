@@ -3,12 +3,11 @@
 Plain samples are walked as they are, with no batch made of each one first.
 """
 
-from collections.abc import Collection, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Final, Literal
 
 import torch
-from torch import Size, Tensor
+from torch import Size
 
 from .._core.admit import build_struct, entries_of
 from .._core.errors import MAX_DEPTH, check_choice, locate, too_deep
@@ -73,9 +72,13 @@ class Joiner:
     """Joins the values that the items hold under one key. Subclasses say how leaves join."""
 
     noun = "item"
+    takes_samples = False  # whether an item's own batch size is ignored
+    # By the type of the first value, a quick way to join. It gives None where it does not apply.
+    shortcuts: Mapping[type, Callable[[Any, list[Any]], Any]] = {}
 
     def __init__(self, key_mode: KeyMode) -> None:
-        check_choice("key_mode", key_mode, KEY_MODES)
+        if key_mode != "same":
+            check_choice("key_mode", key_mode, KEY_MODES)
         self.key_mode = key_mode
 
     def joined_shape(self, shapes: list[Size]) -> Size:
@@ -85,10 +88,6 @@ class Joiner:
         self, values: Sequence[Any], types: set[type], shapes: list[Size], path: Path
     ) -> Any:
         raise NotImplementedError
-
-    def join_tensors(self, values: Sequence[Any], path: Path) -> Any:
-        """A shortcut for when the first value is a tensor. None if it does not apply."""
-        return None
 
     def is_level(self, values: Sequence[Any], kinds: Collection[str], path: Path) -> bool:
         return LEVELS.issuperset(kinds)
@@ -103,10 +102,10 @@ class Joiner:
         self, levels: Sequence[Any], types: set[type]
     ) -> tuple[Sequence[Entries], list[Size]]:
         """Each level's entries, and its batch size."""
-        if all(KINDS[cls] == BATCH for cls in types):
-            return [level._data for level in levels], [level._shape for level in levels]
         if types == {dict} and all(type(key) is str for key in levels[0]):
             return levels, [NO_ROWS] * len(levels)
+        if all(KINDS[cls] == BATCH for cls in types):
+            return [level._data for level in levels], [level._shape for level in levels]
         shapes = [level._shape if isinstance(level, Node) else NO_ROWS for level in levels]
         return [entries_of(level) for level in levels], shapes
 
@@ -118,24 +117,50 @@ class Joiner:
         if is_struct:
             self._check_structs(levels, entries)
         shape = self.joined_shape(shapes)
-        columns = _transpose(entries)
-        keeps_class = columns is not None and len(types) == 1
-        if columns is None:
-            columns = self._match_keys([entries_of(level) for level in entries])
-        data = {}
-        for key, values in columns.items():
+        data = self._join_entries(entries, shapes, shape, path)
+        first = levels[0]
+        if is_struct:
+            assert data is not None
+            return build_struct(struct_type(first), data, shape)
+        keeps_class = data is not None and len(types) == 1 and isinstance(first, Node)
+        if data is None:
+            data = self._join_entries(self._match_keys(entries), shapes, shape, path) or {}
+        return build(type(first) if keeps_class else Node._plain, data, shape, role)
+
+    def _join_entries(
+        self, entries: Sequence[Entries], shapes: list[Size], shape: Size, path: Path
+    ) -> Entries | None:
+        """None unless all the items have the same keys. This is the hot loop of every join."""
+        data = entries[0].copy()
+        if sum(map(len, entries)) != len(data) * len(entries):
+            return None
+        try:
+            for key in data:
+                data[key] = [level[key] for level in entries]
+        except KeyError:
+            return None
+        shortcuts = self.shortcuts
+        for key, values in data.items():
             try:
-                where = (*path, key)
-                joined = self.join_tensors(values, where) if type(values[0]) is Tensor else None
-                data[key] = self.join(values, shapes, where) if joined is None else joined
+                cls = type(values[0])
+                if cls in shortcuts:
+                    joined = shortcuts[cls](self, values)
+                    if joined is not None:
+                        data[key] = joined
+                        continue
+                elif shortcuts and KINDS[cls] == BATCH and len(set(map(type, values))) == 1:
+                    sizes = [level._shape for level in values]
+                    if sizes == shapes and not (self.takes_samples and any(sizes)):
+                        inner = [level._data for level in values]
+                        joined = self._join_entries(inner, shapes, shape, (*path, key))
+                        if joined is not None:
+                            data[key] = build(cls, joined, shape, NESTED)
+                            continue
+                data[key] = self.join(values, shapes, (*path, key))
             except Exception as error:
                 locate(error, key)
                 raise
-        first = levels[0]
-        if is_struct:
-            return build_struct(struct_type(first), data, shape)
-        cls = type(first) if keeps_class and isinstance(first, Node) else Node._plain
-        return build(cls, data, shape, role)
+        return data
 
     def _check_structs(self, levels: Sequence[Any], entries: Sequence[Entries]) -> None:
         first, size = struct_type(levels[0]), len(entries[0])
@@ -150,13 +175,14 @@ class Joiner:
                     f"{len(entries[i])}. Make them alike, or use lists for ragged data"
                 )
 
-    def _match_keys(self, entries: Sequence[Entries]) -> dict[str, Sequence[Any]]:
-        keys = {key: None for level in entries for key in level}
-        columns: dict[str, Sequence[Any]] = {}
-        for key in keys:
+    def _match_keys(self, given: Sequence[Entries]) -> list[Entries]:
+        """The items' entries, cut down or filled out to one set of keys."""
+        entries = [entries_of(level) for level in given]
+        keys = []
+        for key in {key: None for level in entries for key in level}:
             present = [key in level for level in entries]
             if self.key_mode == "union" or all(present):
-                columns[key] = [level.get(key, NONE) for level in entries]
+                keys.append(key)
             elif self.key_mode == "same":
                 message = (
                     f"{self.noun} {present.index(True)} has this key but {self.noun} "
@@ -164,21 +190,10 @@ class Joiner:
                     'key_mode="intersect" or "union"'
                 )
                 raise locate(KeyMismatchError(message), key)
-        return columns
+        return [{key: level.get(key, NONE) for key in keys} for level in entries]
 
 
 class KeyMismatchError(ValueError, KeyError):
     """Items differ in their keys: a wrong structure to one caller, a missing key to another."""
 
     __str__ = BaseException.__str__
-
-
-def _transpose(entries: Sequence[Entries]) -> dict[str, Sequence[Any]] | None:
-    """The values under each key, or None unless all the items have the same keys."""
-    keys = list(entries[0])
-    if sum(map(len, entries)) != len(keys) * len(entries):
-        return None
-    try:
-        return {key: list(map(itemgetter(key), entries)) for key in keys}
-    except KeyError:
-        return None

@@ -27,6 +27,8 @@ class WorkerStacker(Stacker):
     def __init__(self, key_mode: KeyMode) -> None:
         super().__init__(key_mode, 0)
         self.in_worker = get_worker_info() is not None
+        if self.in_worker:
+            self.shortcuts = {Tensor: WorkerStacker.join_tensors}
 
     def defer(self, arrays: Sequence[Any], *, to_torch: bool) -> Pending | None:
         first = arrays[0]
@@ -46,8 +48,8 @@ class WorkerStacker(Stacker):
             not to_torch,
         )
 
-    def join_tensors(self, values: Sequence[Any], path: Path) -> Any:
-        return self.defer(values, to_torch=True) or super().join_tensors(values, path)
+    def join_tensors(self, tensors: list[Any]) -> Any:
+        return self.defer(tensors, to_torch=True) or super().join_tensors(tensors)
 
     def join_leaves(
         self, values: Sequence[Any], types: set[type], shapes: list[Size], path: Path

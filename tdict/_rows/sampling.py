@@ -17,19 +17,12 @@ from .._core.kinds import (
     expose,
 )
 from .._core.node import N, Path
-from .selection import Gather
 from .split import cut
-from .take import gather_rows, take
+from .take import take
 
 
 def _draw_on(generator: torch.Generator | None) -> torch.device | str:
     return "cpu" if generator is None else generator.device
-
-
-def _gather(node: N, rows: torch.Tensor) -> N:
-    if rows.is_cpu and not torch.compiler.is_compiling():
-        return gather_rows(node, Gather(node._shape, rows))
-    return take(node, rows)
 
 
 def minibatches(
@@ -52,14 +45,14 @@ def sample_rows(node: N, size: int, replacement: bool, generator: torch.Generato
         raise ValueError(f"cannot sample {size} rows from {count}. {fix}")
     device = _draw_on(generator)
     if replacement:
-        return _gather(node, torch.randint(count or 1, (size,), generator=generator, device=device))
+        return take(node, torch.randint(count or 1, (size,), generator=generator, device=device))
     if size * size < count:
         # A permutation would cost by the batch's size. A repeat in so few draws is unlikely.
         while True:
             rows = torch.randint(count, (size,), generator=generator, device=device)
             if len(set(rows.tolist())) == size:
-                return _gather(node, rows)
-    return _gather(node, torch.randperm(count, generator=generator, device=device)[:size])
+                return take(node, rows)
+    return take(node, torch.randperm(count, generator=generator, device=device)[:size])
 
 
 def split_episodes(node: N, path: Path, flag_entry: Any) -> list[N]:

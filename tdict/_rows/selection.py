@@ -1,12 +1,14 @@
 """Parsing an index, once, into a form that tensors, ndarrays and lists all read alike."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any, Final
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Size, Tensor
+from torch import Size, SymInt, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._core.admit import as_int, require_rows
 from .._core.arrays import BOOL, INTEGER, SIGNED_TWINS, family, to_ndarray, to_tensor
@@ -36,6 +38,11 @@ class View(RowOp):
     def array(self, array: NDArray[Any]) -> NDArray[Any]:
         return array[self.index, ...]
 
+    def positions(self) -> Sequence[Sequence[int]]:
+        rows = range(self.source[0])[self.index]
+        firsts = [rows] if isinstance(rows, int) else rows
+        return list(product(firsts, *map(range, self.source[1:])))
+
     def column(self, column: Column, extra: Size) -> Column:
         rows = _checked_rows(column, self.source)[self.index]
         # With more dimensions the innermost lists are shared, and writes go through.
@@ -44,47 +51,57 @@ class View(RowOp):
 
 
 class Gather(RowOp):
-    """Rows of the first dimension, by a tensor of row numbers."""
+    """Rows of the first dimension, by a tensor or an ndarray of int64 row numbers."""
 
-    def __init__(self, source: Size, rows: Tensor, checked: bool = True) -> None:
+    # Each form of the row numbers is made when a leaf first needs it.
+    _tensor: Tensor | None = None
+    _host: NDArray[np.int64] | None = None
+    _on_device: Tensor | None = None
+    # False for row numbers that could not be read: on a device, or being traced.
+    checked = True
+
+    def __init__(self, source: Size, rows: Any) -> None:
         self.source = source
-        self.shape = rows.shape + source[1:]
-        self.rows = rows
-        # Checked rows are on the host, in range and not negative, as index_select needs them.
-        self.checked = checked
-        self._on_device: dict[torch.device, Tensor] = {}
-        self._host: NDArray[np.int64] | None = None
+        if type(rows) is np.ndarray:
+            self._host, head = rows, Size(rows.shape)
+        else:
+            self._tensor, head = rows, rows.shape
+        self.shape = head if len(source) == 1 else head + source[1:]
 
-    def rows_for(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cpu and self.checked:
-            return self.rows
-        device = tensor.device
-        if device not in self._on_device:
-            self._on_device[device] = self.rows.to(device)
-        return self._on_device[device]
+    @property
+    def rows(self) -> Tensor:
+        if self._tensor is None:
+            self._tensor = to_tensor(self.host_rows())
+        return self._tensor
 
     def host_rows(self) -> NDArray[np.int64]:
         if self._host is None:
-            self._host = self.rows.numpy() if self.checked else self.rows.cpu().numpy()
+            self._host = self.rows.numpy(force=True)
         return self._host
 
     def tensor(self, tensor: Tensor) -> Any:
-        rows = self.rows_for(tensor)
         if _needs_twin(tensor):
-            return tensor.view(SIGNED_TWINS[tensor.dtype])[rows].view(tensor.dtype)
-        return tensor.index_select(0, rows) if self.checked else tensor[rows]
+            return self.tensor(tensor.view(SIGNED_TWINS[tensor.dtype])).view(tensor.dtype)
+        if tensor.is_cpu and self.checked:
+            return tensor.index_select(0, self.rows)  # much faster, but takes no negative rows
+        if self._on_device is None or self._on_device.device != tensor.device:
+            self._on_device = self.rows.to(tensor.device)
+        return tensor[self._on_device]
 
     def array(self, array: NDArray[Any]) -> Any:
+        rows = self.host_rows() if self._host is None else self._host
         # take is three times as fast, but first copies all of an array that is not contiguous.
         flags = array.flags
-        rows = self.host_rows()
         return array.take(rows, 0) if flags.c_contiguous and flags.aligned else array[rows]
 
     def column(self, column: Column, extra: Size) -> Column:
         rows = _checked_rows(column, self.source)
-        picked = [rows[i] for i in self.rows.tolist()]
+        picked = [rows[i] for i in (self.rows if self._host is None else self._host).tolist()]
         depth = len(self.source) + len(extra)
         return Column(picked if depth == 1 else copy_lists(picked, depth))
+
+    def positions(self) -> Sequence[Sequence[int]]:
+        return list(product(self.rows.tolist(), *map(range, self.source[1:])))
 
 
 class Selection(RowOp):
@@ -167,7 +184,13 @@ def out_of_range(index: int, shape: Size, dim: int = 0) -> IndexError:
 
 def slice_head(index: slice, size: int) -> Size:
     """The shape that a forward slice leaves of one dimension."""
-    if _is_compiling():  # range() would fix the size, and compile again for each new one
+    # range() would fix a symbolic size, and so compile again for each new one.
+    if (
+        is_dynamo_compiling()
+        or type(size) is not int
+        or type(index.stop) is SymInt
+        or type(index.start) is SymInt
+    ):
         return torch.empty(size, device="meta")[index].shape
     return Size((len(range(size)[index]),))
 
@@ -179,10 +202,12 @@ def parse_index(node: Node, index: Any) -> View | Gather | Selection:
     part = _normalise(index[0] if type(index) is tuple else index)
     if shape and isinstance(part, Tensor) and part.ndim == 1:
         if part.dtype == torch.bool:
-            (rows,) = _mask_rows(part, shape, 0)
-            return Gather(shape, rows, _is_readable(rows))
-        readable = _is_readable(part)
-        return Gather(shape, _in_range(part, shape, 0) if readable else part, readable)
+            (part,) = _mask_rows(part, shape, 0)
+        elif _is_readable(part):
+            part = _in_range(part, shape, 0)
+        gather = Gather(shape, part)
+        gather.checked = _is_readable(part)
+        return gather
     if shape and type(part) is int:
         if not -shape[0] <= part < shape[0]:
             raise out_of_range(part, shape)

@@ -1,7 +1,7 @@
 """Cutting a batch into views."""
 
 from collections.abc import Sequence
-from itertools import accumulate, repeat
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,9 @@ def unbind(node: N, dim: int) -> list[N]:
 
 def _unbind_first(node: N, role: Any) -> list[N]:
     count, rest = node._shape[0], node._shape[1:]
-    rows: list[dict[str, Any]] = [{} for _ in range(count)]
-    for key, value in node._data.items():
+    data = node._data
+    rows = [data.copy() for _ in range(count)]
+    for key, value in data.items():
         parts: Any
         if type(value) is Tensor or KINDS[type(value)] == TENSOR:
             parts = value.unbind()
@@ -35,10 +36,10 @@ def _unbind_first(node: N, role: Any) -> list[N]:
         elif type(value) is np.ndarray:
             parts = value if value.ndim > 1 else [value[i, ...] for i in range(count)]
         elif KINDS[type(value)] == CONST:
-            parts = repeat(value)
+            continue
         else:
             parts = [move(value, View(node._shape, i, NO_ROWS), NO_ROWS) for i in range(count)]
-        for row, part in zip(rows, parts, strict=False):
+        for row, part in zip(rows, parts, strict=True):
             row[key] = part
     cls = type(node)
     return [build(cls, row, rest, role) for row in rows]

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Size, Tensor
 
 from .._core.admit import admit, entries_of
@@ -34,14 +33,7 @@ from .._core.node import NO_ROWS, Column, Const, Entries, Node, Path
 from .._core.structs import Struct
 from .commit import has_open_files, isolate, reserve_disk
 from .selection import Gather, Selection, View, parse_index
-
-# Python numbers that torch stores as they are: their type, and the bound on their size.
-_DIRECT_NUMBERS: Final = {
-    torch.float32: (float, 3e38),
-    torch.float64: (float, float("inf")),
-    torch.int64: (int, 2**63),
-    torch.bool: (bool, 2),
-}
+from .write_one import write_one_row
 
 
 def write_rows(
@@ -51,6 +43,8 @@ def write_rows(
 
     With a `path`, `value` is for that entry alone.
     """
+    if type(index) is int and not path and write_one_row(node, index, value):
+        return
     plan = _Plan(node, index)
     if KINDS[type(value)] == BATCH and value._shape and plan.shape:
         plan.only_rows = True
@@ -76,14 +70,8 @@ class _Plan:
     saw_sample = False
 
     def __init__(self, node: Node, index: Any) -> None:
-        shape = node._shape
-        self.ndim = len(shape)
-        self.op: View | Gather | Selection | None = None
-        if type(index) is int and shape and -shape[0] <= index < shape[0]:
-            self.index, self.shape = index, shape[1:] if self.ndim > 1 else NO_ROWS
-        else:
-            self.op = parse_index(node, index)
-            self.shape = self.op.shape
+        self.op = parse_index(node, index)
+        self.ndim, self.shape = len(node._shape), self.op.shape
         self.targets: list[Any] = []
         self.sources: list[Any] = []
         self.columns: list[tuple[Path, Column, Size, Any]] = []
@@ -94,15 +82,9 @@ class _Plan:
         given = _entries_for(node, value)
         if given.keys() != data.keys():
             _check_keys(data, given, partial)
-        ndim, one_row = self.ndim, not self.shape
         for key, source in given.items():
             try:
-                target = data[key]
-                if one_row and type(target) is Tensor and _fits_as_it_is(source, target, ndim):
-                    self.targets.append(target)
-                    self.sources.append(source)
-                else:
-                    self.add_entry(node, key, source, path, partial)
+                self.add_entry(node, key, source, path, partial)
             except Exception as error:
                 locate(error, key)
                 raise
@@ -154,7 +136,7 @@ class _Plan:
 
     def _cell_writes(self) -> list[tuple[Any, int, Any]]:
         writes = []
-        positions = self.op.positions() if self.op else self._positions_of_int()
+        positions = self.op.positions()
         is_sample = self.saw_sample and not (self.saw_rows or self.only_rows)
         for path, column, extra, given in self.columns:
             places = [(*at, *more) for at in positions for more in product(*map(range, extra))]
@@ -169,15 +151,12 @@ class _Plan:
                 raise
         return writes
 
-    def _positions_of_int(self) -> list[tuple[int, ...]]:
-        return [(self.index, *rest) for rest in product(*map(range, self.shape))]
-
     def commit(self) -> None:
         cell_writes = self._cell_writes() if self.columns else ()
         sources = isolate(self.sources, self.targets)
         op = self.op
-        if op is None or isinstance(op, View):
-            self._write_view(self.index if op is None else op.index, sources)
+        if isinstance(op, View):
+            self._write_view(op.index, sources)
         elif isinstance(op, Selection) and op.is_view:
             self._write_view(op.basic, sources)
         elif not self.shape.numel():
@@ -241,30 +220,6 @@ def _distinct_rows(op: Gather | Selection) -> tuple[list[Tensor], Any]:
         return [to_tensor(axis) for axis in axes], None
     kept = len(flat) - 1 - np.unique(flat[::-1], return_index=True)[1]
     return [to_tensor(axis[kept]) for axis in axes], kept
-
-
-def _fits_as_it_is(source: Any, target: Tensor, ndim: int) -> bool:
-    """The usual case, a row that needs no conversion, told apart in as few calls as possible."""
-    cls = type(source)
-    if cls is Tensor:
-        if not (
-            source.dtype is target.dtype
-            and source.shape == tuple(target.shape)[ndim:]
-            and source.is_cpu
-            and source.layout is _STRIDED
-        ):
-            return False
-    else:
-        direct = _DIRECT_NUMBERS.get(target.dtype)
-        if not (direct and cls is direct[0] and abs(source) < direct[1] and target.ndim == ndim):
-            return False
-    if target.requires_grad or _is_traced() or target.is_inference() or not target.is_contiguous():
-        check_writable(target)
-    return True
-
-
-_STRIDED: Final = torch.strided
-_is_traced = torch.compiler.is_dynamo_compiling
 
 
 def _entries_for(node: Node, value: Any) -> Entries:

@@ -1,0 +1,117 @@
+"""The commonest write, one row whose values need no conversion, in as few calls as possible.
+
+It only recognises writes that are sure to succeed. All else is left to `write`.
+"""
+
+from typing import Any, Final
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._core.arrays import TORCH_DTYPES
+from .._core.mapped import OPEN_FILES
+from .._core.node import Column, Node
+from .._core.torch_private import copy_each
+
+# By dtype, the Python numbers that are stored as they are: their type, and a bound on their size.
+_NUMBERS: Final[dict[Any, tuple[type, float]]] = {
+    dtype: rule
+    for name, rule in {
+        "float32": (float, 3e38),
+        "float64": (float, float("inf")),
+        "int64": (int, 2**63),
+        "bool": (bool, 2),
+    }.items()
+    for dtype in (getattr(torch, name), np.dtype(name))
+}
+# An ndarray is copied first, in case it overlaps the batch. For a large one that would not pay.
+_SMALL: Final = 1 << 15
+
+
+def write_one_row(node: Node, index: int, value: Any) -> bool:
+    """Whether the row was written. If not, nothing was."""
+    if is_dynamo_compiling() or OPEN_FILES or len(node._shape) != 1:
+        return False
+    views: list[Tensor] = []
+    tensors: list[Tensor] = []
+    others: list[tuple[Any, Any]] = []
+    try:
+        if not _pair_up(node, index, value, views, tensors, others):
+            return False
+        if tensors:
+            storages = set(map(Tensor.untyped_storage, tensors))
+            written = views + [target for target, _ in others if type(target) is Tensor]
+            # A resizable storage owns its memory, and has never lent it to NumPy.
+            owned = all(map(torch.UntypedStorage.resizable, storages))
+            if not (owned and storages.isdisjoint(map(Tensor.untyped_storage, written))):
+                if sum([tensor.nbytes for tensor in tensors]) > _SMALL:
+                    return False
+                tensors = [tensor.clone() for tensor in tensors]
+    except (LookupError, RuntimeError):  # a missing key or row, or a tensor with no storage
+        return False
+    if tensors:
+        copy_each(views, tensors)
+    for target, source in others:
+        target[index] = source
+    return True
+
+
+def _pair_up(
+    node: Node,
+    index: int,
+    value: Any,
+    views: list[Tensor],
+    tensors: list[Tensor],
+    others: list[tuple[Any, Any]],
+) -> bool:
+    given = value._data if isinstance(value, Node) else value
+    data = node._data
+    if type(given) is not dict or len(given) != len(data):
+        return False
+    for key, target in data.items():
+        source = given[key]
+        cls = type(target)
+        if cls is Tensor:
+            if target.requires_grad or target.is_inference() or not target.is_contiguous():
+                return False
+            if type(source) is ndarray and source.dtype in TORCH_DTYPES and source.nbytes < _SMALL:
+                source = torch.from_numpy(source.copy())
+            view = target[index]
+            if type(source) is Tensor:
+                is_alike = source.dtype is view.dtype and source.shape == view.shape
+                if not (is_alike and source.is_cpu) or source.requires_grad:
+                    return False
+                views.append(view)
+                tensors.append(source)
+                continue
+        elif cls is ndarray:
+            shape = target.shape
+            if not (target.flags.carray and -shape[0] <= index < shape[0]):
+                return False
+            if type(source) is ndarray:
+                dtype = source.dtype
+                is_alike = dtype is target.dtype and source.shape == shape[1:]
+                if not is_alike or dtype.hasobject or source.nbytes > _SMALL:
+                    return False
+                others.append((target, source.copy()))
+                continue
+        elif isinstance(target, Node):
+            if len(target._shape) != 1 or not _pair_up(
+                target, index, source, views, tensors, others
+            ):
+                return False
+            continue
+        elif cls is Column and type(source) is str and not target.lock:
+            target.rows[index]
+            others.append((target.rows, source))
+            continue
+        else:
+            return False
+        number, bound = _NUMBERS[target.dtype]
+        if not (type(source) is number and abs(source) < bound and target.ndim == 1):
+            return False
+        others.append((target, source))
+    return True
