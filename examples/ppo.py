@@ -1,0 +1,94 @@
+"""PPO on CartPole, with a typed rollout of batch size (steps, environments)."""
+
+import argparse
+import time
+from collections import deque
+from statistics import mean
+from typing import Annotated
+
+import gymnasium as gym
+import torch
+from torch import Tensor, nn
+from torch.distributions import Categorical
+
+from tdict import NestedBatch, Spec
+
+STEPS, ENVS, GAMMA, LAMBDA, CLIP, GOAL = 64, 16, 0.98, 0.9, 0.2, 195
+
+
+class Rollout(NestedBatch):
+    obs: Annotated[Tensor, Spec(4)]
+    action: Annotated[Tensor, Spec(dtype=int)]
+    log_prob: Annotated[Tensor, Spec()]
+    value: Annotated[Tensor, Spec()]
+    reward: Annotated[Tensor, Spec()]
+    done: Annotated[Tensor, Spec(dtype=bool)]
+    advantage: Annotated[Tensor, Spec()]
+
+
+def network(outputs: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
+    )
+
+
+def add_advantages(rollout: Rollout, value: Tensor) -> None:
+    advantage = torch.zeros(ENVS)
+    for step in reversed(rollout.rows):
+        future = GAMMA * ~step.done * (value + LAMBDA * advantage)
+        advantage, value = step.reward + future - step.value, step.value
+        step.advantage.copy_(advantage)  # a row is a view
+
+
+def loss(batch: Rollout, actor: nn.Module, critic: nn.Module) -> Tensor:
+    ratio = (Categorical(logits=actor(batch.obs)).log_prob(batch.action) - batch.log_prob).exp()
+    advantage = (batch.advantage - batch.advantage.mean()) / (batch.advantage.std() + 1e-8)
+    gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
+    error = critic(batch.obs)[:, 0] - (batch.value + batch.advantage)
+    return (0.5 * error.square() - gain).mean()
+
+
+def main(updates: int) -> None:
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    reset = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+    envs = gym.make_vec("CartPole-v1", ENVS, "sync", reset)
+    actor, critic = network(2), network(1)
+    optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], 1e-3)
+    rollout = Rollout.zeros((STEPS, ENVS))
+    obs = torch.as_tensor(envs.reset(seed=0)[0])
+    running, returns, start = torch.zeros(ENVS), deque[float](maxlen=100), time.monotonic()
+
+    for update in range(1, updates + 1):
+        with torch.no_grad():
+            for t in range(STEPS):
+                policy = Categorical(logits=actor(obs))
+                action, step = policy.sample(), rollout.at[t]
+                step.update(obs=obs, action=action, log_prob=policy.log_prob(action))
+                next_obs, reward, terminated, truncated, _ = envs.step(action.numpy())
+                step.update(value=critic(obs)[:, 0], reward=reward, done=terminated | truncated)
+                obs = torch.as_tensor(next_obs)
+                running += step.reward
+                returns.extend(running[step.done].tolist())
+                running[step.done] = 0
+            add_advantages(rollout, critic(obs)[:, 0])
+        for _ in range(8):
+            for batch in rollout.reshape(-1).minibatches(256, shuffle=True):
+                optimizer.zero_grad()
+                loss(batch, actor, critic).backward()
+                optimizer.step()
+        progress = f"{update * STEPS * ENVS:6} steps, {time.monotonic() - start:4.1f} s"
+        print(
+            f"\r{progress}, mean return of the last 100 episodes {mean(returns):5.1f}",
+            end="",
+            flush=True,
+        )
+        if mean(returns) > GOAL:
+            break
+    print("\nsolved" if mean(returns) > GOAL else "\nnot solved yet")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--updates", type=int, default=200, help="the most to run")
+    main(parser.parse_args().updates)

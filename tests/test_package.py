@@ -1,0 +1,85 @@
+import ast
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import pytest
+
+import tdict
+
+ROOT = Path(__file__).parents[1]
+SOURCES = sorted((ROOT / "tdict").rglob("*.py"))
+# Each may import only from itself and those before it.
+LAYERS = [
+    "_core",
+    "_rows",
+    "_join",
+    "_entries",
+    "_typed",
+    "_storage",
+    "_interop",
+    "_batch",
+    "__init__",
+]
+
+
+def name_of(path):
+    return path.relative_to(ROOT / "tdict").with_suffix("").parts
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for module in [base / alias.name for alias in node.names] if base.is_dir() else [base]:
+                yield name_of(module)
+
+
+def test_imports_point_one_way():
+    graph = {name_of(path): set(imports_of(path)) for path in SOURCES}
+    upward = [(a, b) for a in graph for b in graph[a] if LAYERS.index(b[0]) > LAYERS.index(a[0])]
+    assert not upward
+    assert set(TopologicalSorter(graph).static_order()) == set(graph)
+
+
+def test_only_three_names_are_public():
+    assert [name for name in dir(tdict) if not name.startswith("_")] == tdict.__all__
+    assert tdict.__all__ == ["Const", "NestedBatch", "Spec"]
+
+
+def test_private_torch_apis_stay_in_one_module():
+    private = re.compile(r"\b(torch|Tensor|UntypedStorage|dist)(\.\w+)*(\.| import )_[a-zA-Z]")
+    assert [path.name for path in SOURCES if private.search(path.read_text("utf-8"))] == [
+        "torch_private.py"
+    ]
+
+
+def test_importing_loads_no_heavy_modules():
+    code = "import sys, torch; known = set(sys.modules); import tdict; print(*set(sys.modules) - known)"
+    added = {
+        name.split(".")[0]
+        for name in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    }
+    assert added - sys.stdlib_module_names <= {"tdict", "numpy", "typing_extensions"}
+
+
+@pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
+def test_a_wheel_from_a_git_url_runs_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "tdict", source / "tdict", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    pip = [sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path]
+    subprocess.run([*pip, f"git+{source.as_uri()}"], check=True, capture_output=True)
+    zipfile.ZipFile(next(tmp_path.glob("tdict-*.whl"))).extractall(site)
+    assert (site / "tdict" / "py.typed").exists()
+    code = "import tdict; print(tdict.__file__, tdict.NestedBatch(x=[1, 2])[1]['x'])"
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=site, text=True)
+    assert output.split() == [str(site / "tdict" / "__init__.py"), "2"]

@@ -1,0 +1,62 @@
+"""One test for each private torch API that tdict relies on."""
+
+import torch
+from torch.utils._pytree import keystr, tree_flatten_with_path
+from torch.utils.data import default_collate
+
+from tdict._core import torch_private as private
+
+
+def test_register_pytree_node_and_mapping_key():
+    class Holder:
+        pass
+
+    private.register_pytree_node(
+        Holder,
+        lambda holder: ([1], None),
+        lambda values, context: Holder(),
+        flatten_with_keys_fn=lambda holder: ([(private.MappingKey("a"), 1)], None),
+    )
+    [(path, leaf)], _ = tree_flatten_with_path(Holder())
+    assert (keystr(path), leaf) == ("['a']", 1)
+
+
+def test_register_collate_covers_subclasses():
+    class Base:
+        pass
+
+    private.register_collate(Base, lambda samples, collate_fn_map: len(samples))
+    assert default_collate([type("Child", (Base,), {})()] * 3) == 3
+
+
+def test_is_transformed():
+    seen = [private.is_transformed(torch.ones(1))]
+    torch.vmap(lambda x: seen.append(private.is_transformed(x)) or x)(torch.ones(1))
+    assert seen == [False, True]
+
+
+def test_new_shared_storage():
+    storage = private.new_shared_storage(10)
+    assert (storage.is_shared(), storage.nbytes()) == (True, 10)
+
+
+def test_copy_each_writes_through_views_and_tells_autograd():
+    x, n = torch.zeros(2), torch.zeros(2, 2, dtype=torch.int64)
+    private.copy_each([x[1], n[0]], [torch.tensor(0.5), torch.tensor([2**60 + 1, 2])])
+    assert (x.tolist(), n[0].tolist(), x._version > 0) == ([0, 0.5], [2**60 + 1, 2], True)
+
+
+def test_run_while_compiling():
+    calls = []
+
+    @private.run_while_compiling
+    def untraceable():
+        calls.append(eval("1 + 1"))
+
+    def function(x):
+        untraceable()
+        return x + 1
+
+    compiled = torch.compile(function, fullgraph=True, backend="eager")
+    assert compiled(torch.ones(1)) == compiled(torch.ones(1)) == 2
+    assert calls == [2]
