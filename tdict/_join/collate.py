@@ -47,10 +47,11 @@ def collate(samples: Iterable[Any], options: Options) -> Node:
     if whole is not None and len(whole._shape) == 1 and whole._shape[0]:
         batch = collater.recollate(options.filter(whole) if options.filters else whole, (), None)
     else:
-        items = as_samples(listed(samples), options.names)
+        items, types = as_samples(listed(samples), options.names)
         if options.filters:
             items = [options.filter(item) for item in items]
-        batch = collater.join_level(items, types_of(items), (), None)
+            types = types_of(items)
+        batch = collater.join_level(items, types, (), None)
     for path in options.pad_by_key:
         if path not in collater.padded:
             known = [".".join(leaf) for leaf, _ in stored_leaves(batch)]
@@ -87,7 +88,7 @@ class _Collater(WorkerStacker):
         super().__init__(options.key_mode)
         self.options = options
         is_plain = not (options.pad_by_key or options.as_list.is_given) and options.pad_all is None
-        self.shortcuts = {Tensor: WorkerStacker.join_tensors} if is_plain else {}
+        self.shortcuts = {Tensor: self.shortcuts[Tensor]} if is_plain and self.shortcuts else {}
         self.padded: set[Path] = set()
         self.masks: list[tuple[Path, Tensor]] = []
 
@@ -98,7 +99,7 @@ class _Collater(WorkerStacker):
         self, levels: Sequence[Any], types: set[type]
     ) -> tuple[Sequence[Entries], list[Size]]:
         entries, shapes = super().unpack(levels, types)
-        if any(shapes):
+        if types != {dict} and any(shapes):
             # Inference took a sequence's length for a batch size, and its name for a constant.
             entries = [
                 {k: v._value if shape and type(v) is Implied else v for k, v in level.items()}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Final
 
 from .._core.admit import entries_of
 from .._core.errors import MAX_DEPTH, too_deep
@@ -34,6 +34,13 @@ class Matcher:
             dotted = ".".join(path)
             self._seen[path] = any(pattern.match(dotted) for pattern in self._patterns)
         return self._seen[path]
+
+
+NOTHING: Final = Matcher("", None)
+
+
+def matcher(option: str, patterns: Patterns) -> Matcher:
+    return NOTHING if patterns is None else Matcher(option, patterns)
 
 
 def filter_keys(level: Any, include: Matcher, exclude: Matcher, path: Path, included: bool) -> Any:

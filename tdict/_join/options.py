@@ -6,11 +6,13 @@ from typing import Any, Literal, TypedDict
 from .._core.admit import as_int, as_path
 from .._core.errors import check_choice
 from .._core.kinds import (
+    BATCH,
     KINDS,
+    MAPPING,
     NUMBER,
     describe,
 )
-from .filters import Matcher, Patterns, filter_keys
+from .filters import Patterns, filter_keys, matcher
 from .walk import KEY_MODES, KeyMode
 
 Pad = complex | Mapping[Any, complex] | None
@@ -49,9 +51,9 @@ class Options:
         check_choice("pad_side", pad_side, ("right", "left"))
         check_choice("ragged", ragged, ("list", "error"))
         check_choice("key_mode", key_mode, KEY_MODES)
-        by_key = pad if isinstance(pad, Mapping) else {}
+        by_key: Any = pad if KINDS[type(pad)] in (BATCH, MAPPING) else {}
         self.pad_by_key = {as_path(key): value for key, value in by_key.items()}
-        self.pad_all = None if isinstance(pad, Mapping) else pad
+        self.pad_all: Any = None if by_key is pad else pad
         for value in [*by_key.values(), self.pad_all or 0]:
             if KINDS[type(value)] != NUMBER:
                 raise TypeError(f"pad takes a number, or numbers by key, got {describe(value)}")
@@ -67,10 +69,10 @@ class Options:
             raise ValueError("mask=True marks what is not padding, so it needs pad=")
         self.left, self.mask, self.key_mode, self.names = pad_side == "left", mask, key_mode, names
         self.keeps_ragged = ragged == "list"
-        self.include = Matcher("include", include)
-        self.exclude = Matcher("exclude", exclude)
+        self.include = matcher("include", include)
+        self.exclude = matcher("exclude", exclude)
         self.filters = self.include.is_given or self.exclude.is_given
-        self.as_list = Matcher("as_list", as_list)
+        self.as_list = matcher("as_list", as_list)
 
     @staticmethod
     def check(options: CollateOptions) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._core.arrays import numbers_to_tensor, to_tensor, torch_dtype
+from .._core.arrays import INTEGER, family, numbers_to_tensor, to_tensor, torch_dtype
 from .._core.errors import MAX_DEPTH, too_deep
 from .._core.kinds import ARRAYS, KINDS, LIST, NUMBER, is_numeric
 from .._core.sharing import is_worth_deferring
@@ -46,7 +46,7 @@ def real_places(lengths: Sequence[int], width: int, left: bool) -> NDArray[np.bo
     narrow: Any = np.int16 if width < 2**15 else np.int64
     steps = np.arange(width, dtype=narrow)
     steps = steps[::-1].copy() if left else steps
-    places: NDArray[np.bool_] = steps < np.array(lengths, narrow)[:, None]
+    places: NDArray[np.bool_] = steps < np.fromiter(lengths, narrow, len(lengths))[:, None]
     return places
 
 
@@ -68,8 +68,8 @@ class RaggedArrays(Ragged):
         if self._ragged_within or (out.is_cpu and prod(self.longest) >= _LARGE_SAMPLE):
             self._write_each(out, left)
             return
-        # For one-byte dtypes the mask is as large as the data, so halves keep the peak down.
-        step = -(-len(out) // 2) if out.itemsize == 1 else len(out)
+        # For one-byte dtypes the mask is as large as the data, so quarters keep the peak down.
+        step = -(-len(out) // 4) if out.itemsize == 1 else len(out)
         for start in range(0, len(out), step):
             arrays = self.arrays[start : start + step]
             if isinstance(arrays[0], Tensor):
@@ -104,13 +104,13 @@ def scatter(out: Tensor, places: NDArray[np.bool_], flat: Tensor) -> None:
 
 
 class RaggedLists(Ragged):
-    """Lists of numbers, or of lists or arrays, to any depth."""
+    """Sequences of numbers, or of lists or arrays, to any depth: their lengths and their items."""
 
     def __init__(self, levels: list[list[int]], inner: "Tensor | RaggedArrays") -> None:
         self.levels, self.inner = levels, inner
         self.lengths = levels[0]
         self.longest = tuple(max(lengths) for lengths in levels)
-        self.is_regular = all(min(lengths) == max(lengths) for lengths in levels)
+        self.is_regular = all(lengths.count(lengths[0]) == len(lengths) for lengths in levels)
         self.dtype, self.device = inner.dtype, inner.device
         if isinstance(inner, RaggedArrays):
             self.longest += inner.longest
@@ -142,6 +142,8 @@ class RaggedLists(Ragged):
 
 def as_ragged(values: Sequence[Any], types: set[type], noun: str) -> Ragged | None:
     """None unless the values are numeric, with the same number of dimensions, one or more."""
+    if types == {Tensor} and (vectors := _from_short_vectors(values)) is not None:
+        return vectors
     kinds = {KINDS[cls] for cls in types}
     if kinds <= ARRAYS:
         return _from_arrays(values, types, noun)
@@ -151,6 +153,21 @@ def as_ragged(values: Sequence[Any], types: set[type], noun: str) -> Ragged | No
         return None
     arrays = [value if KINDS[type(value)] in ARRAYS else _as_array(value, noun) for value in values]
     return None if any(a is None for a in arrays) else _from_arrays(arrays, types_of(arrays), noun)
+
+
+def _from_short_vectors(tensors: Any) -> RaggedLists | None:
+    """Token ids, the usual case. One cat checks their ranks and devices faster than Python can."""
+    if tensors[0].ndim != 1 or tensors[0].itemsize == 1:
+        return None
+    lengths = list(map(Tensor.numel, tensors))
+    if 0 in lengths or max(lengths) >= _LARGE_SAMPLE:
+        return None
+    try:
+        flat = torch.cat(tensors)
+    except RuntimeError:
+        return None
+    is_exact = family(flat.dtype) == INTEGER or all(t.dtype is flat.dtype for t in tensors)
+    return RaggedLists([lengths], flat) if is_exact else None
 
 
 def _as_array(numbers: Any, noun: str) -> Tensor | None:

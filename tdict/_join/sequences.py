@@ -58,7 +58,7 @@ class _Spread(RowOp):
 
 
 def pad_stack(items: Iterable[Any], value: Any, mask_key: str | None) -> Node:
-    batches = [as_batch(item) for item in as_samples(listed(items), None)]
+    batches = [as_batch(item) for item in as_samples(listed(items), None)[0]]
     lengths = [require_rows(batch) for batch in batches]
     joined = cat(batches)
     spread = _Spread(joined._shape, lengths, value)

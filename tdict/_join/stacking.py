@@ -1,7 +1,6 @@
 """stack and cat."""
 
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
 from typing import Any, Final
 
 import numpy as np
@@ -20,7 +19,6 @@ from .._core.kinds import (
     KINDS,
     LEVELS,
     LIST,
-    MAPPING,
     NUMBER,
     OBJECT,
     is_none,
@@ -37,9 +35,8 @@ from .leaves import (
     stack_lists,
     stack_numbers,
 )
-from .walk import Joiner, KeyMode, all_alike, as_samples, first_unlike, types_of
+from .walk import Joiner, KeyMode, all_alike, as_samples, first_unlike, size_of, types_of
 
-_size_of = attrgetter("_shape")
 _NUMERIC: Final = ARRAYS | {NUMBER}
 _OBJECTS: Final = frozenset((NUMBER, LIST, OBJECT, CONST))
 
@@ -173,11 +170,7 @@ def stack(
     stacker = (_ListsAsTuples if list_as_tuple else Stacker)(key_mode, 0)
     if type(items) is GatheredRows and dim == 0 and (whole := items.untouched()) is not None:
         return whole  # type: ignore[no-any-return]
-    samples = listed(items)
-    types = types_of(samples)
-    if len(types) != 1 or names is not None or KINDS[type(samples[0])] not in (BATCH, MAPPING):
-        samples = as_samples(samples, names)
-        types = types_of(samples)
+    samples, types = as_samples(listed(items), names)
     first = samples[0]
     if len(types) > 1:
         first = next((sample for sample in samples if isinstance(sample, Node)), first)
@@ -191,8 +184,8 @@ def stack(
 def cat(items: Iterable[Any], dim: int = 0, key_mode: KeyMode = "same") -> Node:
     batches = listed(items)
     types = types_of(batches)
-    if len(types) != 1 or not isinstance(batches[0], Node) or not all(map(_size_of, batches)):
-        batches = [as_batch(item) for item in as_samples(batches, None)]
+    if len(types) != 1 or not isinstance(batches[0], Node) or not all(map(size_of, batches)):
+        batches = [as_batch(item) for item in as_samples(batches, None)[0]]
         # NestedBatch() is the natural start for a loop that accumulates.
         batches = [batch for batch in batches if batch._data or batch._shape] or batches
         for batch in batches:

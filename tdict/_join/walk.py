@@ -4,6 +4,7 @@ Plain samples are walked as they are, with no batch made of each one first.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from operator import attrgetter, countOf
 from typing import Any, Final, Literal
 
 import torch
@@ -16,6 +17,9 @@ from .._core.node import NESTED, NO_ROWS, NONE, Entries, Node, Path, build
 from .._core.structs import Struct, same_struct_type
 
 KeyMode = Literal["same", "intersect", "union"]
+_STRINGS: Final = frozenset((str,))
+size_of: Final = attrgetter("_shape")
+_data_of: Final = attrgetter("_data")
 KEY_MODES: Final = ("same", "intersect", "union")
 
 
@@ -38,15 +42,19 @@ def struct_type(value: Any) -> type:
     return value._role if isinstance(value, Struct) else type(value)
 
 
-def as_samples(items: Sequence[Any], names: Sequence[str] | None) -> Sequence[Any]:
-    """The items as batches and mappings."""
+def as_samples(
+    items: Sequence[Any], names: Sequence[str] | None
+) -> tuple[Sequence[Any], set[type]]:
+    """The items as batches and mappings, and their types."""
     if not items:
         raise ValueError("cannot join no items. Pass at least one, or use new_zeros(0) on a sample")
-    if names is None and all(KINDS[cls] in (BATCH, MAPPING) for cls in types_of(items)):
-        return items
+    types = types_of(items)
+    if names is None and all(KINDS[cls] in (BATCH, MAPPING) for cls in types):
+        return items, types
     if names is not None and (isinstance(names, str) or len(set(names)) != len(names)):
         raise ValueError(f"expected names to be a sequence of distinct keys, got {names!r}")
-    return [_as_sample(item, i, names) for i, item in enumerate(items)]
+    samples = [_as_sample(item, i, names) for i, item in enumerate(items)]
+    return samples, types_of(samples)
 
 
 def _as_sample(item: Any, position: int, names: Sequence[str] | None) -> Any:
@@ -142,25 +150,34 @@ class Joiner:
         shortcuts = self.shortcuts
         for key, values in data.items():
             try:
-                cls = type(values[0])
+                cls, joined = type(values[0]), None
                 if cls in shortcuts:
                     joined = shortcuts[cls](self, values)
-                    if joined is not None:
-                        data[key] = joined
-                        continue
-                elif shortcuts and KINDS[cls] == BATCH and len(set(map(type, values))) == 1:
-                    sizes = [level._shape for level in values]
-                    if sizes == shapes and not (self.takes_samples and any(sizes)):
-                        inner = [level._data for level in values]
-                        joined = self._join_entries(inner, shapes, shape, (*path, key))
-                        if joined is not None:
-                            data[key] = build(cls, joined, shape, NESTED)
-                            continue
-                data[key] = self.join(values, shapes, (*path, key))
+                elif shortcuts and (cls is dict or KINDS[cls] == BATCH):
+                    joined = self._join_alike_levels(values, shapes, shape, (*path, key))
+                data[key] = self.join(values, shapes, (*path, key)) if joined is None else joined
             except Exception as error:
                 locate(error, key)
                 raise
         return data
+
+    def _join_alike_levels(
+        self, levels: list[Any], shapes: list[Size], shape: Size, path: Path
+    ) -> Node | None:
+        """A shortcut for levels of one class, with the same keys and their parents' batch sizes."""
+        cls = type(levels[0])
+        if countOf(map(type, levels), cls) != len(levels) or len(path) >= MAX_DEPTH:
+            return None
+        if cls is dict:
+            if not _STRINGS.issuperset(map(type, levels[0])):
+                return None
+            cls = Node._plain
+        elif self.takes_samples or list(map(size_of, levels)) != shapes:
+            return None
+        else:
+            levels = list(map(_data_of, levels))
+        data = self._join_entries(levels, shapes, shape, path)
+        return None if data is None else build(cls, data, shape, NESTED)
 
     def _check_structs(self, levels: Sequence[Any], entries: Sequence[Entries]) -> None:
         first, size = struct_type(levels[0]), len(entries[0])

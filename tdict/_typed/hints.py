@@ -107,15 +107,13 @@ def rule_for(hint: Any, scope: Scope, spec: Spec | None = None, depth: int = 0) 
         return inner(alias.__value__[args] if args else alias.__value__)
     cls = origin or hint
     if cls is Any or cls is _Unknown or cls is object or not isinstance(cls, type):
-        return Rule() if spec is None else ArrayRule((Tensor, np.ndarray), None, spec)  # type: ignore[arg-type]
+        return Rule() if spec is None else ArrayRule((Tensor, np.ndarray), None, spec)
     return _rule_for_class(cls, args, spec, inner)
 
 
 def _rule_for_class(cls: type, args: tuple[Any, ...], spec: Spec | None, inner: Any) -> Rule:
     if cls.__module__.startswith("jaxtyping") or type(cls).__module__.startswith("jaxtyping"):
-        rule = JaxtypingRule(cls)
-        rule.spec = spec
-        return rule
+        return JaxtypingRule(cls, spec)
     if issubclass(cls, Tensor) or type(cls).__name__ == "tensortype":  # torch.LongTensor
         return ArrayRule(cls if issubclass(cls, Tensor) else Tensor, None, spec)
     if issubclass(cls, np.ndarray):

@@ -72,6 +72,10 @@ class Rule:
         """The stored value, perhaps converted to the declared class. Or MismatchError."""
         return value
 
+    def plainly_fits(self, value: Any, shape: Size) -> bool:
+        """A quick test for the usual case: True only if `value` can be stored with no more ado."""
+        return False
+
     def holds(self, cell: Any) -> bool:
         """Whether one row's Python object is of the declared type."""
         return True
@@ -105,9 +109,22 @@ class Rule:
 
 
 class ArrayRule(Rule):
-    def __init__(self, cls: type, scalar: Any = None, spec: Spec | None = None) -> None:
+    def __init__(self, cls: Any, scalar: Any = None, spec: Spec | None = None) -> None:
         self.cls, self.spec = cls, spec
         self.scalar = scalar  # the X of NDArray[X], as a tuple of classes
+        has_free_dims = spec is not None and not all(type(dim) is int for dim in spec._dims)
+        self._plain_type = None if has_free_dims or scalar else cls
+
+    def plainly_fits(self, value: Any, shape: Size) -> bool:
+        if type(value) is not self._plain_type:
+            return False
+        spec, size = self.spec, tuple(value.shape)
+        if spec is None:
+            return size[: len(shape)] == shape
+        dtype = value.dtype
+        return size == (*shape, *spec._dims) and (
+            dtype is spec._exact or accepts_dtype(spec, dtype)
+        )
 
     def holds(self, cell: Any) -> bool:
         return isinstance(cell, self.cls)
@@ -183,9 +200,10 @@ def check_spec(spec: Spec, array: Any, batch_dims: int, check: Check) -> None:
 class JaxtypingRule(ArrayRule):
     """Its dimensions may be those of the whole array or of one row."""
 
-    def __init__(self, hint: Any) -> None:
+    def __init__(self, hint: Any, spec: Spec | None) -> None:
         is_known = hint.array_type in (Tensor, np.ndarray)
-        super().__init__(hint.array_type if is_known else (Tensor, np.ndarray))  # type: ignore[arg-type]
+        super().__init__(hint.array_type if is_known else (Tensor, np.ndarray), None, spec)
+        self._plain_type = None
         self.hint = hint
         self.dtypes = hint.dtypes if isinstance(hint.dtypes, tuple) else None
 

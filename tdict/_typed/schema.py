@@ -84,43 +84,46 @@ class Schema:
 
     def fill(self, node: Node, given: Entries, shape: Size | None, origin: Origin) -> None:
         """Make `node` a checked batch of the `given` fields."""
+        if shape is None:
+            shape = self.infer(given)
+        rules = self._ready()
+        extras: list[Any] = []
+        if given.keys() != rules.keys() or self.init_only:
+            given, extras = self._complete(given, origin)
+        check, data = Check(shape, origin), {}
+        for name, rule in rules.items():
+            if name in given:
+                value = given[name]
+                fits = rule.plainly_fits(value, shape)
+                data[name] = value if fits else self._conform(name, value, check)
+        become(node, data, shape)
+        if origin == "built" and hasattr(self.cls, "__post_init__"):
+            node.__post_init__(*extras)  # type: ignore[attr-defined]
+
+    def _complete(self, given: Entries, origin: Origin) -> tuple[Entries, list[Any]]:
+        """The fields with their defaults filled in, and the arguments for __post_init__."""
         for name in given:
             if name not in self.fields and name not in self.init_only:
                 raise TypeError(self.no_field(name))
-        if shape is None:
-            shape = self.infer(given)
-        check = Check(shape, origin)
-        data, missing = {}, []
-        for name in self._ready():
-            if name in given:
-                value = given[name]
-            elif name in self.defaults:
-                value = self.defaults[name]
-            elif name in self.factories:
-                value = self.factories[name]()
-            else:
-                missing += [name] * (name not in self.set_later)
-                continue
-            if type(value) is list and shape and shape[0] and self._is_default(name, value):
-                value = Const(value)  # an empty default cannot be a column
-            data[name] = self._conform(name, value, check)
-        extras = [given.get(name, default) for name, default in self.init_only.items()]
-        if origin == "built":
-            missing += [n for n, v in zip(self.init_only, extras, strict=True) if v is MISSING]
+        made = {name: make() for name, make in self.factories.items() if name not in given}
+        values = {**self.init_only, **self.defaults, **made, **given}
+        needed = [name for name in self.fields if name not in self.set_later]
+        needed += self.init_only if origin == "built" else []
+        missing = [name for name in needed if values.get(name, MISSING) is MISSING]
         if missing:
             raise TypeError(
                 f"{self.name} is missing the field {show_some(map(repr, missing))}. Pass a value, "
                 "or give the field a default"
             )
-        become(node, data, shape)
-        if origin == "built" and hasattr(self.cls, "__post_init__"):
-            node.__post_init__(*extras)  # type: ignore[attr-defined]
+        return values, [values[name] for name in self.init_only]
 
     def no_field(self, name: str) -> str:
         return f"{self.name} has no field {name!r}. {suggest(name, self.fields, 'fields')}"
 
     def _conform(self, name: str, value: Any, check: Check) -> Any:
         check.field = name
+        if type(value) is list and check.shape and check.shape[0] and self._is_default(name, value):
+            value = Const(value)  # an empty default cannot be a column
         try:
             try:
                 stored = admit(value, check.shape)

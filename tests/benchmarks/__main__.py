@@ -1,0 +1,73 @@
+"""Prints the benchmark tables: python -m tests.benchmarks [--write] [table ...]"""
+
+import argparse
+import os
+import re
+import statistics
+import warnings
+from pathlib import Path
+
+import torch
+
+from . import buffers, chart, core, deferred, gpu, loading, scale, storage, typed
+from .timing import measure, report
+
+DOCS = Path(__file__).parents[2] / "docs"
+TIMED = {
+    "core": core.tensors,
+    "deepcopy": core.copies,
+    "numpy": core.ndarrays,
+    "loading": loading.jobs,
+    "typed": typed.jobs,
+    "buffers": buffers.jobs,
+    "compile": buffers.compiled,
+    "storage": storage.jobs,
+    "deferred": deferred.jobs,
+    "gpu": gpu.jobs,
+}
+OTHERS = {"bounds": scale.bounds, "leaves": scale.by_leaves, "rows": scale.by_rows}
+
+
+def run(name, write):
+    if name in OTHERS:
+        return OTHERS[name]()
+    jobs = [measure(job) for job in TIMED[name]()]
+    if not jobs:
+        return "Not measured: the machine has no GPU."
+    if name != "core":
+        return report(jobs)
+    if write:
+        chart.draw(jobs, DOCS / "speed.png")
+    mean = statistics.geometric_mean(job.speedup("TensorDict") for job in jobs)
+    return f"{report(jobs)}\n\nGeometric mean over TensorDict: **{mean:.2f}x** (target 2.5x)."
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "tables", nargs="*", help=f"any of {', '.join(TIMED | OTHERS)}; default all"
+    )
+    parser.add_argument(
+        "--write", action="store_true", help="update docs/performance.md and its chart"
+    )
+    options = parser.parse_args()
+    for name in set(options.tables) - set(TIMED | OTHERS):
+        parser.error(f"no table {name!r}")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "9")
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    for name in options.tables or TIMED | OTHERS:
+        torch.manual_seed(0)
+        text = run(name, options.write)
+        print(f"\n## {name}\n\n{text}", flush=True)
+        if options.write:
+            page = DOCS / "performance.md"
+            block = rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)"
+            updated = re.sub(
+                block, lambda m, text=text: f"{m[1]}{text}\n{m[2]}", page.read_text("utf-8")
+            )
+            page.write_text(updated, "utf-8")
+
+
+if __name__ == "__main__":
+    main()
