@@ -635,6 +635,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     # Arithmetic
 
     def __add__(self, other: NestedBatch | Operand) -> Self:
+        """With a number, a batch, or one value per row. Also `- * /`, and all four in place."""
         return arithmetic.calculate(operator.add, self, other)
 
     def __sub__(self, other: NestedBatch | Operand) -> Self:

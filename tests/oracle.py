@@ -141,7 +141,7 @@ def everything(*shape, start=0):
 def assert_same(got, expected):
     """Written without the library's own ==, which is under test too."""
     assert type(got) is type(expected)
-    if isinstance(expected, torch.Tensor) or isinstance(expected, np.ndarray):
+    if isinstance(expected, torch.Tensor | np.ndarray):
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
         assert got.tolist() == expected.tolist()
     elif isinstance(expected, list | tuple):
@@ -233,7 +233,11 @@ def indices(draw, shape):
     def on_numbers(ids):
         for flipped, rows in flips:
             ids = ids.index_select(flipped, torch.tensor(rows, dtype=torch.int64))
-        return ids[tuple(plain for _, plain in parts)]
+        plain = []
+        for _, part in parts:  # older torch miscounts a mask's dimensions next to an ellipsis
+            is_mask = torch.is_tensor(part) and part.dtype == torch.bool
+            plain += part.nonzero(as_tuple=True) if is_mask else [part]
+        return ids[tuple(plain)]
 
     given = tuple(part for part, _ in parts)
     return (given[0] if len(given) == 1 and draw(st.booleans()) else given), on_numbers

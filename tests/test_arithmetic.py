@@ -76,6 +76,7 @@ def test_in_place_keeps_gradients():
     [
         (torch.ones(2).bool(), operator.iadd, 1, TypeError, r"'bad'.*boolean.*select"),
         (torch.ones(2).long(), operator.imul, 0.5, TypeError, r"'bad'.*floating.*select"),
+        (torch.ones(2).byte(), operator.iadd, 300, ValueError, "'bad'.*300 does not fit"),
         (np.ones(2, int), operator.itruediv, 2, TypeError, "floating"),
         (torch.ones(2), operator.iadd, torch.ones(3), ValueError, "one value per row"),
         (torch.ones(2), operator.iadd, "a", TypeError, "unsupported operand"),
@@ -101,6 +102,23 @@ def test_refusals_change_nothing(leaf, op, operand, error, text):
     with pytest.raises(error, match=text):
         op(batch, operand)
     assert batch["x"].tolist() == [1, 1]
+
+
+def test_a_samples_numbers_take_part():
+    total = NestedBatch(loss=1.0, sub={"acc": np.float32(0.5)}, task="t")
+    other = NestedBatch(loss=3.0, sub={"acc": 1.0}, task="t")
+    mean = (total + other) / 2
+    total += other
+    assert (mean["loss"], mean["sub", "acc"], mean["task"]) == (2, 0.75, "t")
+    assert total == mean * 2
+
+
+def test_different_constants_are_not_dropped():
+    slow, fast = (NestedBatch(x=torch.ones(2), rate=rate, batch_size=2) for rate in (8, 16))
+    assert (slow + slow)["rate"] == 8
+    for op in (operator.add, operator.iadd):
+        with pytest.raises(ValueError, match=r"'rate'.*8.*16"):
+            op(slow, fast)
 
 
 def test_integers_stay_integers():

@@ -98,6 +98,18 @@ def test_a_refused_append_changes_nothing(grown):
     assert batch.resize_(4)[3] == batch.new_zeros(())
 
 
+def test_an_entry_that_was_none_so_far_becomes_a_column():
+    samples = [{"x": i, "sub": {"note": note}} for i, note in enumerate([None, None, "a", None])]
+    batch = NestedBatch()
+    batch.extend(samples[:2])
+    with pytest.raises(TypeError, match="'x'"):
+        batch.append({"sub": {"note": "a"}, "x": 0.5})
+    assert batch["sub", "note"] is None
+    for sample in samples[2:]:
+        batch.append(sample)
+    assert batch == NestedBatch.stack(samples)
+
+
 def test_what_cannot_grow():
     batch = NestedBatch(sub={"x": torch.zeros(2)})
     given = NestedBatch(x=torch.zeros(2))

@@ -135,6 +135,11 @@ def test_one_pad_value_for_everything():
     assert list(batch) == ["ids", "sub", "pair", "label", "words", "ids_mask", "pair_0_mask"]
 
 
+def test_tuples_are_padded_only_by_key():
+    assert column([(1,), (2, 3)], pad=0)["x"] == [(1,), (2, 3)]
+    assert column([(1, 2), (3, 4)], pad={"x": 0})["x"].tolist() == [[1, 2], [3, 4]]
+
+
 def test_the_mask_comes_from_the_lengths():
     assert column([[0], [0, 0]], pad=0, mask=True)["x_mask"].tolist() == [
         [True, False],
@@ -236,7 +241,7 @@ def test_bad_samples_and_options(values, options, error, text):
 
 
 def test_collator_checks_early_and_pickles():
-    with pytest.raises(TypeError, match="padding"):
+    with pytest.raises(TypeError, match="no option 'padding'"):
         NestedBatch.collator(padding=0)
     collator = NestedBatch.collator(pad=0, names=["ids", "y"], exclude=iter(["y"]))
     for each in (collator, pickle.loads(pickle.dumps(collator))):

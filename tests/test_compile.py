@@ -5,7 +5,10 @@ from tdict import NestedBatch
 
 from .typed_classes import Info, Step, step
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers cannot trace a batch"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+]
 
 
 def plain(rows):

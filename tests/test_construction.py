@@ -149,6 +149,7 @@ def test_assigning_to_a_dataclass_instance_is_seen_and_checked():
         ({"a": NestedBatch(x=torch.zeros(3))}, 4, ValueError, r"'a'.*\(4,\).*\(3,\)"),
         ({"a": {0: 1}}, None, TypeError, "'a'.*string.*int 0"),
         ({"a": 1, ("a", "b"): 2}, None, ValueError, r"'a\.b' collides"),
+        ({"a": np.ones((1, 1)).view(np.matrix)}, 1, TypeError, "'a'.*np.asarray"),
         ({}, -1, ValueError, "negative"),
         ({}, 1.5, TypeError, "int or a sequence"),
         (3, None, TypeError, "mapping or an iterable"),

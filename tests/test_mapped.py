@@ -73,6 +73,14 @@ def test_saving_over_a_mapped_file_is_safe(path):
     assert NestedBatch.load(path) == everything(1)
 
 
+def test_flush_tells_when_the_file_has_been_replaced(path):
+    batch = NestedBatch.allocate(path, LIKE, 2)
+    batch.save(path)
+    batch[0] = row(1)
+    with pytest.raises(ValueError, match="replaced or deleted"):
+        batch.flush()
+
+
 def fill(source, rows):
     batch = NestedBatch.load(source, mmap="r+") if isinstance(source, Path) else source
     for number in rows:

@@ -59,7 +59,7 @@ def test_private_torch_apis_stay_in_one_module():
 
 
 def test_importing_loads_no_heavy_modules():
-    code = "import sys, torch; known = set(sys.modules); import tdict; print(*set(sys.modules) - known)"
+    code = "import sys, torch; old = {*sys.modules}; import tdict; print(*{*sys.modules} - old)"
     added = {
         name.split(".")[0]
         for name in subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -156,6 +156,7 @@ class Head(nn.Module):
         )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers cannot trace a batch")
 @pytest.mark.parametrize("typed", [False, True])
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.filterwarnings(

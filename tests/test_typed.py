@@ -79,6 +79,8 @@ def test_operations_that_change_keys_give_a_plain_batch():
 def test_specs_make_inference_exact():
     assert [step(*shape).batch_size for shape in [(), (4,), (3, 4)]] == [(), (4,), (3, 4)]
 
+    assert Step(NestedBatch(step(3, 2).to_dict())).batch_size == (3, 2)
+
     class Outer(NestedBatch):
         info: Info
         x: Tensor

@@ -69,6 +69,14 @@ def test_writing_from_plain_values():
     assert batch["words"] == [["a"], "b", "c"]
 
 
+def test_an_array_may_fill_the_rows_of_a_ragged_column():
+    batch = NestedBatch(boxes=[torch.ones(1), torch.ones(2)])
+    batch.extend(NestedBatch(boxes=torch.zeros(2, 3)))
+    assert [len(boxes) for boxes in batch["boxes"]] == [1, 2, 3, 3]
+    with pytest.raises(ValueError, match="'boxes'"):
+        batch.at[:2].boxes = torch.zeros(3)
+
+
 def buffer():
     return NestedBatch(
         first=torch.zeros(4),

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
+import numpy as np
 import torch
 from numpy import ndarray
 from torch import Size, Tensor
@@ -11,6 +12,7 @@ from torch import Size, Tensor
 from .columns import ALIAS_LOCK, innermost_lists
 from .errors import MAX_DEPTH, NoRowsError, bad_key, locate, show_path, show_some, too_deep
 from .kinds import (
+    ARRAY,
     ARRAYS,
     BATCH,
     COLUMN,
@@ -152,6 +154,8 @@ def admit(value: Any, shape: Size, depth: int = 1) -> Any:
     if kind == MAPPING:
         return build(Node._plain, admit_entries(value, shape, depth + 1), shape, NESTED)
     if kind in ARRAYS:
+        if kind == ARRAY and type(value) is np.matrix:
+            raise TypeError("a row of an np.matrix is a matrix again. Convert it with np.asarray")
         if value.shape[: len(shape)] != shape:
             raise ValueError(
                 f"expected a shape that starts with the batch size {tuple(shape)}, got "
@@ -288,8 +292,8 @@ def require_rows(node: Node) -> int:
     )
     raise NoRowsError(
         f"this operation needs rows, but the batch size is (){counts}. To make a batch, give "
-        "every entry the same number of rows and pass batch_size=, and wrap a value that is the "
-        "same for all rows in Const"
+        "every entry the same number of rows, and pass batch_size= or call with_batch_size(). "
+        "Wrap a value that is the same for all rows in Const"
     )
 
 

@@ -36,7 +36,7 @@ _SHARED_NAMES: Final = [
 NUMPY_DTYPES: Final = {getattr(torch, name): np.dtype(name) for name in _SHARED_NAMES}
 TORCH_DTYPES: Final = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 
-# torch lacks flip, scatter and pickle for its newer dtypes. Integers of one size have the same bits.
+# torch cannot flip, scatter or pickle its newer dtypes, but it can the same bits as integers.
 SIGNED_TWINS: Final = {
     dtype: getattr(torch, f"int{8 * dtype.itemsize}")
     for name, dtype in vars(torch).items()

@@ -63,9 +63,13 @@ def missing_key(path: Sequence[str], known: Iterable[str]) -> KeyError:
 
 
 def bad_key(key: object) -> TypeError:
+    fixes: dict[type, str] = {
+        list: "Pass several keys one by one",
+        tuple: "For rows of an entry, use batch[key][i]",
+    }
     return TypeError(
         f"a key must be a string, or a tuple of strings for a path, but got the "
-        f"{type(key).__name__} {key!r}. Convert it with str()"
+        f"{type(key).__name__} {key!r}. {fixes.get(type(key), 'Name the entry with a string')}"
     )
 
 

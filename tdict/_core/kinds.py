@@ -139,7 +139,12 @@ def describe(value: Any) -> str:
     kind = KINDS[type(value)]
     if kind in ARRAYS:
         article = "a" if kind == TENSOR else "an"
-        return f"{article} {kind} of shape {tuple(value.shape)} and dtype {value.dtype}"
+        noun = (
+            f"{article} {kind}"
+            if type(value) in (Tensor, np.ndarray)
+            else f"a {type(value).__name__}"
+        )
+        return f"{noun} of shape {tuple(value.shape)} and dtype {value.dtype}"
     if kind == CONST:
         return f"the constant {brief(value._value)}"
     if kind == COLUMN:

@@ -54,6 +54,16 @@ def become(node: Node, data: Entries, shape: Size) -> None:
     state["_shape"] = shape
 
 
+def take_leaves(node: Node, other: Node) -> None:
+    """Give the levels of `node` the leaves of `other`, which has the same keys."""
+    for key, value in other._data.items():
+        if isinstance(value, Node):
+            take_leaves(node._data[key], value)
+        else:
+            node._data[key] = value
+    node.__dict__.pop("_lent", None)
+
+
 def copy_levels(node: N, role: Any = None) -> N:
     """New levels over the same leaves."""
     data = node._data.copy()

@@ -23,11 +23,11 @@ def assemble(cls: Any, members: Entries) -> Any:
     """The reverse of `members_of`. It skips `__init__`, which may expect one row's values."""
     if cls is tuple:
         return tuple(members.values())
-    if hasattr(cls, "_make"):
-        return cls._make(members.values())
-    if hasattr(cls, "n_fields"):  # a C-level named tuple, such as the result of torch.topk
-        return cls(tuple(members.values()))
     if issubclass(cls, tuple):
+        if hasattr(cls, "_make"):
+            return cls._make(members.values())
+        if hasattr(cls, "n_fields"):  # a C-level named tuple, such as the result of torch.topk
+            return cls(tuple(members.values()))
         return tuple.__new__(cls, members.values())
     instance = object.__new__(cls)
     for name, member in members.items():

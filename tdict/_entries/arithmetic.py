@@ -9,12 +9,17 @@ import torch
 from torch import Tensor
 
 from .._core.arrays import BOOL, FLOAT, INTEGER, family, number_family, to_ndarray, to_tensor
+from .._core.casting import cast_like
 from .._core.columns import cells_of, nest
 from .._core.convert import arrays_in
-from .._core.kinds import ARRAYS, BATCH, KINDS, NUMBER, describe
-from .._core.node import NESTED, Column, Entries, N, Node, build
+from .._core.equality import same
+from .._core.errors import locate
+from .._core.kinds import ARRAYS, BATCH, KINDS, NUMBER, describe, expose, stored_leaves
+from .._core.node import NESTED, Column, Const, Entries, N, Node, build, take_leaves
 from .._core.objects import is_numeric_array, map_inside
+from .._core.rearrange import with_row_form
 from .._rows.commit import has_open_files
+from .keys import MISSING, lookup
 from .mapping import apply, apply_in_place
 
 Operator = Callable[[Any, Any], Any]
@@ -50,6 +55,8 @@ def _combine(op: Operator, reflected: bool, array: Any, other: Any) -> Any:
         raise TypeError(
             f"this entry {problem}. Leave it out with select() or exclude(), or convert it first"
         )
+    if ours == INTEGER and type(other) is int:
+        cast_like(other, array)  # raises where torch would wrap the number round
     return op(other, array) if reflected else op(array, other)
 
 
@@ -79,6 +86,31 @@ def _per_row(node: Node, weights: Any, role: Any = None) -> Node:
     return build(type(node), data, node._shape, role)
 
 
+def _numbers_as_arrays(node: N) -> N:
+    """A sample's numbers take part as they would after a stack, as in a sum of metrics."""
+    if node._shape:
+        return node
+    data = dict(node._data)
+    for key, value in data.items():
+        if isinstance(value, Node):
+            data[key] = _numbers_as_arrays(value)
+        elif KINDS[type(value)] == NUMBER:
+            data[key] = with_row_form(value, NUMBER)
+    return build(type(node), data, node._shape, node._role)
+
+
+def _check_constants(node: Node, other: Node) -> None:
+    for path, ours in stored_leaves(node):
+        theirs = lookup(other, path)
+        if (
+            isinstance(ours, Const)
+            and theirs is not MISSING
+            and not same(ours._value, expose(theirs))
+        ):
+            message = f"expected {describe(ours)} in both operands, got {describe(theirs)}"
+            raise locate(ValueError(f"{message}. Leave it out with exclude()"), *path)
+
+
 def _as_operand(node: Node, other: Any) -> Any:
     """A number, a batch to pair by key, or NotImplemented."""
     kind, shape = KINDS[type(other)], node._shape
@@ -90,7 +122,7 @@ def _as_operand(node: Node, other: Any) -> Any:
                 f"expected an operand of batch size {tuple(shape)}, got {tuple(other._shape)}. To "
                 "use one sample for every row, pass sample.expand(batch.batch_size)"
             )
-        return other
+        return _numbers_as_arrays(other)
     if kind not in ARRAYS:
         return NotImplemented
     if other.shape not in (shape, ()):
@@ -129,6 +161,7 @@ def _may_pair(value: Tensor, paired: Tensor) -> bool:
 
 
 def calculate(op: Operator, node: N, other: Any, *, reflected: bool = False) -> N:
+    node = _numbers_as_arrays(node)
     operand = _as_operand(node, other)
     if operand is NotImplemented:
         return NotImplemented  # type: ignore[no-any-return]
@@ -137,17 +170,22 @@ def calculate(op: Operator, node: N, other: Any, *, reflected: bool = False) -> 
     result = None if reflected else _pair_floats(op, node, operand)
     if result is not None:
         return result
+    _check_constants(node, operand)
     return apply(node, lambda array, paired: _combine(op, reflected, array, paired), [operand])
 
 
 def calculate_in_place(op: Operator, node: N, other: Any) -> N:
-    operand = _as_operand(node, other)
+    target = _numbers_as_arrays(node)
+    operand = _as_operand(target, other)
     if operand is NotImplemented:
         return NotImplemented  # type: ignore[no-any-return]
     if isinstance(operand, Node):
-        apply_in_place(node, lambda a, b: _combine(op, False, a, b), [operand], False, None)
-    elif not _scale_directly(op, node, operand):
-        apply_in_place(node, lambda a: _combine(op, False, a, operand), (), False, None)
+        _check_constants(target, operand)
+        apply_in_place(target, lambda a, b: _combine(op, False, a, b), [operand], False, None)
+    elif not _scale_directly(op, target, operand):
+        apply_in_place(target, lambda a: _combine(op, False, a, operand), (), False, None)
+    if target is not node:
+        take_leaves(node, target)
     return node
 
 

@@ -34,6 +34,8 @@ def construct(node: Node, data: Any, batch_size: Any, entries: Entries, origin: 
     schema: Any = node._schema
     given: Mapping[Any, Any] = entries
     if isinstance(data, Node):
+        if shape is None and schema is not None and not isinstance(data, type(node)):
+            shape = schema.exact_shape(data._data)
         source = copy_levels(data) if shape is None else resize_levels(data, shape)
         given, shape = {**source._data, **entries}, source._shape
     elif data is not None:

@@ -13,7 +13,7 @@ from .._core.kinds import describe
 from .._core.layout import Buffer, form_of, is_packable, lay_out, packed_groups
 from .._core.mapped import file_of
 from .._core.memory import is_contiguous, shared_storage
-from .._core.node import N, Node
+from .._core.node import N, Node, take_leaves
 from .._core.objects import is_plain_array
 from .._core.sharing import copy_to_shared_memory, is_on_host, lock_objects
 from .._rows.growth import forget_reserve
@@ -170,15 +170,8 @@ def share_memory(node: Node) -> None:
     def is_private(array: Any) -> bool:
         return is_on_host(array) and shared_storage(array) is None and file_of(array) is None
 
-    _adopt(node, replace_arrays(node, copy_to_shared_memory(arrays, is_private), is_plain_array))
+    take_leaves(
+        node, replace_arrays(node, copy_to_shared_memory(arrays, is_private), is_plain_array)
+    )
     lock_objects(node)
     forget_reserve(node)
-
-
-def _adopt(node: Node, other: Node) -> None:
-    for key, value in other._data.items():
-        if isinstance(value, Node):
-            _adopt(node._data[key], value)
-        else:
-            node._data[key] = value
-    node.__dict__.pop("_lent", None)

@@ -20,8 +20,8 @@ class Context(NamedTuple):
     """All of a level but its children. Contexts that differ only in order or in sizes are equal.
 
     A batch size would be wrong inside vmap. So this keeps how many dimensions of the first child
-    are not batch dimensions, and the rest is read from the children that come back. It is a tuple of
-    plain data because strict export must be able to treat it as a constant.
+    are not batch dimensions, and the rest is read from the children that come back. It is a tuple
+    of plain data because strict export must be able to treat it as a constant.
     """
 
     order: list[str]

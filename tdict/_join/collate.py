@@ -190,6 +190,7 @@ class _Collater(WorkerStacker):
         ):
             return joined
         if tuple in types:
+            pads = pad_key is not None  # tuples of one length are structure, so pad=0 skips all
             sequences = [list(value) if type(value) is tuple else value for value in values]
             ragged = as_ragged(sequences, types_of(sequences), self.noun)
         elif pads or LIST in kinds:

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from .._core.admit import as_batch, require_rows
-from .._core.kinds import KINDS, LEVELS, describe
-from .._core.node import Node, become
+from .._core.admit import as_batch, entries_of, require_rows
+from .._core.columns import filled
+from .._core.kinds import KINDS, LEVELS, describe, is_none
+from .._core.node import Column, Node, become, copy_levels
 from .._rows.growth import check_top_level, grow
 from .._rows.take import take
 from .stacking import cat, stack
@@ -19,6 +20,30 @@ def _start_with(node: Node, rows: Node) -> None:
     become(node, rows._data, rows._shape)
 
 
+def _add_rows(node: Node, count: int, value: Any, *, one_row: bool) -> None:
+    try:
+        grow(node, count, value, one_row=one_row)
+    except ValueError:
+        widened = copy_levels(node, node._role)
+        if not _give_nones_rows(widened, value):
+            raise
+        grow(widened, count, value, one_row=one_row)
+        become(node, widened._data, widened._shape)
+
+
+def _give_nones_rows(level: Node, value: Any) -> bool:
+    """As in a join, an entry that has been None in all rows so far becomes a list column."""
+    changed = False
+    for key, new in entries_of(value).items():
+        old = level._data.get(key, new)
+        if isinstance(old, Node) and KINDS[type(new)] in LEVELS:
+            changed |= _give_nones_rows(old, new)
+        elif is_none(old) and not is_none(new):
+            level._data[key] = Column(filled(None, level._shape))
+            changed = True
+    return changed
+
+
 def append(node: Node, sample: Any) -> None:
     if KINDS[type(sample)] not in LEVELS:
         raise TypeError(
@@ -27,7 +52,7 @@ def append(node: Node, sample: Any) -> None:
     if _is_blank(node):
         _start_with(node, stack([sample]))
     else:
-        grow(node, 1, sample, one_row=True)
+        _add_rows(node, 1, sample, one_row=True)
 
 
 def extend(node: Node, rows: Any) -> None:
@@ -44,4 +69,4 @@ def extend(node: Node, rows: Any) -> None:
         _start_with(node, cat([batch]))
     else:
         # The batch's own lists grow before they are written to, so it cannot be its own source.
-        grow(node, count, take(batch, slice(None)))
+        _add_rows(node, count, take(batch, slice(None)), one_row=False)

@@ -11,6 +11,7 @@ from torch import Size, Tensor
 
 from .._core.arrays import (
     FLOAT,
+    INTEGER,
     NUMPY_DTYPES,
     TORCH_DTYPES,
     Array,
@@ -143,6 +144,9 @@ def stack_numbers(values: Sequence[Any], types: set[type], noun: str) -> Array:
         dtype = numbers_dtype(number_types)
     elif family(dtype) == top and (top < FLOAT or not number_types <= {bool, int, float, complex}):
         dtype = _promote({dtype, numbers_dtype(number_types)}) or dtype
+    if family(dtype) == INTEGER:
+        numbers = [value for value in values if type(value) in number_types]
+        numbers_to_tensor(numbers, number_types)  # raises if one is too large
     rest = iter(tensors)
     device = tensors[0].device
     joined = torch.stack(

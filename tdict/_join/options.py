@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from .._core.admit import as_int, as_path
-from .._core.errors import check_choice
+from .._core.errors import check_choice, suggest
 from .._core.kinds import (
     BATCH,
     KINDS,
@@ -47,7 +47,11 @@ class Options:
         as_list: Patterns = None,
         ragged: str = "list",
         names: Sequence[str] | None = None,
+        **unknown: object,
     ) -> None:
+        for name in unknown:
+            known = suggest(name, CollateOptions.__annotations__, "options")
+            raise TypeError(f"collate has no option {name!r}. {known}")
         check_choice("pad_side", pad_side, ("right", "left"))
         check_choice("ragged", ragged, ("list", "error"))
         check_choice("key_mode", key_mode, KEY_MODES)

@@ -35,7 +35,7 @@ from .leaves import (
     stack_lists,
     stack_numbers,
 )
-from .walk import Joiner, KeyMode, all_alike, as_samples, first_unlike, size_of, types_of
+from .walk import Joiner, KeyMode, all_alike, as_samples, first_unlike, types_of
 
 _NUMERIC: Final = ARRAYS | {NUMBER}
 _OBJECTS: Final = frozenset((NUMBER, LIST, OBJECT, CONST))
@@ -184,7 +184,8 @@ def stack(
 def cat(items: Iterable[Any], dim: int = 0, key_mode: KeyMode = "same") -> Node:
     batches = listed(items)
     types = types_of(batches)
-    if len(types) != 1 or not isinstance(batches[0], Node) or not all(map(size_of, batches)):
+    are_batches = len(types) == 1 and isinstance(batches[0], Node)
+    if not (are_batches and all(batch._shape for batch in batches)):
         batches = [as_batch(item) for item in as_samples(batches, None)[0]]
         # NestedBatch() is the natural start for a loop that accumulates.
         batches = [batch for batch in batches if batch._data or batch._shape] or batches

@@ -18,7 +18,7 @@ from .._core.structs import Struct, same_struct_type
 
 KeyMode = Literal["same", "intersect", "union"]
 _STRINGS: Final = frozenset((str,))
-size_of: Final = attrgetter("_shape")
+_size_of: Final = attrgetter("_shape")
 _data_of: Final = attrgetter("_data")
 KEY_MODES: Final = ("same", "intersect", "union")
 
@@ -172,7 +172,7 @@ class Joiner:
             if not _STRINGS.issuperset(map(type, levels[0])):
                 return None
             cls = Node._plain
-        elif self.takes_samples or list(map(size_of, levels)) != shapes:
+        elif self.takes_samples or list(map(_size_of, levels)) != shapes:
             return None
         else:
             levels = list(map(_data_of, levels))

@@ -187,6 +187,9 @@ class _Plan:
         used = len(axes)
         writes: list[tuple[Any, Any, Any]] = []
         for target, source in zip(self.targets, sources, strict=True):
+            if isinstance(target, Tensor) and target.dtype in SIGNED_TWINS:
+                twin = SIGNED_TWINS[target.dtype]
+                target, source = target.view(twin), source.view(twin)
             if source.ndim > target.ndim - self.ndim:
                 if isinstance(op, Selection):
                     source = source.reshape((op.shape.numel(), *target.shape[used:]))
@@ -196,9 +199,6 @@ class _Plan:
             else:
                 writes.append((target, (*(axis.cpu().numpy() for axis in axes), ...), source))
         for target, index, source in writes:
-            if isinstance(target, Tensor) and target.dtype in SIGNED_TWINS:
-                twin = SIGNED_TWINS[target.dtype]
-                target, source = target.view(twin), source.view(twin)
             target[index] = source
 
 
@@ -256,10 +256,9 @@ def _cells_for(given: Any, shape: Size, extra: Size, is_sample: bool) -> list[An
     if kind == ARRAY and value is given and value.dtype.kind not in "biufc":
         value, kind = value.tolist(), LIST
     if kind in ARRAYS and not is_sample and value is given:
-        raise TypeError(
-            f"expected a list with one item per row, got {describe(value)}. Pass list(value), or "
-            "Const(value) to put it in every row"
-        )
+        # Ragged data whose shapes happened to agree, so that collate made one array of it.
+        admit(value, shape + extra)
+        return [value[(*at, ...)] for at in product(*map(range, shape + extra))]
     if kind == CONST or KINDS[type(value)] != LIST or (is_sample and not extra):
         return [value] * (count * extra.numel())
     rows = extra if is_sample else shape + extra

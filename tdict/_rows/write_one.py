@@ -17,7 +17,7 @@ from .._core.node import Column, Node
 from .._core.torch_private import copy_each
 
 # By dtype, the Python numbers that are stored as they are: their type, and a bound on their size.
-_NUMBERS: Final[dict[Any, tuple[type, float]]] = {
+_NUMBERS: Final[dict[Any, tuple[Any, float]]] = {
     dtype: rule
     for name, rule in {
         "float32": (float, 3e38),

@@ -199,4 +199,9 @@ def flush(node: Node) -> None:
     if arrays and not files:
         raise ValueError('this batch writes to no file. Open one with mmap="r+", or use save()')
     for file in files.values():
+        if not os.fstat(file.descriptor).st_nlink:
+            raise ValueError(
+                "the file was replaced or deleted after this batch was opened, so writes no "
+                "longer reach it. save() the batch, and load it again"
+            )
         file.flush()

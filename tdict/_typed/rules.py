@@ -92,7 +92,10 @@ class Rule:
         if check.origin == "rebuilt":
             return value
         shown = expose(value) if KINDS[type(value)] == CONST else value
-        raise MismatchError(TypeError, describe(shown))
+        came = describe(shown)
+        if KINDS[type(value)] == LIST:
+            came += " in batch size (), which is also inferred when the fields' rows disagree"
+        raise MismatchError(TypeError, came)
 
     def conform_objects(self, value: Any, check: Check) -> Any:
         """For values made of Python objects: each must be one that this rule holds."""

@@ -1,6 +1,7 @@
 """The common operations, on tensors and on ndarrays."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import optree
@@ -93,7 +94,7 @@ def tensors():
 
     row = mapped(lambda x: x[3].clone(), plain)
     flat_row = flat(row)
-    writers = {p: (lambda h=holders[p], r=make[p](row, ()): _set(h, 7, r)) for p in make}
+    writers = {p: partial(_set, holders[p], 7, make[p](row, ())) for p in make}
     writers["optree"] = lambda: optree.tree_map_(lambda x, r: x.__setitem__(7, r), plain, row)
     yield Job(
         "`b[i] = row`",
@@ -189,7 +190,7 @@ def ndarrays():
         yield _indexing(name, index, plain, holders, floor, {})
     row = mapped(lambda x: x[3, ...].copy(), plain)
     flat_row = flat(row)
-    writers = {p: (lambda h=holders[p], r=make[p](row, ()): _set(h, 7, r)) for p in make}
+    writers = {p: partial(_set, holders[p], 7, make[p](row, ())) for p in make}
     writers["optree"] = lambda: optree.tree_map_(lambda x, r: x.__setitem__(7, r), plain, row)
     yield Job("`b[i] = row`", {**writers, FLOOR: lambda: _set_each(leaves, 7, flat_row)})
     clones = {
