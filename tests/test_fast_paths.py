@@ -58,10 +58,10 @@ def test_gather(recipe, shape, rows, form):
 
 @pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("index", [1, -2, 2])
-@given(like=VALUES, value=VALUES)
-def test_writing_one_row(index, like, value):
+@given(like=VALUES, value=VALUES, size=st.sampled_from([2, (2, 2)]))
+def test_writing_one_row(index, like, value, size):
     def written():
-        batch = NestedBatch(first=0.0, sub={"x": like}, batch_size=()).new_zeros(2)
+        batch = NestedBatch(first=0.0, sub={"x": like}, batch_size=()).new_zeros(size)
         return outcome(lambda: batch.__setitem__(index, {"first": 1.0, "sub": {"x": value}})), batch
 
     assert_agree(written, mock.patch.object(write, "write_one_row", return_value=False))

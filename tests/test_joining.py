@@ -144,6 +144,13 @@ def test_kinds_of_sample():
     assert stack([{("a", "b"): 1}, {"a": {"b": 2}}])["a", "b"].tolist() == [1, 2]
 
 
+def test_a_nested_batch_keeps_extra_dimensions_only_if_all_items_have_them():
+    level = {"x": torch.zeros(3), "names": list("abc")}
+    deep, flat = (NestedBatch(sub=sub, batch_size=()) for sub in (NestedBatch(level), level))
+    assert stack([deep, deep])["sub"].batch_size == (2, 3)
+    assert stack([deep, flat]) == stack([flat, deep]) == stack([flat, flat])
+
+
 def test_list_as_tuple():
     joined = stack([{"x": [1, "a"]}, {"x": [2, "b"]}], list_as_tuple=True)
     assert_same(joined["x"], (torch.tensor([1, 2]), ["a", "b"]))

@@ -69,6 +69,12 @@ def test_writing_from_plain_values():
     assert batch["words"] == [["a"], "b", "c"]
 
 
+def test_a_sample_of_only_lists_fills_each_row_with_its_list():
+    batch = NestedBatch(words=[["a", "b"], [], []])
+    batch[1:] = batch[0]
+    assert batch["words"] == [["a", "b"]] * 3
+
+
 def test_an_array_may_fill_the_rows_of_a_ragged_column():
     batch = NestedBatch(boxes=[torch.ones(1), torch.ones(2)])
     batch.extend(NestedBatch(boxes=torch.zeros(2, 3)))

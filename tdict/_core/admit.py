@@ -65,6 +65,8 @@ def as_int(value: Any) -> int:
 
 
 def as_shape(size: Any) -> Size:
+    if type(size) is tuple and not size:
+        return NO_ROWS  # one object, which stack can then compare by identity
     only = size[0] if type(size) in (tuple, list, Size) and len(size) == 1 else size
     if type(only) is int and only >= 0:
         return Size((only,))

@@ -138,12 +138,8 @@ def describe(value: Any) -> str:
     """A few words for an error message."""
     kind = KINDS[type(value)]
     if kind in ARRAYS:
-        article = "a" if kind == TENSOR else "an"
-        noun = (
-            f"{article} {kind}"
-            if type(value) in (Tensor, np.ndarray)
-            else f"a {type(value).__name__}"
-        )
+        usual: dict[type, str] = {Tensor: "a tensor", np.ndarray: "an ndarray"}
+        noun = usual.get(type(value), f"a {type(value).__name__}")
         return f"{noun} of shape {tuple(value.shape)} and dtype {value.dtype}"
     if kind == CONST:
         return f"the constant {brief(value._value)}"

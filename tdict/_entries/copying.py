@@ -10,7 +10,7 @@ from .._core.admit import entries_of
 from .._core.columns import copy_lists
 from .._core.errors import MAX_DEPTH, locate, too_deep
 from .._core.kinds import ARRAY, ATOMIC, BATCH, KINDS, MAPPING, expose
-from .._core.node import NESTED, Column, Entries, N, Node, build, copy_levels
+from .._core.node import NESTED, Column, N, Node, build, copy_levels
 from .._core.objects import is_flat_list, open_up, refill
 from .._rows.write import write_rows
 
@@ -19,16 +19,15 @@ Memo = dict[int, Any]
 
 def clone(node: N, role: Any = None, memo: Memo | None = None, depth: int = 0) -> N:
     """With deepcopy's `memo`, parameters stay parameters and what is in it is not copied again."""
-    data: Entries = {}
-    for key, value in node._data.items():
+    data = node._data.copy()
+    for key, value in data.items():
         try:
-            cls = type(value)
-            if cls is Tensor and memo is None:
+            if type(value) is Tensor and memo is None:
                 data[key] = value.clone()
-            elif cls is np.ndarray and memo is None and not value.dtype.hasobject:
-                data[key] = value.copy("K")
             elif isinstance(value, Node):
                 data[key] = clone(value, value._role or NESTED, memo, depth)
+            elif type(value) is np.ndarray and memo is None and not value.dtype.hasobject:
+                data[key] = value.copy("K")
             else:
                 data[key] = _clone_value(value, memo, depth)
         except Exception as error:

@@ -51,7 +51,7 @@ def collate(samples: Iterable[Any], options: Options) -> Node:
         if options.filters:
             items = [options.filter(item) for item in items]
             types = types_of(items)
-        batch = collater.join_level(items, types, (), None)
+        batch = collater.join_level(items, types)
     for path in options.pad_by_key:
         if path not in collater.padded:
             known = [".".join(leaf) for leaf, _ in stored_leaves(batch)]

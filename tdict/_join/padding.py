@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._core.arrays import INTEGER, family, numbers_to_tensor, to_tensor, torch_dtype
+from .._core.arrays import INTEGER, NUMPY_DTYPES, family, numbers_to_tensor, to_tensor, torch_dtype
 from .._core.errors import MAX_DEPTH, too_deep
 from .._core.kinds import ARRAYS, KINDS, LIST, NUMBER, is_numeric
 from .._core.sharing import is_worth_deferring
@@ -94,10 +94,11 @@ class RaggedArrays(Ragged):
 
 
 def scatter(out: Tensor, places: NDArray[np.bool_], flat: Tensor) -> None:
-    if out.is_cpu and not flat.requires_grad and not out.requires_grad and out.itemsize <= 8:
-        # NumPy copies whole runs of a mask at once. As integers, it takes any dtype.
-        bits = getattr(torch, f"int{8 * out.itemsize}")
-        out.view(bits).numpy()[places] = flat.view(bits).numpy()
+    if out.is_cpu and not flat.requires_grad and not out.requires_grad:
+        if out.dtype not in NUMPY_DTYPES:
+            bits = getattr(torch, f"int{8 * out.itemsize}")
+            out, flat = out.view(bits), flat.view(bits)
+        out.numpy()[places] = flat.numpy(force=True)  # NumPy copies whole runs of a mask at once
     else:
         mask = torch.from_numpy(places).to(out.device)
         out.masked_scatter_(mask.view(*mask.shape, *[1] * (out.ndim - mask.ndim)), flat)

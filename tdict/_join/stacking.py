@@ -178,7 +178,7 @@ def stack(
             samples = [as_batch(sample, first._shape) for sample in samples]
             types = types_of(samples)
     stacker.dim = as_dim(dim, len(first._shape) + 1 if isinstance(first, Node) else 1)
-    return stacker.join_level(samples, types, (), None)
+    return stacker.join_level(samples, types)
 
 
 def cat(items: Iterable[Any], dim: int = 0, key_mode: KeyMode = "same") -> Node:
@@ -193,4 +193,4 @@ def cat(items: Iterable[Any], dim: int = 0, key_mode: KeyMode = "same") -> Node:
             require_rows(batch)
         types = types_of(batches)
     concatenator = _Concatenator(key_mode, dim and batch_dim(batches[0], dim))
-    return concatenator.join_level(batches, types, (), None)
+    return concatenator.join_level(batches, types)

@@ -18,7 +18,6 @@ from .._core.structs import Struct, same_struct_type
 
 KeyMode = Literal["same", "intersect", "union"]
 _STRINGS: Final = frozenset((str,))
-_size_of: Final = attrgetter("_shape")
 _data_of: Final = attrgetter("_data")
 KEY_MODES: Final = ("same", "intersect", "union")
 
@@ -103,7 +102,7 @@ class Joiner:
     def join(self, values: Sequence[Any], shapes: list[Size], path: Path) -> Any:
         types = types_of(values)
         if self.is_level(values, {KINDS[cls] for cls in types}, path):
-            return self.join_level(values, types, path, NESTED)
+            return self.join_level(values, types, path, shapes)
         return self.join_leaves(values, types, shapes, path)
 
     def unpack(
@@ -117,11 +116,20 @@ class Joiner:
         shapes = [level._shape if isinstance(level, Node) else NO_ROWS for level in levels]
         return [entries_of(level) for level in levels], shapes
 
-    def join_level(self, levels: Sequence[Any], types: set[type], path: Path, role: Any) -> Node:
+    def join_level(
+        self,
+        levels: Sequence[Any],
+        types: set[type],
+        path: Path = (),
+        outer: list[Size] | None = None,
+    ) -> Node:
+        """`outer` is the batch sizes of the levels above, if there are any."""
         if len(path) >= MAX_DEPTH:
             raise too_deep()
         is_struct = any(KINDS[cls] not in (BATCH, MAPPING) for cls in types)
         entries, shapes = self.unpack(levels, types)
+        if outer and not self.takes_samples and len(outer[0]) in map(len, shapes):
+            shapes = outer  # a level keeps extra batch dimensions only if it has them in all items
         if is_struct:
             self._check_structs(levels, entries)
         shape = self.joined_shape(shapes)
@@ -133,7 +141,7 @@ class Joiner:
         keeps_class = data is not None and len(types) == 1 and isinstance(first, Node)
         if data is None:
             data = self._join_entries(self._match_keys(entries), shapes, shape, path) or {}
-        return build(type(first) if keeps_class else Node._plain, data, shape, role)
+        return build(type(first) if keeps_class else Node._plain, data, shape, outer and NESTED)
 
     def _join_entries(
         self, entries: Sequence[Entries], shapes: list[Size], shape: Size, path: Path
@@ -164,7 +172,7 @@ class Joiner:
     def _join_alike_levels(
         self, levels: list[Any], shapes: list[Size], shape: Size, path: Path
     ) -> Node | None:
-        """A shortcut for levels of one class, with the same keys and their parents' batch sizes."""
+        """A shortcut for levels of one class, with the same keys and no extra dimensions."""
         cls = type(levels[0])
         if countOf(map(type, levels), cls) != len(levels) or len(path) >= MAX_DEPTH:
             return None
@@ -172,7 +180,7 @@ class Joiner:
             if not _STRINGS.issuperset(map(type, levels[0])):
                 return None
             cls = Node._plain
-        elif self.takes_samples or list(map(_size_of, levels)) != shapes:
+        elif self.takes_samples or levels[0]._shape != shapes[0]:
             return None
         else:
             levels = list(map(_data_of, levels))

@@ -64,4 +64,4 @@ def default_collate(samples: Any, *, collate_fn_map: object = None) -> Node:
     stacker = WorkerStacker("same")
     if not stacker.in_worker or type(samples) is GatheredRows or len(types_of(samples)) > 1:
         return stack(samples)
-    return settle_in_shared_memory(stacker.join_level(samples, types_of(samples), (), None))
+    return settle_in_shared_memory(stacker.join_level(samples, types_of(samples)))

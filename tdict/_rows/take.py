@@ -1,6 +1,6 @@
 """Reading rows. The loops for the commonest indices spell out the plain array case."""
 
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy import ndarray
@@ -12,6 +12,8 @@ from .._core.errors import locate
 from .._core.node import NESTED, NO_ROWS, N, Node, build
 from .._core.rearrange import move, rearrange
 from .selection import Gather, View, parse_index, slice_head
+
+_INT64: Final = np.dtype(np.int64)
 
 
 def take(node: N, index: Any) -> N:
@@ -52,7 +54,7 @@ def _hopeful_gather(node: Node, index: Any) -> Gather | None:
             rows = np.asarray(index)
         except ValueError:
             return None
-        if rows.ndim == 1 and rows.dtype == np.int64:
+        if rows.ndim == 1 and rows.dtype is _INT64:
             return Gather(node._shape, rows)
     return None
 
@@ -78,8 +80,8 @@ def view_rows(node: N, index: int | slice, head: Size, role: Any) -> N:
 
 
 def gather_rows(node: N, op: Gather, role: Any) -> N:
-    shape, ndim = node._shape, len(op.source)
-    extra = NO_ROWS if len(shape) == ndim else shape[ndim:]
+    shape, source = node._shape, op.source
+    extra = NO_ROWS if len(shape) == len(source) else shape[len(source) :]
     rows = None
     data = node._data.copy()
     for key, value in data.items():

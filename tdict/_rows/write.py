@@ -46,8 +46,8 @@ def write_rows(
     if type(index) is int and not path and write_one_row(node, index, value):
         return
     plan = _Plan(node, index)
-    if KINDS[type(value)] == BATCH and value._shape and plan.shape:
-        plan.only_rows = True
+    if KINDS[type(value)] == BATCH and plan.shape:
+        plan.only_rows, plan.saw_sample = bool(value._shape), not value._shape
     level = node
     for key in path[:-1]:
         level = level._data[key]

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._core.arrays import TORCH_DTYPES
+from .._core.kinds import expose
 from .._core.mapped import OPEN_FILES
-from .._core.node import Column, Node
+from .._core.node import Column, Const, Node
 from .._core.torch_private import copy_each
 
 # By dtype, the Python numbers that are stored as they are: their type, and a bound on their size.
@@ -33,7 +34,8 @@ _SMALL: Final = 1 << 15
 
 def write_one_row(node: Node, index: int, value: Any) -> bool:
     """Whether the row was written. If not, nothing was."""
-    if is_dynamo_compiling() or OPEN_FILES or len(node._shape) != 1:
+    shape = node._shape
+    if is_dynamo_compiling() or OPEN_FILES or not (shape and -shape[0] <= index < shape[0]):
         return False
     views: list[Tensor] = []
     tensors: list[Tensor] = []
@@ -43,7 +45,7 @@ def write_one_row(node: Node, index: int, value: Any) -> bool:
             return False
         if tensors:
             storages = set(map(Tensor.untyped_storage, tensors))
-            written = views + [target for target, _ in others if type(target) is Tensor]
+            written = views + [t for t, _ in others if type(t) is Tensor] if others else views
             # A resizable storage owns its memory, and has never lent it to NumPy.
             owned = all(map(torch.UntypedStorage.resizable, storages))
             if not (owned and storages.isdisjoint(map(Tensor.untyped_storage, written))):
@@ -88,25 +90,24 @@ def _pair_up(
                 tensors.append(source)
                 continue
         elif cls is ndarray:
-            shape = target.shape
-            if not (target.flags.carray and -shape[0] <= index < shape[0]):
+            if not target.flags.carray:
                 return False
             if type(source) is ndarray:
                 dtype = source.dtype
-                is_alike = dtype is target.dtype and source.shape == shape[1:]
+                is_alike = dtype is target.dtype and source.shape == target.shape[1:]
                 if not is_alike or dtype.hasobject or source.nbytes > _SMALL:
                     return False
                 others.append((target, source.copy()))
                 continue
         elif isinstance(target, Node):
-            if len(target._shape) != 1 or not _pair_up(
-                target, index, source, views, tensors, others
-            ):
+            if not _pair_up(target, index, source, views, tensors, others):
                 return False
             continue
-        elif cls is Column and type(source) is str and not target.lock:
-            target.rows[index]
-            others.append((target.rows, source))
+        elif cls is Column and len(node._shape) == 1 and not target.lock:
+            target.rows[index]  # fails now, before any write, if the user shortened the list
+            others.append((target.rows, expose(source)))
+            continue
+        elif source is target and isinstance(target, Const):
             continue
         else:
             return False

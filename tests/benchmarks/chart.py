@@ -14,9 +14,12 @@ PEERS = {
 
 
 def draw(jobs, path):
-    figure, axes = plt.subplots(figsize=(8, 4.8), layout="constrained")
-    for peer, (colour, marker) in PEERS.items():
-        points = [(job.speedup(peer), y) for y, job in enumerate(jobs) if peer in job.seconds]
+    figure, axes = plt.subplots(figsize=(8, 5.4), layout="constrained")
+    for place, (peer, (colour, marker)) in enumerate(PEERS.items()):
+        shift = 0.14 * (place - 1.5)  # so that equal times do not hide each other
+        points = [
+            (job.speedup(peer), y + shift) for y, job in enumerate(jobs) if peer in job.seconds
+        ]
         axes.scatter(
             *zip(*points, strict=True), c=colour, marker=marker, label=peer, zorder=3, alpha=0.9
         )
