@@ -1,0 +1,37 @@
+"""The batch that the files in fixtures/ hold. They must always open, so never write them again."""
+
+from collections import OrderedDict
+
+import numpy as np
+import torch
+
+from tdict import Const, NestedBatch
+
+
+def version_1():
+    return NestedBatch(
+        {
+            "obs": {
+                "pos": torch.tensor([[1.0, 2], [3, 4]]),
+                "half": torch.tensor([1, 2]).bfloat16(),
+            },
+            "wide": (
+                torch.tensor([1j, 2], dtype=torch.complex128),
+                torch.tensor([1, 2]).to(torch.uint16),
+            ),
+            "array": np.array([1, 2], ">i4"),
+            "text": np.array(["a", "bé"]),
+            "day": np.array(["2020-01-01", "NaT"], "M8[D]"),
+            "record": np.array([(1, 2.0), (3, 4.0)], [("n", "u1"), ("x", "<f4")]),
+            "objects": np.array([None, {"k": 1}]),
+            "names": ["a", None],
+            "ragged": [torch.zeros(0), np.ones(3)],
+            "cells": [(b"\x00", 1j, {1}, np.float32(2)), OrderedDict({1: float("nan")})],
+            "agents": NestedBatch(who=[["a"], ["b"]], batch_size=(2, 1)),
+            "a.b": {},
+            "rate": 8,
+            "classes": Const(["cat", torch.Size([3])]),
+            "nothing": None,
+        },
+        batch_size=2,
+    )
