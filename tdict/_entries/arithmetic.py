@@ -57,6 +57,8 @@ def _combine(op: Operator, reflected: bool, array: Any, other: Any) -> Any:
         )
     if ours == INTEGER and type(other) is int:
         cast_like(other, array)  # raises where torch would wrap the number round
+    if isinstance(array, np.ndarray) and type(other) in (int, float):
+        other = array.dtype.type(other)  # or NumPy 1 would widen an array of no dimensions
     return op(other, array) if reflected else op(array, other)
 
 

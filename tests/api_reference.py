@@ -1,0 +1,74 @@
+"""Writes docs/api.md from the docstrings: python -m tests.api_reference"""
+
+import ast
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs" / "api.md"
+SPECIAL = {
+    "__getitem__": "batch[key_or_index]",
+    "__setitem__": "batch[key_or_index] = value",
+    "__len__": "len(batch)",
+    "__eq__": "batch == other",
+    "__add__": "batch + other",
+}
+
+
+def signature(function):
+    arguments = function.args
+    for argument in ast.walk(arguments):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    return re.sub(r"^(self|cls)(, /)?(, )?", "", ast.unparse(arguments))
+
+
+def prose(node):
+    return " ".join(ast.get_docstring(node).split(">>>")[0].split())
+
+
+def rows(cls, name):
+    for function in ast.walk(cls):
+        if isinstance(function, ast.FunctionDef) and ast.get_docstring(function):
+            decorators = [ast.unparse(decorator) for decorator in function.decorator_list]
+            title = f"{cls.name if 'classmethod' in decorators else name}.{function.name}"
+            title += "" if "property" in decorators else f"({signature(function)})"
+            if function.name in SPECIAL or not function.name.startswith("_"):
+                yield (
+                    function.lineno,
+                    f"| `{SPECIAL.get(function.name, title)}` | {prose(function)} |",
+                )
+
+
+def section(file, class_name, name):
+    source = (ROOT / "tdict" / file).read_text("utf-8")
+    cls = next(node for node in ast.parse(source).body if getattr(node, "name", "") == class_name)
+    init = next(node for node in cls.body if getattr(node, "name", "") == "__init__")
+    header = "\n| Member | Meaning |\n| --- | --- |"
+    lines = list(rows(cls, name))
+    if class_name == "NestedBatch":
+        for number, line in enumerate(source.splitlines(), 1):
+            if title := re.fullmatch(r"    # ([A-Z].*|torch.distributed)", line):
+                lines.append((number, f"\n### {title[1]}\n{header}"))
+    else:
+        lines.append((0, header))
+    top = [f"\n## `{class_name}({signature(init)})`\n", prose(cls)]
+    return "\n".join([*top, *(text for _, text in sorted(lines))])
+
+
+def render():
+    intro = (
+        "# API reference\n\nThese three names are all that tdict exports. "
+        "A batch also has the rest of `MutableMapping`:\n"
+        "`keys`, `values`, `items`, `clear`, `in`, `del` and iteration."
+    )
+    parts = [
+        section("_batch.py", "NestedBatch", "batch"),
+        section("_core/node.py", "Const", "const"),
+        section("_typed/spec.py", "Spec", "spec"),
+    ]
+    return "\n".join([intro, *parts, ""])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), "utf-8")
