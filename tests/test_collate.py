@@ -140,6 +140,11 @@ def test_tuples_are_padded_only_by_key():
     assert column([(1, 2), (3, 4)], pad={"x": 0})["x"].tolist() == [[1, 2], [3, 4]]
 
 
+def test_one_pad_value_leaves_scalars_alone():
+    for values in ([t(1), t(2)], [np.array(1), 2], [1, 2]):
+        assert column(values, pad=0, mask=True) == {"x": t([1, 2])}
+
+
 def test_the_mask_comes_from_the_lengths():
     assert column([[0], [0, 0]], pad=0, mask=True)["x_mask"].tolist() == [
         [True, False],

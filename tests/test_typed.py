@@ -148,6 +148,18 @@ def test_inheritance_methods_and_a_redundant_decorator():
         Child()
 
 
+def test_dataclass_options():
+    def define(**options):
+        cls = type("Mine", (NestedBatch,), {"__annotations__": {"x": Tensor}})
+        return dataclasses.dataclass(**options)(cls)
+
+    with pytest.raises(TypeError, match="Remove slots=True"):
+        define(slots=True)
+    frozen = define(frozen=True)(x=torch.ones(2))[:1]
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        frozen.x = torch.zeros(1)
+
+
 def test_a_subclass_without_fields_takes_any_keys():
     class Mine(NestedBatch):
         def hello(self):

@@ -24,6 +24,7 @@ from .._core.kinds import (
     Pending,
     describe,
     expose,
+    has_dims,
     is_none,
     is_numeric,
     stored_leaves,
@@ -43,7 +44,7 @@ from .workers import WorkerStacker
 
 def collate(samples: Iterable[Any], options: Options) -> Node:
     collater = _Collater(options)
-    whole = samples.untouched() if type(samples) is GatheredRows else None
+    whole = samples._untouched() if type(samples) is GatheredRows else None
     if whole is not None and len(whole._shape) == 1 and whole._shape[0]:
         batch = collater.recollate(options.filter(whole) if options.filters else whole, (), None)
     else:
@@ -109,11 +110,8 @@ class _Collater(WorkerStacker):
 
     def _pad_key(self, path: Path) -> Path | None:
         by_key = self.options.pad_by_key
-        return (
-            next((key for key in (path, (".".join(path),)) if key in by_key), None)
-            if by_key
-            else None
-        )
+        dotted = (".".join(path),)
+        return path if path in by_key else dotted if dotted in by_key else None
 
     def _is_plain_stack(self, path: Path) -> bool:
         options = self.options
@@ -181,14 +179,12 @@ class _Collater(WorkerStacker):
         options = self.options
         kinds = {KINDS[cls] for cls in types}
         pads = pad_key is not None or options.pad_all is not None
-        if kinds == {NUMBER} and not pad_key:
-            return to_tensor(stack_numbers(values, types, self.noun))
-        if (
-            kinds <= ARRAYS
-            and not pads
-            and (joined := self._stack_equal(values, types)) is not None
-        ):
-            return joined
+        if kinds <= ARRAYS | {NUMBER} and not pad_key:
+            if NUMBER in kinds and (len(kinds) == 1 or not any(map(has_dims, values))):
+                return to_tensor(stack_numbers(values, types, self.noun))
+            may_stack = NUMBER not in kinds and not (pads and has_dims(values[0]))
+            if may_stack and (joined := self._stack_equal(values, types)) is not None:
+                return joined
         if tuple in types:
             pads = pad_key is not None  # tuples of one length are structure, so pad=0 skips all
             sequences = [list(value) if type(value) is tuple else value for value in values]
@@ -206,12 +202,6 @@ class _Collater(WorkerStacker):
             if isinstance(ragged, RaggedLists):
                 return as_regular(ragged)
             return self._pad(ragged, 0, None, by_key=False)
-        if kinds <= ARRAYS | {NUMBER} and all(
-            getattr(v, "ndim", 0) == 0 and is_numeric(v) for v in values
-        ):
-            if NUMBER in kinds:
-                return to_tensor(stack_numbers(values, types, self.noun))
-            return self._stack_equal(values, types)
         if not options.keeps_ragged:
             self._check_not_ragged(values, kinds, ragged)
         return Column(list(values))
@@ -227,11 +217,7 @@ class _Collater(WorkerStacker):
         options = self.options
         dtype = ragged.dtype or default_dtype(number_family(type(given)))
         fill = fill_value(False if dtype == torch.bool and not by_key else given, dtype)
-        width = (
-            -(-ragged.longest[0] // options.multiple) * options.multiple
-            if by_key
-            else ragged.longest[0]
-        )
+        width = ragged.longest[0] + (-ragged.longest[0] % options.multiple if by_key else 0)
         shape = (len(ragged.lengths), width, *ragged.longest[1:])
         if options.mask and path is not None:
             places = real_places(ragged.lengths, width, options.left)

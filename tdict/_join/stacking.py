@@ -168,7 +168,7 @@ def stack(
     names: Sequence[str] | None = None,
 ) -> Node:
     stacker = (_ListsAsTuples if list_as_tuple else Stacker)(key_mode, 0)
-    if type(items) is GatheredRows and dim == 0 and (whole := items.untouched()) is not None:
+    if type(items) is GatheredRows and dim == 0 and (whole := items._untouched()) is not None:
         return whole  # type: ignore[no-any-return]
     samples, types = as_samples(listed(items), names)
     first = samples[0]

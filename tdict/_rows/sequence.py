@@ -127,13 +127,13 @@ class GatheredRows(UserList[B_co], Generic[B_co]):  # type: ignore[type-var]
         return self._first[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        whole = self.untouched()
+        whole = self._untouched()
         return GatheredRows, (self.data if whole is None else whole,)
 
     def __copy__(self) -> "GatheredRows[B_co]":
         return GatheredRows(self.data)
 
-    def untouched(self) -> B_co | None:
+    def _untouched(self) -> B_co | None:
         """The gathered batch, unless a sample may have been changed."""
         if self._samples is None and (self._first is None or _same_entries(*self._first)):
             return self._batch
