@@ -12,7 +12,6 @@ from torch import Size, Tensor
 from .columns import ALIAS_LOCK, innermost_lists
 from .errors import MAX_DEPTH, NoRowsError, bad_key, locate, show_path, show_some, too_deep
 from .kinds import (
-    ARRAY,
     ARRAYS,
     BATCH,
     COLUMN,
@@ -156,7 +155,7 @@ def admit(value: Any, shape: Size, depth: int = 1) -> Any:
     if kind == MAPPING:
         return build(Node._plain, admit_entries(value, shape, depth + 1), shape, NESTED)
     if kind in ARRAYS:
-        if kind == ARRAY and type(value) is np.matrix:
+        if type(value) is np.matrix:
             raise TypeError("a row of an np.matrix is a matrix again. Convert it with np.asarray")
         if value.shape[: len(shape)] != shape:
             raise ValueError(

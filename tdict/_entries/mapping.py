@@ -121,10 +121,6 @@ def _check_pairing(node: Node, other: Any, position: int) -> None:
             raise locate(KeyError(message), key)
 
 
-def _is_a(cls: Any, value: Any) -> bool:
-    return isinstance(value, cls)
-
-
 def apply(
     node: N,
     fn: Callable[..., Any],
@@ -138,7 +134,7 @@ def apply(
         mapper = _Mapper(fn, passengers)
         mapper.shape, mapper.with_path = shape, with_path
         if only is not None:
-            mapper.picks_type, mapper.wanted = True, partial(_is_a, only)
+            mapper.picks_type, mapper.wanted = True, lambda value: isinstance(value, only)
         result = mapper.map_level(node, list(map(as_batch, others)), (), None)
     else:
         result = _map_simply(node, fn, passengers, None)

@@ -192,5 +192,5 @@ def cat(items: Iterable[Any], dim: int = 0, key_mode: KeyMode = "same") -> Node:
         for batch in batches:
             require_rows(batch)
         types = types_of(batches)
-    concatenator = _Concatenator(key_mode, dim and batch_dim(batches[0], dim))
+    concatenator = _Concatenator(key_mode, batch_dim(batches[0], dim))
     return concatenator.join_level(batches, types)

@@ -84,8 +84,7 @@ class Joiner:
     shortcuts: Mapping[type, Callable[[Any, list[Any]], Any]] = {}
 
     def __init__(self, key_mode: KeyMode) -> None:
-        if key_mode != "same":
-            check_choice("key_mode", key_mode, KEY_MODES)
+        check_choice("key_mode", key_mode, KEY_MODES)
         self.key_mode = key_mode
 
     def joined_shape(self, shapes: list[Size]) -> Size:
@@ -141,7 +140,8 @@ class Joiner:
         keeps_class = data is not None and len(types) == 1 and isinstance(first, Node)
         if data is None:
             data = self._join_entries(self._match_keys(entries), shapes, shape, path) or {}
-        return build(type(first) if keeps_class else Node._plain, data, shape, outer and NESTED)
+        cls = type(first) if keeps_class else Node._plain
+        return build(cls, data, shape, NESTED if outer else None)
 
     def _join_entries(
         self, entries: Sequence[Entries], shapes: list[Size], shape: Size, path: Path

@@ -12,7 +12,7 @@ from .._core.mapped import OPEN_FILES, file_of, reserve
 from .._core.memory import has_address, may_overlap, span
 
 # Below this, copying a source costs less than finding out whether it has to be copied.
-_SMALL: Final = 1 << 15
+CHEAP_TO_COPY: Final = 1 << 15
 
 
 def _copy(array: Any) -> Any:
@@ -43,7 +43,7 @@ def isolate(sources: Sequence[Any], targets: Sequence[Array]) -> list[Any]:
 
 
 def _unless_apart(source: Array, targets: Sequence[Array]) -> Any:
-    if source.nbytes < _SMALL or not has_address(source):
+    if source.nbytes < CHEAP_TO_COPY or not has_address(source):
         return _copy(source)
     return _copy(source) if any(may_overlap(source, target) for target in targets) else source
 

@@ -57,8 +57,8 @@ class Gather(RowOp):
     _tensor: Tensor | None = None
     _host: NDArray[np.int64] | None = None
     _on_device: Tensor | None = None
-    # False for row numbers that could not be read: on a device, or being traced.
-    checked = True
+    # False for row numbers on a device or being traced, whose values nothing may look at.
+    readable = True
 
     def __init__(self, source: Size, rows: Any) -> None:
         self.source = source
@@ -82,7 +82,7 @@ class Gather(RowOp):
     def tensor(self, tensor: Tensor) -> Any:
         if _needs_twin(tensor):
             return self.tensor(tensor.view(SIGNED_TWINS[tensor.dtype])).view(tensor.dtype)
-        if tensor.is_cpu and self.checked:
+        if tensor.is_cpu and self.readable:
             return tensor.index_select(0, self.rows)  # much faster, but takes no negative rows
         if self._on_device is None or self._on_device.device != tensor.device:
             self._on_device = self.rows.to(tensor.device)
@@ -206,7 +206,7 @@ def parse_index(node: Node, index: Any) -> View | Gather | Selection:
         elif _is_readable(part):
             part = _in_range(part, shape, 0)
         gather = Gather(shape, part)
-        gather.checked = _is_readable(part)
+        gather.readable = _is_readable(part)
         return gather
     if shape and type(part) is int:
         if not -shape[0] <= part < shape[0]:

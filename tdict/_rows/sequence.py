@@ -51,7 +51,7 @@ class Rows(Sequence[B_co], Dataset[B_co]):
         """The DataLoader's hook for fetching a whole minibatch."""
         batch = self._batch
         op = parse_index(batch, indices if isinstance(indices, Tensor) else list(indices))
-        if get_worker_info() is None or not (isinstance(op, Gather) and op.checked):
+        if get_worker_info() is None or not (isinstance(op, Gather) and op.readable):
             return GatheredRows(take(batch, op.rows if isinstance(op, Gather) else indices))
         deferred = rearrange(batch, _DeferredGather(op.source, op.rows))
         return GatheredRows(settle_in_shared_memory(deferred))

@@ -208,7 +208,7 @@ def _distinct_rows(op: Gather | Selection) -> tuple[list[Tensor], Any]:
     Left to itself, torch may let a different duplicate win in each leaf. Here the last one wins.
     """
     if isinstance(op, Gather):
-        if not op.checked:
+        if not op.readable:
             return [op.rows], None
         axes = [op.host_rows()]
         flat = axes[0]

@@ -16,6 +16,7 @@ from .._core.kinds import expose
 from .._core.mapped import OPEN_FILES
 from .._core.node import Column, Const, Node
 from .._core.torch_private import copy_each
+from .commit import CHEAP_TO_COPY
 
 # By dtype, the Python numbers that are stored as they are: their type, and a bound on their size.
 _NUMBERS: Final[dict[Any, tuple[Any, float]]] = {
@@ -28,8 +29,6 @@ _NUMBERS: Final[dict[Any, tuple[Any, float]]] = {
     }.items()
     for dtype in (getattr(torch, name), np.dtype(name))
 }
-# An ndarray is copied first, in case it overlaps the batch. For a large one that would not pay.
-_SMALL: Final = 1 << 15
 
 
 def write_one_row(node: Node, index: int, value: Any) -> bool:
@@ -49,7 +48,7 @@ def write_one_row(node: Node, index: int, value: Any) -> bool:
             # A resizable storage owns its memory, and has never lent it to NumPy.
             owned = all(map(torch.UntypedStorage.resizable, storages))
             if not (owned and storages.isdisjoint(map(Tensor.untyped_storage, written))):
-                if sum([tensor.nbytes for tensor in tensors]) > _SMALL:
+                if sum([tensor.nbytes for tensor in tensors]) > CHEAP_TO_COPY:
                     return False
                 tensors = [tensor.clone() for tensor in tensors]
     except (LookupError, RuntimeError):  # a missing key or row, or a tensor with no storage
@@ -79,7 +78,11 @@ def _pair_up(
         if cls is Tensor:
             if target.requires_grad or target.is_inference() or not target.is_contiguous():
                 return False
-            if type(source) is ndarray and source.dtype in TORCH_DTYPES and source.nbytes < _SMALL:
+            if (
+                type(source) is ndarray
+                and source.dtype in TORCH_DTYPES
+                and source.nbytes < CHEAP_TO_COPY
+            ):
                 source = torch.from_numpy(source.copy())
             view = target[index]
             if type(source) is Tensor:
@@ -95,9 +98,9 @@ def _pair_up(
             if type(source) is ndarray:
                 dtype = source.dtype
                 is_alike = dtype is target.dtype and source.shape == target.shape[1:]
-                if not is_alike or dtype.hasobject or source.nbytes > _SMALL:
+                if not is_alike or dtype.hasobject or source.nbytes > CHEAP_TO_COPY:
                     return False
-                others.append((target, source.copy()))
+                others.append((target, source.copy()))  # in case it overlaps the batch
                 continue
         elif isinstance(target, Node):
             if not _pair_up(target, index, source, views, tensors, others):
