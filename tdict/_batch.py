@@ -23,20 +23,35 @@ from ._core.equality import same_batches
 from ._core.kinds import expose, stored_leaves
 from ._core.node import NO_ROWS, Node, Path, copy_levels
 from ._core.objects import is_array
-from ._entries import arithmetic, attributes, copying, devices, display, keys, mapping, reductions
-from ._entries.construct import as_entries, construct
-from ._entries.keys import MISSING
 from ._interop.functions import call_torch_function
 from ._interop.register import register_class
 from ._join import collate, extend, sequences, stacking
 from ._join.options import CollateOptions, Options
 from ._join.walk import KeyMode
-from ._rows import growth, rollouts, sampling, shapes, split
-from ._rows.at import At
-from ._rows.sequence import Rows
-from ._rows.shapes import unpack_sizes
-from ._rows.take import take
-from ._rows.write import write_rows
+from ._join.where import where
+from ._ops import (
+    apply,
+    arithmetic,
+    attributes,
+    copying,
+    devices,
+    display,
+    growth,
+    keys,
+    reductions,
+    rollouts,
+    sampling,
+    shapes,
+    split,
+)
+from ._ops.apply import Only
+from ._ops.at import At
+from ._ops.construct import as_entries, construct
+from ._ops.keys import MISSING
+from ._ops.rows import Rows
+from ._ops.shapes import unpack_sizes
+from ._ops.take import take
+from ._ops.write import write_rows
 from ._storage import collectives, loading, pickling, saving
 from ._storage.collectives import Group
 from ._storage.saving import FilePath
@@ -467,7 +482,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         *others: Mapping[str, Any],
         batch_size: BatchSize | None = None,
         with_path: bool = False,
-        only: mapping.Only = None,
+        only: Only = None,
     ) -> Self:
         """Map `fn` over the tensors and numeric ndarrays, or over the values of type `only`.
 
@@ -478,17 +493,17 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         {'x': tensor([2., 2.]), 'name': ['a', 'b']}
         """
         shape = None if batch_size is None else as_shape(batch_size)
-        return mapping.apply(self, fn, others, shape, with_path, only)
+        return apply.apply(self, fn, others, shape, with_path, only)
 
     def apply_(
         self,
         fn: Callable[..., Any],
         *others: Mapping[str, Any],
         with_path: bool = False,
-        only: mapping.Only = None,
+        only: Only = None,
     ) -> Self:
         """As `apply`, but once all the results are in, writes them into the existing arrays."""
-        mapping.apply_in_place(self, fn, others, with_path, only)
+        apply.apply_in_place(self, fn, others, with_path, only)
         return self
 
     def to(
@@ -673,7 +688,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def where(self, condition: Tensor | NDArray[Any], other: Mapping[str, Any] | complex) -> Self:
         """These rows where `condition` holds, and elsewhere `other`: a batch, sample or number."""
-        return reductions.where(self, condition, other)
+        return where(self, condition, other)
 
     def reduce(self, op: reductions.Reduction, dim: int | Sequence[int] | None = None) -> Self:
         """The "sum", "mean", "std", "min", "max", "any" or "all" over batch dimensions."""

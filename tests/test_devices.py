@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 
 from tdict import Const, NestedBatch
-from tdict._entries.devices import move_buffers
+from tdict._ops.devices import move_buffers
 
 from .oracle import arrays_of, everything, make, numbers, recipes, shapes, shares_memory
 

@@ -9,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tdict import NestedBatch
-from tdict._entries import arithmetic
 from tdict._join import padding, stacking
-from tdict._rows import take, write
+from tdict._ops import arithmetic, take, write
 from tdict._typed.rules import ArrayRule
 
 from .oracle import make, numbers, recipes, shapes

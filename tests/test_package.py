@@ -16,9 +16,9 @@ SOURCES = sorted((ROOT / "tdict").rglob("*.py"))
 # Each may import only from itself and those before it.
 LAYERS = [
     "_core",
+    "_ops",
     "_rows",
     "_join",
-    "_entries",
     "_typed",
     "_storage",
     "_interop",

@@ -78,3 +78,9 @@ def test_a_newer_version_is_refused():
 def test_version_1_still_opens():
     assert pickle.loads((FIXTURES / "v1.pickle").read_bytes()) == version_1()
     assert torch.load(FIXTURES / "v1.pt", weights_only=True) == version_1()
+
+
+def test_a_pickle_of_a_minibatchs_samples_opens():
+    samples = pickle.loads((FIXTURES / "v1_samples.pickle").read_bytes())
+    assert [(row["x"], row["name"]) for row in samples] == [(2, "c"), (0, "a")]
+    assert list(pickle.loads(pickle.dumps(samples))) == list(samples)

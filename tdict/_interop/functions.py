@@ -10,9 +10,9 @@ from torch import Tensor
 from .._core.arrays import to_tensor
 from .._core.kinds import describe
 from .._core.node import Node
-from .._entries.mapping import apply
-from .._entries.reductions import where
 from .._join.stacking import cat, stack
+from .._join.where import where
+from .._ops.apply import apply
 
 _SAME_AS_METHODS: Final = [
     "unbind",

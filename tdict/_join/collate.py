@@ -32,8 +32,8 @@ from .._core.kinds import (
 from .._core.node import NESTED, NONE, Column, Entries, Implied, Node, Path, build
 from .._core.sharing import settle_in_shared_memory
 from .._core.structs import Struct
-from .._rows.sequence import GatheredRows
-from .._rows.split import unbind
+from .._ops.rows import GatheredRows
+from .._ops.split import unbind
 from .leaves import join_arrays, join_constants, mismatch, stack_numbers
 from .options import Options
 from .padding import Ragged, RaggedLists, as_ragged, as_regular, real_places

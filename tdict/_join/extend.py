@@ -6,8 +6,8 @@ from .._core.admit import as_batch, entries_of, require_rows
 from .._core.columns import filled
 from .._core.kinds import KINDS, LEVELS, describe, is_none
 from .._core.node import Column, Node, become, copy_levels
-from .._rows.growth import check_top_level, grow
-from .._rows.take import take
+from .._ops.growth import check_top_level, grow
+from .._ops.take import take
 from .stacking import cat, stack
 
 

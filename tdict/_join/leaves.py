@@ -26,7 +26,7 @@ from .._core.columns import copy_lists, filled
 from .._core.equality import same
 from .._core.kinds import ARRAYS, COLUMN, CONST, KINDS, describe, expose
 from .._core.node import Node
-from .._rows.split import unbind
+from .._ops.split import unbind
 from .walk import first_unlike
 
 

@@ -17,8 +17,8 @@ from .._core.errors import locate, missing_key
 from .._core.kinds import ARRAYS, KINDS, describe
 from .._core.node import Column, Node, build
 from .._core.rearrange import RowOp, rearrange
-from .._rows.split import unbind
-from .._rows.take import take
+from .._ops.split import unbind
+from .._ops.take import take
 from .padding import real_places, scatter
 from .stacking import cat, listed
 from .walk import as_samples

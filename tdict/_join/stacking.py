@@ -25,7 +25,7 @@ from .._core.kinds import (
     is_numeric,
 )
 from .._core.node import NONE, Column, Node, Path
-from .._rows.sequence import GatheredRows
+from .._ops.rows import GatheredRows
 from .leaves import (
     as_rows,
     cat_lists,

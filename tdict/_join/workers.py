@@ -16,7 +16,7 @@ from .._core.kinds import (
 )
 from .._core.node import Node, Path
 from .._core.sharing import is_worth_deferring, settle_in_shared_memory
-from .._rows.sequence import GatheredRows
+from .._ops.rows import GatheredRows
 from .stacking import Stacker, stack
 from .walk import KeyMode, types_of
 

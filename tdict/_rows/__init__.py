@@ -1,1 +1,1 @@
-"""Operations that pick, move, write or add rows."""
+"""Only a name that stored pickles refer to."""

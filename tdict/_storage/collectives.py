@@ -15,10 +15,10 @@ from .._core.errors import check_choice, locate
 from .._core.kinds import ARRAYS, CONST, KINDS, NUMBER, expose, is_numeric, stored_leaves
 from .._core.node import NO_ROWS, Const, N, Node, Path, build, copy_levels
 from .._core.rearrange import with_row_form
-from .._entries.keys import lookup
-from .._entries.reductions import cannot_reduce
 from .._join.stacking import cat, stack
-from .._rows.split import cut
+from .._ops.keys import lookup
+from .._ops.reductions import cannot_reduce
+from .._ops.split import cut
 from .parcels import Parcel, wrap_or_report
 
 Group = Any  # a ProcessGroup or None. Some builds of torch lack the class.

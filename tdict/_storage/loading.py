@@ -18,7 +18,7 @@ from .._core.mapped import MappedFile, file_of, map_file
 from .._core.node import Entries, Node, Path
 from .._core.objects import is_plain_array
 from .._core.sharing import lock_objects
-from .._entries.keys import select
+from .._ops.keys import select
 from .dtypes import TORCH_BY_NAME, parse_dtype
 from .header import Entry, as_sizes, parse_json, read_header
 from .outline import Decoder

@@ -16,7 +16,7 @@ from .._core.memory import is_contiguous, shared_storage
 from .._core.node import N, Node, take_leaves
 from .._core.objects import is_plain_array
 from .._core.sharing import copy_to_shared_memory, is_on_host, lock_objects
-from .._rows.growth import forget_reserve
+from .._ops.growth import forget_reserve
 
 CPU = torch.device("cpu")
 

@@ -18,9 +18,9 @@ from .._core.kinds import ARRAYS, BATCH, KINDS, NUMBER, describe, expose, stored
 from .._core.node import NESTED, Column, Const, Entries, N, Node, build, take_leaves
 from .._core.objects import is_numeric_array, map_inside
 from .._core.rearrange import with_row_form
-from .._rows.commit import has_open_files
+from .._ops.commit import has_open_files
+from .apply import apply, apply_in_place
 from .keys import MISSING, lookup
-from .mapping import apply, apply_in_place
 
 Operator = Callable[[Any, Any], Any]
 

@@ -12,7 +12,7 @@ from .._core.errors import MAX_DEPTH, locate, too_deep
 from .._core.kinds import ARRAY, ATOMIC, BATCH, KINDS, MAPPING, expose
 from .._core.node import NESTED, Column, N, Node, build, copy_levels
 from .._core.objects import is_flat_list, open_up, refill
-from .._rows.write import write_rows
+from .._ops.write import write_rows
 
 Memo = dict[int, Any]
 

@@ -17,7 +17,7 @@ from .._core.kinds import ARRAYS, COLUMN, CONST, KINDS, NUMBER, OBJECT, describe
 from .._core.memory import check_writable
 from .._core.node import NESTED, Column, Entries, N, Node, Path, build
 from .._core.objects import is_numeric_array, map_inside
-from .._rows.commit import overwrite
+from .._ops.commit import overwrite
 
 Only = type | tuple[type, ...] | None
 

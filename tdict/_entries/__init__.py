@@ -1,1 +1,0 @@
-"""Operations on keys, and on each entry as a whole."""

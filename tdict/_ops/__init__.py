@@ -1,0 +1,1 @@
+"""The operations on one batch: rows, shapes, keys, apply, devices and growth."""

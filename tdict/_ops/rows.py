@@ -1,0 +1,156 @@
+"""A batch seen as a sequence of rows, and as a Dataset."""
+
+from collections import UserList
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, SupportsIndex, TypeVar, overload
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import Dataset, get_worker_info
+
+from .._core.admit import as_int, require_rows
+from .._core.arrays import TORCH_DTYPES
+from .._core.kinds import Pending, has_dims
+from .._core.node import Node, copy_levels
+from .._core.rearrange import rearrange
+from .._core.sharing import is_worth_deferring, settle_in_shared_memory
+from .selection import Gather, parse_index
+from .split import unbind
+from .take import take
+
+B_co = TypeVar("B_co", bound=Node, covariant=True)
+
+
+class Rows(Sequence[B_co], Dataset[B_co]):
+    """What `batch.rows` gives. It reads the batch's current data."""
+
+    def __init__(self, batch: B_co) -> None:
+        self._batch = batch
+
+    def __len__(self) -> int:
+        return require_rows(self._batch)
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> B_co: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int]) -> "Rows[B_co]": ...
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, (slice, list, range)) or has_dims(index):
+            return Rows(take(self._batch, index))
+        return take(self._batch, as_int(index))
+
+    def __iter__(self) -> Iterator[B_co]:
+        i = 0
+        while i < len(self):
+            yield take(self._batch, i)
+            i += 1
+
+    def __getitems__(self, indices: Sequence[int]) -> "GatheredRows[B_co]":
+        """The DataLoader's hook for fetching a whole minibatch."""
+        batch = self._batch
+        op = parse_index(batch, indices if isinstance(indices, Tensor) else list(indices))
+        if get_worker_info() is None or not (isinstance(op, Gather) and op.readable):
+            return GatheredRows(take(batch, op.rows if isinstance(op, Gather) else indices))
+        deferred = rearrange(batch, _DeferredGather(op.source, op.rows))
+        return GatheredRows(settle_in_shared_memory(deferred))
+
+    def __repr__(self) -> str:
+        return f"<rows of a {type(self._batch).__name__} of batch size {list(self._batch._shape)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._batch, "rows")  # names nothing private
+
+
+class _DeferredGather(Gather):
+    """Gathers large leaves straight into the buffer that will leave the worker."""
+
+    def tensor(self, tensor: Tensor) -> Any:
+        shape = (len(self.rows), *tensor.shape[1:])
+        if tensor.ndim == 1 or not is_worth_deferring([tensor], shape):
+            return super().tensor(tensor)
+        return Pending(
+            shape, tensor.dtype, lambda out: torch.index_select(tensor, 0, self.rows, out=out)
+        )
+
+    def array(self, array: NDArray[Any]) -> Any:
+        shape = (len(self.rows), *array.shape[1:])
+        if not (array.flags.c_contiguous and is_worth_deferring([array], shape)):
+            return super().array(array)
+
+        def fill(out: Tensor) -> None:
+            np.take(array, self.host_rows(), 0, out.numpy(), mode="clip")  # "raise" would buffer
+
+        return Pending(shape, TORCH_DTYPES[array.dtype], fill, as_ndarray=True)
+
+
+class GatheredRows(UserList[B_co], Generic[B_co]):  # type: ignore[type-var]
+    """The samples of a minibatch that is already in one piece.
+
+    They are cut out only if a collate_fn looks at them. One that just joins them gets the piece.
+    """
+
+    def __init__(self, source: Any = ()) -> None:
+        self._batch: B_co | None = source if isinstance(source, Node) else None  # type: ignore[assignment]
+        self._samples: list[B_co] | None = None if isinstance(source, Node) else list(source)
+        # default_collate looks at the first sample's type. Here it is, and as it was when lent.
+        self._first: tuple[B_co, B_co] | None = None
+
+    @property
+    def data(self) -> list[B_co]:
+        if self._samples is None:
+            assert self._batch is not None
+            self._samples = unbind(self._batch, 0)
+            if self._first is not None:
+                self._samples[0] = self._first[0]
+        return self._samples
+
+    @data.setter
+    def data(self, samples: list[B_co]) -> None:
+        self._samples = samples
+
+    def __len__(self) -> int:
+        if self._samples is None and self._batch is not None:
+            return self._batch._shape[0]
+        return len(self.data)
+
+    def __iter__(self) -> Iterator[B_co]:
+        return iter(self.data)
+
+    def __getitem__(self, index: Any) -> Any:
+        if index != 0 or self._samples is not None or self._batch is None:
+            return self.data[index]
+        if self._first is None:
+            first = take(self._batch, 0)
+            self._first = first, copy_levels(first)
+        return self._first[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        whole = self._untouched()
+        return GatheredRows, (self.data if whole is None else whole,)
+
+    def __copy__(self) -> "GatheredRows[B_co]":
+        return GatheredRows(self.data)
+
+    def _untouched(self) -> B_co | None:
+        """The gathered batch, unless a sample may have been changed."""
+        if self._samples is None and (self._first is None or _same_entries(*self._first)):
+            return self._batch
+        return None
+
+
+GatheredRows.__module__ = "tdict._rows.sequence"  # the name in stored pickles
+
+
+def _same_entries(node: Node, snapshot: Node) -> bool:
+    data, before = node._data, snapshot._data
+    if data.keys() != before.keys():
+        return False
+    for key, value in data.items():
+        old = before[key]
+        if value is not old and not (
+            isinstance(value, Node) and isinstance(old, Node) and _same_entries(value, old)
+        ):
+            return False
+    return True
