@@ -1,8 +1,9 @@
 """Nested tensors, arrays and per-row objects that are indexed, joined and moved as one batch."""
 
+from . import _kinds as _kinds  # registers them
 from ._batch import NestedBatch
-from ._core.node import Const
 from ._interop.register import register_library as _register_library
+from ._kinds.constant import Const
 from ._typed.spec import Spec
 
 __all__ = ["Const", "NestedBatch", "Spec"]

@@ -8,24 +8,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from functools import partial
 from math import prod
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeVar, cast, overload
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Size, Tensor
 from typing_extensions import Self, Unpack, dataclass_transform
 
-from ._core.admit import as_batch, as_path, as_shape, resize_levels
-from ._core.arrays import to_ndarray, to_tensor
-from ._core.convert import arrays_in, convert
-from ._core.equality import same_batches
-from ._core.kinds import expose, stored_leaves
-from ._core.node import NO_ROWS, Node, Path, copy_levels
-from ._core.objects import is_array
+from ._arrays.libraries import Ndarray, is_array, to_ndarray, to_tensor
 from ._interop.functions import call_torch_function
 from ._interop.register import register_class
 from ._join import collate, extend, sequences, stacking
+from ._join.gaps import Fills
 from ._join.options import CollateOptions, Options
 from ._join.walk import KeyMode
 from ._join.where import where
@@ -47,25 +41,27 @@ from ._ops import (
 from ._ops.apply import Only
 from ._ops.at import At
 from ._ops.construct import as_entries, construct
-from ._ops.keys import MISSING
 from ._ops.rows import Rows
-from ._ops.shapes import unpack_sizes
 from ._ops.take import take
 from ._ops.write import write_rows
 from ._storage import collectives, loading, pickling, saving
 from ._storage.collectives import Group
 from ._storage.saving import FilePath
+from ._tree.admit import as_batch, as_path, as_shape, resize_levels, unpack_sizes
+from ._tree.kind import arrays_in, expose, same
+from ._tree.node import NO_ROWS, Device, Node, Origin, Path, replace_contents
+from ._tree.sharing import convert
+from ._tree.walk import MISSING, clone_levels, copy_levels, find, leaves
 from ._typed.declare import declare
-from ._typed.rules import Origin, as_class
+from ._typed.rules import as_class
 
 B = TypeVar("B", bound="NestedBatch")
 
 Key = str | tuple[str, ...]
 BatchSize = int | Sequence[int]
-Device = torch.device | str | int
-IndexPart = SupportsIndex | slice | EllipsisType | None | range | list[Any] | NDArray[Any] | Tensor
+IndexPart = SupportsIndex | slice | EllipsisType | None | range | list[Any] | Ndarray | Tensor
 Index = IndexPart | tuple[IndexPart, ...]
-Operand = complex | Tensor | NDArray[Any] | np.number[Any]
+Operand = complex | Tensor | Ndarray | np.number[Any]
 
 
 class _BatchSizeField:
@@ -116,7 +112,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     ) -> None:
         construct(self, data, batch_size, entries, "built" if data is None else "rebuilt")
         if device is not None:
-            self.__dict__["_data"] = self.to(device)._data
+            replace_contents(self, self.to(device))
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -137,10 +133,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     @classmethod
     def zeros(cls, batch_size: BatchSize, *, device: Device | None = None, **sizes: int) -> Self:
         """Allocate a typed batch from its specs. Keywords give the sizes of named dimensions."""
-        schema: Any = cls._schema
+        schema = cls._schema
         if schema is None:
             raise TypeError(f"{cls.__name__} has no fields to allocate. Use sample.new_zeros(size)")
-        return schema.zeros(as_shape(batch_size), device, sizes)  # type: ignore[no-any-return]
+        return cast(Self, schema.zeros(as_shape(batch_size), device, sizes))
 
     def new_zeros(self, batch_size: BatchSize) -> Self:
         """The same structure with other rows: zeros in the arrays, and None in the lists."""
@@ -227,7 +223,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
                 return value if type(value) is Tensor else expose(value)
         elif cls is int or cls is slice or not keys.is_key(key):
             return take(self, key)
-        return expose(keys.find(self, as_path(key)))
+        return expose(find(self, as_path(key)))
 
     def __setitem__(self, key: Key | Index, value: Any) -> None:
         """Set an entry, or write into rows in place from a batch or mapping."""
@@ -254,18 +250,20 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def get(self, key: Key, default: Any = None) -> Any:
         """The entry at a key or path, or `default`."""
-        return expose(keys.find(self, as_path(key))) if key in self else default
+        return expose(find(self, as_path(key))) if key in self else default
 
     def pop(self, key: Key, default: Any = MISSING) -> Any:
         """Remove the entry at a key or path, and return it."""
         if default is not MISSING and key not in self:
             return default
-        return expose(keys.remove(self, as_path(key)))
+        return keys.remove(self, as_path(key))
 
     def popitem(self) -> tuple[str, Any]:
         """Remove the last entry, and return it with its key."""
-        key, value = self._data.popitem()
-        return key, expose(value)
+        if not self._data:
+            raise KeyError("popitem(): the batch has no keys")
+        key = next(reversed(self._data))
+        return key, keys.remove(self, (key,))
 
     def setdefault(self, key: Key, default: Any = None) -> Any:
         """The entry at a key or path, which is first set to `default` if there is none."""
@@ -293,27 +291,27 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def leaves(self) -> Iterator[tuple[Path, Any]]:
         """Each value that is not a nested batch or a structure, with its path."""
-        return ((path, expose(value)) for path, value in stored_leaves(self))
+        return ((path, expose(value)) for path, value in leaves(self))
 
     def select(self, *paths: Key) -> NestedBatch:
         """Only these keys and paths."""
-        return _plain(keys.select(self, paths))
+        return _untyped(keys.select(self, paths))
 
     def exclude(self, *paths: Key) -> NestedBatch:
         """All but these keys and paths, which must exist."""
-        return _plain(keys.exclude(self, paths))
+        return _untyped(keys.exclude(self, paths))
 
     def rename(self, mapping: Mapping[Any, Key]) -> NestedBatch:
         """Move entries from old keys or paths to new ones, all at once."""
-        return _plain(keys.rename(self, mapping))
+        return _untyped(keys.rename(self, mapping))
 
     def flatten_keys(self, sep: str = ".") -> NestedBatch:
         """One level, whose keys are the paths joined by `sep`."""
-        return _plain(keys.flatten_keys(self, sep))
+        return _untyped(keys.flatten_keys(self, sep))
 
     def unflatten_keys(self, sep: str = ".") -> NestedBatch:
         """Nested levels, from keys split at `sep`."""
-        return _plain(keys.unflatten_keys(self, sep))
+        return _untyped(keys.unflatten_keys(self, sep))
 
     @property
     def rows(self) -> Rows[Self]:
@@ -344,7 +342,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             batch = as_batch(other, self._shape)
         except (TypeError, ValueError):
             return False
-        return same_batches(self, batch)
+        return same(self, batch)
 
     def __repr__(self) -> str:
         return display.as_text(self)
@@ -370,6 +368,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         key_mode: KeyMode = "same",
         list_as_tuple: bool = False,
         names: Sequence[str] | None = None,
+        fill: Fills = None,
     ) -> B: ...
     @overload
     @classmethod
@@ -381,6 +380,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         key_mode: KeyMode = "same",
         list_as_tuple: bool = False,
         names: Sequence[str] | None = None,
+        fill: Fills = None,
     ) -> Self: ...
     @classmethod
     def stack(
@@ -391,27 +391,47 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         key_mode: KeyMode = "same",
         list_as_tuple: bool = False,
         names: Sequence[str] | None = None,
+        fill: Fills = None,
     ) -> Any:
         """Join batches or samples along a new batch dimension.
 
         `key_mode` is "same", "intersect" or "union". `list_as_tuple` stacks the samples' lists
-        position by position. `names` gives keys to samples that are plain tuples.
+        position by position. `names` gives keys to samples that are plain tuples. `fill` gives,
+        by key or path, the value for items that lack that entry or have None.
 
         >>> NestedBatch.stack([{"x": 1, "name": "a"}, {"x": 2, "name": "b"}]).to_dict()
         {'x': tensor([1, 2]), 'name': ['a', 'b']}
         """
-        return cls._adopt(stacking.stack(items, dim, key_mode, list_as_tuple, names), "joined")
+        return cls._adopt(
+            stacking.stack(items, dim, key_mode, list_as_tuple, names, fill), "joined"
+        )
 
     @overload
     @classmethod
-    def cat(cls, items: Iterable[B], dim: int = 0, *, key_mode: KeyMode = "same") -> B: ...
+    def cat(
+        cls, items: Iterable[B], dim: int = 0, *, key_mode: KeyMode = "same", fill: Fills = None
+    ) -> B: ...
     @overload
     @classmethod
-    def cat(cls, items: Iterable[object], dim: int = 0, *, key_mode: KeyMode = "same") -> Self: ...
+    def cat(
+        cls,
+        items: Iterable[object],
+        dim: int = 0,
+        *,
+        key_mode: KeyMode = "same",
+        fill: Fills = None,
+    ) -> Self: ...
     @classmethod
-    def cat(cls, items: Iterable[object], dim: int = 0, *, key_mode: KeyMode = "same") -> Any:
+    def cat(
+        cls,
+        items: Iterable[object],
+        dim: int = 0,
+        *,
+        key_mode: KeyMode = "same",
+        fill: Fills = None,
+    ) -> Any:
         """Join batches along a batch dimension that they already have."""
-        return cls._adopt(stacking.cat(items, dim, key_mode), "joined")
+        return cls._adopt(stacking.cat(items, dim, key_mode, fill), "joined")
 
     def unbind(self, dim: int = 0) -> list[Self]:
         """The rows along `dim`, as views. `stack` puts them back."""
@@ -431,8 +451,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def collate(cls, samples: Iterable[object], **options: Unpack[CollateOptions]) -> Self:
         """Join samples for a model: pad if asked, else make a tensor, else keep a list.
 
-        The options are `pad`, `pad_side`, `pad_to_multiple_of`, `mask`, `key_mode`, `include`,
-        `exclude`, `as_list`, `ragged` and `names`.
+        The options are `pad`, `pad_side`, `pad_to_multiple_of`, `mask`, `key_mode`, `fill`,
+        `include`, `exclude`, `as_list`, `ragged` and `names`.
 
         >>> NestedBatch.collate([{"ids": [1, 2]}, {"ids": [3]}], pad={"ids": 0})["ids"]
         tensor([[1, 2],
@@ -454,13 +474,13 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def unpad(self, mask_key: str = "mask") -> list[NestedBatch]:
         """The batches that `pad_stack` joined."""
-        return [_plain(batch) for batch in sequences.unpad(self, mask_key)]
+        return [_untyped(batch) for batch in sequences.unpad(self, mask_key)]
 
     # Copying and mapping
 
     def clone(self) -> Self:
         """A copy that shares nothing mutable. It keeps the autograd graph."""
-        return copying.clone(self)
+        return clone_levels(self)
 
     def copy(self) -> Self:
         """A copy with its own keys and levels, over the same leaves."""
@@ -469,7 +489,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def __copy__(self) -> Self:
         return copy_levels(self)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return copying.deep_copy(self, memo)
 
     def with_rows(self, index: Index, values: Mapping[str, Any]) -> Self:
@@ -532,7 +552,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def detach(self) -> Self:
         """The same data, outside the autograd graph."""
-        return devices.on_tensors(self, Tensor.detach)
+        return devices.detach(self)
 
     def contiguous(self) -> Self:
         """Every array in C order, copied only if it was not."""
@@ -593,7 +613,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def split_episodes(self, done_key: Key) -> list[Self]:
         """Views that each end at a true flag, and then any unfinished tail."""
-        return sampling.split_episodes(self, as_path(done_key), keys.find(self, as_path(done_key)))
+        return sampling.split_episodes(self, as_path(done_key), find(self, as_path(done_key)))
 
     # Shapes
 
@@ -643,7 +663,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """Repeat each row next to itself. Without `dim`, the batch is flattened first."""
         return shapes.repeat_interleave(self, repeats, dim)
 
-    def gather(self, dim: int, index: Tensor | NDArray[Any]) -> Self:
+    def gather(self, dim: int, index: Tensor | Ndarray) -> Self:
         """Pick rows along `dim`, as `torch.gather` picks elements."""
         return shapes.gather(self, dim, index)
 
@@ -686,7 +706,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def __itruediv__(self, other: NestedBatch | Operand) -> Self:
         return arithmetic.calculate_in_place(operator.truediv, self, other)
 
-    def where(self, condition: Tensor | NDArray[Any], other: Mapping[str, Any] | complex) -> Self:
+    def where(self, condition: Tensor | Ndarray, other: Mapping[str, Any] | complex) -> Self:
         """These rows where `condition` holds, and elsewhere `other`: a batch, sample or number."""
         return where(self, condition, other)
 
@@ -735,7 +755,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         reach the file.
         """
         loaded = loading.load(path, mmap, keys, device)
-        batch = cls._adopt(loaded, "loaded") if keys is None else _plain(loaded)
+        batch = cls._adopt(loaded, "loaded") if keys is None else _untyped(loaded)
         return batch if device is None else batch.to(device)
 
     @classmethod
@@ -801,10 +821,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         )
 
 
-def _plain(node: Node) -> NestedBatch:
+def _untyped(node: Node) -> NestedBatch:
     """The modules below cannot name the class that they build."""
     assert isinstance(node, NestedBatch)
     return node
 
 
-Node._plain = NestedBatch
+Node._untyped = NestedBatch

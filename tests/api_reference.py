@@ -64,7 +64,7 @@ def render():
     )
     parts = [
         section("_batch.py", "NestedBatch", "batch"),
-        section("_core/node.py", "Const", "const"),
+        section("_kinds/constant.py", "Const", "const"),
         section("_typed/spec.py", "Spec", "spec"),
     ]
     return "\n".join([intro, *parts, ""])

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tdict import NestedBatch
-from tdict._join import padding, stacking
+from tdict._join import padding, shortcuts
 from tdict._ops import arithmetic, take, write
 from tdict._typed.rules import ArrayRule
 
@@ -51,7 +51,7 @@ def assert_agree(function, without_shortcut):
 def test_gather(recipe, shape, rows, form):
     batch = make(recipe, numbers(*shape))
     assert_agree(
-        lambda: batch[form(rows)], mock.patch.object(take, "_hopeful_gather", return_value=None)
+        lambda: batch[form(rows)], mock.patch.object(take, "_unchecked_gather", return_value=None)
     )
 
 
@@ -72,7 +72,7 @@ def test_writing_one_row(index, like, value, size):
 def test_joins(join, values, as_batches):
     items = [{"sub": {"x": value}} for value in values]
     items = list(map(NestedBatch, items)) if as_batches else items
-    assert_agree(lambda: join(items), mock.patch.object(stacking, "_SHORTCUTS", {}))
+    assert_agree(lambda: join(items), mock.patch.object(shortcuts, "SHORTCUTS", {}))
 
 
 @given(st.lists(VALUES.filter(torch.is_tensor), min_size=1, max_size=3))
@@ -106,5 +106,5 @@ def test_arithmetic_in_place(number, name):
 def test_typed_fields(obs, reward):
     assert_agree(
         lambda: Step(obs=obs, reward=reward),
-        mock.patch.object(ArrayRule, "plainly_fits", return_value=False),
+        mock.patch.object(ArrayRule, "fits_at_once", return_value=False),
     )

@@ -47,6 +47,7 @@ def test_any_index_gives_the_rows_that_a_tensor_would(recipe, shape, data):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:the index is one bool")
 def test_awkward_indices(index):
     assert_rows(everything(2, 3, 4)[index], EVERYTHING, numbers(2, 3, 4)[index])
 

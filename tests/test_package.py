@@ -15,7 +15,9 @@ ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "tdict").rglob("*.py"))
 # Each may import only from itself and those before it.
 LAYERS = [
-    "_core",
+    "_arrays",
+    "_tree",
+    "_kinds",
     "_ops",
     "_rows",
     "_join",
@@ -36,7 +38,7 @@ def imports_of(path):
         if isinstance(node, ast.ImportFrom) and node.level:
             base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
             for module in [base / alias.name for alias in node.names] if base.is_dir() else [base]:
-                yield name_of(module)
+                yield name_of(module / "__init__" if module.is_dir() else module)
 
 
 def test_imports_point_one_way():
@@ -83,3 +85,51 @@ def test_a_wheel_from_a_git_url_runs_outside_the_checkout(tmp_path):
     code = "import tdict; print(tdict.__file__, tdict.NestedBatch(x=[1, 2])[1]['x'])"
     output = subprocess.check_output([sys.executable, "-c", code], cwd=site, text=True)
     assert output.split() == [str(site / "tdict" / "__init__.py"), "2"]
+
+
+# The loops that spell out tensors, ndarrays or list columns, because a benchmark row rests on it.
+HOT_LOOPS = {
+    "_batch.py": {"__getitem__"},
+    "_ops/apply.py": {"_map_quickly"},
+    "_ops/arithmetic.py": {"_pair_floats", "_collect_floats"},
+    "_ops/at.py": {"__getitem__"},
+    "_ops/take.py": {"_unchecked_gather", "view_rows", "gather_rows"},
+    "_ops/write_one.py": {"write_one_row", "_pair_up"},
+    "_tree/admit.py": {"admit_entries"},
+    "_tree/walk.py": {"rebuild"},
+}
+OPERATIONS = [
+    *(ROOT / "tdict" / "_ops").glob("*.py"),
+    *(
+        ROOT / "tdict" / "_join" / f"{name}.py"
+        for name in ("walk", "stacking", "extend", "gaps", "where", "sequences")
+    ),
+    *(ROOT / "tdict" / "_tree" / f"{name}.py" for name in ("walk", "admit", "sharing")),
+    ROOT / "tdict" / "_batch.py",
+]
+
+
+def functions_that_name_a_kind(path):
+    """They use a name from `_kinds`, or test for a tensor or an ndarray."""
+    tree = ast.parse(path.read_text("utf-8"))
+    imports = [
+        n for n in tree.body if isinstance(n, ast.ImportFrom) and "_kinds" in (n.module or "")
+    ]
+    names = "|".join(["Tensor", "ndarray", *(alias.name for n in imports for alias in n.names)])
+    tests = re.compile(
+        rf"\bis (not )?(np\.)?({names})\b|\b({names})\("
+        rf"|(isinstance|issubclass)\([\w.]+, [^)]*\b({names})\b"
+    )
+    functions = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef)]
+    return {function.name for function in functions if tests.search(ast.unparse(function))}
+
+
+@pytest.mark.parametrize("path", OPERATIONS, ids=lambda path: "/".join(name_of(path)))
+def test_operations_name_no_kind(path):
+    key = "/".join(name_of(path)) + ".py"
+    assert functions_that_name_a_kind(path) == HOT_LOOPS.get(key, set())
+
+
+def test_stored_data_reaches_the_kinds_only_through_their_table():
+    storage = (ROOT / "tdict" / "_storage").glob("*.py")
+    assert not [path.name for path in storage if any(m[0] == "_kinds" for m in imports_of(path))]

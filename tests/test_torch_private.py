@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path
 from torch.utils.data import default_collate
 
-from tdict._core import torch_private as private
+from tdict._arrays import torch_private as private
 
 
 def test_register_pytree_node_and_mapping_key():

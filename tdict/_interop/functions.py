@@ -1,18 +1,18 @@
 """The torch functions that take a batch. Each goes to the method of the same meaning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.arrays import to_tensor
-from .._core.kinds import describe
-from .._core.node import Node
+from .._arrays.libraries import Array, to_tensor
 from .._join.stacking import cat, stack
 from .._join.where import where
-from .._ops.apply import apply
+from .._ops.apply import calculate_with
+from .._tree.kind import describe
+from .._tree.node import Entries, Node
 
 _SAME_AS_METHODS: Final = [
     "unbind",
@@ -34,8 +34,8 @@ _SAME_AS_METHODS: Final = [
 _RENAMED: Final = {"split_size_or_sections": "size_or_sizes", "chunks": "n", "axis": "dim"}
 
 
-def _method(name: str) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+def _method(name: str) -> Callable[..., object]:
+    def call(*args: object, **kwargs: object) -> object:
         batch, *rest = (kwargs.pop("input"), *args) if "input" in kwargs else args
         if not isinstance(batch, Node):
             raise TypeError(
@@ -47,33 +47,35 @@ def _method(name: str) -> Callable[..., Any]:
     return call
 
 
-def _like(torch_fn: Callable[..., Tensor], numpy_fn: Callable[..., Any]) -> Callable[..., Any]:
+def _like(
+    torch_fn: Callable[..., Tensor], numpy_fn: Callable[..., object]
+) -> Callable[..., object]:
     def call(input: Node, **options: Any) -> Node:
-        def make(array: Any) -> Any:
+        def make(array: Array) -> object:
             if isinstance(array, np.ndarray) and not options:
                 return numpy_fn(array)
             return torch_fn(to_tensor(array), **options)
 
-        return apply(input, make)
+        return calculate_with(input, make)
 
     return call
 
 
-def _where(condition: Any, input: Any, other: Any) -> Any:
+def _where(condition: Array, input: object, other: Node) -> Node:
     if isinstance(input, Node):
         return where(input, condition, other)
     return where(other, ~condition, input)
 
 
-def _stack(tensors: Any, dim: int = 0) -> Node:
+def _stack(tensors: Iterable[object], dim: int = 0) -> Node:
     return stack(tensors, dim)
 
 
-def _cat(tensors: Any, dim: int = 0) -> Node:
+def _cat(tensors: Iterable[object], dim: int = 0) -> Node:
     return cat(tensors, dim)
 
 
-_FUNCTIONS: Final[dict[Any, Callable[..., Any]]] = {
+_FUNCTIONS: Final[dict[object, Callable[..., object]]] = {
     **{getattr(torch, name): _method(name) for name in _SAME_AS_METHODS},
     torch.stack: _stack,
     torch.cat: _cat,
@@ -85,7 +87,7 @@ _FUNCTIONS: Final[dict[Any, Callable[..., Any]]] = {
 }
 
 
-def call_torch_function(function: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
+def call_torch_function(function: object, args: Sequence[object], kwargs: Entries | None) -> object:
     if function not in _FUNCTIONS:
         name = getattr(function, "__name__", function)
         raise TypeError(

@@ -1,19 +1,22 @@
 """Batches as pytree nodes, for tree_map, vmap, grad, export and DDP."""
 
 import json
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Size
 
-from .._core.admit import build_struct
-from .._core.columns import nested_shape
-from .._core.equality import same
-from .._core.kinds import ARRAYS, COLUMN, KINDS, holds_rows
-from .._core.node import NESTED, NO_ROWS, Column, Const, Entries, Implied, Node, build
-from .._core.structs import Struct, same_struct_type
-from .._core.torch_private import MappingKey
-from .._storage.loading import PlainDecoder
-from .._storage.saving import PlainEncoder
+from .._arrays.libraries import is_array
+from .._arrays.torch_private import MappingKey
+from .._kinds.cells import Column
+from .._kinds.constant import Const, Implied
+from .._kinds.lists import nested_shape
+from .._kinds.own import Own
+from .._storage.loading import JsonDecoder
+from .._storage.saving import JsonEncoder
+from .._tree.kind import KINDS, STORED, StoredKind, as_item, expose, has_keys, holds_rows, same
+from .._tree.node import NO_ROWS, Entries, Node, Struct, build, build_like, untyped
+from .._tree.structs import build_struct, same_struct_type, struct_type
 
 
 class Context(NamedTuple):
@@ -30,7 +33,7 @@ class Context(NamedTuple):
     fixed: Entries  # constants and levels of constants, as `_freeze` gives them
     trailing: int
     shape: tuple[int, ...]  # kept only where the children cannot tell it
-    struct: Any
+    struct: type | None
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -54,40 +57,46 @@ def _freeze(value: Any, ndim: int) -> tuple[Any, ...]:
     if not isinstance(value, Node):
         return value._value, type(value) is Implied
     members = {key: _freeze(member, ndim) for key, member in value._data.items()}
-    return members, type(value), value._role or NESTED, tuple(value._shape[ndim:])
+    return (
+        members,
+        type(value),
+        struct_type(value) if isinstance(value, Struct) else None,
+        tuple(value._shape[ndim:]),
+    )
 
 
-def _thaw(frozen: tuple[Any, ...], shape: Size) -> Any:
+def _thaw(frozen: tuple[Any, ...], shape: Size) -> object:
     if len(frozen) == 2:
         return (Implied if frozen[1] else Const)(frozen[0])
-    members, cls, role, extra = frozen
+    members, cls, struct, extra = frozen
     data = {key: _thaw(member, shape) for key, member in members.items()}
-    return build(cls, data, Size((*shape, *extra)), role)
+    shape = Size((*shape, *extra))
+    return build_struct(struct, data, shape) if struct else build(cls, data, shape, True)
 
 
 def _constants(fixed: Entries) -> Entries:
     return {key: f[0] if len(f) == 2 else _constants(f[0]) for key, f in fixed.items()}
 
 
-def _dims_of(value: Any) -> Any:
+def _dims_of(value: object) -> Sequence[int]:
     if isinstance(value, Node):
         return value._shape
-    return value.shape if KINDS[type(value)] in ARRAYS else ()
+    return value.shape if is_array(value) else ()
 
 
-def flatten(node: Node) -> tuple[list[Any], Context]:
+def flatten(node: Node) -> tuple[list[object], Context]:
     data, ndim = node._data, len(node._shape)
-    struct = node._role if isinstance(node, Struct) else None
+    struct = node._type if isinstance(node, Struct) else None
     fixed = {key: _freeze(value, ndim) for key, value in data.items() if not holds_rows(value)}
     keys = [key for key in (data if struct else sorted(data)) if key not in fixed]
-    columns = [key for key in keys if KINDS[type(data[key])] == COLUMN]
-    children = [data[key].rows if key in columns else data[key] for key in keys]
+    columns = [key for key in keys if not has_keys(data[key]) and STORED[type(data[key])].is_list]
+    children = [expose(data[key]) if key in columns else as_item(data[key]) for key in keys]
     trailing = len(_dims_of(children[0])) - ndim if keys and keys[0] not in columns else 0
     shape = tuple(node._shape) if columns or not keys else ()
     return children, Context(list(data), keys, columns, fixed, trailing, shape, struct)
 
 
-def flatten_with_keys(node: Node) -> tuple[list[tuple[Any, Any]], Context]:
+def flatten_with_keys(node: Node) -> tuple[list[tuple[Any, object]], Context]:
     children, context = flatten(node)
     return list(zip([MappingKey(key) for key in context.keys], children, strict=True)), context
 
@@ -99,7 +108,7 @@ def _common_shape(children: Entries, context: Context) -> Size:
             dims = nested_shape(child, len(context.shape))
             dims += context.shape[len(dims) :] if 0 in dims else ()  # an empty list hides the rest
         else:
-            dims = _dims_of(child)
+            dims = tuple(_dims_of(child))
         if shape is None:
             shape = dims[: max(len(dims) - context.trailing, 0)]
         common = 0
@@ -109,25 +118,27 @@ def _common_shape(children: Entries, context: Context) -> Size:
     return Size(context.shape if shape is None else shape)
 
 
-def unflatten(cls: type[Node], values: Any, context: Context) -> Node:
+def unflatten(cls: type[Node], values: Iterable[object], context: Context) -> Node:
     children = dict(zip(context.keys, values, strict=True))
     shape = _common_shape(children, context)
     data = {}
     for key in context.order:
         child = _thaw(context.fixed[key], shape) if key in context.fixed else children[key]
         if key in context.columns:
-            child = Column(child)
-        elif isinstance(child, Node) and child._role is None:
-            child = build(type(child), child._data, child._shape, NESTED)
+            child = Column(child, shape)
+        elif isinstance(child, Node):
+            child = build_like(child, child._data, child._shape, True)
+        elif not isinstance(KINDS[type(child)], StoredKind):
+            child = Own(child, NO_ROWS)  # whatever it is, it comes back as it was given
         data[key] = child
     return build_struct(context.struct, data, shape) if context.struct else build(cls, data, shape)
 
 
 def dump_context(context: Context) -> str:
     """For torch.export.save."""
-    encoder = PlainEncoder()
+    encoder = JsonEncoder()
     constants = {key: _thaw(frozen, NO_ROWS) for key, frozen in context.fixed.items()}
-    tree = encoder.level(build(Node._plain, constants, NO_ROWS))
+    tree = encoder.level(untyped(constants, NO_ROWS))
     if encoder.arrays:
         raise TypeError("an exported program cannot store a constant array. Pass it as an argument")
     struct = context.struct and [encoder.struct_type(context.struct, context.order)]
@@ -136,7 +147,7 @@ def dump_context(context: Context) -> str:
 
 def load_context(text: str) -> Context:
     state = json.loads(text)
-    decoder = PlainDecoder(().__getitem__)
+    decoder = JsonDecoder(().__getitem__)
     fixed = {key: _freeze(value, 0) for key, value in decoder.level(state["fixed"])._data.items()}
     order, keys, columns = state["order"], state["keys"], state["columns"]
     struct = state["struct"] and decoder.struct_type(state["struct"][0], order)

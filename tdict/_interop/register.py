@@ -1,23 +1,23 @@
 """Telling torch and multiprocessing about the batch classes."""
 
+from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
 
 import torch
 
-from .._core.admit import MutableStruct
-from .._core.kinds import learn_kinds
-from .._core.mapped import MappedFile
-from .._core.node import Const, Node
-from .._core.structs import Struct
-from .._core.torch_private import register_collate, register_pytree_node
-from .._join.workers import default_collate
+from .._arrays.mapped import MappedFile
+from .._arrays.torch_private import register_collate, register_pytree_node
+from .._join.stacking import default_collate
+from .._kinds.constant import Const
 from .._storage.transport import reduce_batch, reduce_mapped_file
+from .._tree.kind import KINDS, register
+from .._tree.node import Node, Struct
+from .._tree.structs import MutableStruct
 from . import pytree
 
 
 def _register_pytree(cls: type[Node], name: str) -> None:
-    def unflatten(values: Any, context: pytree.Context) -> Node:
+    def unflatten(values: Iterable[object], context: pytree.Context) -> Node:
         return pytree.unflatten(cls, values, context)
 
     register_pytree_node(
@@ -31,7 +31,7 @@ def _register_pytree(cls: type[Node], name: str) -> None:
     )
 
 
-def _full_name(cls: Any) -> str:
+def _full_name(cls: object) -> str:
     return f"{getattr(cls, '__module__', '')}.{getattr(cls, '__qualname__', '')}"
 
 
@@ -47,15 +47,15 @@ def _allow_in_weights_only(cls: type) -> None:
 
 def register_class(cls: type[Node]) -> None:
     """These registries go by exact type, so every subclass comes here too."""
-    learn_kinds(cls)
+    register(KINDS[Node], cls)
     _register_pytree(cls, _full_name(cls))
     ForkingPickler.register(cls, reduce_batch)
     _allow_in_weights_only(cls)
 
 
-def register_library(plain: type[Node]) -> None:
-    register_class(plain)
-    register_collate(plain, default_collate)
+def register_library(untyped_class: type[Node]) -> None:
+    register_class(untyped_class)
+    register_collate(untyped_class, default_collate)
     _register_pytree(Struct, "tdict.tuple")
     _register_pytree(MutableStruct, "tdict.dataclass")
     ForkingPickler.register(MappedFile, reduce_mapped_file)

@@ -1,72 +1,80 @@
 """append and extend: a join for an empty batch, and row writes into spare room after that."""
 
-from typing import Any
+from collections.abc import Callable, Iterable
 
-from .._core.admit import as_batch, entries_of, require_rows
-from .._core.columns import filled
-from .._core.kinds import KINDS, LEVELS, describe, is_none
-from .._core.node import Column, Node, become, copy_levels
 from .._ops.growth import check_top_level, grow
-from .._ops.take import take
+from .._ops.write import plan_write, write_rows
+from .._tree.admit import admit, as_batch, is_blank, require_rows
+from .._tree.commit import commit
+from .._tree.errors import show_path, warn
+from .._tree.kind import KINDS, describe, entries_of, has_keys, is_none
+from .._tree.node import Node, is_nested, replace_contents
+from .._tree.walk import copy_levels
 from .stacking import cat, stack
-
-
-def _is_blank(node: Node) -> bool:
-    return not node._data and tuple(node._shape) in ((), (0,))
 
 
 def _start_with(node: Node, rows: Node) -> None:
     check_top_level(node)
-    become(node, rows._data, rows._shape)
+    replace_contents(node, rows)
 
 
-def _add_rows(node: Node, count: int, value: Any, *, one_row: bool) -> None:
+def _add_rows(node: Node, count: int, value: object, fill: Callable[[Node, int], None]) -> None:
     try:
-        grow(node, count, value, one_row=one_row)
+        grow(node, count, fill)
     except ValueError:
-        widened = copy_levels(node, node._role)
+        widened = copy_levels(node, is_nested(node))
         if not _give_nones_rows(widened, value):
             raise
-        grow(widened, count, value, one_row=one_row)
-        become(node, widened._data, widened._shape)
+        grow(widened, count, fill)
+        replace_contents(node, widened)
 
 
-def _give_nones_rows(level: Node, value: Any) -> bool:
+def _give_nones_rows(level: Node, value: object) -> bool:
     """As in a join, an entry that has been None in all rows so far becomes a list column."""
     changed = False
     for key, new in entries_of(value).items():
         old = level._data.get(key, new)
-        if isinstance(old, Node) and KINDS[type(new)] in LEVELS:
+        if isinstance(old, Node) and has_keys(new):
             changed |= _give_nones_rows(old, new)
         elif is_none(old) and not is_none(new):
-            level._data[key] = Column(filled(None, level._shape))
+            level._data[key] = admit(KINDS[type(old)].to_rows(old, level._shape), level._shape)
             changed = True
     return changed
 
 
-def append(node: Node, sample: Any) -> None:
-    if KINDS[type(sample)] not in LEVELS:
+def append(node: Node, sample: object) -> None:
+    def write_one(grown: Node, row: int) -> None:
+        if len(grown._shape) == 1:
+            return write_rows(grown, row, sample)
+        write = plan_write(grown, row, sample)
+        if write.filled is not None and write.shape.numel() > 1:
+            warn(
+                f"at key {show_path(write.filled)}: the new row has shape {tuple(write.shape)}, "
+                "and one value fills it all. Give a value for each place, or wrap this one in "
+                "Const"
+            )
+        commit(write)
+
+    if not has_keys(sample):
         raise TypeError(
             f"expected a sample to append, as a batch or mapping, got {describe(sample)}"
         )
-    if _is_blank(node):
+    if is_blank(node):
         _start_with(node, stack([sample]))
     else:
-        _add_rows(node, 1, sample, one_row=True)
+        _add_rows(node, 1, sample, write_one)
 
 
-def extend(node: Node, rows: Any) -> None:
-    if KINDS[type(rows)] not in LEVELS or type(rows) is tuple:
+def extend(node: Node, rows: Iterable[object]) -> None:
+    if not has_keys(rows) or type(rows) is tuple:
         samples = list(rows)
         if not samples:
             return
-        rows = stack(samples)
-    batch = as_batch(rows)
-    if _is_blank(batch):
+        batch = stack(samples)
+    elif is_blank(batch := as_batch(rows)):
         return
     count = require_rows(batch)
-    if _is_blank(node):
+    if is_blank(node):
         _start_with(node, cat([batch]))
     else:
-        # The batch's own lists grow before they are written to, so it cannot be its own source.
-        _add_rows(node, count, take(batch, slice(None)), one_row=False)
+        _add_rows(node, count, batch, lambda grown, row: write_rows(grown, slice(row, None), batch))

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any, Final
+from typing import Final
 
-from .._core.admit import entries_of
-from .._core.errors import MAX_DEPTH, too_deep
-from .._core.kinds import BATCH, KINDS, MAPPING
-from .._core.node import Node, Path, build
+from .._tree.errors import MAX_DEPTH, too_deep
+from .._tree.kind import entries_of, is_mapping
+from .._tree.node import Node, Path, untyped
 
 Pattern = str | re.Pattern[str]
 Patterns = Pattern | Iterable[Pattern] | None
@@ -43,7 +42,9 @@ def matcher(option: str, patterns: Patterns) -> Matcher:
     return NOTHING if patterns is None else Matcher(option, patterns)
 
 
-def filter_keys(level: Any, include: Matcher, exclude: Matcher, path: Path, included: bool) -> Any:
+def filter_keys(
+    level: object, include: Matcher, exclude: Matcher, path: Path, included: bool
+) -> object:
     """`level` without the entries that the filters drop, or itself if they drop none."""
     if len(path) >= MAX_DEPTH:
         raise too_deep()
@@ -54,11 +55,11 @@ def filter_keys(level: Any, include: Matcher, exclude: Matcher, path: Path, incl
         if exclude.matches(where):
             continue
         is_in = included or include.matches(where)
-        if KINDS[type(value)] in (BATCH, MAPPING):
+        if is_mapping(value):
             value = filter_keys(value, include, exclude, where, is_in)
-            is_in = len(value) > 0
+            is_in = len(entries_of(value)) > 0
         if is_in:
             kept[key] = value
     if len(kept) == len(entries) and all(kept[key] is entries[key] for key in kept):
         return level
-    return build(Node._plain, kept, level._shape) if isinstance(level, Node) else kept
+    return untyped(kept, level._shape) if isinstance(level, Node) else kept

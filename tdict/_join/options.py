@@ -1,19 +1,17 @@
 """The options of collate."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, TypeVar, cast
 
-from .._core.admit import as_int, as_path
-from .._core.errors import check_choice, suggest
-from .._core.kinds import (
-    BATCH,
-    KINDS,
-    MAPPING,
-    NUMBER,
-    describe,
-)
+from .._arrays.dtypes import is_number
+from .._tree.admit import as_int, as_path
+from .._tree.errors import check_choice, suggest
+from .._tree.kind import describe, is_mapping
 from .filters import Patterns, filter_keys, matcher
+from .gaps import Fills, Gaps
 from .walk import KEY_MODES, KeyMode
+
+S = TypeVar("S")
 
 Pad = complex | Mapping[Any, complex] | None
 
@@ -24,6 +22,7 @@ class CollateOptions(TypedDict, total=False):
     pad_to_multiple_of: int | None
     mask: bool
     key_mode: KeyMode
+    fill: Fills
     include: Patterns
     exclude: Patterns
     as_list: Patterns
@@ -42,6 +41,7 @@ class Options:
         pad_to_multiple_of: int | None = None,
         mask: bool = False,
         key_mode: KeyMode = "same",
+        fill: Fills = None,
         include: Patterns = None,
         exclude: Patterns = None,
         as_list: Patterns = None,
@@ -55,11 +55,11 @@ class Options:
         check_choice("pad_side", pad_side, ("right", "left"))
         check_choice("ragged", ragged, ("list", "error"))
         check_choice("key_mode", key_mode, KEY_MODES)
-        by_key: Any = pad if KINDS[type(pad)] in (BATCH, MAPPING) else {}
+        by_key: Any = pad if is_mapping(pad) else {}
         self.pad_by_key = {as_path(key): value for key, value in by_key.items()}
         self.pad_all: Any = None if by_key is pad else pad
         for value in [*by_key.values(), self.pad_all or 0]:
-            if KINDS[type(value)] != NUMBER:
+            if not is_number(value):
                 raise TypeError(f"pad takes a number, or numbers by key, got {describe(value)}")
         self.multiple = 1 if pad_to_multiple_of is None else as_int(pad_to_multiple_of)
         if self.multiple < 1:
@@ -72,6 +72,7 @@ class Options:
         if mask and pad is None:
             raise ValueError("mask=True marks what is not padding, so it needs pad=")
         self.left, self.mask, self.key_mode, self.names = pad_side == "left", mask, key_mode, names
+        self.fill = fill and Gaps(fill).by_path
         self.keeps_ragged = ragged == "list"
         self.include = matcher("include", include)
         self.exclude = matcher("exclude", exclude)
@@ -85,5 +86,7 @@ class Options:
         Options(**kept)  # type: ignore[arg-type]
         return kept
 
-    def filter(self, sample: Any) -> Any:
-        return filter_keys(sample, self.include, self.exclude, (), not self.include.is_given)
+    def filter(self, sample: S) -> S:
+        return cast(
+            S, filter_keys(sample, self.include, self.exclude, (), not self.include.is_given)
+        )

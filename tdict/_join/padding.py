@@ -10,15 +10,22 @@ from typing import Any, Final
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from .._core.arrays import INTEGER, NUMPY_DTYPES, family, numbers_to_tensor, to_tensor, torch_dtype
-from .._core.errors import MAX_DEPTH, too_deep
-from .._core.kinds import ARRAYS, KINDS, LIST, NUMBER, is_numeric
-from .._core.sharing import is_worth_deferring
-from .leaves import common_dtype, one_library
-from .walk import types_of
+from .._arrays.dtypes import INTEGER, NUMPY_DTYPES, family, is_number_type, torch_dtype
+from .._arrays.layout import is_worth_deferring
+from .._arrays.libraries import (
+    ARRAY_TYPES,
+    Ndarray,
+    is_array,
+    is_numeric,
+    numbers_to_tensor,
+    to_tensor,
+)
+from .._kinds.lists import LIST_TYPES
+from .._kinds.promotion import common_dtype, one_library
+from .._tree.errors import MAX_DEPTH, too_deep
+from .._tree.kind import Join, types_of
 
 # From this many elements a sample, one copy each is faster than a cat and a masked write.
 _LARGE_SAMPLE: Final = 1024
@@ -41,12 +48,12 @@ class Ragged:
         raise NotImplementedError
 
 
-def real_places(lengths: Sequence[int], width: int, left: bool) -> NDArray[np.bool_]:
+def real_places(lengths: Sequence[int], width: int, left: bool) -> Ndarray:
     """A mask of shape (len(lengths), width) that is true on data."""
     narrow: Any = np.int16 if width < 2**15 else np.int64
     steps = np.arange(width, dtype=narrow)
     steps = steps[::-1].copy() if left else steps
-    places: NDArray[np.bool_] = steps < np.fromiter(lengths, narrow, len(lengths))[:, None]
+    places: Ndarray = steps < np.fromiter(lengths, narrow, len(lengths))[:, None]
     return places
 
 
@@ -93,7 +100,7 @@ class RaggedArrays(Ragged):
                 out[(i, *spans)] = to_tensor(array)
 
 
-def scatter(out: Tensor, places: NDArray[np.bool_], flat: Tensor) -> None:
+def scatter(out: Tensor, places: Ndarray, flat: Tensor) -> None:
     if out.is_cpu and not flat.requires_grad and not out.requires_grad:
         if out.dtype not in NUMPY_DTYPES:
             bits = getattr(torch, f"int{8 * out.itemsize}")
@@ -141,19 +148,22 @@ class RaggedLists(Ragged):
         return is_worth_deferring([inner] if isinstance(inner, Tensor) else inner.arrays, shape)
 
 
-def as_ragged(values: Sequence[Any], types: set[type], noun: str) -> Ragged | None:
+def as_ragged(values: Sequence[Any], types: set[type], join: Join) -> Ragged | None:
     """None unless the values are numeric, with the same number of dimensions, one or more."""
     if types == {Tensor} and (vectors := _from_short_vectors(values)) is not None:
         return vectors
-    kinds = {KINDS[cls] for cls in types}
-    if kinds <= ARRAYS:
-        return _from_arrays(values, types, noun)
-    if kinds == {LIST}:
-        return _from_lists(values, noun)
-    if not kinds <= ARRAYS | {LIST}:
+    if _all_are(types, ARRAY_TYPES):
+        return _from_arrays(values, types, join)
+    if _all_are(types, LIST_TYPES):
+        return _from_lists(values, join)
+    if not _all_are(types, (*ARRAY_TYPES, *LIST_TYPES)):
         return None
-    arrays = [value if KINDS[type(value)] in ARRAYS else _as_array(value, noun) for value in values]
-    return None if any(a is None for a in arrays) else _from_arrays(arrays, types_of(arrays), noun)
+    arrays = [value if is_array(value) else _as_array(value, join) for value in values]
+    return None if any(a is None for a in arrays) else _from_arrays(arrays, types_of(arrays), join)
+
+
+def _all_are(types: set[type], bases: tuple[type, ...]) -> bool:
+    return all(issubclass(cls, bases) for cls in types)
 
 
 def _from_short_vectors(tensors: Any) -> RaggedLists | None:
@@ -171,8 +181,8 @@ def _from_short_vectors(tensors: Any) -> RaggedLists | None:
     return RaggedLists([lengths], flat) if is_exact else None
 
 
-def _as_array(numbers: Any, noun: str) -> Tensor | None:
-    ragged = _from_lists([numbers], noun)
+def _as_array(numbers: Any, join: Join) -> Tensor | None:
+    ragged = _from_lists([numbers], join)
     return as_regular(ragged)[0] if isinstance(ragged, RaggedLists) and ragged.is_regular else None
 
 
@@ -181,7 +191,7 @@ def as_regular(ragged: RaggedLists) -> Tensor:
     return ragged.inner.view(len(ragged.lengths), *ragged.longest)
 
 
-def _from_arrays(arrays: Sequence[Any], types: set[type], noun: str) -> RaggedArrays | None:
+def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> RaggedArrays | None:
     if types != {Tensor} and not all(map(is_numeric, arrays)):
         return None
     shapes = [array.shape for array in arrays]
@@ -191,16 +201,16 @@ def _from_arrays(arrays: Sequence[Any], types: set[type], noun: str) -> RaggedAr
     if len(ranks) > 1 or 0 in ranks:
         return None
     if types != {Tensor} or not all(map(attrgetter("is_cpu"), arrays)):
-        arrays = one_library(arrays, types, noun)
+        arrays = one_library(arrays, types, join.noun)
     if not all(issubclass(cls, Tensor) or cls is np.ndarray for cls in types):
         arrays = [to_tensor(array) for array in arrays]
-    dtype = common_dtype(arrays, noun, ignore_empty=True)
+    dtype = common_dtype(arrays, join, ignore_empty=True)
     if any(0 in shape for shape in distinct):  # their own dtype must not sway the cat
         arrays = [to_tensor(array).to(torch_dtype(dtype)) for array in arrays]
     return RaggedArrays(arrays, shapes, dtype)
 
 
-def _from_lists(lists: Sequence[Any], noun: str) -> RaggedLists | None:
+def _from_lists(lists: Sequence[Any], join: Join) -> RaggedLists | None:
     levels: list[list[int]] = []
     while len(levels) <= MAX_DEPTH:
         levels.append(list(map(len, lists)))
@@ -208,16 +218,15 @@ def _from_lists(lists: Sequence[Any], noun: str) -> RaggedLists | None:
         if integers is not None:
             return RaggedLists(levels, integers)
         types = set(map(type, chain.from_iterable(lists)))
-        kinds = {LIST if cls is tuple else KINDS[cls] for cls in types}
-        if not kinds:
+        if not types:
             return RaggedLists(levels, torch.empty(0))
-        if kinds == {NUMBER}:
+        if all(map(is_number_type, types)):
             return RaggedLists(levels, numbers_to_tensor(_Chained(lists, sum(levels[-1])), types))
         items = list(chain.from_iterable(lists))
-        if kinds <= ARRAYS:
-            inner = _from_arrays(items, types, noun)
+        if _all_are(types, ARRAY_TYPES):
+            inner = _from_arrays(items, types, join)
             return None if inner is None else RaggedLists(levels, inner)
-        if kinds != {LIST}:
+        if not _all_are(types - {tuple}, LIST_TYPES):
             return None
         lists = items
     raise too_deep()

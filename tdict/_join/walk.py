@@ -1,119 +1,76 @@
-"""The walk that every join shares: matching the items' keys, level by level.
+"""The walk that every join shares. It matches keys and levels, and a policy joins the leaves.
 
-Plain samples are walked as they are, with no batch made of each one first.
+Samples that are mappings are walked as they are, with no batch made of each one first.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Sequence
+from itertools import chain
 from operator import attrgetter, countOf
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, Protocol
 
 import torch
 from torch import Size
 
-from .._core.admit import build_struct, entries_of
-from .._core.errors import MAX_DEPTH, check_choice, locate, too_deep
-from .._core.kinds import BATCH, KINDS, LEVELS, LIST, MAPPING, RECORD, STRUCT, describe
-from .._core.node import NESTED, NO_ROWS, NONE, Entries, Node, Path, build
-from .._core.structs import Struct, same_struct_type
+from .._tree.admit import admit, as_own
+from .._tree.errors import MAX_DEPTH, check_choice, first_unlike, locate, too_deep
+from .._tree.kind import KINDS, Join, entries_of, is_none, types_of
+from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
+from .._tree.structs import build_struct, is_struct, same_struct_type, struct_type
+from .._tree.walk import MISSING
+from .gaps import Fills, Gaps
+from .shortcuts import Shortcuts
 
 KeyMode = Literal["same", "intersect", "union"]
+KEY_MODES: Final = ("same", "intersect", "union")
 _STRINGS: Final = frozenset((str,))
 _data_of: Final = attrgetter("_data")
-KEY_MODES: Final = ("same", "intersect", "union")
 
 
-def types_of(values: Sequence[Any]) -> set[type]:
-    return set(map(type, values))
+class Policy(Protocol):
+    dim: int
+    stacks: bool
+    takes_samples: bool  # whether each item is one sample, whatever batch size it has
+    # By the type of the first value, a quick way to join. It gives None where it does not apply.
+    shortcuts: Shortcuts
+
+    def as_levels(
+        self, values: Sequence[object], types: set[type], path: Path
+    ) -> Sequence[object] | None:
+        """The values, if they are to be joined key by key."""
+
+    def join_leaves(
+        self, values: Sequence[object], types: set[type], join: Join, path: Path
+    ) -> object: ...
 
 
-def all_alike(shapes: Sequence[Any]) -> bool:
+def all_alike(shapes: Sequence[object]) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return all(shape == shapes[0] for shape in shapes)
     return shapes.count(shapes[0]) == len(shapes)
 
 
-def first_unlike(features: Sequence[Any]) -> int:
-    """The position of the first item that differs from item 0."""
-    return next(i for i, feature in enumerate(features) if feature != features[0])
+class Walk:
+    from_batches = False  # whether any level so far has been a batch
 
-
-def struct_type(value: Any) -> type:
-    return value._role if isinstance(value, Struct) else type(value)
-
-
-def as_samples(
-    items: Sequence[Any], names: Sequence[str] | None
-) -> tuple[Sequence[Any], set[type]]:
-    """The items as batches and mappings, and their types."""
-    if not items:
-        raise ValueError("cannot join no items. Pass at least one, or use new_zeros(0) on a sample")
-    types = types_of(items)
-    if names is None and all(KINDS[cls] in (BATCH, MAPPING) for cls in types):
-        return items, types
-    if names is not None and (isinstance(names, str) or len(set(names)) != len(names)):
-        raise ValueError(f"expected names to be a sequence of distinct keys, got {names!r}")
-    samples = [_as_sample(item, i, names) for i, item in enumerate(items)]
-    return samples, types_of(samples)
-
-
-def _as_sample(item: Any, position: int, names: Sequence[str] | None) -> Any:
-    kind = KINDS[type(item)]
-    if kind in (BATCH, MAPPING):
-        return item
-    if names is not None and (kind == LIST or isinstance(item, tuple)):
-        if len(item) != len(names):
-            raise ValueError(
-                f"expected {len(names)} values, for names {list(names)}, but item {position} has "
-                f"{len(item)}. Give one name for each value"
-            )
-        return dict(zip(names, item, strict=True))
-    if kind == RECORD and type(item) is not tuple:
-        return entries_of(item)
-    raise TypeError(
-        f"expected batches, mappings, namedtuples or dataclasses, but item {position} is "
-        f"{describe(item)}. Plain tuples need names=[...] for their keys"
-    )
-
-
-class Joiner:
-    """Joins the values that the items hold under one key. Subclasses say how leaves join."""
-
-    noun = "item"
-    takes_samples = False  # whether an item's own batch size is ignored
-    # By the type of the first value, a quick way to join. It gives None where it does not apply.
-    shortcuts: Mapping[type, Callable[[Any, list[Any]], Any]] = {}
-
-    def __init__(self, key_mode: KeyMode) -> None:
+    def __init__(self, policy: Policy, key_mode: KeyMode = "same", fill: Fills = None) -> None:
         check_choice("key_mode", key_mode, KEY_MODES)
-        self.key_mode = key_mode
+        self.policy, self.key_mode = policy, key_mode
+        self.noun = "sample" if policy.takes_samples else "item"
+        self.gaps = None if fill is None else Gaps(fill)
+        self.shortcuts = policy.shortcuts if fill is None else {}
 
-    def joined_shape(self, shapes: list[Size]) -> Size:
-        raise NotImplementedError
-
-    def join_leaves(
-        self, values: Sequence[Any], types: set[type], shapes: list[Size], path: Path
-    ) -> Any:
-        raise NotImplementedError
-
-    def is_level(self, values: Sequence[Any], kinds: Collection[str], path: Path) -> bool:
-        return LEVELS.issuperset(kinds)
-
-    def join(self, values: Sequence[Any], shapes: list[Size], path: Path) -> Any:
+    def join(self, values: Sequence[object], shapes: list[Size], shape: Size, path: Path) -> object:
+        """Join what the items hold under one key, in levels of `shapes`, for one of `shape`."""
+        policy = self.policy
+        if self.gaps is not None:
+            values = self.gaps.fill(values, shapes, path)
         types = types_of(values)
-        if self.is_level(values, {KINDS[cls] for cls in types}, path):
-            return self.join_level(values, types, path, shapes)
-        return self.join_leaves(values, types, shapes, path)
-
-    def unpack(
-        self, levels: Sequence[Any], types: set[type]
-    ) -> tuple[Sequence[Entries], list[Size]]:
-        """Each level's entries, and its batch size."""
-        if types == {dict} and all(type(key) is str for key in levels[0]):
-            return levels, [NO_ROWS] * len(levels)
-        if all(KINDS[cls] == BATCH for cls in types):
-            return [level._data for level in levels], [level._shape for level in levels]
-        shapes = [level._shape if isinstance(level, Node) else NO_ROWS for level in levels]
-        return [entries_of(level) for level in levels], shapes
+        if (levels := policy.as_levels(values, types, path)) is not None:
+            return self.join_level(
+                levels, types if levels is values else types_of(levels), path, shapes
+            )
+        join = Join(policy.dim, policy.stacks, self.noun, shapes, shape, self.from_batches, values)
+        return policy.join_leaves(values, types, join, path)
 
     def join_level(
         self,
@@ -125,26 +82,70 @@ class Joiner:
         """`outer` is the batch sizes of the levels above, if there are any."""
         if len(path) >= MAX_DEPTH:
             raise too_deep()
-        is_struct = any(KINDS[cls] not in (BATCH, MAPPING) for cls in types)
         entries, shapes = self.unpack(levels, types)
-        if outer and not self.takes_samples and len(outer[0]) in map(len, shapes):
+        if outer and len(outer[0]) in map(len, shapes):
             shapes = outer  # a level keeps extra batch dimensions only if it has them in all items
-        if is_struct:
+        first, shape = levels[0], self._joined_shape(shapes)
+        if not all(KINDS[cls].is_mapping for cls in types):
             self._check_structs(levels, entries)
-        shape = self.joined_shape(shapes)
-        data = self._join_entries(entries, shapes, shape, path)
-        first = levels[0]
-        if is_struct:
-            assert data is not None
-            return build_struct(struct_type(first), data, shape)
-        keeps_class = data is not None and len(types) == 1 and isinstance(first, Node)
+            data = self._join_entries(entries, shapes, shape, path, Struct)
+            return build_struct(struct_type(first), data or {}, shape)
+        cls = type(first) if len(types) == 1 and isinstance(first, Node) else Node._untyped
+        data = None if self.gaps else self._join_entries(entries, shapes, shape, path, cls)
         if data is None:
-            data = self._join_entries(self._match_keys(entries), shapes, shape, path) or {}
-        cls = type(first) if keeps_class else Node._plain
-        return build(cls, data, shape, NESTED if outer else None)
+            matched = self._match_keys(entries, shapes, path)
+            if not (self.gaps and all(level.keys() == matched[0].keys() for level in entries)):
+                cls = Node._untyped
+            data = self._join_entries(matched, shapes, shape, path, cls) or {}
+        return build(cls, data, shape, outer is not None)
+
+    def unpack(
+        self, levels: Sequence[Any], types: set[type]
+    ) -> tuple[Sequence[Entries], list[Size]]:
+        """Each level's entries, and its batch size."""
+        no_rows = [NO_ROWS] * len(levels)
+        if types == {dict} and all(type(key) is str for key in levels[0]):
+            return levels, no_rows
+        are_nodes = [issubclass(cls, Node) for cls in types]
+        self.from_batches = self.from_batches or any(are_nodes)
+        if all(are_nodes):
+            entries, shapes = [level._data for level in levels], [level._shape for level in levels]
+        else:
+            entries = list(map(entries_of, levels))
+            shapes = [level._shape if isinstance(level, Node) else NO_ROWS for level in levels]
+        if not (self.policy.takes_samples and any(shapes)):
+            return entries, shapes
+        # Inference took a sequence's length for a batch size, and its name for a constant.
+        return [
+            {k: v if isinstance(v, Node) or not shape else as_own(v) for k, v in level.items()}
+            for level, shape in zip(entries, shapes, strict=True)
+        ], no_rows
+
+    def _joined_shape(self, shapes: list[Size]) -> Size:
+        first, dim, stacks = shapes[0], self.policy.dim, self.policy.stacks
+        if not all_alike(shapes):
+            rest = [(len(s), *s) if stacks else (len(s), *s[:dim], *s[dim + 1 :]) for s in shapes]
+            if not all_alike(rest):
+                odd = first_unlike(rest)
+                came = f"item 0 has {tuple(first)} and item {odd} has {tuple(shapes[odd])}"
+                raise ValueError(
+                    f"expected equal batch sizes, but {came}. Build samples with batch_size=(), "
+                    "and join unequal lengths with cat, pad_stack or collate"
+                    if stacks
+                    else f"expected batch sizes that differ only in dimension {dim}, but {came}. "
+                    "Reshape or pad them"
+                )
+        if stacks:
+            return Size((*first[:dim], len(shapes), *first[dim:]))
+        return Size((*first[:dim], sum([shape[dim] for shape in shapes]), *first[dim + 1 :]))
 
     def _join_entries(
-        self, entries: Sequence[Entries], shapes: list[Size], shape: Size, path: Path
+        self,
+        entries: Sequence[Entries],
+        shapes: list[Size],
+        shape: Size,
+        path: Path,
+        cls: type[Node],
     ) -> Entries | None:
         """None unless all the items have the same keys. This is the hot loop of every join."""
         data = entries[0].copy()
@@ -155,15 +156,19 @@ class Joiner:
                 data[key] = [level[key] for level in entries]
         except KeyError:
             return None
-        shortcuts = self.shortcuts
+        shortcuts, dim, stacks = self.shortcuts, self.policy.dim, self.policy.stacks
         for key, values in data.items():
             try:
-                cls, joined = type(values[0]), None
-                if cls in shortcuts:
-                    joined = shortcuts[cls](self, values)
-                elif shortcuts and (cls is dict or KINDS[cls] == BATCH):
+                first, joined = type(values[0]), None
+                if first in shortcuts:
+                    joined = shortcuts[first](values, dim, stacks)
+                elif shortcuts and KINDS[first].is_mapping:
                     joined = self._join_alike_levels(values, shapes, shape, (*path, key))
-                data[key] = self.join(values, shapes, (*path, key)) if joined is None else joined
+                data[key] = (
+                    self.join(values, shapes, shape, (*path, key)) if joined is None else joined
+                )
+                if joined is None and cls._schema is not None and any(map(is_none, values)):
+                    cls._schema.check_gaps(key, data[key])
             except Exception as error:
                 locate(error, key)
                 raise
@@ -176,23 +181,24 @@ class Joiner:
         cls = type(levels[0])
         if countOf(map(type, levels), cls) != len(levels) or len(path) >= MAX_DEPTH:
             return None
-        if cls is dict:
-            if not _STRINGS.issuperset(map(type, levels[0])):
-                return None
-            cls = Node._plain
-        elif self.takes_samples or levels[0]._shape != shapes[0]:
-            return None
+        if cls is dict and _STRINGS.issuperset(map(type, levels[0])):
+            cls = Node._untyped
+        elif (
+            issubclass(cls, Node)
+            and not self.policy.takes_samples
+            and levels[0]._shape == shapes[0]
+        ):
+            levels, self.from_batches = list(map(_data_of, levels)), True
         else:
-            levels = list(map(_data_of, levels))
-        data = self._join_entries(levels, shapes, shape, path)
-        return None if data is None else build(cls, data, shape, NESTED)
+            return None
+        data = self._join_entries(levels, shapes, shape, path, cls)
+        return None if data is None else build(cls, data, shape, True)
 
-    def _check_structs(self, levels: Sequence[Any], entries: Sequence[Entries]) -> None:
+    def _check_structs(self, levels: Sequence[object], entries: Sequence[Entries]) -> None:
         first, size = struct_type(levels[0]), len(entries[0])
         for i, level in enumerate(levels):
-            is_struct = KINDS[type(level)] in (STRUCT, RECORD, LIST)
             cls = struct_type(level)
-            alike = is_struct and (first is cls or same_struct_type(first, cls))
+            alike = is_struct(level) and same_struct_type(first, cls)
             if (i and not alike) or entries[i].keys() != entries[0].keys():
                 raise ValueError(
                     f"expected one structure in all {self.noun}s, but {self.noun} 0 has a "
@@ -200,22 +206,30 @@ class Joiner:
                     f"{len(entries[i])}. Make them alike, or use lists for ragged data"
                 )
 
-    def _match_keys(self, given: Sequence[Entries]) -> list[Entries]:
+    def _match_keys(
+        self, given: Sequence[Entries], shapes: list[Size], path: Path
+    ) -> list[Entries]:
         """The items' entries, cut down or filled out to one set of keys."""
-        entries = [entries_of(level) for level in given]
-        keys = []
-        for key in {key: None for level in entries for key in level}:
+        entries, gaps = list(map(entries_of, given)), self.gaps
+        named = gaps.keys_under(path) if gaps else []
+        matched: list[Entries] = [{} for _ in entries]
+        for key in dict.fromkeys(chain(*entries, named)):
             present = [key in level for level in entries]
-            if self.key_mode == "union" or all(present):
-                keys.append(key)
+            is_filled = gaps is not None and gaps.value_for((*path, key)) is not MISSING
+            if self.key_mode == "union" or all(present) or is_filled or key in named:
+                is_level = key in named and not is_filled  # on the way to what is filled
+                for level, kept, shape in zip(entries, matched, shapes, strict=True):
+                    kept[key] = (
+                        level[key] if key in level else admit({} if is_level else None, shape)
+                    )
             elif self.key_mode == "same":
                 message = (
                     f"{self.noun} {present.index(True)} has this key but {self.noun} "
                     f"{present.index(False)} does not. Give them the same keys, or pass "
-                    'key_mode="intersect" or "union"'
+                    'key_mode="intersect" or "union", or a value in fill='
                 )
                 raise locate(KeyMismatchError(message), key)
-        return [{key: level.get(key, NONE) for key in keys} for level in entries]
+        return matched
 
 
 class KeyMismatchError(ValueError, KeyError):

@@ -1,33 +1,34 @@
 """where: each row from one of two batches."""
 
-from typing import Any
-
 import torch
 
-from .._core.admit import as_batch
-from .._core.arrays import BOOL, allocate_like, family, to_tensor
-from .._core.casting import fill_value
-from .._core.kinds import ARRAYS, BATCH, KINDS, NUMBER, describe
-from .._core.node import NO_ROWS, N, Node, build
-from .._ops.apply import apply
+from .._arrays.dtypes import BOOL, family, is_number
+from .._arrays.libraries import allocate_like, is_array, to_tensor
+from .._ops.apply import calculate_with
 from .._ops.shapes import expand
 from .._ops.take import take
+from .._tree.admit import as_batch
+from .._tree.casting import fill_value
+from .._tree.kind import describe
+from .._tree.node import NO_ROWS, N, Node, build_like
 from .stacking import stack
 
 
-def where(node: N, condition: Any, other: Any) -> N:
+def where(node: N, condition: object, other: object) -> N:
     shape = node._shape
-    flags = to_tensor(condition) if KINDS[type(condition)] in ARRAYS else torch.as_tensor(condition)
+    flags = to_tensor(condition) if is_array(condition) else torch.as_tensor(condition)
     if family(flags.dtype) != BOOL:
         raise TypeError(f"expected a boolean condition, got {describe(condition)}")
     if flags.shape != shape:
         raise ValueError(
             f"expected one flag per row, shape {tuple(shape)}, got {describe(condition)}"
         )
-    if KINDS[type(other)] == NUMBER:
+    if is_number(other):
         number = other
-        other = apply(node, lambda a: allocate_like(a, a.shape, fill_value(number, a.dtype)))
-    if KINDS[type(other)] != BATCH:
+        other = calculate_with(
+            node, lambda a: allocate_like(a, a.shape, fill_value(number, a.dtype))
+        )
+    if not isinstance(other, Node):
         has_rows = as_batch(other)._shape == shape[:1]
         other = as_batch(other, shape if has_rows else NO_ROWS)
     if not other._shape:
@@ -50,4 +51,4 @@ def _with_classes_of(model: N, node: Node) -> N:
         else value
         for key, value in node._data.items()
     }
-    return build(type(model), data, node._shape, node._role)
+    return build_like(model, data, node._shape, node._nested)

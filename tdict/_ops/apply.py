@@ -2,164 +2,150 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from numpy import ndarray
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._core.admit import admit, as_batch
-from .._core.casting import cast_like
-from .._core.convert import Passenger, is_passenger, seat_passengers
-from .._core.errors import locate
-from .._core.kinds import ARRAYS, COLUMN, CONST, KINDS, NUMBER, OBJECT, describe, expose, holds_rows
-from .._core.memory import check_writable
-from .._core.node import NESTED, Column, Entries, N, Node, Path, build
-from .._core.objects import is_numeric_array, map_inside
-from .._ops.commit import overwrite
+from .._arrays.dtypes import is_number
+from .._arrays.libraries import Array, copy_array, is_array, is_numeric, is_tensor
+from .._arrays.memory import check_writable
+from .._tree.admit import admit, as_batch
+from .._tree.casting import cast_like
+from .._tree.commit import overwrite
+from .._tree.errors import locate
+from .._tree.kind import KINDS, STORED, Visit, describe, expose
+from .._tree.node import N, Node, Path, build_like, groups_of, note_holder, set_groups
+from .._tree.sharing import claim_leaves, relate
+from .._tree.walk import rebuild_with
 
 Only = type | tuple[type, ...] | None
-
-
-class _Mapper:
-    with_path = False
-    shape: Size | None = None  # the batch size of the result, if it is a new one
-    picks_type = False
-    wanted: Callable[[Any], bool] = staticmethod(is_numeric_array)
-
-    def __init__(self, fn: Callable[..., Any], passengers: list[Passenger]) -> None:
-        self.fn, self.passengers = fn, passengers
-
-    def map_level(self, node: N, others: Sequence[Node], path: Path, role: Any) -> N:
-        shape = node._shape if self.shape is None else self.shape
-        for position, other in enumerate(others, 1):
-            _check_pairing(node, other, position)
-        data: Entries = {}
-        for key, value in node._data.items():
-            try:
-                paired: list[Any] = [other._data.get(key, value) for other in others]
-                if isinstance(value, Node):
-                    data[key] = self.map_level(value, paired, (*path, key), value._role or NESTED)
-                else:
-                    self.map_leaf(data, key, value, paired, shape, (*path, key))
-            except Exception as error:
-                locate(error, key)
-                raise
-        return build(type(node), data, shape, role)
-
-    def map_leaf(
-        self, data: Entries, key: str, value: Any, others: Sequence[Any], shape: Size, path: Path
-    ) -> None:
-        fn = partial(self.fn, path) if self.with_path else self.fn
-        kind, exposed = KINDS[type(value)], expose(value)
-        others = [expose(other) for other in others]
-        if kind == CONST:
-            is_picked = self.picks_type and self.wanted(exposed)
-            data[key] = type(value)(fn(exposed, *others)) if is_picked else value
-            return
-        if self.wanted(exposed):
-            data[key] = _checked(fn(exposed, *others), exposed, shape)
-            return
-        inside = value if kind in ARRAYS else exposed
-        mapped = map_inside(inside, fn, self.wanted, others)
-        result = value if mapped is inside else Column(mapped) if kind == COLUMN else mapped
-        data[key] = result if self.shape is None else admit(result, shape)
-        if is_passenger(value, self.wanted):
-            self.passengers.append((data, key, value, len(shape)))
-
-
-def _map_simply(node: N, fn: Callable[..., Any], passengers: list[Passenger], role: Any) -> N:
-    """`map_level` for a function of one array and no options, with the array case inline."""
-    shape = node._shape
-    rows = shape[0] if len(shape) == 1 else None
-    data = node._data.copy()
-    for key, value in data.items():
-        try:
-            cls = type(value)
-            if cls is Tensor or (cls is ndarray and value.dtype.kind in "biufc"):
-                data[key] = result = fn(value)
-                if type(result) is not cls or not (size := result.shape) or size[0] != rows:
-                    data[key] = _checked(result, value, shape)
-            elif isinstance(value, Node):
-                data[key] = _map_simply(value, fn, passengers, value._role or NESTED)
-            else:
-                _Mapper(fn, passengers).map_leaf(data, key, value, (), shape, ())
-        except Exception as error:
-            locate(error, key)
-            raise
-    return build(type(node), data, shape, role)
-
-
-def _checked(result: Any, source: Any, shape: Size) -> Any:
-    if isinstance(result, np.generic) and isinstance(source, np.ndarray):
-        result = np.asarray(result)
-    if shape and KINDS[type(result)] in (NUMBER, OBJECT):
-        raise (ValueError if KINDS[type(result)] == NUMBER else TypeError)(
-            f"expected the function to return rows for batch size {tuple(shape)}, got "
-            f"{describe(result)}. Return an array, or pass batch_size=()"
-        )
-    if KINDS[type(result)] in ARRAYS and result.shape[: len(shape)] != shape:
-        raise ValueError(
-            f"expected the function to return a shape that starts with {tuple(shape)}, got "
-            f"{describe(result)}. Pass the new batch_size= to apply"
-        )
-    return admit(result, shape)
-
-
-def _check_pairing(node: Node, other: Any, position: int) -> None:
-    if not isinstance(other, Node):
-        raise TypeError(f"expected a nested batch in argument {position}, got {describe(other)}")
-    if node._data.keys() == other._data.keys():
-        return
-    for key, value in (*node._data.items(), *other._data.items()):
-        if (key in node._data) != (key in other._data) and holds_rows(value):
-            problem = (
-                "lacks this key" if key in node._data else "has this key, but the batch does not"
-            )
-            message = f"argument {position} {problem}. Give both the same keys with select()"
-            raise locate(KeyError(message), key)
+Function = Callable[..., object]
 
 
 def apply(
     node: N,
-    fn: Callable[..., Any],
-    others: Sequence[Any] = (),
+    fn: Function,
+    others: Sequence[object] = (),
     shape: Size | None = None,
     with_path: bool = False,
     only: Only = None,
 ) -> N:
-    passengers: list[Passenger] = []
-    if others or with_path or only is not None or shape is not None:
-        mapper = _Mapper(fn, passengers)
-        mapper.shape, mapper.with_path = shape, with_path
-        if only is not None:
-            mapper.picks_type, mapper.wanted = True, lambda value: isinstance(value, only)
-        result = mapper.map_level(node, list(map(as_batch, others)), (), None)
-    else:
-        result = _map_simply(node, fn, passengers, None)
-    if passengers:
-        seat_passengers(node, result, passengers)
-    return result
+    if others or with_path or only is not None or shape is not None or is_dynamo_compiling():
+        return relate(_map(node, fn, others, shape, with_path, only), node)
+    shares: set[bool | None] = set()
+    result = _map_quickly(node, fn, shares, False)
+    return result if len(shares) < 2 and None not in shares else relate(result, node)
+
+
+def calculate_with(node: N, fn: Function, others: Sequence[object] = ()) -> N:
+    """As `apply`, for a function whose results are new arrays. The result is a copy."""
+    return relate(_map(node, fn, others, None, False, None), node, may_be_view=False)
+
+
+def _visit(fn: Function, only: Only) -> Visit:
+    return (
+        Visit(fn, is_numeric) if only is None else Visit(fn, lambda v: isinstance(v, only), False)
+    )
+
+
+def _map(
+    node: N, fn: Function, others: Sequence[object], shape: Size | None, with_path: bool, only: Only
+) -> N:
+    def on_leaf(path: Path, level: Node, value: object, paired: list[object]) -> object:
+        mapped = _map_leaf(
+            value, _visit(partial(fn, path) if with_path else fn, only), paired, level._shape
+        )
+        note_holder(mapped, level)
+        return mapped if shape is None else admit(mapped, shape)
+
+    return rebuild_with(node, list(map(as_batch, others)), on_leaf, shape)
+
+
+def _map_leaf(value: object, visit: Visit, others: list[object], shape: Size) -> object:
+    kind = STORED[type(value)]
+    others = list(map(expose, others))
+    if not kind.has_rows:  # a constant is mapped only if `only` picks it as a whole
+        is_picked = not visit.wants_only_arrays and visit.wanted(kind.expose(value))
+        return kind.map_inside(value, visit, others, 0) if is_picked else value
+    if not (kind.is_list and visit.wants_only_arrays and shape) and visit.wanted(
+        exposed := kind.expose(value)
+    ):
+        return _checked(visit.fn(exposed, *others), exposed, shape)
+    return kind.map_inside(value, visit, others, 0)
+
+
+def _map_quickly(node: N, fn: Function, shares: set[bool | None], nested: bool) -> N:
+    """`_map` for a function of one array and no options, with tensors spelled out.
+
+    `shares` gets whether each result shares its input's memory, or None where that is not known.
+    """
+    shape = node._shape
+    ndim, rows = len(shape), shape[0] if len(shape) == 1 else None
+    data = node._data.copy()
+    for key, value in data.items():
+        try:
+            if type(value) is Tensor:
+                data[key] = result = fn(value)
+                if type(result) is Tensor and (
+                    ((size := result.shape) and size[0] == rows) or size[:ndim] == shape
+                ):
+                    try:
+                        shares.add(result.untyped_storage() is value.untyped_storage())
+                        continue
+                    except NotImplementedError:  # sparse, or wrapped by vmap
+                        pass
+                data[key] = _checked(result, value, shape)
+            elif isinstance(value, Node):
+                data[key] = _map_quickly(value, fn, shares, True)
+                continue
+            else:
+                data[key] = _map_leaf(value, Visit(fn, is_numeric), [], shape)
+            shares.add(None)
+        except Exception as error:
+            locate(error, key)
+            raise
+    level = build_like(node, data, shape, nested)
+    if None in shares:
+        for value in data.values():
+            note_holder(value, level)
+    return set_groups(level, node._groups or groups_of(node)) if True in shares else level
+
+
+def _checked(result: object, source: object, shape: Size) -> object:
+    if isinstance(result, np.generic) and is_array(source) and not is_tensor(source):
+        result = np.asarray(result)
+    if is_array(result) and result.shape[: len(shape)] != shape:
+        raise ValueError(
+            f"expected the function to return a shape that starts with {tuple(shape)}, got "
+            f"{describe(result)}. Pass the new batch_size= to apply"
+        )
+    stored = admit(result, shape)
+    if shape and stored is not result and not KINDS[type(stored)].has_rows:
+        raise (ValueError if is_number(result) else TypeError)(
+            f"expected the function to return rows for batch size {tuple(shape)}, got "
+            f"{describe(result)}. Return an array, or pass batch_size=()"
+        )
+    return stored
 
 
 def apply_in_place(
-    node: Node, fn: Callable[..., Any], others: Sequence[Any], with_path: bool, only: Only
+    node: Node, fn: Function, others: Sequence[object], with_path: bool, only: Only
 ) -> None:
-    targets, sources = [], []
+    targets: list[Array] = []
+    sources: list[Array] = []
 
-    def note(*arguments: Any) -> Any:
+    def note(*arguments: object) -> object:
         target = arguments[with_path]
-        if KINDS[type(target)] not in ARRAYS:
+        if not is_array(target):
             raise TypeError(f"only arrays can be written into, not {describe(target)}. Use apply()")
         check_writable(target)
         # The graph may save fn's input, which the write would then spoil.
-        keeps = any(getattr(value, "requires_grad", False) for value in arguments)
-        given = (
-            target.clone()
-            if keeps and isinstance(target, Tensor) and torch.is_grad_enabled()
-            else target
+        keeps = torch.is_grad_enabled() and any(
+            getattr(v, "requires_grad", False) for v in arguments
         )
+        given = copy_array(target) if keeps and is_tensor(target) else target
         result = fn(*arguments[:with_path], given, *arguments[with_path + 1 :])
         if result is not target:
             source = cast_like(result, target)
@@ -172,5 +158,6 @@ def apply_in_place(
             sources.append(source)
         return target
 
-    apply(node, note, others, None, with_path, only)
+    claim_leaves(node, _visit(fn, only).wanted)
+    _map(node, note, others, None, with_path, only)
     overwrite(targets, sources)

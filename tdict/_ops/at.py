@@ -1,17 +1,15 @@
 """Proxies that read and write one entry of some rows without touching the other entries."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn, cast
 
 from torch import Tensor
 
-from .._core.admit import as_path
-from .._core.errors import missing_key
-from .._core.kinds import expose
-from .._core.node import NO_ROWS, Node, Path
-from .._core.rearrange import move
-from .._core.structs import Struct
-from .selection import parse_index
+from .._tree.admit import as_path
+from .._tree.index import parse_index
+from .._tree.kind import STORED, expose
+from .._tree.node import Node, Path, Struct
+from .._tree.walk import find
 from .write import write_rows
 
 _new = object.__new__
@@ -25,54 +23,52 @@ class At:
     def __init__(self, batch: Node) -> None:
         self._batch = batch
 
-    def __getitem__(self, index: Any) -> "RowProxy":
+    def __getitem__(self, index: object) -> "RowProxy":
         proxy = _new(RowProxy)
         proxy.__dict__["_place"] = (self._batch, index, ())
         return proxy
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         write_rows(self._batch, index, value)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> NoReturn:
         # Python would otherwise count upwards for ever, since making a proxy checks nothing.
         raise TypeError("batch.at cannot be iterated. Use batch.rows")
 
 
 class _Proxy:
-    _place: tuple[Node, Any, Path]  # the batch, the index, and the path to this level
+    _place: tuple[Node, object, Path]  # the batch, the index, and the path to this level
 
     def _level(self) -> Node:
         batch, _, path = self._place
-        level: Node = _find(batch, path)
-        return level
+        return cast(Node, find(batch, path))
 
-    def _full_path(self, key: Any) -> Path:
+    def _full_path(self, key: object) -> Path:
         return (*self._place[2], *as_path(key))
 
     def __len__(self) -> int:
         return len(self._level()._data)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         batch, index, path = self._place
         if type(index) is int and type(key) is str and not path:
             value, shape = batch._data.get(key), batch._shape
             if type(value) is Tensor and shape and -shape[0] <= index < shape[0]:
                 return value[index]
         path = self._full_path(key)
-        value = _find(batch, path)
-        op = parse_index(batch, index)
+        value = find(batch, path)
+        rows = parse_index(batch, index)
         if isinstance(value, Node):
-            is_tuple = isinstance(value, Struct) and issubclass(value._role, tuple)
+            is_tuple = isinstance(value, Struct) and issubclass(value._type, tuple)
             proxy = _new(TupleProxy if is_tuple else RowProxy)
             proxy.__dict__["_place"] = (batch, index, path)
             return proxy
-        extra = _find(batch, path[:-1])._shape[len(batch._shape) :] if path[:-1] else NO_ROWS
-        return expose(move(value, op, extra))
+        return expose(STORED[type(value)].take(value, rows))
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         batch, index, _ = self._place
         path = self._full_path(key)
-        _find(batch, path)
+        find(batch, path)
         write_rows(batch, index, value, path=path)
 
     def __getattr__(self, name: str) -> Any:
@@ -83,7 +79,7 @@ class _Proxy:
         except KeyError as error:
             raise AttributeError(*error.args) from None
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         self[name] = value
 
     def __repr__(self) -> str:
@@ -98,7 +94,7 @@ class RowProxy(_Proxy, Mapping[str, Any]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._level()._data)
 
-    def update(self, values: Mapping[Any, Any] | None = None, /, **entries: Any) -> None:
+    def update(self, values: Mapping[Any, Any] | None = None, /, **entries: object) -> None:
         """Write some entries, at any depth, and leave the others."""
         batch, index, path = self._place
         given = {**(values or {}), **entries} if entries or values is None else values
@@ -108,17 +104,7 @@ class RowProxy(_Proxy, Mapping[str, Any]):
 class TupleProxy(_Proxy, Sequence[Any]):
     """A tuple or namedtuple in `batch.at[index]`."""
 
-    def _full_path(self, key: Any) -> Path:
+    def _full_path(self, key: object) -> Path:
         if isinstance(key, int):
             key = list(self._level()._data)[key]
         return super()._full_path(key)
-
-
-def _find(batch: Node, path: Path) -> Any:
-    value: Any = batch
-    for depth, key in enumerate(path):
-        data = value._data if isinstance(value, Node) else {}
-        if key not in data:
-            raise missing_key(path[: depth + 1], data)
-        value = data[key]
-    return value

@@ -1,20 +1,18 @@
 """Entries as attributes."""
 
-from typing import Any
-
-from .._core.errors import suggest
-from .._core.kinds import CONST, KINDS, expose
-from .._core.node import Node
+from .._tree.errors import suggest
+from .._tree.kind import KINDS, expose
+from .._tree.node import Node
 from .keys import assign, remove
 
 
-def get_attribute(node: Node, name: str) -> Any:
+def get_attribute(node: Node, name: str) -> object:
     """Called only for a name that the class could not supply."""
     if name.startswith("_"):
         raise AttributeError(f"{type(node).__name__!r} object has no attribute {name!r}")
     if name in node._data:
         return expose(node._data[name])
-    schema: Any = node._schema
+    schema = node._schema
     if schema is not None and name in schema.fields:
         raise AttributeError(f"{type(node).__name__}.{name} is not set, or was removed")
     if hasattr(type(node), name):
@@ -22,13 +20,15 @@ def get_attribute(node: Node, name: str) -> Any:
     raise AttributeError(f"{type(node).__name__} has no key {name!r}. {suggest(name, node._data)}")
 
 
-def set_attribute(node: Node, name: str, value: Any) -> None:
+def set_attribute(node: Node, name: str, value: object) -> None:
     cls = type(node)
-    schema: Any = node._schema
+    schema = node._schema
     if schema is not None and name in schema.fields:
         old = node._data.get(name)
         # step.field = step.field, as helpers for dataclasses do it, leaves a constant a constant.
-        assign(node, (name,), old if KINDS[type(old)] == CONST and expose(old) is value else value)
+        assign(
+            node, (name,), old if not KINDS[type(old)].has_rows and expose(old) is value else value
+        )
     elif getattr(getattr(cls, name, None), "fset", None) is not None:
         object.__setattr__(node, name, value)
     elif hasattr(cls, name):

@@ -1,37 +1,44 @@
 """Moving a batch: between devices, dtypes, libraries and kinds of host memory."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from .._core.arrays import FLOAT, NUMPY_DTYPES, TORCH_DTYPES, family, to_tensor
-from .._core.convert import arrays_in, convert, replace_arrays
-from .._core.kinds import describe
-from .._core.layout import Buffer, form_of, is_packable, lay_out, packed_groups
-from .._core.mapped import file_of
-from .._core.memory import is_contiguous, shared_storage
-from .._core.node import N, Node, take_leaves
-from .._core.objects import is_plain_array
-from .._core.sharing import copy_to_shared_memory, is_on_host, lock_objects
+from .._arrays.dtypes import FLOAT, NUMPY_DTYPES, TORCH_DTYPES, family
+from .._arrays.layout import (
+    Buffer,
+    copy_to_buffer,
+    copy_to_shared_memory,
+    form_of,
+    is_on_host,
+    is_packable,
+    packed_groups,
+)
+from .._arrays.libraries import Array, copy_array, device_of, is_bytewise, is_tensor, to_tensor
+from .._arrays.mapped import file_of
+from .._arrays.memory import is_contiguous, shared_storage
 from .._ops.growth import forget_reserve
-
-CPU = torch.device("cpu")
+from .._tree.kind import Visit, arrays_in, describe, map_inside
+from .._tree.node import N, Node, set_groups
+from .._tree.sharing import claim_leaves, confine, convert, has_views, relate, with_arrays
+from .._tree.walk import find, leaves, levels, rebuild, replace_leaves
 
 
 def common_device(node: Node) -> torch.device | None:
-    devices = {array.device for array in arrays_in(node) if isinstance(array, Tensor)}
+    devices = {array.device for array in arrays_in(node) if is_tensor(array)}
     return devices.pop() if len(devices) == 1 else None
 
 
-def _parse_to(args: Sequence[Any], device: Any, dtype: Any) -> tuple[Any, Any, list[bool]]:
+def _parse_to(args: Sequence[object], device: Any, dtype: Any) -> tuple[Any, Any, list[bool]]:
     flags = []
     for arg in args:
         if isinstance(arg, bool):
             flags.append(arg)
-        elif isinstance(arg, Tensor) and device is None and dtype is None:
+        elif is_tensor(arg) and device is None and dtype is None:
             device, dtype = arg.device, arg.dtype
         elif isinstance(arg, torch.dtype) and dtype is None:
             dtype = arg
@@ -51,7 +58,7 @@ def _parse_to(args: Sequence[Any], device: Any, dtype: Any) -> tuple[Any, Any, l
 
 def to(
     node: N,
-    args: Sequence[Any],
+    args: Sequence[object],
     device: Any = None,
     dtype: torch.dtype | None = None,
     non_blocking: bool = False,
@@ -62,7 +69,6 @@ def to(
     non_blocking, copy = (*flags, *(non_blocking, copy)[len(flags) :])
     is_eager = not torch.compiler.is_compiling()
     to_wait_for: set[torch.device] = set()
-    options = {"copy": True} if copy else {}
 
     def may_queue(source: torch.device) -> bool:
         """Copies between the host and CUDA are all queued, and waited for once at the end."""
@@ -71,16 +77,16 @@ def to(
         to_wait_for.add(source if source.type == "cuda" else device)
         return True
 
-    def move(array: Any) -> Any:
+    def move(array: Array) -> Array:
         is_float = dtype is not None and family(array.dtype) == FLOAT
-        if not isinstance(array, Tensor):
+        if not is_tensor(array):
             if device is None and (not is_float or dtype in NUMPY_DTYPES):
                 return array.astype(NUMPY_DTYPES[dtype] if is_float else array.dtype, copy=copy)
             array = to_tensor(array)
         if memory_format is not None:
             array = _in_format(array, memory_format)
         queued = device is not None and may_queue(array.device)
-        return array.to(device, dtype if is_float else None, queued, **options)
+        return array.to(device, dtype if is_float else None, queued, copy)
 
     def move_buffer(data: Tensor) -> Tensor | None:
         stays = data.device.type == device.type and device.index in (None, data.device.index)
@@ -98,7 +104,7 @@ def to(
 
 def move_buffers(node: N, move: Callable[[Tensor], Tensor | None], *, to_torch: bool) -> N:
     """Move each buffer that the leaves are packed in as one block of bytes."""
-    arrays = arrays_in(node, is_plain_array)
+    arrays = arrays_in(node, is_bytewise)
     changed = False
     for data, members in packed_groups(arrays):
         moved = move(data)
@@ -111,7 +117,7 @@ def move_buffers(node: N, move: Callable[[Tensor], Tensor | None], *, to_torch: 
             # NumPy cannot see a device, nor a copy to the host that is still under way.
             if isinstance(dtype, torch.dtype) or not to_torch:
                 arrays[i], changed = buffer.cut((dtype, shape), offset), True
-    return replace_arrays(node, arrays, is_plain_array) if changed else node
+    return relate(with_arrays(node, arrays, is_bytewise), node) if changed else node
 
 
 def _in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
@@ -122,17 +128,17 @@ def _in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
     return tensor.contiguous(memory_format=memory_format)
 
 
-def on_tensors(node: N, fn: Callable[[Tensor], Any]) -> N:
-    return convert(node, lambda array: fn(array) if isinstance(array, Tensor) else array)
+def on_tensors(node: N, fn: Callable[[Tensor], Tensor]) -> N:
+    return convert(node, lambda array: fn(array) if is_tensor(array) else array)
 
 
 def contiguous(node: N) -> N:
-    def make(array: Any) -> Any:
-        if isinstance(array, Tensor):
+    def make(array: Array) -> Array:
+        if is_tensor(array):
             return array.contiguous()
         return array if is_contiguous(array) else array.copy()
 
-    return convert(node, make, is_plain_array)
+    return convert(node, make, is_bytewise)
 
 
 def pin_memory(node: N) -> N:
@@ -140,38 +146,46 @@ def pin_memory(node: N) -> N:
 
 
 def pack(node: N) -> N:
-    arrays = arrays_in(node, is_plain_array)
-    by_device: dict[torch.device, list[int]] = {}
-    for i, array in enumerate(arrays):
-        if is_packable(array):
-            by_device.setdefault(array.device if isinstance(array, Tensor) else CPU, []).append(i)
-    for device, places in by_device.items():
-        members = [arrays[i] for i in places]
-        offsets, total = lay_out([form_of(array) for array in members])
-        for_numpy = not all(isinstance(array, Tensor) for array in members)
-        copies = Buffer.allocate(total, device, for_numpy=for_numpy).fill(members, offsets)
-        for i, copy in zip(places, copies, strict=True):
-            arrays[i] = copy
-    return replace_arrays(node, arrays, is_plain_array)
+    arrays = arrays_in(node, is_bytewise)
+    arrays = [array if is_packable(array) else copy_array(array) for array in arrays]
+    for device in {device_of(array) for array in arrays}:
+        places = [i for i, a in enumerate(arrays) if is_packable(a) and device_of(a) == device]
+        for_numpy = not all(is_tensor(arrays[i]) for i in places)
+        arrays = copy_to_buffer(
+            arrays, places, partial(Buffer.allocate, device=device, for_numpy=for_numpy)
+        )
+    return relate(with_arrays(node, arrays, is_bytewise), node, may_be_view=False)
 
 
 def share_memory(node: Node) -> None:
-    arrays = arrays_in(node, is_plain_array)
-    # Tensors move in place, as in torch. An ndarray cannot, so its entry gets a shared copy.
-    for data, members in packed_groups(arrays):
-        buffer = Buffer(data.share_memory_().untyped_storage())
-        for i, offset in members:
-            if isinstance(arrays[i], np.ndarray):
-                arrays[i] = buffer.cut(form_of(arrays[i]), offset)
-    for array in arrays:
-        if isinstance(array, Tensor) and array.is_cpu and file_of(array) is None:
-            array.share_memory_()
-
-    def is_private(array: Any) -> bool:
+    def is_private(array: Array) -> bool:
         return is_on_host(array) and shared_storage(array) is None and file_of(array) is None
 
-    take_leaves(
-        node, replace_arrays(node, copy_to_shared_memory(arrays, is_private), is_plain_array)
-    )
-    lock_objects(node)
+    claim_leaves(node, is_bytewise)
     forget_reserve(node)
+    arrays = arrays_in(node, is_bytewise)
+    # Tensors move in place, as in torch. An ndarray cannot, so its entry gets a shared copy. That
+    # would tear the views taken so far, so then the batch leaves them with all the old arrays.
+    leaves_views = any(is_private(a) and not is_tensor(a) for a in arrays) and has_views(node)
+    for data, members in () if leaves_views else packed_groups(arrays):
+        buffer = Buffer(data.share_memory_().untyped_storage())
+        for i, offset in members:
+            arrays[i] = (
+                arrays[i] if is_tensor(arrays[i]) else buffer.cut(form_of(arrays[i]), offset)
+            )
+    for array in () if leaves_views else arrays:
+        if is_tensor(array) and array.is_cpu and file_of(array) is None:
+            array.share_memory_()
+    moved = with_arrays(node, copy_to_shared_memory(arrays, is_private), is_bytewise)
+    if leaves_views:
+        moved = relate(moved, node, may_be_view=False)
+        for path, level in levels(moved):
+            set_groups(find(node, path), level._groups)
+    replace_leaves(node, [value for _, value in leaves(moved)])
+    confine(node)
+
+
+def detach(node: N) -> N:
+    if is_compiling():  # which cannot see that the results share their memory
+        return rebuild(node, partial(map_inside, visit=Visit(Tensor.detach, is_tensor)))
+    return on_tensors(node, Tensor.detach)

@@ -1,59 +1,35 @@
 """Reading, setting and reorganising entries by key."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Final
+from typing import Any
 
 from torch import Size
 
-from .._core.admit import admit, admit_entries, as_path, check_levels, entries_of
-from .._core.errors import MAX_DEPTH, locate, missing_key, show_path, too_deep
-from .._core.kinds import BATCH, CONST, KINDS, MAPPING, OBJECT, describe, expose
-from .._core.node import NESTED, Const, Entries, Node, Path, build, copy_levels
-from .._core.structs import Struct, assemble
+from .._tree.admit import admit, admit_entries, as_path, check_levels
+from .._tree.errors import MAX_DEPTH, locate, show_path, too_deep
+from .._tree.kind import STORED, describe, entries_of, expose, is_mapping
+from .._tree.node import Entries, Node, Path, Struct, as_view, note_holder, untyped
+from .._tree.sharing import as_view_of_all
+from .._tree.structs import assemble
+from .._tree.walk import MISSING, copy_levels, find, lookup
 
-MISSING: Final[Any] = object()
 
-
-def is_key(key: Any) -> bool:
+def is_key(key: object) -> bool:
     """Whether `key` is meant for an entry, and not for rows."""
     return isinstance(key, str) or (isinstance(key, tuple) and any(isinstance(k, str) for k in key))
 
 
-def lookup(node: Node, path: Path) -> Any:
-    """The stored value, or MISSING."""
-    value: Any = node
-    for key in path:
-        if not isinstance(value, Node) or key not in value._data:
-            return MISSING
-        value = value._data[key]
-    return value
-
-
-def contains(node: Node, key: Any) -> bool:
+def contains(node: Node, key: object) -> bool:
     parts = key if isinstance(key, tuple) else (key,)
     is_path = bool(parts) and all(isinstance(part, str) for part in parts)
     return is_path and lookup(node, as_path(key)) is not MISSING
-
-
-def find(node: Node, path: Path) -> Any:
-    value = lookup(node, path)
-    if value is MISSING:
-        depth = next(d for d in range(1, len(path) + 1) if lookup(node, path[:d]) is MISSING)
-        holder = lookup(node, path[: depth - 1])
-        if not isinstance(holder, Node):
-            raise KeyError(
-                f"no key {show_path(path)}: {show_path(path[: depth - 1])} is {describe(holder)}, "
-                "which has no keys"
-            )
-        raise missing_key(path[:depth], holder._data)
-    return value
 
 
 def _admitted(level: Node, given: Entries, path: Path) -> Entries:
     """The stored forms of new entries for `level`, which lies at `path`."""
     try:
         if level._schema is None:
-            data = admit_entries(given, level._shape, len(path) + 1)
+            data = admit_entries(level, given, level._shape, len(path) + 1)
         else:
             data = level._schema.admit(level, given)
     except Exception as error:
@@ -66,18 +42,27 @@ def _admitted(level: Node, given: Entries, path: Path) -> Entries:
             except ValueError as error:
                 raise locate(error, *path, key) from None
         if isinstance(level, Struct) and key not in level._data:
-            message = f"a {level._role.__name__} cannot gain members. Replace it whole"
+            message = f"a {level._type.__name__} cannot gain members. Replace it whole"
             raise locate(KeyError(message), *path, key)
     return data
 
 
 def _store(level: Node, entries: Entries) -> None:
+    replaced = [level._data.get(key) for key in entries]
     level._data.update(entries)
-    if isinstance(level, Struct):
-        level.__dict__.pop("_lent", None)
+    for old in replaced:
+        _release(old, level)
+    expose(level)  # brings a dataclass instance that the user holds up to date
 
 
-def assign(node: Node, path: Path, value: Any) -> None:
+def _release(value: object, level: Node) -> None:
+    """A level that has left its batch is a batch of its own."""
+    if isinstance(value, Node):
+        value.__dict__["_nested"] = False
+        note_holder(value, level)  # in case it is there under another key
+
+
+def assign(node: Node, path: Path, value: object) -> None:
     if len(path) > MAX_DEPTH:
         raise locate(too_deep(), *path)
     level, depth = node, 0
@@ -95,7 +80,7 @@ def assign(node: Node, path: Path, value: Any) -> None:
     _store(level, _admitted(level, {path[depth]: value}, path[:depth]))
 
 
-def update(node: Node, sources: Iterable[Any]) -> None:
+def update(node: Node, sources: Iterable[object]) -> None:
     # A rehearsal on a copy finds every error, even between sources, before anything changes.
     sources = list(sources)
     for target in (copy_levels(node), node) if len(sources) > 1 else (node,):
@@ -104,32 +89,34 @@ def update(node: Node, sources: Iterable[Any]) -> None:
                 _store(level, entries)
 
 
-def _merges(level: Node, source: Any, path: Path) -> list[tuple[Node, Entries]]:
+def _merges(level: Node, source: object, path: Path) -> list[tuple[Node, Entries]]:
     merges, replaced = [], {}
     for key, value in entries_of(source).items():
         old = level._data.get(key)
-        if isinstance(old, Node) and KINDS[type(value)] in (BATCH, MAPPING):
+        if isinstance(old, Node) and is_mapping(value):
             merges += _merges(old, value, (*path, key))
         else:
             replaced[key] = value
     return [*merges, (level, _admitted(level, replaced, path))]
 
 
-def remove(node: Node, path: Path) -> Any:
+def remove(node: Node, path: Path) -> object:
     value, level = find(node, path), lookup(node, path[:-1])
     if isinstance(level, Struct):
-        raise TypeError(f"cannot remove {show_path(path)} from its {level._role.__name__}")
+        raise TypeError(f"cannot remove {show_path(path)} from its {level._type.__name__}")
+    exposed = expose(value)  # first, since it may raise
     del level._data[path[-1]]
-    return value
+    _release(value, level)
+    return exposed
 
 
-def _own_levels(value: Any) -> Any:
-    return copy_levels(value, value._role or NESTED) if isinstance(value, Node) else value
+def _own_levels(value: object) -> object:
+    return copy_levels(value, True) if isinstance(value, Node) else value
 
 
-def _tree_of(node: Node, keys: Iterable[Any]) -> dict[str, Any]:
+def _tree_of(node: Node, keys: Iterable[object]) -> Entries:
     """The paths as nested dicts, with None where one ends."""
-    tree: dict[str, Any] = {}
+    tree: Entries = {}
     for key in keys:
         path = as_path(key)
         find(node, path)
@@ -141,30 +128,30 @@ def _tree_of(node: Node, keys: Iterable[Any]) -> dict[str, Any]:
     return tree
 
 
-def select(node: Node, keys: Iterable[Any]) -> Node:
-    return _select(node, _tree_of(node, keys), None)
+def select(node: Node, keys: Iterable[object]) -> Node:
+    return _select(node, _tree_of(node, keys), False)
 
 
-def _select(node: Node, tree: dict[str, Any], role: Any) -> Node:
+def _select(node: Node, tree: Entries, nested: bool) -> Node:
     data = {
-        key: _own_levels(node._data[key]) if sub is None else _select(node._data[key], sub, NESTED)
+        key: _own_levels(node._data[key]) if sub is None else _select(node._data[key], sub, True)
         for key, sub in tree.items()
     }
-    return build(Node._plain, data, node._shape, role)
+    return as_view(untyped(data, node._shape, nested), node)
 
 
-def exclude(node: Node, keys: Iterable[Any]) -> Node:
-    return _exclude(node, _tree_of(node, keys), None)
+def exclude(node: Node, keys: Iterable[object]) -> Node:
+    return _exclude(node, _tree_of(node, keys), False)
 
 
-def _exclude(node: Node, tree: dict[str, Any], role: Any) -> Node:
+def _exclude(node: Node, tree: Entries, nested: bool) -> Node:
     data = {}
     for key, value in node._data.items():
         if key not in tree:
             data[key] = _own_levels(value)
         elif tree[key] is not None:
-            data[key] = _exclude(value, tree[key], NESTED)
-    return build(Node._plain, data, node._shape, role)
+            data[key] = _exclude(value, tree[key], True)
+    return as_view(untyped(data, node._shape, nested), node)
 
 
 def _collision(path: Path) -> ValueError:
@@ -173,17 +160,17 @@ def _collision(path: Path) -> ValueError:
     )
 
 
-def _place(root: Node, path: Path, value: Any) -> None:
+def _place(root: Node, path: Path, value: object) -> None:
     """Add an entry to a batch whose levels nobody else holds yet."""
     if len(path) > MAX_DEPTH:
         raise locate(too_deep(), *path)
     level = root
     for depth, key in enumerate(path[:-1], 1):
         inner = level._data.get(key, MISSING)
-        if inner is not MISSING and KINDS[type(inner)] != BATCH:
+        if inner is not MISSING and not is_mapping(inner):
             raise _collision(path[:depth])
         data, shape = ({}, level._shape) if inner is MISSING else (inner._data, inner._shape)
-        level._data[key] = level = build(Node._plain, data, shape, NESTED)
+        level._data[key] = level = untyped(data, shape, True)
     if path[-1] in level._data:
         raise _collision(path)
     try:
@@ -193,7 +180,7 @@ def _place(root: Node, path: Path, value: Any) -> None:
         raise
 
 
-def rename(node: Node, mapping: Mapping[Any, Any]) -> Node:
+def rename(node: Node, mapping: Mapping[Any, object]) -> Node:
     moves = {as_path(old): as_path(new) for old, new in mapping.items()}
     for old in moves:
         if any(old[:depth] in moves for depth in range(1, len(old))):
@@ -207,7 +194,7 @@ def rename(node: Node, mapping: Mapping[Any, Any]) -> Node:
         order = [moves.get((*parent, key), (key,))[-1] for key in lookup(node, parent)._data]
         ordered = {key: level._data[key] for key in order if key in level._data}
         level.__dict__["_data"] = {**ordered, **level._data}
-    return result
+    return as_view_of_all(result, [node])
 
 
 def _check_separator(sep: str) -> None:
@@ -221,7 +208,7 @@ def flatten_keys(node: Node, sep: str) -> Node:
 
     def visit(level: Node, prefix: str) -> None:
         for key, value in level._data.items():
-            if KINDS[type(value)] == BATCH and value._data:
+            if is_mapping(value) and value._data:
                 visit(value, prefix + key + sep)
             elif prefix + key in data:
                 raise _collision((prefix + key,))
@@ -229,26 +216,22 @@ def flatten_keys(node: Node, sep: str) -> Node:
                 data[prefix + key] = _own_levels(value)
 
     visit(node, "")
-    return build(Node._plain, data, node._shape)
+    return as_view_of_all(untyped(data, node._shape), [node])
 
 
 def unflatten_keys(node: Node, sep: str) -> Node:
     _check_separator(sep)
-    result = build(Node._plain, {}, node._shape)
+    result = untyped({}, node._shape)
     for key, value in node._data.items():
         _place(result, tuple(key.split(sep)), value)
-    return result
+    return as_view_of_all(result, [node])
 
 
 def to_dict(node: Node) -> Entries:
-    return {key: _plain_value(value, node._shape) for key, value in node._data.items()}
+    return {key: _as_given(value, node._shape) for key, value in node._data.items()}
 
 
-def _plain_value(value: Any, shape: Size) -> Any:
-    if isinstance(value, Node):
-        entries = to_dict(value)
-        return assemble(value._role, entries) if isinstance(value, Struct) else entries
-    exposed = expose(value)
-    if KINDS[type(value)] != CONST or exposed is None:
-        return exposed
-    return exposed if shape and KINDS[type(exposed)] == OBJECT else Const(exposed)
+def _as_given(value: object, shape: Size) -> object:
+    if isinstance(value, Struct):
+        return assemble(value._type, to_dict(value))
+    return to_dict(value) if isinstance(value, Node) else STORED[type(value)].as_given(value, shape)

@@ -1,58 +1,41 @@
 """reduce."""
 
 from collections.abc import Sequence
-from typing import Any, Final, Literal
+from typing import Final, Literal
 
 import numpy as np
 import torch
-from torch import Size, Tensor
+from torch import Size
 
-from .._core.admit import batch_dim, require_rows
-from .._core.arrays import numbers_to_tensor
-from .._core.columns import cells_of
-from .._core.errors import check_choice
-from .._core.kinds import KINDS, NUMBER, describe, is_numeric
-from .._core.node import Column, N
-from .._core.rearrange import RowOp, rearrange
-from .._ops.shapes import unpack_sizes
+from .._arrays.libraries import Array, is_tensor
+from .._tree.admit import batch_dim, require_rows, unpack_sizes
+from .._tree.errors import check_choice
+from .._tree.kind import STORED, describe, holds_rows
+from .._tree.node import N
+from .._tree.walk import rebuild
 
 Reduction = Literal["sum", "mean", "std", "min", "max", "any", "all"]
 _REDUCTIONS: Final = ("sum", "mean", "std", "min", "max", "any", "all")
 
 
-def cannot_reduce(value: Any) -> TypeError:
-    return TypeError(
-        f"only numbers can be reduced, got {describe(value)}. Leave it out with exclude()"
-    )
+def as_numbers(value: object) -> Array:
+    array = STORED[type(value)].as_array(value)
+    if array is None:
+        raise TypeError(
+            f"only numbers can be reduced, got {describe(value)}. Leave it out with exclude()"
+        )
+    return array
 
 
-class _Reduce(RowOp):
-    def __init__(self, source: Size, op: str, dims: tuple[int, ...]) -> None:
-        self.source = source
-        self.shape = Size([size for dim, size in enumerate(source) if dim not in dims])
-        self._name, self._dims = {"min": "amin", "max": "amax"}.get(op, op), dims
-
-    def tensor(self, tensor: Tensor) -> Any:
-        if self._name in ("mean", "std") and not (
-            tensor.is_floating_point() or tensor.is_complex()
-        ):
-            tensor = tensor.to(torch.get_default_dtype())
-        result = getattr(torch, self._name)(tensor, self._dims)
-        return result.bool() if self._name in ("any", "all") else result
-
-    def array(self, array: Any) -> Any:
-        if not is_numeric(array):
-            raise cannot_reduce(array)
-        options = {"ddof": 1} if self._name == "std" else {}  # as torch has it
-        return np.asanyarray(getattr(np, self._name)(array, self._dims, **options))
-
-    def column(self, column: Column, extra: Size) -> Any:
-        shape = self.source + extra
-        cells = cells_of(column.rows, len(shape))
-        types = set(map(type, cells))
-        if {KINDS[cls] for cls in types} != {NUMBER}:
-            raise cannot_reduce(column)
-        return self.tensor(numbers_to_tensor(cells, types).view(shape))
+def _reduce_array(array: Array, op: str, dims: tuple[int, ...]) -> object:
+    name = {"min": "amin", "max": "amax"}.get(op, op)
+    if not is_tensor(array):
+        options = {"ddof": 1} if op == "std" else {}  # as torch has it
+        return np.asanyarray(getattr(np, name)(array, dims, **options))
+    if op in ("mean", "std") and not (array.is_floating_point() or array.is_complex()):
+        array = array.to(torch.get_default_dtype())
+    result = getattr(torch, name)(array, dims)
+    return result.bool() if op in ("any", "all") else result
 
 
 def reduce(node: N, op: Reduction, dim: int | Sequence[int] | None) -> N:
@@ -65,4 +48,7 @@ def reduce(node: N, op: Reduction, dim: int | Sequence[int] | None) -> N:
         raise ValueError(f"expected one or more distinct batch dimensions, got {dim}")
     if op in ("min", "max") and any(shape[d] == 0 for d in dims):
         raise ValueError(f"cannot take the {op} of no rows: the batch size is {tuple(shape)}")
-    return rearrange(node, _Reduce(shape, op, dims))
+    left = Size([size for d, size in enumerate(shape) if d not in dims])
+    return rebuild(
+        node, lambda v: _reduce_array(as_numbers(v), op, dims) if holds_rows(v) else v, shape=left
+    )

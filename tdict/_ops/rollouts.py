@@ -1,43 +1,43 @@
 """Pairing each step of a rollout with its successor."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Size
+from torch.compiler import is_dynamo_compiling
 
-from .._core.admit import admit_entries, as_int, build_struct, entries_of
-from .._core.columns import VIEW_LOCK
-from .._core.errors import MAX_DEPTH, locate, show_path, too_deep
-from .._core.kinds import ARRAYS, BATCH, KINDS, LEVELS, LIST, MAPPING, describe, holds_rows
-from .._core.node import Column, Entries, Node, Path, build
-from .._core.structs import Struct
-from .take import take
-
-
-def _row_count(value: Any) -> int | None:
-    kind = KINDS[type(value)]
-    if kind in ARRAYS:
-        return len(value) if value.ndim else None
-    if isinstance(value, Node):
-        return value._shape[0] if value._shape and holds_rows(value) else None
-    if isinstance(value, Column):
-        return _row_count(value.rows)
-    return len(value) if kind == LIST else None
+from .._tree.admit import admit, admit_level, as_int, common_rows
+from .._tree.errors import MAX_DEPTH, locate, show_path, too_deep
+from .._tree.index import slice_head
+from .._tree.kind import STORED, describe, entries_of, has_keys, holds_rows, is_mapping
+from .._tree.node import Entries, Node, Path
+from .._tree.rowmaps import View
+from .._tree.sharing import as_view_of_all
+from .._tree.structs import build_struct, is_struct, struct_type
+from .._tree.walk import copy_levels
+from .take import view_rows
 
 
-def _row_counts(level: Any, path: Path) -> Iterator[tuple[Path, int]]:
+def _row_count(value: object) -> int | None:
+    """None for a constant, and for a level that does not say."""
+    if has_keys(value) and not (isinstance(value, Node) and value._shape and holds_rows(value)):
+        return None
+    count = common_rows([value], 1)
+    return count if count >= 0 else None
+
+
+def _row_counts(level: object, path: Path) -> Iterator[tuple[Path, int]]:
     if len(path) >= MAX_DEPTH:
         raise locate(too_deep(), *path)
     for key, value in entries_of(level).items():
         count = _row_count(value)
         if count is not None:
             yield (*path, key), count
-        elif KINDS[type(value)] in LEVELS:
+        elif has_keys(value):
             yield from _row_counts(value, (*path, key))
 
 
-def from_rollout(data: Any, length: int | None, next_key: str | None) -> Node:
-    if KINDS[type(data)] not in LEVELS:
+def from_rollout(data: object, length: int | None, next_key: str | None) -> Node:
+    if not has_keys(data):
         raise TypeError(f"expected a mapping of arrays, got {describe(data)}")
     counts = list(_row_counts(data, ()))
     if length is None and not counts:
@@ -56,25 +56,28 @@ def from_rollout(data: Any, length: int | None, next_key: str | None) -> Node:
         if next_key in now:
             raise ValueError(f"the key {next_key!r} is taken. Pass another next_key")
         now[next_key] = following
-    return build(Node._plain, admit_entries(now, Size((steps,))), Size((steps,)))
+    result = copy_levels(admit_level(Node._untyped, now, Size((steps,))))
+    return as_view_of_all(result, _batches_in(data))
 
 
-def _split_steps(level: Any, steps: int) -> tuple[Entries, Entries]:
+def _split_steps(level: object, steps: int) -> tuple[Entries, Entries]:
     now: Entries = {}
     following: Entries = {}
     for key, value in entries_of(level).items():
         count = _row_count(value)
         if count == steps + 1:
-            now[key], following[key] = _part(value, slice(steps)), _part(value, slice(1, None))
-        elif count is None and KINDS[type(value)] in LEVELS:
+            stored = admit(value, Size([count]))
+            now[key], following[key] = (
+                _part(stored, s, count) for s in (slice(steps), slice(1, None))
+            )
+        elif count is None and has_keys(value):
             inner, inner_following = _split_steps(value, steps)
             now[key] = _same_container(value, inner, steps)
             if inner_following:
                 whole = all(k in inner_following or not _has_rows(v) for k, v in inner.items())
-                is_struct = KINDS[type(value)] not in (MAPPING, BATCH)
                 following[key] = (
                     _same_container(value, {**inner, **inner_following}, steps)
-                    if whole and is_struct
+                    if whole and is_struct(value)
                     else inner_following
                 )
         else:
@@ -82,22 +85,27 @@ def _split_steps(level: Any, steps: int) -> tuple[Entries, Entries]:
     return now, following
 
 
-def _has_rows(value: Any) -> bool:
+def _has_rows(value: object) -> bool:
     return any(_row_counts({"": value}, ()))
 
 
-def _part(value: Any, rows: slice) -> Any:
-    if isinstance(value, Node):
-        part = take(value, rows)
-        return build(type(part), part._data, part._shape, value._role)
-    if KINDS[type(value)] in ARRAYS:
-        return value[rows]
-    return Column((value.rows if isinstance(value, Column) else value)[rows], VIEW_LOCK)
+def _part(stored: object, rows: slice, count: int) -> object:
+    head = slice_head(rows, count)
+    if isinstance(stored, Node):
+        return view_rows(stored, rows, head, True, is_dynamo_compiling())
+    return STORED[type(stored)].take(stored, View(Size([count]), rows, head))
 
 
-def _same_container(original: Any, entries: Entries, steps: int) -> Any:
-    kind = KINDS[type(original)]
-    if kind in (MAPPING, BATCH):
+def _same_container(original: object, entries: Entries, steps: int) -> object:
+    if is_mapping(original):
         return entries
-    cls = original._role if isinstance(original, Struct) else type(original)
-    return build_struct(cls, admit_entries(entries, Size((steps,))), Size((steps,)))
+    level = admit_level(Node._untyped, entries, Size((steps,)))
+    return build_struct(struct_type(original), level._data, level._shape)
+
+
+def _batches_in(level: object) -> Iterator[Node]:
+    if isinstance(level, Node):
+        yield level
+    elif has_keys(level):
+        for value in entries_of(level).values():
+            yield from _batches_in(value)

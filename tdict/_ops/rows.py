@@ -6,19 +6,20 @@ from typing import Any, Generic, SupportsIndex, TypeVar, overload
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from .._core.admit import as_int, require_rows
-from .._core.arrays import TORCH_DTYPES
-from .._core.kinds import Pending, has_dims
-from .._core.node import Node, copy_levels
-from .._core.rearrange import rearrange
-from .._core.sharing import is_worth_deferring, settle_in_shared_memory
-from .selection import Gather, parse_index
+from .._arrays.dtypes import TORCH_DTYPES
+from .._arrays.layout import Pending, is_worth_deferring
+from .._arrays.libraries import Ndarray, has_dims, is_array
+from .._tree.admit import as_int, is_blank, require_rows
+from .._tree.index import parse_index
+from .._tree.node import Node
+from .._tree.rowmaps import Gather
+from .._tree.sharing import settle_in_shared_memory
+from .._tree.walk import copy_levels
 from .split import unbind
-from .take import take
+from .take import rearrange, take
 
 B_co = TypeVar("B_co", bound=Node, covariant=True)
 
@@ -30,7 +31,7 @@ class Rows(Sequence[B_co], Dataset[B_co]):
         self._batch = batch
 
     def __len__(self) -> int:
-        return require_rows(self._batch)
+        return 0 if is_blank(self._batch) else require_rows(self._batch)
 
     @overload
     def __getitem__(self, index: SupportsIndex) -> B_co: ...
@@ -50,7 +51,7 @@ class Rows(Sequence[B_co], Dataset[B_co]):
     def __getitems__(self, indices: Sequence[int]) -> "GatheredRows[B_co]":
         """The DataLoader's hook for fetching a whole minibatch."""
         batch = self._batch
-        op = parse_index(batch, indices if isinstance(indices, Tensor) else list(indices))
+        op = parse_index(batch, indices if is_array(indices) else list(indices))
         if get_worker_info() is None or not (isinstance(op, Gather) and op.readable):
             return GatheredRows(take(batch, op.rows if isinstance(op, Gather) else indices))
         deferred = rearrange(batch, _DeferredGather(op.source, op.rows))
@@ -59,7 +60,7 @@ class Rows(Sequence[B_co], Dataset[B_co]):
     def __repr__(self) -> str:
         return f"<rows of a {type(self._batch).__name__} of batch size {list(self._batch._shape)}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return getattr, (self._batch, "rows")  # names nothing private
 
 
@@ -74,7 +75,7 @@ class _DeferredGather(Gather):
             shape, tensor.dtype, lambda out: torch.index_select(tensor, 0, self.rows, out=out)
         )
 
-    def array(self, array: NDArray[Any]) -> Any:
+    def array(self, array: Ndarray) -> Any:
         shape = (len(self.rows), *array.shape[1:])
         if not (array.flags.c_contiguous and is_worth_deferring([array], shape)):
             return super().array(array)
@@ -126,7 +127,7 @@ class GatheredRows(UserList[B_co], Generic[B_co]):  # type: ignore[type-var]
             self._first = first, copy_levels(first)
         return self._first[0]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         whole = self._untouched()
         return GatheredRows, (self.data if whole is None else whole,)
 

@@ -1,22 +1,15 @@
 """Drawing rows for training: minibatches, random samples and whole episodes."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
-from .._core.admit import as_int, require_rows
-from .._core.arrays import to_tensor
-from .._core.errors import locate
-from .._core.kinds import (
-    ARRAYS,
-    COLUMN,
-    KINDS,
-    describe,
-    expose,
-)
-from .._core.node import N, Path
+from .._arrays.libraries import is_array, to_tensor
+from .._tree.admit import as_int, require_rows
+from .._tree.errors import locate
+from .._tree.kind import describe, expose, has_keys, holds_rows
+from .._tree.node import N, Path
 from .split import cut
 from .take import take
 
@@ -55,18 +48,17 @@ def sample_rows(node: N, size: int, replacement: bool, generator: torch.Generato
     return take(node, torch.randperm(count, generator=generator, device=device)[:size])
 
 
-def split_episodes(node: N, path: Path, flag_entry: Any) -> list[N]:
-    done = expose(flag_entry)
+def split_episodes(node: N, path: Path, flag_entry: object) -> list[N]:
     count = require_rows(node)
     if len(node._shape) > 1:
         raise ValueError(
             f"expected one batch dimension, got batch size {tuple(node._shape)}. Split each "
             "environment apart: [env.split_episodes(key) for env in batch.unbind(1)]"
         )
-    kind = KINDS[type(flag_entry)]
-    if kind not in ARRAYS and kind != COLUMN:
+    if has_keys(flag_entry) or not holds_rows(flag_entry):
         raise locate(TypeError(f"expected a flag per row, got {describe(flag_entry)}"), *path)
-    flags = to_tensor(done if kind in ARRAYS else np.asarray(done))
+    done = expose(flag_entry)
+    flags = to_tensor(done if is_array(done) else np.asarray(done))
     if flags.numel() != count:
         raise locate(ValueError(f"expected one flag per row, got {describe(done)}"), *path)
     ends = [i + 1 for i in flags.reshape(-1).nonzero()[:, 0].tolist()]

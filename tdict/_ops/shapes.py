@@ -2,61 +2,56 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._core.admit import as_dim, as_int, batch_dim
-from .._core.arrays import INTEGER, family
-from .._core.columns import VIEW_LOCK, cells_of, nest
-from .._core.kinds import describe
-from .._core.node import Column, N
-from .._core.rearrange import RowOp, rearrange
-from .selection import ALL
-from .take import take
+from .._arrays.dtypes import INTEGER, family
+from .._arrays.libraries import Array, Ndarray
+from .._tree.admit import as_dim, batch_dim, unpack_sizes
+from .._tree.kind import describe
+from .._tree.node import N
+from .._tree.rowmaps import ALL, RowMap
+from .take import rearrange, take
 
 
-class _Reshape(RowOp):
+class _Reshape(RowMap):
     is_view = True
 
-    def __init__(self, source: Size, shape: Sequence[int]) -> None:
-        self.source = source
-        self.shape = Size(shape)
-        self._ndim = len(source)
+    def __init__(self, source: Size, shape: Sequence[int], must_view: bool) -> None:
+        self.source, self.shape = source, Size(shape)
+        self._ndim, self._must_view = len(source), must_view
 
     def tensor(self, tensor: Tensor) -> Tensor:
         sizes = (*self.shape, *tuple(tensor.shape)[self._ndim :])
-        return tensor.reshape(*sizes) if sizes else tensor.reshape(())  # * parses faster
-
-    def array(self, array: NDArray[Any]) -> NDArray[Any]:
-        return array.reshape((*self.shape, *array.shape[self._ndim :]))
-
-    def column(self, column: Column, extra: Size) -> Column:
-        cells = cells_of(column.rows, self._ndim + len(extra))
-        return Column(nest(cells, self.shape + extra), VIEW_LOCK)
-
-
-class _View(_Reshape):
-    def tensor(self, tensor: Tensor) -> Tensor:
+        if is_dynamo_compiling() and not self._must_view:
+            return tensor.reshape(sizes)
         try:
-            return tensor.view(self.shape + tensor.shape[self._ndim :])
+            return tensor.view(*sizes) if sizes else tensor.view(())  # * parses faster
         except RuntimeError:
-            raise self._needs_copy() from None
+            self._note_copy()
+            return tensor.reshape(sizes)
 
-    def array(self, array: NDArray[Any]) -> NDArray[Any]:
-        result = super().array(array)
-        if array.size and not np.may_share_memory(result, array):
-            raise self._needs_copy()
+    def array(self, array: Ndarray) -> Ndarray:
+        result = array.reshape((*self.shape, *array.shape[self._ndim :]))
+        if not array.flags.c_contiguous and not np.may_share_memory(result, array):
+            self._note_copy()
         return result
 
-    def _needs_copy(self) -> ValueError:
-        return ValueError(f"its strides allow no view as {tuple(self.shape)}. Use reshape()")
+    def _note_copy(self) -> None:
+        if self._must_view:
+            raise ValueError(
+                f"its strides allow no view as {tuple(self.shape)}. Use reshape()"
+            ) from None
+        self.has_copied = True
+
+    def positions(self) -> Sequence[int]:
+        return range(prod(self.source))
 
 
-class _Permute(RowOp):
+class _Permute(RowMap):
     is_view = True
 
     def __init__(self, source: Size, order: Sequence[int]) -> None:
@@ -67,11 +62,11 @@ class _Permute(RowOp):
     def tensor(self, tensor: Tensor) -> Tensor:
         return tensor.permute((*self._order, *range(len(self._order), tensor.ndim)))
 
-    def array(self, array: NDArray[Any]) -> NDArray[Any]:
+    def array(self, array: Ndarray) -> Ndarray:
         return array.transpose((*self._order, *range(len(self._order), array.ndim)))
 
 
-class _Expand(RowOp):
+class _Expand(RowMap):
     is_view = True
 
     def __init__(self, source: Size, shape: Sequence[int]) -> None:
@@ -81,15 +76,8 @@ class _Expand(RowOp):
     def tensor(self, tensor: Tensor) -> Tensor:
         return tensor.expand(self.shape + tensor.shape[len(self.source) :])
 
-    def array(self, array: NDArray[Any]) -> NDArray[Any]:
+    def array(self, array: Ndarray) -> Ndarray:
         return np.broadcast_to(array, (*self.shape, *array.shape[len(self.source) :]), subok=True)
-
-
-def unpack_sizes(sizes: Sequence[Any]) -> list[int]:
-    """Both of torch's forms: f(2, 3) and f((2, 3))."""
-    if len(sizes) == 1 and isinstance(sizes[0], (list, tuple)):
-        sizes = sizes[0]
-    return [size if type(size) is int else as_int(size) for size in sizes]
 
 
 def _fill_in(sizes: list[int], old: Sequence[int]) -> list[int]:
@@ -108,8 +96,7 @@ def _fill_in(sizes: list[int], old: Sequence[int]) -> list[int]:
 
 
 def reshape(node: N, sizes: list[int], *, must_view: bool = False) -> N:
-    op = _View if must_view else _Reshape
-    return rearrange(node, op(node._shape, _fill_in(sizes, node._shape)))
+    return rearrange(node, _Reshape(node._shape, _fill_in(sizes, node._shape), must_view))
 
 
 def flatten(node: N, start: int, end: int) -> N:
@@ -192,7 +179,7 @@ def repeat(node: N, counts: list[int]) -> N:
     return take(node, tuple(_along(rows, dim, ndim) for dim, rows in enumerate(tiles)))
 
 
-def repeat_interleave(node: N, repeats: Any, dim: int | None) -> N:
+def repeat_interleave(node: N, repeats: int | Sequence[int] | Tensor, dim: int | None) -> N:
     if dim is None:
         node, dim = flatten(node, 0, -1), 0
     dim = batch_dim(node, dim)
@@ -205,7 +192,7 @@ def repeat_interleave(node: N, repeats: Any, dim: int | None) -> N:
     return take(node, (*[ALL] * dim, _arange(size).repeat_interleave(counts.long())))
 
 
-def gather(node: N, dim: int, index: Any) -> N:
+def gather(node: N, dim: int, index: Array) -> N:
     dim, shape = batch_dim(node, dim), node._shape
     rows = torch.as_tensor(index)
     if family(rows.dtype) != INTEGER:

@@ -4,14 +4,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
-from .._core.admit import as_int, batch_dim
-from .._core.kinds import CONST, KINDS, TENSOR, has_dims
-from .._core.node import NESTED, NO_ROWS, N, Node, build
-from .._core.rearrange import move
-from .selection import ALL, View
+from .._arrays.libraries import has_dims
+from .._tree.admit import as_int, batch_dim
+from .._tree.node import N
+from .._tree.rowmaps import ALL
+from .._tree.walk import unbind_first
 from .shapes import permute
 from .take import take
 
@@ -20,29 +17,7 @@ def unbind(node: N, dim: int) -> list[N]:
     dim = batch_dim(node, dim)
     if dim:
         node = permute(node, [dim, *(d for d in range(len(node._shape)) if d != dim)])
-    return _unbind_first(node, None)
-
-
-def _unbind_first(node: N, role: Any) -> list[N]:
-    count, rest = node._shape[0], node._shape[1:]
-    data = node._data
-    rows = [data.copy() for _ in range(count)]
-    for key, value in data.items():
-        parts: Any
-        if type(value) is Tensor or KINDS[type(value)] == TENSOR:
-            parts = value.unbind()
-        elif isinstance(value, Node):
-            parts = _unbind_first(value, value._role or NESTED)
-        elif type(value) is np.ndarray:
-            parts = value if value.ndim > 1 else [value[i, ...] for i in range(count)]
-        elif KINDS[type(value)] == CONST:
-            continue
-        else:
-            parts = [move(value, View(node._shape, i, NO_ROWS), NO_ROWS) for i in range(count)]
-        for row, part in zip(rows, parts, strict=True):
-            row[key] = part
-    cls = type(node)
-    return [build(cls, row, rest, role) for row in rows]
+    return unbind_first(node)
 
 
 def split(node: N, size_or_sizes: Any, dim: int) -> list[N]:

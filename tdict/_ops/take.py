@@ -1,4 +1,4 @@
-"""Reading rows. The loops for the commonest indices spell out the plain array case."""
+"""Reading rows. The loops for the commonest indices are the walk, with arrays spelled out."""
 
 from typing import Any, Final
 
@@ -8,12 +8,16 @@ from torch import Size, Tensor, int64
 from torch import bool as torch_bool
 from torch.compiler import is_dynamo_compiling
 
-from .._core.errors import locate
-from .._core.node import NESTED, NO_ROWS, N, Node, build
-from .._core.rearrange import move, rearrange
-from .selection import Gather, View, parse_index, slice_head
+from .._tree.errors import locate
+from .._tree.index import parse_index, slice_head
+from .._tree.kind import STORED
+from .._tree.node import NO_ROWS, N, Node, build_like, groups_of, set_groups
+from .._tree.rowmaps import Gather, RowMap, View
+from .._tree.sharing import relate
+from .._tree.walk import move_rows
 
 _INT64: Final = np.dtype(np.int64)
+_new = object.__new__
 
 
 def take(node: N, index: Any) -> N:
@@ -22,21 +26,23 @@ def take(node: N, index: Any) -> N:
         cls = type(index)
         if cls is int:
             if -shape[0] <= index < shape[0]:
-                return view_rows(node, index, NO_ROWS, None)
+                return view_rows(node, index, NO_ROWS, False, is_dynamo_compiling())
         elif cls is slice:
             start, stop = index.start, index.stop
             is_plain = (type(start) is int or start is None) and (type(stop) is int or stop is None)
             if is_plain and index.step is None:
-                return view_rows(node, index, slice_head(index, shape[0]), None)
-        elif not is_dynamo_compiling() and (op := _hopeful_gather(node, index)) is not None:
+                return view_rows(
+                    node, index, slice_head(index, shape[0]), False, is_dynamo_compiling()
+                )
+        elif not is_dynamo_compiling() and (op := _unchecked_gather(node, index)) is not None:
             try:
-                return gather_rows(node, op, None)
+                return gather_rows(node, op, False)
             except (IndexError, RuntimeError):
                 pass  # negative rows, or an error that the full parse words better
     return rearrange(node, parse_index(node, index))
 
 
-def _hopeful_gather(node: Node, index: Any) -> Gather | None:
+def _unchecked_gather(node: Node, index: Any) -> Gather | None:
     """A gather that leaves the range check to the first leaf, if that leaf will make one."""
     first: Any = node
     while isinstance(first, Node):
@@ -59,44 +65,54 @@ def _hopeful_gather(node: Node, index: Any) -> Gather | None:
     return None
 
 
-def view_rows(node: N, index: int | slice, head: Size, role: Any) -> N:
+def rearrange(node: N, rows: RowMap) -> N:
+    result = move_rows(node, rows)
+    return relate(result, node) if rows.is_view and rows.has_copied else result
+
+
+def view_rows(node: N, index: int | slice, head: Size, nested: bool, is_traced: bool) -> N:
     """`head` is what the index leaves of the first dimension. The index is trusted."""
     shape = node._shape
     data = node._data.copy()
     for key, value in data.items():
         try:
-            if type(value) is Tensor:
+            cls = type(value)
+            if cls is Tensor:
                 data[key] = value[index]
-            elif isinstance(value, Node):
-                data[key] = view_rows(value, index, head, value._role or NESTED)
-            elif type(value) is ndarray:
+            elif cls is ndarray:
                 data[key] = value[index, ...]
+            elif issubclass(cls, Node):
+                data[key] = view_rows(value, index, head, True, is_traced)
             else:
-                data[key] = move(value, View(shape, index, head), NO_ROWS)
+                data[key] = STORED[cls].take(value, View(shape, index, head))
         except Exception as error:
             locate(error, key)
             raise
-    return build(type(node), data, head if len(shape) == 1 else head + shape[1:], role)
+    result = build_like(node, data, head if len(shape) == 1 else head + shape[1:], nested)
+    return result if is_traced else set_groups(result, node._groups or groups_of(node))
 
 
-def gather_rows(node: N, op: Gather, role: Any) -> N:
-    shape, source = node._shape, op.source
-    extra = NO_ROWS if len(shape) == len(source) else shape[len(source) :]
-    rows = None
+def gather_rows(node: N, rows: Gather, nested: bool) -> N:
+    shape, source = node._shape, rows.source
+    index = None
     data = node._data.copy()
     for key, value in data.items():
         try:
-            if type(value) is Tensor and value.is_cpu:
-                if rows is None:
-                    rows = op.rows
-                data[key] = value.index_select(0, rows)
-            elif isinstance(value, Node):
-                data[key] = gather_rows(value, op, value._role or NESTED)
-            elif type(value) is ndarray:
-                data[key] = op.array(value)
+            cls = type(value)
+            if cls is Tensor and value.is_cpu:
+                if index is None:
+                    index = rows.rows
+                data[key] = value.index_select(0, index)
+            elif cls is ndarray:
+                data[key] = rows.array(value)
+            elif issubclass(cls, Node):
+                data[key] = gather_rows(value, rows, True)
             else:
-                data[key] = move(value, op, extra)
+                data[key] = STORED[cls].take(value, rows)
         except Exception as error:
             locate(error, key)
             raise
-    return build(type(node), data, op.shape + extra if extra else op.shape, role)
+    has_more = len(shape) > len(source)
+    return build_like(
+        node, data, rows.shape + shape[len(source) :] if has_more else rows.shape, nested
+    )

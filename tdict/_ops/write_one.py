@@ -3,7 +3,7 @@
 It only recognises writes that are sure to succeed. All else is left to `write`.
 """
 
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 import torch
@@ -11,15 +11,17 @@ from numpy import ndarray
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._core.arrays import TORCH_DTYPES
-from .._core.kinds import expose
-from .._core.mapped import OPEN_FILES
-from .._core.node import Column, Const, Node
-from .._core.torch_private import copy_each
-from .commit import CHEAP_TO_COPY
+from .._arrays.dtypes import TORCH_DTYPES
+from .._arrays.mapped import OPEN_FILES
+from .._arrays.torch_private import copy_each
+from .._kinds.cells import Column
+from .._tree.commit import CHEAP_TO_COPY
+from .._tree.kind import expose, holds_rows
+from .._tree.node import ATOMIC, Node
+from .._tree.write import Assignment
 
 # By dtype, the Python numbers that are stored as they are: their type, and a bound on their size.
-_NUMBERS: Final[dict[Any, tuple[Any, float]]] = {
+_NUMBERS: Final[dict[object, tuple[type[float], float]]] = {
     dtype: rule
     for name, rule in {
         "float32": (float, 3e38),
@@ -31,47 +33,58 @@ _NUMBERS: Final[dict[Any, tuple[Any, float]]] = {
 }
 
 
-def write_one_row(node: Node, index: int, value: Any) -> bool:
+def write_one_row(node: Node, index: int, value: object) -> bool:
     """Whether the row was written. If not, nothing was."""
     shape = node._shape
     if is_dynamo_compiling() or OPEN_FILES or not (shape and -shape[0] <= index < shape[0]):
         return False
     views: list[Tensor] = []
     tensors: list[Tensor] = []
-    others: list[tuple[Any, Any]] = []
+    others: list[Assignment] = []
     try:
         if not _pair_up(node, index, value, views, tensors, others):
             return False
         if tensors:
             storages = set(map(Tensor.untyped_storage, tensors))
-            written = views + [t for t, _ in others if type(t) is Tensor] if others else views
+            written = views + [t for t, _, _ in others if type(t) is Tensor] if others else views
             # A resizable storage owns its memory, and has never lent it to NumPy.
             owned = all(map(torch.UntypedStorage.resizable, storages))
             if not (owned and storages.isdisjoint(map(Tensor.untyped_storage, written))):
                 if sum([tensor.nbytes for tensor in tensors]) > CHEAP_TO_COPY:
                     return False
                 tensors = [tensor.clone() for tensor in tensors]
-    except (LookupError, RuntimeError):  # a missing key or row, or a tensor with no storage
+    except (LookupError, ValueError, RuntimeError):  # a missing key, a refusal, or no storage
         return False
+    try:
+        _assign(views, tensors, others)
+    except KeyboardInterrupt:  # finish first, or the row would be left half new
+        _assign(views, tensors, others)
+        raise
+    return True
+
+
+def _assign(views: list[Tensor], tensors: list[Tensor], others: list[Assignment]) -> None:
     if tensors:
         copy_each(views, tensors)
-    for target, source in others:
-        target[index] = source
-    return True
+    for holder, index, value in others:
+        holder[index] = value
 
 
 def _pair_up(
     node: Node,
     index: int,
-    value: Any,
+    value: object,
     views: list[Tensor],
     tensors: list[Tensor],
-    others: list[tuple[Any, Any]],
+    others: list[Assignment],
 ) -> bool:
     given = value._data if isinstance(value, Node) else value
     data = node._data
     if type(given) is not dict or len(given) != len(data):
         return False
+    for group in node._groups:
+        if group.has_lent or group.borrowed is not None:
+            return False
     for key, target in data.items():
         source = given[key]
         cls = type(target)
@@ -100,22 +113,24 @@ def _pair_up(
                 is_alike = dtype is target.dtype and source.shape == target.shape[1:]
                 if not is_alike or dtype.hasobject or source.nbytes > CHEAP_TO_COPY:
                     return False
-                others.append((target, source.copy()))  # in case it overlaps the batch
+                others.append((target, index, source.copy()))  # in case it overlaps the batch
                 continue
         elif isinstance(target, Node):
             if not _pair_up(target, index, source, views, tensors, others):
                 return False
             continue
-        elif cls is Column and len(node._shape) == 1 and not target.lock:
-            target.rows[index]  # fails now, before any write, if the user shortened the list
-            others.append((target.rows, expose(source)))
+        elif isinstance(target, Column) and len(target.shape) == 1:
+            cell = source if type(source) in ATOMIC else expose(source)
+            if type(cell) not in ATOMIC and given is not value:
+                return False
+            others += target.plan((index % target.shape[0],), (cell,))
             continue
-        elif source is target and isinstance(target, Const):
+        elif source is target and not holds_rows(target):
             continue
         else:
             return False
         number, bound = _NUMBERS[target.dtype]
         if not (type(source) is number and abs(source) < bound and target.ndim == 1):
             return False
-        others.append((target, source))
+        others.append((target, index, source))
     return True

@@ -1,24 +1,23 @@
 """torch.distributed for whole batches, in a number of messages that the leaves do not affect."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._core.admit import as_batch, require_rows
-from .._core.arrays import BOOL, COMPLEX, FLOAT, family, to_tensor
-from .._core.casting import cast_like
-from .._core.equality import same
-from .._core.errors import check_choice, locate
-from .._core.kinds import ARRAYS, CONST, KINDS, NUMBER, expose, is_numeric, stored_leaves
-from .._core.node import NO_ROWS, Const, N, Node, Path, build, copy_levels
-from .._core.rearrange import with_row_form
+from .._arrays.dtypes import BOOL, COMPLEX, FLOAT, family
+from .._arrays.libraries import Array, is_numeric, to_tensor
 from .._join.stacking import cat, stack
-from .._ops.keys import lookup
-from .._ops.reductions import cannot_reduce
+from .._ops.reductions import as_numbers
 from .._ops.split import cut
+from .._tree.admit import as_batch, require_rows
+from .._tree.casting import cast_like
+from .._tree.errors import check_choice, locate
+from .._tree.kind import expose, holds_rows, same
+from .._tree.node import NO_ROWS, N, Node, Path
+from .._tree.walk import leaves, lookup, rebuild
 from .parcels import Parcel, wrap_or_report
 
 Group = Any  # a ProcessGroup or None. Some builds of torch lack the class.
@@ -39,11 +38,13 @@ def _device_for(group: Group) -> torch.device:
     return wire_device(str(dist.get_backend(group)))
 
 
-def _sizes(values: Any, device: torch.device) -> Tensor:
+def _sizes(values: Sequence[object], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.int64, device=device)
 
 
-def _pass_on(batch: Any, is_sender: bool, move: Callable[[Tensor], Any], group: Group) -> Node:
+def _pass_on(
+    batch: object, is_sender: bool, move: Callable[[Tensor], object], group: Group
+) -> Node:
     device = _device_for(group)
     if is_sender:
         (parcel,), is_good = wrap_or_report(lambda: [as_batch(batch)], 1, device, dist.get_rank())
@@ -57,7 +58,7 @@ def _pass_on(batch: Any, is_sender: bool, move: Callable[[Tensor], Any], group: 
     return parcel.open()
 
 
-def broadcast(batch: Any, src: int, group: Group) -> Node:
+def broadcast(batch: object, src: int, group: Group) -> Node:
     return _pass_on(batch, dist.get_rank() == src, lambda t: dist.broadcast(t, src, group), group)
 
 
@@ -69,13 +70,13 @@ def recv(src: int, group: Group) -> Node:
     return _pass_on(None, False, lambda tensor: dist.recv(tensor, src, group), group)
 
 
-def _shares(batch: Any, count: int) -> list[Node]:
+def _shares(batch: object, count: int) -> list[Node]:
     node = as_batch(batch)
     each, spare = divmod(require_rows(node), count)
     return cut(node, [rank * each + min(rank, spare) for rank in range(count + 1)])
 
 
-def scatter(batch: Any, src: int, group: Group) -> Node:
+def scatter(batch: object, src: int, group: Group) -> Node:
     device, count = _device_for(group), dist.get_world_size(group)
     parcels: list[Parcel] = []
     if dist.get_rank() == src:
@@ -106,13 +107,13 @@ def _structure(node: Node, skipped_dims: int) -> dict[Path, str]:
     return {
         path: f"dtype {value.dtype} and shape {tuple(value.shape[skipped_dims:])}"
         + " per row" * skipped_dims
-        if KINDS[type(value)] in ARRAYS and is_numeric(value)
+        if is_numeric(value)
         else "objects"
-        for path, value in stored_leaves(node)
+        for path, value in leaves(node)
     }
 
 
-def _check_agreement(by_rank: dict[int, dict[Path, Any]]) -> None:
+def _check_agreement(by_rank: Mapping[int, Mapping[Path, object]]) -> None:
     (first, ours), *others = by_rank.items()
     for rank, theirs in others:
         for path in (*ours, *theirs):
@@ -136,18 +137,16 @@ def all_gather(node: Node, group: Group) -> Node:
     return (cat if has_rows else stack)(list(given.values()))
 
 
-def _summands(node: Node, op: str) -> dict[Path, Any]:
+def _summands(node: Node, op: str) -> dict[Path, Array]:
     """The arrays to reduce, in an order that does not depend on the order of the keys."""
     check_choice("op", op, list(_REDUCE_OPS))
     arrays = {}
-    for path, value in sorted(stored_leaves(node), key=lambda pair: pair[0]):
-        kind = KINDS[type(value)]
-        if kind == NUMBER:
-            arrays[path] = with_row_form(value, kind)
-        elif kind in ARRAYS and is_numeric(value):
-            arrays[path] = value
-        elif kind != CONST:
-            raise locate(cannot_reduce(value), *path)
+    for path, value in sorted(leaves(node), key=lambda pair: pair[0]):
+        try:
+            if holds_rows(value):
+                arrays[path] = as_numbers(value)
+        except TypeError as error:
+            raise locate(error, *path) from None
     return arrays
 
 
@@ -162,17 +161,17 @@ def _wire_dtype(tensor: Tensor) -> torch.dtype:
 
 def all_reduce(node: N, op: ReduceOp, group: Group) -> N:
     def summary() -> Node:
-        facts: dict[Path, Any] = {
+        facts: dict[Path, object] = {
             p: f"dtype {a.dtype} and shape {tuple(a.shape)}" for p, a in _summands(node, op).items()
         }
-        facts |= {
-            p: ("the constant", expose(v)) for p, v in stored_leaves(node) if isinstance(v, Const)
-        }
+        facts |= {p: ("the constant", expose(v)) for p, v in leaves(node) if not holds_rows(v)}
         facts[()] = f"op={op!r} and batch size {tuple(node._shape)}"
-        return build(Node._plain, {"facts": Const(facts)}, NO_ROWS)
+        return as_batch({"facts": [facts]}, NO_ROWS)
 
     summaries = _exchange(summary, group)
-    _check_agreement({rank: expose(batch._data["facts"]) for rank, batch in enumerate(summaries)})
+    _check_agreement(
+        {rank: expose(batch._data["facts"])[0] for rank, batch in enumerate(summaries)}
+    )
     device, arrays = _device_for(group), _summands(node, op)
     by_dtype: dict[torch.dtype, dict[Path, Tensor]] = {}
     for path, array in arrays.items():
@@ -184,7 +183,7 @@ def all_reduce(node: N, op: ReduceOp, group: Group) -> N:
         dist.all_reduce(flat, getattr(dist.ReduceOp, _REDUCE_OPS[op]), group)
         flat = flat / len(summaries) if op == "mean" else flat
         totals.update(zip(tensors, flat.split([t.numel() for t in tensors.values()]), strict=True))
-    result = copy_levels(node)
+    result = rebuild(node, lambda value: value)
     for path, array in arrays.items():
         try:
             lookup(result, path[:-1])._data[path[-1]] = _as_result(totals[path], array, op)
@@ -193,7 +192,7 @@ def all_reduce(node: N, op: ReduceOp, group: Group) -> N:
     return result
 
 
-def _as_result(total: Tensor, like: Any, op: str) -> Any:
+def _as_result(total: Tensor, like: Array, op: str) -> Array:
     total = total.view(like.shape).clone()
     kind = family(like.dtype)
     if (op == "mean" and kind is not None and kind < FLOAT) or (op == "sum" and kind == BOOL):

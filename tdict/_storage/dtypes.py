@@ -5,11 +5,11 @@ from typing import Any, Final
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from .._core.arrays import Array, dtype_name
-from .._core.errors import MAX_DEPTH, too_deep
+from .._arrays.dtypes import dtype_name
+from .._arrays.libraries import Array, Ndarray
+from .._tree.errors import MAX_DEPTH, too_deep
 
 # np.dtype accepts a small language. Stored data gets only the part of it that we write.
 _SIMPLE: Final = re.compile(r"[<>|][biufcSUVMm]\d{1,9}(\[\d{0,9}[a-zA-Z]{1,2}\])?")
@@ -46,7 +46,7 @@ def parse_dtype(description: Any, depth: int = 0) -> np.dtype[Any]:
     raise ValueError(f"{str(description)[:40]!r} is not a known NumPy dtype")
 
 
-def raw_bytes(array: Array) -> NDArray[np.uint8]:
+def raw_bytes(array: Array) -> Ndarray:
     """The array's values in C order. It shares memory with a contiguous array on the host."""
     if not array.nbytes:
         return np.empty(0, np.uint8)

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, Final
 
 import torch
 
-from .._core.layout import Form, nbytes_of
+from .._arrays.layout import Form, nbytes_of
 from .dtypes import TORCH_BY_NAME
 
 # The safetensors package has the same limit.
@@ -40,7 +40,7 @@ _NAMES: Final = {
 DTYPES: Final = {
     code: TORCH_BY_NAME[name] for code, name in _NAMES.items() if name in TORCH_BY_NAME
 }
-CODES: Final = {dtype: code for code, dtype in DTYPES.items()}
+CODES: Final[dict[object, str]] = {dtype: code for code, dtype in DTYPES.items()}
 # Several values to a byte. They are read as bytes, or as torch's packed dtype if it has one.
 _BITS: Final = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 

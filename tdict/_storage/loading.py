@@ -9,51 +9,51 @@ import numpy as np
 import torch
 from torch import Size
 
-from .._core.admit import admit_entries, as_batch, as_path
-from .._core.arrays import NUMPY_DTYPES
-from .._core.convert import arrays_in
-from .._core.errors import check_choice, missing_key
-from .._core.layout import Form, alignment, nbytes_of
-from .._core.mapped import MappedFile, file_of, map_file
-from .._core.node import Entries, Node, Path
-from .._core.objects import is_plain_array
-from .._core.sharing import lock_objects
+from .._arrays.dtypes import NUMPY_DTYPES
+from .._arrays.layout import Form, alignment, nbytes_of
+from .._arrays.libraries import Array, Ndarray, is_bytewise
+from .._arrays.mapped import MappedFile, file_of, map_file
 from .._ops.keys import select
-from .dtypes import TORCH_BY_NAME, parse_dtype
+from .._tree.admit import admit_level, as_batch, as_path
+from .._tree.errors import check_choice, missing_key
+from .._tree.kind import arrays_in
+from .._tree.node import Device, Entries, Node, Path
+from .._tree.sharing import confine
+from .dtypes import TORCH_BY_NAME, parse_dtype, raw_bytes
 from .header import Entry, as_sizes, parse_json, read_header
-from .outline import Decoder
+from .outline import Decoder, Outline
 from .saving import MAX_STRUCT_TYPES, VERSION, FilePath, is_simple_key
 
 Mmap = bool | Literal["r+"]
 
 
-class PlainDecoder(Decoder):
-    def __init__(self, array: Callable[[int], Any]) -> None:
+class JsonDecoder(Decoder):
+    def __init__(self, array: Callable[[int], Array]) -> None:
         super().__init__(array)
-        self._struct_types: set[Any] = set()
+        self._struct_types: set[tuple[str, ...]] = set()
 
-    def level(self, outline: Any, role: Any = None, depth: int = 0) -> Node:
+    def level(self, outline: Outline, depth: int = 0) -> Node:
         as_sizes(outline[2])
-        return super().level(outline, role, depth)
+        return super().level(outline, depth)
 
-    def other(self, outline: Any, depth: int) -> Any:
+    def other(self, outline: Outline, depth: int) -> object:
         match outline:
             case ["json", int(position)]:
-                return self.object(parse_json(self.array(position).tobytes()), depth)
+                return self.value(parse_json(raw_bytes(self.array(position)).tobytes()), depth)
         raise ValueError(f"{str(outline)[:60]} is not a known kind of value")
 
     def checked(self, data: Entries, shape: Size) -> Entries:
-        return admit_entries(data, shape)
+        return admit_level(Node._untyped, data, shape)._data
 
-    def hashed(self, keys: list[Any]) -> list[Any]:
+    def hashed(self, keys: list[object]) -> list[object]:
         if not all(map(is_simple_key, keys)):
             raise ValueError("a dict or set has a key that is not a string or a small number")
         return keys
 
-    def batch_type(self, cls: Any) -> Any:
-        return Node._plain
+    def batch_type(self, cls: Outline) -> type[Node]:
+        return Node._untyped
 
-    def struct_type(self, cls: Any, members: list[str]) -> Any:
+    def struct_type(self, cls: Outline, members: list[str]) -> type:
         if cls is not None:
             self._struct_types.add((*cls, *members))
             if len(self._struct_types) > MAX_STRUCT_TYPES:
@@ -70,7 +70,9 @@ class _Reader:
         self.file, self.unread = file, dict(entries)
         self.mapped: MappedFile | None = map_file(file.fileno(), mmap == "r+") if mmap else None
 
-    def read(self, name: str, library: str = "torch", dtype: Any = None, shape: Any = None) -> Any:
+    def read(
+        self, name: str, library: str = "torch", dtype: Outline = None, shape: Outline = None
+    ) -> Array:
         if name not in self.unread:
             raise ValueError(f"the array {str(name)[:60]!r} is missing, or is used twice")
         stored, offset = self.unread.pop(name)
@@ -91,7 +93,7 @@ class _Reader:
         flat = torch.frombuffer(memory, dtype=dtype, count=size // dtype.itemsize, offset=offset)
         return flat if len(shape) == 1 else flat.resize_(shape)
 
-    def _read_bytes(self, offset: int, size: int) -> Any:
+    def _read_bytes(self, offset: int, size: int) -> Ndarray:
         memory = np.empty(size, np.uint8)
         self.file.seek(offset)
         if self.file.readinto(memory.data) != size:  # type: ignore[attr-defined]
@@ -99,7 +101,7 @@ class _Reader:
         return memory
 
 
-def _true_form(stored: Form, library: str, dtype: Any, shape: Any) -> Form:
+def _true_form(stored: Form, library: str, dtype: Outline, shape: Outline) -> Form:
     if library not in ("torch", "numpy"):
         raise ValueError(f"{str(library)[:20]!r} is not a known kind of array")
     if dtype is None:
@@ -118,7 +120,7 @@ class _UnknownKeyError(Exception):
     """Carries the caller's mistake past the handler for the file's."""
 
 
-def _pruned(outline: Any, paths: Sequence[Path], at: Path = ()) -> Any:
+def _pruned(outline: Outline, paths: Sequence[Path], at: Path = ()) -> Outline:
     """The outline with only what `paths` lead to, so that nothing else is read."""
     if not all(paths) or not isinstance(outline, list) or outline[0] != "batch":
         return outline
@@ -154,7 +156,7 @@ def _read(file: BinaryIO, size: int, mmap: Mmap, paths: Sequence[Path] | None) -
     tree, table = outline["tree"], outline["arrays"]
     if tree[0] != "batch":
         raise ValueError("its outline is not that of a batch")
-    decoder = PlainDecoder(lambda position: reader.read(*table[position]))
+    decoder = JsonDecoder(lambda position: reader.read(*table[position]))
     node = decoder.level(tree if paths is None else _pruned(tree, paths))
     if paths is None and reader.unread:
         raise ValueError(f"its outline leaves out the array {next(iter(reader.unread))[:60]!r}")
@@ -168,7 +170,7 @@ def _without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))  # a named pipe would block
 
 
-def load(path: FilePath, mmap: Mmap, keys: Iterable[Any] | None, device: Any) -> Node:
+def load(path: FilePath, mmap: Mmap, keys: Iterable[object] | None, device: Device | None) -> Node:
     check_choice("mmap", mmap, (False, True, "r+"))
     if mmap == "r+" and device is not None and torch.device(device).type != "cpu":
         raise ValueError(f'writes on {device} cannot reach the file. Drop mmap="r+" or device')
@@ -189,12 +191,12 @@ def load(path: FilePath, mmap: Mmap, keys: Iterable[Any] | None, device: Any) ->
         except (LookupError, TypeError, AttributeError, OverflowError, RuntimeError) as error:
             raise ValueError(f"{problem}: its outline is malformed ({error!r:.200})") from None
     if mmap == "r+":
-        lock_objects(node)
+        confine(node)
     return node
 
 
 def flush(node: Node) -> None:
-    arrays = [array for array in arrays_in(node, is_plain_array) if array.nbytes]
+    arrays = [array for array in arrays_in(node, is_bytewise) if array.nbytes]
     files = {id(file): file for file in map(file_of, arrays) if file and file.writes_through}
     if arrays and not files:
         raise ValueError('this batch writes to no file. Open one with mmap="r+", or use save()')

@@ -4,21 +4,23 @@ It is stored data: docs/formats.md describes it, and a change needs a new format
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Final
 
 import numpy as np
 from torch import Size, Tensor
 
-from .._core.admit import build_struct
-from .._core.columns import object_array
-from .._core.errors import MAX_DEPTH, locate, too_deep
-from .._core.kinds import BATCH, COLUMN, CONST, KINDS, RECORD, STRUCT
-from .._core.node import NESTED, Column, Const, Entries, Implied, Node, Path, build
-from .._core.objects import is_plain_array
-from .._core.structs import assemble, members_of
+from .._arrays.libraries import Array, is_bytewise, object_array
+from .._tree.admit import admit
+from .._tree.errors import MAX_DEPTH, locate, too_deep
+from .._tree.kind import STORED, TAGGED
+from .._tree.node import Entries, Node, Path, Struct, build
+from .._tree.structs import assemble, build_struct, is_struct, members_of
 from .dtypes import describe_dtype, parse_dtype
 from .stand_ins import is_stand_in, name_struct, stand_in
+
+# Plain data, and in a pickle any object besides.
+Outline = Any
 
 _AS_IS: Final = frozenset((str, int, float, bool, type(None)))
 _COLLECTIONS: Final[dict[str, Any]] = {
@@ -35,9 +37,9 @@ class Encoder:
     """Keeps classes and unknown objects as they are, for pickle to deal with."""
 
     def __init__(self) -> None:
-        self.arrays: list[Any] = []
+        self.arrays: list[Array] = []
 
-    def level(self, node: Node, path: Path = (), depth: int = 0) -> list[Any]:
+    def level(self, node: Node, path: Path = (), depth: int = 0) -> Outline:
         entries = {}
         for key, value in node._data.items():
             try:
@@ -45,51 +47,49 @@ class Encoder:
             except Exception as error:
                 locate(error, key)
                 raise
-        if KINDS[type(node)] == STRUCT:
+        if isinstance(node, Struct):
             return [
                 "struct",
-                self.struct_type(node._role, list(entries)),
+                self.struct_type(node._type, list(entries)),
                 list(node._shape),
                 entries,
             ]
         return ["batch", self.batch_type(type(node)), list(node._shape), entries]
 
-    def entry(self, value: Any, path: Path, depth: int) -> Any:
-        kind = KINDS[type(value)]
-        if kind == COLUMN:
-            return ["column", self.column(value.rows, path, depth)]
-        if kind == CONST:
-            return [
-                "implied" if type(value) is Implied else "const",
-                self.object(value._value, path, depth),
-            ]
-        return self.object(value, path, depth)
+    def entry(self, value: object, path: Path, depth: int) -> Outline:
+        if isinstance(value, Node):
+            return self.value(value, path, depth)
 
-    def column(self, rows: Any, path: Path, depth: int) -> Any:
-        return self.object(rows, path, depth)
+        def encode(part: object, is_bulky: bool) -> Outline:
+            return (self.bulky if is_bulky else self.value)(part, path, depth)
 
-    def object(self, value: Any, path: Path, depth: int) -> Any:
+        return STORED[type(value)].encode(value, encode)
+
+    def bulky(self, rows: object, path: Path, depth: int) -> Outline:
+        return self.value(rows, path, depth)
+
+    def value(self, value: Any, path: Path, depth: int) -> Outline:
         cls = type(value)
         if cls in _AS_IS:
             return value
         if depth > MAX_DEPTH:
             raise too_deep()
-        if isinstance(value, Tensor) or (cls in (np.ndarray, np.memmap) and is_plain_array(value)):
+        if isinstance(value, Tensor) or (cls in (np.ndarray, np.memmap) and is_bytewise(value)):
             return self.array(value, path)
-        if KINDS[cls] in (BATCH, STRUCT):
+        if isinstance(value, Node):
             return self.level(value, path, depth)
 
-        def inner(items: Any) -> list[Any]:
+        def inner(items: Collection[object]) -> list[Outline]:
             if _AS_IS.issuperset(map(type, items)):
                 return list(items)
-            return [self.object(item, path, depth + 1) for item in items]
+            return [self.value(item, path, depth + 1) for item in items]
 
         if cls in _TAGS:
             if cls is not list and cls is not tuple:
                 self.check_hashed(value)
             values = [inner(value.values())] if isinstance(value, dict) else []
             return [_TAGS[cls], inner(value), *values]
-        if KINDS[cls] == RECORD:
+        if is_struct(value):
             members = members_of(value)
             return [
                 "record",
@@ -111,69 +111,65 @@ class Encoder:
             return ["size", list(value)]
         return self.other(value, path, depth)
 
-    def array(self, array: Any, path: Path) -> Any:
+    def array(self, array: Array, path: Path) -> Outline:
         self.arrays.append(array)
         return ["array", len(self.arrays) - 1]
 
-    def other(self, value: Any, path: Path, depth: int) -> Any:
+    def other(self, value: object, path: Path, depth: int) -> Outline:
         return ["pickled", value]
 
-    def check_hashed(self, keys: Any) -> None:
+    def check_hashed(self, keys: Iterable[object]) -> None:
         """A hook for the keys of a dict, or the members of a set."""
 
-    def batch_type(self, cls: type) -> Any:
-        return None if cls is Node._plain else cls
+    def batch_type(self, cls: type) -> Outline:
+        return None if cls is Node._untyped else cls
 
-    def struct_type(self, cls: type, members: list[str]) -> Any:
+    def struct_type(self, cls: type, members: list[str]) -> Outline:
         return None if cls is tuple else name_struct(cls, members) if is_stand_in(cls) else cls
 
 
 class Decoder:
     """Trusts its input. The subclass for files does not."""
 
-    def __init__(self, array: Callable[[int], Any]) -> None:
+    def __init__(self, array: Callable[[int], Array]) -> None:
         self.array = array
 
-    def level(self, outline: Any, role: Any = None, depth: int = 0) -> Node:
+    def level(self, outline: Outline, depth: int = 0) -> Node:
         tag, cls, sizes, entries = outline
         shape = Size(sizes)
         data = self.checked(
-            {key: self.entry(value, depth + 1) for key, value in entries.items()}, shape
+            {key: self.entry(value, shape, depth + 1) for key, value in entries.items()}, shape
         )
         if tag == "struct":
             return build_struct(self.struct_type(cls, list(data)), data, shape)
-        return build(self.batch_type(cls), data, shape, role)
+        return build(self.batch_type(cls), data, shape, depth > 0)
 
-    def entry(self, outline: Any, depth: int) -> Any:
+    def entry(self, outline: Outline, shape: Size, depth: int) -> object:
         match outline:
             case ["array", int(position)]:
                 return self.array(position)
             case ["batch" | "struct", _, _, _] if depth <= MAX_DEPTH:
-                return self.level(outline, NESTED, depth)
-            case ["column", rows]:
-                return Column(self.object(rows, depth))
-            case ["const", value]:
-                return Const(self.object(value, depth))
-            case ["implied", value]:
-                return Implied(self.object(value, depth))
-        return self.object(outline, depth)
+                return self.level(outline, depth)
+            case [str(tag), *parts] if tag in TAGGED:
+                return TAGGED[tag].decode(tag, [self.value(part, depth) for part in parts], shape)
+        return admit(self.value(outline, depth), shape)
 
-    def object(self, outline: Any, depth: int) -> Any:
+    def value(self, outline: Outline, depth: int) -> object:
         if type(outline) in _AS_IS:
             return outline
         if depth > MAX_DEPTH:
             raise too_deep()
 
-        def inner(items: list[Any]) -> list[Any]:
+        def inner(items: list[Outline]) -> list[object]:
             if _AS_IS.issuperset(map(type, items)):
                 return items
-            return [self.object(item, depth + 1) for item in items]
+            return [self.value(item, depth + 1) for item in items]
 
         match outline:
             case ["array", int(position)]:
                 return self.array(position)
             case ["batch", _, _, _]:
-                return self.level(outline, NESTED, depth)
+                return self.level(outline, depth)
             case ["list" | "tuple" as tag, list(items)]:
                 return _COLLECTIONS[tag](inner(items))
             case ["set" | "frozenset" as tag, list(items)]:
@@ -198,20 +194,20 @@ class Decoder:
                 return Size(sizes)
         return self.other(outline, depth)
 
-    def other(self, outline: Any, depth: int) -> Any:
+    def other(self, outline: Outline, depth: int) -> object:
         _, value = outline
         return value
 
     def checked(self, data: Entries, shape: Size) -> Entries:
         return data
 
-    def hashed(self, keys: list[Any]) -> list[Any]:
+    def hashed(self, keys: list[object]) -> list[object]:
         return keys
 
-    def batch_type(self, cls: Any) -> type[Node]:
-        return Node._plain if cls is None else cls
+    def batch_type(self, cls: Outline) -> type[Node]:
+        return Node._untyped if cls is None else cls
 
-    def struct_type(self, cls: Any, members: list[str]) -> Any:
+    def struct_type(self, cls: Outline, members: list[str]) -> type:
         return (
             tuple
             if cls is None

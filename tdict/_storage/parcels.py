@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.layout import Buffer, bytes_of, form_of, is_packable, lay_out
-from .._core.node import Node
+from .._arrays.layout import Buffer, bytes_of, form_of, is_packable, lay_out
+from .._arrays.libraries import device_of
+from .._tree.node import Node
 from .dtypes import raw_bytes
 from .outline import Decoder, Encoder
 
@@ -56,10 +57,9 @@ def wrap(node: Node, device: torch.device) -> Parcel:
     packed = [i for i, array in enumerate(arrays) if is_packable(array)]
     forms = [form_of(arrays[i]) for i in packed]
     offsets, total = lay_out(forms)
-    places: list[tuple[Any, ...]] = [(array,) for array in arrays]
+    places: list[tuple[object, ...]] = [(array,) for array in arrays]
     for i, form, offset in zip(packed, forms, offsets, strict=True):
-        on_host = getattr(arrays[i], "is_cpu", True)
-        places[i] = (form, offset, "cpu" if on_host else arrays[i].device.type)
+        places[i] = (form, offset, device_of(arrays[i]).type)
     parcel = _with_note((tree, places), total, device)
     members = [arrays[i] for i in packed]
     if device != _CPU:
@@ -69,7 +69,7 @@ def wrap(node: Node, device: torch.device) -> Parcel:
     return parcel
 
 
-def _with_note(note: Any, start: int, device: torch.device) -> Parcel:
+def _with_note(note: object, start: int, device: torch.device) -> Parcel:
     text = bytearray(pickle.dumps(note, pickle.HIGHEST_PROTOCOL))
     parcel = Parcel([start, len(text)], device)
     parcel.data[start:] = torch.frombuffer(text, dtype=torch.uint8)

@@ -1,26 +1,27 @@
 """The state in a pickle. It holds only what torch.load(weights_only=True) accepts."""
 
-from typing import Any, Final
+from typing import Final, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.arrays import SIGNED_TWINS, dtype_name, is_dense
-from .._core.node import Node, become
+from .._arrays.dtypes import SIGNED_TWINS, dtype_name
+from .._arrays.libraries import Array, is_dense
+from .._tree.node import Node, replace_contents
 from .dtypes import TORCH_BY_NAME, describe_dtype, parse_dtype, raw_bytes
-from .outline import Decoder, Encoder
+from .outline import Decoder, Encoder, Outline
 
 VERSION: Final = 1
 
 
-def get_state(node: Node) -> dict[str, Any]:
+def get_state(node: Node) -> dict[str, Outline]:
     encoder = Encoder()
     tree = encoder.level(node)
     return {"version": VERSION, "tree": tree, "arrays": [_store(a) for a in encoder.arrays]}
 
 
-def set_state(node: Node, state: dict[str, Any]) -> None:
+def set_state(node: Node, state: dict[str, Outline]) -> None:
     if state["version"] > VERSION:
         raise ValueError(
             f"this batch was pickled in format version {state['version']}, and this release of "
@@ -28,10 +29,10 @@ def set_state(node: Node, state: dict[str, Any]) -> None:
         )
     arrays = [_restore(array) for array in state["arrays"]]
     loaded = Decoder(arrays.__getitem__).level(state["tree"])
-    become(node, loaded._data, loaded._shape)
+    replace_contents(node, loaded)
 
 
-def _store(array: Any) -> Any:
+def _store(array: Array) -> Outline:
     if isinstance(array, Tensor):
         if is_dense(array) and array.dtype in SIGNED_TWINS:
             bits = array.detach().resolve_conj().view(SIGNED_TWINS[array.dtype])
@@ -57,11 +58,11 @@ def _compact(tensor: Tensor) -> Tensor:
     return copy.requires_grad_(tensor.requires_grad)
 
 
-def _restore(stored: Any) -> Any:
+def _restore(stored: Outline) -> Array:
     if isinstance(stored, Tensor):
         return stored
     if stored[0] == "bits":
-        return stored[2].view(TORCH_BY_NAME[stored[1]])
+        return cast(Tensor, stored[2]).view(TORCH_BY_NAME[stored[1]])
     _, dtype, shape, data = stored
     array = np.empty(shape, parse_dtype(dtype))
     raw_bytes(array)[:] = data.cpu().numpy()  # map_location may have moved the bytes

@@ -3,23 +3,28 @@
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections import UserList
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, Final
+from typing import BinaryIO, Final
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Size, Tensor
 
-from .._core.arrays import TORCH_DTYPES, dtype_name
-from .._core.kinds import KINDS, LIST, MAPPING, describe, stored_leaves
-from .._core.layout import Form, form_of, is_packable, lay_out
-from .._core.node import Column, Node, Path
-from .._core.rearrange import RowOp, rearrange
+from .._arrays.dtypes import TORCH_DTYPES, dtype_name
+from .._arrays.layout import Form, form_of, is_packable, lay_out
+from .._arrays.libraries import Array
+from .._ops.growth import new_zeros
+from .._ops.shapes import expand
+from .._ops.take import take
+from .._tree.errors import locate
+from .._tree.kind import describe, expose, holds_rows
+from .._tree.node import Node, Path
+from .._tree.walk import leaves, lookup
 from .dtypes import describe_dtype, raw_bytes
 from .header import CODES, MAX_DIMS, encode_header
-from .outline import Encoder
+from .outline import Encoder, Outline
 from .stand_ins import name_struct
 
 VERSION: Final = 1
@@ -28,41 +33,41 @@ MAX_STRUCT_TYPES: Final = 256
 FilePath = str | os.PathLike[str]
 
 
-def is_simple_key(key: Any) -> bool:
+def is_simple_key(key: object) -> bool:
     """Other keys can be chosen to collide, so that a small file takes hours to load."""
     if isinstance(key, int):
         return abs(key) < 2**64
     return key is None or isinstance(key, (str, bytes, float, np.integer))
 
 
-class PlainEncoder(Encoder):
+class JsonEncoder(Encoder):
     """Gives only JSON, and refuses what would need pickle."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._struct_types: set[Any] = set()
+        self._struct_types: set[tuple[str, ...]] = set()
 
-    def other(self, value: Any, path: Path, depth: int) -> Any:
-        if KINDS[type(value)] in (LIST, MAPPING):
-            return self.object(
-                list(value) if KINDS[type(value)] == LIST else dict(value), path, depth
+    def other(self, value: object, path: Path, depth: int) -> Outline:
+        if isinstance(value, (list, UserList, Mapping)):
+            return self.value(
+                dict(value) if isinstance(value, Mapping) else list(value), path, depth
             )
         raise TypeError(
             f"a file cannot store {describe(value)}. Convert it to strings, numbers, lists, dicts "
             "or plain arrays, leave it out with exclude(), or use torch.save"
         )
 
-    def check_hashed(self, keys: Any) -> None:
+    def check_hashed(self, keys: Iterable[object]) -> None:
         for key in keys:
             if not is_simple_key(key):
                 raise TypeError(
                     f"a file cannot store {describe(key)} as a dict key or in a set. Use a string"
                 )
 
-    def batch_type(self, cls: type) -> Any:
+    def batch_type(self, cls: type) -> Outline:
         return None
 
-    def struct_type(self, cls: type, members: list[str]) -> Any:
+    def struct_type(self, cls: type, members: list[str]) -> Outline:
         name = name_struct(cls, members)
         if name is not None:
             self._struct_types.add((*name, *members))
@@ -71,12 +76,12 @@ class PlainEncoder(Encoder):
         return name
 
 
-class _FileEncoder(PlainEncoder):
+class _FileEncoder(JsonEncoder):
     def __init__(self) -> None:
         super().__init__()
         self.names: dict[str, None] = {}
 
-    def array(self, array: Any, path: Path) -> Any:
+    def array(self, array: Array, path: Path) -> Outline:
         if not is_packable(array) or array.ndim > MAX_DIMS or not array.itemsize:
             raise TypeError(
                 f"a file stores only plain dense arrays of up to {MAX_DIMS} dimensions, and this "
@@ -89,27 +94,27 @@ class _FileEncoder(PlainEncoder):
         self.names[name] = None
         return super().array(array, path)
 
-    def column(self, rows: Any, path: Path, depth: int) -> Any:
+    def bulky(self, rows: object, path: Path, depth: int) -> Outline:
         # Among the data, so that the header stays small and unwanted columns stay unread.
-        text = _to_json(self.object(rows, path, depth))
+        text = _to_json(self.value(rows, path, depth))
         return ["json", self.array(np.frombuffer(text.encode(), np.uint8), path)[1]]
 
 
-def _to_json(value: Any) -> str:
+def _to_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def _stored_as(array: Any) -> tuple[Form, list[Any]]:
+def _stored_as(array: Array) -> tuple[Form, list[object]]:
     """The form that safetensors sees, and what else it takes to get the array back."""
     library = "torch" if isinstance(array, Tensor) else "numpy"
     dtype = array.dtype if library == "torch" else TORCH_DTYPES.get(array.dtype)
-    if dtype in CODES:
+    if dtype is not None and dtype in CODES:
         return (dtype, tuple(array.shape)), [library]
-    name = dtype_name(array.dtype) if library == "torch" else describe_dtype(array.dtype)
+    name = dtype_name(array.dtype) if isinstance(array, Tensor) else describe_dtype(array.dtype)
     return (torch.uint8, (array.nbytes,)), [library, name, list(array.shape)]
 
 
-def _plan(node: Node) -> tuple[bytes, list[Any], int]:
+def _plan(node: Node) -> tuple[bytes, list[Array], int]:
     """The header, the arrays in the order they follow it, and their size."""
     encoder = _FileEncoder()
     tree = encoder.level(node)
@@ -164,37 +169,21 @@ def save(node: Node, path: FilePath) -> None:
             file.write(raw_bytes(array).data)
 
 
-class _Blank(RowOp):
-    """Arrays of the right dtype and shape that take no memory."""
-
-    def __init__(self, source: Size, shape: Size) -> None:
-        self.source, self.shape = source, shape
-
-    def tensor(self, tensor: Tensor) -> Tensor:
-        return torch.empty((), dtype=tensor.dtype, device="cpu").expand(self.shape + tensor.shape)
-
-    def array(self, array: NDArray[Any]) -> NDArray[Any]:
-        if not is_packable(array):
-            raise self._not_an_array(array)
-        return np.broadcast_to(np.zeros((), array.dtype), (*self.shape, *array.shape))
-
-    def column(self, column: Column, extra: Size) -> Column:
-        raise self._not_an_array(column.rows)
-
-    def _not_an_array(self, value: Any) -> TypeError:
-        return TypeError(
-            f"{describe(value)} would make a list column, which cannot be written through to a "
-            "file. Give an array of fixed size, such as np.zeros((), 'U32') for text, wrap it in "
-            "Const, or leave it out"
-        )
-
-
 def save_zeros(sample: Node, shape: Size, path: FilePath) -> None:
     """Write a sparse file for `shape` rows like `sample`."""
-    blank = rearrange(sample, _Blank(sample._shape, shape))
+    row = new_zeros(sample, Size((1,)))
+    for key, value in leaves(row):
+        if holds_rows(value) and not is_packable(value):
+            message = (
+                f"{describe(expose(lookup(sample, key)))} would make a list column, which cannot "
+                "be written through to a file. Give an array of fixed size, such as np.zeros((), "
+                "'U32') for text, wrap it in Const, or leave it out"
+            )
+            raise locate(TypeError(message), *key)
+    blank = expand(take(row, 0), list(shape))  # takes no memory
     header, arrays, total = _plan(blank)
     offsets, _ = lay_out([form_of(array) for array in arrays])
-    rows = {id(value) for _, value in stored_leaves(blank)}
+    rows = {id(value) for _, value in leaves(blank)}
     with _replacing(path) as file:
         file.write(header)
         for array, offset in zip(arrays, offsets, strict=True):

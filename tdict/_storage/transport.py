@@ -1,6 +1,7 @@
 """Sending a batch to another process on this machine, in as few file descriptors as possible."""
 
 import os
+from collections.abc import Callable
 from multiprocessing import context, reduction
 from typing import Any, Final
 
@@ -9,19 +10,22 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from .._core.layout import Buffer, form_of, lay_out
-from .._core.mapped import MappedFile, changed_pages, file_of, map_file
-from .._core.memory import address, byte_strides, is_contiguous, shared_storage, span
-from .._core.node import Node
-from .._core.sharing import is_on_host, lock_objects
-from .._core.torch_private import new_shared_storage
-from .outline import Decoder, Encoder
+from .._arrays.layout import Buffer, form_of, is_on_host, lay_out
+from .._arrays.libraries import Array
+from .._arrays.mapped import MappedFile, changed_pages, file_of, map_file
+from .._arrays.memory import address, byte_strides, is_contiguous, shared_storage, span
+from .._arrays.torch_private import new_shared_storage
+from .._tree.node import Node
+from .._tree.sharing import confine
+from .outline import Decoder, Encoder, Outline
+
+Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
 # Less than this is cheaper to copy than to share.
 _SMALL: Final = 1 << 16
 
 
-def reduce_batch(node: Node) -> tuple[Any, ...]:
+def reduce_batch(node: Node) -> Reduced:
     """Arrays in shared memory or in a file go by reference, and the rest in one new buffer."""
     encoder = Encoder()
     tree = encoder.level(node)
@@ -59,7 +63,7 @@ def _over(memory: Any, start: int = 0, stop: int | None = None) -> Buffer:
     return Buffer(torch.from_numpy(host).untyped_storage(), host)
 
 
-def _reference(array: Any) -> tuple[Any, ...] | None:
+def _reference(array: Array) -> tuple[Any, ...] | None:
     """How the receiver finds the array, or None if it has to be copied."""
     if isinstance(array, Tensor):
         if not is_on_host(array) or array.requires_grad or type(array) is not Tensor:
@@ -83,7 +87,7 @@ def _reference(array: Any) -> tuple[Any, ...] | None:
     return "file", file, form_of(array), address(array) - start, strides, extent, changes
 
 
-def _receive(tree: Any, places: list[tuple[Any, ...]], is_seen_by_sender: bool) -> Node:
+def _receive(tree: Outline, places: list[tuple[Any, ...]], is_seen_by_sender: bool) -> Node:
     buffers: dict[int, Buffer] = {}
     arrays = []
     for kind, block, *rest in places:
@@ -100,11 +104,11 @@ def _receive(tree: Any, places: list[tuple[Any, ...]], is_seen_by_sender: bool) 
             arrays.append(buffers[id(block)].cut(*rest))
     node = Decoder(arrays.__getitem__).level(tree)
     if is_seen_by_sender:
-        lock_objects(node)
+        confine(node)
     return node
 
 
-def reduce_mapped_file(file: MappedFile) -> tuple[Any, ...]:
+def reduce_mapped_file(file: MappedFile) -> Reduced:
     # By descriptor, since the path may by now name a newer file.
     return _map_again, (reduction.DupFd(file.descriptor), file.writes_through)
 

@@ -8,8 +8,8 @@ from typing import Any, Final
 
 from torch import Tensor
 
-from .._core.kinds import expose
-from .._core.node import Node
+from .._tree.kind import expose
+from .._tree.node import Node
 from .hints import Scope
 from .schema import Schema
 
@@ -113,7 +113,7 @@ def _check_name(cls: type, name: str) -> None:
         raise TypeError(
             f"{cls.__name__}.{name}: a field cannot start with an underscore. Rename it"
         )
-    if hasattr(Node._plain, name):
+    if hasattr(Node._untyped, name):
         raise TypeError(
             f"{cls.__name__}.{name}: a field cannot have this name, since it would hide "
             f"NestedBatch.{name}. Rename it, for example to {name + '_'!r}"

@@ -11,8 +11,8 @@ import numpy as np
 import typing_extensions
 from torch import Tensor
 
-from .._core.errors import MAX_DEPTH
-from .._core.node import Node
+from .._tree.errors import MAX_DEPTH
+from .._tree.node import Node
 from .rules import (
     ArrayRule,
     BatchRule,

@@ -1,49 +1,32 @@
 """What each kind of annotation accepts."""
 
-from collections.abc import Sequence
-from typing import Any, Final, Literal
+from collections.abc import Iterable, Sequence
+from typing import Any, Final, cast
 
 import numpy as np
 import torch
 from torch import Size, Tensor
 
-from .._core.admit import build_struct
-from .._core.arrays import (
+from .._arrays.dtypes import (
     NUMPY_DTYPES,
+    DType,
     default_dtype,
     dtype_name,
     family,
+    is_number,
+    is_number_type,
     number_family,
-    to_ndarray,
-    to_tensor,
 )
-from .._core.columns import cells_of, filled
-from .._core.errors import locate
-from .._core.kinds import (
-    ARRAY,
-    ARRAYS,
-    BATCH,
-    COLUMN,
-    CONST,
-    KINDS,
-    LIST,
-    MAPPING,
-    NUMBER,
-    STRUCT,
-    describe,
-    expose,
-    is_none,
-    is_numeric,
-)
-from .._core.node import NESTED, NONE, Column, N, Node, build
-from .._core.structs import same_struct_type
-from .._join.leaves import as_rows
+from .._arrays.libraries import Array, is_array, is_numeric, to_ndarray, to_tensor
+from .._kinds.cells import Column
+from .._kinds.constant import NONE, Const
+from .._kinds.lists import LIST_TYPES, filled
+from .._tree.admit import admit
+from .._tree.errors import locate
+from .._tree.kind import KINDS, as_item, describe, entries_of, expose, is_mapping, is_none
+from .._tree.node import Device, N, Node, Origin, Struct, as_view, build, build_like
+from .._tree.structs import build_struct, same_struct_type
 from .spec import Spec, accepts_dtype, dtype_to_allocate
-
-# How a typed batch came to be. "built" is by keywords or from_dict, and "assigned" is one field.
-# "rebuilt" is by a framework, which may have changed types and dtypes. "joined" is by a stack or
-# collate of plain samples, whose arrays may be of the other library. "loaded" is from bytes.
-Origin = Literal["built", "assigned", "rebuilt", "joined", "loaded"]
 
 _NUMBER_TYPES: Final = (bool, int, float, complex)
 
@@ -68,47 +51,57 @@ class MismatchError(Exception):
 class Rule:
     """Accepts anything."""
 
-    def conform(self, value: Any, check: Check) -> Any:
+    def conform(self, value: object, check: Check) -> object:
         """The stored value, perhaps converted to the declared class. Or MismatchError."""
         return value
 
-    def plainly_fits(self, value: Any, shape: Size) -> bool:
+    def fits_at_once(self, value: Any, shape: Size) -> bool:
         """A quick test for the usual case: True only if `value` can be stored with no more ado."""
         return False
 
-    def holds(self, cell: Any) -> bool:
+    def holds(self, cell: object) -> bool:
         """Whether one row's Python object is of the declared type."""
         return True
 
-    def exact_shape(self, value: Any) -> Size | None:
+    def exact_shape(self, value: object) -> Size | None:
         """The batch size that the given value must have, if the annotation settles it."""
         return None
 
-    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Any:
+    def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
         """None if the annotation does not say what to allocate."""
         return None
 
-    def refuse(self, value: Any, check: Check) -> Any:
+    def refuse(self, value: object, check: Check) -> object:
         if check.origin == "rebuilt":
             return value
-        shown = expose(value) if KINDS[type(value)] == CONST else value
+        shown = expose(value) if isinstance(value, Const) else value
         came = describe(shown)
-        if KINDS[type(value)] == LIST:
+        if isinstance(value, LIST_TYPES):
             came += " in batch size (), which is also inferred when the fields' rows disagree"
         raise MismatchError(TypeError, came)
 
-    def conform_objects(self, value: Any, check: Check) -> Any:
+    def conform_objects(self, value: object, check: Check) -> object:
         """For values made of Python objects: each must be one that this rule holds."""
-        kind = KINDS[type(value)]
         if check.origin == "rebuilt":
             return value
-        if kind == COLUMN or (kind == ARRAY and value.dtype.kind == "O"):
-            cells = cells_of(value.rows, len(check.shape)) if kind == COLUMN else value.flat
-            for row, cell in enumerate(cells):
-                if not self.holds(cell):
-                    raise MismatchError(TypeError, f"a list with {describe(cell)} in row {row}")
-            return value
-        return value if self.holds(expose(value)) else self.refuse(value, check)
+        cells = _cells_of(value)
+        if cells is None:
+            return value if self.holds(expose(value)) else self.refuse(value, check)
+        for row, cell in enumerate(cells):
+            if not self.holds(cell):
+                raise MismatchError(TypeError, f"a list with {describe(cell)} in row {row}")
+        return value
+
+    def conform_stored(self, stored: object, check: Check) -> object:
+        item = as_item(stored)
+        result = self.conform(item, check)
+        return stored if result is item else admit(result, check.shape)
+
+
+def _cells_of(value: object) -> Iterable[object] | None:
+    if isinstance(value, Column):
+        return value.cells()
+    return value.flat if isinstance(value, np.ndarray) and value.dtype.kind == "O" else None
 
 
 class ArrayRule(Rule):
@@ -116,10 +109,10 @@ class ArrayRule(Rule):
         self.cls, self.spec = cls, spec
         self.scalar = scalar  # the X of NDArray[X], as a tuple of classes
         has_free_dims = spec is not None and not all(type(dim) is int for dim in spec._dims)
-        self._plain_type = None if has_free_dims or scalar else cls
+        self._quick_type = None if has_free_dims or scalar else cls
 
-    def plainly_fits(self, value: Any, shape: Size) -> bool:
-        if type(value) is not self._plain_type:
+    def fits_at_once(self, value: Any, shape: Size) -> bool:
+        if type(value) is not self._quick_type:
             return False
         spec, size = self.spec, tuple(value.shape)
         if spec is None:
@@ -129,41 +122,41 @@ class ArrayRule(Rule):
             dtype is spec._exact or accepts_dtype(spec, dtype)
         )
 
-    def holds(self, cell: Any) -> bool:
+    def holds(self, cell: object) -> bool:
         return isinstance(cell, self.cls)
 
-    def conform(self, value: Any, check: Check) -> Any:
-        if check.origin == "joined" and KINDS[type(value)] in ARRAYS and is_numeric(value):
+    def conform(self, value: object, check: Check) -> object:
+        if check.origin == "joined" and is_numeric(value):
             value = self._converted(value)
-        array = value._value if KINDS[type(value)] == CONST else value
+        array = value._value if isinstance(value, Const) else value
         if not isinstance(array, self.cls):
             if isinstance(array, np.generic) and self.cls is np.ndarray and not check.shape:
                 array = np.asarray(array)  # a row of a 1-d array
             else:
                 self.refuse(value, check)
-                if KINDS[type(array)] not in ARRAYS:
+                if not is_array(array):
                     return value
-        if check.origin != "rebuilt" and not self.accepts_dtype(array.dtype):
+        if check.origin not in ("rebuilt", "cast") and not self.accepts_dtype(array.dtype):
             raise MismatchError(TypeError, describe(array))
-        self.check_shape(array, 0 if KINDS[type(value)] == CONST else len(check.shape), check)
+        self.check_shape(array, 0 if isinstance(value, Const) else len(check.shape), check)
         return value
 
-    def _converted(self, array: Any) -> Any:
+    def _converted(self, array: Array) -> Array:
         return to_ndarray(array) if self.cls is np.ndarray else to_tensor(array)
 
-    def accepts_dtype(self, dtype: Any) -> bool:
-        if self.scalar is not None and not issubclass(dtype.type, self.scalar):
+    def accepts_dtype(self, dtype: DType) -> bool:
+        if self.scalar is not None and not issubclass(getattr(dtype, "type", object), self.scalar):
             return False
         return self.spec is None or accepts_dtype(self.spec, dtype)
 
-    def check_shape(self, array: Any, batch_dims: int, check: Check) -> None:
+    def check_shape(self, array: Array, batch_dims: int, check: Check) -> None:
         if self.spec is not None:
             check_spec(self.spec, array, batch_dims, check)
 
-    def exact_shape(self, value: Any) -> Size | None:
+    def exact_shape(self, value: object) -> Size | None:
         return spec_shape(self.spec, value)
 
-    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Any:
+    def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
         if self.spec is None:
             return None
         dims = [sizes.get(dim) if isinstance(dim, str) else dim for dim in self.spec.dims]
@@ -178,13 +171,13 @@ class ArrayRule(Rule):
         return np.zeros((*shape, *known), NUMPY_DTYPES.get(dtype, dtype) or np.float32)
 
 
-def spec_shape(spec: Spec | None, value: Any) -> Size | None:
-    if spec is None or KINDS[type(value)] not in ARRAYS:
+def spec_shape(spec: Spec | None, value: object) -> Size | None:
+    if spec is None or not is_array(value):
         return None
     return Size(value.shape[: max(value.ndim - len(spec._dims), 0)])
 
 
-def check_spec(spec: Spec, array: Any, batch_dims: int, check: Check) -> None:
+def check_spec(spec: Spec, array: Array, batch_dims: int, check: Check) -> None:
     dims, shape = spec._dims, array.shape
     fits = len(shape) - batch_dims == len(dims)
     for i, dim in enumerate(dims if fits else ()):
@@ -206,21 +199,21 @@ class JaxtypingRule(ArrayRule):
     def __init__(self, hint: Any, spec: Spec | None) -> None:
         is_known = hint.array_type in (Tensor, np.ndarray)
         super().__init__(hint.array_type if is_known else (Tensor, np.ndarray), None, spec)
-        self._plain_type = None
+        self._quick_type = None
         self.hint = hint
         self.dtypes = hint.dtypes if isinstance(hint.dtypes, tuple) else None
 
-    def accepts_dtype(self, dtype: Any) -> bool:
+    def accepts_dtype(self, dtype: DType) -> bool:
         names = self.dtypes
         is_named = (
             names is None or dtype_name(dtype) in names or not all(type(n) is str for n in names)
         )
         return is_named and super().accepts_dtype(dtype)
 
-    def check_shape(self, array: Any, batch_dims: int, check: Check) -> None:
+    def check_shape(self, array: Array, batch_dims: int, check: Check) -> None:
         super().check_shape(array, batch_dims, check)
         # jaxtyping checks the dtype along with the shape. A sample's batch dimension is gone.
-        if check.origin == "rebuilt" or not check.shape or torch.compiler.is_compiling():
+        if check.origin in ("rebuilt", "cast") or not check.shape or torch.compiler.is_compiling():
             return
         row: Any
         if isinstance(array, Tensor):
@@ -236,47 +229,46 @@ class ObjectRule(Rule):
 
     def __init__(self, cls: type, spec: Spec | None = None) -> None:
         self.cls, self.spec = cls, spec
-        self.is_number = cls in _NUMBER_TYPES
+        self.is_numeric = cls in _NUMBER_TYPES
 
-    def holds(self, cell: Any) -> bool:
-        if self.is_number and KINDS[type(cell)] == NUMBER:
+    def holds(self, cell: object) -> bool:
+        if self.is_numeric and is_number(cell):
             return number_family(type(cell)) <= number_family(self.cls)
         return isinstance(cell, self.cls)
 
-    def holds_dtype(self, dtype: Any) -> bool:
+    def holds_dtype(self, dtype: DType) -> bool:
         kind = family(dtype)
-        if self.is_number:
+        if self.is_numeric:
             return kind is not None and kind <= number_family(self.cls)
         if isinstance(dtype, torch.dtype):
             # Such as an IntEnum or np.float32, which stack as numbers.
-            return KINDS[self.cls] == NUMBER and kind == number_family(self.cls)
+            return is_number_type(self.cls) and kind == number_family(self.cls)
         return issubclass(dtype.type, self.cls)
 
-    def conform(self, value: Any, check: Check) -> Any:
-        kind = KINDS[type(value)]
-        if kind == STRUCT and same_struct_type(value._role, self.cls):
+    def conform(self, value: object, check: Check) -> object:
+        if isinstance(value, Struct) and same_struct_type(value._type, self.cls):
             return (
                 value
-                if value._role is self.cls
+                if value._type is self.cls
                 else build_struct(self.cls, value._data, value._shape)
             )
-        if kind not in ARRAYS or (kind == ARRAY and value.dtype.kind == "O"):
+        if not is_array(value) or _cells_of(value) is not None:
             return self.conform_objects(value, check)
         if not self.holds_dtype(value.dtype):
             return self.refuse(value, check)
         check_spec(self.spec or _ONE_PER_ROW, value, len(check.shape), check)
         return value
 
-    def exact_shape(self, value: Any) -> Size | None:
-        return spec_shape(self.spec or (_ONE_PER_ROW if self.is_number else None), value)
+    def exact_shape(self, value: object) -> Size | None:
+        return spec_shape(self.spec or (_ONE_PER_ROW if self.is_numeric else None), value)
 
-    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Any:
-        if self.is_number:
+    def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
+        if self.is_numeric:
             dtype = self.spec and dtype_to_allocate(self.spec)
             return torch.zeros(
                 shape, dtype=dtype or default_dtype(number_family(self.cls)), device=device
             )
-        return Column(filled(None, shape))
+        return Column(filled(None, shape), shape)
 
 
 _ONE_PER_ROW: Final = Spec()
@@ -287,8 +279,8 @@ class LiteralRule(ObjectRule):
         super().__init__(type(choices[0]))
         self.choices = choices
 
-    def holds(self, cell: Any) -> bool:
-        return KINDS[type(cell)] not in ARRAYS and cell in self.choices
+    def holds(self, cell: object) -> bool:
+        return not is_array(cell) and cell in self.choices
 
 
 class ListRule(Rule):
@@ -297,22 +289,22 @@ class ListRule(Rule):
     def __init__(self, item: Rule, takes_tuples: bool) -> None:
         self.item, self.takes_tuples = item, takes_tuples
 
-    def holds(self, cell: Any) -> bool:
-        is_list = KINDS[type(cell)] == LIST or (self.takes_tuples and isinstance(cell, Sequence))
-        return is_list and all(self.item.holds(item) for item in cell)
+    def holds(self, cell: object) -> bool:
+        is_list = isinstance(cell, LIST_TYPES) or (self.takes_tuples and isinstance(cell, Sequence))
+        return is_list and all(map(self.item.holds, cast(Iterable[object], cell)))
 
     def _innermost(self) -> Rule:
         return self.item._innermost() if isinstance(self.item, ListRule) else self.item
 
-    def conform(self, value: Any, check: Check) -> Any:
-        kind, inner = KINDS[type(value)], self._innermost()
-        if kind == STRUCT and self.takes_tuples:
+    def conform(self, value: object, check: Check) -> object:
+        inner = self._innermost()
+        if isinstance(value, Struct) and self.takes_tuples:
             return TupleRule([self.item], variadic=True).conform(value, check)
-        if kind in ARRAYS and isinstance(inner, ObjectRule) and inner.holds_dtype(value.dtype):
+        if is_array(value) and isinstance(inner, ObjectRule) and inner.holds_dtype(value.dtype):
             return value
-        if kind in (*ARRAYS, BATCH, STRUCT) and check.origin == "joined":
-            value, kind = Column(as_rows(value, check.shape)), COLUMN
-        if kind == COLUMN or not check.shape:
+        if (is_array(value) or isinstance(value, Node)) and check.origin == "joined":
+            value = Column(KINDS[type(value)].to_rows(value, check.shape), check.shape)
+        if isinstance(value, Column) or not check.shape:
             # In a sample, a column has shrunk to the row's item.
             try:
                 return self.item.conform_objects(value, check)
@@ -323,22 +315,22 @@ class ListRule(Rule):
                     raise first from None
         return self.conform_objects(value, check)
 
-    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Any:
-        return Column(filled(None, shape))
+    def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
+        return Column(filled(None, shape), shape)
 
 
 def _conform_members(level: Node, rules: Sequence[Rule], check: Check) -> Node:
     data = {}
     for (key, member), rule in zip(level._data.items(), rules, strict=True):
         try:
-            data[key] = rule.conform(member, check)
+            data[key] = rule.conform_stored(member, check)
         except MismatchError as mismatch:
             raise MismatchError(mismatch.error, f"{mismatch.came} at {key!r}") from None
         except (TypeError, ValueError) as error:
             raise locate(error, key) from None
     if all(data[key] is member for key, member in level._data.items()):
         return level
-    return build(type(level), data, level._shape, level._role or NESTED)
+    return as_view(build_like(level, data, level._shape, True), level)
 
 
 class TupleRule(Rule):
@@ -349,26 +341,27 @@ class TupleRule(Rule):
         rules = [self.members[0]] * count if self.variadic else self.members
         return rules if len(rules) == count else None
 
-    def holds(self, cell: Any) -> bool:
-        rules = self._rules_for(len(cell)) if isinstance(cell, tuple) else None
-        return rules is not None and all(r.holds(x) for r, x in zip(rules, cell, strict=True))
+    def holds(self, cell: object) -> bool:
+        if not isinstance(cell, tuple) or (rules := self._rules_for(len(cell))) is None:
+            return False
+        return all(rule.holds(member) for rule, member in zip(rules, cell, strict=True))
 
-    def conform(self, value: Any, check: Check) -> Any:
-        if KINDS[type(value)] != STRUCT:
+    def conform(self, value: object, check: Check) -> object:
+        if not isinstance(value, Struct):
             return self.conform_objects(value, check)
         rules = self._rules_for(len(value._data))
-        if rules is None or not issubclass(value._role, tuple):
+        if rules is None or not issubclass(value._type, tuple):
             return self.refuse(value, check)
         return _conform_members(value, rules, check)
 
-    def exact_shape(self, value: Any) -> Size | None:
-        rules = self._rules_for(len(value)) if isinstance(value, tuple) else None
-        for rule, member in zip(rules or (), value if rules else (), strict=True):
+    def exact_shape(self, value: object) -> Size | None:
+        members = value if isinstance(value, tuple) else ()
+        for rule, member in zip(self._rules_for(len(members)) or (), members, strict=False):
             if (shape := rule.exact_shape(member)) is not None:
                 return shape
         return None
 
-    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Any:
+    def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
         members = tuple(rule.zeros(shape, device, sizes) for rule in self.members)
         return None if self.variadic or any(member is None for member in members) else members
 
@@ -377,11 +370,11 @@ class MappingRule(Rule):
     def __init__(self, item: Rule) -> None:
         self.item = item
 
-    def holds(self, cell: Any) -> bool:
-        return KINDS[type(cell)] in (BATCH, MAPPING)
+    def holds(self, cell: object) -> bool:
+        return is_mapping(cell)
 
-    def conform(self, value: Any, check: Check) -> Any:
-        if KINDS[type(value)] != BATCH:
+    def conform(self, value: object, check: Check) -> object:
+        if not (isinstance(value, Node) and is_mapping(value)):
             return self.conform_objects(value, check)
         same_dims = len(value._shape) == len(check.shape)
         inner = check if same_dims else Check(value._shape, check.origin)
@@ -394,39 +387,39 @@ class BatchRule(Rule):
     def __init__(self, cls: type[Node]) -> None:
         self.cls = cls
 
-    def holds(self, cell: Any) -> bool:
+    def holds(self, cell: object) -> bool:
         return (
-            isinstance(cell, self.cls) or KINDS[type(cell)] == MAPPING or type(cell) is Node._plain
+            isinstance(cell, self.cls)
+            or (is_mapping(cell) and not isinstance(cell, Node))
+            or type(cell) is Node._untyped
         )
 
-    def conform(self, value: Any, check: Check) -> Any:
+    def conform(self, value: object, check: Check) -> object:
         if isinstance(value, self.cls):
             return value
-        if type(value) is not Node._plain:
+        if not isinstance(value, Node) or type(value) is not Node._untyped:
             return self.refuse(value, check)
         origin = "built" if check.origin == "assigned" else check.origin
-        return as_class(self.cls, value, origin, NESTED)
+        return as_class(self.cls, value, origin, True)
 
-    def exact_shape(self, value: Any) -> Size | None:
-        schema: Any = self.cls._schema
-        if schema is None or KINDS[type(value)] not in (BATCH, MAPPING):
+    def exact_shape(self, value: object) -> Size | None:
+        schema = self.cls._schema
+        if schema is None or not is_mapping(value):
             return None
-        return schema.exact_shape(value._data if isinstance(value, Node) else value)  # type: ignore[no-any-return]
+        return schema.exact_shape(entries_of(value))
 
-    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Any:
-        schema: Any = self.cls._schema
+    def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
+        schema = self.cls._schema
         return None if schema is None else schema.zeros(shape, device, sizes)
 
 
-def as_class(cls: type[N], node: Node, origin: Origin, role: Any = None) -> N:
+def as_class(cls: type[N], node: Node, origin: Origin, nested: bool = False) -> N:
     """`node` if it is already a `cls`, and else a checked `cls` over its entries."""
     if isinstance(node, cls):
         return node
-    schema: Any = cls._schema
-    if schema is None:
-        return build(cls, dict(node._data), node._shape, role)
-    result = build(cls, {}, node._shape, role)
-    schema.fill(result, node._data, node._shape, origin)
+    result = as_view(build(cls, dict(node._data), node._shape, nested), node)
+    if cls._schema is not None:
+        cls._schema.fill(result, node._data, node._shape, origin)
     return result
 
 
@@ -434,16 +427,23 @@ class UnionRule(Rule):
     def __init__(self, options: Sequence[Rule], is_optional: bool) -> None:
         self.options, self.is_optional = options, is_optional
 
-    def holds(self, cell: Any) -> bool:
+    def check_gaps(self) -> None:
+        if self.options and all(isinstance(rule, (ArrayRule, BatchRule)) for rule in self.options):
+            raise TypeError(
+                "some items have this field and others have None, which would make it a list. Say "
+                "what the gaps hold with fill={key: value}, or give every item the field"
+            )
+
+    def holds(self, cell: object) -> bool:
         return (self.is_optional and cell is None) or any(rule.holds(cell) for rule in self.options)
 
-    def conform(self, value: Any, check: Check) -> Any:
+    def conform(self, value: object, check: Check) -> object:
         if self.is_optional and is_none(value):
             return value
-        if KINDS[type(value)] == COLUMN and (
-            len(self.options) > 1
-            or any(cell is None for cell in cells_of(value.rows, len(check.shape)))
-        ):
+        has_gaps = isinstance(value, Column) and any(cell is None for cell in value.cells())
+        if has_gaps and check.origin == "joined":
+            self.check_gaps()
+        if has_gaps or (isinstance(value, Column) and len(self.options) > 1):
             try:  # the rows may differ in which option they are
                 return self.conform_objects(value, check)
             except MismatchError:
@@ -458,9 +458,9 @@ class UnionRule(Rule):
                 continue
         return last.conform(value, check)
 
-    def exact_shape(self, value: Any) -> Size | None:
+    def exact_shape(self, value: object) -> Size | None:
         return self.options[0].exact_shape(value) if len(self.options) == 1 else None
 
-    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Any:
+    def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
         made = self.options[0].zeros(shape, device, sizes) if self.options else None
         return NONE if made is None and self.is_optional else made

@@ -1,18 +1,20 @@
 """Checking a typed batch against its fields, on construction and on assignment."""
 
-from collections.abc import Mapping
 from dataclasses import MISSING, Field
 from typing import Any
 
 from torch import Size
 
-from .._core.admit import admit, infer_shape
-from .._core.errors import locate, show_some, suggest
-from .._core.kinds import ARRAYS, BATCH, KINDS, MAPPING
-from .._core.node import Const, Entries, Node, become, build
-from .._core.torch_private import run_while_compiling
+from .._arrays.libraries import is_array
+from .._arrays.torch_private import run_while_compiling
+from .._kinds.cells import Column
+from .._kinds.constant import Const
+from .._tree.admit import admit, infer_shape
+from .._tree.errors import locate, show_some, suggest
+from .._tree.kind import expose, is_mapping
+from .._tree.node import Device, Entries, Node, Origin, build, note_holder
 from .hints import Scope, rule_for
-from .rules import Check, MismatchError, Origin, Rule
+from .rules import Check, MismatchError, Rule, UnionRule
 
 
 class Schema:
@@ -54,20 +56,19 @@ class Schema:
             _resolve_now(self.cls)
         return self.rules
 
-    def exact_shape(self, given: Mapping[str, Any]) -> Size | None:
+    def exact_shape(self, given: Entries) -> Size | None:
         """The batch size that the specs imply, if they do."""
         nested = None
         for name, rule in self._ready().items():
             shape = rule.exact_shape(given[name]) if name in given else None
-            if shape is not None and KINDS[type(given[name])] not in (BATCH, MAPPING):
+            if shape is not None and not is_mapping(given[name]):
                 return shape
             if shape is not None and (nested is None or len(shape) < len(nested)):
                 nested = shape
         if nested is not None and len(nested) > 1:
             # A nested batch may have more dimensions than this one.
             for value in given.values():
-                kind = KINDS[type(value)]
-                while kind in ARRAYS and len(nested) > 1 and value.shape[: len(nested)] != nested:
+                while is_array(value) and len(nested) > 1 and value.shape[: len(nested)] != nested:
                     nested = nested[:-1]
         return nested
 
@@ -77,7 +78,7 @@ class Schema:
             return shape
         return infer_shape([v for k, v in given.items() if not self._is_default(k, v)])
 
-    def _is_default(self, name: str, value: Any) -> bool:
+    def _is_default(self, name: str, value: object) -> bool:
         if type(value) is list and not value:
             return self.factories.get(name) is list
         return name in self.init_only or (name in self.defaults and self.defaults[name] is value)
@@ -87,20 +88,20 @@ class Schema:
         if shape is None:
             shape = self.infer(given)
         rules = self._ready()
-        extras: list[Any] = []
+        extras: list[object] = []
         if given.keys() != rules.keys() or self.init_only:
             given, extras = self._complete(given, origin)
         check, data = Check(shape, origin), {}
         for name, rule in rules.items():
             if name in given:
                 value = given[name]
-                fits = rule.plainly_fits(value, shape)
-                data[name] = value if fits else self._conform(name, value, check)
-        become(node, data, shape)
+                fits = rule.fits_at_once(value, shape)
+                data[name] = value if fits else self._conform(node, name, value, check)
+        node.__dict__.update({"_data": data, "_shape": shape})
         if origin == "built" and hasattr(self.cls, "__post_init__"):
             node.__post_init__(*extras)  # type: ignore[attr-defined]
 
-    def _complete(self, given: Entries, origin: Origin) -> tuple[Entries, list[Any]]:
+    def _complete(self, given: Entries, origin: Origin) -> tuple[Entries, list[object]]:
         """The fields with their defaults filled in, and the arguments for __post_init__."""
         for name in given:
             if name not in self.fields and name not in self.init_only:
@@ -117,10 +118,16 @@ class Schema:
             )
         return values, [values[name] for name in self.init_only]
 
+    def check_gaps(self, name: str, value: object) -> None:
+        """For the result of a join in which some items had None for this field."""
+        rule = self._ready().get(name)
+        if isinstance(rule, UnionRule) and isinstance(value, Column):
+            rule.check_gaps()
+
     def no_field(self, name: str) -> str:
         return f"{self.name} has no field {name!r}. {suggest(name, self.fields, 'fields')}"
 
-    def _conform(self, name: str, value: Any, check: Check) -> Any:
+    def _conform(self, node: Node, name: str, value: object, check: Check) -> object:
         check.field = name
         if type(value) is list and check.shape and check.shape[0] and self._is_default(name, value):
             value = Const(value)  # an empty default cannot be a column
@@ -129,7 +136,9 @@ class Schema:
                 stored = admit(value, check.shape)
             except ValueError as error:
                 raise MismatchError(ValueError, f"a value that does not fit: {error}") from None
-            return self.rules[name].conform(stored, check)
+            stored = self.rules[name].conform_stored(stored, check)
+            note_holder(stored, node)
+            return stored
         except MismatchError as mismatch:
             raise mismatch.error(
                 f"{self.name}.{name} is declared as {_show_hint(self.fields[name].type)}, but got "
@@ -145,10 +154,10 @@ class Schema:
             if name not in self.fields:
                 raise KeyError(self.no_field(name))
         rules = self._ready()
-        rebuilding = node.__dict__.get("_rebuilding", ())
+        casting = node.__dict__.get("_casting", ())
         check = Check(node._shape, "rebuilt")
         for name, value in node._data.items():
-            if name not in entries and KINDS[type(value)] in ARRAYS and name in rules:
+            if name not in entries and is_array(value) and name in rules:
                 check.field = name
                 try:
                     rules[name].conform(value, check)  # only to learn its named sizes
@@ -156,13 +165,15 @@ class Schema:
                     continue  # apply() may have changed its shape
         data = {}
         for name, value in entries.items():
-            check.origin = "rebuilt" if name in rebuilding else "assigned"
-            data[name] = self._conform(name, value, check)
-        if rebuilding:
-            rebuilding.difference_update(entries)
+            # A cast may change a dtype. What it leaves as it was has no more to prove.
+            is_kept = name in casting and value is expose(node._data.get(name))
+            check.origin = "rebuilt" if is_kept else "cast" if name in casting else "assigned"
+            data[name] = self._conform(node, name, value, check)
+        if casting:
+            casting.difference_update(entries)
         return data
 
-    def zeros(self, shape: Size, device: Any, sizes: dict[str, int]) -> Node:
+    def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> Node:
         given = {}
         for name, rule in self._ready().items():
             if name in self.defaults and self.defaults[name] is None:

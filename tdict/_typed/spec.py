@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from .._core.arrays import (
+from .._arrays.dtypes import (
     BOOL,
     COMPLEX,
     FLOAT,
     INTEGER,
     TORCH_DTYPES,
+    DType,
     default_dtype,
     family,
 )
@@ -48,7 +49,7 @@ class Spec:
         self._exact: Any = None
         if dtype is not None and not (isinstance(dtype, type) and dtype in _KINDS):
             exact = dtype if isinstance(dtype, torch.dtype) else np.dtype(dtype)
-            self._exact = TORCH_DTYPES.get(exact, exact)  # type: ignore[arg-type]
+            self._exact = TORCH_DTYPES.get(exact, exact)
 
     @property
     def dims(self) -> tuple[int | str | None, ...]:
@@ -73,7 +74,7 @@ class Spec:
         return hash(repr(self))
 
 
-def accepts_dtype(spec: Spec, dtype: Any) -> bool:
+def accepts_dtype(spec: Spec, dtype: DType) -> bool:
     exact = spec._exact
     if exact is None:
         return spec._dtype is None or family(dtype) == _KINDS[spec._dtype]

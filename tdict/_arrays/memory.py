@@ -1,19 +1,21 @@
 """Where an array's bytes lie."""
 
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from .arrays import Array, is_dense
+from .libraries import Array, is_dense
 from .torch_private import is_transformed
 
 
-def has_address(array: Any) -> bool:
+def has_address(array: Array) -> bool:
     if isinstance(array, Tensor):
         return not torch.compiler.is_compiling() and is_dense(array) and not is_transformed(array)
-    return isinstance(array, np.ndarray)
+    return True
 
 
 def address(array: Array) -> int:
@@ -41,16 +43,63 @@ def span(array: Array) -> tuple[int, int]:
     return start + below, start + sum(reaches) - below + array.itemsize
 
 
-def may_overlap(first: Any, second: Any) -> bool:
-    if first is second or not (has_address(first) and has_address(second)):
-        return first is second
-    (start, stop), (other_start, other_stop) = span(first), span(second)
-    return start < other_stop and other_start < stop
+def may_overlap(first: Array, second: Array) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return np.may_share_memory(first, second)
+    if has_address(first) and has_address(second):
+        (start, stop), (other_start, other_stop) = span(first), span(second)
+        return start < other_stop and other_start < stop
+    return (
+        isinstance(first, Tensor) and isinstance(second, Tensor) and _share_storage(first, second)
+    )
 
 
-def owner(array: Array) -> Any:
+def _share_storage(first: Tensor, second: Tensor) -> bool:
+    try:
+        return not is_compiling() and first.untyped_storage() is second.untyped_storage()
+    except NotImplementedError:  # sparse, or wrapped by vmap
+        return False
+
+
+class Spans:
+    """The memory of some arrays, as sorted ranges of addresses. Those that overlap are merged."""
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        self.starts: list[int] = []
+        self.stops: list[int] = []
+        self.has_overlaps = False
+        self.unaddressed = {id(array) for array in arrays if not has_address(array)}
+        for start, stop in sorted([span(a) for a in arrays if id(a) not in self.unaddressed]):
+            if start < stop and self.stops and start < self.stops[-1]:
+                self.stops[-1], self.has_overlaps = max(stop, self.stops[-1]), True
+            elif start < stop:
+                self.starts.append(start)
+                self.stops.append(stop)
+
+    def find(self, array: Array) -> int | None:
+        """The position of a range that `array` overlaps."""
+        start, stop = span(array) if has_address(array) else (0, 0)
+        i = bisect_right(self.stops, start)
+        return i if start < stop and i < len(self.starts) and self.starts[i] < stop else None
+
+    def split(self, places: Collection[int | None]) -> tuple["Spans", "Spans"]:
+        """The ranges at `places`, and the rest."""
+        chosen, rest = Spans(()), Spans(())
+        for i, (start, stop) in enumerate(zip(self.starts, self.stops, strict=True)):
+            part = chosen if i in places else rest
+            part.starts.append(start)
+            part.stops.append(stop)
+        return chosen, rest
+
+    def overlaps(self, array: Array) -> bool:
+        return id(array) in self.unaddressed or self.find(array) is not None
+
+
+def owner(array: Array) -> object:
     """The tensor, ndarray or buffer that an ndarray is a view of."""
-    holder: Any = array
+    holder: object = array
     while isinstance(holder, np.ndarray) and holder.base is not None:
         holder = holder.base
     return holder

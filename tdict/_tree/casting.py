@@ -1,24 +1,24 @@
 """Fitting a value to the dtype of an array, with no loss beyond the rounding of floats."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from .arrays import BOOL, FLOAT, INTEGER, Array, family, to_ndarray, to_tensor
-from .kinds import ARRAYS, KINDS, NUMBER, describe
+from .._arrays.dtypes import BOOL, FLOAT, INTEGER, DType, family, is_number
+from .._arrays.libraries import Array, Ndarray, is_array, to_ndarray, to_tensor
+from .kind import describe
 
 
-def _limits(dtype: Any) -> tuple[int, int]:
+def _limits(dtype: DType) -> tuple[int, int]:
     if family(dtype) == BOOL:
         return 0, 1
     info = torch.iinfo(dtype) if isinstance(dtype, torch.dtype) else np.iinfo(dtype)
     return info.min, info.max
 
 
-def _check_range(low: int, high: int, dtype: Any) -> None:
+def _check_range(low: int, high: int, dtype: DType) -> None:
     least, most = _limits(dtype)
     if low < least or high > most:
         raise ValueError(
@@ -27,27 +27,26 @@ def _check_range(low: int, high: int, dtype: Any) -> None:
         )
 
 
-def _wrong_kind(value: Any, dtype: Any) -> TypeError:
+def _wrong_kind(value: object, dtype: DType) -> TypeError:
     return TypeError(
         f"expected values that fit dtype {dtype}, got {describe(value)}. Convert the value "
         "first, or replace the whole entry with one of another dtype"
     )
 
 
-def cast_like(value: Any, target: Array) -> Array:
+def cast_like(value: object, target: Array) -> Array:
     """`value` as an array of the same library, dtype and device as `target`."""
     dtype = target.dtype
     wanted = family(dtype)
-    source = value
-    if KINDS[type(value)] not in ARRAYS:
-        if type(value) is int and wanted is not None:
-            if wanted <= INTEGER:
-                _check_range(value, value, dtype)
-            else:
-                source = float(value)
-        source = _as_ndarray(source, dtype)
+    given_as = value
+    if type(value) is int and wanted is not None:
+        if wanted <= INTEGER:
+            _check_range(value, value, dtype)
+        else:
+            given_as = float(value)
+    source = value if is_array(value) else _as_ndarray(given_as, dtype)
     if wanted is None:
-        return _cast_non_numeric(value, to_ndarray(source), dtype)
+        return _cast_non_numeric(value, to_ndarray(source), cast(Ndarray, target).dtype)
     given = family(source.dtype)
     if given is None or (given >= FLOAT and given > wanted and 0 not in source.shape):
         raise _wrong_kind(value, dtype)
@@ -61,7 +60,7 @@ def cast_like(value: Any, target: Array) -> Array:
     return to_ndarray(source).astype(target.dtype, copy=False)
 
 
-def _as_ndarray(value: Any, dtype: Any) -> NDArray[Any]:
+def _as_ndarray(value: object, dtype: Any) -> Ndarray:
     try:
         if getattr(dtype, "names", None):
             return np.asarray(value, dtype)
@@ -76,7 +75,7 @@ def _as_ndarray(value: Any, dtype: Any) -> NDArray[Any]:
     return array
 
 
-def _cast_non_numeric(value: Any, source: NDArray[Any], dtype: Any) -> NDArray[Any]:
+def _cast_non_numeric(value: object, source: Ndarray, dtype: np.dtype[Any]) -> Ndarray:
     if source.dtype == dtype or not source.size:
         return source.astype(dtype, copy=False)
     kinds = source.dtype.kind + dtype.kind
@@ -94,11 +93,11 @@ def _cast_non_numeric(value: Any, source: NDArray[Any], dtype: Any) -> NDArray[A
     return result
 
 
-def fill_value(value: Any, dtype: Any) -> Any:
+def fill_value(value: object, dtype: DType) -> complex:
     """`value` as a Python number that `dtype` can hold."""
-    if KINDS[type(value)] != NUMBER:
+    if not is_number(value):
         raise TypeError(f"expected a number to fill with, got {describe(value)}")
-    number = value.item() if isinstance(value, np.generic) else value
+    number: Any = value.item() if isinstance(value, np.generic) else value
     kind = family(dtype)
     if kind is not None and kind <= INTEGER:
         least, most = _limits(dtype)
@@ -113,4 +112,4 @@ def fill_value(value: Any, dtype: Any) -> Any:
             f"dtype {dtype} cannot hold the fill value {value!r}. Choose a value that fits, or "
             "convert the data first"
         )
-    return number
+    return cast(complex, number)

@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from typing import Any, Final
 
 import numpy as np
+import torch
 
-from .arrays import Array
-from .memory import address, has_address
+from .libraries import Array
+from .memory import address, has_address, shared_storage, span
 
 # Without it Linux refuses a private mapping that is larger than memory. Named from Python 3.13.
 _NO_RESERVE: Final = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -44,7 +45,7 @@ def map_file(descriptor: int, writes_through: bool) -> MappedFile:
     return file
 
 
-def file_of(array: Any) -> MappedFile | None:
+def file_of(array: Array) -> MappedFile | None:
     if not (has_address(array) and OPEN_FILES and getattr(array, "is_cpu", True)):
         return None
     first = address(array)
@@ -82,3 +83,22 @@ def changed_pages(file: MappedFile, start: int, stop: int) -> dict[int, bytes] |
 
 def is_file_backed(array: Array) -> bool:
     return (isinstance(array, np.memmap) and array.filename is not None) or bool(file_of(array))
+
+
+def is_external(array: Array) -> bool:
+    """Whether a write to the array may be seen outside this process."""
+    file = file_of(array)
+    return (
+        file.writes_through if file else is_file_backed(array) or shared_storage(array) is not None
+    )
+
+
+def has_open_files() -> bool:
+    return not torch.compiler.is_dynamo_compiling() and bool(OPEN_FILES)
+
+
+def reserve_disk(target: Array, indices: Iterable[tuple[Any, ...]]) -> None:
+    """If `target` writes through to a file, make room there for its parts at `indices`."""
+    file = file_of(target)
+    if file is not None and file.writes_through:
+        reserve(file, (span(target[(*index, ...)]) for index in indices))

@@ -1,42 +1,54 @@
-"""Joining the arrays, numbers, lists and constants that the items hold under one key."""
+"""Joining arrays and numbers into one array, of a dtype that holds them all."""
 
+import functools
 from collections.abc import Collection, Sequence
-from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Size, Tensor
+from torch import Tensor
 
-from .._core.arrays import (
+from .._arrays.dtypes import (
     FLOAT,
     INTEGER,
     NUMPY_DTYPES,
     TORCH_DTYPES,
-    Array,
+    DType,
     family,
-    is_masked,
+    is_number,
+    is_number_type,
     number_family,
     numbers_dtype,
+    torch_dtype,
+)
+from .._arrays.libraries import (
+    ARRAY_TYPES,
+    Array,
+    Ndarray,
+    device_of,
+    is_array,
+    is_masked,
+    is_numeric,
     numbers_to_tensor,
     to_tensor,
 )
-from .._core.columns import copy_lists, filled
-from .._core.equality import same
-from .._core.kinds import ARRAYS, COLUMN, CONST, KINDS, describe, expose
-from .._core.node import Node
-from .._ops.split import unbind
-from .walk import first_unlike
+from .._tree.errors import first_unlike
+from .._tree.kind import Join
 
 
-def mismatch(values: Sequence[Any], odd: int, noun: str, usual: int = 0) -> str:
-    return (
-        f"{noun} {usual} has {describe(values[usual])} but {noun} {odd} has {describe(values[odd])}"
-    )
+def join_dense(values: Sequence[Any], types: set[type], join: Join) -> Array | None:
+    """None unless the values are all arrays, numbers or NumPy scalars."""
+    if all(issubclass(cls, ARRAY_TYPES) for cls in types):
+        return join_arrays(values, types, join)
+    others = [cls for cls in types if not is_number_type(cls)]
+    if not others or all(is_number(value) or is_numeric(value) for value in values):
+        return stack_numbers(values, types, join)
+    if all(issubclass(cls, (np.generic, np.ndarray)) for cls in types):
+        return join_arrays([np.asarray(value) for value in values], {np.ndarray}, join)
+    return None
 
 
-def common_dtype(arrays: Sequence[Any], noun: str, ignore_empty: bool = False) -> Any:
+def common_dtype(arrays: Sequence[Array], join: Join, ignore_empty: bool = False) -> DType:
     """The dtype that holds all the arrays' values. They are all tensors, or all ndarrays."""
     dtypes = {array.dtype for array in arrays}
     if len(dtypes) == 1:
@@ -51,34 +63,34 @@ def common_dtype(arrays: Sequence[Any], noun: str, ignore_empty: bool = False) -
             return dtype
         odd = first_unlike([arrays[i].dtype for i in counted])
     raise TypeError(
-        f"expected dtypes of one kind, but {mismatch(arrays, counted[odd], noun, counted[0])}. "
+        f"expected dtypes of one kind, but {join.mismatch(arrays, counted[odd], counted[0])}. "
         "Convert them to one dtype first"
     )
 
 
-def _dtype_group(dtype: Any) -> Any:
+def _dtype_group(dtype: DType) -> object:
     kind = family(dtype)
-    return dtype.kind if kind is None else kind >= FLOAT
+    return getattr(dtype, "kind", None) if kind is None else kind >= FLOAT
 
 
-def _promote(dtypes: Collection[Any]) -> Any:
+def _promote(dtypes: Collection[Any]) -> DType | None:
     try:
         if all(isinstance(dtype, np.dtype) for dtype in dtypes):
             return np.result_type(*dtypes)
         if all(family(dtype) < FLOAT for dtype in dtypes):  # type: ignore[operator]
             # NumPy knows the wide unsigned integers too.
             return TORCH_DTYPES[np.result_type(*[NUMPY_DTYPES[dtype] for dtype in dtypes])]
-        return reduce(torch.promote_types, dtypes)
+        return cast(torch.dtype, functools.reduce(torch.promote_types, dtypes))
     except (TypeError, RuntimeError):
         return None
 
 
-def one_library(arrays: Sequence[Any], types: Collection[type], noun: str) -> Sequence[Any]:
+def one_library(arrays: Sequence[Array], types: Collection[type], noun: str) -> Sequence[Array]:
     """All ndarrays if they all are, and else all tensors on one device."""
     if not any(issubclass(cls, Tensor) for cls in types):
         return arrays
     first = next(i for i, array in enumerate(arrays) if isinstance(array, Tensor))
-    device = arrays[first].device
+    device = device_of(arrays[first])
     for i, array in enumerate(arrays):
         if isinstance(array, Tensor) and array.device != device:
             raise ValueError(
@@ -88,14 +100,12 @@ def one_library(arrays: Sequence[Any], types: Collection[type], noun: str) -> Se
     return [a if isinstance(a, Tensor) else to_tensor(a).to(device) for a in arrays]
 
 
-def join_arrays(
-    arrays: Sequence[Any], types: Collection[type], dim: int, noun: str, *, stacks: bool
-) -> Array:
-    arrays = one_library(arrays, types, noun)
-    dtype = common_dtype(arrays, noun)
+def join_arrays(arrays: Sequence[Any], types: Collection[type], join: Join) -> Array:
+    arrays, dim, stacks = one_library(arrays, types, join.noun), join.dim, join.stacks
+    dtype = common_dtype(arrays, join)
     try:
         if isinstance(arrays[0], Tensor):
-            tensors = [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in arrays]
+            tensors = [to_tensor(array).to(torch_dtype(dtype)) for array in arrays]
             return torch.stack(tensors, dim) if stacks else torch.cat(tensors, dim)
         return _join_ndarrays(arrays, types, dtype, dim, stacks)
     except (RuntimeError, ValueError):
@@ -103,14 +113,14 @@ def join_arrays(
         if all(shape == shapes[0] for shape in shapes):
             raise
         raise ValueError(
-            f"expected equal shapes, but {mismatch(arrays, first_unlike(shapes), noun)}. "
+            f"expected equal shapes, but {join.mismatch(arrays, first_unlike(shapes))}. "
             "NestedBatch.collate pads unequal shapes, or keeps them as a list"
         ) from None
 
 
 def _join_ndarrays(
     arrays: Sequence[Any], types: Collection[type], dtype: Any, dim: int, stacks: bool
-) -> NDArray[Any]:
+) -> Ndarray:
     if types != {np.ndarray} and any(map(is_masked, arrays)):
         return (np.ma.stack if stacks else np.ma.concatenate)(arrays, dim)
     if not stacks:
@@ -120,30 +130,30 @@ def _join_ndarrays(
     return np.stack(arrays, dim, dtype=dtype)
 
 
-def stack_numbers(values: Sequence[Any], types: set[type], noun: str) -> Array:
+def stack_numbers(values: Sequence[Any], types: set[type], join: Join) -> Array:
     """Stack numbers, among which there may be arrays of no dimensions."""
-    number_types = {cls for cls in types if KINDS[cls] not in ARRAYS}
+    number_types = {cls for cls in types if is_number_type(cls)}
     is_numpy = all(issubclass(cls, (np.generic, np.ndarray)) for cls in types)
     if number_types == types:
         if is_numpy and len(types) == 1:
             return np.array(values)
         joined = numbers_to_tensor(values, types)
         return joined.numpy() if is_numpy else joined
-    arrays = [value for value in values if KINDS[type(value)] in ARRAYS]
+    arrays = [value for value in values if is_array(value)]
     for i, value in enumerate(values):
-        if KINDS[type(value)] in ARRAYS and (value.ndim or family(value.dtype) is None):
+        if is_array(value) and (value.ndim or family(value.dtype) is None):
             number = next(j for j, other in enumerate(values) if type(other) in number_types)
             raise ValueError(
-                f"expected equal shapes, but {mismatch(values, i, noun, number)}. "
+                f"expected equal shapes, but {join.mismatch(values, i, number)}. "
                 "NestedBatch.collate keeps unequal shapes as a list"
             )
-    tensors = [to_tensor(array) for array in one_library(arrays, types, noun)]
-    dtype = common_dtype(tensors, noun)
+    tensors = [to_tensor(array) for array in one_library(arrays, types, join.noun)]
+    dtype = torch_dtype(common_dtype(tensors, join))
     top = max(map(number_family, number_types))
     if family(dtype) < top:  # type: ignore[operator]
         dtype = numbers_dtype(number_types)
     elif family(dtype) == top and (top < FLOAT or not number_types <= {bool, int, float, complex}):
-        dtype = _promote({dtype, numbers_dtype(number_types)}) or dtype
+        dtype = torch_dtype(_promote({dtype, numbers_dtype(number_types)}) or dtype)
     if family(dtype) == INTEGER:
         numbers = [value for value in values if type(value) in number_types]
         numbers_to_tensor(numbers, number_types)  # raises if one is too large
@@ -152,7 +162,7 @@ def stack_numbers(values: Sequence[Any], types: set[type], noun: str) -> Array:
     joined = torch.stack(
         [
             next(rest).to(dtype)
-            if KINDS[type(value)] in ARRAYS
+            if is_array(value)
             else torch.tensor(
                 value.item() if isinstance(value, np.generic) else value, dtype=dtype, device=device
             )
@@ -160,45 +170,3 @@ def stack_numbers(values: Sequence[Any], types: set[type], noun: str) -> Array:
         ]
     )
     return joined.numpy() if is_numpy else joined
-
-
-def join_constants(values: Sequence[Any], noun: str) -> Any:
-    first = values[0]
-    for i, value in enumerate(values):
-        if value is not first and not same(expose(first), expose(value)):
-            raise ValueError(
-                f"a constant must be the same in all {noun}s, but {mismatch(values, i, noun)}. If "
-                "it differs by row, build each sample with batch_size=(), or give each batch a "
-                "list with one item per row. Or drop it with exclude()"
-            )
-    return first
-
-
-def as_rows(value: Any, shape: Size) -> Any:
-    """Any stored value of a level with batch size `shape`, as the rows of a list column."""
-    kind = KINDS[type(value)]
-    if not shape:
-        return expose(value)
-    if kind == COLUMN:
-        return copy_lists(value.rows, len(shape))
-    if kind == CONST:
-        return filled(value._value, shape)
-    if isinstance(value, Node):
-        rows: Sequence[Any] = unbind(value, 0)
-        for row in rows:
-            row.__dict__["_role"] = value._role
-    else:
-        rows = [value[i, ...] for i in range(len(value))]
-    return [as_rows(row, shape[1:]) for row in rows]
-
-
-def stack_lists(lists: Sequence[Any], dim: int) -> Any:
-    if dim == 0:
-        return list(lists)
-    return [stack_lists(rows, dim - 1) for rows in zip(*lists, strict=True)]
-
-
-def cat_lists(lists: Sequence[Any], dim: int) -> Any:
-    if dim == 0:
-        return [row for rows in lists for row in rows]
-    return [cat_lists(rows, dim - 1) for rows in zip(*lists, strict=True)]

@@ -1,10 +1,16 @@
 """Error text. A walk adds each key on its way out, so a call that succeeds builds no paths."""
 
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from typing import TypeVar
 
+import numpy as np
 import torch
+
+from .node import ATOMIC
 
 E = TypeVar("E", bound=BaseException)
 
@@ -83,3 +89,30 @@ def too_deep() -> ValueError:
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {show_some(map(repr, choices))}, got {value!r}")
+
+
+def warn(message: str) -> None:
+    """A UserWarning that points at the user's line."""
+    if torch.compiler.is_dynamo_compiling():
+        return
+    callers = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    inside = next(i for i, name in enumerate(callers) if name.partition(".")[0] != "tdict")
+    warnings.warn(message, UserWarning, stacklevel=inside + 1)
+
+
+def brief(value: object) -> str:
+    """A short repr that reads no array, so it never waits for a device."""
+    if type(value) in ATOMIC or isinstance(value, np.generic):
+        text = repr(value)
+        return text if len(text) <= 40 else text[:37] + "..."
+    if type(value) is list:
+        shown = [brief(item) if type(item) is not list else "[...]" for item in value[:3]]
+        return "[" + ", ".join(shown + ["..."] * (len(value) > 3)) + "]"
+    return f"<{type(value).__name__}>"
+
+
+def first_unlike(features: Sequence[object]) -> int:
+    """The position of the first item that differs from item 0."""
+    return next(i for i, feature in enumerate(features) if feature != features[0])

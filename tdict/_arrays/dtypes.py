@@ -1,0 +1,94 @@
+"""The dtypes of torch and NumPy, and those that Python numbers get."""
+
+from collections.abc import Collection
+from typing import Any, Final, TypeGuard
+
+import numpy as np
+import torch
+
+DType = torch.dtype | np.dtype[Any]
+
+NUMBER_TYPES: Final = (int, float, complex, np.number, np.bool_, torch.SymInt, torch.SymFloat)
+
+# Each family of dtypes can stand for the values of those before it.
+BOOL: Final = 0
+INTEGER: Final = 1
+FLOAT: Final = 2
+COMPLEX: Final = 3
+_FAMILIES: Final = {"b": BOOL, "i": INTEGER, "u": INTEGER, "f": FLOAT, "c": COMPLEX}
+
+_SHARED_NAMES: Final = [
+    np.dtype(code).name
+    for code in "?BHIQbhiqefdFD"  # bool, unsigned, signed, float, complex
+]
+NUMPY_DTYPES: Final[dict[object, np.dtype[Any]]] = {
+    getattr(torch, name): np.dtype(name) for name in _SHARED_NAMES
+}
+TORCH_DTYPES: Final[dict[object, torch.dtype]] = {
+    np.dtype(name): getattr(torch, name) for name in _SHARED_NAMES
+}
+
+# torch cannot flip, scatter or pickle its newer dtypes, but it can the same bits as integers.
+SIGNED_TWINS: Final = {
+    dtype: getattr(torch, f"int{8 * dtype.itemsize}")
+    for name, dtype in vars(torch).items()
+    if name.startswith(("uint16", "uint32", "uint64", "float8_", "float4_", "complex32"))
+}
+
+
+def family(dtype: DType) -> int | None:
+    """None for a dtype that holds no numbers."""
+    if not isinstance(dtype, torch.dtype):
+        return _FAMILIES.get(dtype.kind)
+    if dtype.is_floating_point:
+        return FLOAT
+    return COMPLEX if dtype.is_complex else BOOL if dtype == torch.bool else INTEGER
+
+
+def number_family(cls: type) -> int:
+    if issubclass(cls, (bool, np.bool_)):
+        return BOOL
+    if issubclass(cls, (int, np.integer)):
+        return INTEGER
+    return COMPLEX if issubclass(cls, (complex, np.complexfloating)) else FLOAT
+
+
+def default_dtype(kind: int) -> torch.dtype:
+    """The dtype that torch.tensor gives to Python numbers of a family."""
+    if kind < FLOAT:
+        return torch.int64 if kind == INTEGER else torch.bool
+    real = torch.get_default_dtype()
+    if kind == FLOAT:
+        return real
+    return torch.complex128 if real == torch.float64 else torch.complex64
+
+
+def dtype_name(dtype: DType) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    found = TORCH_DTYPES.get(dtype) or TORCH_DTYPES.get(dtype.newbyteorder("="))
+    if found is None:
+        raise TypeError(f"torch has no dtype for an ndarray of {dtype}. Convert it with astype()")
+    return found
+
+
+def numbers_dtype(types: Collection[type]) -> torch.dtype:
+    """Python numbers follow torch.tensor, and defer to NumPy scalars of their own family."""
+    top = max(map(number_family, types))
+    exact = [np.dtype(t) for t in types if issubclass(t, np.generic) and number_family(t) == top]
+    if not exact or (top == INTEGER and int in types):
+        return default_dtype(top)
+    dtype = torch_dtype(np.result_type(*exact))
+    return dtype if family(dtype) == top else torch.int64
+
+
+def is_number_type(cls: type) -> bool:
+    return cls is not np.timedelta64 and issubclass(cls, NUMBER_TYPES)  # a number in name only
+
+
+def is_number(value: object) -> TypeGuard[complex]:
+    return is_number_type(type(value))

@@ -1,0 +1,150 @@
+"""One spelling for what torch and NumPy both do, and conversions between them."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+from typing import Any, Final, TypeGuard, TypeVar, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from typing_extensions import TypeIs
+
+from .dtypes import NUMPY_DTYPES, numbers_dtype, torch_dtype
+
+Ndarray = NDArray[Any]
+Array = Tensor | Ndarray
+A = TypeVar("A", bound=Array)
+
+ARRAY_TYPES: Final = (Tensor, np.ndarray)
+
+
+def is_array(value: object) -> TypeIs[Array]:
+    return isinstance(value, ARRAY_TYPES)
+
+
+def is_tensor(value: object) -> TypeIs[Tensor]:
+    return isinstance(value, Tensor)
+
+
+def is_numeric(value: object) -> TypeGuard[Array]:
+    """Whether it is an array of numbers."""
+    return isinstance(value, Tensor) or (
+        isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    )
+
+
+def is_bytewise(value: object) -> TypeGuard[Array]:
+    """Whether it is an array whose bytes are its values, and not pointers to objects."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind != "T" and not value.dtype.hasobject
+    return isinstance(value, Tensor)
+
+
+def has_dims(value: object) -> bool:
+    return bool(getattr(value, "ndim", 0))
+
+
+def device_of(array: Array) -> torch.device:
+    return array.device if isinstance(array, Tensor) else torch.device("cpu")
+
+
+def copy_array(array: A) -> A:
+    return cast(A, array.clone() if isinstance(array, Tensor) else array.copy("K"))
+
+
+@contextmanager
+def copying_unseen() -> Iterator[None]:
+    """For a copy that stands in for its original, and so must keep its graph in any grad mode."""
+    if torch.compiler.is_compiling():
+        yield
+    else:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+
+
+def to_library_of(model: Array, array: Array) -> Array:
+    return to_tensor(array).to(model.device) if isinstance(model, Tensor) else to_ndarray(array)
+
+
+def is_masked(array: object) -> bool:
+    # The first test keeps numpy.ma, which is slow to import, out of the usual case.
+    return type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the tensor is fully described by its dtype, its shape and the bytes it points at."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+    )
+
+
+def to_tensor(array: Array) -> Tensor:
+    """Shares memory unless torch cannot: read-only, reversed, byte-swapped or unaligned data."""
+    if isinstance(array, Tensor):
+        return array
+    if torch.compiler.is_dynamo_compiling():
+        return torch.from_numpy(array)
+    if is_masked(array):
+        raise TypeError("a tensor cannot hold the mask of a masked array. Call filled() on it")
+    native = NUMPY_DTYPES[torch_dtype(array.dtype)]
+    flags = array.flags
+    regular = flags.c_contiguous and 1 not in array.shape and array.size
+    if not (
+        flags.writeable
+        and flags.aligned
+        and array.dtype.isnative
+        and (regular or all(s >= 0 and s % array.itemsize == 0 for s in array.strides))
+    ):
+        array = np.array(array, dtype=native, order="C")
+    return torch.from_numpy(array if array.dtype is native else array.view(native))
+
+
+def to_ndarray(array: Array) -> Ndarray:
+    """Shares memory with a CPU tensor. Floats that NumPy lacks, such as bfloat16, widen exactly."""
+    if not isinstance(array, Tensor):
+        return array
+    if array.is_meta:
+        raise ValueError("a tensor on the meta device has no values to read")
+    if array.dtype not in NUMPY_DTYPES:
+        array = array.to(torch.complex64 if array.is_complex() else torch.float32)
+    return array.numpy(force=True)
+
+
+def numbers_to_tensor(numbers: Sequence[Any], types: Collection[type]) -> Tensor:
+    dtype = numbers_dtype(types)
+    if torch.compiler.is_dynamo_compiling() or dtype not in NUMPY_DTYPES:
+        return torch.tensor(numbers, dtype=dtype)
+    if dtype == torch.int64 and np.uint64 in types:
+        numbers = [int(number) for number in numbers]  # NumPy would wrap its own scalars round
+    try:
+        return torch.from_numpy(np.fromiter(numbers, NUMPY_DTYPES[dtype], len(numbers)))
+    except OverflowError:
+        raise ValueError(
+            f"the integer {max(numbers, key=abs)} does not fit {dtype}. Store it as a string, or "
+            "keep the values as a list"
+        ) from None
+
+
+def allocate_like(array: Array, shape: Sequence[int], fill: complex = 0) -> Array:
+    if isinstance(array, Tensor):
+        return array.new_full(shape, fill) if fill else array.new_zeros(shape)
+    if array.dtype.kind == "O":
+        return np.full(shape, None, object)
+    result: Ndarray = (np.ma.zeros if is_masked(array) else np.zeros)(tuple(shape), array.dtype)
+    if fill:
+        result[...] = fill
+    return result
+
+
+def object_array(cells: Sequence[object], shape: Sequence[int]) -> Ndarray:
+    """Unlike np.array, it never looks inside a cell."""
+    return np.fromiter(cells, dtype=object, count=len(cells)).reshape(shape)
+
+
+def rows_of(array: Any, shape: Sequence[int]) -> list[object]:
+    """A view of each row, in C order. `shape` is the array's leading dimensions."""
+    return [array[(*at, ...)] for at in product(*map(range, shape))]

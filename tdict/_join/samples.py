@@ -1,0 +1,52 @@
+"""The items of a join, as batches and mappings."""
+
+from collections import UserList
+from collections.abc import Iterable, Sequence
+
+from .._arrays.libraries import is_tensor
+from .._tree.kind import KINDS, describe, entries_of, has_keys, is_mapping, types_of
+from .._tree.node import Node
+
+
+def listed(items: Iterable[object]) -> Sequence[object]:
+    if type(items) is list or type(items) is tuple:
+        return items
+    if isinstance(items, (Node, dict)) or is_tensor(items):
+        raise TypeError(
+            f"expected an iterable of batches or samples, got one {type(items).__name__}. Put it "
+            "in a list, or pass batch.rows"
+        )
+    return list(items)
+
+
+def as_samples(
+    items: Sequence[object], names: Sequence[str] | None
+) -> tuple[Sequence[object], set[type]]:
+    """The items as batches and mappings, and their types."""
+    if not items:
+        raise ValueError("cannot join no items. Pass at least one, or use new_zeros(0) on a sample")
+    types = types_of(items)
+    if names is None and all(KINDS[cls].is_mapping for cls in types):
+        return items, types
+    if names is not None and (isinstance(names, str) or len(set(names)) != len(names)):
+        raise ValueError(f"expected names to be a sequence of distinct keys, got {names!r}")
+    samples = [_as_sample(item, i, names) for i, item in enumerate(items)]
+    return samples, types_of(samples)
+
+
+def _as_sample(item: object, position: int, names: Sequence[str] | None) -> object:
+    if is_mapping(item):
+        return item
+    if names is not None and isinstance(item, (list, tuple, UserList)):
+        if len(item) != len(names):
+            raise ValueError(
+                f"expected {len(names)} values, for names {list(names)}, but item {position} has "
+                f"{len(item)}. Give one name for each value"
+            )
+        return dict(zip(names, item, strict=True))
+    if has_keys(item) and type(item) is not tuple:
+        return entries_of(item)
+    raise TypeError(
+        f"expected batches, mappings, namedtuples or dataclasses, but item {position} is "
+        f"{describe(item)}. Plain tuples need names=[...] for their keys"
+    )

@@ -1,0 +1,250 @@
+"""List columns: one Python object for each row."""
+
+import sys
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import ClassVar, Final
+
+from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._arrays.dtypes import is_number_type
+from .._arrays.libraries import Array, is_array, is_numeric, numbers_to_tensor, rows_of
+from .._arrays.memory import may_overlap
+from .._tree.admit import admit
+from .._tree.errors import brief
+from .._tree.kind import (
+    KINDS,
+    NOT_A_BATCH,
+    Fill,
+    Join,
+    Memo,
+    Sharing,
+    StoredKind,
+    Visit,
+    arrays_in,
+    clone_value,
+    copy_arrays_in,
+    expose,
+    holds_rows,
+    map_inside,
+    register,
+    same,
+    summary,
+    types_of,
+)
+from .._tree.node import ATOMIC, NO_ROWS
+from .._tree.rowmaps import RowMap, widen
+from .._tree.write import Write
+from .cells import Column, ColumnView, derived
+from .dense import spread_over
+from .lists import LIST_TYPES, checked_cells, copy_lists, filled, join_lists, nest
+from .proxies import FirstRows, LateCopy, Regrouped, copy_column
+
+_IN_ONE_PROCESS: Final = (
+    "the arrays live in shared memory or in a file, which a list column cannot be written "
+    "through to. Leave it out with batch.at[index].update(...), store it as a NumPy string "
+    "array, or clone() the batch first"
+)
+
+
+class ColumnKind(StoredKind[Column]):
+    tags: tuple[str, ...] = ("column",)
+    is_list = True
+    column_class: ClassVar[type[Column]] = Column
+    view_class: ClassVar[type[ColumnView]] = ColumnView
+
+    def admit(self, value: Column, shape: Size, depth: int) -> object:
+        if shape == value.shape:
+            value.checked_rows()
+            return value
+        if type(value) is Regrouped:
+            return self.admit(value.base, shape, depth)
+        Column(value.rows, shape).peek()  # checks the lists against the new shape
+        return Regrouped(value, shape)
+
+    def count_rows(self, value: Column, depth: int) -> int:
+        return value.shape[0] if value.shape else NOT_A_BATCH
+
+    def expose(self, value: Column) -> object:
+        return value.rows
+
+    def describe(self, value: Column) -> str:
+        return f"a list column ({brief(value.rows)})"
+
+    def summary(self, value: Column) -> str:
+        return f"list{list(value.shape)}" if value.shape else summary(value.rows)
+
+    def take(self, value: Column, rows: RowMap) -> object:
+        positions, shape = rows.positions(), rows.shape
+        if len(value.shape) > len(rows.source):
+            extra = value.shape[len(rows.source) :]
+            positions, shape = widen(positions, prod(extra)), shape + extra
+        if rows.is_view:
+            return value.view(positions, shape)
+        return value.derive(nest(value.get(positions), shape), shape)
+
+    def plan_write(self, value: Column, new: object, write: Write) -> None:
+        extra = value.shape[write.ndim :]
+        cells = _cells_for(new, extra, write)
+        if write.from_batch or (is_array(new) and (write.shape or extra)):
+            cells = list(map(copy_arrays_in, cells))
+        positions = widen(write.rows.positions(), prod(extra))
+        if not write.rows.is_view:  # a row may be named twice, and then the last value wins
+            last = dict(zip(positions, cells, strict=True))
+            positions, cells = list(last), list(last.values())
+        write.assignments += value.plan(positions, cells)
+        write.lists.append(value.root)
+
+    def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        return collect(join)
+
+    def to_rows(self, value: Column, shape: Size) -> object:
+        return value.snapshot()
+
+    def map_inside(
+        self, value: Column, visit: Visit, others: Sequence[object], depth: int
+    ) -> object:
+        rows = value.peek()
+        mapped = map_inside(rows, visit, list(map(expose, others)), depth)
+        if mapped is rows:
+            return value
+        is_nested = len(value.shape) > 1  # and so may still have inner lists of the source's
+        result = self.column_class(
+            copy_lists(mapped, len(value.shape)) if is_nested else mapped, value.shape
+        )
+        result.owns_cells = value.root.owns_cells and not value.root.stored
+        if not is_dynamo_compiling():
+            result.relate([value.root])
+        return result
+
+    def clone(self, value: Column, memo: Memo | None, depth: int) -> Column:
+        return self.column_class(clone_value(value.peek(), memo, depth), value.shape)
+
+    def equal(self, value: Column, other: object, depth: int) -> bool:
+        return same(value.rows, expose(other), depth)
+
+    def blank(self, value: Column, ndim: int, shape: Size, fill: Fill) -> object:
+        shape = shape + value.shape[ndim:]
+        return Column(filled(None, shape), shape)
+
+    def reserve(self, value: Column, capacity: int) -> Column:
+        return value.derive(value.snapshot(), value.shape)  # a list makes its own room
+
+    def first_rows(self, reserve: Column, count: int) -> Column:
+        shape, added = Size((count, *reserve.shape[1:])), count - reserve.shape[0]
+        if added > 0:
+            reserve.checked_rows()
+        # A list that the user has kept must not grow. Copying it after every read would make a
+        # loop that appends and reads quadratic, and only the reference count tells the two apart.
+        if _holders(reserve) > _NO_HOLDERS:
+            reserve._rows = reserve._rows.copy()
+        reserve._rows[min(count, reserve.shape[0]) :] = filled(None, (max(added, 0), *shape[1:]))
+        reserve.shape = shape
+        return FirstRows(reserve, shape)
+
+    def as_array(self, value: Column) -> Array | None:
+        cells = value.cells()
+        types = types_of(cells)
+        if types and all(map(is_number_type, types)):
+            return numbers_to_tensor(cells, types).view(value.shape)
+        return None
+
+    def spread(self, value: Column, weights: Tensor) -> object:
+        if not arrays_in(value):
+            return value
+        return Column(
+            nest(spread_over(value.cells(), value.shape, weights), value.shape), value.shape
+        )
+
+    def sharing(self, value: Column, result: object) -> Sharing:
+        if not isinstance(result, Column):
+            return "fresh"
+        if result is value or result.root is value.root:
+            return "idle"
+        return "shared" if all(map(_is_same_memory, value.cells(), result.cells())) else "fresh"
+
+    def link(
+        self, value: Column, result: Column, convert: Callable[[object], object] | None
+    ) -> object:
+        if result is value or result.root is value.root:
+            return result
+        if convert is None:
+            return None
+        view = self.view_class(value, range(prod(value.shape)), result.rows, value.shape)
+        view.seen, view.convert = value.cells(), convert
+        return view
+
+    def separate(self, value: Column, borrowed: list[Array] | None) -> object:
+        return copy_column(value, self.column_class)
+
+    def claim(self, value: Column) -> None:
+        value.claim()
+
+    def confine(self, value: Column) -> object:
+        value.root.refusal = _IN_ONE_PROCESS
+        return value
+
+    def encode(self, value: Column, encode: Callable[[object, bool], object]) -> object:
+        return ["column", encode(value.peek(), True)]
+
+    def decode(self, tag: str, parts: list[object], shape: Size) -> Column:
+        (rows,) = parts
+        return Column(rows, shape)
+
+
+def _holders(column: Column) -> int:
+    return sys.getrefcount(column._rows)
+
+
+_NO_HOLDERS: Final = _holders(Column([], NO_ROWS))
+
+
+def _is_same_memory(old: object, new: object) -> bool:
+    if old is new:
+        return True
+    ours, theirs = arrays_in(old), arrays_in(new)
+    pairs = zip(ours, theirs, strict=False)
+    return 0 < len(ours) == len(theirs) and all(0 in a.shape or may_overlap(a, b) for a, b in pairs)
+
+
+def _cells_for(new: object, extra: Size, write: Write) -> list[object]:
+    """One object for each of the chosen cells."""
+    shape = write.shape + extra
+    value = (
+        KINDS[type(new)].to_rows(new, NO_ROWS)
+        if write.from_batch and not is_array(new)
+        else expose(new)
+    )
+    if not shape:
+        return [value]
+    if is_array(new) and value is new:
+        if not is_numeric(new):
+            value = new.tolist()
+        elif not write.is_sample:
+            # Ragged data whose shapes happened to agree, so that collate made one array of it.
+            admit(new, shape)
+            return rows_of(new, shape)
+    if not (holds_rows(new) and isinstance(value, LIST_TYPES)) or (write.is_sample and not extra):
+        return [value] * prod(shape)
+    if write.is_sample:
+        return checked_cells(value, extra) * prod(write.shape)
+    return checked_cells(value, shape)
+
+
+def collect(join: Join) -> Column:
+    """The rows of values of any kinds, as one list column."""
+    values = join.given
+    sources = [
+        v for v in values if isinstance(v, Column) and (v.shape or type(v.rows) not in ATOMIC)
+    ]
+    if join.from_batches or any(join.shapes):
+        rows = [
+            KINDS[type(v)].to_rows(v, shape) for v, shape in zip(values, join.shapes, strict=True)
+        ]
+    else:
+        rows = list(values) if ATOMIC.issuperset(map(type, values)) else list(map(expose, values))
+    return derived(join_lists(rows, join.dim, join.stacks), join.shape, sources)
+
+
+register(ColumnKind(), Column, ColumnView, FirstRows, LateCopy, Regrouped)

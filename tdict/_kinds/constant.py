@@ -1,0 +1,165 @@
+"""Constants: values that are the same for all rows."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Final, Generic, TypeVar
+
+from torch import Size
+
+from .._tree.admit import common_rows
+from .._tree.errors import brief
+from .._tree.kind import (
+    KINDS,
+    NO_SAY,
+    Fill,
+    Join,
+    Memo,
+    StoredKind,
+    Visit,
+    clone_value,
+    describe,
+    expose,
+    has_keys,
+    is_none,
+    map_inside,
+    register,
+    same,
+    summary,
+)
+from .._tree.rowmaps import RowMap
+from .._tree.write import Write
+from .lists import filled
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Const(Generic[T_co]):
+    """Marks a value as the same for all rows. Reading its key gives the value itself.
+
+    >>> batch = NestedBatch(x=torch.zeros(4), classes=Const(["cat", "dog"]))
+    >>> batch[0]["classes"]
+    ['cat', 'dog']
+    """
+
+    __slots__ = ("_value",)
+
+    def __init__(self, value: T_co) -> None:
+        self._value = value
+
+    @property
+    def value(self) -> T_co:
+        """The wrapped value."""
+        return self._value
+
+    def __repr__(self) -> str:
+        return f"Const({self._value!r})"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Const):
+            return NotImplemented
+        return self._value is other._value or bool(self._value == other._value)
+
+    def __hash__(self) -> int:
+        return hash(self._value)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Const, (self._value,)
+
+
+class Implied(Const[object]):
+    """A value that is constant only because its level has rows. In a sample it is the row's own."""
+
+    __slots__ = ()
+
+
+NONE: Final = Const(None)
+
+
+Constant = Const[object]
+
+
+class ConstantKind(StoredKind[Constant]):
+    has_rows = False
+    tags = ("const", "implied")
+
+    def admit(self, value: Constant, shape: Size, depth: int) -> object:
+        return value
+
+    def in_sample(self, value: Constant) -> object:
+        return value._value if type(value) is Implied else value
+
+    def expose(self, value: Constant) -> object:
+        return value._value
+
+    def as_given(self, value: Constant, shape: Size) -> object:
+        item = value._value
+        is_safe = shape and not has_keys(item) and common_rows([item], 1) == NO_SAY
+        return item if item is None or is_safe else Const(item)
+
+    def describe(self, value: Constant) -> str:
+        return f"the constant {brief(value._value)}"
+
+    def summary(self, value: Constant) -> str:
+        return "None" if value._value is None else f"Const({summary(value._value)})"
+
+    def take(self, value: Constant, rows: RowMap) -> object:
+        return value
+
+    def unbind(self, value: Constant, shape: Size) -> Iterable[object]:
+        return [value] * shape[0]
+
+    def blank(self, value: Constant, ndim: int, shape: Size, fill: Fill) -> object:
+        return value
+
+    def reserve(self, value: Constant, capacity: int) -> Constant:
+        return value
+
+    def first_rows(self, reserve: Constant, count: int) -> Constant:
+        return reserve
+
+    def plan_write(self, value: Constant, new: object, write: Write) -> None:
+        if not same(value._value, expose(new)):
+            raise ValueError(
+                f"expected {describe(value)}, which all rows share, got {describe(new)}. "
+                "Leave it out, or store the entry as a list with one item per row"
+            )
+
+    def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        nones = sum(map(is_none, values))
+        if nones == len(values):
+            return NONE
+        if nones or any(KINDS[cls].has_rows for cls in types):
+            return None
+        for i, value in enumerate(values):
+            if value is not values[0] and not same(expose(values[0]), expose(value)):
+                raise ValueError(
+                    f"a constant must be the same in all {join.noun}s, but "
+                    f"{join.mismatch(values, i)}. If it differs by row, build each sample with "
+                    "batch_size=(), or give each batch a list with one item per row. Or drop it "
+                    "with exclude()"
+                )
+        return values[0]
+
+    def to_rows(self, value: Constant, shape: Size) -> object:
+        return filled(value._value, shape)
+
+    def map_inside(
+        self, value: Constant, visit: Visit, others: Sequence[object], depth: int
+    ) -> object:
+        mapped = map_inside(value._value, visit, list(map(expose, others)), depth + 1)
+        return value if mapped is value._value else type(value)(mapped)
+
+    def clone(self, value: Constant, memo: Memo | None, depth: int) -> object:
+        return type(value)(clone_value(value._value, memo, depth + 1))
+
+    def equal(self, value: Constant, other: object, depth: int) -> bool:
+        return isinstance(other, Const) and same(value._value, other._value, depth + 1)
+
+    def encode(self, value: Constant, encode: Callable[[object, bool], object]) -> object:
+        return ["implied" if type(value) is Implied else "const", encode(value._value, False)]
+
+    def decode(self, tag: str, parts: list[object], shape: Size) -> Constant:
+        (value,) = parts
+        return Const(value) if tag == "const" else Implied(value)
+
+
+register(ConstantKind(), Const, Implied)

@@ -1,0 +1,226 @@
+"""Lists, mappings, tuples and dataclass instances, as given or inside a row's object."""
+
+import copy
+from abc import abstractmethod
+from collections import UserList
+from collections.abc import Mapping, MutableMapping, Sequence, Sized
+from typing import Any
+
+from torch import Size
+
+from .._arrays.libraries import is_array
+from .._tree.admit import admit_entries, admit_level, common_rows, nest_paths
+from .._tree.errors import first_unlike, locate
+from .._tree.kind import (
+    KINDS,
+    Join,
+    Kind,
+    Memo,
+    V,
+    Visit,
+    clone_value,
+    describe,
+    expose,
+    has_keys,
+    is_mapping,
+    is_none,
+    map_inside,
+    register,
+    same,
+)
+from .._tree.node import Entries, Node
+from .._tree.structs import assemble, build_struct, members_of, same_struct_type, struct_type
+from .cells import Column
+from .column import collect
+from .lists import LIST_TYPES, innermost_lists, is_flat_list
+from .objects import ObjectKind
+from .own import admit_object
+
+
+class Container(Kind[V]):
+    """A kind that is mapped, cloned and compared through what it holds."""
+
+    @abstractmethod
+    def open(self, value: V) -> dict[Any, object]:
+        """A new dict of what it holds, by key or position."""
+
+    @abstractmethod
+    def refill(self, value: V, contents: dict[Any, object]) -> object:
+        """One like `value` that holds `contents`."""
+
+    def is_comparable(self, value: V, other: object) -> bool:
+        return KINDS[type(other)] is self
+
+    def describe(self, value: V) -> str:
+        return f"a {struct_type(value).__name__}" + (
+            f" of {len(value)}" if isinstance(value, Sized) else ""
+        )
+
+    def map_inside(self, value: V, visit: Visit, others: Sequence[object], depth: int) -> object:
+        contents, changed = self.open(value), False
+        paired = [_contents_of(other) for other in others]
+        if any(other.keys() != contents.keys() for other in paired):
+            raise ValueError(
+                f"cannot pair {describe(value)} with {', '.join(map(describe, others))}. "
+                "Give the rows the same structure"
+            )
+        for key, item in contents.items():
+            try:
+                below = depth + (not isinstance(item, Node))  # levels have a limit of their own
+                contents[key] = map_inside(item, visit, [other[key] for other in paired], below)
+            except ValueError as error:
+                locate(error, *[key] * (isinstance(value, Node) and not depth))
+                raise
+            changed = changed or contents[key] is not item
+        return self.refill(value, contents) if changed else value
+
+    def clone(self, value: V, memo: Memo | None, depth: int) -> object:
+        contents = self.open(value)
+        return self.refill(
+            value, {key: clone_value(item, memo, depth + 1) for key, item in contents.items()}
+        )
+
+    def equal(self, value: V, other: object, depth: int) -> bool:
+        if not self.is_comparable(value, other):
+            return False
+        ours, theirs = self.open(value), _contents_of(other)
+        return ours.keys() == theirs.keys() and all(
+            same(expose(item), expose(theirs[key]), depth + 1) for key, item in ours.items()
+        )
+
+
+def _contents_of(value: object) -> dict[Any, object]:
+    kind = KINDS[type(value)]
+    return kind.open(value) if isinstance(kind, Container) else {}
+
+
+List = list[object] | UserList[object]
+
+
+class ListKind(Container[List]):
+    def admit(self, value: List, shape: Size, depth: int) -> object:
+        if not shape:
+            return admit_object(value, shape)
+        innermost_lists(value, shape)
+        return Column(value, shape)
+
+    def count_rows(self, value: List, depth: int) -> int:
+        return len(value)
+
+    def summary(self, value: List) -> str:
+        return f"list[{len(value)}]"
+
+    def open(self, value: List) -> dict[int, object]:
+        return dict(enumerate(value))
+
+    def refill(self, value: List, contents: dict[int, object]) -> object:
+        if type(value) is list:
+            return list(contents.values())
+        result = copy.copy(value)
+        result[:] = contents.values()
+        return result
+
+    def map_inside(self, value: List, visit: Visit, others: Sequence[object], depth: int) -> object:
+        if visit.wants_only_arrays and is_flat_list(value):
+            return value
+        return super().map_inside(value, visit, others, depth)
+
+    def clone(self, value: List, memo: Memo | None, depth: int) -> object:
+        return value.copy() if is_flat_list(value) else super().clone(value, memo, depth)
+
+    def equal(self, value: List, other: object, depth: int) -> bool:
+        is_quick = is_flat_list(value) and is_flat_list(other) and value == other
+        return is_quick or super().equal(value, other, depth)
+
+    def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        """This is also where values end up that no other kind would join."""
+        if not all(_is_object_type(cls) for cls in types):
+            groups = [(_is_object(value), has_keys(value)) for value in values]
+            may_mix = any(isinstance(value, Column) or is_none(value) for value in values)
+            if not may_mix and not all(is_object for is_object, _ in groups):
+                raise TypeError(
+                    f"expected one kind, but {join.mismatch(values, first_unlike(groups))}. "
+                    "Make them alike, or use NestedBatch.collate to keep them as a list"
+                )
+        return collect(join)
+
+
+def _is_object_type(cls: type) -> bool:
+    return isinstance(KINDS[cls], (ObjectKind, ListKind)) or not KINDS[cls].has_rows
+
+
+def _is_object(value: object) -> bool:
+    return _is_object_type(type(value)) or (is_array(value) and expose(value) is not value)
+
+
+class Keyed(Container[V]):
+    """What becomes a level when it is admitted."""
+
+    has_keys = True
+
+    def count_rows(self, value: V, depth: int) -> int:
+        return common_rows(self.open(value).values(), depth + 1)
+
+
+class MappingKind(Keyed[Mapping[Any, object]]):
+    is_mapping = True
+
+    def admit(self, value: Mapping[Any, object], shape: Size, depth: int) -> object:
+        return admit_level(Node._untyped, value, shape, depth + 1)
+
+    def entries(self, value: Mapping[Any, object]) -> Entries:
+        for key in value:
+            if type(key) is not str:
+                return nest_paths(value.items())
+        return value if type(value) is dict else self.open(value)
+
+    def open(self, value: Mapping[Any, object]) -> dict[Any, object]:
+        return dict(value.items())
+
+    def refill(self, value: Mapping[Any, object], contents: dict[Any, object]) -> object:
+        if type(value) is dict or not isinstance(value, MutableMapping):
+            return contents
+        # A copy of any other mapping may share the dict that it keeps its items in.
+        result = copy.copy(value) if isinstance(value, dict) or hasattr(value, "__copy__") else {}
+        for key, item in contents.items():
+            result[key] = item
+        return result
+
+    def clone(self, value: Mapping[Any, object], memo: Memo | None, depth: int) -> object:
+        if isinstance(value, dict):
+            return super().clone(value, memo, depth)
+        return copy.deepcopy(value, memo)  # it may hold more than its items
+
+    def is_comparable(self, value: Mapping[Any, object], other: object) -> bool:
+        return is_mapping(other)
+
+
+class RecordKind(Keyed[object]):
+    """A tuple, a namedtuple or a dataclass instance."""
+
+    def admit(self, value: object, shape: Size, depth: int) -> object:
+        struct = build_struct(type(value), {}, shape)
+        struct._data.update(admit_entries(struct, members_of(value), shape, depth + 1))
+        return struct
+
+    def entries(self, value: object) -> Entries:
+        return members_of(value)
+
+    def open(self, value: object) -> Entries:
+        return members_of(value)
+
+    def refill(self, value: object, contents: Entries) -> object:
+        return assemble(type(value), contents)
+
+    def is_comparable(self, value: object, other: object) -> bool:
+        return super().is_comparable(value, other) and same_struct_type(type(value), type(other))
+
+
+_MAPPING, _RECORD = MappingKind(), RecordKind()
+register(ListKind(), *LIST_TYPES)
+register(_MAPPING, dict)
+register(_RECORD, tuple)
+KINDS.tests += [
+    (lambda cls: issubclass(cls, Mapping), _MAPPING),
+    (lambda cls: hasattr(cls, "__dataclass_fields__"), _RECORD),
+]

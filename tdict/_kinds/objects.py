@@ -1,0 +1,46 @@
+"""Numbers, None, and the objects that tdict does not look inside, as the user gives them."""
+
+from collections.abc import Sequence
+from typing import Final
+
+import numpy as np
+import torch
+from torch import Size
+
+from .._arrays.dtypes import NUMBER_TYPES
+from .._tree.kind import KINDS, NOT_A_BATCH, Join, Kind, register
+from .constant import Const
+from .own import admit_object
+from .promotion import join_dense
+
+
+class ObjectKind(Kind[object]):
+    def admit(self, value: object, shape: Size, depth: int) -> object:
+        return admit_object(value, shape)
+
+    def describe(self, value: object) -> str:
+        return "None" if value is None else super().describe(value)
+
+    def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        if type(None) in types:
+            return KINDS[Const].join(values, types, join)
+        return join_dense(values, types, join)
+
+    def equal(self, value: object, other: object, depth: int) -> bool:
+        if not isinstance(KINDS[type(other)], ObjectKind):
+            return False
+        try:
+            return bool(value == other) or bool(value != value and other != other)
+        except (TypeError, ValueError, RuntimeError):  # an element-wise ==, as a DataFrame has
+            return hasattr(value, "equals") and bool(value.equals(other))
+
+
+class NumberKind(ObjectKind):
+    def count_rows(self, value: object, depth: int) -> int:
+        return NOT_A_BATCH
+
+
+OBJECT: Final = ObjectKind()
+register(NumberKind(), bool, *NUMBER_TYPES)
+register(OBJECT, str, bytes, type(None), torch.Size, np.timedelta64)
+KINDS.other = OBJECT

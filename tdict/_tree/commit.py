@@ -1,0 +1,159 @@
+"""Making the assignments of a planned write, as if all at once."""
+
+from collections.abc import Sequence
+from typing import Final
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .._arrays.dtypes import SIGNED_TWINS
+from .._arrays.libraries import Array, Ndarray, copy_array, to_library_of, to_tensor
+from .._arrays.mapped import has_open_files, reserve_disk
+from .._arrays.memory import Spans, has_address
+from .kind import same
+from .node import NO_ROWS
+from .rowmaps import Gather, Selection, View
+from .write import Assignment, Write
+
+# Below this, copying a source costs less than finding out whether it has to be copied.
+CHEAP_TO_COPY: Final = 1 << 15
+
+
+def commit(write: Write) -> None:
+    rows, targets = write.rows, write.targets
+    # One row cannot give an element two values, even where entries overlap.
+    is_one_row = isinstance(rows, View) and not isinstance(rows.index, slice)
+    written = None if is_one_row or is_compiling() else Spans(targets)
+    sources = _isolate(write.sources, targets, written)
+    if isinstance(rows, View):
+        steps = _into_view((rows.index,), targets, sources)
+    elif isinstance(rows, Selection) and rows.is_view:
+        steps = _into_view(rows.basic, targets, sources)
+    elif not write.shape.numel():
+        return
+    elif rows.source:
+        steps = _scatter(rows, targets, sources)
+    else:  # sample[True], whose one row is the sample itself
+        steps = _into_view((None,) * len(write.shape), targets, sources)
+    if written is not None and len(set(map(id, write.lists))) < len(write.lists):
+        _check_cells_agree(write.assignments)
+    if written is not None and written.has_overlaps:
+        _try_out(steps)
+    assign_all([*steps, *write.assignments])
+
+
+def assign_all(assignments: Sequence[Assignment]) -> None:
+    try:
+        for holder, index, value in assignments:
+            holder[index] = value
+    except KeyboardInterrupt:  # finish first, or a row would be left half new
+        for holder, index, value in assignments:
+            holder[index] = value
+        raise
+
+
+def _conflict() -> ValueError:
+    return ValueError(
+        "two entries overlap in memory, as from_rollout makes them, and this write would give one "
+        "element two values. clone() the batch first"
+    )
+
+
+def _check_cells_agree(assignments: Sequence[Assignment]) -> None:
+    first: dict[tuple[int, int], object] = {}
+    for holder, index, new in assignments:
+        if type(holder) is not dict:
+            cells = (
+                zip(range(len(holder))[index], new, strict=True)
+                if type(index) is slice
+                else [(index, new)]
+            )
+            if not all(same(first.setdefault((id(holder), i), cell), cell) for i, cell in cells):
+                raise _conflict()
+
+
+def _try_out(steps: Sequence[Assignment]) -> None:
+    """Raise unless each target, of which some overlap, would end up holding its source."""
+    with torch.no_grad():
+        before = [(target, index, copy_array(target[index])) for target, index, _ in steps]
+        try:
+            assign_all(steps)
+            for target, index, source in steps:
+                expected = copy_array(target[index])
+                expected[...] = source
+                if not same(expected, copy_array(target[index])):
+                    raise _conflict()
+        finally:
+            assign_all(before)
+
+
+def _isolate(sources: list[Array], targets: list[Array], written: Spans | None) -> list[Array]:
+    """`sources`, with copies of those that a write to one of `targets` might change."""
+    if (
+        written is None
+        and not is_compiling()
+        and any(s.nbytes > CHEAP_TO_COPY for s in filter(has_address, sources))
+    ):
+        written = Spans(targets)
+    if written is None or written.unaddressed:
+        return [copy_array(source) for source in sources]
+    return [s if has_address(s) and not written.overlaps(s) else copy_array(s) for s in sources]
+
+
+def _into_view(
+    index: tuple[object, ...], targets: list[Array], sources: list[Array]
+) -> list[Assignment]:
+    if has_open_files():
+        for target in targets:
+            reserve_disk(target, [index])
+    return [(t, (*index, ...), source) for t, source in zip(targets, sources, strict=True)]
+
+
+def _scatter(
+    rows: Gather | Selection, targets: list[Array], sources: list[Array]
+) -> list[Assignment]:
+    axes, kept = _distinct_rows(rows)
+    if has_open_files():
+        places = list(zip(*[axis.tolist() for axis in axes], strict=True))
+        for target in targets:
+            reserve_disk(target, places)
+    steps: list[Assignment] = []
+    for target, source in zip(targets, sources, strict=True):
+        if isinstance(target, Tensor) and target.dtype in SIGNED_TWINS:
+            twin = SIGNED_TWINS[target.dtype]
+            target, source = target.view(twin), to_tensor(source).view(twin)
+        if source.ndim > target.ndim - len(rows.source):
+            if isinstance(rows, Selection):
+                source = source.reshape((rows.shape.numel(), *target.shape[len(axes) :]))
+            source = source if kept is None else source[kept]
+        steps.append((target, (*[to_library_of(target, axis) for axis in axes], ...), source))
+    return steps
+
+
+def _distinct_rows(rows: Gather | Selection) -> tuple[list[Tensor], Ndarray | None]:
+    """The rows to write, and which rows of the value go there if some were named twice.
+
+    Left to itself, torch may let a different duplicate win in each leaf. Here the last one wins.
+    """
+    if isinstance(rows, Gather):
+        if not rows.readable:
+            return [rows.rows], None
+        axes = [rows.host_rows()]
+        flat = axes[0]
+    else:
+        axes = rows.coordinates()
+        flat = np.ravel_multi_index(tuple(axes), tuple(rows.source))
+    ordered = np.sort(flat)
+    if not (ordered[1:] == ordered[:-1]).any():
+        return [to_tensor(axis) for axis in axes], None
+    kept = len(flat) - 1 - np.unique(flat[::-1], return_index=True)[1]
+    return [to_tensor(axis[kept]) for axis in axes], kept
+
+
+def overwrite(targets: list[Array], sources: list[Array]) -> None:
+    """Each source has the shape, dtype and library of its target."""
+    write = Write(Selection(NO_ROWS, (), (), ()))
+    write.targets, write.sources = targets, sources
+    commit(write)

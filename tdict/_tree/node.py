@@ -1,0 +1,144 @@
+"""One level of a batch, and its unchecked constructors."""
+
+import dataclasses
+import weakref
+from typing import Any, ClassVar, Final, Literal, Protocol, TypeVar
+
+import torch
+from torch import Size
+from torch.compiler import is_dynamo_compiling
+
+from .kin import ViewGroup
+
+N = TypeVar("N", bound="Node")
+
+Path = tuple[str, ...]
+# Values of any kind, by key. `KINDS` says what can be done with each.
+Entries = dict[str, Any]
+
+NO_ROWS: Final = Size(())
+# Immutable, with nothing inside to visit.
+ATOMIC: Final[frozenset[type]] = frozenset((str, bytes, int, float, bool, complex, type(None)))
+
+# How a typed batch came to be. "built" is by keywords or from_dict, and "assigned" is one field.
+# "cast" is one field by a framework, which may change its dtype, and "rebuilt" is all of them by
+# one, which may change types too. "joined" is by a stack or collate of samples, whose arrays may
+# be of the other library. "loaded" is from bytes.
+Origin = Literal["built", "assigned", "cast", "rebuilt", "joined", "loaded"]
+
+
+class Declared(Protocol):
+    """What the layers below `_typed` need from a typed class. `Schema` explains each member."""
+
+    fields: dict[str, dataclasses.Field[Any]]
+
+    def admit(self, node: "Node", entries: Entries) -> Entries: ...
+    def fill(self, node: "Node", given: Entries, shape: Size | None, origin: Origin) -> None: ...
+    def exact_shape(self, given: Entries) -> Size | None: ...
+    def check_gaps(self, name: str, value: object) -> None: ...
+    def no_field(self, name: str) -> str: ...
+    def zeros(self, shape: Size, device: "Device | None", sizes: dict[str, int]) -> "Node": ...
+
+
+Device = torch.device | str | int
+
+
+class Node:
+    """Stored values by key, and the batch size they share.
+
+    The state lives in `__dict__`: the public class overrides `__setattr__`, and that is the
+    fastest way past it that torch.compile traces.
+    """
+
+    _data: Entries
+    _shape: Size
+    # Whether it was made as a level of another batch, and the batches that it was given to.
+    _nested: bool = False
+    _holders: tuple["weakref.ref[Node]", ...] = ()
+    # One for each batch that it is a view of, or has views of its own.
+    _groups: tuple[ViewGroup, ...] = ()
+    _schema: ClassVar[Declared | None] = None
+    # The class for a level that has no type of its own. It is defined far above this module.
+    _untyped: ClassVar[type["Node"]]
+
+
+class Struct(Node):
+    """A tuple or dataclass instance in a batch. As a node, it gets every operation for free."""
+
+    _type: type
+
+
+_new = object.__new__
+
+
+def build(cls: type[N], data: Entries, shape: Size, nested: bool = False) -> N:
+    node = _new(cls)
+    state = node.__dict__
+    state["_data"] = data
+    state["_shape"] = shape
+    state["_nested"] = nested
+    return node
+
+
+def untyped(data: Entries, shape: Size, nested: bool = False) -> Node:
+    return build(Node._untyped, data, shape, nested)
+
+
+def build_like(model: N, data: Entries, shape: Size, nested: bool = False) -> N:
+    """A level of the same class as `model`, which is how subclasses survive every operation."""
+    cls = type(model)
+    node = _new(cls)
+    state = node.__dict__
+    state["_data"] = data
+    state["_shape"] = shape
+    state["_nested"] = nested
+    if issubclass(cls, Struct):
+        state["_type"] = model.__dict__["_type"]
+    return node
+
+
+def groups_of(node: Node) -> tuple[ViewGroup, ...]:
+    """Many batches never have a view, so the first group is made only when it is asked for."""
+    if not node._groups:
+        node.__dict__["_groups"] = (ViewGroup(),)
+    return node._groups
+
+
+def set_groups(node: N, groups: tuple[ViewGroup, ...]) -> N:
+    node.__dict__["_groups"] = groups
+    for group in groups:
+        if group.levels is not None:
+            group.levels.add(node)
+    return node
+
+
+def as_view(level: N, source: Node) -> N:
+    """Record that `level` shares its rows with `source`."""
+    return level if is_dynamo_compiling() else set_groups(level, groups_of(source))
+
+
+def replace_contents(node: Node, other: Node) -> None:
+    """Give `node` the entries and size of `other`, in one step that Ctrl-C cannot split."""
+    node.__dict__.update({"_data": other._data, "_shape": other._shape})
+    set_groups(node, other._groups)
+
+
+def note_holder(value: object, holder: Node) -> None:
+    """If `value` is a batch of the user's, remember that it has been put in `holder`."""
+    if isinstance(value, Node):
+        if is_dynamo_compiling():
+            value.__dict__["_nested"] = True
+        else:
+            value.__dict__["_holders"] = tuple(map(weakref.ref, [*_holders_of(value), holder]))
+
+
+def _holders_of(node: Node) -> list[Node]:
+    """A call that failed, or that only compared, leaves no holder that still has the node."""
+    holders = {id(holder): holder for ref in node._holders if (holder := ref()) is not None}
+    return [
+        h for h in holders.values() if any(v is node for v in vars(h).get("_data", {}).values())
+    ]
+
+
+def is_nested(node: Node) -> bool:
+    return node._nested or any(holder._shape for holder in _holders_of(node))

@@ -1,0 +1,190 @@
+"""Row maps: which rows an operation takes, in a form that every kind can apply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from math import prod
+from typing import Any, Final
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+
+from .._arrays.dtypes import SIGNED_TWINS
+from .._arrays.libraries import Array, Ndarray, to_ndarray, to_tensor
+
+ALL: Final = slice(None)
+
+
+class RowMap(ABC):
+    """Takes the leading dimensions of a value from the batch size `source` to `shape`."""
+
+    source: Size
+    shape: Size
+    is_view = False
+    # Set when some value of a view had to be copied, which leaves the result partly shared.
+    has_copied = False
+
+    @abstractmethod
+    def tensor(self, tensor: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def array(self, array: Ndarray) -> Ndarray: ...
+
+    def coordinates(self) -> list[Ndarray]:
+        """For each source dimension, where each row of the result comes from."""
+        grids = np.indices(tuple(self.source), np.int64, sparse=True)
+        return [self.array(np.broadcast_to(grid, self.source)).reshape(-1) for grid in grids]
+
+    def positions(self) -> Sequence[int]:
+        """The same as single numbers, which count the source's rows in C order."""
+        flat = np.zeros(self.shape.numel(), np.int64)
+        for size, axis in zip(self.source, self.coordinates(), strict=True):
+            flat = flat * size + axis
+        return flat.tolist()
+
+
+def widen(positions: Sequence[int], width: int) -> Sequence[int]:
+    """The positions of the parts of some rows, each of which has `width` parts."""
+    if width == 1:
+        return positions
+    if isinstance(positions, range) and positions.step == 1:
+        return range(positions.start * width, positions.stop * width)
+    return [position * width + part for position in positions for part in range(width)]
+
+
+class View(RowMap):
+    """An int or a forward slice on the first dimension."""
+
+    is_view = True
+
+    def __init__(self, source: Size, index: int | slice, head: Size) -> None:
+        self.source = source
+        self.shape = head if len(source) == 1 else head + source[1:]
+        self.index = index
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        return tensor[self.index]
+
+    def array(self, array: Ndarray) -> Ndarray:
+        return array[self.index, ...]
+
+    def positions(self) -> Sequence[int]:
+        rows = range(self.source[0])[self.index]
+        rows = rows if isinstance(rows, range) else range(rows, rows + 1)
+        return rows if len(self.source) == 1 else widen(rows, prod(self.source[1:]))
+
+
+class Gather(RowMap):
+    """Rows of the first dimension, by a tensor or an ndarray of int64 row numbers."""
+
+    # Each form of the row numbers is made when a leaf first needs it.
+    _tensor: Tensor | None = None
+    _host: Ndarray | None = None
+    _on_device: Tensor | None = None
+    # False for row numbers on a device or being traced, whose values nothing may look at.
+    readable = True
+
+    def __init__(self, source: Size, rows: Array) -> None:
+        self.source = source
+        if isinstance(rows, np.ndarray):
+            self._host, head = rows, Size(rows.shape)
+        else:
+            self._tensor, head = rows, rows.shape
+        self.shape = head if len(source) == 1 else head + source[1:]
+
+    @property
+    def rows(self) -> Tensor:
+        if self._tensor is None:
+            self._tensor = to_tensor(self.host_rows())
+        return self._tensor
+
+    def host_rows(self) -> Ndarray:
+        if self._host is None:
+            self._host = self.rows.numpy(force=True)
+        return self._host
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        if _needs_twin(tensor):
+            return self.tensor(tensor.view(SIGNED_TWINS[tensor.dtype])).view(tensor.dtype)
+        if tensor.is_cpu and self.readable:
+            return tensor.index_select(0, self.rows)  # much faster, but takes no negative rows
+        if self._on_device is None or self._on_device.device != tensor.device:
+            self._on_device = self.rows.to(tensor.device)
+        return tensor[self._on_device]
+
+    def array(self, array: Ndarray) -> Ndarray:
+        rows = self.host_rows() if self._host is None else self._host
+        # take is three times as fast, but first copies all of an array that is not contiguous.
+        flags = array.flags
+        return array.take(rows, 0) if flags.c_contiguous and flags.aligned else array[rows]
+
+    def positions(self) -> Sequence[int]:
+        rows = (self.rows if self._host is None else self._host).tolist()
+        return rows if len(self.source) == 1 else widen(rows, prod(self.source[1:]))
+
+
+class Selection(RowMap):
+    """Any index, as three steps: a view, some flips, and a gather by integer arrays.
+
+    NumPy and torch place dimensions differently when ints and arrays share one index. With the
+    ints in a step of their own, the two agree.
+    """
+
+    def __init__(
+        self,
+        source: Size,
+        basic: Sequence[int | slice | None],
+        flips: Sequence[int],
+        advanced: Sequence[Tensor | slice],
+    ) -> None:
+        self.source = source
+        self.basic = tuple(basic)
+        self.flips = tuple(flips)
+        gathers = any(isinstance(part, Tensor) for part in advanced)
+        self.advanced = tuple(advanced) if gathers else ()
+        self.is_view = not (gathers or flips)
+        viewed = torch.empty((), device="cpu").expand(source)[self.basic].shape
+        self.shape = _gathered_shape(viewed, self.advanced) if gathers else viewed
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        if not self.is_view and _needs_twin(tensor):
+            return self.tensor(tensor.view(SIGNED_TWINS[tensor.dtype])).view(tensor.dtype)
+        tensor = tensor[self.basic]
+        if self.flips:
+            tensor = tensor.flip(self.flips)
+        if not self.advanced:
+            return tensor
+        return tensor[
+            tuple(p.to(tensor.device) if isinstance(p, Tensor) else p for p in self.advanced)
+        ]
+
+    def array(self, array: Ndarray) -> Ndarray:
+        array = array[(*self.basic, ...)]
+        if self.flips:
+            array = np.flip(array, self.flips)
+        if self.advanced:
+            return array[
+                tuple(to_ndarray(p) if isinstance(p, Tensor) else p for p in self.advanced)
+            ]
+        return array.copy() if self.flips else array
+
+
+def _needs_twin(tensor: Tensor) -> bool:
+    return tensor.dtype in SIGNED_TWINS and not tensor.requires_grad
+
+
+def _gathered_shape(viewed: Size, advanced: Sequence[Any]) -> Size:
+    dims = [dim for dim, part in enumerate(advanced) if isinstance(part, Tensor)]
+    shapes = [advanced[dim].shape for dim in dims]
+    gathered = shapes[0]
+    if any(shape != gathered for shape in shapes):
+        try:
+            gathered = torch.broadcast_tensors(*[advanced[dim] for dim in dims])[0].shape
+        except RuntimeError:
+            raise IndexError(
+                f"index arrays of shapes {[tuple(shape) for shape in shapes]} cannot be "
+                "broadcast together. Give them the same length"
+            ) from None
+    kept = [size for dim, size in enumerate(viewed) if dim not in dims]
+    at = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    return Size([*kept[:at], *gathered, *kept[at:]])

@@ -1,0 +1,197 @@
+"""Views, copies and partly shared results: telling them apart, and copying on write.
+
+A view joins its source's `ViewGroup`. A partly shared result starts a group that has borrowed some
+memory, and that lists its levels so that it can move them all. Whichever side writes first, the
+borrower moves, so a source never loses its arrays.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from .._arrays.layout import (
+    Pending,
+    copy_to_shared_memory,
+    copy_with_overlaps,
+    is_movable,
+    is_on_host,
+)
+from .._arrays.libraries import Array, copying_unseen, is_numeric
+from .._arrays.mapped import is_external
+from .._arrays.memory import Spans
+from .commit import assign_all
+from .errors import locate
+from .kin import Kin, ViewGroup
+from .kind import STORED, Visit, Wanted, arrays_in, holds_rows, map_inside, note_in
+from .node import N, Node, as_view, groups_of, set_groups
+from .walk import Leaf, find, leaves, levels, rebuild, replace_leaves
+
+
+def convert(node: N, fn: Callable[[Array], Array], wanted: Wanted = is_numeric) -> N:
+    """Apply `fn` to each array, those in lists and constants too. Results are trusted."""
+    on_leaf = partial(map_inside, visit=Visit(fn, wanted))
+    return relate(rebuild(node, on_leaf, fn), node, on_leaf)
+
+
+def with_arrays(node: N, arrays: Iterable[Array], wanted: Wanted) -> N:
+    """New levels, with `arrays` in the places of those that `arrays_in` listed."""
+    remaining = iter(arrays)
+    visit = Visit(lambda _: next(remaining), wanted)
+    return rebuild(node, lambda value: map_inside(value, visit))
+
+
+def relate(result: N, source: Node, convert: Leaf | None = None, *, may_be_view: bool = True) -> N:
+    """Make `result`, which has the keys of `source`, a view, a copy or partly shared.
+
+    `convert` turns one row's object in `source` into that in `result`, if any function does.
+    """
+    pairs = [(level, find(result, path)) for path, level in levels(source)]
+    carried = []  # what is not fresh
+    found = set()
+    for old_level, level in pairs:
+        for key, old in old_level._data.items():
+            if not isinstance(old, Node):
+                found.add(sharing := STORED[type(old)].sharing(old, level._data[key]))
+                if sharing != "fresh":
+                    carried.append((level._data, key, old))
+    if may_be_view and "fresh" not in found:
+        links = [
+            (data, key, STORED[type(old)].link(old, data[key], convert))
+            for data, key, old in carried
+        ]
+        if all(linked is not None for _, _, linked in links):
+            assign_all(links)
+            for old_level, level in pairs:
+                as_view(level, old_level)
+            return result
+    # Compiled code can keep no records, so there the result is a copy.
+    borrowed: list[Array] | None = [] if "shared" in found and not is_compiling() else None
+    if carried:
+        with copying_unseen():
+            for data, key, _ in carried:
+                data[key] = STORED[type(data[key])].separate(data[key], borrowed)
+    if not is_dynamo_compiling():
+        groups = (_borrower(borrowed, source),) if borrowed else ()
+        for _, level in pairs:
+            set_groups(level, groups)
+    return result
+
+
+def _borrower(borrowed: list[Array], source: Node) -> ViewGroup:
+    group, lenders = ViewGroup(), all_groups([source])
+    group.borrowed, group.levels = Spans(borrowed), Kin()
+    group.relate(lenders)
+    for lender in lenders:
+        lender.has_lent = True
+    return group
+
+
+def all_groups(nodes: Iterable[Node]) -> tuple[ViewGroup, ...]:
+    return tuple(
+        {group: None for node in nodes for _, level in levels(node) for group in groups_of(level)}
+    )
+
+
+def as_view_of_all(result: N, sources: Iterable[Node]) -> N:
+    """For a result whose own levels hold leaves from any level of `sources`."""
+    if not is_dynamo_compiling():
+        groups = all_groups(sources)
+        for _, level in levels(result):
+            set_groups(level, groups)
+    return result
+
+
+def before_write(level: Node, key: str) -> Any:
+    """The value under `key`, once a write to it can reach only the level's own views."""
+    for group in level._groups:
+        if group.borrowed is not None:
+            _stop_borrowing(group, group.borrowed, own_arrays(level._data[key]))
+        if group.has_lent:
+            for other in group.kin or ():
+                if other is not group and other.borrowed is not None:
+                    _move_off(other, other.borrowed)
+                    other.borrowed = other.levels = None
+                    if not other.has_lent:
+                        other.leave_kin()
+            group.has_lent = False
+    return level._data[key]
+
+
+def _stop_borrowing(group: ViewGroup, borrowed: Spans, arrays: list[Array]) -> None:
+    written, rest = borrowed.split({borrowed.find(array) for array in arrays})
+    # With nobody left to protect, the memory is simply the group's own.
+    if written.starts and (len(group.kin or ()) > 1 or any(map(is_external, arrays))):
+        _move_off(group, written)
+    group.borrowed, group.levels = (rest, group.levels) if rest.starts else (None, None)
+
+
+def _move_off(group: ViewGroup, memory: Spans) -> None:
+    """Give the group's levels copies of their arrays in `memory`."""
+    places = [
+        (level._data, key, value)
+        for level in group.levels or ()
+        if group in level._groups
+        for key, value in level._data.items()
+        if not isinstance(value, Node)
+    ]
+    arrays = {
+        id(array): array
+        for _, _, value in places
+        for array in own_arrays(value)
+        if is_movable(array) and memory.overlaps(array)
+    }
+    with copying_unseen():
+        copies = dict(zip(arrays, copy_with_overlaps([*arrays.values()]), strict=True))
+    moved = [
+        (data, key, STORED[type(value)].map_own_arrays(value, lambda a: copies.get(id(a), a)))
+        for data, key, value in places
+    ]
+    assign_all(moved)
+
+
+def own_arrays(value: object) -> list[Array]:
+    found: list[Array] = []
+    STORED[type(value)].map_own_arrays(value, partial(note_in, found))
+    return found
+
+
+def confine(node: Node) -> None:
+    """Refuse row writes to Python objects, which others who see the arrays would not see."""
+    replace_leaves(node, [STORED[type(value)].confine(value) for _, value in leaves(node)])
+
+
+def settle_in_shared_memory(node: N) -> N:
+    """Compute the pending leaves, if there are any, into one shared buffer with all the others."""
+
+    def is_sent(value: object) -> bool:
+        return isinstance(value, Pending) or is_on_host(value)
+
+    if not any(isinstance(value, Pending) for _, value in leaves(node)):
+        return node
+    return with_arrays(node, copy_to_shared_memory(arrays_in(node, is_sent), is_sent), is_sent)
+
+
+def claim_leaves(node: Node, wanted: Wanted) -> None:
+    """Before the `wanted` arrays change in place, see that only views of `node` share them."""
+    for path, value in list(leaves(node)):
+        if holds_rows(value) and arrays_in(value, wanted):
+            try:
+                with copying_unseen():
+                    value = before_write(find(node, path[:-1]), path[-1])
+                    STORED[type(value)].claim(value)
+            except ValueError as error:
+                raise locate(error, *path) from None
+
+
+def has_views(node: Node) -> bool:
+    """Whether any level outside `node` is in one of its groups."""
+    held = [
+        (level, list(map(weakref.ref, level.__dict__.pop("_groups", ()))))
+        for _, level in levels(node)
+    ]
+    for level, refs in held:
+        level.__dict__["_groups"] = tuple(group for ref in refs if (group := ref()) is not None)
+    return any(level._groups for level, _ in held)

@@ -1,0 +1,90 @@
+"""Tuples, namedtuples and dataclass instances: taking them apart and putting them together."""
+
+import dataclasses
+from typing import Any
+
+from torch import Size
+
+from .admit import admit_entries
+from .kind import has_keys, is_mapping
+from .node import Entries, Struct, build
+from .walk import MISSING
+
+
+class MutableStruct(Struct):
+    """A dataclass. It takes in what the user assigns to the instance that a read gave out."""
+
+    @property
+    def _data(self) -> Entries:  # type: ignore[override]
+        data: Entries = self.__dict__["_data"]
+        if "_instance" in self.__dict__:
+            instance, seen = self.__dict__["_instance"]
+            for name, member in members_of(instance).items():
+                if seen.get(name, MISSING) is not member:
+                    try:
+                        data.update(admit_entries(self, {name: member}, self._shape))
+                    except (TypeError, ValueError):  # reported once, and then undone
+                        if name in seen:
+                            object.__setattr__(instance, name, seen[name])
+                        else:
+                            object.__delattr__(instance, name)
+                        raise
+                    seen[name] = member
+        return data
+
+    def instance_with(self, members: Entries) -> object:
+        """Always the same instance, so that an assignment to it is never lost."""
+        if "_instance" not in self.__dict__:
+            self.__dict__["_instance"] = (object.__new__(self._type), {})
+        instance, seen = self.__dict__["_instance"]
+        for name, member in members.items():
+            object.__setattr__(instance, name, member)
+        seen.update(members)
+        return instance
+
+
+def build_struct(cls: type, data: Entries, shape: Size) -> Struct:
+    struct = build(Struct if issubclass(cls, tuple) else MutableStruct, data, shape, True)
+    struct._type = cls
+    return struct
+
+
+def struct_type(value: object) -> type:
+    return value._type if isinstance(value, Struct) else type(value)
+
+
+def is_struct(value: object) -> bool:
+    """Whether it is a structure, as stored or as given."""
+    return has_keys(value) and not is_mapping(value)
+
+
+def members_of(value: Any) -> Entries:
+    if isinstance(value, tuple):
+        names = getattr(value, "_fields", None) or [str(i) for i in range(len(value))]
+        return dict(zip(names, value, strict=True))
+    names = [field.name for field in dataclasses.fields(value)]
+    members = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    return {**members, **getattr(value, "__dict__", {})}
+
+
+def assemble(cls: Any, members: Entries) -> object:
+    """The reverse of `members_of`. It skips `__init__`, which may expect one row's values."""
+    if cls is tuple:
+        return tuple(members.values())
+    if issubclass(cls, tuple):
+        if hasattr(cls, "_make"):
+            return cls._make(members.values())
+        if hasattr(cls, "n_fields"):  # a C-level named tuple, such as the result of torch.topk
+            return cls(tuple(members.values()))
+        return tuple.__new__(cls, members.values())
+    instance = object.__new__(cls)
+    for name, member in members.items():
+        object.__setattr__(instance, name, member)
+    return instance
+
+
+def same_struct_type(first: type, second: type) -> bool:
+    """By name, so that a stand-in made by `load` matches the class it stands for."""
+    return first is second or (
+        first.__name__ == second.__name__ and issubclass(first, tuple) == issubclass(second, tuple)
+    )

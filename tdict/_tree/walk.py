@@ -1,0 +1,186 @@
+"""The walks. Only they know about classes, nesting, and the key paths in errors."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, Final
+
+from numpy import ndarray
+from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .errors import locate, missing_key, show_path
+from .kind import STORED, Memo, clone_value, describe, holds_rows
+from .node import Entries, N, Node, Path, as_view, build_like, groups_of, set_groups
+from .rowmaps import RowMap
+
+Leaf = Callable[[Any], object]
+
+
+def rebuild(
+    node: N,
+    on_leaf: Leaf,
+    on_tensor: Leaf | None = None,
+    on_ndarray: Leaf | None = None,
+    shape: Size | None = None,
+    is_view: bool = False,
+    nested: bool = False,
+) -> N:
+    """New levels like those of `node`, with `on_leaf` applied to all else.
+
+    `on_tensor` and `on_ndarray` may give the same results sooner. `shape` is the batch size of the
+    result, if it is a new one. Levels with more batch dimensions than `node` keep those.
+    """
+    data, own = node._data.copy(), node._shape
+    for key, value in data.items():
+        try:
+            cls = type(value)
+            if cls is Tensor and on_tensor is not None:
+                data[key] = on_tensor(value)
+            elif cls is ndarray and on_ndarray is not None:
+                data[key] = on_ndarray(value)
+            elif issubclass(cls, Node):
+                inner = shape
+                if shape is not None and len(value._shape) > len(own):
+                    inner = shape + value._shape[len(own) :]
+                data[key] = rebuild(value, on_leaf, on_tensor, on_ndarray, inner, is_view, True)
+            else:
+                data[key] = on_leaf(value)
+        except Exception as error:
+            locate(error, key)
+            raise
+    result = build_like(node, data, own if shape is None else shape, nested)
+    return as_view(result, node) if is_view else result
+
+
+def rebuild_with(
+    node: N,
+    others: Sequence[object],
+    on_leaf: Callable[[Path, Node, Any, list[Any]], object],
+    shape: Size | None = None,
+    path: Path = (),
+) -> N:
+    """As `rebuild`, beside other batches with the same keys. They may lack constants.
+
+    `on_leaf` gets the path, the new level, the value and its partners. All levels get `shape`.
+    """
+    partners = [_paired(node, other, position) for position, other in enumerate(others, 1)]
+    result = build_like(node, {}, node._shape if shape is None else shape, bool(path))
+    for key, value in node._data.items():
+        try:
+            paired = [partner.get(key, value) for partner in partners]
+            if isinstance(value, Node):
+                result._data[key] = rebuild_with(value, paired, on_leaf, shape, (*path, key))
+            else:
+                result._data[key] = on_leaf((*path, key), result, value, paired)
+        except Exception as error:
+            locate(error, key)
+            raise
+    return result
+
+
+def _paired(node: Node, other: object, position: int) -> Entries:
+    if not isinstance(other, Node):
+        raise TypeError(f"expected a nested batch in argument {position}, got {describe(other)}")
+    ours, theirs = node._data, other._data
+    for key, value in () if ours.keys() == theirs.keys() else (*ours.items(), *theirs.items()):
+        if (key in ours) != (key in theirs) and holds_rows(value):
+            problem = "lacks this key" if key in ours else "has this key, but the batch does not"
+            message = f"argument {position} {problem}. Give both the same keys with select()"
+            raise locate(KeyError(message), key)
+    return theirs
+
+
+def levels(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    yield path, node
+    for key, value in node._data.items():
+        if isinstance(value, Node):
+            yield from levels(value, (*path, key))
+
+
+def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    for key, value in node._data.items():
+        if isinstance(value, Node):
+            yield from leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def replace_leaves(node: Node, new: Iterable[object]) -> None:
+    """Put `new` in the places of what `leaves` gives."""
+    for (path, _), value in zip(list(leaves(node)), new, strict=True):
+        find(node, path[:-1])._data[path[-1]] = value
+
+
+def _unchanged(value: object) -> object:
+    return value
+
+
+def copy_levels(node: N, nested: bool = False) -> N:
+    """New levels over the same leaves."""
+    return rebuild(node, _unchanged, _unchanged, None, None, True, nested)
+
+
+MISSING: Final[Any] = object()
+
+
+def lookup(node: Node, path: Path) -> Any:
+    """The stored value, or MISSING."""
+    value: Any = node
+    for key in path:
+        if not isinstance(value, Node) or key not in value._data:
+            return MISSING
+        value = value._data[key]
+    return value
+
+
+def find(node: Node, path: Path) -> Any:
+    value = lookup(node, path)
+    if value is MISSING:
+        depth = next(d for d in range(1, len(path) + 1) if lookup(node, path[:d]) is MISSING)
+        holder = lookup(node, path[: depth - 1])
+        if not isinstance(holder, Node):
+            raise KeyError(
+                f"no key {show_path(path)}: {show_path(path[: depth - 1])} is {describe(holder)}, "
+                "which has no keys"
+            )
+        raise missing_key(path[:depth], holder._data)
+    return value
+
+
+def clone_levels(node: N, memo: Memo | None = None, depth: int = 0) -> N:
+    on_leaf = partial(clone_value, memo=memo, depth=depth)
+    if memo is not None:
+        return rebuild(node, on_leaf)
+    return rebuild(
+        node, on_leaf, Tensor.clone, lambda a: on_leaf(a) if a.dtype.hasobject else a.copy("K")
+    )
+
+
+def move_rows(node: N, rows: RowMap) -> N:
+    def take(value: object) -> object:
+        return STORED[type(value)].take(value, rows)
+
+    return rebuild(node, take, rows.tensor, rows.array, rows.shape, rows.is_view)
+
+
+def unbind_first(node: N, nested: bool = False) -> list[N]:
+    data, shape = node._data, node._shape
+    rows = [data.copy() for _ in range(shape[0])]
+    for key, value in data.items():
+        try:
+            is_level = isinstance(value, Node)
+            parts = (
+                unbind_first(value, True) if is_level else STORED[type(value)].unbind(value, shape)
+            )
+        except Exception as error:
+            locate(error, key)
+            raise
+        for row, part in zip(rows, parts, strict=True):
+            row[key] = part
+    rest = shape[1:]
+    results = [build_like(node, row, rest, nested) for row in rows]
+    if not is_dynamo_compiling():
+        groups = groups_of(node)
+        for result in results:
+            set_groups(result, groups)
+    return results
