@@ -48,10 +48,10 @@ from ._storage import collectives, loading, pickling, saving
 from ._storage.collectives import Group
 from ._storage.saving import FilePath
 from ._tree.admit import as_batch, as_path, as_shape, resize_levels, unpack_sizes
-from ._tree.kind import arrays_in, expose, same
+from ._tree.kind import expose, same
 from ._tree.node import NO_ROWS, Device, Node, Origin, Path, replace_contents
 from ._tree.sharing import convert
-from ._tree.walk import MISSING, clone_levels, copy_levels, find, leaves
+from ._tree.walk import MISSING, batch_arrays, clone_levels, copy_levels, find, leaves
 from ._typed.declare import declare
 from ._typed.rules import as_class
 
@@ -195,7 +195,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     @property
     def nbytes(self) -> int:
         """The size of the elements of all arrays, ragged ones included."""
-        return sum(prod(array.shape) * array.itemsize for array in arrays_in(self, is_array))
+        return sum(prod(array.shape) * array.itemsize for array in batch_arrays(self, is_array))
 
     def numel(self) -> int:
         """The number of rows, over all batch dimensions."""

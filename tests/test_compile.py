@@ -107,6 +107,26 @@ def test_moving_rows_of_strings_is_right_although_it_compiles_again(name):
         assert compiled(batch) == PROGRAMS[name](batch)
 
 
+@pytest.mark.parametrize("name", ["apply", "to"])
+def test_slices_of_strings_do_not_compile_again(name):
+    compiled, graphs = compile_counting(lambda batch: (PROGRAMS[name](batch), batch["reward"] + 1))
+    batch = plain(12)
+    batch["names"] = list("abcdefghijkl")
+    assert NestedBatch.cat(compiled(part)[0] for part in batch.split(3))["names"] == batch["names"]
+    assert len(graphs) == 1
+
+
+def test_a_compiled_result_is_never_torn():
+    batch = NestedBatch(x=torch.zeros(2), n=torch.arange(2), names=["a", "b"])
+    expected = batch.clone().to(torch.float64)
+    compiled, _ = compile_counting(lambda batch: batch.to(torch.float64))
+    written, kept = compiled(batch), compiled(batch)
+    written[0] = written[1]
+    assert batch.to(torch.float64) == expected
+    batch[1] = batch[0]
+    assert (kept, written) == (expected, expected[[1, 1]])
+
+
 def test_the_default_backend_trains():
     layer = torch.nn.Linear(4, 1)
 

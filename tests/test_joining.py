@@ -222,3 +222,37 @@ def test_masked_arrays_keep_their_masks():
 def test_bad_calls(call, error, text):
     with pytest.raises(error, match=text):
         call()
+
+
+@pytest.mark.parametrize(
+    ("values", "fill", "expected"),
+    [
+        ([torch.ones(2).double(), None], 0, torch.tensor([[1.0, 1], [0, 0]]).double()),
+        ([None, np.ones(1, "i1")], -1, np.array([[-1], [1]], "i1")),
+        ([np.float32(1), None], 0, np.array([1, 0], "f4")),
+        ([True, None], False, torch.tensor([True, False])),
+        ([None, None], 0.5, torch.tensor([0.5, 0.5])),
+        (["a", None], "", ["a", ""]),
+        ([torch.ones(1), None], torch.zeros(1), torch.tensor([[1.0], [0]])),
+        ([(1, "a"), None], 0, (torch.tensor([1, 0]), ["a", None])),
+    ],
+    ids=str,
+)
+def test_fill(values, fill, expected):
+    with_none = [{"sub": {"x": value}} for value in values]
+    lacking = [{} if value is None else {"sub": {"x": value}} for value in values]
+    for items in (with_none, lacking):
+        assert_same(stack(items, fill={("sub", "x"): fill})["sub", "x"], expected)
+
+
+def test_fill_in_cat_and_what_it_does_not_cover():
+    full = NestedBatch(a=torch.ones(1), info={"n": np.ones((1, 2), int), "name": ["a"]})
+    joined = cat([full, NestedBatch(a=torch.ones(2))], fill={"info": -1, ("info", "name"): "?"})
+    assert joined["info", "n"].tolist() == [[1, 1], [-1, -1], [-1, -1]]
+    assert joined["info", "name"] == ["a", "?", "?"]
+    with pytest.raises(ValueError, match=r"'info\.name'.*item 1 does not"):
+        cat([full, NestedBatch(a=torch.ones(2))], fill={("info", "n"): 0})
+    with pytest.raises(ValueError, match=r"'n'.*cannot hold.*0\.5"):
+        stack([{"n": 1}, {}], fill={"n": 0.5})
+    with pytest.raises(TypeError, match="by key"):
+        stack([{"n": 1}], fill=0)

@@ -60,3 +60,7 @@ def test_run_while_compiling():
     compiled = torch.compile(function, fullgraph=True, backend="eager")
     assert compiled(torch.ones(1)) == compiled(torch.ones(1)) == 2
     assert calls == [2]
+
+
+def test_first_size():
+    assert [private.first_size(torch.zeros(shape)) for shape in [(3, 2), (0, 2), ()]] == [3, 0, 0]

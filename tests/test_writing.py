@@ -236,10 +236,7 @@ DERIVED = {
 def test_a_write_to_a_derived_batch_reaches_all_of_the_parent_or_none(derive, shape):
     recipe = {"int64": "int64", "sub": {"names": "names", "text": "text"}}
     parent = make(recipe, numbers(*shape))
-    try:
-        derive(parent)[0] = make(recipe, torch.tensor(99))
-    except ValueError as error:
-        assert "Write through the original" in str(error)
+    derive(parent)[0] = make(recipe, torch.tensor(99))
     assert_rows(parent, recipe, parent["int64"])
 
 

@@ -15,7 +15,15 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .dtypes import TORCH_DTYPES, DType
-from .libraries import Array, Ndarray, copy_array, device_of, is_bytewise, is_masked, is_tensor
+from .libraries import (
+    Array,
+    Ndarray,
+    copy_unseen,
+    device_of,
+    is_bytewise,
+    is_masked,
+    is_tensor,
+)
 from .memory import Spans, address, byte_strides, has_address, is_contiguous, owner
 from .torch_private import new_shared_storage
 
@@ -160,7 +168,7 @@ def copy_with_overlaps(arrays: Sequence[Array]) -> list[Array]:
     copies = {}
     for i, members in blocks.items():
         if len(members) == 1 and is_contiguous(members[0]):
-            copies[id(members[0])] = copy_array(members[0])
+            copies[id(members[0])] = copy_unseen(members[0])
             continue
         start = spans.starts[i] // 16 * 16  # so that each stays as well aligned as it was
         for_numpy = not all(map(is_tensor, members))

@@ -1,7 +1,6 @@
 """One spelling for what torch and NumPy both do, and conversions between them."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from itertools import product
 from typing import Any, Final, TypeGuard, TypeVar, cast
 
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.compiler import is_compiling
 from typing_extensions import TypeIs
 
 from .dtypes import NUMPY_DTYPES, numbers_dtype, torch_dtype
@@ -17,6 +17,7 @@ Ndarray = NDArray[Any]
 Array = Tensor | Ndarray
 A = TypeVar("A", bound=Array)
 
+_CPU: Final = torch.device("cpu")
 ARRAY_TYPES: Final = (Tensor, np.ndarray)
 
 
@@ -47,21 +48,19 @@ def has_dims(value: object) -> bool:
 
 
 def device_of(array: Array) -> torch.device:
-    return array.device if isinstance(array, Tensor) else torch.device("cpu")
+    return array.device if isinstance(array, Tensor) else _CPU
 
 
 def copy_array(array: A) -> A:
     return cast(A, array.clone() if isinstance(array, Tensor) else array.copy("K"))
 
 
-@contextmanager
-def copying_unseen() -> Iterator[None]:
-    """For a copy that stands in for its original, and so must keep its graph in any grad mode."""
-    if torch.compiler.is_compiling():
-        yield
-    else:
-        with torch.inference_mode(False), torch.enable_grad():
-            yield
+def copy_unseen(array: A) -> A:
+    """A copy that stands in for its original, and so must keep its graph in any grad mode."""
+    if not isinstance(array, Tensor) or is_compiling() or torch.is_grad_enabled():
+        return copy_array(array)
+    with torch.inference_mode(False), torch.enable_grad():
+        return copy_array(array)
 
 
 def to_library_of(model: Array, array: Array) -> Array:

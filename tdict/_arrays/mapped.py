@@ -18,7 +18,7 @@ _NO_RESERVE: Final = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "l
 _LARGE_FILE: Final = 1 << 30
 _PAGES_PER_READ: Final = 1 << 20
 
-OPEN_FILES: Final["weakref.WeakValueDictionary[int, MappedFile]"] = weakref.WeakValueDictionary()
+OPEN_FILES: Final[set["weakref.ref[MappedFile]"]] = set()
 
 
 class MappedFile(mmap.mmap):
@@ -41,15 +41,16 @@ def map_file(descriptor: int, writes_through: bool) -> MappedFile:
     weakref.finalize(file, os.close, file.descriptor)
     file.writes_through = writes_through
     file.start = address(np.frombuffer(file, np.uint8))
-    OPEN_FILES[file.start] = file
+    OPEN_FILES.add(weakref.ref(file, OPEN_FILES.discard))
     return file
 
 
 def file_of(array: Array) -> MappedFile | None:
-    if not (has_address(array) and OPEN_FILES and getattr(array, "is_cpu", True)):
+    if not (has_open_files() and has_address(array) and getattr(array, "is_cpu", True)):
         return None
     first = address(array)
-    return next((f for f in OPEN_FILES.values() if 0 <= first - f.start < len(f)), None)
+    files = (ref() for ref in OPEN_FILES.copy())  # another thread may be opening one
+    return next((f for f in files if f is not None and 0 <= first - f.start < len(f)), None)
 
 
 def reserve(file: MappedFile, spans: Iterable[tuple[int, int]]) -> None:

@@ -13,9 +13,9 @@ from .torch_private import is_transformed
 
 
 def has_address(array: Array) -> bool:
-    if isinstance(array, Tensor):
-        return not torch.compiler.is_compiling() and is_dense(array) and not is_transformed(array)
-    return True
+    return not isinstance(array, Tensor) or (
+        not is_compiling() and is_dense(array) and not is_transformed(array)
+    )
 
 
 def address(array: Array) -> int:
@@ -43,24 +43,28 @@ def span(array: Array) -> tuple[int, int]:
     return start + below, start + sum(reaches) - below + array.itemsize
 
 
+def block_of(array: Array) -> int | None:
+    """An id of the memory that the array lies in, if no other object can own that memory too."""
+    if isinstance(array, Tensor):
+        try:
+            storage = array.untyped_storage()
+        except NotImplementedError:  # sparse, or wrapped by vmap
+            return None
+        return id(storage) if storage.resizable() else None  # which it is not once NumPy has had it
+    holder = array if array.base is None else owner(array)
+    return id(holder) if isinstance(holder, np.ndarray) and holder.flags.owndata else None
+
+
 def may_overlap(first: Array, second: Array) -> bool:
-    if first is second:
-        return True
-    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
-        return np.may_share_memory(first, second)
-    if has_address(first) and has_address(second):
-        (start, stop), (other_start, other_stop) = span(first), span(second)
-        return start < other_stop and other_start < stop
-    return (
-        isinstance(first, Tensor) and isinstance(second, Tensor) and _share_storage(first, second)
-    )
-
-
-def _share_storage(first: Tensor, second: Tensor) -> bool:
-    try:
-        return not is_compiling() and first.untyped_storage() is second.untyped_storage()
-    except NotImplementedError:  # sparse, or wrapped by vmap
+    if first is second or is_compiling():
+        return first is second
+    block, other_block = block_of(first), block_of(second)
+    if block is not None and other_block is not None:
+        return block == other_block
+    if not (has_address(first) and has_address(second)):
         return False
+    (start, stop), (other_start, other_stop) = span(first), span(second)
+    return start < other_stop and other_start < stop
 
 
 class Spans:

@@ -15,6 +15,9 @@ MappingKey = _pytree.MappingKey
 # Whether vmap or grad has wrapped the tensor. If so it has no memory or values to look at.
 is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
+# The size of the first dimension, or 0 if there is none. Faster than `shape[0]`.
+first_size: Callable[[torch.Tensor], int] = torch._C.TensorBase.__len__  # type: ignore[attr-defined]
+
 # target.copy_(source) for each pair, in one call.
 copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = torch._foreach_copy_
 

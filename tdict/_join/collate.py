@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
@@ -25,7 +26,7 @@ from .._tree.walk import leaves, unbind_first
 from .options import Options
 from .padding import Ragged, RaggedLists, as_ragged, as_regular, real_places
 from .samples import as_samples, listed
-from .shortcuts import Shortcuts, shortcuts_for, stack_later
+from .shortcuts import Shortcuts, shortcuts_for, stack_as_tensor, stack_later
 from .walk import Walk
 
 
@@ -82,6 +83,8 @@ class _Collater:
             not (options.pad_by_key or options.as_list.is_given) and options.pad_all is None
         )
         self.shortcuts: Shortcuts = {Tensor: quick[Tensor]} if only_stacks and quick else {}
+        if self.shortcuts and not self.in_worker:
+            self.shortcuts = {**self.shortcuts, ndarray: stack_as_tensor}
         self.padded: set[Path] = set()
         self.masks: list[tuple[Path, Tensor]] = []
 

@@ -31,7 +31,7 @@ Fills = Mapping[Any, object] | None
 
 class Gaps:
     def __init__(self, fill: Fills) -> None:
-        if not is_mapping(fill or {}):
+        if fill is not None and not is_mapping(fill):
             raise TypeError(
                 f"fill takes values by key, as in fill={{'reward': 0}}, got {describe(fill)}"
             )

@@ -72,7 +72,7 @@ class Options:
         if mask and pad is None:
             raise ValueError("mask=True marks what is not padding, so it needs pad=")
         self.left, self.mask, self.key_mode, self.names = pad_side == "left", mask, key_mode, names
-        self.fill = fill and Gaps(fill).by_path
+        self.fill = None if fill is None else Gaps(fill).by_path
         self.keeps_ragged = ragged == "list"
         self.include = matcher("include", include)
         self.exclude = matcher("exclude", exclude)

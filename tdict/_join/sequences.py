@@ -15,9 +15,9 @@ from .._ops.take import take
 from .._tree.admit import as_batch, require_rows
 from .._tree.casting import fill_value
 from .._tree.errors import locate, missing_key
-from .._tree.kind import arrays_in, describe
+from .._tree.kind import describe
 from .._tree.node import Node, untyped
-from .._tree.walk import unbind_first
+from .._tree.walk import batch_arrays, unbind_first
 from .padding import real_places
 from .samples import as_samples, listed
 from .stacking import cat
@@ -41,7 +41,7 @@ def pad_stack(items: Iterable[object], value: complex, mask_key: str | None) -> 
         return padded
     if mask_key in padded._data:
         raise ValueError(f"the key {mask_key!r} is taken. Pass another mask_key")
-    device = next((a.device for a in arrays_in(padded) if is_tensor(a)), "cpu")
+    device = next((a.device for a in batch_arrays(padded) if is_tensor(a)), "cpu")
     mask = torch.from_numpy(places).to(device)
     mask = mask.view(*mask.shape, *[1] * (len(padded._shape) - 2)).expand(padded._shape)
     return untyped({**padded._data, mask_key: mask.contiguous()}, padded._shape)

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._arrays.dtypes import torch_dtype
 from .._arrays.layout import Pending, is_worth_deferring
-from .._arrays.libraries import Ndarray
+from .._arrays.libraries import Ndarray, to_tensor
 
 
 def join_tensors(tensors: list[Tensor], dim: int, stacks: bool) -> Tensor | None:
@@ -38,6 +38,11 @@ def join_ndarrays(arrays: list[Ndarray], dim: int, stacks: bool) -> Ndarray | No
         return np.array(arrays, dtype) if stacks else np.concatenate(arrays, dtype=dtype)
     except ValueError:
         return None
+
+
+def stack_as_tensor(arrays: list[Ndarray], dim: int, stacks: bool) -> Tensor | None:
+    joined = join_ndarrays(arrays, dim, stacks)
+    return None if joined is None else to_tensor(joined)
 
 
 def stack_later(arrays: Sequence[Any], *, to_torch: bool) -> Pending | None:

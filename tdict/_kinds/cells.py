@@ -8,11 +8,11 @@ from typing import Final
 from torch import Size
 from torch.compiler import is_dynamo_compiling
 
-from .._arrays.libraries import copy_array, is_bytewise, is_numeric, to_library_of
+from .._arrays.libraries import copy_unseen, is_bytewise, is_numeric, to_library_of
 from .._arrays.memory import Spans
 from .._tree.commit import assign_all
 from .._tree.kin import Related, T
-from .._tree.kind import Visit, arrays_in, copy_arrays_in, map_inside
+from .._tree.kind import Visit, arrays_in, copy_arrays_unseen, map_inside
 from .._tree.node import ATOMIC
 from .._tree.write import Assignment
 from .lists import Nested, checked_cells, copy_lists, innermost_lists, nest, places
@@ -57,16 +57,16 @@ class Column(Related):
 
     def peek(self) -> Nested:
         """The same, checked, for a caller who will not change it."""
-        if self.shape:
+        if len(self.shape) > 1:
             innermost_lists(self._rows, self.shape)
-        return self._rows
+        return self.checked_rows()
 
     def cells(self) -> list[object]:
-        return self.get(range(prod(self.shape)))
+        return checked_cells(self.peek(), self.shape)
 
     def snapshot(self) -> Nested:
         """New lists over the same cells."""
-        return nest(self.cells(), self.shape)
+        return copy_lists(self.peek(), len(self.shape))
 
     def checked_rows(self) -> Nested:
         rows = self._rows
@@ -111,6 +111,8 @@ class Column(Related):
                 None,
             )
         rows = self.checked_rows()
+        if len(self.shape) == 1 and len(positions) == 1:
+            return [(rows, positions[0], cells[0])]
         if len(self.shape) == 1 and type(positions) is range:
             return [(rows, slice(positions.start, positions.stop, positions.step), cells)]
         found: list[Assignment] = []
@@ -119,27 +121,23 @@ class Column(Related):
             found.append((holder, i, cell))
         return found
 
-    def derive(self, rows: Nested, shape: Size) -> "Column":
-        """A column of its own that holds some of the same cells."""
-        return derived(rows, shape, [self])
-
     def claim(self) -> None:
         """See that the arrays in these cells are in no other column's."""
         root = self.root
         if not arrays_in(self.peek(), is_bytewise):
             return
         if not root.owns_cells:
-            root._replace(copy_arrays_in)
+            root._replace(copy_arrays_unseen)
             root.leave_kin()
         elif root.stored:
-            root._replace(copy_arrays_in, list(root.stored))
+            root._replace(copy_arrays_unseen, list(root.stored))
         root.owns_cells, root.stored = True, None
         others = [other for other in root.kin or () if other is not root]
         if others:
             # Those who took the cells give way, so that the user's own arrays stay in the batch.
             is_last_time = sum(prod(other.shape) for other in others) >= prod(root.shape)
             memory = Spans(arrays_in((root if is_last_time else self).peek(), is_bytewise))
-            visit = Visit(lambda a: copy_array(a) if memory.overlaps(a) else a, is_bytewise)
+            visit = Visit(lambda a: copy_unseen(a) if memory.overlaps(a) else a, is_bytewise)
             for other in others:
                 other._replace(lambda cell: map_inside(cell, visit))
             if is_last_time:
@@ -178,11 +176,12 @@ class ColumnView(Column):
 
     def __init__(self, base: Column, positions: Sequence[int], rows: Nested, shape: Size) -> None:
         self.base, self.positions, self._rows, self.shape = base, positions, rows, shape
-        self.last_write = base.root.last_write
+        self._root = root = base.root
+        self.last_write = root.last_write
 
     @property
     def root(self) -> Column:
-        return self.base.root
+        return self._root
 
     @property
     def rows(self) -> Nested:
@@ -207,7 +206,7 @@ class ColumnView(Column):
         return shown + [(self.seen, i, cell) for i, cell in seen]
 
     def _catch_up(self, positions: Sequence[int] | None = None) -> None:
-        last_write = self.base.root.last_write
+        last_write = self._root.last_write
         if self.last_write is not last_write:
             wanted = range(len(self.positions)) if positions is None else positions
             now = zip(wanted, self.base.get(self._in_base(wanted)), strict=True)

@@ -1,7 +1,7 @@
 """List columns: one Python object for each row."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import ClassVar, Final
 
@@ -38,7 +38,7 @@ from .._tree.rowmaps import RowMap, widen
 from .._tree.write import Write
 from .cells import Column, ColumnView, derived
 from .dense import spread_over
-from .lists import LIST_TYPES, checked_cells, copy_lists, filled, join_lists, nest
+from .lists import LIST_TYPES, checked_cells, copy_lists, filled, is_flat_list, join_lists, nest
 from .proxies import FirstRows, LateCopy, Regrouped, copy_column
 
 _IN_ONE_PROCESS: Final = (
@@ -82,13 +82,18 @@ class ColumnKind(StoredKind[Column]):
             positions, shape = widen(positions, prod(extra)), shape + extra
         if rows.is_view:
             return value.view(positions, shape)
-        return value.derive(nest(value.get(positions), shape), shape)
+        return derived(nest(value.get(positions), shape), shape, (value,))
+
+    def unbind(self, value: Column, shape: Size) -> Iterable[object]:
+        if len(value.shape) > 1:
+            return super().unbind(value, shape)
+        return [value.view(range(i, i + 1), NO_ROWS) for i in range(shape[0])]
 
     def plan_write(self, value: Column, new: object, write: Write) -> None:
         extra = value.shape[write.ndim :]
         cells = _cells_for(new, extra, write)
         if write.from_batch or (is_array(new) and (write.shape or extra)):
-            cells = list(map(copy_arrays_in, cells))
+            cells = cells if is_flat_list(cells) else list(map(copy_arrays_in, cells))
         positions = widen(write.rows.positions(), prod(extra))
         if not write.rows.is_view:  # a row may be named twice, and then the last value wins
             last = dict(zip(positions, cells, strict=True))
@@ -129,7 +134,7 @@ class ColumnKind(StoredKind[Column]):
         return Column(filled(None, shape), shape)
 
     def reserve(self, value: Column, capacity: int) -> Column:
-        return value.derive(value.snapshot(), value.shape)  # a list makes its own room
+        return derived(value.snapshot(), value.shape, (value,))  # a list makes its own room
 
     def first_rows(self, reserve: Column, count: int) -> Column:
         shape, added = Size((count, *reserve.shape[1:])), count - reserve.shape[0]
@@ -139,7 +144,9 @@ class ColumnKind(StoredKind[Column]):
         # loop that appends and reads quadratic, and only the reference count tells the two apart.
         if _holders(reserve) > _NO_HOLDERS:
             reserve._rows = reserve._rows.copy()
-        reserve._rows[min(count, reserve.shape[0]) :] = filled(None, (max(added, 0), *shape[1:]))
+        reserve._rows[min(count, reserve.shape[0]) :] = [
+            filled(None, shape[1:]) for _ in range(added)
+        ]
         reserve.shape = shape
         return FirstRows(reserve, shape)
 
@@ -234,16 +241,17 @@ def _cells_for(new: object, extra: Size, write: Write) -> list[object]:
 
 def collect(join: Join) -> Column:
     """The rows of values of any kinds, as one list column."""
-    values = join.given
-    sources = [
-        v for v in values if isinstance(v, Column) and (v.shape or type(v.rows) not in ATOMIC)
-    ]
-    if join.from_batches or any(join.shapes):
-        rows = [
-            KINDS[type(v)].to_rows(v, shape) for v, shape in zip(values, join.shapes, strict=True)
-        ]
-    else:
+    values, sources = join.given, []
+    if not (join.from_batches or any(join.shapes)):
         rows = list(values) if ATOMIC.issuperset(map(type, values)) else list(map(expose, values))
+    else:
+        rows = []
+        for value, shape in zip(values, join.shapes, strict=True):
+            if isinstance(value, Column):
+                rows.append(value.snapshot() if value.shape else value.peek())
+                sources += [value] * (type(rows[-1]) not in ATOMIC)
+            else:
+                rows.append(KINDS[type(value)].to_rows(value, shape))
     return derived(join_lists(rows, join.dim, join.stacks), join.shape, sources)
 
 

@@ -10,7 +10,7 @@ from torch import Size
 
 from .._arrays.libraries import is_array
 from .._tree.admit import admit_entries, admit_level, common_rows, nest_paths
-from .._tree.errors import first_unlike, locate
+from .._tree.errors import first_unlike
 from .._tree.kind import (
     KINDS,
     Join,
@@ -65,12 +65,8 @@ class Container(Kind[V]):
                 "Give the rows the same structure"
             )
         for key, item in contents.items():
-            try:
-                below = depth + (not isinstance(item, Node))  # levels have a limit of their own
-                contents[key] = map_inside(item, visit, [other[key] for other in paired], below)
-            except ValueError as error:
-                locate(error, *[key] * (isinstance(value, Node) and not depth))
-                raise
+            partners = [other[key] for other in paired] if paired else ()
+            contents[key] = map_inside(item, visit, partners, depth + 1)
             changed = changed or contents[key] is not item
         return self.refill(value, contents) if changed else value
 

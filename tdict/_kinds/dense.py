@@ -8,7 +8,17 @@ from torch import Size, Tensor
 
 from .._arrays.dtypes import DType, dtype_name
 from .._arrays.layout import is_movable
-from .._arrays.libraries import A, Array, allocate_like, copy_array, is_array, is_numeric, rows_of
+from .._arrays.libraries import (
+    ARRAY_TYPES,
+    A,
+    Array,
+    allocate_like,
+    copy_array,
+    copy_unseen,
+    is_array,
+    is_numeric,
+    rows_of,
+)
 from .._arrays.memory import check_writable, may_overlap
 from .._tree.casting import cast_like
 from .._tree.kind import (
@@ -68,8 +78,10 @@ class DenseKind(StoredKind[A]):
 
     def plan_write(self, value: A, new: object, write: Write) -> None:
         check_writable(value)
-        source = cast_like(new if is_array(new) else expose(new), value)
-        write.add_array(value, source, not holds_rows(new))
+        if isinstance(new, ARRAY_TYPES):
+            write.add_array(value, cast_like(new, value))
+        else:
+            write.add_array(value, cast_like(expose(new), value), not holds_rows(new))
 
     def blank(self, value: A, ndim: int, shape: Size, fill: Fill) -> object:
         number = fill(value.dtype) if is_numeric(value) else 0
@@ -90,15 +102,17 @@ class DenseKind(StoredKind[A]):
         return _stretch(weights, value.shape) if is_numeric(value) else value
 
     def sharing(self, value: A, result: object) -> Sharing:
-        if (result is value and not is_numeric(value)) or (is_array(result) and 0 in result.shape):
-            return "idle"
-        return "shared" if is_array(result) and may_overlap(value, result) else "fresh"
+        if result is value:
+            return "shared" if is_numeric(value) else "idle"
+        if not is_array(result):
+            return "fresh"
+        return "shared" if may_overlap(value, result) else "idle" if 0 in result.shape else "fresh"
 
     def separate(self, value: A, borrowed: list[Array] | None) -> object:
         if 0 in value.shape:
             return value
         if borrowed is None or not is_movable(value):
-            return copy_array(value)
+            return copy_unseen(value)
         borrowed.append(value)
         return value
 

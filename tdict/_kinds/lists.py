@@ -48,8 +48,8 @@ def nested_shape(rows: Nested, ndim: int) -> tuple[int, ...]:
 
 def nest(cells: list[Nested], shape: Sequence[int]) -> Nested:
     """The reverse of `checked_cells`."""
-    if not shape:
-        return cells[0]
+    if len(shape) < 2:
+        return cells if shape else cells[0]
     for dim in range(len(shape) - 1, 0, -1):
         size = shape[dim]
         cells = [cells[i * size : (i + 1) * size] for i in range(prod(shape[:dim]))]
@@ -68,6 +68,8 @@ def copy_lists(rows: Nested, ndim: int) -> Nested:
 
 
 def checked_cells(rows: Nested, shape: Sequence[int]) -> list[object]:
+    if len(shape) == 1 and type(rows) is list and len(rows) == shape[0]:
+        return rows.copy()
     return list(chain.from_iterable(innermost_lists(rows, shape))) if shape else [rows]
 
 

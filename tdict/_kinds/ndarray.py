@@ -18,6 +18,7 @@ from .._tree.kind import (
     arrays_in,
     clone_value,
     copy_arrays_in,
+    copy_arrays_unseen,
     expose,
     holds_rows,
     register,
@@ -95,7 +96,7 @@ class NdarrayKind(DenseKind[Ndarray]):
         # in a file or in shared memory are meant to be written where they are.
         if value.dtype.kind == "O" and not all(map(is_external, arrays_in(value, is_bytewise))):
             check_writable(value)
-            value[...] = copy_arrays_in(value)
+            value[...] = copy_arrays_unseen(value)
 
     def confine(self, value: Ndarray) -> Ndarray:
         if not is_packable(value):

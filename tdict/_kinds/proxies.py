@@ -88,7 +88,7 @@ class Regrouped(_Proxy):
     """The lists of `base`, with more or fewer of their levels counted as batch dimensions."""
 
     def peek(self) -> Nested:
-        return self.snapshot()
+        return nest(self.get(range(prod(self.shape))), self.shape)
 
     def get(self, positions: Sequence[int]) -> list[object]:
         # The base writes into its inner lists, so those never leave as cells.

@@ -2,26 +2,33 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Final
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.dtypes import is_number
 from .._arrays.libraries import Array, copy_array, is_array, is_numeric, is_tensor
-from .._arrays.memory import check_writable
+from .._arrays.memory import check_writable, may_overlap
+from .._arrays.torch_private import first_size
 from .._tree.admit import admit, as_batch
 from .._tree.casting import cast_like
 from .._tree.commit import overwrite
 from .._tree.errors import locate
-from .._tree.kind import KINDS, STORED, Visit, describe, expose
-from .._tree.node import N, Node, Path, build_like, groups_of, note_holder, set_groups
-from .._tree.sharing import claim_leaves, relate
-from .._tree.walk import rebuild_with
+from .._tree.kind import KINDS, STORED, Visit, describe, expose, holds_rows, map_inside
+from .._tree.node import N, Node, Path, build_like, groups_of, note_holder
+from .._tree.sharing import claim_leaves, relate, unshared
+from .._tree.walk import rebuild, rebuild_with
 
 Only = type | tuple[type, ...] | None
 Function = Callable[..., object]
+
+_new = object.__new__
+# What `_map_quickly` may find that leaves its result a view or a copy as it stands.
+_SETTLED: Final = ({True}, {False}, {True, "idle"})
 
 
 def apply(
@@ -34,14 +41,24 @@ def apply(
 ) -> N:
     if others or with_path or only is not None or shape is not None or is_dynamo_compiling():
         return relate(_map(node, fn, others, shape, with_path, only), node)
-    shares: set[bool | None] = set()
-    result = _map_quickly(node, fn, shares, False)
-    return result if len(shares) < 2 and None not in shares else relate(result, node)
+    shares: set[bool | str | None] = set()
+    result = _map_quickly(node, fn, shares)
+    result.__dict__["_nested"] = False
+    return result if shares in _SETTLED else relate(result, node)
 
 
-def calculate_with(node: N, fn: Function, others: Sequence[object] = ()) -> N:
-    """As `apply`, for a function whose results are new arrays. The result is a copy."""
-    return relate(_map(node, fn, others, None, False, None), node, may_be_view=False)
+def calculate_with(node: N, fn: Function, others: Sequence[Node] = ()) -> N:
+    """As `apply`, for a function that gives a new array of the same shape. The result is a copy."""
+    visit = Visit(fn, is_numeric)
+
+    def on_leaf(value: object, paired: Sequence[object] = ()) -> object:
+        if is_numeric(value):
+            return map_inside(value, visit, list(map(expose, paired)))
+        return unshared(_map_leaf(value, visit, paired, node._shape), value)
+
+    if others:
+        return rebuild_with(node, others, lambda _, __, value, paired: on_leaf(value, paired))
+    return rebuild(node, on_leaf, fn)
 
 
 def _visit(fn: Function, only: Only) -> Visit:
@@ -53,17 +70,18 @@ def _visit(fn: Function, only: Only) -> Visit:
 def _map(
     node: N, fn: Function, others: Sequence[object], shape: Size | None, with_path: bool, only: Only
 ) -> N:
+    visit = _visit(fn, only)
+
     def on_leaf(path: Path, level: Node, value: object, paired: list[object]) -> object:
-        mapped = _map_leaf(
-            value, _visit(partial(fn, path) if with_path else fn, only), paired, level._shape
-        )
+        visit.fn = partial(fn, path) if with_path else fn
+        mapped = _map_leaf(value, visit, paired, level._shape)
         note_holder(mapped, level)
         return mapped if shape is None else admit(mapped, shape)
 
     return rebuild_with(node, list(map(as_batch, others)), on_leaf, shape)
 
 
-def _map_leaf(value: object, visit: Visit, others: list[object], shape: Size) -> object:
+def _map_leaf(value: object, visit: Visit, others: Sequence[object], shape: Size) -> object:
     kind = STORED[type(value)]
     others = list(map(expose, others))
     if not kind.has_rows:  # a constant is mapped only if `only` picks it as a whole
@@ -76,41 +94,59 @@ def _map_leaf(value: object, visit: Visit, others: list[object], shape: Size) ->
     return kind.map_inside(value, visit, others, 0)
 
 
-def _map_quickly(node: N, fn: Function, shares: set[bool | None], nested: bool) -> N:
-    """`_map` for a function of one array and no options, with tensors spelled out.
+def _map_quickly(node: N, fn: Function, shares: set[bool | str | None]) -> N:
+    """`_map` for a function of one array and no options, with arrays spelled out.
 
-    `shares` gets whether each result shares its input's memory, or None where that is not known.
+    `shares` gets whether each result shares its input's memory, "idle" for a value that was only
+    carried along, and None where there is more to it.
     """
-    shape = node._shape
-    ndim, rows = len(shape), shape[0] if len(shape) == 1 else None
-    data = node._data.copy()
+    shape, data, groups = node._shape, node._data.copy(), node._groups
+    rows = (shape[0] or None) if len(shape) == 1 else None
     for key, value in data.items():
         try:
             if type(value) is Tensor:
                 data[key] = result = fn(value)
                 if type(result) is Tensor and (
-                    ((size := result.shape) and size[0] == rows) or size[:ndim] == shape
+                    first_size(result) == rows or result.shape[: len(shape)] == shape
                 ):
                     try:
                         shares.add(result.untyped_storage() is value.untyped_storage())
                         continue
                     except NotImplementedError:  # sparse, or wrapped by vmap
                         pass
-                data[key] = _checked(result, value, shape)
             elif isinstance(value, Node):
-                data[key] = _map_quickly(value, fn, shares, True)
+                data[key] = _map_quickly(value, fn, shares)
                 continue
+            elif type(value) is ndarray and value.dtype.kind in "biufc":
+                data[key] = result = fn(value)
+                if type(result) is ndarray and (
+                    (result.ndim and len(result) == rows) or result.shape[: len(shape)] == shape
+                ):
+                    base = value if result is value else result.base
+                    shares.add(base is value or (base is not None and may_overlap(value, result)))
+                    continue
             else:
-                data[key] = _map_leaf(value, Visit(fn, is_numeric), [], shape)
+                data[key] = _map_leaf(value, Visit(fn, is_numeric), (), shape)
+                if holds_rows(value):
+                    shares.add("idle" if data[key] is value and not is_numeric(value) else None)
+                continue
+            data[key] = _checked(result, value, shape)
             shares.add(None)
         except Exception as error:
             locate(error, key)
             raise
-    level = build_like(node, data, shape, nested)
-    if None in shares:
-        for value in data.values():
+    if None in shares or len(groups) != 1 or groups[0].levels is not None or type(node)._is_struct:
+        level = build_like(node, data, shape, True, () if False in shares else groups_of(node))
+        for value in data.values() if None in shares else ():
             note_holder(value, level)
-    return set_groups(level, node._groups or groups_of(node)) if True in shares else level
+        return level
+    level = _new(type(node))
+    state = level.__dict__
+    state["_data"] = data
+    state["_shape"] = shape
+    if False not in shares:
+        state["_groups"] = groups
+    return level
 
 
 def _checked(result: object, source: object, shape: Size) -> object:

@@ -25,6 +25,8 @@ def as_entries(data: Any) -> Entries:
 def construct(
     node: Node, data: object, batch_size: object, entries: Entries, origin: Origin
 ) -> None:
+    state = node.__dict__
+    state["_nested"] = False
     shape = None if batch_size is None else as_shape(batch_size)
     schema, given, source = node._schema, entries, None
     if isinstance(data, Node):
@@ -42,6 +44,5 @@ def construct(
         return schema.fill(node, given, shape, origin)
     if shape is None:
         shape = infer_shape(given.values())
-    state = node.__dict__
     state["_data"] = admit_entries(node, given, shape)
     state["_shape"] = shape

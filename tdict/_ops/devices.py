@@ -22,14 +22,14 @@ from .._arrays.libraries import Array, copy_array, device_of, is_bytewise, is_te
 from .._arrays.mapped import file_of
 from .._arrays.memory import is_contiguous, shared_storage
 from .._ops.growth import forget_reserve
-from .._tree.kind import Visit, arrays_in, describe, map_inside
+from .._tree.kind import Visit, describe, map_inside
 from .._tree.node import N, Node, set_groups
 from .._tree.sharing import claim_leaves, confine, convert, has_views, relate, with_arrays
-from .._tree.walk import find, leaves, levels, rebuild, replace_leaves
+from .._tree.walk import batch_arrays, find, leaves, levels, rebuild, replace_leaves
 
 
 def common_device(node: Node) -> torch.device | None:
-    devices = {array.device for array in arrays_in(node) if is_tensor(array)}
+    devices = {array.device for array in batch_arrays(node) if is_tensor(array)}
     return devices.pop() if len(devices) == 1 else None
 
 
@@ -94,7 +94,8 @@ def to(
 
     # A queued copy to the host cannot be read yet, so no cast may follow a buffer there.
     only_moves = dtype is None and memory_format is None and not copy
-    if is_eager and device is not None and (only_moves or device.type == "cuda"):
+    may_be_packed = is_eager and device is not None and (only_moves or device.type == "cuda")
+    if may_be_packed and (device.type != "cpu" or not _is_on_host(node)):
         node = move_buffers(node, move_buffer, to_torch=True)
     result = convert(node, move)
     for gpu in to_wait_for:
@@ -102,9 +103,17 @@ def to(
     return result
 
 
+def _is_on_host(node: Node) -> bool:
+    """Going by its dense entries, which is enough to say whether it came packed from a device."""
+    return all(
+        _is_on_host(value) if isinstance(value, Node) else getattr(value, "is_cpu", True)
+        for value in node._data.values()
+    )
+
+
 def move_buffers(node: N, move: Callable[[Tensor], Tensor | None], *, to_torch: bool) -> N:
     """Move each buffer that the leaves are packed in as one block of bytes."""
-    arrays = arrays_in(node, is_bytewise)
+    arrays = batch_arrays(node, is_bytewise)
     changed = False
     for data, members in packed_groups(arrays):
         moved = move(data)
@@ -146,15 +155,19 @@ def pin_memory(node: N) -> N:
 
 
 def pack(node: N) -> N:
-    arrays = arrays_in(node, is_bytewise)
-    arrays = [array if is_packable(array) else copy_array(array) for array in arrays]
-    for device in {device_of(array) for array in arrays}:
-        places = [i for i, a in enumerate(arrays) if is_packable(a) and device_of(a) == device]
+    arrays = batch_arrays(node, is_bytewise)
+    by_device: dict[torch.device, list[int]] = {}
+    for i, array in enumerate(arrays):
+        if is_packable(array):
+            by_device.setdefault(device_of(array), []).append(i)
+        else:
+            arrays[i] = copy_array(array)
+    for device, places in by_device.items():
         for_numpy = not all(is_tensor(arrays[i]) for i in places)
         arrays = copy_to_buffer(
             arrays, places, partial(Buffer.allocate, device=device, for_numpy=for_numpy)
         )
-    return relate(with_arrays(node, arrays, is_bytewise), node, may_be_view=False)
+    return with_arrays(node, arrays, is_bytewise, as_copy=True)
 
 
 def share_memory(node: Node) -> None:
@@ -163,7 +176,7 @@ def share_memory(node: Node) -> None:
 
     claim_leaves(node, is_bytewise)
     forget_reserve(node)
-    arrays = arrays_in(node, is_bytewise)
+    arrays = batch_arrays(node, is_bytewise)
     # Tensors move in place, as in torch. An ndarray cannot, so its entry gets a shared copy. That
     # would tear the views taken so far, so then the batch leaves them with all the old arrays.
     leaves_views = any(is_private(a) and not is_tensor(a) for a in arrays) and has_views(node)

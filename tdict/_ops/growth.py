@@ -66,7 +66,8 @@ def grow(node: Node, added: int, fill: Callable[[Node, int], None] | None = None
     """Add rows of zeros. `fill` gets the longer batch first, and its first new row's number."""
     count = require_rows(node)
     total = count + added
-    check_top_level(node)
+    if node._nested or node._holders:
+        check_top_level(node)
     # With the reserve are the entries as last handed out. It serves until one of them changes.
     reserve, shown = node.__dict__.pop("_reserve", (None, []))
     now = _entries(node, [])

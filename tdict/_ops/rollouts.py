@@ -3,18 +3,15 @@
 from collections.abc import Iterator
 
 from torch import Size
-from torch.compiler import is_dynamo_compiling
 
 from .._tree.admit import admit, admit_level, as_int, common_rows
 from .._tree.errors import MAX_DEPTH, locate, show_path, too_deep
-from .._tree.index import slice_head
-from .._tree.kind import STORED, describe, entries_of, has_keys, holds_rows, is_mapping
-from .._tree.node import Entries, Node, Path
-from .._tree.rowmaps import View
+from .._tree.kind import describe, entries_of, has_keys, holds_rows, is_mapping
+from .._tree.node import Entries, Node, Path, untyped
 from .._tree.sharing import as_view_of_all
 from .._tree.structs import build_struct, is_struct, struct_type
 from .._tree.walk import copy_levels
-from .take import view_rows
+from .take import take
 
 
 def _row_count(value: object) -> int | None:
@@ -90,10 +87,7 @@ def _has_rows(value: object) -> bool:
 
 
 def _part(stored: object, rows: slice, count: int) -> object:
-    head = slice_head(rows, count)
-    if isinstance(stored, Node):
-        return view_rows(stored, rows, head, True, is_dynamo_compiling())
-    return STORED[type(stored)].take(stored, View(Size([count]), rows, head))
+    return take(untyped({"": stored}, Size([count])), rows)._data[""]
 
 
 def _same_container(original: object, entries: Entries, steps: int) -> object:

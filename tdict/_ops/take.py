@@ -9,37 +9,42 @@ from torch import bool as torch_bool
 from torch.compiler import is_dynamo_compiling
 
 from .._tree.errors import locate
-from .._tree.index import parse_index, slice_head
+from .._tree.index import parse_index
 from .._tree.kind import STORED
-from .._tree.node import NO_ROWS, N, Node, build_like, groups_of, set_groups
+from .._tree.node import NO_ROWS, N, Node, build_like
 from .._tree.rowmaps import Gather, RowMap, View
 from .._tree.sharing import relate
 from .._tree.walk import move_rows
 
-_INT64: Final = np.dtype(np.int64)
 _new = object.__new__
+_BOUNDS: Final = (int, type(None))
+_INT64: Final = np.dtype(np.int64)
 
 
 def take(node: N, index: Any) -> N:
-    shape = node._shape
-    if shape:
-        cls = type(index)
-        if cls is int:
-            if -shape[0] <= index < shape[0]:
-                return view_rows(node, index, NO_ROWS, False, is_dynamo_compiling())
-        elif cls is slice:
-            start, stop = index.start, index.stop
-            is_plain = (type(start) is int or start is None) and (type(stop) is int or stop is None)
-            if is_plain and index.step is None:
-                return view_rows(
-                    node, index, slice_head(index, shape[0]), False, is_dynamo_compiling()
-                )
-        elif not is_dynamo_compiling() and (op := _unchecked_gather(node, index)) is not None:
+    shape, cls = node._shape, type(index)
+    if not shape or is_dynamo_compiling():
+        return rearrange(node, parse_index(node, index))
+    if cls is int and -shape[0] <= index < shape[0]:
+        head = NO_ROWS
+    elif (
+        cls is slice
+        and index.step is None
+        and type(index.start) in _BOUNDS
+        and type(index.stop) in _BOUNDS
+        and type(shape[0]) is int
+    ):
+        head = Size((len(range(shape[0])[index]),))
+    else:
+        if (rows := _unchecked_gather(node, index)) is not None:
             try:
-                return gather_rows(node, op, False)
+                return gather_rows(node, rows, False)
             except (IndexError, RuntimeError):
                 pass  # negative rows, or an error that the full parse words better
-    return rearrange(node, parse_index(node, index))
+        return rearrange(node, parse_index(node, index))
+    view = view_rows(node, index, head)
+    view.__dict__["_nested"] = False
+    return view
 
 
 def _unchecked_gather(node: Node, index: Any) -> Gather | None:
@@ -70,26 +75,32 @@ def rearrange(node: N, rows: RowMap) -> N:
     return relate(result, node) if rows.is_view and rows.has_copied else result
 
 
-def view_rows(node: N, index: int | slice, head: Size, nested: bool, is_traced: bool) -> N:
+def view_rows(node: N, index: int | slice, head: Size) -> N:
     """`head` is what the index leaves of the first dimension. The index is trusted."""
-    shape = node._shape
-    data = node._data.copy()
+    cls, state = type(node), node.__dict__
+    shape, groups = state["_shape"], state.get("_groups", ())
+    if len(groups) != 1 or groups[0].levels is not None or cls._is_struct:
+        return move_rows(node, View(shape, index, head), True)
+    data = state["_data"].copy()
     for key, value in data.items():
         try:
-            cls = type(value)
-            if cls is Tensor:
+            if type(value) is Tensor:
                 data[key] = value[index]
-            elif cls is ndarray:
+            elif type(value) is ndarray:
                 data[key] = value[index, ...]
-            elif issubclass(cls, Node):
-                data[key] = view_rows(value, index, head, True, is_traced)
+            elif isinstance(value, Node):
+                data[key] = view_rows(value, index, head)
             else:
-                data[key] = STORED[cls].take(value, View(shape, index, head))
+                data[key] = STORED[type(value)].take(value, View(shape, index, head))
         except Exception as error:
             locate(error, key)
             raise
-    result = build_like(node, data, head if len(shape) == 1 else head + shape[1:], nested)
-    return result if is_traced else set_groups(result, node._groups or groups_of(node))
+    view = _new(cls)
+    state = view.__dict__
+    state["_data"] = data
+    state["_shape"] = head if len(shape) == 1 else head + shape[1:]
+    state["_groups"] = groups
+    return view
 
 
 def gather_rows(node: N, rows: Gather, nested: bool) -> N:
@@ -105,7 +116,7 @@ def gather_rows(node: N, rows: Gather, nested: bool) -> N:
                 data[key] = value.index_select(0, index)
             elif cls is ndarray:
                 data[key] = rows.array(value)
-            elif issubclass(cls, Node):
+            elif isinstance(value, Node):
                 data[key] = gather_rows(value, rows, True)
             else:
                 data[key] = STORED[cls].take(value, rows)

@@ -1,6 +1,6 @@
 """Writing rows in place. Everything is checked and converted before anything is written."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from .._tree.commit import commit
 from .._tree.errors import locate, suggest
@@ -30,9 +30,11 @@ def plan_write(
     write = Write(parse_index(node, index, to_write=True))
     if isinstance(value, Node) and is_mapping(value) and write.shape:
         write.only_rows, write.saw_sample = bool(value._shape), not value._shape
-    entries = _pair_entries(find(node, path[:-1]), path, value, partial, isinstance(value, Node))
     # Whether a list is one row's object or those of several depends on what the arrays say.
-    for level, write.path, new, write.from_batch in sorted(entries, key=_is_list):
+    arrays: list[_Entry] = []
+    lists: list[_Entry] = []
+    _pair_up(find(node, path[:-1]), path, value, partial, isinstance(value, Node), (arrays, lists))
+    for level, write.path, new, write.from_batch in arrays + lists:
         try:
             target = before_write(level, write.path[-1])
             STORED[type(target)].plan_write(target, new, write)
@@ -46,17 +48,17 @@ def plan_write(
 _Entry = tuple[Node, Path, object, bool]
 
 
-def _is_list(entry: _Entry) -> bool:
-    return STORED[type(entry[0]._data[entry[1][-1]])].is_list
-
-
-def _pair_entries(
-    holder: Node, path: Path, value: object, partial: bool, from_batch: bool
-) -> Iterator[_Entry]:
+def _pair_up(
+    holder: Node,
+    path: Path,
+    value: object,
+    partial: bool,
+    from_batch: bool,
+    found: Sequence[list[_Entry]],
+) -> None:
     level = holder._data[path[-1]] if path else holder
     if not isinstance(level, Node):
-        yield holder, path, value, from_batch
-        return
+        return found[STORED[type(level)].is_list].append((holder, path, value, from_batch))
     try:
         given = _entries_for(level, value)
         if given.keys() != level._data.keys():
@@ -64,10 +66,9 @@ def _pair_entries(
     except Exception as error:
         locate(error, *path)
         raise
+    from_batch = from_batch or isinstance(value, Node)
     for key, new in given.items():
-        yield from _pair_entries(
-            level, (*path, key), new, partial, from_batch or isinstance(value, Node)
-        )
+        _pair_up(level, (*path, key), new, partial, from_batch, found)
 
 
 def _entries_for(node: Node, value: object) -> Entries:

@@ -3,6 +3,7 @@
 It only recognises writes that are sure to succeed. All else is left to `write`.
 """
 
+import itertools
 from typing import Final
 
 import numpy as np
@@ -15,7 +16,7 @@ from .._arrays.dtypes import TORCH_DTYPES
 from .._arrays.mapped import OPEN_FILES
 from .._arrays.torch_private import copy_each
 from .._kinds.cells import Column
-from .._tree.commit import CHEAP_TO_COPY
+from .._tree.commit import CHEAP_TO_COPY, assign_all
 from .._tree.kind import expose, holds_rows
 from .._tree.node import ATOMIC, Node
 from .._tree.write import Assignment
@@ -56,18 +57,14 @@ def write_one_row(node: Node, index: int, value: object) -> bool:
     except (LookupError, ValueError, RuntimeError):  # a missing key, a refusal, or no storage
         return False
     try:
-        _assign(views, tensors, others)
+        if tensors:
+            copy_each(views, tensors)
+        for holder, place, cell in others:
+            holder[place] = cell
     except KeyboardInterrupt:  # finish first, or the row would be left half new
-        _assign(views, tensors, others)
+        assign_all([*zip(views, itertools.repeat(...), tensors), *others])
         raise
     return True
-
-
-def _assign(views: list[Tensor], tensors: list[Tensor], others: list[Assignment]) -> None:
-    if tensors:
-        copy_each(views, tensors)
-    for holder, index, value in others:
-        holder[index] = value
 
 
 def _pair_up(
@@ -78,12 +75,12 @@ def _pair_up(
     tensors: list[Tensor],
     others: list[Assignment],
 ) -> bool:
-    given = value._data if isinstance(value, Node) else value
+    given = value if type(value) is dict or not isinstance(value, Node) else value._data
     data = node._data
     if type(given) is not dict or len(given) != len(data):
         return False
     for group in node._groups:
-        if group.has_lent or group.borrowed is not None:
+        if group.kin is not None and (group.has_lent or group.borrowed is not None):
             return False
     for key, target in data.items():
         source = given[key]
@@ -110,8 +107,12 @@ def _pair_up(
                 return False
             if type(source) is ndarray:
                 dtype = source.dtype
-                is_alike = dtype is target.dtype and source.shape == target.shape[1:]
-                if not is_alike or dtype.hasobject or source.nbytes > CHEAP_TO_COPY:
+                if (
+                    dtype is not target.dtype
+                    or source.shape != target.shape[1:]
+                    or dtype.hasobject
+                    or source.nbytes > CHEAP_TO_COPY
+                ):
                     return False
                 others.append((target, index, source.copy()))  # in case it overlaps the batch
                 continue

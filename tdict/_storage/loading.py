@@ -16,9 +16,9 @@ from .._arrays.mapped import MappedFile, file_of, map_file
 from .._ops.keys import select
 from .._tree.admit import admit_level, as_batch, as_path
 from .._tree.errors import check_choice, missing_key
-from .._tree.kind import arrays_in
 from .._tree.node import Device, Entries, Node, Path
 from .._tree.sharing import confine
+from .._tree.walk import batch_arrays
 from .dtypes import TORCH_BY_NAME, parse_dtype, raw_bytes
 from .header import Entry, as_sizes, parse_json, read_header
 from .outline import Decoder, Outline
@@ -196,7 +196,7 @@ def load(path: FilePath, mmap: Mmap, keys: Iterable[object] | None, device: Devi
 
 
 def flush(node: Node) -> None:
-    arrays = [array for array in arrays_in(node, is_bytewise) if array.nbytes]
+    arrays = [array for array in batch_arrays(node, is_bytewise) if array.nbytes]
     files = {id(file): file for file in map(file_of, arrays) if file and file.writes_through}
     if arrays and not files:
         raise ValueError('this batch writes to no file. Open one with mmap="r+", or use save()')

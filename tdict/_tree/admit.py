@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from numpy import ndarray
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._arrays.libraries import has_dims
+from .._arrays.torch_private import first_size
 from .errors import MAX_DEPTH, NoRowsError, bad_key, locate, show_path, show_some, too_deep
 from .kind import KINDS, NO_SAY, NOT_A_BATCH, STORED, entries_of, expose, holds_rows
 from .node import NO_ROWS, Entries, N, Node, Path, as_view, build_like, note_holder
@@ -75,17 +77,23 @@ def admit_entries(holder: Node, given: Mapping[Any, Any], shape: Size, depth: in
     """The stored forms of `given`, which are to go in `holder`."""
     if depth > MAX_DEPTH:
         raise too_deep()
-    rows = shape[0] if len(shape) == 1 else None
+    rows = (
+        shape[0] if len(shape) == 1 and type(shape[0]) is int and not is_dynamo_compiling() else 0
+    )
     data = {}
     for key, value in given.items():
         if type(key) is not str:
             return admit_entries(holder, nest_paths(given.items()), shape, depth)
         cls = type(value)
-        if (cls is Tensor or cls is ndarray) and rows is not None:
-            size = value.shape
-            if size and size[0] == rows:
-                data[key] = value
-                continue
+        if (
+            rows
+            and (
+                first_size(value) if cls is Tensor else cls is ndarray and value.ndim and len(value)
+            )
+            == rows
+        ):
+            data[key] = value
+            continue
         try:
             if cls is dict:
                 data[key] = admit_level(Node._untyped, value, shape, depth + 1)
@@ -104,7 +112,8 @@ def admit_level(cls: type[N], given: Mapping[Any, Any], shape: Size, depth: int 
     state = node.__dict__
     state["_data"] = admit_entries(node, given, shape, depth)
     state["_shape"] = shape
-    state["_nested"] = depth > 1
+    if depth == 1:
+        state["_nested"] = False
     return node
 
 
@@ -148,12 +157,17 @@ def infer_shape(values: Iterable[object]) -> Size:
     return Size((rows,)) if rows >= 0 else NO_ROWS
 
 
-def common_rows(values: Iterable[object], depth: int) -> int:
+def common_rows(values: Iterable[Any], depth: int) -> int:
     if depth > MAX_DEPTH:
         return NOT_A_BATCH  # admit_entries will say where
     rows = NO_SAY
     for value in values:
-        own = KINDS[type(value)].count_rows(value, depth)
+        cls = type(value)
+        own = (
+            common_rows(value.values(), depth + 1)
+            if cls is dict
+            else KINDS[cls].count_rows(value, depth)
+        )
         if own == NOT_A_BATCH or (own != NO_SAY and rows != NO_SAY and own != rows):
             return NOT_A_BATCH
         rows = rows if own == NO_SAY else own

@@ -37,6 +37,8 @@ def _wrong_kind(value: object, dtype: DType) -> TypeError:
 def cast_like(value: object, target: Array) -> Array:
     """`value` as an array of the same library, dtype and device as `target`."""
     dtype = target.dtype
+    if type(value) is np.ndarray and value.dtype is dtype:
+        return value
     wanted = family(dtype)
     given_as = value
     if type(value) is int and wanted is not None:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._arrays.dtypes import SIGNED_TWINS
-from .._arrays.libraries import Array, Ndarray, copy_array, to_library_of, to_tensor
+from .._arrays.libraries import Array, Ndarray, copy_array, is_tensor, to_library_of, to_tensor
 from .._arrays.mapped import has_open_files, reserve_disk
-from .._arrays.memory import Spans, has_address
+from .._arrays.memory import Spans, block_of, has_address
 from .kind import same
 from .node import NO_ROWS
 from .rowmaps import Gather, Selection, View
@@ -25,8 +25,7 @@ def commit(write: Write) -> None:
     rows, targets = write.rows, write.targets
     # One row cannot give an element two values, even where entries overlap.
     is_one_row = isinstance(rows, View) and not isinstance(rows.index, slice)
-    written = None if is_one_row or is_compiling() else Spans(targets)
-    sources = _isolate(write.sources, targets, written)
+    sources, may_conflict = _isolate(write.sources, targets)
     if isinstance(rows, View):
         steps = _into_view((rows.index,), targets, sources)
     elif isinstance(rows, Selection) and rows.is_view:
@@ -37,9 +36,9 @@ def commit(write: Write) -> None:
         steps = _scatter(rows, targets, sources)
     else:  # sample[True], whose one row is the sample itself
         steps = _into_view((None,) * len(write.shape), targets, sources)
-    if written is not None and len(set(map(id, write.lists))) < len(write.lists):
+    if not (is_one_row or is_compiling()) and len(set(map(id, write.lists))) < len(write.lists):
         _check_cells_agree(write.assignments)
-    if written is not None and written.has_overlaps:
+    if may_conflict and not is_one_row and Spans(targets).has_overlaps:
         _try_out(steps)
     assign_all([*steps, *write.assignments])
 
@@ -89,17 +88,20 @@ def _try_out(steps: Sequence[Assignment]) -> None:
             assign_all(before)
 
 
-def _isolate(sources: list[Array], targets: list[Array], written: Spans | None) -> list[Array]:
-    """`sources`, with copies of those that a write to one of `targets` might change."""
-    if (
-        written is None
-        and not is_compiling()
-        and any(s.nbytes > CHEAP_TO_COPY for s in filter(has_address, sources))
-    ):
-        written = Spans(targets)
-    if written is None or written.unaddressed:
-        return [copy_array(source) for source in sources]
-    return [s if has_address(s) and not written.overlaps(s) else copy_array(s) for s in sources]
+def _isolate(sources: list[Array], targets: list[Array]) -> tuple[list[Array], bool]:
+    """`sources`, with copies of those that a write might change. And may targets overlap?"""
+    if is_compiling():
+        return [copy_array(source) for source in sources], False
+    blocks, written, isolated = set(map(block_of, targets)), None, []
+    for source in sources:
+        block = block_of(source)
+        if block is None or block in blocks or None in blocks:
+            is_large = has_address(source) and source.nbytes > CHEAP_TO_COPY
+            written = written or (Spans(targets) if is_large else None)
+            if not is_large or written is None or written.unaddressed or written.overlaps(source):
+                source = copy_array(source)
+        isolated.append(source)
+    return isolated, len(targets) > 1 and (None in blocks or len(blocks) < len(targets))
 
 
 def _into_view(
@@ -108,7 +110,9 @@ def _into_view(
     if has_open_files():
         for target in targets:
             reserve_disk(target, [index])
-    return [(t, (*index, ...), source) for t, source in zip(targets, sources, strict=True)]
+    whole = (*index, ...)  # so that NumPy reads a source as rows, and never as one element
+    bare = index[0] if len(index) == 1 else index  # which torch parses faster
+    return [(t, bare if is_tensor(t) else whole, s) for t, s in zip(targets, sources, strict=True)]
 
 
 def _scatter(

@@ -17,7 +17,7 @@ from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.dtypes import DType
-from .._arrays.libraries import Array, copy_array, is_bytewise, is_numeric
+from .._arrays.libraries import Array, copy_array, copy_unseen, is_bytewise, is_numeric
 from .errors import MAX_DEPTH, brief, too_deep
 from .node import ATOMIC, NO_ROWS, Entries, Node
 from .rowmaps import RowMap, View
@@ -329,3 +329,7 @@ def types_of(values: Iterable[object]) -> set[type]:
 
 def summary(value: object) -> str:
     return KINDS[type(value)].summary(value)
+
+
+def copy_arrays_unseen(value: object) -> object:
+    return map_inside(value, Visit(copy_unseen, is_bytewise))

@@ -16,6 +16,8 @@ Path = tuple[str, ...]
 # Values of any kind, by key. `KINDS` says what can be done with each.
 Entries = dict[str, Any]
 
+Groups = tuple[ViewGroup, ...]
+
 NO_ROWS: Final = Size(())
 # Immutable, with nothing inside to visit.
 ATOMIC: Final[frozenset[type]] = frozenset((str, bytes, int, float, bool, complex, type(None)))
@@ -52,11 +54,12 @@ class Node:
 
     _data: Entries
     _shape: Size
-    # Whether it was made as a level of another batch, and the batches that it was given to.
-    _nested: bool = False
+    # Whether it was made as a level of another, as most are. And the batches it was given to.
+    _nested: bool = True
     _holders: tuple["weakref.ref[Node]", ...] = ()
     # One for each batch that it is a view of, or has views of its own.
-    _groups: tuple[ViewGroup, ...] = ()
+    _groups: Groups = ()
+    _is_struct: ClassVar[bool] = False
     _schema: ClassVar[Declared | None] = None
     # The class for a level that has no type of its own. It is defined far above this module.
     _untyped: ClassVar[type["Node"]]
@@ -65,6 +68,7 @@ class Node:
 class Struct(Node):
     """A tuple or dataclass instance in a batch. As a node, it gets every operation for free."""
 
+    _is_struct = True
     _type: type
 
 
@@ -76,7 +80,8 @@ def build(cls: type[N], data: Entries, shape: Size, nested: bool = False) -> N:
     state = node.__dict__
     state["_data"] = data
     state["_shape"] = shape
-    state["_nested"] = nested
+    if not nested:
+        state["_nested"] = False
     return node
 
 
@@ -84,27 +89,35 @@ def untyped(data: Entries, shape: Size, nested: bool = False) -> Node:
     return build(Node._untyped, data, shape, nested)
 
 
-def build_like(model: N, data: Entries, shape: Size, nested: bool = False) -> N:
+def build_like(
+    model: N, data: Entries, shape: Size, nested: bool = False, groups: Groups = ()
+) -> N:
     """A level of the same class as `model`, which is how subclasses survive every operation."""
     cls = type(model)
     node = _new(cls)
     state = node.__dict__
     state["_data"] = data
     state["_shape"] = shape
-    state["_nested"] = nested
-    if issubclass(cls, Struct):
+    if not nested:
+        state["_nested"] = False
+    if cls._is_struct:
         state["_type"] = model.__dict__["_type"]
+    if groups:
+        state["_groups"] = groups
+        for group in groups:
+            if group.levels is not None:
+                group.levels.add(node)
     return node
 
 
-def groups_of(node: Node) -> tuple[ViewGroup, ...]:
+def groups_of(node: Node) -> Groups:
     """Many batches never have a view, so the first group is made only when it is asked for."""
     if not node._groups:
         node.__dict__["_groups"] = (ViewGroup(),)
     return node._groups
 
 
-def set_groups(node: N, groups: tuple[ViewGroup, ...]) -> N:
+def set_groups(node: N, groups: Groups) -> N:
     node.__dict__["_groups"] = groups
     for group in groups:
         if group.levels is not None:
@@ -112,14 +125,18 @@ def set_groups(node: N, groups: tuple[ViewGroup, ...]) -> N:
     return node
 
 
+def view_groups(source: Node) -> Groups:
+    """The groups for a view of `source`. Compiled code keeps no such records."""
+    return () if is_dynamo_compiling() else source._groups or groups_of(source)
+
+
 def as_view(level: N, source: Node) -> N:
-    """Record that `level` shares its rows with `source`."""
-    return level if is_dynamo_compiling() else set_groups(level, groups_of(source))
+    return set_groups(level, view_groups(source))
 
 
 def replace_contents(node: Node, other: Node) -> None:
     """Give `node` the entries and size of `other`, in one step that Ctrl-C cannot split."""
-    node.__dict__.update({"_data": other._data, "_shape": other._shape})
+    node.__dict__.update({"_data": other._data, "_shape": other._shape, "_nested": False})
     set_groups(node, other._groups)
 
 

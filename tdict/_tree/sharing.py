@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._arrays.layout import (
@@ -19,28 +20,42 @@ from .._arrays.layout import (
     is_movable,
     is_on_host,
 )
-from .._arrays.libraries import Array, copying_unseen, is_numeric
+from .._arrays.libraries import Array, is_bytewise, is_numeric
 from .._arrays.mapped import is_external
 from .._arrays.memory import Spans
 from .commit import assign_all
 from .errors import locate
 from .kin import Kin, ViewGroup
 from .kind import STORED, Visit, Wanted, arrays_in, holds_rows, map_inside, note_in
-from .node import N, Node, as_view, groups_of, set_groups
-from .walk import Leaf, find, leaves, levels, rebuild, replace_leaves
+from .node import Groups, N, Node, as_view, groups_of, set_groups
+from .walk import Leaf, batch_arrays, leaves, levels, rebuild, replace_leaves
 
 
 def convert(node: N, fn: Callable[[Array], Array], wanted: Wanted = is_numeric) -> N:
     """Apply `fn` to each array, those in lists and constants too. Results are trusted."""
-    on_leaf = partial(map_inside, visit=Visit(fn, wanted))
+    visit = Visit(fn, wanted)
+
+    def on_leaf(value: object) -> object:
+        return map_inside(value, visit)
+
     return relate(rebuild(node, on_leaf, fn), node, on_leaf)
 
 
-def with_arrays(node: N, arrays: Iterable[Array], wanted: Wanted) -> N:
-    """New levels, with `arrays` in the places of those that `arrays_in` listed."""
+def with_arrays(node: N, arrays: Iterable[Array], wanted: Wanted, *, as_copy: bool = False) -> N:
+    """New levels, with `arrays` in the places of those that `batch_arrays` listed."""
     remaining = iter(arrays)
     visit = Visit(lambda _: next(remaining), wanted)
-    return rebuild(node, lambda value: map_inside(value, visit))
+
+    def on_leaf(value: object) -> object:
+        new = map_inside(value, visit)
+        return unshared(new, value) if as_copy else new
+
+    return rebuild(node, on_leaf, visit.fn if wanted is is_bytewise else None)
+
+
+def unshared(new: object, old: object) -> object:
+    """For a result whose arrays are all new: `new`, or a copy if it was only carried along."""
+    return STORED[type(old)].separate(old, None) if new is old else new
 
 
 def relate(result: N, source: Node, convert: Leaf | None = None, *, may_be_view: bool = True) -> N:
@@ -48,19 +63,23 @@ def relate(result: N, source: Node, convert: Leaf | None = None, *, may_be_view:
 
     `convert` turns one row's object in `source` into that in `result`, if any function does.
     """
-    pairs = [(level, find(result, path)) for path, level in levels(source)]
-    carried = []  # what is not fresh
-    found = set()
-    for old_level, level in pairs:
+    pairs, found = [(source, result)], set()
+    carried = []  # what is not fresh: its level's entries, its key, and what it came from
+    for old_level, level in pairs:  # which grows to hold every level
+        data = level._data
         for key, old in old_level._data.items():
-            if not isinstance(old, Node):
-                found.add(sharing := STORED[type(old)].sharing(old, level._data[key]))
+            if isinstance(old, Node):
+                pairs.append((old, data[key]))
+            else:
+                found.add(sharing := STORED[type(old)].sharing(old, data[key]))
                 if sharing != "fresh":
-                    carried.append((level._data, key, old))
+                    carried.append((data, key, old))
+    groups: Groups = ()
     if may_be_view and "fresh" not in found:
         links = [
             (data, key, STORED[type(old)].link(old, data[key], convert))
             for data, key, old in carried
+            if data[key] is not old
         ]
         if all(linked is not None for _, _, linked in links):
             assign_all(links)
@@ -69,19 +88,17 @@ def relate(result: N, source: Node, convert: Leaf | None = None, *, may_be_view:
             return result
     # Compiled code can keep no records, so there the result is a copy.
     borrowed: list[Array] | None = [] if "shared" in found and not is_compiling() else None
-    if carried:
-        with copying_unseen():
-            for data, key, _ in carried:
-                data[key] = STORED[type(data[key])].separate(data[key], borrowed)
-    if not is_dynamo_compiling():
-        groups = (_borrower(borrowed, source),) if borrowed else ()
-        for _, level in pairs:
-            set_groups(level, groups)
+    for data, key, _ in carried:
+        data[key] = STORED[type(data[key])].separate(data[key], borrowed)
+    if borrowed:
+        groups = (_borrower(borrowed, {g for level, _ in pairs for g in groups_of(level)}),)
+    for _, level in pairs:
+        set_groups(level, groups)
     return result
 
 
-def _borrower(borrowed: list[Array], source: Node) -> ViewGroup:
-    group, lenders = ViewGroup(), all_groups([source])
+def _borrower(borrowed: list[Array], lenders: set[ViewGroup]) -> ViewGroup:
+    group = ViewGroup()
     group.borrowed, group.levels = Spans(borrowed), Kin()
     group.relate(lenders)
     for lender in lenders:
@@ -89,16 +106,12 @@ def _borrower(borrowed: list[Array], source: Node) -> ViewGroup:
     return group
 
 
-def all_groups(nodes: Iterable[Node]) -> tuple[ViewGroup, ...]:
-    return tuple(
-        {group: None for node in nodes for _, level in levels(node) for group in groups_of(level)}
-    )
-
-
 def as_view_of_all(result: N, sources: Iterable[Node]) -> N:
     """For a result whose own levels hold leaves from any level of `sources`."""
     if not is_dynamo_compiling():
-        groups = all_groups(sources)
+        groups = tuple(
+            {g for node in sources for _, level in levels(node) for g in groups_of(level)}
+        )
         for _, level in levels(result):
             set_groups(level, groups)
     return result
@@ -143,7 +156,7 @@ def _move_off(group: ViewGroup, memory: Spans) -> None:
         for array in own_arrays(value)
         if is_movable(array) and memory.overlaps(array)
     }
-    with copying_unseen():
+    with torch.inference_mode(False), torch.enable_grad():  # as in copy_unseen
         copies = dict(zip(arrays, copy_with_overlaps([*arrays.values()]), strict=True))
     moved = [
         (data, key, STORED[type(value)].map_own_arrays(value, lambda a: copies.get(id(a), a)))
@@ -171,19 +184,19 @@ def settle_in_shared_memory(node: N) -> N:
 
     if not any(isinstance(value, Pending) for _, value in leaves(node)):
         return node
-    return with_arrays(node, copy_to_shared_memory(arrays_in(node, is_sent), is_sent), is_sent)
+    return with_arrays(node, copy_to_shared_memory(batch_arrays(node, is_sent), is_sent), is_sent)
 
 
 def claim_leaves(node: Node, wanted: Wanted) -> None:
     """Before the `wanted` arrays change in place, see that only views of `node` share them."""
-    for path, value in list(leaves(node)):
-        if holds_rows(value) and arrays_in(value, wanted):
-            try:
-                with copying_unseen():
-                    value = before_write(find(node, path[:-1]), path[-1])
-                    STORED[type(value)].claim(value)
-            except ValueError as error:
-                raise locate(error, *path) from None
+    for key, value in node._data.items():
+        try:
+            if isinstance(value, Node):
+                claim_leaves(value, wanted)
+            elif wanted(value) or (holds_rows(value) and arrays_in(value, wanted)):
+                STORED[type(value)].claim(before_write(node, key))
+        except ValueError as error:
+            raise locate(error, key) from None
 
 
 def has_views(node: Node) -> bool:

@@ -6,11 +6,11 @@ from typing import Any, Final
 
 from numpy import ndarray
 from torch import Size, Tensor
-from torch.compiler import is_dynamo_compiling
 
+from .._arrays.libraries import Array, Ndarray, is_numeric
 from .errors import locate, missing_key, show_path
-from .kind import STORED, Memo, clone_value, describe, holds_rows
-from .node import Entries, N, Node, Path, as_view, build_like, groups_of, set_groups
+from .kind import STORED, Memo, Wanted, arrays_in, clone_value, describe, holds_rows
+from .node import Entries, N, Node, Path, build_like, view_groups
 from .rowmaps import RowMap
 
 Leaf = Callable[[Any], object]
@@ -38,7 +38,7 @@ def rebuild(
                 data[key] = on_tensor(value)
             elif cls is ndarray and on_ndarray is not None:
                 data[key] = on_ndarray(value)
-            elif issubclass(cls, Node):
+            elif isinstance(value, Node):
                 inner = shape
                 if shape is not None and len(value._shape) > len(own):
                     inner = shape + value._shape[len(own) :]
@@ -48,8 +48,9 @@ def rebuild(
         except Exception as error:
             locate(error, key)
             raise
-    result = build_like(node, data, own if shape is None else shape, nested)
-    return as_view(result, node) if is_view else result
+    return build_like(
+        node, data, own if shape is None else shape, nested, view_groups(node) if is_view else ()
+    )
 
 
 def rebuild_with(
@@ -147,20 +148,21 @@ def find(node: Node, path: Path) -> Any:
     return value
 
 
+def _clone_ndarray(array: Ndarray) -> object:
+    return clone_value(array) if array.dtype.hasobject else array.copy("K")
+
+
 def clone_levels(node: N, memo: Memo | None = None, depth: int = 0) -> N:
-    on_leaf = partial(clone_value, memo=memo, depth=depth)
-    if memo is not None:
-        return rebuild(node, on_leaf)
-    return rebuild(
-        node, on_leaf, Tensor.clone, lambda a: on_leaf(a) if a.dtype.hasobject else a.copy("K")
-    )
+    if memo is None and not depth:
+        return rebuild(node, clone_value, Tensor.clone, _clone_ndarray)
+    return rebuild(node, partial(clone_value, memo=memo, depth=depth))
 
 
-def move_rows(node: N, rows: RowMap) -> N:
+def move_rows(node: N, rows: RowMap, nested: bool = False) -> N:
     def take(value: object) -> object:
         return STORED[type(value)].take(value, rows)
 
-    return rebuild(node, take, rows.tensor, rows.array, rows.shape, rows.is_view)
+    return rebuild(node, take, rows.tensor, rows.array, rows.shape, rows.is_view, nested)
 
 
 def unbind_first(node: N, nested: bool = False) -> list[N]:
@@ -177,10 +179,32 @@ def unbind_first(node: N, nested: bool = False) -> list[N]:
             raise
         for row, part in zip(rows, parts, strict=True):
             row[key] = part
-    rest = shape[1:]
-    results = [build_like(node, row, rest, nested) for row in rows]
-    if not is_dynamo_compiling():
-        groups = groups_of(node)
-        for result in results:
-            set_groups(result, groups)
-    return results
+    rest, groups = shape[1:], view_groups(node)
+    if len(groups) != 1 or groups[0].levels is not None or not nested or node._is_struct:
+        return [build_like(node, row, rest, nested, groups) for row in rows]
+    cls, views = type(node), []
+    for row in rows:  # what build_like comes to for most levels, without the call
+        views.append(view := object.__new__(cls))
+        state = view.__dict__
+        state["_data"] = row
+        state["_shape"] = rest
+        state["_groups"] = groups
+    return views
+
+
+def batch_arrays(node: Node, wanted: Wanted = is_numeric) -> list[Array]:
+    """The arrays that a conversion would visit, in the same order."""
+    found: list[Array] = []
+    for key, value in node._data.items():
+        try:
+            if wanted(value):
+                found.append(value)
+            else:
+                found += (
+                    batch_arrays(value, wanted)
+                    if isinstance(value, Node)
+                    else arrays_in(value, wanted)
+                )
+        except ValueError as error:
+            raise locate(error, key) from None
+    return found
