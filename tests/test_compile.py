@@ -127,6 +127,28 @@ def test_a_compiled_result_is_never_torn():
     assert (kept, written) == (expected, expected[[1, 1]])
 
 
+def write_in_place(batch):
+    batch[0] = batch[1]
+    return batch["x"] + 1
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+def test_a_compiled_write_copies_on_write(side):
+    def pair():
+        batch = NestedBatch(x=torch.arange(2.0), n=torch.arange(2), names=["a", "b"])
+        return [batch, batch.to(torch.float64)]
+
+    batches, expected = pair(), pair()
+    expected[side] = expected[side][[1, 1]]
+    torch.compiler.reset()
+    torch.compile(write_in_place, backend="eager")(batches[side])
+    assert batches == expected
+    alone = pair()[side]  # with the other side gone, the whole graph is traced
+    compile_counting(write_in_place)[0](alone)
+    assert alone == expected[side]
+
+
 def test_the_default_backend_trains():
     layer = torch.nn.Linear(4, 1)
 

@@ -1,5 +1,6 @@
 """One test for each private torch API that tdict relies on."""
 
+import pytest
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path
 from torch.utils.data import default_collate
@@ -64,3 +65,11 @@ def test_run_while_compiling():
 
 def test_first_size():
     assert [private.first_size(torch.zeros(shape)) for shape in [(3, 2), (0, 2), ()]] == [3, 0, 0]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_never_compiled():
+    def call(x):
+        return x + private.never_compiled(lambda: torch.compiler.is_compiling())()
+
+    assert torch.compile(call, backend="eager")(torch.zeros(())) == 0

@@ -1,7 +1,8 @@
 """Every use of a private torch API. Each has a test, so an upgrade that breaks one shows here."""
 
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils import _pytree
@@ -35,3 +36,8 @@ def run_while_compiling(function: F) -> F:
     """As torch.compiler.assume_constant_result, which takes a second to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def never_compiled(function: F) -> F:
+    """As torch.compiler.disable, but it does not import a compiler that nobody has used."""
+    return cast(F, torch.compiler.disable(function)) if "torch._dynamo" in sys.modules else function

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Final, Generic, TypeVar
 
 from typing_extensions import Self
 
@@ -18,6 +18,9 @@ class _Ref(weakref.ref[Any]):
 
 
 T = TypeVar("T")
+
+# Among more kin, a look at them all as each one goes would be quadratic. A write settles those.
+_FEW: Final = 256
 
 
 class Kin(Generic[T]):
@@ -72,3 +75,14 @@ class ViewGroup(Related):
     # Only in the group of a partly shared result: that memory, and the levels to move off it.
     borrowed: Spans | None = None
     levels: Kin[Any] | None = None
+    is_seen_outside = False  # some of that memory is in a file, or shared with other processes
+
+    def __del__(self) -> None:
+        """When one side of a loan is gone, the other has nobody left to protect."""
+        if self.kin is not None and len(self.kin) <= _FEW:
+            rest = [group for group in self.kin if group is not self]
+            if len(rest) == 1 and not rest[0].is_seen_outside:
+                rest[0].borrowed = rest[0].levels = None
+            if all(group.borrowed is None for group in rest):
+                for group in rest:
+                    group.has_lent, group.kin = False, None

@@ -23,6 +23,7 @@ from .._arrays.layout import (
 from .._arrays.libraries import Array, is_bytewise, is_numeric
 from .._arrays.mapped import is_external
 from .._arrays.memory import Spans
+from .._arrays.torch_private import never_compiled
 from .commit import assign_all
 from .errors import locate
 from .kin import Kin, ViewGroup
@@ -100,6 +101,7 @@ def relate(result: N, source: Node, convert: Leaf | None = None, *, may_be_view:
 def _borrower(borrowed: list[Array], lenders: set[ViewGroup]) -> ViewGroup:
     group = ViewGroup()
     group.borrowed, group.levels = Spans(borrowed), Kin()
+    group.is_seen_outside = any(map(is_external, borrowed))
     group.relate(lenders)
     for lender in lenders:
         lender.has_lent = True
@@ -120,23 +122,26 @@ def as_view_of_all(result: N, sources: Iterable[Node]) -> N:
 def before_write(level: Node, key: str) -> Any:
     """The value under `key`, once a write to it can reach only the level's own views."""
     for group in level._groups:
-        if group.borrowed is not None:
-            _stop_borrowing(group, group.borrowed, own_arrays(level._data[key]))
-        if group.has_lent:
-            for other in group.kin or ():
-                if other is not group and other.borrowed is not None:
-                    _move_off(other, other.borrowed)
-                    other.borrowed = other.levels = None
-                    if not other.has_lent:
-                        other.leave_kin()
-            group.has_lent = False
+        if group.has_lent or group.borrowed is not None:
+            never_compiled(_settle)(group, level, key)
     return level._data[key]
+
+
+def _settle(group: ViewGroup, level: Node, key: str) -> None:
+    if group.borrowed is not None:
+        _stop_borrowing(group, group.borrowed, own_arrays(level._data[key]))
+    for other in (group.kin or ()) if group.has_lent else ():
+        if other is not group and other.borrowed is not None:
+            _move_off(other, other.borrowed)
+            other.borrowed = other.levels = None
+            if not other.has_lent:
+                other.leave_kin()
+    group.has_lent = False
 
 
 def _stop_borrowing(group: ViewGroup, borrowed: Spans, arrays: list[Array]) -> None:
     written, rest = borrowed.split({borrowed.find(array) for array in arrays})
-    # With nobody left to protect, the memory is simply the group's own.
-    if written.starts and (len(group.kin or ()) > 1 or any(map(is_external, arrays))):
+    if written.starts:
         _move_off(group, written)
     group.borrowed, group.levels = (rest, group.levels) if rest.starts else (None, None)
 
