@@ -256,3 +256,11 @@ def test_fill_in_cat_and_what_it_does_not_cover():
         stack([{"n": 1}, {}], fill={"n": 0.5})
     with pytest.raises(TypeError, match="by key"):
         stack([{"n": 1}], fill=0)
+
+
+def test_a_list_as_a_fill_value():
+    samples = [{"ids": [1, 2]}, {}, {}]
+    padded = NestedBatch.collate(samples, fill={"ids": []}, pad={"ids": 0}, mask=True)
+    assert padded["ids_mask"].sum(1).tolist() == [2, 0, 0]
+    _, first, second = stack(samples, fill={"ids": []})["ids"]
+    assert first == second == [] and first is not second

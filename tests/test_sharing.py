@@ -133,6 +133,34 @@ def test_a_converted_list_of_tensors_is_a_view(convert):
     assert all(map(torch.is_tensor, batch["cells"]))
 
 
+@pytest.mark.parametrize("part", [slice(None), 1])
+@pytest.mark.parametrize("fn", [lambda x: x, torch.detach])
+def test_an_apply_that_gives_views_of_cells_is_a_view(fn, part):
+    batch, expected = ragged(), ragged()
+    view, kept = batch[part].apply(fn), batch[[0, 1]]
+    view += 1
+    expected[part] += 1
+    assert (batch, kept) == (expected, ragged())
+    batch[1] = batch[0]
+    assert view == batch[part]
+
+
+def test_the_inner_lists_of_a_view_are_its_sources():
+    batch = NestedBatch(name=[list("ab"), list("cd")], batch_size=(2, 2))
+    row = batch[1]
+    batch[0]["name"][1] = batch[1:]["name"][0][0] = "z"
+    assert (batch["name"], row["name"]) == ([["a", "z"], ["z", "d"]], ["z", "d"])
+
+
+def test_a_list_that_is_read_and_given_back_is_the_same_column():
+    batch = small()
+    view = batch[1:]
+    batch["name"] = batch.pop("name")
+    batch[1] = ROW
+    NestedBatch(**view)[1] = ROW
+    assert rows(batch)[1:3] == rows(view)[:2] == [(9, 9, "z")] * 2
+
+
 def test_detach_reaches_a_samples_list_of_parameters():
     weights = [torch.nn.Parameter(torch.ones(1))]
     NestedBatch(w=weights, batch_size=()).detach().apply_(lambda w: w * 3)
@@ -258,7 +286,7 @@ def test_arithmetic_in_place_on_the_source_reaches_the_users_own_cells_and_no_co
 def test_one_cell_in_two_rows_is_changed_in_only_one():
     batch = ragged()
     batch[0] = dict(batch[1])
-    for each in (batch, ragged()[[1, 1]]):
+    for each in (batch, ragged()[[1, 1]], pickle.loads(pickle.dumps(ragged()[[1, 1]]))):
         each[:1] *= 2
         assert [cell.tolist() for cell in each["cells"]] == [[2, 2], [1, 1]]
 

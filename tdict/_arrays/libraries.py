@@ -147,3 +147,8 @@ def object_array(cells: Sequence[object], shape: Sequence[int]) -> Ndarray:
 def rows_of(array: Any, shape: Sequence[int]) -> list[object]:
     """A view of each row, in C order. `shape` is the array's leading dimensions."""
     return [array[(*at, ...)] for at in product(*map(range, shape))]
+
+
+def stretch(weights: Tensor, shape: Sequence[int]) -> Tensor:
+    """A view of `weights` with trailing dimensions added, to make up `shape`."""
+    return weights[(..., *[None] * (len(shape) - weights.ndim))].expand(shape)

@@ -8,10 +8,10 @@ from torch import Size
 
 from .._arrays.libraries import is_array
 from .._arrays.torch_private import MappingKey
-from .._kinds.cells import Column
+from .._kinds.cells import Column, Own
+from .._kinds.column import admit_list
 from .._kinds.constant import Const, Implied
 from .._kinds.lists import nested_shape
-from .._kinds.own import Own
 from .._storage.loading import JsonDecoder
 from .._storage.saving import JsonEncoder
 from .._tree.kind import KINDS, STORED, StoredKind, as_item, expose, has_keys, holds_rows, same
@@ -125,7 +125,7 @@ def unflatten(cls: type[Node], values: Iterable[object], context: Context) -> No
     for key in context.order:
         child = _thaw(context.fixed[key], shape) if key in context.fixed else children[key]
         if key in context.columns:
-            child = Column(child, shape)
+            child = admit_list(child, shape) if shape else Column(child, shape)
         elif isinstance(child, Node):
             child = build_like(child, child._data, child._shape, True)
         elif not isinstance(KINDS[type(child)], StoredKind):

@@ -1,7 +1,7 @@
 """collate: a stack that pads, filters, and falls back to lists."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch.utils.data import get_worker_info
 from .._arrays.dtypes import default_dtype, is_number_type, number_family
 from .._arrays.layout import Pending
 from .._arrays.libraries import ARRAY_TYPES, has_dims, is_numeric, to_tensor
+from .._kinds.cells import Column
 from .._kinds.column import collect
 from .._kinds.constant import Const
 from .._kinds.lists import LIST_TYPES
@@ -19,7 +20,17 @@ from .._kinds.promotion import join_arrays, stack_numbers
 from .._ops.rows import GatheredRows
 from .._tree.casting import fill_value
 from .._tree.errors import first_unlike, locate, show_path, suggest
-from .._tree.kind import KINDS, Join, describe, entries_of, expose, is_none, types_of
+from .._tree.kind import (
+    KINDS,
+    Join,
+    StoredKind,
+    describe,
+    entries_of,
+    expose,
+    is_none,
+    join_values,
+    types_of,
+)
 from .._tree.node import Entries, Node, Path, Struct, build_like, untyped
 from .._tree.sharing import settle_in_shared_memory
 from .._tree.walk import leaves, unbind_first
@@ -28,6 +39,8 @@ from .padding import Ragged, RaggedLists, as_ragged, as_regular, real_places
 from .samples import as_samples, listed
 from .shortcuts import Shortcuts, shortcuts_for, stack_as_tensor, stack_later
 from .walk import Walk
+
+_COLLATED: Final = (*ARRAY_TYPES, Column, Const)
 
 
 def collate(samples: Iterable[object], options: Options) -> Node:
@@ -138,6 +151,10 @@ class _Collater:
             self.padded.add(pad_key)
         if self.options.as_list.matches(path):
             return collect(join)
+        if any(
+            isinstance(KINDS[cls], StoredKind) and not issubclass(cls, _COLLATED) for cls in types
+        ):
+            return join_values(values, types, join)  # a kind that joins as it does in a stack
         if type(None) in types or not all(KINDS[cls].has_rows for cls in types):
             constant = (
                 None

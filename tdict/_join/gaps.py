@@ -15,6 +15,7 @@ from .._tree.kind import (
     STORED,
     Visit,
     as_item,
+    clone_value,
     describe,
     expose,
     holds_rows,
@@ -62,7 +63,8 @@ class Gaps:
             for shape in set(shapes)
         }
         return [
-            fillers[shape] if gap else v for v, shape, gap in zip(values, shapes, gaps, strict=True)
+            clone_value(fillers[shape]) if gap else v
+            for v, shape, gap in zip(values, shapes, gaps, strict=True)
         ]
 
 
@@ -86,4 +88,4 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
             return map_inside(items[0], Visit(lambda _: value, is_number, False))
         if not is_named and not ndim and not is_number(expose(model)):
             return None  # a level's number is not meant for its strings
-    return expand(as_batch({"": value}, NO_ROWS), list(shape))._data[""]
+    return expand(as_batch({"": value}, NO_ROWS), list(shape))._data[""] if shape else value

@@ -223,10 +223,11 @@ class Walk:
                         level[key] if key in level else admit({} if is_level else None, shape)
                     )
             elif self.key_mode == "same":
+                name = (*path, key) if path else key
                 message = (
                     f"{self.noun} {present.index(True)} has this key but {self.noun} "
                     f"{present.index(False)} does not. Give them the same keys, or pass "
-                    'key_mode="intersect" or "union", or a value in fill='
+                    f'key_mode="intersect" or "union", or fill={{{name!r}: value}}'
                 )
                 raise locate(KeyMismatchError(message), key)
         return matched

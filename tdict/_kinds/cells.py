@@ -31,6 +31,7 @@ def refused(reason: str) -> ValueError:
 class Column(Related):
     """One object for each row. Its kin are the columns that may hold the same objects."""
 
+    exposed = 0  # the id of the list that the user last read
     # Copies that compiled code has promised, and that a write must not reach. See `LateCopy`.
     promise: "Promise | None" = None
     # The rest is read only from the root, which is the column that holds the real lists.
@@ -85,8 +86,17 @@ class Column(Related):
             return checked_cells(rows, shape)
         return [holder[i] for holder, i in places(rows, shape, positions)]
 
-    def view(self, positions: Sequence[int], shape: Size) -> "ColumnView":
-        return ColumnView(self, positions, nest(self.get(positions), shape), shape)
+    def view(
+        self, positions: Sequence[int], shape: Size, index: int | slice | None = None
+    ) -> "ColumnView":
+        """`index` is the same rows, if an index of the first dimension gives them."""
+        return ColumnView(self, positions, self._lists_at(positions, shape, index), shape)
+
+    def _lists_at(self, positions: Sequence[int], shape: Size, index: int | slice | None) -> Nested:
+        # Where it can, a view has the very inner lists, so that even a direct write to one shows.
+        if index is None or len(self.shape) < 2:
+            return nest(self.get(positions), shape)
+        return self.checked_rows()[index]
 
     def plan(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
         """What a row write comes to."""
@@ -218,9 +228,12 @@ class ColumnView(Column):
         self._catch_up(positions)
         return super().get(positions)
 
-    def view(self, positions: Sequence[int], shape: Size) -> "ColumnView":
+    def view(
+        self, positions: Sequence[int], shape: Size, index: int | slice | None = None
+    ) -> "ColumnView":
+        self._catch_up(positions)
         view = ColumnView(
-            self.base, self._in_base(positions), nest(self.get(positions), shape), shape
+            self.base, self._in_base(positions), self._lists_at(positions, shape, index), shape
         )
         if self.seen is not None:
             view.seen, view.convert = list(_pick(self.seen, positions)), self.convert
@@ -245,3 +258,11 @@ def _pick(items: Sequence[T], positions: Sequence[int]) -> Sequence[T]:
 
 def _like(old: object, new: object) -> object:
     return to_library_of(old, new) if is_numeric(old) and is_numeric(new) else new
+
+
+class Own(Column):
+    """A sample's own object. See `own`."""
+
+
+class OwnView(ColumnView):
+    pass

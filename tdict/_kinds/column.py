@@ -1,6 +1,7 @@
 """List columns: one Python object for each row."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import ClassVar, Final
@@ -9,7 +10,7 @@ from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.dtypes import is_number_type
-from .._arrays.libraries import Array, is_array, is_numeric, numbers_to_tensor, rows_of
+from .._arrays.libraries import Array, is_array, is_bytewise, is_numeric, numbers_to_tensor, rows_of
 from .._arrays.memory import may_overlap
 from .._tree.admit import admit
 from .._tree.errors import brief
@@ -34,11 +35,21 @@ from .._tree.kind import (
     types_of,
 )
 from .._tree.node import ATOMIC, NO_ROWS
-from .._tree.rowmaps import RowMap, widen
+from .._tree.rowmaps import RowMap, View, widen
 from .._tree.write import Write
-from .cells import Column, ColumnView, derived
+from .cells import Column, ColumnView, OwnView, derived
 from .dense import spread_over
-from .lists import LIST_TYPES, checked_cells, copy_lists, filled, is_flat_list, join_lists, nest
+from .lists import (
+    LIST_TYPES,
+    Nested,
+    checked_cells,
+    copy_lists,
+    filled,
+    innermost_lists,
+    is_flat_list,
+    join_lists,
+    nest,
+)
 from .proxies import FirstRows, LateCopy, Regrouped, copy_column
 
 _IN_ONE_PROCESS: Final = (
@@ -46,6 +57,21 @@ _IN_ONE_PROCESS: Final = (
     "through to. Leave it out with batch.at[index].update(...), store it as a NumPy string "
     "array, or clone() the batch first"
 )
+
+
+# By the id of its list, each column that the user has read. A list that comes back, as frameworks
+# and `NestedBatch(**batch)` bring it, is then that column again, and its views still follow.
+_EXPOSED: Final["weakref.WeakValueDictionary[int, Column]"] = weakref.WeakValueDictionary()
+
+
+def admit_list(rows: Nested, shape: Size) -> Column:
+    innermost_lists(rows, shape)
+    known = None if is_dynamo_compiling() else _EXPOSED.get(id(rows))
+    return (
+        known
+        if known is not None and known.shape == shape and known.rows is rows
+        else Column(rows, shape)
+    )
 
 
 class ColumnKind(StoredKind[Column]):
@@ -67,7 +93,10 @@ class ColumnKind(StoredKind[Column]):
         return value.shape[0] if value.shape else NOT_A_BATCH
 
     def expose(self, value: Column) -> object:
-        return value.rows
+        rows = value.rows
+        if value.shape and not is_dynamo_compiling() and value.exposed != id(rows):
+            _EXPOSED[id(rows)], value.exposed = value, id(rows)
+        return rows
 
     def describe(self, value: Column) -> str:
         return f"a list column ({brief(value.rows)})"
@@ -81,7 +110,7 @@ class ColumnKind(StoredKind[Column]):
             extra = value.shape[len(rows.source) :]
             positions, shape = widen(positions, prod(extra)), shape + extra
         if rows.is_view:
-            return value.view(positions, shape)
+            return value.view(positions, shape, rows.index if isinstance(rows, View) else None)
         return derived(nest(value.get(positions), shape), shape, (value,))
 
     def unbind(self, value: Column, shape: Size) -> Iterable[object]:
@@ -165,25 +194,31 @@ class ColumnKind(StoredKind[Column]):
         )
 
     def sharing(self, value: Column, result: object) -> Sharing:
-        if not isinstance(result, Column):
-            return "fresh"
+        if not isinstance(result, Column):  # `apply` makes a leaf of one row's array
+            return (
+                "shared" if not value.shape and _is_same_memory(value.peek(), result) else "fresh"
+            )
         if result is value or result.root is value.root:
             return "idle"
         return "shared" if all(map(_is_same_memory, value.cells(), result.cells())) else "fresh"
 
     def link(
-        self, value: Column, result: Column, convert: Callable[[object], object] | None
+        self, value: Column, result: object, convert: Callable[[object], object] | None
     ) -> object:
-        if result is value or result.root is value.root:
+        if isinstance(result, Column) and result.root is value.root:
             return result
         if convert is None:
             return None
-        view = self.view_class(value, range(prod(value.shape)), result.rows, value.shape)
+        cls = self.view_class if isinstance(result, Column) else OwnView
+        view = cls(value, range(prod(value.shape)), expose(result), value.shape)
         view.seen, view.convert = value.cells(), convert
         return view
 
     def separate(self, value: Column, borrowed: list[Array] | None) -> object:
         return copy_column(value, self.column_class)
+
+    def map_own_arrays(self, value: Column, fn: Callable[[Array], Array]) -> Column:
+        return value
 
     def claim(self, value: Column) -> None:
         value.claim()
@@ -197,7 +232,9 @@ class ColumnKind(StoredKind[Column]):
 
     def decode(self, tag: str, parts: list[object], shape: Size) -> Column:
         (rows,) = parts
-        return Column(rows, shape)
+        column, arrays = Column(rows, shape), arrays_in(rows, is_bytewise)
+        column.owns_cells = len(set(map(id, arrays))) == len(arrays)  # pickle keeps repeats as one
+        return column
 
 
 def _holders(column: Column) -> int:

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Final, Generic, TypeVar
 
-from torch import Size
+from torch import Size, Tensor
 
+from .._arrays.libraries import Array
 from .._tree.admit import common_rows
 from .._tree.errors import brief
 from .._tree.kind import (
@@ -106,6 +107,12 @@ class ConstantKind(StoredKind[Constant]):
 
     def unbind(self, value: Constant, shape: Size) -> Iterable[object]:
         return [value] * shape[0]
+
+    def map_own_arrays(self, value: Constant, fn: Callable[[Array], Array]) -> Constant:
+        return value
+
+    def spread(self, value: Constant, weights: Tensor) -> Constant:
+        return value
 
     def blank(self, value: Constant, ndim: int, shape: Size, fill: Fill) -> object:
         return value

@@ -31,8 +31,8 @@ from .._tree.kind import (
 from .._tree.node import Entries, Node
 from .._tree.structs import assemble, build_struct, members_of, same_struct_type, struct_type
 from .cells import Column
-from .column import collect
-from .lists import LIST_TYPES, innermost_lists, is_flat_list
+from .column import admit_list, collect
+from .lists import LIST_TYPES, is_flat_list
 from .objects import ObjectKind
 from .own import admit_object
 
@@ -95,10 +95,7 @@ List = list[object] | UserList[object]
 
 class ListKind(Container[List]):
     def admit(self, value: List, shape: Size, depth: int) -> object:
-        if not shape:
-            return admit_object(value, shape)
-        innermost_lists(value, shape)
-        return Column(value, shape)
+        return admit_list(value, shape) if shape else admit_object(value, shape)
 
     def count_rows(self, value: List, depth: int) -> int:
         return len(value)

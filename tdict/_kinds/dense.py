@@ -13,11 +13,10 @@ from .._arrays.libraries import (
     A,
     Array,
     allocate_like,
-    copy_array,
     copy_unseen,
     is_array,
     is_numeric,
-    rows_of,
+    stretch,
 )
 from .._arrays.memory import check_writable, may_overlap
 from .._tree.casting import cast_like
@@ -35,7 +34,6 @@ from .._tree.kind import (
     map_inside,
 )
 from .._tree.write import Write
-from .lists import nest
 from .promotion import join_dense
 
 _ABBREVIATIONS: Final = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
@@ -73,9 +71,6 @@ class DenseKind(StoredKind[A]):
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
         return join_dense(values, types, join)
 
-    def to_rows(self, value: A, shape: Size) -> object:
-        return nest(list(map(expose, rows_of(copy_array(value), shape))), shape)
-
     def plan_write(self, value: A, new: object, write: Write) -> None:
         check_writable(value)
         if isinstance(new, ARRAY_TYPES):
@@ -98,9 +93,6 @@ class DenseKind(StoredKind[A]):
     def as_array(self, value: A) -> Array | None:
         return value if is_numeric(value) else None
 
-    def spread(self, value: A, weights: Tensor) -> object:
-        return _stretch(weights, value.shape) if is_numeric(value) else value
-
     def sharing(self, value: A, result: object) -> Sharing:
         if result is value:
             return "shared" if is_numeric(value) else "idle"
@@ -120,14 +112,10 @@ class DenseKind(StoredKind[A]):
         return fn(value)
 
 
-def _stretch(weights: Tensor, shape: Sequence[int]) -> Tensor:
-    return weights[(..., *[None] * (len(shape) - weights.ndim))].expand(shape)
-
-
 def spread_over(cells: Iterable[object], shape: Sequence[int], weights: Tensor) -> list[object]:
     """The cells, with their row's weight in the place of each array."""
 
     def spread(cell: object, weight: Tensor) -> object:
-        return map_inside(cell, Visit(lambda array: _stretch(weight, array.shape), is_numeric))
+        return map_inside(cell, Visit(lambda array: stretch(weight, array.shape), is_numeric))
 
-    return list(map(spread, cells, _stretch(weights, shape).reshape(-1)))
+    return list(map(spread, cells, stretch(weights, shape).reshape(-1)))

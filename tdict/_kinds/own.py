@@ -15,17 +15,9 @@ from .._tree.admit import admit, common_rows
 from .._tree.kind import STORED, Fill, describe, register
 from .._tree.node import NO_ROWS
 from .._tree.rowmaps import RowMap
-from .cells import Column, ColumnView
+from .cells import Column, Own, OwnView
 from .column import ColumnKind
 from .constant import NONE, Implied
-
-
-class Own(Column):
-    pass
-
-
-class OwnView(ColumnView):
-    pass
 
 
 def admit_object(value: object, shape: Size) -> object:

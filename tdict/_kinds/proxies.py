@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._tree.rowmaps import widen
 from .._tree.write import Assignment
-from .cells import Column, Promise, derived
+from .cells import Column, ColumnView, Promise, derived
 from .lists import Nested, checked_cells, copy_lists, nest
 
 
@@ -33,6 +33,11 @@ class _Proxy(Column):
 
     def get(self, positions: Sequence[int]) -> list[object]:
         return self.source.get(positions)
+
+    def view(
+        self, positions: Sequence[int], shape: Size, index: int | slice | None = None
+    ) -> ColumnView:
+        return self.source.view(positions, shape, index)
 
     def checked_rows(self) -> Nested:
         return self.source.checked_rows()
@@ -86,6 +91,11 @@ def copy_column(column: Column, cls: type[Column]) -> Column:
 
 class Regrouped(_Proxy):
     """The lists of `base`, with more or fewer of their levels counted as batch dimensions."""
+
+    def view(
+        self, positions: Sequence[int], shape: Size, index: int | slice | None = None
+    ) -> ColumnView:
+        return Column.view(self, positions, shape)
 
     def peek(self) -> Nested:
         return nest(self.get(range(prod(self.shape))), self.shape)

@@ -44,7 +44,10 @@ def apply(
     shares: set[bool | str | None] = set()
     result = _map_quickly(node, fn, shares)
     result.__dict__["_nested"] = False
-    return result if shares in _SETTLED else relate(result, node)
+    if shares in _SETTLED:
+        return result
+    # If `fn` gave only views, the result is one, and `fn` will see the cells written later too.
+    return relate(result, node, partial(map_inside, visit=Visit(fn, is_numeric)))
 
 
 def calculate_with(node: N, fn: Function, others: Sequence[Node] = ()) -> N:
@@ -91,7 +94,8 @@ def _map_leaf(value: object, visit: Visit, others: Sequence[object], shape: Size
         exposed := kind.expose(value)
     ):
         return _checked(visit.fn(exposed, *others), exposed, shape)
-    return kind.map_inside(value, visit, others, 0)
+    mapped = kind.map_inside(value, visit, others, 0)
+    return value if mapped is value else admit(mapped, shape)
 
 
 def _map_quickly(node: N, fn: Function, shares: set[bool | str | None]) -> N:

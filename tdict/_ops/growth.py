@@ -10,9 +10,8 @@ from .._arrays.mapped import is_file_backed
 from .._arrays.memory import shared_storage
 from .._tree.admit import as_int, require_rows
 from .._tree.errors import locate
-from .._tree.kind import STORED, Fill
+from .._tree.kind import STORED, Fill, own_arrays
 from .._tree.node import N, Node, is_nested, replace_contents
-from .._tree.sharing import own_arrays
 from .._tree.walk import leaves, rebuild
 from .take import take
 

@@ -17,7 +17,7 @@ from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.dtypes import DType
-from .._arrays.libraries import Array, copy_array, copy_unseen, is_bytewise, is_numeric
+from .._arrays.libraries import Array, copy_array, copy_unseen, is_bytewise, is_numeric, stretch
 from .errors import MAX_DEPTH, brief, too_deep
 from .node import ATOMIC, NO_ROWS, Entries, Node
 from .rowmaps import RowMap, View
@@ -29,8 +29,9 @@ V = TypeVar("V")
 NO_SAY: Final = -1
 NOT_A_BATCH: Final = -2
 
-# From `sharing`. An idle value is one that the operation only carried along.
-Sharing = Literal["shared", "fresh", "idle"]
+# From `sharing`: a result shares all of its source's memory, some or none. Or the operation only
+# carried it along.
+Sharing = Literal["shared", "partly", "fresh", "idle"]
 Wanted = Callable[[object], bool]
 Memo = dict[int, object]
 # The number that blank rows hold, for each numeric dtype.
@@ -163,7 +164,7 @@ class StoredKind(Kind[V]):
 
     def spread(self, value: V, weights: Tensor) -> object:
         """Like `value`, with each element of its arrays replaced by the weight of its row."""
-        return value
+        return map_inside(value, Visit(lambda array: stretch(weights, array.shape), is_numeric))
 
     def as_given(self, value: V, shape: Size) -> object:
         """What `to_dict` gives: a value that `admit` would take back as this one."""
@@ -175,7 +176,9 @@ class StoredKind(Kind[V]):
 
     def sharing(self, value: V, result: object) -> Sharing:
         """How the result of a conversion stands to the value it came from."""
-        return "idle"
+        pairs = zip(own_arrays(value), own_arrays(result), strict=False)
+        found = {STORED[type(old)].sharing(old, new) for old, new in pairs} - {"idle"}
+        return "partly" if len(found) > 1 else next(iter(found), "idle")
 
     def link(self, value: V, result: V, convert: Callable[[object], object] | None) -> object:
         """`result`, which is not fresh, in a form that follows writes to `value`. Or else None."""
@@ -183,11 +186,19 @@ class StoredKind(Kind[V]):
 
     def separate(self, value: V, borrowed: list[Array] | None) -> object:
         """A copy that no write reaches. If `borrowed` is a list, arrays may go in it instead."""
-        return value
+        return self.map_own_arrays(
+            value, lambda a: cast(Array, STORED[type(a)].separate(a, borrowed))
+        )
 
+    @abstractmethod
     def map_own_arrays(self, value: V, fn: Callable[[Array], Array]) -> object:
-        """As `map_inside`, for only the arrays that a row write goes into."""
-        return value
+        """`value` with `fn` applied to the arrays that a row write goes into."""
+
+    def to_rows(self, value: V, shape: Size) -> object:
+        """New lists, nested as `shape`, of each row's object. No write to `value` reaches them."""
+        if not shape:
+            return expose(clone_value(value))
+        return [STORED[type(row)].to_rows(row, shape[1:]) for row in self.unbind(value, shape)]
 
     def claim(self, value: V) -> None:
         """Before arrays inside it change in place, see that no copy shares them."""
@@ -333,3 +344,10 @@ def summary(value: object) -> str:
 
 def copy_arrays_unseen(value: object) -> object:
     return map_inside(value, Visit(copy_unseen, is_bytewise))
+
+
+def own_arrays(value: object) -> list[Array]:
+    found: list[Array] = []
+    if not isinstance(value, Node):
+        STORED[type(value)].map_own_arrays(value, partial(note_in, found))
+    return found

@@ -7,7 +7,6 @@ borrower moves, so a source never loses its arrays.
 
 import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +26,7 @@ from .._arrays.torch_private import never_compiled
 from .commit import assign_all
 from .errors import locate
 from .kin import Kin, ViewGroup
-from .kind import STORED, Visit, Wanted, arrays_in, holds_rows, map_inside, note_in
+from .kind import STORED, Visit, Wanted, arrays_in, holds_rows, map_inside, own_arrays
 from .node import Groups, N, Node, as_view, groups_of, set_groups
 from .walk import Leaf, batch_arrays, leaves, levels, rebuild, replace_leaves
 
@@ -76,7 +75,7 @@ def relate(result: N, source: Node, convert: Leaf | None = None, *, may_be_view:
                 if sharing != "fresh":
                     carried.append((data, key, old))
     groups: Groups = ()
-    if may_be_view and "fresh" not in found:
+    if may_be_view and found <= {"shared", "idle"}:
         links = [
             (data, key, STORED[type(old)].link(old, data[key], convert))
             for data, key, old in carried
@@ -88,7 +87,9 @@ def relate(result: N, source: Node, convert: Leaf | None = None, *, may_be_view:
                 as_view(level, old_level)
             return result
     # Compiled code can keep no records, so there the result is a copy.
-    borrowed: list[Array] | None = [] if "shared" in found and not is_compiling() else None
+    borrowed: list[Array] | None = (
+        [] if found & {"shared", "partly"} and not is_compiling() else None
+    )
     for data, key, _ in carried:
         data[key] = STORED[type(data[key])].separate(data[key], borrowed)
     if borrowed:
@@ -168,12 +169,6 @@ def _move_off(group: ViewGroup, memory: Spans) -> None:
         for data, key, value in places
     ]
     assign_all(moved)
-
-
-def own_arrays(value: object) -> list[Array]:
-    found: list[Array] = []
-    STORED[type(value)].map_own_arrays(value, partial(note_in, found))
-    return found
 
 
 def confine(node: Node) -> None:
