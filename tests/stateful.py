@@ -222,6 +222,9 @@ class Program:
             is_view = result["name"] != each(ENTRIES["name",][0], live.rows).tolist()
             batch[at] = build(np.array(old))
             (self.add if is_view else self.add_apart)(result, live.rows, live)
+        elif live.rows.size:
+            is_single = batch["float"].dtype in (torch.float32, np.float32)
+            self.add_apart(batch.to(torch.float64 if is_single else torch.float32), live.rows, live)
 
     def step_gather(self, live):
         index = self.gather_index(live.rows.shape)
@@ -238,7 +241,7 @@ class Program:
 
     def step_copy(self, live):
         copier = self.random.choice([NestedBatch.clone, lambda b: pickle.loads(pickle.dumps(b))])
-        self.add_apart(copier(live.batch), live.rows, live)  # it may stay expanded
+        self.add(copier(live.batch), live.rows)
 
     def step_calculate(self, live):
         if live.rows.ndim:  # in a sample, the result would hold plain arrays and not cells

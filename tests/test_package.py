@@ -95,7 +95,7 @@ HOT_LOOPS = {
     "_ops/at.py": {"__getitem__"},
     "_ops/take.py": {"_unchecked_gather", "view_rows", "gather_rows"},
     "_ops/write_one.py": {"write_one_row", "_pair_up"},
-    "_tree/admit.py": {"admit_entries"},
+    "_tree/admit.py": {"admit_entries", "check_levels"},
     "_tree/walk.py": {"rebuild"},
 }
 OPERATIONS = [

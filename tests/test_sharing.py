@@ -221,6 +221,13 @@ def test_a_reshape_that_copies_some_leaves():
     assert (batch["a"].sum(), batch["t"].sum(), flat["a"].sum(), flat["t"].sum()) == (0, 0, 1, 1)
 
 
+@pytest.mark.parametrize("derive", [PARTLY_SHARED["to"], lambda b: pickle.loads(pickle.dumps(b))])
+def test_the_rows_of_an_expanded_batch_come_apart_in_every_entry_or_in_none(derive):
+    result = derive(small().expand(2, 4))
+    result[0][0] = ROW
+    assert rows(result[1]) == rows(small())
+
+
 def test_a_result_that_is_detached_keeps_its_graph():
     weight = torch.ones(2, requires_grad=True)
     batch = NestedBatch(x=torch.ones(2).double(), y=weight * 2)

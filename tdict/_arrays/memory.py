@@ -33,6 +33,11 @@ def is_contiguous(array: Array) -> bool:
     return array.is_contiguous() if isinstance(array, Tensor) else array.flags.c_contiguous
 
 
+def is_expanded(array: Array) -> bool:
+    sizes = zip(array.shape, () if is_contiguous(array) else byte_strides(array), strict=False)
+    return any(size > 1 and not step for size, step in sizes)
+
+
 def span(array: Array) -> tuple[int, int]:
     """The range of addresses that the array's elements lie in."""
     start = address(array)
@@ -123,11 +128,7 @@ def check_writable(array: Array) -> None:
         reason = None if array.flags.writeable else "the ndarray is read-only"
     else:
         reason = _why_not_writable(array)
-    if (
-        reason is None
-        and not is_contiguous(array)
-        and any(n > 1 and not s for n, s in zip(array.shape, byte_strides(array), strict=True))
-    ):
+    if reason is None and is_expanded(array):
         reason = "the array is expanded, so several of its elements share their memory"
     if reason:
         raise ValueError(f"cannot write in place: {reason}. clone() the batch first")

@@ -27,7 +27,7 @@ def join_tensors(tensors: list[Tensor], dim: int, stacks: bool) -> Tensor | None
     return joined
 
 
-def join_ndarrays(arrays: list[Ndarray], dim: int, stacks: bool) -> Ndarray | None:
+def join_ndarrays(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Ndarray | None:
     dtype = arrays[0].dtype
     if dim or dtype.kind not in "biufc":
         return None
@@ -40,7 +40,7 @@ def join_ndarrays(arrays: list[Ndarray], dim: int, stacks: bool) -> Ndarray | No
         return None
 
 
-def stack_as_tensor(arrays: list[Ndarray], dim: int, stacks: bool) -> Tensor | None:
+def stack_as_tensor(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Tensor | None:
     joined = join_ndarrays(arrays, dim, stacks)
     return None if joined is None else to_tensor(joined)
 
@@ -59,7 +59,7 @@ def stack_later(arrays: Sequence[Any], *, to_torch: bool) -> Pending | None:
     return Pending(shape, dtype, lambda out: np.stack(arrays, out=out.numpy()), not to_torch)
 
 
-Shortcuts = Mapping[type, Callable[[list[Any], int, bool], object]]
+Shortcuts = Mapping[type, Callable[[Any, int, bool], object]]
 
 SHORTCUTS: Final[Shortcuts] = {Tensor: join_tensors, ndarray: join_ndarrays}
 IN_WORKER: Final[Shortcuts] = {

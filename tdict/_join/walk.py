@@ -175,7 +175,7 @@ class Walk:
         return data
 
     def _join_alike_levels(
-        self, levels: list[Any], shapes: list[Size], shape: Size, path: Path
+        self, levels: Sequence[Any], shapes: list[Size], shape: Size, path: Path
     ) -> Node | None:
         """A shortcut for levels of one class, with the same keys and no extra dimensions."""
         cls = type(levels[0])

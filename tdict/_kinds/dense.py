@@ -18,7 +18,7 @@ from .._arrays.libraries import (
     is_numeric,
     stretch,
 )
-from .._arrays.memory import check_writable, may_overlap
+from .._arrays.memory import check_writable, is_expanded, may_overlap
 from .._tree.casting import cast_like
 from .._tree.kind import (
     KINDS,
@@ -101,9 +101,8 @@ class DenseKind(StoredKind[A]):
         return "shared" if may_overlap(value, result) else "idle" if 0 in result.shape else "fresh"
 
     def separate(self, value: A, borrowed: list[Array] | None) -> object:
-        if 0 in value.shape:
-            return value
-        if borrowed is None or not is_movable(value):
+        # An expanded array would keep as one the rows that the result's copies hold apart.
+        if borrowed is None or not is_movable(value) or not value.nbytes or is_expanded(value):
             return copy_unseen(value)
         borrowed.append(value)
         return value

@@ -36,8 +36,10 @@ def _first_rows(reserve: N, count: int) -> N:
 
 
 def _entries(node: Node, found: list[object]) -> list[object]:
-    for key, value in node._data.items():
-        found += (key, value)
+    data = node._data
+    found += data
+    found += data.values()
+    for value in data.values():
         if isinstance(value, Node):
             _entries(value, found)
     return found

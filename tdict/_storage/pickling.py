@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._arrays.dtypes import SIGNED_TWINS, dtype_name
 from .._arrays.libraries import Array, is_dense
+from .._arrays.memory import is_expanded
 from .._tree.node import Node, replace_contents
 from .dtypes import TORCH_BY_NAME, describe_dtype, parse_dtype, raw_bytes
 from .outline import Decoder, Encoder, Outline
@@ -48,9 +49,11 @@ def _store(array: Array) -> Outline:
 
 
 def _compact(tensor: Tensor) -> Tensor:
-    """A view would take all the storage behind it along."""
+    """A view would take all the storage behind it along, or come back with its rows still one."""
     is_strided = tensor.layout == torch.strided and not tensor.is_nested
-    if not is_strided or 0 < tensor.untyped_storage().nbytes() <= tensor.nbytes:
+    if not is_strided or (
+        0 < tensor.untyped_storage().nbytes() <= tensor.nbytes and not is_expanded(tensor)
+    ):
         return tensor
     copy = tensor.detach().clone()
     if is_dense(tensor) and isinstance(tensor, torch.nn.Parameter):

@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from numpy import ndarray
 from torch import Size, Tensor
-from torch.compiler import is_dynamo_compiling
 
 from .._arrays.libraries import has_dims
-from .._arrays.torch_private import first_size
 from .errors import MAX_DEPTH, NoRowsError, bad_key, locate, show_path, show_some, too_deep
 from .kind import KINDS, NO_SAY, NOT_A_BATCH, STORED, entries_of, expose, holds_rows
 from .node import NO_ROWS, Entries, N, Node, Path, as_view, build_like, note_holder
@@ -77,23 +75,17 @@ def admit_entries(holder: Node, given: Mapping[Any, Any], shape: Size, depth: in
     """The stored forms of `given`, which are to go in `holder`."""
     if depth > MAX_DEPTH:
         raise too_deep()
-    rows = (
-        shape[0] if len(shape) == 1 and type(shape[0]) is int and not is_dynamo_compiling() else 0
-    )
+    rows = shape[0] if len(shape) == 1 else None
     data = {}
     for key, value in given.items():
         if type(key) is not str:
             return admit_entries(holder, nest_paths(given.items()), shape, depth)
         cls = type(value)
-        if (
-            rows
-            and (
-                first_size(value) if cls is Tensor else cls is ndarray and value.ndim and len(value)
-            )
-            == rows
-        ):
-            data[key] = value
-            continue
+        if (cls is Tensor or cls is ndarray) and rows is not None:
+            size = value.shape
+            if size and size[0] == rows:
+                data[key] = value
+                continue
         try:
             if cls is dict:
                 data[key] = admit_level(Node._untyped, value, shape, depth + 1)
@@ -122,7 +114,7 @@ def check_levels(node: Node, depth: int, host: Node | None = None) -> None:
     if depth > MAX_DEPTH or node is host:
         raise too_deep()
     for value in node._data.values():
-        if isinstance(value, Node):
+        if type(value) is not Tensor and isinstance(value, Node):
             check_levels(value, depth + 1, host)
 
 

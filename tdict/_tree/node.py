@@ -143,10 +143,12 @@ def replace_contents(node: Node, other: Node) -> None:
 def note_holder(value: object, holder: Node) -> None:
     """If `value` is a batch of the user's, remember that it has been put in `holder`."""
     if isinstance(value, Node):
+        state = value.__dict__
         if is_dynamo_compiling():
-            value.__dict__["_nested"] = True
+            state["_nested"] = True
         else:
-            value.__dict__["_holders"] = tuple(map(weakref.ref, [*_holders_of(value), holder]))
+            others = map(weakref.ref, _holders_of(value)) if "_holders" in state else ()
+            state["_holders"] = (weakref.ref(holder), *others)
 
 
 def _holders_of(node: Node) -> list[Node]:

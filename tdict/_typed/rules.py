@@ -93,7 +93,7 @@ class Rule:
         return value
 
     def conform_stored(self, stored: object, check: Check) -> object:
-        item = as_item(stored)
+        item = stored if isinstance(stored, Node) else as_item(stored)
         result = self.conform(item, check)
         return stored if result is item else admit(result, check.shape)
 

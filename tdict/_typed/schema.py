@@ -97,7 +97,9 @@ class Schema:
                 value = given[name]
                 fits = rule.fits_at_once(value, shape)
                 data[name] = value if fits else self._conform(node, name, value, check)
-        node.__dict__.update({"_data": data, "_shape": shape})
+        state = node.__dict__
+        state["_data"] = data
+        state["_shape"] = shape
         if origin == "built" and hasattr(self.cls, "__post_init__"):
             node.__post_init__(*extras)  # type: ignore[attr-defined]
 
