@@ -3,11 +3,14 @@
 from . import _kinds as _kinds  # registers them
 from ._batch import NestedBatch
 from ._interop.register import register_library as _register_library
+from ._join.pad import Pad
 from ._kinds.constant import Const
+from ._kinds.ragged_array import Ragged
 from ._typed.spec import Spec
 
-__all__ = ["Const", "NestedBatch", "Spec"]
+__all__ = ["Const", "NestedBatch", "Pad", "Ragged", "Spec"]
 
 # Pickles record these names, so they must not depend on the layout of the package.
-Const.__module__ = NestedBatch.__module__ = Spec.__module__ = __name__
+Const.__module__ = NestedBatch.__module__ = Pad.__module__ = __name__
+Ragged.__module__ = Spec.__module__ = __name__
 _register_library(NestedBatch)

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import copyreg
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from functools import partial
 from math import prod
 from types import EllipsisType
@@ -16,13 +24,17 @@ from torch import Size, Tensor
 from typing_extensions import Self, Unpack, dataclass_transform
 
 from ._arrays.libraries import Ndarray, is_array, to_ndarray, to_tensor
+from ._arrays.segments import Reduction
 from ._interop.functions import call_torch_function
 from ._interop.register import register_class
 from ._join import collate, extend, sequences, stacking
 from ._join.gaps import Fills
+from ._join.layouts import to_padded, to_ragged
 from ._join.options import CollateOptions, Options
+from ._join.pad import Padding, PadOptions, Pads
 from ._join.walk import KeyMode
 from ._join.where import where
+from ._kinds.ragged_array import Ragged
 from ._ops import (
     apply,
     arithmetic,
@@ -48,7 +60,7 @@ from ._storage import collectives, loading, pickling, saving
 from ._storage.collectives import Group
 from ._storage.saving import FilePath
 from ._tree.admit import as_batch, as_path, as_shape, resize_levels, unpack_sizes
-from ._tree.kind import expose, same
+from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds, expose, same
 from ._tree.node import NO_ROWS, Device, Node, Origin, Path, replace_contents
 from ._tree.sharing import convert
 from ._tree.walk import MISSING, batch_arrays, clone_levels, copy_levels, find, leaves
@@ -164,6 +176,14 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     @classmethod
     def _adopt(cls, node: Node, origin: Origin) -> Self:
         return as_class(cls, node, origin)
+
+    @classmethod
+    def _declared_kinds(cls) -> DeclaredKinds:
+        return (
+            NO_KINDS
+            if cls._schema is None
+            else dict.fromkeys(cls._schema.ragged_paths(), KINDS[Ragged])
+        )
 
     # Size and place
 
@@ -403,7 +423,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         {'x': tensor([1, 2]), 'name': ['a', 'b']}
         """
         return cls._adopt(
-            stacking.stack(items, dim, key_mode, list_as_tuple, names, fill), "joined"
+            stacking.stack(items, dim, key_mode, list_as_tuple, names, fill, cls._declared_kinds()),
+            "joined",
         )
 
     @overload
@@ -431,7 +452,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         fill: Fills = None,
     ) -> Any:
         """Join batches along a batch dimension that they already have."""
-        return cls._adopt(stacking.cat(items, dim, key_mode, fill), "joined")
+        return cls._adopt(stacking.cat(items, dim, key_mode, fill, cls._declared_kinds()), "joined")
 
     def unbind(self, dim: int = 0) -> list[Self]:
         """The rows along `dim`, as views. `stack` puts them back."""
@@ -452,13 +473,15 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """Join samples for a model: pad if asked, else make a tensor, else keep a list.
 
         The options are `pad`, `pad_side`, `pad_to_multiple_of`, `mask`, `key_mode`, `fill`,
-        `include`, `exclude`, `as_list`, `ragged` and `names`.
+        `include`, `exclude`, `as_list`, `as_ragged`, `ragged` and `names`.
 
         >>> NestedBatch.collate([{"ids": [1, 2]}, {"ids": [3]}], pad={"ids": 0})["ids"]
         tensor([[1, 2],
                 [3, 0]])
         """
-        return cls._adopt(collate.collate(samples, Options(**options)), "joined")
+        return cls._adopt(
+            collate.collate(samples, Options(**options), cls._declared_kinds()), "joined"
+        )
 
     @classmethod
     def collator(cls, **options: Unpack[CollateOptions]) -> Callable[[Iterable[object]], Self]:
@@ -475,6 +498,24 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def unpad(self, mask_key: str = "mask") -> list[NestedBatch]:
         """The batches that `pad_stack` joined."""
         return [_untyped(batch) for batch in sequences.unpad(self, mask_key)]
+
+    def to_ragged(self, *keys: Key, mask: Key | None = None) -> NestedBatch:
+        """Turn list columns and jagged tensors into `Ragged`: these, or all that hold numbers.
+
+        With `mask`, the key of a boolean or 0/1 entry, dense entries lose their padding too.
+
+        >>> ids = torch.tensor([[0, 7], [8, 9]])
+        >>> NestedBatch(ids=ids, real=ids > 0).to_ragged("ids", mask="real")["ids"].tolist()
+        [[7], [8, 9]]
+        """
+        return _untyped(to_ragged(self, keys, mask))
+
+    def to_padded(self, pad: Padding = 0, **options: Unpack[PadOptions]) -> NestedBatch:
+        """Pad ragged entries and list columns of numbers into dense arrays.
+
+        `pad`, `pad_side`, `pad_to_multiple_of` and `mask` are as in `collate`.
+        """
+        return _untyped(to_padded(self, Pads(pad, **options)))
 
     # Copying and mapping
 
@@ -601,9 +642,14 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         shuffle: bool = False,
         drop_last: bool = False,
         generator: torch.Generator | None = None,
+        by: Key | None = None,
     ) -> Iterator[Self]:
-        """One pass over the first dimension, `size` rows at a time."""
-        return sampling.minibatches(self, size, shuffle, drop_last, generator)
+        """One pass over the first dimension, `size` rows at a time.
+
+        With `by`, `size` counts the elements of that entry instead, such as its tokens. `shuffle`
+        draws a new order from `generator`. `drop_last` leaves out a last one that is not full.
+        """
+        return sampling.minibatches(self, size, shuffle, drop_last, generator, by)
 
     def sample_rows(
         self, n: int, *, replacement: bool = True, generator: torch.Generator | None = None
@@ -710,7 +756,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """These rows where `condition` holds, and elsewhere `other`: a batch, sample or number."""
         return where(self, condition, other)
 
-    def reduce(self, op: reductions.Reduction, dim: int | Sequence[int] | None = None) -> Self:
+    def reduce(self, op: Reduction, dim: int | Sequence[int] | None = None) -> Self:
         """The "sum", "mean", "std", "min", "max", "any" or "all" over batch dimensions."""
         return reductions.reduce(self, op, dim)
 
@@ -768,6 +814,14 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def flush(self) -> None:
         """Wait until the writes to a batch opened with `mmap="r+"` are on disk."""
         loading.flush(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...] | str:
+        if (
+            type(self).__getstate__ is not NestedBatch.__getstate__
+            or type(self).__reduce__ is not object.__reduce__
+        ):
+            return super().__reduce_ex__(protocol)  # a subclass has its own way
+        return copyreg.__newobj__, (type(self),), pickling.get_state(self, int(protocol))  # type: ignore[attr-defined]
 
     def __getstate__(self) -> dict[str, Any]:
         return pickling.get_state(self)

@@ -23,6 +23,12 @@ def signature(function):
     return re.sub(r"^(self|cls)(, /)?(, )?", "", ast.unparse(arguments))
 
 
+def fields(dataclass):
+    found = [node for node in dataclass.body if isinstance(node, ast.AnnAssign)]
+    text = ", ".join(f"{f.target.id}={ast.unparse(f.value)}" if f.value else "*" for f in found)
+    return text.replace("_RIGHT", "'right'")
+
+
 def prose(node):
     return " ".join(ast.get_docstring(node).split(">>>")[0].split())
 
@@ -31,9 +37,10 @@ def rows(cls, name):
     for function in ast.walk(cls):
         if isinstance(function, ast.FunctionDef) and ast.get_docstring(function):
             decorators = [ast.unparse(decorator) for decorator in function.decorator_list]
-            title = f"{cls.name if 'classmethod' in decorators else name}.{function.name}"
+            is_static = {"classmethod", "staticmethod"} & {*decorators}
+            title = f"{cls.name if is_static else name}.{function.name}"
             title += "" if "property" in decorators else f"({signature(function)})"
-            if function.name in SPECIAL or not function.name.startswith("_"):
+            if (function.name in SPECIAL and name == "batch") or not function.name.startswith("_"):
                 yield (
                     function.lineno,
                     f"| `{SPECIAL.get(function.name, title)}` | {prose(function)} |",
@@ -43,27 +50,29 @@ def rows(cls, name):
 def section(file, class_name, name):
     source = (ROOT / "tdict" / file).read_text("utf-8")
     cls = next(node for node in ast.parse(source).body if getattr(node, "name", "") == class_name)
-    init = next(node for node in cls.body if getattr(node, "name", "") == "__init__")
+    inits = [node for node in cls.body if getattr(node, "name", "") == "__init__"]
     header = "\n| Member | Meaning |\n| --- | --- |"
     lines = list(rows(cls, name))
     if class_name == "NestedBatch":
         for number, line in enumerate(source.splitlines(), 1):
             if title := re.fullmatch(r"    # ([A-Z].*|torch.distributed)", line):
                 lines.append((number, f"\n### {title[1]}\n{header}"))
-    else:
+    elif lines:
         lines.append((0, header))
-    top = [f"\n## `{class_name}({signature(init)})`\n", prose(cls)]
+    top = [f"\n## `{class_name}({signature(inits[-1]) if inits else fields(cls)})`\n", prose(cls)]
     return "\n".join([*top, *(text for _, text in sorted(lines))])
 
 
 def render():
     intro = (
-        "# API reference\n\nThese three names are all that tdict exports. "
+        "# API reference\n\nThese five names are all that tdict exports. "
         "A batch also has the rest of `MutableMapping`:\n"
         "`keys`, `values`, `items`, `clear`, `in`, `del` and iteration."
     )
     parts = [
         section("_batch.py", "NestedBatch", "batch"),
+        section("_kinds/ragged_array.py", "Ragged", "ragged"),
+        section("_join/pad.py", "Pad", "pad"),
         section("_kinds/constant.py", "Const", "const"),
         section("_typed/spec.py", "Spec", "spec"),
     ]

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-SEED = (Path(__file__).parent / "fixtures" / "v1.safetensors").read_bytes()
+SEEDS = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("fixtures/*.safetensors"))]
 
 
 def with_header(header, data=b""):
@@ -18,15 +18,24 @@ def open_or_refuse(content, path):
     """The file gives a batch that can be used, or a ValueError. Anything else raises."""
     from tdict import NestedBatch
 
+    is_mapped = sum(content) % 2 == 0
     path.unlink(missing_ok=True)
     path.write_bytes(content)
     try:
-        batch = NestedBatch.load(path, mmap=len(content) % 2 == 0)
+        batch = NestedBatch.load(path, mmap=is_mapped)
     except ValueError as error:
         assert "cannot load" in str(error)
     else:
-        assert batch.clone().keys() == batch.keys()
         assert repr(batch)
+        try:
+            assert batch.clone().keys() == batch.keys()
+        except ValueError as error:  # a mapped file's offsets are checked as they are read
+            assert "damaged" in str(error) and is_mapped
+
+
+def split(content):
+    length = int.from_bytes(content[:8], "little")
+    return json.loads(content[8 : 8 + length]), content[8 + length :]
 
 
 def main():
@@ -36,19 +45,20 @@ def main():
     with atheris.instrument_imports(include=["tdict"]):
         import tdict  # noqa: F401
 
-    length = int.from_bytes(SEED[:8], "little")
-    header, data = json.loads(SEED[8 : 8 + length]), SEED[8 + length :]
+    files = list(map(split, SEEDS))
 
     def try_one(content):
         # Most changes to a whole file stop at the lengths, so it is also tried as an outline.
         open_or_refuse(content, folder / "file")
-        metadata = header["__metadata__"] | {"tdict.outline": content.decode(errors="replace")}
-        open_or_refuse(with_header(header | {"__metadata__": metadata}, data), folder / "file")
+        for header, data in files:
+            metadata = header["__metadata__"] | {"tdict.outline": content.decode(errors="replace")}
+            open_or_refuse(with_header(header | {"__metadata__": metadata}, data), folder / "file")
 
     folder = Path(tempfile.mkdtemp())
     (folder / "corpus").mkdir()
-    (folder / "corpus" / "file").write_bytes(SEED)
-    (folder / "corpus" / "outline").write_text(header["__metadata__"]["tdict.outline"])
+    for i, (header, _) in enumerate(files):
+        (folder / "corpus" / f"file{i}").write_bytes(SEEDS[i])
+        (folder / "corpus" / f"outline{i}").write_text(header["__metadata__"]["tdict.outline"])
     seconds = sys.argv[1] if len(sys.argv) > 1 else 60
     caps = [
         f"-max_total_time={seconds}",

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from tdict import Const, NestedBatch
+from tdict import Const, NestedBatch, Ragged
 
 Pair = namedtuple("Pair", "left right")
 
@@ -74,6 +74,39 @@ COLUMNS = {
     "infos": _column(lambda n: {"n": n, "pair": (n, [n])}),
     "ragged": _column(lambda n: torch.full((n % 3,), float(n))),
 }
+
+
+def _ragged(row, join=Ragged):
+    """Rows have 0 to 2 elements. `join` makes the entry from a list of them."""
+
+    def make(ids):
+        flat = join([row(n) for n in [0, *ids.reshape(-1).tolist()]])  # 0 settles the dtype
+        return NestedBatch(x=flat)[1:].reshape(ids.shape)["x"]
+
+    return row, make
+
+
+def _steps(n):
+    return torch.arange(n, n + n % 3)
+
+
+def _jagged(rows):
+    return torch.nested.nested_tensor(rows, layout=torch.jagged)
+
+
+# A row write cannot change their lengths, so they are not in WRITABLE or EVERYTHING.
+RAGGED = {
+    "ragged ids": _ragged(_steps),
+    "ragged uint16": _ragged(lambda n: _steps(n).to(torch.uint16)),
+    "ragged vectors": _ragged(lambda n: _wide(_steps(n)).float()),
+    "ragged ndarrays": _ragged(lambda n: _wide(_steps(n)).numpy()),
+    "ragged text": _ragged(lambda n: chr(0x100 + n) * (n % 3)),
+    "jagged": _ragged(lambda n: _steps(n).float(), _jagged),
+    "jagged last": _ragged(
+        lambda n: _wide(_steps(n)).T.float(),
+        lambda rows: _jagged([row.T for row in rows]).transpose(1, 2),
+    ),
+}
 CONSTANTS = {"label": "same", "nothing": None, "classes": ["cat", "dog"], "rate": 8}
 LEAVES = [*ARRAYS, *COLUMNS, *CONSTANTS]
 WRITABLE = [name for name in LEAVES if name != "read_only"]
@@ -125,7 +158,7 @@ def _value(recipe, ids):
         return _STRUCTURES[recipe[0]](*[_value(part, ids) for part in recipe[1:]])
     if recipe in CONSTANTS:
         return Const(CONSTANTS[recipe])
-    return (ARRAYS | COLUMNS)[recipe](ids)
+    return RAGGED[recipe][1](ids) if recipe in RAGGED else (ARRAYS | COLUMNS)[recipe](ids)
 
 
 def make(recipe, ids):
@@ -172,6 +205,15 @@ def assert_rows(value, recipe, ids):
         members = (value.low, value.high) if recipe[0] == "box" else value
         for member, part in zip(members, recipe[1:], strict=True):
             assert_rows(member, part, ids)
+    elif recipe in RAGGED:
+        if ids.ndim:
+            is_jagged = "jagged" in recipe and ids.ndim == 1
+            assert value.is_nested if is_jagged else isinstance(value, Ragged)
+            rows = value.unbind() if is_jagged and len(ids) else [] if is_jagged else value
+            for row, number in zip(rows, ids, strict=True):
+                assert_rows(row, recipe, number)
+        else:
+            assert_same(value, RAGGED[recipe][0](ids.item()))
     elif recipe in CONSTANTS:
         assert_same(value, CONSTANTS[recipe])
     else:

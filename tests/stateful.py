@@ -14,7 +14,7 @@ from collections import Counter
 import numpy as np
 import torch
 
-from tdict import Const, NestedBatch
+from tdict import Const, NestedBatch, Ragged
 
 from .oracle import Box, Pair
 
@@ -50,6 +50,14 @@ def lists(convert):
     return lambda cells, shape: each(convert, cells).tolist()
 
 
+def ragged(convert, wrap=lambda rows: rows):
+    def store(cells, shape):
+        rows = Ragged([convert(cell) for cell in [*cells.flat, "" if convert is str else []]])
+        return NestedBatch(x=wrap(rows))[:-1].clone().reshape(shape)["x"]
+
+    return store
+
+
 # By path: one row's value as plain data, and how to store those of many rows.
 ENTRIES = {
     ("int",): (value, dense(torch.int64)),
@@ -57,6 +65,15 @@ ENTRIES = {
     ("name",): (lambda row: f"n{row.number}", lists(str)),
     ("boxes",): (uneven, lists(lambda cell: torch.tensor(cell, dtype=torch.float32))),
     ("ids",): (uneven, lists(lambda cell: np.array(cell))),
+    ("tokens",): (
+        lambda row: [value(row)] * (row.number % 2),
+        ragged(lambda cell: np.array(cell, np.int64)),
+    ),
+    ("jagged",): (
+        lambda row: [value(row)] * (1 + row.number % 2),
+        ragged(lambda c: torch.tensor(c, dtype=torch.float32), Ragged.to_jagged),
+    ),
+    ("sub", "words"): (lambda row: chr(0x100 + row.number % 999) * (row.number % 2), ragged(str)),
     ("sub", "array"): (value, lambda cells, shape: cells.astype(np.float32)),
     ("sub", "text"): (lambda row: f"t{row.number}", lambda cells, shape: cells.astype("U9")),
     ("sub", "objects"): (uneven, lambda cells, shape: each(np.array, cells)),
@@ -87,6 +104,8 @@ def build(rows):
 
 
 def as_data(value):
+    if getattr(value, "is_nested", False):
+        return Ragged(value).tolist()
     if isinstance(value, list):
         return [as_data(item) for item in value]
     if isinstance(value, dict):
@@ -218,7 +237,7 @@ class Program:
         # Whether there was anything to convert is seen from a write.
         if live.rows.size and not live.may_refuse:
             at, old = (0,) * live.rows.ndim, live.rows.flat[0]
-            batch[at] = build(np.array(Row(-1)))
+            batch[at] = build(np.array(Row(old.number + 2)))
             is_view = result["name"] != each(ENTRIES["name",][0], live.rows).tolist()
             batch[at] = build(np.array(old))
             (self.add if is_view else self.add_apart)(result, live.rows, live)
@@ -254,11 +273,27 @@ class Program:
                 live.batch.with_rows(index, {"name": live.batch[index]["name"]}), live.rows, live
             )
 
+    def step_replace_rows(self, live):
+        index, rows = self.any_index(live.rows.shape), each(copy.copy, live.rows)
+        targets = pick(rows, index)
+        source, new = self.like(targets.shape)
+        for target, row in zip(targets.flat, new.flat, strict=True):
+            target.number, target.added = row.number, row.added
+        self.add(live.batch.with_rows(index, source), rows)
+
     def step_write(self, live):
         index = self.any_index(live.rows.shape)
         targets = pick(live.rows, index)
         source, rows = self.like(self.random.choice([targets.shape, targets.shape, ()]))
         new = np.broadcast_to(each(copy.copy, rows), targets.shape)
+        if any(
+            old.number % 2 != row.number % 2
+            for old, row in zip(targets.flat, new.flat, strict=True)
+        ):
+            if self.random.random() < 0.3:  # a ragged row would change its length
+                return self.expect_failure(lambda: live.batch.__setitem__(index, source))
+            new = each(lambda row: Row(2 * next(self.numbers) + row.number % 2), targets)
+            source = build(new)
         if self.attempt(live, lambda: live.batch.__setitem__(index, source)):
             for target, row in zip(targets.flat, new.flat, strict=True):
                 target.number, target.added = row.number, row.added
@@ -309,11 +344,14 @@ class Program:
             lambda: batch.with_rows(0, bad),
         ]
         if live.rows.size:
-            try:
-                self.random.choice(calls)()
-            except (TypeError, ValueError, IndexError):
-                return
-            raise AssertionError("the call did not fail")
+            self.expect_failure(self.random.choice(calls))
+
+    def expect_failure(self, call):
+        try:
+            call()
+        except (TypeError, ValueError, IndexError):
+            return
+        raise AssertionError("the call did not fail")
 
     def step_forget(self, live):
         if len(self.pool) > 1:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 import numpy as np
 import torch
 
-from tdict import Const, NestedBatch
+from tdict import Const, NestedBatch, Ragged
 
 
 def version_1():
@@ -32,6 +32,24 @@ def version_1():
             "rate": 8,
             "classes": Const(["cat", torch.Size([3])]),
             "nothing": None,
+        },
+        batch_size=2,
+    )
+
+
+def version_2():
+    lengths = np.array([[2], [0]])
+    return NestedBatch(
+        {
+            "ids": Ragged([[5, 6], []]),
+            "points": Ragged.from_lengths(np.ones((2, 3), "f4"), lengths),
+            "text": Ragged(["bé", ""]),
+            "jagged": Ragged([torch.ones(1, 2), torch.zeros(2, 2)]).to_jagged().transpose(1, 2),
+            "tensors": [torch.ones(1, 2).bfloat16(), torch.zeros(0, 2).bfloat16()],
+            "ndarrays": [np.array([1], ">i2"), np.array([2, 3], ">i2")],
+            "ints": [[300, -1], []],
+            "floats": [[0.1], [float("inf")]],
+            "held": Const(Ragged([[1.5]])),
         },
         batch_size=2,
     )

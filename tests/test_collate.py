@@ -66,6 +66,7 @@ def test_a_tensor_if_possible_and_else_a_list(values, expected):
     st.sampled_from([None, 4]),
     st.sampled_from(["tensor", "ndarray", "grad"]),
 )
+@pytest.mark.filterwarnings("ignore:.*go by dimension 0")
 def test_padding_matches_a_plain_loop(sizes, same_within, dtype, side, multiple, form):
     sizes = [[size[0], *sizes[0][1:]] if same_within else size for size in sizes]
     samples = [(numbers(*size, start=1)).to(dtype) for size in sizes]

@@ -14,20 +14,21 @@ from torch.utils import _pytree as pytree
 
 from tdict import NestedBatch
 
-from .oracle import EVERYTHING, assert_rows, make, numbers
+from .oracle import EVERYTHING, RAGGED, assert_rows, make, numbers
 
+KINDS = EVERYTHING | {name: name for name in RAGGED}
 SHAPE = (3, 2)
 MASK = torch.tensor([[True, False], [False, False], [True, True]])
 
 
 def typed_class(key):
-    hint = type(make({"x": EVERYTHING[key]}, numbers(*SHAPE))["x"])
-    name = f"Typed{list(EVERYTHING).index(key)}"
+    hint = type(make({"x": KINDS[key]}, numbers(3))["x"])
+    name = f"Typed{list(KINDS).index(key)}"
     members = {"__annotations__": {"id": torch.Tensor, "x": hint}, "__module__": __name__}
     return globals().setdefault(name, type(name, (NestedBatch,), members))  # for pickle to find
 
 
-TYPED = {key: typed_class(key) for key in EVERYTHING}
+TYPED = {key: typed_class(key) for key in KINDS}
 
 
 class Subject:
@@ -35,7 +36,7 @@ class Subject:
 
     def __init__(self, key, is_typed):
         self.cls = TYPED[key] if is_typed else NestedBatch
-        self.recipe = {"id": "int64", "x": EVERYTHING[key]}
+        self.recipe = {"id": "int64", "x": KINDS[key]}
 
     def make(self, ids):
         if not ids.ndim:
@@ -48,7 +49,7 @@ class Subject:
 
 
 @pytest.fixture(
-    params=[(k, t) for k in EVERYTHING for t in (False, True)], ids=lambda p: p[0] + "-typed" * p[1]
+    params=[(k, t) for k in KINDS for t in (False, True)], ids=lambda p: p[0] + "-typed" * p[1]
 )
 def subject(request):
     return Subject(*request.param)
@@ -127,7 +128,7 @@ def write_each_side(subject, operation, on_ids, is_view):
     result, result_ids = operation(batch), on_ids(ids) if is_view else on_ids(ids).clone()
     subject.check(result, result_ids)
     for start, (target, target_ids) in enumerate([(result, result_ids), (batch, ids)] * 2, 1):
-        new = numbers(*target_ids.shape, start=20 * start)
+        new = target_ids + 6 * start  # ragged rows keep their lengths
         target[...] = subject.make(new)
         target_ids[...] = new
         subject.check(batch, ids)
@@ -147,7 +148,7 @@ def test_a_write_stays_on_its_side_of_a_copy(subject, name):
 def test_a_write_to_the_source_comes_first(subject):
     batch = subject.make(numbers(*SHAPE))
     results = {name: operation(batch) for name, (operation, _) in COPIES.items()}
-    batch[...] = subject.make(numbers(*SHAPE, start=50))
+    batch[...] = subject.make(numbers(*SHAPE, start=60))
     for name, result in results.items():
         subject.check(result, COPIES[name][1](numbers(*SHAPE)))
 
@@ -156,10 +157,10 @@ def test_a_write_to_the_source_comes_first(subject):
 def test_writes(subject, index):
     ids = numbers(*SHAPE)
     batch, proxied = subject.make(ids), subject.make(ids)
-    ids[index] = new = ids[index] + 50
+    ids[index] = new = ids[index] + 60
     batch[index] = source = subject.make(new)
     proxied.at[index].update(source)
-    source[...] = subject.make(new + 1)
+    source[...] = subject.make(new + 3)
     subject.check(batch, ids)
     subject.check(proxied, ids)
 
@@ -169,16 +170,15 @@ def test_key_operations(subject):
     batch = subject.make(ids)
     swap = {"id": "x", "x": "id"}
     results = [batch.select("id", "x"), batch.exclude(), batch.rename(swap).rename(swap)]
-    batch[0] = batch[1]
+    batch[:] = subject.make(ids + 6)
     for result in results:
-        subject.check(result, ids[[1, 1, 2]], NestedBatch)
+        subject.check(result, ids + 6, NestedBatch)
 
 
 def test_blank_rows_can_be_filled(subject):
     batch = subject.make(numbers(*SHAPE))
     for blank in (batch.new_zeros(SHAPE), batch[:0].clone().resize_(3)):
-        blank[:] = batch
-        subject.check(blank, numbers(*SHAPE))
+        subject.check(blank.with_rows(slice(None), batch), numbers(*SHAPE))
 
 
 def test_files(subject, tmp_path):
@@ -190,7 +190,11 @@ def test_files(subject, tmp_path):
 def test_conversions_keep_the_values(subject):
     def values(batch):
         found = []
-        batch.apply(lambda x: found.append(x.tolist()) or x)
+        batch.apply(
+            lambda x: (
+                found.append((x.values() if getattr(x, "is_nested", False) else x).tolist()) or x
+            )
+        )
         return found
 
     batch = subject.make(numbers(*SHAPE))
@@ -220,6 +224,8 @@ def test_arithmetic(subject):
     expected, gathered = batch.apply(double), batch[[0, 1, 2]]
     assert batch * 2 == expected
     view = batch[:]
-    view *= 2 if subject.recipe["x"] == "uint16" else np.full(SHAPE, 2)  # torch cannot mix it
+    view *= (
+        2 if subject.recipe["x"] in ("uint16", "ragged uint16") else np.full(SHAPE, 2)
+    )  # torch cannot mix it
     assert batch.to_torch() == expected.to_torch()
     subject.check(gathered, numbers(*SHAPE))

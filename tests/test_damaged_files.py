@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from tdict import NestedBatch
 
-from .fuzz_reader import SEED, open_or_refuse, with_header
+from .fuzz_reader import SEEDS, open_or_refuse, split, with_header
+
+SEED = SEEDS[0]
 
 
 @pytest.fixture
@@ -52,7 +54,7 @@ DAMAGED = {
     "overflowing shape": (with_header({"a": entry([2**62, 2**62, 0], [0, 0])}), "impossible"),
     "wrong offsets": (with_header({"a": entry([2])}, b"x"), "do not match"),
     "overlap": (with_header({"a": entry(), "b": entry()}, b"x"), "overlap"),
-    "newer version": (ours(level(), version="2"), "version 2.*Upgrade"),
+    "newer version": (ours(level(), version="3"), "version 3.*Upgrade"),
     "no outline": (ours("{}"), "outline is malformed"),
     "deep outline": (ours(nested(150)), "100 levels"),
     "pickle": (ours(level(x=["pickled", "cos\nsystem"])), "not a known kind"),
@@ -114,14 +116,17 @@ def test_a_pipe_does_not_hang(path):
         NestedBatch.load(path)
 
 
+@pytest.mark.parametrize("seed", SEEDS, ids=["v1", "v2"])
 @settings(max_examples=300)
 @given(
     edits=st.lists(
-        st.tuples(st.integers(0, len(SEED) - 1), st.binary(max_size=2)), min_size=1, max_size=3
+        st.tuples(st.integers(0, max(map(len, SEEDS))), st.binary(max_size=2)),
+        min_size=1,
+        max_size=3,
     )
 )
-def test_damaged_bytes_open_or_are_refused(edits, path):
-    content = bytearray(SEED)
+def test_damaged_bytes_open_or_are_refused(seed, edits, path):
+    content = bytearray(seed)
     for position, replacement in edits:
         content[position : position + max(len(replacement), 1)] = replacement
     open_or_refuse(bytes(content), path)
@@ -136,11 +141,11 @@ def places_in(value):
         yield from places_in(value[key])
 
 
+@pytest.mark.parametrize("seed", SEEDS, ids=["v1", "v2"])
 @settings(max_examples=500)
 @given(data=st.data())
-def test_damaged_outlines_open_or_are_refused(data, path):
-    length = int.from_bytes(SEED[:8], "little")
-    header = json.loads(SEED[8 : 8 + length])
+def test_damaged_outlines_open_or_are_refused(seed, data, path):
+    header, arrays = split(seed)
     outline = json.loads(header["__metadata__"]["tdict.outline"])
     places = list(places_in(outline))
     holder, key = data.draw(st.sampled_from(places))
@@ -149,4 +154,4 @@ def test_damaged_outlines_open_or_are_refused(data, path):
         st.sampled_from(parts).map(json.loads) | st.integers() | st.floats() | st.text()
     )
     header["__metadata__"]["tdict.outline"] = json.dumps(outline)
-    open_or_refuse(with_header(header, SEED[8 + length :]), path)
+    open_or_refuse(with_header(header, arrays), path)

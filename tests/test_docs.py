@@ -9,13 +9,21 @@ import numpy as np
 import pytest
 import torch
 
-from tdict import Const, NestedBatch, Spec
+from tdict import Const, NestedBatch, Pad, Ragged, Spec
 
 from . import api_reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-IMPORTED = {"np": np, "torch": torch, "Const": Const, "NestedBatch": NestedBatch, "Spec": Spec}
+IMPORTED = {
+    "np": np,
+    "torch": torch,
+    "Const": Const,
+    "NestedBatch": NestedBatch,
+    "Pad": Pad,
+    "Ragged": Ragged,
+    "Spec": Spec,
+}
 
 
 def blocks(page, language):
@@ -44,7 +52,14 @@ def test_snippets(page, tmp_path, monkeypatch):
 
 
 def test_docstrings():
-    owners = [Const, Spec, NestedBatch, *(getattr(NestedBatch, name) for name in vars(NestedBatch))]
+    owners = [
+        Const,
+        Pad,
+        Ragged,
+        Spec,
+        NestedBatch,
+        *(getattr(NestedBatch, name) for name in vars(NestedBatch)),
+    ]
     texts = {text for owner in owners if ">>>" in (text := getattr(owner, "__doc__", None) or "")}
     assert len(texts) >= 8
     for text in texts:

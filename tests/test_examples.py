@@ -1,10 +1,12 @@
 import os
+import runpy
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 EXPECTED = {
@@ -14,6 +16,8 @@ EXPECTED = {
     "text.py": ["'The cat sat on the mat.' is nearest to 'A kitten"],
     "typed_batch.py": ["bright: ['3.jpg', '2.jpg']", "refused: Picture.pixels"],
     "func_transforms.py": ["0.weight: f32[32, 16, 4]", "losses of 5 models"],
+    "corpus.py": ["ids: Ragged(i64[1920, *])", "epoch 1: 1920 of 1920 right"],
+    "grpo.py": ["ids: Ragged(i64[16, *])", "the loss fell"],
     "distributed.py": ["'e': 16.0", "mean score: 6.0"],
 }
 
@@ -41,3 +45,22 @@ def test_example(name, tmp_path):
     assert result.returncode == 0, result.stderr
     for text in EXPECTED[name]:
         assert text in result.stdout
+
+
+def test_the_packed_grpo_loss_equals_the_padded_one():
+    grpo = runpy.run_path(str(EXAMPLES / "grpo.py"))
+    model = grpo["tiny_model"]()
+    rows = grpo["roll_out"](model)
+    assert len(set(rows["ids"].lengths.tolist())) > 3
+    packed = grpo["accumulate_gradients"](model, rows)
+
+    ids, is_answer = (
+        torch.nn.utils.rnn.pad_sequence(list(rows[key]), batch_first=True)
+        for key in ("ids", "is_answer")
+    )
+    logits = model(ids, attention_mask=ids != 0).logits[:, :-1]
+    log_probs = logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0] * is_answer[:, 1:]
+    padded = -(rows["advantage"] * log_probs.sum(1) / is_answer.sum(1)).mean()
+    assert packed == pytest.approx(padded.item(), abs=1e-6)
+    gradients = torch.autograd.grad(padded, list(model.parameters()))
+    torch.testing.assert_close([p.grad for p in model.parameters()], list(gradients))

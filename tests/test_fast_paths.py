@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tdict import NestedBatch
-from tdict._join import padding, shortcuts
+from tdict._join import shortcuts
+from tdict._kinds import uneven
 from tdict._ops import arithmetic, take, write
 from tdict._typed.rules import ArrayRule
 
@@ -83,7 +84,7 @@ def test_padding_vectors(values):
     ]
     assert_agree(
         lambda: NestedBatch.collate(samples, pad=0),
-        mock.patch.object(padding, "_from_short_vectors", return_value=None),
+        mock.patch.object(uneven, "_from_short_vectors", return_value=None),
     )
 
 

@@ -48,9 +48,9 @@ def test_imports_point_one_way():
     assert set(TopologicalSorter(graph).static_order()) == set(graph)
 
 
-def test_only_three_names_are_public():
+def test_only_five_names_are_public():
     assert [name for name in dir(tdict) if not name.startswith("_")] == tdict.__all__
-    assert tdict.__all__ == ["Const", "NestedBatch", "Spec"]
+    assert tdict.__all__ == ["Const", "NestedBatch", "Pad", "Ragged", "Spec"]
 
 
 def test_private_torch_apis_stay_in_one_module():

@@ -70,8 +70,8 @@ def test_a_pickle_names_no_internals():
 
 
 def test_a_newer_version_is_refused():
-    state = NestedBatch().__getstate__() | {"version": 2}
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    state = NestedBatch().__getstate__() | {"version": 3}
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         NestedBatch().__setstate__(state)
 
 

@@ -73,3 +73,12 @@ def test_never_compiled():
         return x + private.never_compiled(lambda: torch.compiler.is_compiling())()
 
     assert torch.compile(call, backend="eager")(torch.zeros(())) == 0
+
+
+def test_jagged_tensors():
+    values, offsets = torch.randn(2, 3), torch.tensor([0, 1, 3])
+    public = torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=2)
+    ours = private.new_jagged(values, offsets, 2)
+    assert private.is_jagged(public) and not private.is_jagged(values)
+    assert (ours.shape, private.ragged_dim(public)) == (public.shape, 2)
+    assert not (ours - public).values().any() and ours.values().data_ptr() == values.data_ptr()

@@ -113,8 +113,10 @@ def to_ndarray(array: Array) -> Ndarray:
     return array.numpy(force=True)
 
 
-def numbers_to_tensor(numbers: Sequence[Any], types: Collection[type]) -> Tensor:
-    dtype = numbers_dtype(types)
+def numbers_to_tensor(
+    numbers: Sequence[Any], types: Collection[type], dtype: torch.dtype | None = None
+) -> Tensor:
+    dtype = dtype or numbers_dtype(types)
     if torch.compiler.is_dynamo_compiling() or dtype not in NUMPY_DTYPES:
         return torch.tensor(numbers, dtype=dtype)
     if dtype == torch.int64 and np.uint64 in types:

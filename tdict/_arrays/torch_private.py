@@ -41,3 +41,26 @@ def run_while_compiling(function: F) -> F:
 def never_compiled(function: F) -> F:
     """As torch.compiler.disable, but it does not import a compiler that nobody has used."""
     return cast(F, torch.compiler.disable(function)) if "torch._dynamo" in sys.modules else function
+
+
+def is_jagged_type(cls: type) -> bool:
+    """By name, since importing the class would slow `import tdict`."""
+    return (cls.__module__, cls.__name__) == (
+        "torch.nested._internal.nested_tensor",
+        "NestedTensor",
+    )
+
+
+def is_jagged(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and is_jagged_type(type(value))
+
+
+def ragged_dim(jagged: torch.Tensor) -> int:
+    return cast(int, jagged._ragged_idx)  # type: ignore[attr-defined]
+
+
+def new_jagged(values: torch.Tensor, offsets: torch.Tensor, dim: int) -> torch.Tensor:
+    """Ten times as fast as nested_tensor_from_jagged, but it keeps no autograd graph."""
+    from torch.nested._internal.nested_tensor import NestedTensor
+
+    return NestedTensor(values.detach(), offsets, _ragged_idx=dim)  # it marks what it is given

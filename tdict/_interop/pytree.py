@@ -1,19 +1,24 @@
 """Batches as pytree nodes, for tree_map, vmap, grad, export and DDP."""
 
+import dataclasses
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Size
 
-from .._arrays.libraries import is_array
-from .._arrays.torch_private import MappingKey
+from .._arrays.libraries import Ndarray, is_array
+from .._arrays.segments import offsets_of
+from .._arrays.torch_private import MappingKey, is_jagged
 from .._kinds.cells import Column, Own
 from .._kinds.column import admit_list
 from .._kinds.constant import Const, Implied
 from .._kinds.lists import nested_shape
+from .._kinds.ragged_array import AnyRagged, Ragged
 from .._storage.loading import JsonDecoder
 from .._storage.saving import JsonEncoder
+from .._tree.admit import admit
 from .._tree.kind import KINDS, STORED, StoredKind, as_item, expose, has_keys, holds_rows, same
 from .._tree.node import NO_ROWS, Entries, Node, Struct, build, build_like, untyped
 from .._tree.structs import build_struct, same_struct_type, struct_type
@@ -79,9 +84,9 @@ def _constants(fixed: Entries) -> Entries:
 
 
 def _dims_of(value: object) -> Sequence[int]:
-    if isinstance(value, Node):
+    if isinstance(value, (Node, Ragged)):
         return value._shape
-    return value.shape if is_array(value) else ()
+    return value.shape[: 1 if is_jagged(value) else None] if is_array(value) else ()
 
 
 def flatten(node: Node) -> tuple[list[object], Context]:
@@ -128,10 +133,48 @@ def unflatten(cls: type[Node], values: Iterable[object], context: Context) -> No
             child = admit_list(child, shape) if shape else Column(child, shape)
         elif isinstance(child, Node):
             child = build_like(child, child._data, child._shape, True)
+        elif is_jagged(child):
+            child = admit(child, shape)
         elif not isinstance(KINDS[type(child)], StoredKind):
             child = Own(child, NO_ROWS)  # whatever it is, it comes back as it was given
         data[key] = child
     return build_struct(context.struct, data, shape) if context.struct else build(cls, data, shape)
+
+
+@dataclasses.dataclass(eq=False)
+class RaggedContext:
+    """The rows' places. The values are the one child."""
+
+    blank: AnyRagged
+    offsets: Ndarray
+    shape: Size
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, RaggedContext)
+            and self.shape == other.shape
+            and np.array_equal(self.offsets, other.offsets)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.shape)
+
+    def __repr__(self) -> str:
+        return f"rows of lengths {np.diff(self.offsets)}"
+
+
+def flatten_ragged(rows: AnyRagged) -> tuple[list[object], RaggedContext]:
+    return [rows._packed()[0]], RaggedContext(
+        rows._blank(), offsets_of(rows._lengths()), rows._shape
+    )
+
+
+def unflatten_ragged(children: Iterable[object], context: RaggedContext) -> object:
+    """What no longer has one element for each of the rows' stands by itself."""
+    (values,) = children
+    if is_array(values) and values.shape[:1] == (context.offsets[-1],):
+        return context.blank._over(values, context.offsets, context.shape)
+    return values
 
 
 def dump_context(context: Context) -> str:

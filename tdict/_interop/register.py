@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import torch
 
 from .._arrays.mapped import MappedFile
-from .._arrays.torch_private import register_collate, register_pytree_node
-from .._join.stacking import default_collate
+from .._arrays.torch_private import MappingKey, register_collate, register_pytree_node
+from .._join.stacking import default_collate, stack
 from .._kinds.constant import Const
+from .._kinds.jagged_array import Jagged
+from .._kinds.ragged_array import AnyRagged, Ragged
 from .._storage.transport import reduce_batch, reduce_mapped_file
 from .._tree.kind import KINDS, register
 from .._tree.node import Node, Struct
@@ -29,6 +32,11 @@ def _register_pytree(cls: type[Node], name: str) -> None:
         from_dumpable_context=pytree.load_context,
         flatten_with_keys_fn=pytree.flatten_with_keys,
     )
+
+
+def _ragged_with_keys(rows: AnyRagged) -> tuple[list[tuple[Any, object]], object]:
+    (values,), context = pytree.flatten_ragged(rows)
+    return [(MappingKey("values"), values)], context
 
 
 def _full_name(cls: object) -> str:
@@ -60,3 +68,12 @@ def register_library(untyped_class: type[Node]) -> None:
     _register_pytree(MutableStruct, "tdict.dataclass")
     ForkingPickler.register(MappedFile, reduce_mapped_file)
     _allow_in_weights_only(Const)
+    _allow_in_weights_only(Ragged)
+    for cls in (Ragged, Jagged):
+        register_pytree_node(
+            cls,
+            pytree.flatten_ragged,
+            pytree.unflatten_ragged,
+            flatten_with_keys_fn=_ragged_with_keys,
+        )
+    register_collate(Ragged, lambda rows, **_: stack([{"rows": row} for row in rows])._data["rows"])

@@ -1,50 +1,57 @@
 """collate: a stack that pads, filters, and falls back to lists."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Final
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Final, cast
 
 import numpy as np
-import torch
 from numpy import ndarray
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from .._arrays.dtypes import default_dtype, is_number_type, number_family
-from .._arrays.layout import Pending
-from .._arrays.libraries import ARRAY_TYPES, has_dims, is_numeric, to_tensor
+from .._arrays.dtypes import is_number_type
+from .._arrays.libraries import ARRAY_TYPES, Array, has_dims, is_numeric, is_tensor, to_tensor
 from .._kinds.cells import Column
 from .._kinds.column import collect
 from .._kinds.constant import Const
 from .._kinds.lists import LIST_TYPES
 from .._kinds.promotion import join_arrays, stack_numbers
+from .._kinds.ragged import join_ragged
+from .._kinds.ragged_array import AnyRagged, Ragged
+from .._kinds.uneven import Uneven, UnevenLists, as_uneven
 from .._ops.rows import GatheredRows
-from .._tree.casting import fill_value
-from .._tree.errors import first_unlike, locate, show_path, suggest
+from .._tree.errors import first_unlike, locate
 from .._tree.kind import (
     KINDS,
     Join,
     StoredKind,
-    describe,
+    Visit,
+    as_item,
     entries_of,
     expose,
     is_none,
     join_values,
+    map_inside,
     types_of,
 )
-from .._tree.node import Entries, Node, Path, Struct, build_like, untyped
+from .._tree.node import Entries, Node, Path, build_like, untyped
 from .._tree.sharing import settle_in_shared_memory
-from .._tree.walk import leaves, unbind_first
+from .._tree.walk import unbind_first
 from .options import Options
-from .padding import Ragged, RaggedLists, as_ragged, as_regular, real_places
+from .pad import PadRule, Pads
+from .padding import pad_entry, pad_rows
 from .samples import as_samples, listed
 from .shortcuts import Shortcuts, shortcuts_for, stack_as_tensor, stack_later
 from .walk import Walk
 
 _COLLATED: Final = (*ARRAY_TYPES, Column, Const)
+# Equal shapes are the padding that adds nothing.
+_NO_PADDING: Final = cast(PadRule, Pads(0).others)
 
 
-def collate(samples: Iterable[object], options: Options) -> Node:
-    collater = _Collater(options)
+def collate(
+    samples: Iterable[object], options: Options, ragged_paths: Collection[Path] = ()
+) -> Node:
+    collater = _Collater(options, ragged_paths)
     walk = Walk(collater, options.key_mode, options.fill)
     whole = samples._untouched() if type(samples) is GatheredRows and options.fill is None else None
     if whole is not None and len(whole._shape) == 1 and whole._shape[0]:
@@ -55,32 +62,8 @@ def collate(samples: Iterable[object], options: Options) -> Node:
             items = [options.filter(item) for item in items]
             types = types_of(items)
         batch = walk.join_level(items, types)
-    for path in options.pad_by_key:
-        if path not in collater.padded:
-            known = [".".join(leaf) for leaf, _ in leaves(batch)]
-            raise KeyError(
-                f"pad names {show_path(path)}, which is not an array or list in any sample. "
-                + suggest(".".join(path), known)
-            )
-    for path, mask in collater.masks:
-        batch = _with_mask(batch, path, mask)
+    batch = options.pads.finish(batch)
     return settle_in_shared_memory(batch) if collater.in_worker else batch
-
-
-def _with_mask(level: Node, path: Path, mask: Tensor) -> Node:
-    data = dict(level._data)
-    if len(path) > 1 and not isinstance(data[path[0]], Struct):
-        try:
-            data[path[0]] = _with_mask(data[path[0]], path[1:], mask)
-        except ValueError as error:
-            raise locate(error, path[0]) from None
-    else:  # a tuple has no room, so the mask of a member goes beside it
-        key = "_".join((*path, "mask"))
-        if key in data:
-            message = "mask=True would overwrite this entry. Exclude it, or leave mask off"
-            raise locate(ValueError(message), key)
-        data[key] = mask
-    return untyped(data, level._shape, level._nested)
 
 
 class _Collater:
@@ -88,29 +71,29 @@ class _Collater:
 
     dim, stacks, takes_samples = 0, True, True
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, ragged_paths: Collection[Path]) -> None:
+        self.options, self.pads, self.ragged_paths = options, options.pads, ragged_paths
         self.in_worker = get_worker_info() is not None
         quick = shortcuts_for(self.in_worker)
-        only_stacks = (
-            not (options.pad_by_key or options.as_list.is_given) and options.pad_all is None
-        )
-        self.shortcuts: Shortcuts = {Tensor: quick[Tensor]} if only_stacks and quick else {}
-        if self.shortcuts and not self.in_worker:
-            self.shortcuts = {**self.shortcuts, ndarray: stack_as_tensor}
-        self.padded: set[Path] = set()
-        self.masks: list[tuple[Path, Tensor]] = []
+        self.shortcuts: Shortcuts = {}
+        if quick and not (
+            self.pads.is_given
+            or options.as_list.is_given
+            or options.as_ragged.is_given
+            or ragged_paths
+        ):
+            self.shortcuts = (
+                {Tensor: quick[Tensor]} if self.in_worker else {**quick, ndarray: stack_as_tensor}
+            )
 
-    def _pad_key(self, path: Path) -> Path | None:
-        by_key = self.options.pad_by_key
-        dotted = (".".join(path),)
-        return path if path in by_key else dotted if dotted in by_key else None
+    def _is_ragged(self, path: Path) -> bool:
+        return path in self.ragged_paths or self.options.as_ragged.matches(path)
 
     def _only_stacks(self, path: Path) -> bool:
-        options = self.options
-        return options.pad_all is None and not (
-            self._pad_key(path) or options.as_list.matches(path)
+        is_picked = (
+            self.pads.named(path) or self.options.as_list.matches(path) or self._is_ragged(path)
         )
+        return self.pads.others is None and not is_picked
 
     def as_levels(
         self, values: Sequence[object], types: set[type], path: Path
@@ -120,8 +103,10 @@ class _Collater:
         if all(KINDS[cls].is_mapping for cls in types):
             return values
         # Tuples of unequal length are sequences, not structure.
-        is_structure = not self._pad_key(path) and len({len(entries_of(v)) for v in values}) == 1
-        return values if is_structure else None
+        is_sequence = self.pads.named(path) or (types == {tuple} and self._is_ragged(path))
+        return (
+            values if not is_sequence and len({len(entries_of(v)) for v in values}) == 1 else None
+        )
 
     def recollate(self, walk: Walk, level: Node, path: Path) -> Node:
         """Collate the rows of a batch, leaving whole what a stack would only put back."""
@@ -132,8 +117,14 @@ class _Collater:
             try:
                 if isinstance(value, Node) and self.as_levels([value], {type(value)}, where):
                     data[key] = self.recollate(walk, value, where)
-                elif is_numeric(value) and self._only_stacks(where):
+                elif is_numeric(value) and (
+                    self._only_stacks(where) or self._is_one_number(value, where)
+                ):
                     data[key] = to_tensor(value)
+                elif isinstance(value, Ragged) and not self.options.as_list.matches(where):
+                    data[key] = self._from_ragged(
+                        value, Join(0, True, walk.noun, (), shape, True, ()), where
+                    )
                 else:
                     rows = unbind_first(untyped({key: value}, level._shape))
                     entries, shapes = walk.unpack(rows, {Node._untyped})
@@ -143,26 +134,43 @@ class _Collater:
                 raise
         return build_like(level, data, shape, bool(path))
 
+    def _is_one_number(self, array: Array, path: Path) -> bool:
+        """Padding everything passes by an entry with one number per row."""
+        is_picked = (
+            self.pads.named(path) or self.options.as_list.matches(path) or self._is_ragged(path)
+        )
+        return array.ndim == 1 and not is_picked
+
+    def _from_ragged(self, rows: AnyRagged, join: Join, path: Path) -> object:
+        stays = self._is_ragged(path) and not self.pads.named(path)
+        padded = None if stays else pad_entry(rows, self.pads, path, join, self.in_worker)
+        if padded is not None:
+            return padded
+        return map_inside(rows._plain() if stays else rows, Visit(to_tensor, is_numeric))
+
     def join_leaves(
         self, values: Sequence[object], types: set[type], join: Join, path: Path
     ) -> object:
-        pad_key = self._pad_key(path)
-        if pad_key:
-            self.padded.add(pad_key)
+        is_padded = self.pads.named(path)
         if self.options.as_list.matches(path):
             return collect(join)
-        if any(
-            isinstance(KINDS[cls], StoredKind) and not issubclass(cls, _COLLATED) for cls in types
-        ):
-            return join_values(values, types, join)  # a kind that joins as it does in a stack
-        if type(None) in types or not all(KINDS[cls].has_rows for cls in types):
-            constant = (
-                None
-                if pad_key and not all(map(is_none, values))
-                else KINDS[Const].join(values, types, join)
-            )
+        has_constants = type(None) in types or not all(KINDS[cls].has_rows for cls in types)
+        if has_constants and (not is_padded or all(map(is_none, values))):
+            constant = KINDS[Const].join(values, types, join)
             if constant is not None:
                 return constant
+        if self._is_ragged(path) and not is_padded:
+            return self._from_ragged(join_ragged(list(map(as_item, values)), join), join, path)
+        if any(
+            KINDS[cls].joins_first
+            or (isinstance(KINDS[cls], StoredKind) and not issubclass(cls, _COLLATED))
+            for cls in types
+        ):
+            joined = join_values(values, types, join)  # a kind that joins as it does in a stack
+            if isinstance(joined, Ragged):
+                return self._from_ragged(joined, join, path)
+            if not is_padded:
+                return joined
         if (
             join.from_batches
             or any(issubclass(cls, Const) for cls in types)
@@ -175,35 +183,32 @@ class _Collater:
     def _join_objects(
         self, values: Sequence[object], types: set[type], join: Join, path: Path
     ) -> object:
-        options, pad_key = self.options, self._pad_key(path)
+        is_named = self.pads.named(path) is not None
+        # Tuples of one length are structure, so padding everything passes by all tuples.
+        pads = is_named or (self.pads.others is not None and tuple not in types)
         numbers = {cls for cls in types if is_number_type(cls)}
         is_dense = all(issubclass(cls, ARRAY_TYPES) for cls in types - numbers)
-        pads = pad_key is not None or options.pad_all is not None
-        if is_dense and not pad_key:
+        if is_dense and not is_named:
             if numbers and (numbers == types or not any(map(has_dims, values))):
                 return to_tensor(stack_numbers(values, types, join))
             may_stack = not numbers and not (pads and has_dims(values[0]))
             if may_stack and (joined := self._stack_equal(values, types, join)) is not None:
                 return joined
-        if tuple in types:
-            pads = pad_key is not None  # tuples of one length are structure, so pad=0 skips all
-            sequences = [list(value) if type(value) is tuple else value for value in values]
-            ragged = as_ragged(sequences, types_of(sequences), join)
-        elif pads or any(issubclass(cls, LIST_TYPES) for cls in types):
-            ragged = as_ragged(values, types, join)
-        else:
-            ragged = None
-        if ragged is not None and pads:
-            fill = options.pad_by_key[pad_key] if pad_key else options.pad_all
-            return self._pad(ragged, fill, path, by_key=pad_key is not None)
-        if pad_key:
-            raise self._cannot_pad(values, join)
-        if ragged is not None and ragged.is_regular and ragged.dtype is not None:
-            if isinstance(ragged, RaggedLists):
-                return as_regular(ragged)
-            return self._pad(ragged, 0, None, by_key=False)
-        if not options.keeps_ragged and (is_dense or ragged is not None):
-            self._check_not_ragged(values, ragged, join)
+        if (
+            pads
+            and (padded := pad_entry(values, self.pads, path, join, self.in_worker)) is not None
+        ):
+            return padded
+        has_lists = any(issubclass(cls, (*LIST_TYPES, tuple)) for cls in types)
+        rows = as_uneven(values, types, join) if has_lists and not pads else None
+        if rows is not None and rows.is_regular and rows.dtype is not None:
+            return (
+                rows.regular()
+                if isinstance(rows, UnevenLists)
+                else pad_rows(rows, _NO_PADDING, join.noun, self.in_worker)[0]
+            )
+        if not self.options.keeps_ragged and (is_dense or rows is not None):
+            _check_not_ragged(values, rows, join)
         return collect(join)
 
     def _stack_equal(self, arrays: Sequence[Any], types: set[type], join: Join) -> object:
@@ -213,54 +218,18 @@ class _Collater:
         deferred = self.in_worker and stack_later(arrays, to_torch=True)
         return deferred or to_tensor(join_arrays(arrays, types, join))
 
-    def _pad(self, ragged: Ragged, given: object, path: Path | None, *, by_key: bool) -> object:
-        options = self.options
-        dtype = ragged.dtype or default_dtype(number_family(type(given)))
-        fill = fill_value(False if dtype == torch.bool and not by_key else given, dtype)
-        width = ragged.longest[0] + (-ragged.longest[0] % options.multiple if by_key else 0)
-        shape = (len(ragged.lengths), width, *ragged.longest[1:])
-        if options.mask and path is not None:
-            places = real_places(ragged.lengths, width, options.left)
-            self.masks.append((path, torch.from_numpy(places).to(ragged.device)))
 
-        def write(out: Tensor) -> Tensor:
-            ragged.write(out.fill_(fill), options.left)
-            return out
-
-        if self.in_worker and ragged.can_defer(shape):
-            return Pending(shape, dtype, write)
-        return write(torch.empty(shape, dtype=dtype, device=ragged.device))
-
-    def _cannot_pad(self, values: Sequence[object], join: Join) -> ValueError:
-        alone = [as_ragged([value], {type(value)}, join) for value in values]
-        ranks = [0 if r is None else len(r.longest) for r in alone]
-        if 0 in ranks:
-            problem = f"sample {ranks.index(0)} has {describe(values[ranks.index(0)])}"
-        else:
-            problem = join.mismatch(values, first_unlike(ranks) if len(set(ranks)) > 1 else 0)
-        return ValueError(
-            "padding needs arrays or lists of numbers with the same number of dimensions, one or "
-            f"more, but {problem}. Fix that sample, or take the key out of pad"
-        )
-
-    def _check_not_ragged(
-        self, values: Sequence[object], ragged: Ragged | None, join: Join
-    ) -> None:
-        outlines = [_outline(value) for value in values]
-        is_ragged_within = (
-            isinstance(ragged, RaggedLists)
-            and not ragged.is_regular
-            and isinstance(ragged.inner, Tensor)
-        )
-        if outlines.count(outlines[0]) != len(outlines):
-            problem = join.mismatch(values, first_unlike(outlines))
-        elif is_ragged_within:
-            problem = "the lists inside sample 0 differ in length"
-        else:
-            return
-        raise ValueError(
-            f'ragged="error" needs equal shapes, but {problem}. Pad this key, or name it in as_list'
-        )
+def _check_not_ragged(values: Sequence[object], rows: Uneven | None, join: Join) -> None:
+    outlines = [_outline(value) for value in values]
+    if outlines.count(outlines[0]) != len(outlines):
+        problem = join.mismatch(values, first_unlike(outlines))
+    elif isinstance(rows, UnevenLists) and not rows.is_regular and is_tensor(rows.inner):
+        problem = "the lists inside sample 0 differ in length"
+    else:
+        return
+    raise ValueError(
+        f'ragged="error" needs equal shapes, but {problem}. Pad this key, or name it in as_list'
+    )
 
 
 def _outline(value: object) -> object:

@@ -45,8 +45,8 @@ def _give_nones_rows(level: Node, value: object) -> bool:
 def append(node: Node, sample: object) -> None:
     def write_one(grown: Node, row: int) -> None:
         if len(grown._shape) == 1:
-            return write_rows(grown, row, sample)
-        write = plan_write(grown, row, sample)
+            return write_rows(grown, row, sample, lengths="new")
+        write = plan_write(grown, row, sample, lengths="new")
         if write.filled is not None and write.shape.numel() > 1:
             warn(
                 f"at key {show_path(write.filled)}: the new row has shape {tuple(write.shape)}, "
@@ -77,4 +77,9 @@ def extend(node: Node, rows: Iterable[object]) -> None:
     if is_blank(node):
         _start_with(node, cat([batch]))
     else:
-        _add_rows(node, count, batch, lambda grown, row: write_rows(grown, slice(row, None), batch))
+        _add_rows(
+            node,
+            count,
+            batch,
+            lambda grown, row: write_rows(grown, slice(row, None), batch, lengths="new"),
+        )

@@ -1,6 +1,6 @@
 """`fill`: what an item gets where it lacks a key, or has None."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,9 @@ from .._ops.shapes import expand
 from .._tree.admit import admit, as_batch, as_path
 from .._tree.casting import fill_value
 from .._tree.kind import (
+    KINDS,
     STORED,
+    StoredKind,
     Visit,
     as_item,
     clone_value,
@@ -77,6 +79,11 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
         return rebuild(
             model, lambda leaf: gap if holds_rows(leaf) else leaf, shape=own, nested=True
         )
+    kind = KINDS[type(model)]
+    if isinstance(kind, StoredKind) and kind.joins_first:  # its rows may be of any length
+        is_empty = is_number(value) or (isinstance(value, Sized) and not len(value))
+        if is_empty:
+            return kind.blank(model, ndim, shape, partial(fill_value, 0))
     items = list(map(as_item, models))
     if is_number(value) and items:
         if is_numeric(items[0]):

@@ -1,262 +1,291 @@
-"""Padding ragged arrays and lists of numbers into one tensor."""
+"""The one implementation of padding, for samples, batches and ragged rows."""
 
-import struct
-from collections.abc import Sequence
-from contextlib import suppress
-from itertools import chain
+import dataclasses
+from collections.abc import Callable, Sequence
 from math import prod
-from operator import attrgetter
-from typing import Any, Final
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays.dtypes import INTEGER, NUMPY_DTYPES, family, is_number_type, torch_dtype
-from .._arrays.layout import is_worth_deferring
-from .._arrays.libraries import (
-    ARRAY_TYPES,
-    Ndarray,
-    is_array,
-    is_numeric,
-    numbers_to_tensor,
-    to_tensor,
-)
+from .._arrays.dtypes import NUMPY_DTYPES, default_dtype, number_family
+from .._arrays.layout import Pending, is_worth_deferring
+from .._arrays.libraries import Ndarray, is_array, is_tensor, stretch, to_tensor
+from .._arrays.segments import as_bits
 from .._kinds.lists import LIST_TYPES
-from .._kinds.promotion import common_dtype, one_library
-from .._tree.errors import MAX_DEPTH, too_deep
-from .._tree.kind import Join, types_of
-
-# From this many elements a sample, one copy each is faster than a cat and a masked write.
-_LARGE_SAMPLE: Final = 1024
-
-
-class Ragged:
-    """The numeric values that the samples hold under one key."""
-
-    lengths: list[int]  # of each sample's first dimension
-    longest: tuple[int, ...]  # in each dimension
-    is_regular: bool
-    dtype: torch.dtype | None  # None if there is not one number to tell it by
-    device: torch.device
-
-    def write(self, out: Tensor, left: bool) -> None:
-        """Copy the values into `out`, which is already filled with the padding."""
-        raise NotImplementedError
-
-    def can_defer(self, shape: Sequence[int]) -> bool:
-        raise NotImplementedError
+from .._kinds.ragged_array import AnyRagged, Ragged
+from .._kinds.uneven import LARGE_SAMPLE, Uneven, UnevenArrays, UnevenLists, as_uneven
+from .._tree.casting import fill_value
+from .._tree.errors import first_unlike, show_path, warn
+from .._tree.kind import STORED, Join, describe, expose, types_of
+from .._tree.node import Path
+from .pad import PadRule, Pads, Side
 
 
-def real_places(lengths: Sequence[int], width: int, left: bool) -> Ndarray:
+def real_places(lengths: Ndarray, width: int, left: bool) -> Ndarray:
     """A mask of shape (len(lengths), width) that is true on data."""
-    narrow: Any = np.int16 if width < 2**15 else np.int64
+    narrow: type[np.signedinteger[Any]] = np.int16 if width < 2**15 else np.int64
     steps = np.arange(width, dtype=narrow)
     steps = steps[::-1].copy() if left else steps
-    places: Ndarray = steps < np.fromiter(lengths, narrow, len(lengths))[:, None]
+    return cast(Ndarray, steps < lengths.astype(narrow)[:, None])
+
+
+def uneven_rows(rows: Sequence[object] | AnyRagged, rule: PadRule, join: Join) -> Uneven | None:
+    """The rows, cut if the rule says so. None if they are not sequences of numbers."""
+    if isinstance(rows, Ragged):
+        if rows._is_text:
+            return None
+        if not rows._dim and rule.dims in ((0,), (-rows._values.ndim,)):
+            return _uneven_ragged(rows, rule)
+        flat = rows._at(rows._starts.reshape(-1), rows._stops.reshape(-1))
+        if not len(flat):
+            return UnevenLists([np.zeros(0, np.int64)], to_tensor(flat._packed()[0]))
+        rows = list(map(expose, STORED[type(flat)].unbind(flat, flat._shape)))
+    if rule.truncate and min(rule.dims) >= 0:
+        rows = [
+            _cut(row, dict(zip(rule.dims, rule.lengths, strict=True)), rule.truncate)
+            for row in rows
+        ]
+    uneven = as_uneven(rows, types_of(rows), join)
+    if uneven is not None and rule.truncate and min(rule.dims) < 0:
+        return uneven_rows(
+            rows, dataclasses.replace(rule, dims=dims_in(rule, len(uneven.longest))), join
+        )
+    return uneven
+
+
+def _uneven_ragged(rows: AnyRagged, rule: PadRule) -> UnevenLists:
+    if rule.truncate:
+        starts, stops = rows._bounds()
+        kept = np.minimum(stops - starts, rule.lengths[0])
+        starts = starts if rule.truncate == "right" else stops - kept
+        rows = rows._at(np.asarray(starts), np.asarray(starts + kept))
+    return UnevenLists([rows._lengths().ravel()], to_tensor(rows._packed()[0]))
+
+
+def _cut(row: object, lengths: dict[int, int], side: Side, dim: int = 0) -> object:
+    def span(dim: int, size: int) -> slice:
+        length = lengths.get(dim, size)
+        return slice(length) if side == "right" else slice(max(size - length, 0), None)
+
+    if is_array(row):
+        return (
+            row[tuple(span(dim + d, size) for d, size in enumerate(row.shape))] if row.ndim else row
+        )
+    if not isinstance(row, (*LIST_TYPES, tuple)) or dim > max(lengths):
+        return row
+    kept = row[span(dim, len(row))]
+    return kept if dim == max(lengths) else [_cut(item, lengths, side, dim + 1) for item in kept]
+
+
+def dims_in(rule: PadRule, ndim: int) -> tuple[int, ...]:
+    if rule.dims == (0,):
+        return rule.dims
+    dims = tuple(dim % ndim for dim in rule.dims if -ndim <= dim < ndim)
+    if len(set(dims)) < len(rule.dims):
+        raise ValueError(
+            f"Pad(dim={rule.dims}) does not fit samples of {ndim} dimensions. It counts in one "
+            "sample, without the batch dimension"
+        )
+    return dims
+
+
+def padded_sizes(
+    longest: Sequence[int], rule: PadRule, longest_in: Callable[[int], str]
+) -> list[int]:
+    """The shape of one padded row. `longest_in` names the item that is longest in a dimension."""
+    sizes = list(longest)
+    for i, dim in enumerate(dims_in(rule, len(longest))):
+        if rule.lengths and sizes[dim] > rule.lengths[i]:
+            raise ValueError(
+                f"{longest_in(dim)} has size {sizes[dim]} in dimension {dim}, and the length to "
+                "pad to is "
+                f'{rule.lengths[i]}. Raise it, or pass truncate="right" or "left"'
+            )
+        sizes[dim] = rule.lengths[i] if rule.lengths else sizes[dim]
+        sizes[dim] += -sizes[dim] % rule.multiples[i] if rule.multiples else 0
+    return sizes
+
+
+def _sizes_in(rows: Uneven, dim: int) -> Ndarray:
+    """Each row's size in a dimension: its largest, if the lists inside it differ."""
+    if isinstance(rows, UnevenArrays):
+        return rows.sizes(dim)
+    if dim < len(rows.levels):
+        sizes = rows.levels[dim]
+    elif isinstance(rows.inner, UnevenArrays):
+        sizes = rows.inner.sizes(dim - len(rows.levels))
+    else:
+        return np.full(len(rows.lengths), rows.longest[dim])
+    for lengths in reversed(rows.levels[:dim]):
+        sizes = np.array([part.max(initial=0) for part in np.split(sizes, lengths.cumsum()[:-1])])
+    return sizes
+
+
+def check_dims(
+    uneven_dims: set[int],
+    ndim: int,
+    rule: PadRule,
+    differ: Callable[[int], str],
+    is_nested: bool = False,
+) -> None:
+    unasked = sorted(uneven_dims - set(dims_in(rule, ndim)))
+    if unasked and not rule.grows_all:
+        raise ValueError(
+            f"only dim {rule.dims} is to be padded, but {differ(unasked[0])} in dimension "
+            f"{unasked[0]}. Add that to dim, or make them alike"
+        )
+    # In lists of lists, a mask of the outer ones is what people mean.
+    if (
+        unasked
+        and (rule.mask or rule.multiples)
+        and not (0 in uneven_dims and (is_nested or not rule.mask))
+    ):
+        warn(
+            f"{rule.key}: the samples differ in dimension {unasked[0]}, but mask and "
+            "pad_to_multiple_of go by dimension 0. Say which to pad with "
+            f"Pad(dim={unasked[0] - ndim})"
+        )
+
+
+def pad_rows(
+    rows: Uneven, rule: PadRule, noun: str, defers: bool = False
+) -> tuple[Tensor | Pending, Tensor | None]:
+    """The padded rows and, if the rule asks, their mask. With `defers` a large one is pending."""
+
+    def differ(dim: int) -> str:
+        sizes = _sizes_in(rows, dim)
+        odd = int((sizes != sizes[0]).argmax())
+        if not odd:
+            return f"the lists inside a {noun} differ"
+        return f"{noun} 0 has size {sizes[0]} and {noun} {odd} has {sizes[odd]}"
+
+    check_dims(rows.uneven_dims, len(rows.longest), rule, differ, isinstance(rows, UnevenLists))
+    sizes = padded_sizes(rows.longest, rule, lambda dim: f"{noun} {_sizes_in(rows, dim).argmax()}")
+    shape = (len(rows.lengths), *sizes)
+    dtype = rows.dtype or default_dtype(number_family(type(rule.value)))
+    fill = fill_value(False if dtype == torch.bool and not rule.is_named else rule.value, dtype)
+    mask = _mask(rows, sorted(dims_in(rule, len(sizes))), sizes, rule.left) if rule.mask else None
+
+    def write(out: Tensor) -> Tensor:
+        if isinstance(rows, UnevenArrays):
+            _write_arrays(rows, out, fill, rule.left)
+        else:
+            _write_lists(rows, out, fill, rule.left)
+        return out
+
+    inner = rows if isinstance(rows, UnevenArrays) else rows.inner
+    if defers and is_worth_deferring([inner] if is_tensor(inner) else inner.arrays, shape):
+        return Pending(shape, dtype, write), mask
+    return write(torch.empty(shape, dtype=dtype, device=rows.device)), mask
+
+
+def _mask(rows: Uneven, dims: list[int], sizes: list[int], left: bool) -> Tensor:
+    if (
+        isinstance(rows, UnevenLists)
+        and dims == list(range(len(dims)))
+        and len(dims) <= len(rows.levels)
+    ):
+        places = _places(rows.levels[: len(dims)], sizes, left)
+    else:
+        places = real_places(_sizes_in(rows, dims[0]), sizes[dims[0]], left)
+        for dim in dims[1:]:
+            along = real_places(_sizes_in(rows, dim), sizes[dim], left)
+            places = places[..., None] & np.expand_dims(along, tuple(range(1, places.ndim)))
+    return torch.from_numpy(places).to(rows.device, non_blocking=True)
+
+
+def _places(levels: list[Ndarray], sizes: Sequence[int], left: bool) -> Ndarray:
+    places = real_places(levels[0], sizes[0], left)
+    for lengths, size in zip(levels[1:], sizes[1:], strict=False):
+        deeper = np.zeros((*places.shape, size), bool)
+        deeper[places] = real_places(lengths, size, left)
+        places = deeper
     return places
 
 
-class RaggedArrays(Ragged):
-    def __init__(self, arrays: Sequence[Any], shapes: list[Any], dtype: Any) -> None:
-        self.arrays, self.shapes = arrays, shapes
-        self.dtype = torch_dtype(dtype)
-        first = arrays[0]
-        self.device = first.device if isinstance(first, Tensor) else torch.device("cpu")
-        distinct = set(shapes)
-        ndim = max(map(len, distinct))
-        full = [shape for shape in distinct if len(shape) == ndim]
-        self.longest = tuple(map(max, zip(*full, strict=True)))
-        self.lengths = [shape[0] for shape in shapes]
-        self.is_regular = len(distinct) == 1
-        self._ragged_within = any(tuple(shape)[1:] != self.longest[1:] for shape in distinct)
-
-    def write(self, out: Tensor, left: bool) -> None:
-        if self._ragged_within or (out.is_cpu and prod(self.longest) >= _LARGE_SAMPLE):
-            self._write_each(out, left)
-            return
-        # For one-byte dtypes the mask is as large as the data, so quarters keep the peak down.
-        step = -(-len(out) // 4) if out.itemsize == 1 else len(out)
-        for start in range(0, len(out), step):
-            arrays = self.arrays[start : start + step]
-            if isinstance(arrays[0], Tensor):
-                flat = torch.cat(arrays)  # type: ignore[arg-type]
-            else:
-                flat = to_tensor(np.concatenate(arrays))
-            places = real_places(self.lengths[start : start + step], out.shape[1], left)
-            scatter(out[start : start + step], places, flat.to(out.dtype))
-
-    def can_defer(self, shape: Sequence[int]) -> bool:
-        return is_worth_deferring(self.arrays, shape)
-
-    def _write_each(self, out: Tensor, left: bool) -> None:
-        sizes = out.shape[1:]
-        for i, (array, shape) in enumerate(zip(self.arrays, self.shapes, strict=True)):
-            if 0 not in shape:
-                spans = [
-                    slice(size - n, size) if left else slice(n)
-                    for n, size in zip(shape, sizes, strict=True)
-                ]
-                out[(i, *spans)] = to_tensor(array)
+def _write_arrays(rows: UnevenArrays, out: Tensor, fill: complex, left: bool) -> None:
+    is_one_dim = rows.uneven_dims <= {0} and out.shape[2:] == rows.longest[1:]
+    if not is_one_dim or (out.is_cpu and prod(rows.longest) >= LARGE_SAMPLE):
+        return _write_each(rows, out, fill, left)
+    out.fill_(fill)
+    # For one-byte dtypes the mask is as large as the data, so quarters keep the peak down.
+    step = -(-len(out) // 4) if out.itemsize == 1 else len(out)
+    for start in range(0, len(out), step):
+        places = real_places(rows.lengths[start : start + step], out.shape[1], left)
+        flat = to_tensor(rows.packed(start, start + step))
+        _scatter(out[start : start + step], places, flat.to(out.dtype))
 
 
-def scatter(out: Tensor, places: Ndarray, flat: Tensor) -> None:
+def _write_each(rows: UnevenArrays, out: Tensor, fill: complex, left: bool) -> None:
+    """Large rows are filled only where they have no data, which halves the writing."""
+    sizes, fills_each = out.shape[1:], prod(out.shape[1:]) >= 16 * LARGE_SAMPLE
+    if not fills_each:
+        out.fill_(fill)
+    for i, (array, shape) in enumerate(zip(rows.arrays, rows.shapes, strict=True)):
+        place = out[i]
+        for dim, (n, size) in enumerate(zip(shape, sizes, strict=False)):
+            if n < size:
+                if fills_each:
+                    place.narrow(dim, 0 if left else n, size - n).fill_(fill)
+                place = place.narrow(dim, size - n if left else 0, n)
+        if 0 not in shape:
+            place.copy_(to_tensor(array))
+
+
+def _write_lists(rows: UnevenLists, out: Tensor, fill: complex, left: bool) -> None:
+    out.fill_(fill)
+    flat, trailing = rows.inner, out.shape[1 + len(rows.levels) :]
+    if is_tensor(flat) and len(flat) and flat.shape[1:] != trailing:  # its trailing sizes grow too
+        flat = UnevenArrays(flat.unbind(), [flat.shape[1:]] * len(flat), flat.dtype)
+    if isinstance(flat, UnevenArrays):
+        _write_arrays(flat, padded := out.new_empty((len(flat.arrays), *trailing)), fill, left)
+        flat = padded
+    if flat.numel():
+        _scatter(out, _places(rows.levels, out.shape[1:], left), flat)
+
+
+def _scatter(out: Tensor, places: Ndarray, flat: Tensor) -> None:
     if out.is_cpu and not flat.requires_grad and not out.requires_grad:
         if out.dtype not in NUMPY_DTYPES:
             bits = getattr(torch, f"int{8 * out.itemsize}")
             out, flat = out.view(bits), flat.view(bits)
-        out.numpy()[places] = flat.numpy(force=True)  # NumPy copies whole runs of a mask at once
+        # NumPy copies whole runs of a mask at once, and does so soonest in one dimension.
+        out.numpy().reshape(places.size, *flat.shape[1:])[places.ravel()] = flat.numpy(force=True)
     else:
-        mask = torch.from_numpy(places).to(out.device)
-        out.masked_scatter_(mask.view(*mask.shape, *[1] * (out.ndim - mask.ndim)), flat)
+        mask = torch.from_numpy(places).to(out.device, non_blocking=True)
+        as_bits(out).masked_scatter_(stretch(mask, out.shape), as_bits(flat))
 
 
-class RaggedLists(Ragged):
-    """Sequences of numbers, or of lists or arrays, to any depth: their lengths and their items."""
-
-    def __init__(self, levels: list[list[int]], inner: "Tensor | RaggedArrays") -> None:
-        self.levels, self.inner = levels, inner
-        self.lengths = levels[0]
-        self.longest = tuple(max(lengths) for lengths in levels)
-        self.is_regular = all(lengths.count(lengths[0]) == len(lengths) for lengths in levels)
-        self.dtype, self.device = inner.dtype, inner.device
-        if isinstance(inner, RaggedArrays):
-            self.longest += inner.longest
-            self.is_regular = False  # lists of arrays stay lists unless padding is asked for
-        elif not inner.numel():
-            self.dtype = None
-
-    def write(self, out: Tensor, left: bool) -> None:
-        places = real_places(self.levels[0], out.shape[1], left)
-        for dim, lengths in enumerate(self.levels[1:], 2):
-            deeper = np.zeros((*places.shape, out.shape[dim]), bool)
-            deeper[places] = real_places(lengths, out.shape[dim], left)
-            places = deeper
-        flat = self.inner
-        if isinstance(flat, RaggedArrays):
-            if not out.numel():
-                return
-            filler = out.reshape(-1)[0].clone()
-            padded = filler.expand(len(flat.arrays), *flat.longest).contiguous()
-            flat.write(padded, left)
-            flat = padded
-        if flat.numel():
-            scatter(out, places, flat)
-
-    def can_defer(self, shape: Sequence[int]) -> bool:
-        inner = self.inner
-        return is_worth_deferring([inner] if isinstance(inner, Tensor) else inner.arrays, shape)
+def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
+    alone = [as_uneven([value], {type(value)}, join) for value in values]
+    ranks = [0 if rows is None else len(rows.longest) for rows in alone]
+    if 0 in ranks:
+        problem = f"{join.noun} {ranks.index(0)} has {describe(values[ranks.index(0)])}"
+    else:
+        problem = join.mismatch(values, first_unlike(ranks) if len(set(ranks)) > 1 else 0)
+    return ValueError(
+        "padding needs arrays or lists of numbers with the same number of dimensions, one or "
+        f"more, but {problem}. Fix that {join.noun}, or take the key out of pad"
+    )
 
 
-def as_ragged(values: Sequence[Any], types: set[type], join: Join) -> Ragged | None:
-    """None unless the values are numeric, with the same number of dimensions, one or more."""
-    if types == {Tensor} and (vectors := _from_short_vectors(values)) is not None:
-        return vectors
-    if _all_are(types, ARRAY_TYPES):
-        return _from_arrays(values, types, join)
-    if _all_are(types, LIST_TYPES):
-        return _from_lists(values, join)
-    if not _all_are(types, (*ARRAY_TYPES, *LIST_TYPES)):
+def pad_entry(
+    rows: Sequence[object] | AnyRagged, pads: Pads, path: Path, join: Join, defers: bool = False
+) -> object:
+    """The padded rows, with their mask noted in `pads`. None if they are to be left as they are."""
+    rule = pads.named(path) or pads.others
+    if rule is None:
         return None
-    arrays = [value if is_array(value) else _as_array(value, join) for value in values]
-    return None if any(a is None for a in arrays) else _from_arrays(arrays, types_of(arrays), join)
-
-
-def _all_are(types: set[type], bases: tuple[type, ...]) -> bool:
-    return all(issubclass(cls, bases) for cls in types)
-
-
-def _from_short_vectors(tensors: Any) -> RaggedLists | None:
-    """Token ids, the usual case. One cat checks their ranks and devices faster than Python can."""
-    if tensors[0].ndim != 1 or tensors[0].itemsize == 1:
+    rule.key = f"at key {show_path(path)}"
+    uneven = uneven_rows(rows, rule, join)
+    if uneven is None:
+        if rule.is_named:
+            raise cannot_pad([rows] if isinstance(rows, Ragged) else rows, join)
         return None
-    lengths = list(map(Tensor.numel, tensors))
-    if 0 in lengths or max(lengths) >= _LARGE_SAMPLE:
-        return None
-    try:
-        flat = torch.cat(tensors)
-    except RuntimeError:
-        return None
-    is_exact = family(flat.dtype) == INTEGER or all(t.dtype is flat.dtype for t in tensors)
-    return RaggedLists([lengths], flat) if is_exact else None
-
-
-def _as_array(numbers: Any, join: Join) -> Tensor | None:
-    ragged = _from_lists([numbers], join)
-    return as_regular(ragged)[0] if isinstance(ragged, RaggedLists) and ragged.is_regular else None
-
-
-def as_regular(ragged: RaggedLists) -> Tensor:
-    assert isinstance(ragged.inner, Tensor)
-    return ragged.inner.view(len(ragged.lengths), *ragged.longest)
-
-
-def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> RaggedArrays | None:
-    if types != {Tensor} and not all(map(is_numeric, arrays)):
-        return None
-    shapes = [array.shape for array in arrays]
-    distinct = set(shapes)
-    # An empty list has lost its other dimensions, as in a picture with no boxes.
-    ranks = {len(shape) for shape in distinct if shape != (0,)}
-    if len(ranks) > 1 or 0 in ranks:
-        return None
-    if types != {Tensor} or not all(map(attrgetter("is_cpu"), arrays)):
-        arrays = one_library(arrays, types, join.noun)
-    if not all(issubclass(cls, Tensor) or cls is np.ndarray for cls in types):
-        arrays = [to_tensor(array) for array in arrays]
-    dtype = common_dtype(arrays, join, ignore_empty=True)
-    if any(0 in shape for shape in distinct):  # their own dtype must not sway the cat
-        arrays = [to_tensor(array).to(torch_dtype(dtype)) for array in arrays]
-    return RaggedArrays(arrays, shapes, dtype)
-
-
-def _from_lists(lists: Sequence[Any], join: Join) -> RaggedLists | None:
-    levels: list[list[int]] = []
-    while len(levels) <= MAX_DEPTH:
-        levels.append(list(map(len, lists)))
-        integers = _as_integers(lists, levels[-1])
-        if integers is not None:
-            return RaggedLists(levels, integers)
-        types = set(map(type, chain.from_iterable(lists)))
-        if not types:
-            return RaggedLists(levels, torch.empty(0))
-        if all(map(is_number_type, types)):
-            return RaggedLists(levels, numbers_to_tensor(_Chained(lists, sum(levels[-1])), types))
-        items = list(chain.from_iterable(lists))
-        if _all_are(types, ARRAY_TYPES):
-            inner = _from_arrays(items, types, join)
-            return None if inner is None else RaggedLists(levels, inner)
-        if not _all_are(types - {tuple}, LIST_TYPES):
-            return None
-        lists = items
-    raise too_deep()
-
-
-class _Chained(Sequence[Any]):
-    """Several lists as one, without the memory of a list of them all."""
-
-    def __init__(self, lists: Sequence[Any], total: int) -> None:
-        self._lists, self._total = lists, total
-
-    def __len__(self) -> int:
-        return self._total
-
-    def __iter__(self) -> Any:
-        return chain.from_iterable(self._lists)
-
-    def __getitem__(self, index: Any) -> Any:
-        return list(self)[index]
-
-
-def _as_integers(lists: Sequence[Any], lengths: list[int]) -> Tensor | None:
-    """Token ids, the usual case. struct converts them fastest, and refuses all but integers."""
-    if type(next(chain.from_iterable(lists), None)) is not int:
-        return None
-    flat = np.empty(sum(lengths), np.int64)
-    memory, offset = flat.data, 0
-    with suppress(struct.error, TypeError):
-        for numbers, length in zip(lists, lengths, strict=True):
-            struct.pack_into(f"{length}q", memory, offset, *numbers)
-            offset += 8 * length
-        return torch.from_numpy(flat)
-    return None
+    shape = rows._shape if isinstance(rows, Ragged) else join.shape
+    padded, mask = pad_rows(uneven, rule, join.noun, defers and len(shape) == 1)
+    if mask is not None:
+        pads.masks.append((path, rule.mask, mask.view((*shape, *mask.shape[1:]))))
+    return padded if len(shape) == 1 else cast(Tensor, padded).view((*shape, *padded.shape[1:]))

@@ -26,7 +26,7 @@ from .stacking import cat
 def pad_stack(items: Iterable[object], value: complex, mask_key: str | None) -> Node:
     batches = [as_batch(item) for item in as_samples(listed(items), None)[0]]
     lengths = [require_rows(batch) for batch in batches]
-    places = real_places(lengths, max(lengths), left=False)
+    places = real_places(np.array(lengths), max(lengths), left=False)
 
     def fill(dtype: DType) -> complex:
         return 0 if family(dtype) == BOOL else fill_value(value, dtype)

@@ -8,7 +8,15 @@ from torch.utils.data import get_worker_info
 
 from .._ops.rows import GatheredRows
 from .._tree.admit import as_batch, as_dim, batch_dim, require_rows
-from .._tree.kind import KINDS, Join, as_item, join_values, types_of
+from .._tree.kind import (
+    KINDS,
+    NO_KINDS,
+    DeclaredKinds,
+    Join,
+    as_item,
+    join_values,
+    types_of,
+)
 from .._tree.node import Node, Path
 from .._tree.sharing import settle_in_shared_memory
 from .gaps import Fills
@@ -23,10 +31,16 @@ class _Along:
     takes_samples = False
 
     def __init__(
-        self, dim: int, stacks: bool, lists_as_tuples: bool = False, in_worker: bool = False
+        self,
+        dim: int,
+        stacks: bool,
+        lists_as_tuples: bool = False,
+        in_worker: bool = False,
+        declared: DeclaredKinds = NO_KINDS,
     ) -> None:
         self.dim, self.stacks, self.lists_as_tuples = dim, stacks, lists_as_tuples
-        self.shortcuts = shortcuts_for(in_worker)
+        self.declared = declared
+        self.shortcuts = {} if declared else shortcuts_for(in_worker)
 
     def as_levels(
         self, values: Sequence[object], types: set[type], path: Path
@@ -41,7 +55,9 @@ class _Along:
     def join_leaves(
         self, values: Sequence[object], types: set[type], join: Join, path: Path
     ) -> object:
-        return join_values(values, types, join)
+        kind = self.declared.get(path)
+        joined = None if kind is None else kind.join(list(map(as_item, values)), types, join)
+        return join_values(values, types, join) if joined is None else joined
 
 
 def stack(
@@ -51,8 +67,9 @@ def stack(
     list_as_tuple: bool = False,
     names: Sequence[str] | None = None,
     fill: Fills = None,
+    declared: DeclaredKinds = NO_KINDS,
 ) -> Node:
-    policy = _Along(0, True, list_as_tuple)
+    policy = _Along(0, True, list_as_tuple, False, declared)
     walk = Walk(policy, key_mode, fill)
     if (
         type(items) is GatheredRows
@@ -73,7 +90,11 @@ def stack(
 
 
 def cat(
-    items: Iterable[object], dim: int = 0, key_mode: KeyMode = "same", fill: Fills = None
+    items: Iterable[object],
+    dim: int = 0,
+    key_mode: KeyMode = "same",
+    fill: Fills = None,
+    declared: DeclaredKinds = NO_KINDS,
 ) -> Node:
     batches = cast(Sequence[Node], listed(items))
     types = types_of(batches)
@@ -85,9 +106,9 @@ def cat(
         for batch in batches:
             require_rows(batch)
         types = types_of(batches)
-    return Walk(_Along(batch_dim(batches[0], dim), False), key_mode, fill).join_level(
-        batches, types
-    )
+    return Walk(
+        _Along(batch_dim(batches[0], dim), False, False, False, declared), key_mode, fill
+    ).join_level(batches, types)
 
 
 def default_collate(samples: Sequence[object], *, collate_fn_map: object = None) -> Node:

@@ -6,11 +6,20 @@ from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import ClassVar, Final
 
+import numpy as np
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.dtypes import is_number_type
-from .._arrays.libraries import Array, is_array, is_bytewise, is_numeric, numbers_to_tensor, rows_of
+from .._arrays.libraries import (
+    Array,
+    Ndarray,
+    is_array,
+    is_bytewise,
+    is_numeric,
+    numbers_to_tensor,
+    rows_of,
+)
 from .._arrays.memory import may_overlap
 from .._tree.admit import admit
 from .._tree.errors import brief
@@ -39,6 +48,7 @@ from .._tree.rowmaps import RowMap, View, widen
 from .._tree.write import Write
 from .cells import Column, ColumnView, OwnView, derived
 from .dense import spread_over
+from .flat import flatten_cells, unflatten_cells
 from .lists import (
     LIST_TYPES,
     Nested,
@@ -75,14 +85,15 @@ def admit_list(rows: Nested, shape: Size) -> Column:
 
 
 class ColumnKind(StoredKind[Column]):
-    tags: tuple[str, ...] = ("column",)
+    tags: tuple[str, ...] = ("column", "flat")
     is_list = True
     column_class: ClassVar[type[Column]] = Column
     view_class: ClassVar[type[ColumnView]] = ColumnView
 
     def admit(self, value: Column, shape: Size, depth: int) -> object:
         if shape == value.shape:
-            value.checked_rows()
+            if shape and type(value) is Column:  # it may come from a file
+                innermost_lists(value.rows, shape)
             return value
         if type(value) is Regrouped:
             return self.admit(value.base, shape, depth)
@@ -186,6 +197,12 @@ class ColumnKind(StoredKind[Column]):
             return numbers_to_tensor(cells, types).view(value.shape)
         return None
 
+    def lengths(self, value: Column, shape: Size) -> Ndarray | None:
+        try:
+            return np.fromiter(map(len, value.cells()), np.int64).reshape(shape)  # type: ignore[arg-type]
+        except TypeError:
+            return None
+
     def spread(self, value: Column, weights: Tensor) -> object:
         if not arrays_in(value):
             return value
@@ -228,9 +245,19 @@ class ColumnKind(StoredKind[Column]):
         return value
 
     def encode(self, value: Column, encode: Callable[[object, bool], object]) -> object:
-        return ["column", encode(value.peek(), True)]
+        flat = flatten_cells(value.cells()) if value.shape else None
+        if flat is None:
+            return ["column", encode(value.peek(), True)]
+        return ["flat", *[encode(part, False) for part in flat]]
 
     def decode(self, tag: str, parts: list[object], shape: Size) -> Column:
+        if tag == "flat":
+            cells = unflatten_cells(*parts)
+            if len(cells) != prod(shape) or not (cells and shape):
+                raise ValueError(
+                    f"a flat column has {len(cells)} rows in batch size {tuple(shape)}"
+                )
+            return Column(nest(cells, shape), shape)
         (rows,) = parts
         column, arrays = Column(rows, shape), arrays_in(rows, is_bytewise)
         column.owns_cells = len(set(map(id, arrays))) == len(arrays)  # pickle keeps repeats as one

@@ -1,14 +1,15 @@
 """Lists, mappings, tuples and dataclass instances, as given or inside a row's object."""
 
 import copy
+import operator
 from abc import abstractmethod
 from collections import UserList
 from collections.abc import Mapping, MutableMapping, Sequence, Sized
 from typing import Any
 
-from torch import Size
+from torch import Size, Tensor
 
-from .._arrays.libraries import is_array
+from .._arrays.libraries import is_array, is_bytewise, is_numeric
 from .._tree.admit import admit_entries, admit_level, common_rows, nest_paths
 from .._tree.errors import first_unlike
 from .._tree.kind import (
@@ -27,8 +28,9 @@ from .._tree.kind import (
     map_inside,
     register,
     same,
+    types_of,
 )
-from .._tree.node import Entries, Node
+from .._tree.node import ATOMIC, Entries, Node
 from .._tree.structs import assemble, build_struct, members_of, same_struct_type, struct_type
 from .cells import Column
 from .column import admit_list, collect
@@ -114,12 +116,23 @@ class ListKind(Container[List]):
         return result
 
     def map_inside(self, value: List, visit: Visit, others: Sequence[object], depth: int) -> object:
-        if visit.wants_only_arrays and is_flat_list(value):
-            return value
+        if visit.wants_only_arrays and type(value) is list:
+            types = types_of(value)
+            if ATOMIC.issuperset(types):
+                return value
+            if types == {Tensor} and not others and visit.wanted in (is_numeric, is_bytewise):
+                mapped = list(map(visit.fn, value))
+                return value if all(map(operator.is_, mapped, value)) else mapped
         return super().map_inside(value, visit, others, depth)
 
     def clone(self, value: List, memo: Memo | None, depth: int) -> object:
-        return value.copy() if is_flat_list(value) else super().clone(value, memo, depth)
+        if type(value) is not list:
+            return super().clone(value, memo, depth)
+        return (
+            value.copy()
+            if is_flat_list(value)
+            else [clone_value(v, memo, depth + 1) for v in value]
+        )
 
     def equal(self, value: List, other: object, depth: int) -> bool:
         is_quick = is_flat_list(value) and is_flat_list(other) and value == other

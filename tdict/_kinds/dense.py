@@ -12,6 +12,7 @@ from .._arrays.libraries import (
     ARRAY_TYPES,
     A,
     Array,
+    Ndarray,
     allocate_like,
     copy_unseen,
     is_array,
@@ -92,6 +93,9 @@ class DenseKind(StoredKind[A]):
 
     def as_array(self, value: A) -> Array | None:
         return value if is_numeric(value) else None
+
+    def lengths(self, value: A, shape: Size) -> Ndarray | None:
+        return np.full(shape, value.shape[len(shape)]) if value.ndim > len(shape) else None
 
     def sharing(self, value: A, result: object) -> Sharing:
         if result is value:

@@ -11,14 +11,24 @@ from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.dtypes import is_number
-from .._arrays.libraries import Array, copy_array, is_array, is_numeric, is_tensor
+from .._arrays.libraries import copy_array, is_array, is_numeric, is_tensor
 from .._arrays.memory import check_writable, may_overlap
 from .._arrays.torch_private import first_size
 from .._tree.admit import admit, as_batch
 from .._tree.casting import cast_like
-from .._tree.commit import overwrite
+from .._tree.commit import commit, whole_write
 from .._tree.errors import locate
-from .._tree.kind import KINDS, STORED, Visit, describe, expose, holds_rows, map_inside
+from .._tree.kind import (
+    KINDS,
+    STORED,
+    Visit,
+    clone_value,
+    describe,
+    expose,
+    holds_rows,
+    map_inside,
+    own_arrays,
+)
 from .._tree.node import N, Node, Path, build_like, groups_of, note_holder
 from .._tree.sharing import claim_leaves, relate, unshared
 from .._tree.walk import rebuild, rebuild_with
@@ -57,11 +67,19 @@ def calculate_with(node: N, fn: Function, others: Sequence[Node] = ()) -> N:
     def on_leaf(value: object, paired: Sequence[object] = ()) -> object:
         if is_numeric(value):
             return map_inside(value, visit, list(map(expose, paired)))
+        if _is_packaged(value):
+            return unshared(map_inside(value, visit, paired), value)
         return unshared(_map_leaf(value, visit, paired, node._shape), value)
 
     if others:
         return rebuild_with(node, others, lambda _, __, value, paired: on_leaf(value, paired))
     return rebuild(node, on_leaf, fn)
+
+
+def _is_packaged(value: object) -> bool:
+    """Whether its rows lie in arrays of its own, but it is not itself an array."""
+    kind = STORED[type(value)]
+    return kind.has_rows and not (kind.is_list or kind.is_wrapper or is_array(value))
 
 
 def _visit(fn: Function, only: Only) -> Visit:
@@ -171,10 +189,14 @@ def _checked(result: object, source: object, shape: Size) -> object:
 
 
 def apply_in_place(
-    node: Node, fn: Function, others: Sequence[object], with_path: bool, only: Only
+    node: Node,
+    fn: Function,
+    others: Sequence[object],
+    with_path: bool,
+    only: Only,
+    is_arithmetic: bool = False,
 ) -> None:
-    targets: list[Array] = []
-    sources: list[Array] = []
+    write = whole_write()
 
     def note(*arguments: object) -> object:
         target = arguments[with_path]
@@ -194,10 +216,26 @@ def apply_in_place(
                     f"expected the function to return shape {tuple(target.shape)}, got "
                     f"{tuple(source.shape)}. Use apply() to change shapes"
                 )
-            targets.append(target)
-            sources.append(source)
+            write.targets.append(target)
+            write.sources.append(source)
         return target
 
+    def on_leaf(path: Path, level: Node, value: object, paired: list[object]) -> None:
+        is_packaged = _is_packaged(value)
+        call = fn if is_packaged else note
+        visit = _visit(partial(call, path) if with_path else call, only)
+        if not is_packaged:
+            _map_leaf(value, visit, paired, level._shape)
+        elif any(map(visit.wanted, own_arrays(value))) or visit.wanted(expose(value)):
+            # What `fn` gets may have to be gathered, so it is always a copy, and is written back.
+            copy = clone_value(value)
+            new = (
+                map_inside(copy, visit, paired)
+                if is_arithmetic
+                else _map_leaf(copy, visit, paired, level._shape)
+            )
+            STORED[type(value)].plan_write(value, new, write)
+
     claim_leaves(node, _visit(fn, only).wanted)
-    _map(node, note, others, None, with_path, only)
-    overwrite(targets, sources)
+    rebuild_with(node, list(map(as_batch, others)), on_leaf)
+    commit(write)

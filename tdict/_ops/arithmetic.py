@@ -156,9 +156,9 @@ def calculate_in_place(op: Operator, node: N, other: object) -> N:
     target = _numbers_as_arrays(node)
     if isinstance(operand, Node):
         _check_constants(target, operand)
-        apply_in_place(target, lambda a, b: _combine(op, False, a, b), [operand], False, None)
+        apply_in_place(target, lambda a, b: _combine(op, False, a, b), [operand], False, None, True)
     elif not _scale_directly(op, target, operand):
-        apply_in_place(target, lambda a: _combine(op, False, a, operand), (), False, None)
+        apply_in_place(target, lambda a: _combine(op, False, a, operand), (), False, None, True)
     if target is not node:
         _store_numbers(node, target)
     return node

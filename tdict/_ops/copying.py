@@ -26,7 +26,7 @@ def deep_copy(node: N, memo: Memo) -> N:
 def with_rows(node: N, index: object, values: object) -> N:
     result = rebuild(node, lambda value: value)
     _copy_named_leaves(result, values)
-    write_rows(result, index, values, partial=True)
+    write_rows(result, index, values, partial=True, lengths="any")
     return relate(result, node, may_be_view=False)
 
 

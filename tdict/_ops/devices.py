@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,18 +20,27 @@ from .._arrays.layout import (
     is_packable,
     packed_groups,
 )
-from .._arrays.libraries import Array, copy_array, device_of, is_bytewise, is_tensor, to_tensor
+from .._arrays.libraries import (
+    Array,
+    copy_array,
+    device_of,
+    is_array,
+    is_bytewise,
+    is_tensor,
+    to_tensor,
+)
 from .._arrays.mapped import file_of
-from .._arrays.memory import is_contiguous, shared_storage
+from .._arrays.memory import Spans, is_contiguous, shared_storage
 from .._ops.growth import forget_reserve
-from .._tree.kind import Visit, describe, map_inside
+from .._tree.kind import Visit, arrays_in, describe, map_inside, own_arrays
 from .._tree.node import N, Node, set_groups
 from .._tree.sharing import claim_leaves, confine, convert, has_views, relate, with_arrays
 from .._tree.walk import batch_arrays, find, leaves, levels, rebuild, replace_leaves
 
 
 def common_device(node: Node) -> torch.device | None:
-    devices = {array.device for array in batch_arrays(node) if is_tensor(array)}
+    arrays = chain.from_iterable(own_arrays(v) or arrays_in(v) for _, v in leaves(node))
+    devices = set(map(attrgetter("device"), filter(is_tensor, arrays)))
     return devices.pop() if len(devices) == 1 else None
 
 
@@ -78,6 +89,8 @@ def to(
         return True
 
     def move(array: Array) -> Array:
+        if stays_on_host and is_tensor(array) and array.is_cpu:
+            return array
         is_float = dtype is not None and family(array.dtype) == FLOAT
         if not is_tensor(array):
             if device is None and (not is_float or dtype in NUMPY_DTYPES):
@@ -94,6 +107,7 @@ def to(
 
     # A queued copy to the host cannot be read yet, so no cast may follow a buffer there.
     only_moves = dtype is None and memory_format is None and not copy
+    stays_on_host = only_moves and device is not None and device.type == "cpu"
     may_be_packed = is_eager and device is not None and (only_moves or device.type == "cuda")
     if may_be_packed and (device.type != "cpu" or not _is_on_host(node)):
         node = move_buffers(node, move_buffer, to_torch=True)
@@ -179,7 +193,18 @@ def share_memory(node: Node) -> None:
     arrays = batch_arrays(node, is_bytewise)
     # Tensors move in place, as in torch. An ndarray cannot, so its entry gets a shared copy. That
     # would tear the views taken so far, so then the batch leaves them with all the old arrays.
-    leaves_views = any(is_private(a) and not is_tensor(a) for a in arrays) and has_views(node)
+    # So would the rows of a view that had to be gathered.
+    homes = Spans([array for _, value in leaves(node) for array in own_arrays(value)])
+    gathered = [
+        a
+        for _, v in leaves(node)
+        if own_arrays(v) and not is_array(v)
+        for a in arrays_in(v, is_bytewise)
+        if len(a) and not homes.overlaps(a)
+    ]
+    leaves_views = bool(
+        gathered or any(is_private(a) and not is_tensor(a) for a in arrays)
+    ) and has_views(node)
     for data, members in () if leaves_views else packed_groups(arrays):
         buffer = Buffer(data.share_memory_().untyped_storage())
         for i, offset in members:

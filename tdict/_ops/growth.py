@@ -13,6 +13,7 @@ from .._tree.errors import locate
 from .._tree.kind import STORED, Fill, own_arrays
 from .._tree.node import N, Node, is_nested, replace_contents
 from .._tree.walk import leaves, rebuild
+from .._tree.write import OutOfRoom
 from .take import take
 
 
@@ -85,6 +86,9 @@ def grow(node: Node, added: int, fill: Callable[[Node, int], None] | None = None
         if fill is not None:
             fill(grown, count)
         replace_contents(node, grown)
+    except OutOfRoom:
+        _first_rows(reserve, count)
+        return grow(node, added, fill)  # now that it has no reserve
     except BaseException as error:
         if node._shape[0] == count:
             _first_rows(reserve, count)  # takes the new rows off the lists
@@ -107,5 +111,5 @@ def resize(node: Node, count: int) -> None:
     check_top_level(node)
     _check_private(node)
     # New storage, so that later rows never overwrite what earlier views still show.
-    replace_contents(node, _reserve_for(take(node, slice(count)), count))
+    replace_contents(node, _first_rows(_reserve_for(take(node, slice(count)), count), count))
     forget_reserve(node)

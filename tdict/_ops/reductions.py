@@ -1,21 +1,18 @@
 """reduce."""
 
 from collections.abc import Sequence
-from typing import Final, Literal
 
 import numpy as np
 import torch
 from torch import Size
 
 from .._arrays.libraries import Array, is_tensor
+from .._arrays.segments import REDUCTIONS, Reduction
 from .._tree.admit import batch_dim, require_rows, unpack_sizes
 from .._tree.errors import check_choice
 from .._tree.kind import STORED, describe, holds_rows
 from .._tree.node import N
 from .._tree.walk import rebuild
-
-Reduction = Literal["sum", "mean", "std", "min", "max", "any", "all"]
-_REDUCTIONS: Final = ("sum", "mean", "std", "min", "max", "any", "all")
 
 
 def as_numbers(value: object) -> Array:
@@ -39,7 +36,7 @@ def _reduce_array(array: Array, op: str, dims: tuple[int, ...]) -> object:
 
 
 def reduce(node: N, op: Reduction, dim: int | Sequence[int] | None) -> N:
-    check_choice("op", op, _REDUCTIONS)
+    check_choice("op", op, REDUCTIONS)
     require_rows(node)
     shape = node._shape
     given = range(len(shape)) if dim is None else unpack_sizes([dim])

@@ -50,11 +50,11 @@ class Rows(Sequence[B_co], Dataset[B_co]):
 
     def __getitems__(self, indices: Sequence[int]) -> "GatheredRows[B_co]":
         """The DataLoader's hook for fetching a whole minibatch."""
-        batch = self._batch
-        op = parse_index(batch, indices if is_array(indices) else list(indices))
-        if get_worker_info() is None or not (isinstance(op, Gather) and op.readable):
-            return GatheredRows(take(batch, op.rows if isinstance(op, Gather) else indices))
-        deferred = rearrange(batch, _DeferredGather(op.source, op.rows))
+        batch, index = self._batch, indices if is_array(indices) else list(indices)
+        rows = None if get_worker_info() is None else parse_index(batch, index)
+        if not (isinstance(rows, Gather) and rows.readable):
+            return GatheredRows(take(batch, index))
+        deferred = rearrange(batch, _DeferredGather(rows.source, rows.rows))
         return GatheredRows(settle_in_shared_memory(deferred))
 
     def __repr__(self) -> str:
@@ -74,6 +74,9 @@ class _DeferredGather(Gather):
         return Pending(
             shape, tensor.dtype, lambda out: torch.index_select(tensor, 0, self.rows, out=out)
         )
+
+    def records(self, array: Ndarray) -> Ndarray:
+        return super().array(array)
 
     def array(self, array: Ndarray) -> Any:
         shape = (len(self.rows), *array.shape[1:])

@@ -1,15 +1,19 @@
 """Drawing rows for training: minibatches, random samples and whole episodes."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
 
 import numpy as np
 import torch
 
-from .._arrays.libraries import is_array, to_tensor
-from .._tree.admit import as_int, require_rows
+from .._arrays.libraries import Ndarray, is_array, to_ndarray, to_tensor
+from .._arrays.segments import offsets_of
+from .._tree.admit import as_int, as_path, require_rows
 from .._tree.errors import locate
-from .._tree.kind import describe, expose, has_keys, holds_rows
-from .._tree.node import N, Path
+from .._tree.kind import STORED, describe, expose, has_keys, holds_rows
+from .._tree.node import N, Node, Path
+from .._tree.walk import find
 from .split import cut
 from .take import take
 
@@ -19,16 +23,60 @@ def _draw_on(generator: torch.Generator | None) -> torch.device | str:
 
 
 def minibatches(
-    node: N, size: int, shuffle: bool, drop_last: bool, generator: torch.Generator | None
+    node: N,
+    size: int,
+    shuffle: bool,
+    drop_last: bool,
+    generator: torch.Generator | None,
+    by: object,
 ) -> Iterator[N]:
     count, size = require_rows(node), as_int(size)
     if size < 1:
         raise ValueError(f"the size of a minibatch must be positive, got {size}")
-    starts = range(0, count - size + 1 if drop_last else count, size)
-    if not shuffle:
-        return (take(node, slice(start, min(start + size, count))) for start in starts)
-    order = torch.randperm(count, generator=generator, device=_draw_on(generator))
-    return (take(node, order[start : start + size]) for start in starts)
+    order = (
+        torch.randperm(count, generator=generator, device=_draw_on(generator)) if shuffle else None
+    )
+    edges: Iterable[int]
+    if by is not None:
+        lengths = _lengths_by(node, as_path(by), size)
+        edges = _fill_up(lengths if order is None else lengths[to_ndarray(order)], size, drop_last)
+    else:
+        edges = chain(range(0, count + 1, size), [count] * (bool(count % size) and not drop_last))
+    spans = itertools.starmap(slice, pairwise(edges))
+    return (take(node, span if order is None else order[span]) for span in spans)
+
+
+def _lengths_by(node: Node, path: Path, size: int) -> Ndarray:
+    value = find(node, path)
+    lengths = (
+        None
+        if isinstance(value, Node)
+        else STORED[type(value)].lengths(value, find(node, path[:-1])._shape)
+    )
+    if lengths is None:
+        message = (
+            f"by= counts the elements in each row, and {describe(value)} has none. Name a sequence"
+        )
+        raise locate(TypeError(message), *path)
+    totals: Ndarray = lengths.sum(tuple(range(1, lengths.ndim)))
+    if totals.max(initial=0) > size:
+        message = (
+            f"row {totals.argmax()} has {totals.max()} elements, and a minibatch holds {size}. "
+            "Raise the size, or cut or leave out such rows"
+        )
+        raise locate(ValueError(message), *path)
+    return totals
+
+
+def _fill_up(lengths: Ndarray, size: int, drop_last: bool) -> list[int]:
+    """The edges of runs of rows, each as long as `size` elements allow."""
+    offsets, edges = offsets_of(lengths), [0]
+    while edges[-1] < len(lengths):
+        edges.append(
+            int(offsets.searchsorted(offsets[edges[-1]] + min(size, offsets[-1]), "right")) - 1
+        )
+    is_short = len(edges) > 1 and offsets[-1] - offsets[edges[-2]] < size
+    return edges[:-1] if drop_last and is_short else edges
 
 
 def sample_rows(node: N, size: int, replacement: bool, generator: torch.Generator | None) -> N:

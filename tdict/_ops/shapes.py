@@ -40,6 +40,9 @@ class _Reshape(RowMap):
             self._note_copy()
         return result
 
+    def records(self, array: Ndarray) -> Ndarray:
+        return array.reshape((*self.shape, *array.shape[self._ndim :]))
+
     def _note_copy(self) -> None:
         if self._must_view:
             raise ValueError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from .._arrays.libraries import is_array
 from .._tree.commit import commit
 from .._tree.errors import locate, suggest
 from .._tree.index import parse_index
@@ -9,25 +10,37 @@ from .._tree.kind import STORED, describe, entries_of, has_keys, holds_rows, is_
 from .._tree.node import Entries, Node, Path, Struct
 from .._tree.sharing import before_write
 from .._tree.walk import find
-from .._tree.write import Write
+from .._tree.write import Lengths, Write
 from .write_one import write_one_row
 
 
 def write_rows(
-    node: Node, index: object, value: object, *, partial: bool = False, path: Path = ()
+    node: Node,
+    index: object,
+    value: object,
+    *,
+    partial: bool = False,
+    path: Path = (),
+    lengths: Lengths = "same",
 ) -> None:
     """`node[index] = value`. With `partial`, `value` may leave keys out.
 
     With a `path`, `value` is for that entry alone.
     """
     if type(index) is not int or path or not write_one_row(node, index, value):
-        commit(plan_write(node, index, value, partial, path))
+        commit(plan_write(node, index, value, partial, path, lengths))
 
 
 def plan_write(
-    node: Node, index: object, value: object, partial: bool = False, path: Path = ()
+    node: Node,
+    index: object,
+    value: object,
+    partial: bool = False,
+    path: Path = (),
+    lengths: Lengths = "same",
 ) -> Write:
     write = Write(parse_index(node, index, to_write=True))
+    write.lengths = lengths
     if isinstance(value, Node) and is_mapping(value) and write.shape:
         write.only_rows, write.saw_sample = bool(value._shape), not value._shape
     # Whether a list is one row's object or those of several depends on what the arrays say.
@@ -58,7 +71,7 @@ def _pair_up(
 ) -> None:
     level = holder._data[path[-1]] if path else holder
     if not isinstance(level, Node):
-        return found[STORED[type(level)].is_list].append((holder, path, value, from_batch))
+        return found[not is_array(level)].append((holder, path, value, from_batch))
     try:
         given = _entries_for(level, value)
         if given.keys() != level._data.keys():

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays.dtypes import dtype_name
+from .._arrays.dtypes import NUMPY_DTYPES, dtype_name
 from .._arrays.libraries import Array, Ndarray
 from .._tree.errors import MAX_DEPTH, too_deep
 
@@ -51,6 +51,8 @@ def raw_bytes(array: Array) -> Ndarray:
     if not array.nbytes:
         return np.empty(0, np.uint8)
     if isinstance(array, Tensor):
+        if array.dtype in NUMPY_DTYPES:
+            return raw_bytes(array.numpy(force=True))
         dense = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
         return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

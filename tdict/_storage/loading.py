@@ -16,13 +16,14 @@ from .._arrays.mapped import MappedFile, file_of, map_file
 from .._ops.keys import select
 from .._tree.admit import admit_level, as_batch, as_path
 from .._tree.errors import check_choice, missing_key
+from .._tree.kind import arrays_in, own_arrays
 from .._tree.node import Device, Entries, Node, Path
 from .._tree.sharing import confine
-from .._tree.walk import batch_arrays
+from .._tree.walk import leaves
 from .dtypes import TORCH_BY_NAME, parse_dtype, raw_bytes
 from .header import Entry, as_sizes, parse_json, read_header
-from .outline import Decoder, Outline
-from .saving import MAX_STRUCT_TYPES, VERSION, FilePath, is_simple_key
+from .outline import VERSION, Decoder, Outline
+from .saving import MAX_STRUCT_TYPES, FilePath, is_simple_key
 
 Mmap = bool | Literal["r+"]
 
@@ -147,9 +148,9 @@ def _read(file: BinaryIO, size: int, mmap: Mmap, paths: Sequence[Path] | None) -
             else _pruned(["batch", entries], [(".".join(p),) for p in paths])[1]
         )
         return as_batch({name: reader.read(name) for name in names})
-    if version != str(VERSION):
+    if version not in map(str, range(1, VERSION + 1)):
         raise ValueError(
-            f"it is in format version {version[:20]}, and this release of tdict reads version "
+            f"it is in format version {version[:20]}, and this release of tdict reads up to "
             f"{VERSION}. Upgrade tdict"
         )
     outline = parse_json(metadata["tdict.outline"])
@@ -196,7 +197,9 @@ def load(path: FilePath, mmap: Mmap, keys: Iterable[object] | None, device: Devi
 
 
 def flush(node: Node) -> None:
-    arrays = [array for array in batch_arrays(node, is_bytewise) if array.nbytes]
+    arrays = [
+        a for _, v in leaves(node) for a in own_arrays(v) or arrays_in(v, is_bytewise) if a.nbytes
+    ]
     files = {id(file): file for file in map(file_of, arrays) if file and file.writes_through}
     if arrays and not files:
         raise ValueError('this batch writes to no file. Open one with mmap="r+", or use save()')

@@ -11,16 +11,20 @@ import numpy as np
 from torch import Size, Tensor
 
 from .._arrays.libraries import Array, is_bytewise, object_array
+from .._arrays.torch_private import is_jagged
 from .._tree.admit import admit
 from .._tree.errors import MAX_DEPTH, locate, too_deep
-from .._tree.kind import STORED, TAGGED
-from .._tree.node import Entries, Node, Path, Struct, build
+from .._tree.kind import KINDS, STORED, TAGGED, as_item
+from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
 from .._tree.structs import assemble, build_struct, is_struct, members_of
 from .dtypes import describe_dtype, parse_dtype
 from .stand_ins import is_stand_in, name_struct, stand_in
 
 # Plain data, and in a pickle any object besides.
 Outline = Any
+
+VERSION: Final = 2
+_SINCE_2: Final = ("ragged", "flat")
 
 _AS_IS: Final = frozenset((str, int, float, bool, type(None)))
 _COLLECTIONS: Final[dict[str, Any]] = {
@@ -38,6 +42,7 @@ class Encoder:
 
     def __init__(self) -> None:
         self.arrays: list[Array] = []
+        self.version = 1  # the oldest format that holds all that it has seen
 
     def level(self, node: Node, path: Path = (), depth: int = 0) -> Outline:
         entries = {}
@@ -63,7 +68,10 @@ class Encoder:
         def encode(part: object, is_bulky: bool) -> Outline:
             return (self.bulky if is_bulky else self.value)(part, path, depth)
 
-        return STORED[type(value)].encode(value, encode)
+        outline = STORED[type(value)].encode(value, encode)
+        if type(outline) is list and outline[0] in _SINCE_2:
+            self.version = 2
+        return outline
 
     def bulky(self, rows: object, path: Path, depth: int) -> Outline:
         return self.value(rows, path, depth)
@@ -74,6 +82,10 @@ class Encoder:
             return value
         if depth > MAX_DEPTH:
             raise too_deep()
+        if is_jagged(value):
+            value = admit(value, NO_ROWS)
+        if KINDS[type(value)].is_public:
+            return self.entry(value, path, depth)
         if isinstance(value, Tensor) or (cls in (np.ndarray, np.memmap) and is_bytewise(value)):
             return self.array(value, path)
         if isinstance(value, Node):
@@ -147,11 +159,14 @@ class Decoder:
     def entry(self, outline: Outline, shape: Size, depth: int) -> object:
         match outline:
             case ["array", int(position)]:
-                return self.array(position)
+                array = self.array(position)
+                return admit(array, shape) if is_jagged(array) else array  # as format 1 had them
             case ["batch" | "struct", _, _, _] if depth <= MAX_DEPTH:
                 return self.level(outline, depth)
             case [str(tag), *parts] if tag in TAGGED:
-                return TAGGED[tag].decode(tag, [self.value(part, depth) for part in parts], shape)
+                return TAGGED[tag].decode(
+                    tag, [self.value(part, depth + (tag in _SINCE_2)) for part in parts], shape
+                )
         return admit(self.value(outline, depth), shape)
 
     def value(self, outline: Outline, depth: int) -> object:
@@ -168,6 +183,8 @@ class Decoder:
         match outline:
             case ["array", int(position)]:
                 return self.array(position)
+            case ["ragged", *_]:
+                return as_item(self.entry(outline, NO_ROWS, depth))
             case ["batch", _, _, _]:
                 return self.level(outline, depth)
             case ["list" | "tuple" as tag, list(items)]:

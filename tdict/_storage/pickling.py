@@ -1,25 +1,26 @@
 """The state in a pickle. It holds only what torch.load(weights_only=True) accepts."""
 
-from typing import Final, cast
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._arrays.dtypes import SIGNED_TWINS, dtype_name
+from .._arrays.layout import is_on_host
 from .._arrays.libraries import Array, is_dense
 from .._arrays.memory import is_expanded
 from .._tree.node import Node, replace_contents
 from .dtypes import TORCH_BY_NAME, describe_dtype, parse_dtype, raw_bytes
-from .outline import Decoder, Encoder, Outline
-
-VERSION: Final = 1
+from .outline import VERSION, Decoder, Encoder, Outline
 
 
-def get_state(node: Node) -> dict[str, Outline]:
+def get_state(node: Node, protocol: int = 2) -> dict[str, Outline]:
     encoder = Encoder()
     tree = encoder.level(node)
-    return {"version": VERSION, "tree": tree, "arrays": [_store(a) for a in encoder.arrays]}
+    # torch pickles a tensor slowly, and needs to see it only in torch.save, whose protocol is 2.
+    store = _store_bytes if encoder.version > 1 and protocol > 3 else _store
+    return {"version": encoder.version, "tree": tree, "arrays": list(map(store, encoder.arrays))}
 
 
 def set_state(node: Node, state: dict[str, Outline]) -> None:
@@ -48,6 +49,24 @@ def _store(array: Array) -> Outline:
     ]
 
 
+def _store_bytes(array: Array) -> Outline:
+    if not isinstance(array, Tensor):
+        return [
+            "ndarray bytes",
+            describe_dtype(array.dtype),
+            list(array.shape),
+            raw_bytes(array).tobytes(),
+        ]
+    if type(array) is not Tensor or array.requires_grad or not is_on_host(array) or vars(array):
+        return _store(array)
+    return [
+        "tensor bytes",
+        dtype_name(array.dtype),
+        list(array.shape),
+        raw_bytes(array).tobytes(),
+    ]
+
+
 def _compact(tensor: Tensor) -> Tensor:
     """A view would take all the storage behind it along, or come back with its rows still one."""
     is_strided = tensor.layout == torch.strided and not tensor.is_nested
@@ -66,7 +85,14 @@ def _restore(stored: Outline) -> Array:
         return stored
     if stored[0] == "bits":
         return cast(Tensor, stored[2]).view(TORCH_BY_NAME[stored[1]])
-    _, dtype, shape, data = stored
-    array = np.empty(shape, parse_dtype(dtype))
-    raw_bytes(array)[:] = data.cpu().numpy()  # map_location may have moved the bytes
-    return array
+    form, dtype, shape, data = stored
+    if form != "tensor bytes":
+        array = np.empty(shape, parse_dtype(dtype))
+        # map_location may have moved a tensor of bytes.
+        raw_bytes(array)[:] = (
+            data.cpu().numpy() if form == "ndarray" else np.frombuffer(data, np.uint8)
+        )
+        return array
+    if not data:
+        return torch.empty(shape, dtype=TORCH_BY_NAME[dtype], device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=TORCH_BY_NAME[dtype]).view(shape)

@@ -27,7 +27,6 @@ from .header import CODES, MAX_DIMS, encode_header
 from .outline import Encoder, Outline
 from .stand_ins import name_struct
 
-VERSION: Final = 1
 MAX_STRUCT_TYPES: Final = 256
 
 FilePath = str | os.PathLike[str]
@@ -124,7 +123,7 @@ def _plan(node: Node) -> tuple[bytes, list[Array], int]:
     table = [[name, *rest] for name, (_, rest) in zip(names, stored, strict=True)]
     metadata = {
         "format": "pt",
-        "tdict.version": str(VERSION),
+        "tdict.version": str(encoder.version),
         "tdict.outline": _to_json({"tree": tree, "arrays": table}),
     }
     header = encode_header(names, [form for form, _ in stored], offsets, metadata)

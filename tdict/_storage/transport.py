@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from .._arrays.layout import Buffer, form_of, is_on_host, lay_out
-from .._arrays.libraries import Array
+from .._arrays.libraries import Array, copy_array
 from .._arrays.mapped import MappedFile, changed_pages, file_of, map_file
 from .._arrays.memory import address, byte_strides, is_contiguous, shared_storage, span
 from .._arrays.torch_private import new_shared_storage
@@ -41,7 +41,7 @@ def reduce_batch(node: Node) -> Reduced:
     buffer, block = _outgoing_buffer(total)
     buffer.fill([arrays[i] for i in loose], offsets)
     for i, form, offset in zip(loose, forms, offsets, strict=True):
-        places[i] = ("buffer", block, form, offset, None)
+        places[i] = ("copy", block, form, offset, None)
     return _receive, (tree, places, is_seen_by_sender)
 
 
@@ -101,7 +101,9 @@ def _receive(tree: Outline, places: list[tuple[Any, ...]], is_seen_by_sender: bo
         else:
             if id(block) not in buffers:
                 buffers[id(block)] = _over(block) if isinstance(block, bytearray) else Buffer(block)
-            arrays.append(buffers[id(block)].cut(*rest))
+            array = buffers[id(block)].cut(*rest)
+            # The sender does not see this buffer, so it must not pass for memory that both share.
+            arrays.append(copy_array(array) if kind == "copy" and is_seen_by_sender else array)
     node = Decoder(arrays.__getitem__).level(tree)
     if is_seen_by_sender:
         confine(node)

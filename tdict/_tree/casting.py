@@ -97,6 +97,8 @@ def _cast_non_numeric(value: object, source: Ndarray, dtype: np.dtype[Any]) -> N
 
 def fill_value(value: object, dtype: DType) -> complex:
     """`value` as a Python number that `dtype` can hold."""
+    if type(value) is int and not value:
+        return 0
     if not is_number(value):
         raise TypeError(f"expected a number to fill with, got {describe(value)}")
     number: Any = value.item() if isinstance(value, np.generic) else value

@@ -40,7 +40,10 @@ def commit(write: Write) -> None:
         _check_cells_agree(write.assignments)
     if may_conflict and not is_one_row and Spans(targets).has_overlaps:
         _try_out(steps)
-    assign_all([*steps, *write.assignments])
+    scattered = [target for target, _, _ in write.scatters]
+    if len(scattered) > 1 and not is_one_row and Spans(scattered).has_overlaps:
+        _try_out(write.scatters)
+    assign_all([*steps, *write.scatters, *write.assignments])
 
 
 def assign_all(assignments: Sequence[Assignment]) -> None:
@@ -156,8 +159,9 @@ def _distinct_rows(rows: Gather | Selection) -> tuple[list[Tensor], Ndarray | No
     return [to_tensor(axis[kept]) for axis in axes], kept
 
 
-def overwrite(targets: list[Array], sources: list[Array]) -> None:
-    """Each source has the shape, dtype and library of its target."""
-    write = Write(Selection(NO_ROWS, (), (), ()))
-    write.targets, write.sources = targets, sources
-    commit(write)
+def whole_write() -> Write:
+    """A write to all the rows of its targets, whatever their batch size."""
+    return Write(_EVERYTHING)
+
+
+_EVERYTHING: Final = Selection(NO_ROWS, (), (), ())

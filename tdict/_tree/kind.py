@@ -8,18 +8,27 @@ from __future__ import annotations
 import copy
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Final, Generic, Literal, TypeVar, cast
 
 import numpy as np
+import torch
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.dtypes import DType
-from .._arrays.libraries import Array, copy_array, copy_unseen, is_bytewise, is_numeric, stretch
+from .._arrays.libraries import (
+    Array,
+    Ndarray,
+    copy_array,
+    copy_unseen,
+    is_bytewise,
+    is_numeric,
+    stretch,
+)
 from .errors import MAX_DEPTH, brief, too_deep
-from .node import ATOMIC, NO_ROWS, Entries, Node
+from .node import ATOMIC, NO_ROWS, Entries, Node, Path
 from .rowmaps import RowMap, View
 from .write import Write
 
@@ -58,6 +67,7 @@ class Join:
     shape: Size  # that of the result
     from_batches: bool  # whether the values may be some batch's own, which must stay apart
     given: Sequence[object]  # the values, before `as_item`
+    floats: torch.dtype | None = None  # for Python floats, in place of torch's default
 
     def mismatch(self, values: Sequence[object], odd: int, usual: int = 0) -> str:
         return " but ".join(f"{self.noun} {i} has {describe(values[i])}" for i in (usual, odd))
@@ -69,6 +79,8 @@ class Kind(ABC, Generic[V]):
     has_keys = False  # it is a level, or becomes one
     is_mapping = False  # a level that may gain and lose keys
     is_wrapper = False  # `as_item` gives something else
+    joins_first = False  # it can take in values that other kinds would refuse, or make a list of
+    is_public = False  # users hold its stored form, so it may also lie inside a row's object
     has_rows = True  # False if it is the same for all rows
 
     @abstractmethod
@@ -158,6 +170,10 @@ class StoredKind(Kind[V]):
         """All its rows as one array of numbers, if that is what they are."""
         return None
 
+    def lengths(self, value: V, shape: Size) -> Ndarray | None:
+        """How many elements each row has, if rows are sequences. `shape` is the level's size."""
+        return None
+
     def as_operand(self, value: V) -> object:
         """The form in which it takes part in arithmetic."""
         return value
@@ -226,9 +242,12 @@ class _Kinds(dict[type, Kind[Any]]):
         self.registered: dict[type, Kind[Any]] = {}
         # For what no base class tells, such as being a dataclass. The first to agree wins.
         self.tests: list[tuple[Callable[[type], bool], Kind[Any]]] = []
+        # For a class that its bases would mistake, and that is not worth importing.
+        self.overrides: list[tuple[Callable[[type], bool], Kind[Any]]] = []
 
     def __missing__(self, cls: type) -> Kind[Any]:
-        found = [self.registered[base] for base in cls.__mro__ if base in self.registered]
+        found = [kind for test, kind in self.overrides if test(cls)]
+        found += [self.registered[base] for base in cls.__mro__ if base in self.registered]
         kind = (found or [kind for test, kind in self.tests if test(cls)] or [self.other])[0]
         # Compiled code guards on what it read here, so a new entry would make it compile again.
         if not is_dynamo_compiling():
@@ -240,6 +259,11 @@ KINDS: Final = _Kinds()
 # The same table, for a value that is known to come from a level and not to be one.
 STORED: Final = cast("dict[type, StoredKind[Any]]", KINDS)
 TAGGED: Final[dict[str, StoredKind[Any]]] = {}
+
+
+# By path, the kind that a typed class wants a join to make, whatever the items hold there.
+DeclaredKinds = Mapping[Path, Kind[Any]]
+NO_KINDS: Final[DeclaredKinds] = {}
 
 
 def register(kind: Kind[Any], *classes: type) -> None:
@@ -328,7 +352,7 @@ def join_values(values: Sequence[object], types: set[type], join: Join) -> objec
     if any(KINDS[cls].is_wrapper for cls in types):
         values = list(map(as_item, values))
         types = types_of(values)
-    for cls in types:
+    for cls in sorted(types, key=lambda cls: not KINDS[cls].joins_first):
         if (joined := KINDS[cls].join(values, types, join)) is not None:
             return joined
     return KINDS[list].join(values, types, join)

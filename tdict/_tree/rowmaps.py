@@ -30,6 +30,10 @@ class RowMap(ABC):
     @abstractmethod
     def array(self, array: Ndarray) -> Ndarray: ...
 
+    def records(self, array: Ndarray) -> Ndarray:
+        """As `array`, for a kind's own records of its rows, which a view may copy freely."""
+        return self.array(array)
+
     def coordinates(self) -> list[Ndarray]:
         """For each source dimension, where each row of the result comes from."""
         grids = np.indices(tuple(self.source), np.int64, sparse=True)

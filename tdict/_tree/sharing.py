@@ -156,19 +156,18 @@ def _move_off(group: ViewGroup, memory: Spans) -> None:
         for key, value in level._data.items()
         if not isinstance(value, Node)
     ]
-    arrays = {
-        id(array): array
-        for _, _, value in places
-        for array in own_arrays(value)
-        if is_movable(array) and memory.overlaps(array)
-    }
     with torch.inference_mode(False), torch.enable_grad():  # as in copy_unseen
-        copies = dict(zip(arrays, copy_with_overlaps([*arrays.values()]), strict=True))
-    moved = [
-        (data, key, STORED[type(value)].map_own_arrays(value, lambda a: copies.get(id(a), a)))
-        for data, key, value in places
-    ]
-    assign_all(moved)
+        arrays = [array for _, _, value in places for array in own_arrays(value)]
+        moving = {id(a): a for a in arrays if is_movable(a) and memory.overlaps(a)}
+        copies = dict(zip(moving, copy_with_overlaps([*moving.values()]), strict=True))
+        new = iter([copies.get(id(array)) for array in arrays])
+
+        def move(array: Array) -> Array:
+            return array if (copy := next(new)) is None else copy
+
+        assign_all(
+            [(data, key, STORED[type(v)].map_own_arrays(v, move)) for data, key, v in places]
+        )
 
 
 def confine(node: Node) -> None:
@@ -193,7 +192,11 @@ def claim_leaves(node: Node, wanted: Wanted) -> None:
         try:
             if isinstance(value, Node):
                 claim_leaves(value, wanted)
-            elif wanted(value) or (holds_rows(value) and arrays_in(value, wanted)):
+            elif (
+                wanted(value)
+                or any(map(wanted, own_arrays(value)))
+                or (holds_rows(value) and arrays_in(value, wanted))
+            ):
                 STORED[type(value)].claim(before_write(node, key))
         except ValueError as error:
             raise locate(error, key) from None

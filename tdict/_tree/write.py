@@ -1,6 +1,6 @@
 """The plan of a row write. The kinds fill it in, and nothing changes until it is committed."""
 
-from typing import Any
+from typing import Any, Literal
 
 from .._arrays.libraries import Array
 from .node import Path
@@ -8,6 +8,11 @@ from .rowmaps import Gather, Selection, View
 
 # `holder[index] = value`, known to succeed.
 Assignment = tuple[Any, Any, Any]
+Lengths = Literal["same", "any", "new"]
+
+
+class OutOfRoom(Exception):
+    """From a plan for new rows that do not fit a reserve. Growth then makes a larger one."""
 
 
 class Write:
@@ -15,6 +20,9 @@ class Write:
 
     only_rows = False  # the value is a batch, so no entry of it may fill several rows
     from_batch = False  # the entry in hand is some batch's own, and must stay apart from it
+    # For kinds whose rows have lengths: whether a write must keep those. In "any" the target is a
+    # copy that nobody else holds yet, and in "new" the rows are the last ones of a reserve.
+    lengths: Lengths = "same"
     saw_rows = False
     saw_sample = False
     path: Path = ()  # of the entry in hand
@@ -24,6 +32,7 @@ class Write:
         self.rows, self.shape, self.ndim = rows, rows.shape, len(rows.source)
         self.targets: list[Array] = []
         self.sources: list[Array] = []
+        self.scatters: list[Assignment] = []
         self.assignments: list[Assignment] = []
         self.lists: list[object] = []  # that they go to in the end, one for each entry
 
@@ -31,6 +40,10 @@ class Write:
     def is_sample(self) -> bool:
         """Whether the arrays so far say that the value is one sample."""
         return self.saw_sample and not (self.saw_rows or self.only_rows)
+
+    def add_scatter(self, target: Array, index: Array, source: Array) -> None:
+        """For a kind that works out its own index. `source` must be a copy."""
+        self.scatters.append((target, index, source))
 
     def add_array(self, target: Array, source: Array, is_constant: bool = False) -> None:
         """`source` has the library and dtype of `target`."""

@@ -11,8 +11,10 @@ import numpy as np
 import typing_extensions
 from torch import Tensor
 
+from .._kinds.ragged_array import Ragged
 from .._tree.errors import MAX_DEPTH
 from .._tree.node import Node
+from .ragged_rule import RaggedRule
 from .rules import (
     ArrayRule,
     BatchRule,
@@ -118,6 +120,9 @@ def _rule_for_class(cls: type, args: tuple[Any, ...], spec: Spec | None, inner: 
         return ArrayRule(cls if issubclass(cls, Tensor) else Tensor, None, spec)
     if issubclass(cls, np.ndarray):
         return ArrayRule(np.ndarray, _scalar_types(args), spec)
+    if issubclass(cls, Ragged):
+        row = (get_origin(args[0]) or args[0]) if args else None
+        return RaggedRule(row if row in (Tensor, np.ndarray, str) else None, spec)
     if issubclass(cls, Node):
         return BatchRule(cls)
     if cls is tuple:

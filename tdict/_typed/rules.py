@@ -17,14 +17,15 @@ from .._arrays.dtypes import (
     is_number_type,
     number_family,
 )
-from .._arrays.libraries import Array, is_array, is_numeric, to_ndarray, to_tensor
+from .._arrays.libraries import Array, is_array, is_numeric, is_tensor, to_ndarray, to_tensor
 from .._kinds.cells import Column
 from .._kinds.constant import NONE, Const
 from .._kinds.lists import LIST_TYPES, filled
+from .._kinds.ragged_array import Ragged
 from .._tree.admit import admit
 from .._tree.errors import locate
 from .._tree.kind import KINDS, as_item, describe, entries_of, expose, is_mapping, is_none
-from .._tree.node import Device, N, Node, Origin, Struct, as_view, build, build_like
+from .._tree.node import Device, N, Node, Origin, Path, Struct, as_view, build, build_like
 from .._tree.structs import build_struct, same_struct_type
 from .spec import Spec, accepts_dtype, dtype_to_allocate
 
@@ -51,6 +52,8 @@ class MismatchError(Exception):
 class Rule:
     """Accepts anything."""
 
+    is_dense = False  # it declares the batched form, and never one row's type
+
     def conform(self, value: object, check: Check) -> object:
         """The stored value, perhaps converted to the declared class. Or MismatchError."""
         return value
@@ -70,6 +73,10 @@ class Rule:
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
         """None if the annotation does not say what to allocate."""
         return None
+
+    def ragged_paths(self) -> list[Path]:
+        """Where, from the value down, a join must make a `Ragged`."""
+        return []
 
     def refuse(self, value: object, check: Check) -> object:
         if check.origin == "rebuilt":
@@ -105,6 +112,8 @@ def _cells_of(value: object) -> Iterable[object] | None:
 
 
 class ArrayRule(Rule):
+    is_dense = True
+
     def __init__(self, cls: Any, scalar: Any = None, spec: Spec | None = None) -> None:
         self.cls, self.spec = cls, spec
         self.scalar = scalar  # the X of NDArray[X], as a tuple of classes
@@ -129,6 +138,8 @@ class ArrayRule(Rule):
         if check.origin == "joined" and is_numeric(value):
             value = self._converted(value)
         array = value._value if isinstance(value, Const) else value
+        if isinstance(array, Ragged) and array._dim is not None and is_tensor(array._values):
+            return value  # a jagged tensor's rows, in a shape that torch has no form for
         if not isinstance(array, self.cls):
             if isinstance(array, np.generic) and self.cls is np.ndarray and not check.shape:
                 array = np.asarray(array)  # a row of a 1-d array
@@ -384,8 +395,13 @@ class MappingRule(Rule):
 class BatchRule(Rule):
     """A field that holds a batch, typed or not."""
 
+    is_dense = True
+
     def __init__(self, cls: type[Node]) -> None:
         self.cls = cls
+
+    def ragged_paths(self) -> list[Path]:
+        return [] if self.cls._schema is None else list(self.cls._schema.ragged_paths())
 
     def holds(self, cell: object) -> bool:
         return (
@@ -427,8 +443,11 @@ class UnionRule(Rule):
     def __init__(self, options: Sequence[Rule], is_optional: bool) -> None:
         self.options, self.is_optional = options, is_optional
 
+    def ragged_paths(self) -> list[Path]:
+        return self.options[0].ragged_paths() if len(self.options) == 1 else []
+
     def check_gaps(self) -> None:
-        if self.options and all(isinstance(rule, (ArrayRule, BatchRule)) for rule in self.options):
+        if self.options and all(rule.is_dense for rule in self.options):
             raise TypeError(
                 "some items have this field and others have None, which would make it a list. Say "
                 "what the gaps hold with fill={key: value}, or give every item the field"

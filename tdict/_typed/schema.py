@@ -12,7 +12,7 @@ from .._kinds.constant import Const
 from .._tree.admit import admit, infer_shape
 from .._tree.errors import locate, show_some, suggest
 from .._tree.kind import expose, is_mapping
-from .._tree.node import Device, Entries, Node, Origin, build, note_holder
+from .._tree.node import Device, Entries, Node, Origin, Path, build, note_holder
 from .hints import Scope, rule_for
 from .rules import Check, MismatchError, Rule, UnionRule
 
@@ -35,6 +35,7 @@ class Schema:
         self.set_later = [name for name, field in fields.items() if not field.init]
         self.rules: dict[str, Rule] = {}
         self.is_resolved = False
+        self._ragged_paths: list[Path] | None = None
 
     def resolve(self, *, for_good: bool) -> None:
         """Read the annotations. A name that is still undefined at first use goes unchecked."""
@@ -126,6 +127,12 @@ class Schema:
         if isinstance(rule, UnionRule) and isinstance(value, Column):
             rule.check_gaps()
 
+    def ragged_paths(self) -> list[Path]:
+        """The fields, at any depth, that are declared as `Ragged`."""
+        if self._ragged_paths is None:
+            _find_ragged_paths(self.cls)
+        return self._ragged_paths or []
+
     def no_field(self, name: str) -> str:
         return f"{self.name} has no field {name!r}. {suggest(name, self.fields, 'fields')}"
 
@@ -197,6 +204,14 @@ class Schema:
 @run_while_compiling
 def _resolve_now(cls: Any) -> None:
     cls._schema.resolve(for_good=True)
+
+
+@run_while_compiling
+def _find_ragged_paths(cls: Any) -> None:
+    schema = cls._schema
+    schema._ragged_paths = []  # for a class that contains itself
+    rules = schema._ready().items()
+    schema._ragged_paths = [(name, *path) for name, rule in rules for path in rule.ragged_paths()]
 
 
 def _show_hint(hint: Any) -> str:

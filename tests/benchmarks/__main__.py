@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from . import buffers, chart, core, deferred, gpu, loading, scale, storage, typed
+from . import buffers, chart, core, deferred, gpu, loading, ragged, scale, storage, typed
 from .timing import measure, report
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -18,6 +18,7 @@ TIMED = {
     "deepcopy": core.copies,
     "numpy": core.ndarrays,
     "loading": loading.jobs,
+    "ragged": ragged.jobs,
     "typed": typed.jobs,
     "buffers": buffers.jobs,
     "compile": buffers.compiled,
@@ -25,7 +26,12 @@ TIMED = {
     "deferred": deferred.jobs,
     "gpu": gpu.jobs,
 }
-OTHERS = {"bounds": scale.bounds, "leaves": scale.by_leaves, "rows": scale.by_rows}
+OTHERS = {
+    "corpus": ragged.memory,
+    "bounds": scale.bounds,
+    "leaves": scale.by_leaves,
+    "rows": scale.by_rows,
+}
 
 
 def run(name, write):

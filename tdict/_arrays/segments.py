@@ -1,0 +1,105 @@
+"""Rows of unequal length that lie back to back in one array. Lengths are always on the host."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Final, Literal, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .dtypes import SIGNED_TWINS
+from .libraries import A, Array, Ndarray, stretch
+
+Reduction = Literal["sum", "mean", "std", "min", "max", "any", "all"]
+REDUCTIONS: Final = ("sum", "mean", "std", "min", "max", "any", "all")
+
+# From this many elements a row, one slice each is faster than an index for every element.
+_LONG_ROW: Final = 512
+
+
+def offsets_of(lengths: Ndarray) -> Ndarray:
+    offsets = np.zeros(lengths.size + 1, np.int64)
+    lengths.cumsum(out=offsets[1:])
+    return offsets
+
+
+def element_index(starts: Ndarray, offsets: Ndarray) -> Ndarray:
+    """Where each element comes from, if rows that begin at `starts` are to lie at `offsets`."""
+    index = (starts - offsets[:-1]).repeat(offsets[1:] - offsets[:-1])
+    index += np.arange(len(index))
+    return cast(Ndarray, index)
+
+
+def as_bits(array: A) -> A:
+    """The same memory in a dtype that torch can index with, if it cannot with this one."""
+    if isinstance(array, Tensor) and array.dtype in SIGNED_TWINS and not array.requires_grad:
+        return cast(A, array.view(SIGNED_TWINS[array.dtype]))
+    return array
+
+
+def concatenate(parts: Sequence[Any]) -> Array:
+    return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else np.concatenate(parts)
+
+
+class Segments:
+    """Some rows of an array, to be copied back to back. Arrays with the same rows can share it."""
+
+    def __init__(self, starts: Ndarray, stops: Ndarray) -> None:
+        self.starts, self.stops = starts.reshape(-1), stops.reshape(-1)
+        self.offsets = offsets_of(self.stops - self.starts)
+        is_long = self.offsets[-1] > _LONG_ROW * len(self.starts)
+        self._index = None if is_long else element_index(self.starts, self.offsets)
+
+    def are(self, starts: Ndarray, stops: Ndarray) -> bool:
+        return (self.starts.tobytes(), self.stops.tobytes()) == (starts.tobytes(), stops.tobytes())
+
+    def gather(self, values: Array) -> Array:
+        if self._index is not None:
+            return take_elements(values, self._index)
+        spans = zip(self.starts.tolist(), self.stops.tolist(), strict=True)
+        return concatenate([values[start:stop] for start, stop in spans])
+
+
+def take_elements(values: Array, index: Ndarray) -> Array:
+    if not isinstance(values, Tensor):
+        return values.take(index, 0) if values.flags.carray else values[index]
+    bits, rows = as_bits(values), torch.from_numpy(index)
+    picked = bits.index_select(
+        0, rows if values.is_cpu else rows.to(values.device, non_blocking=True)
+    )
+    return picked if bits is values else picked.view(values.dtype)
+
+
+def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
+    """One result for each row, with the dtype that torch's function of that name gives."""
+    sizes = torch.from_numpy(lengths).to(values.device)
+    rows = torch.repeat_interleave(sizes, output_size=len(values))
+    shape = (len(lengths), *values.shape[1:])
+    counts = stretch(sizes, shape)
+
+    def total(terms: Tensor) -> Tensor:
+        return terms.new_zeros(shape).index_add(0, rows, terms)
+
+    if op in ("any", "all"):
+        hits = total((values != 0).long())
+        return hits > 0 if op == "any" else hits == counts
+    if op in ("min", "max"):
+        terms = values.long() if values.dtype in (torch.uint16, torch.uint32) else values
+        # torch shares the gradient with a starting value that ties, and nothing ties with NaN.
+        start = terms.new_full(shape, math.nan if terms.is_floating_point() else 0)
+        index = stretch(rows, terms.shape)
+        return start.scatter_reduce(0, index, terms, f"a{op}", include_self=False).to(values.dtype)
+    is_exact = not (values.is_floating_point() or values.is_complex())
+    if op == "sum" and is_exact:
+        return total(values.long())
+    dtype = torch.get_default_dtype() if is_exact else values.dtype
+    # The terms are added one by one, which in a long row needs more bits than the result has.
+    wide = torch.float32 if values.is_mps else torch.float64
+    terms = values.to(torch.promote_types(dtype, wide) if dtype.is_complex else wide)
+    result = total(terms) if op == "sum" else total(terms) / counts
+    if op != "std":
+        return result.to(dtype)
+    variance = total((terms - result[rows]).abs().square()) / (counts - 1).clamp(min=0)
+    is_flat = variance == 0  # where the root's slope is infinite, and torch.std has none
+    return variance.masked_fill(is_flat, 1).sqrt().masked_fill(is_flat, 0).to(dtype.to_real())

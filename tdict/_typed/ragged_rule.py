@@ -1,0 +1,78 @@
+"""What a field that is declared as `Ragged` accepts."""
+
+from math import prod
+from typing import cast
+
+import numpy as np
+from torch import Size, Tensor
+
+from .._arrays.libraries import device_of, is_array, is_numeric, to_ndarray, to_tensor
+from .._arrays.torch_private import is_jagged
+from .._kinds.ragged import as_ragged
+from .._kinds.ragged_array import TEXT, AnyRagged, Ragged, from_offsets
+from .._tree.kind import Visit, describe, holds_rows, map_inside
+from .._tree.node import Device, Path
+from .rules import ArrayRule, Check, MismatchError, Rule, check_spec
+from .spec import Spec, accepts_dtype
+
+
+class RaggedRule(Rule):
+    """`row` is the X of `Ragged[X]`. A spec is for what follows the ragged dimension."""
+
+    is_dense = True
+
+    def __init__(self, row: type | None, spec: Spec | None) -> None:
+        self.row, self.spec = row, spec
+
+    def holds(self, cell: object) -> bool:
+        return isinstance(cell, Ragged)
+
+    def ragged_paths(self) -> list[Path]:
+        return [()]
+
+    def conform(self, value: object, check: Check) -> object:
+        # One row of it reads as a plain array or string, so a sample may give it as that.
+        is_row = not check.shape and (isinstance(value, str) or (is_numeric(value) and value.ndim))
+        if is_row or is_jagged(value) or (check.origin == "joined" and holds_rows(value)):
+            value = as_ragged(value, check.shape)._plain()
+        if not isinstance(value, Ragged):
+            return self.refuse(value, check)
+        if check.origin == "joined":
+            value = self._converted(value)
+        values = value._values
+        if check.origin != "rebuilt":
+            is_right = self.row is None or (
+                value._is_text
+                if self.row is str
+                else isinstance(values, self.row) and not value._is_text
+            )
+            if not is_right or not (
+                check.origin == "cast"
+                or self.spec is None
+                or accepts_dtype(self.spec, values.dtype)
+            ):
+                raise MismatchError(TypeError, describe(value))
+        if self.spec is not None:
+            check_spec(self.spec, values, 1, check)
+        return value
+
+    def _converted(self, value: AnyRagged) -> AnyRagged:
+        blank = self.zeros(value._shape, device_of(value._values), {})
+        if blank is not None and not value._lengths().any():  # its dtype may be a guess
+            return blank
+        convert = to_ndarray if self.row is np.ndarray else to_tensor
+        return cast(AnyRagged, map_inside(value, Visit(convert, is_numeric)))
+
+    def exact_shape(self, value: object) -> Size | None:
+        return value._shape if isinstance(value, Ragged) else None
+
+    def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> AnyRagged | None:
+        if self.row is str:
+            values: object = np.zeros(0, TEXT)
+        else:
+            values = ArrayRule(self.row or Tensor, None, self.spec).zeros(Size([0]), device, sizes)
+        return (
+            from_offsets(values, np.zeros(prod(shape) + 1, np.int64), shape)
+            if is_array(values)
+            else None
+        )
