@@ -25,7 +25,7 @@ class Minibatches(IterableDataset):
 
     def __iter__(self) -> Iterator[NestedBatch]:
         worker = get_worker_info()
-        share = self.corpus.chunk(worker.num_workers)[worker.id] if worker else self.corpus
+        share = self.corpus[worker.id :: worker.num_workers] if worker else self.corpus
         return share.minibatches(TOKENS_PER_MINIBATCH, by="ids", shuffle=True)
 
 

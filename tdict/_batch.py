@@ -28,10 +28,12 @@ from ._arrays.segments import Reduction
 from ._interop.functions import call_torch_function
 from ._interop.register import register_class
 from ._join import collate, extend, sequences, stacking
+from ._join.dtypes import Dtypes
 from ._join.gaps import Fills
 from ._join.layouts import to_padded, to_ragged
 from ._join.options import CollateOptions, Options
 from ._join.pad import Padding, PadOptions, Pads
+from ._join.samples import Constants
 from ._join.walk import KeyMode
 from ._join.where import where
 from ._kinds.ragged_array import Ragged
@@ -293,7 +295,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def update(self, other: Any = (), /, **entries: Any) -> None:
         """Set several entries, all or none. Nested batches are merged."""
-        keys.update(self, [source for source in (as_entries(other), entries) if source])
+        keys.update(
+            self, [source for source in (as_entries(other, explains=False), entries) if source]
+        )
 
     if not TYPE_CHECKING:  # or the checkers would accept any misspelled field
 
@@ -389,6 +393,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         list_as_tuple: bool = False,
         names: Sequence[str] | None = None,
         fill: Fills = None,
+        dtype: Dtypes = None,
     ) -> B: ...
     @overload
     @classmethod
@@ -401,6 +406,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         list_as_tuple: bool = False,
         names: Sequence[str] | None = None,
         fill: Fills = None,
+        dtype: Dtypes = None,
     ) -> Self: ...
     @classmethod
     def stack(
@@ -412,25 +418,37 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         list_as_tuple: bool = False,
         names: Sequence[str] | None = None,
         fill: Fills = None,
+        dtype: Dtypes = None,
     ) -> Any:
         """Join batches or samples along a new batch dimension.
 
         `key_mode` is "same", "intersect" or "union". `list_as_tuple` stacks the samples' lists
         position by position. `names` gives keys to samples that are plain tuples. `fill` gives,
-        by key or path, the value for items that lack that entry or have None.
+        by key or path, the value for items that lack that entry or have None. `dtype` gives, in the
+        same way, the dtype that an entry is to have.
 
         >>> NestedBatch.stack([{"x": 1, "name": "a"}, {"x": 2, "name": "b"}]).to_dict()
         {'x': tensor([1, 2]), 'name': ['a', 'b']}
         """
         return cls._adopt(
-            stacking.stack(items, dim, key_mode, list_as_tuple, names, fill, cls._declared_kinds()),
+            stacking.stack(
+                items, dim, key_mode, list_as_tuple, names, fill, dtype, cls._declared_kinds()
+            ),
             "joined",
         )
 
     @overload
     @classmethod
     def cat(
-        cls, items: Iterable[B], dim: int = 0, *, key_mode: KeyMode = "same", fill: Fills = None
+        cls,
+        items: Iterable[B],
+        dim: int = 0,
+        *,
+        key_mode: KeyMode = "same",
+        fill: Fills = None,
+        pad: Padding = None,
+        constants: Constants = "same",
+        **options: Unpack[PadOptions],
     ) -> B: ...
     @overload
     @classmethod
@@ -441,6 +459,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         *,
         key_mode: KeyMode = "same",
         fill: Fills = None,
+        pad: Padding = None,
+        constants: Constants = "same",
+        **options: Unpack[PadOptions],
     ) -> Self: ...
     @classmethod
     def cat(
@@ -450,9 +471,25 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         *,
         key_mode: KeyMode = "same",
         fill: Fills = None,
+        pad: Padding = None,
+        constants: Constants = "same",
+        **options: Unpack[PadOptions],
     ) -> Any:
-        """Join batches along a batch dimension that they already have."""
-        return cls._adopt(stacking.cat(items, dim, key_mode, fill, cls._declared_kinds()), "joined")
+        """Join batches along a batch dimension that they already have.
+
+        `key_mode` and `fill` are as in `stack`. `pad` joins rows of different widths; it,
+        `pad_side`, `pad_to_multiple_of` and `mask` are as in `collate`. With `constants="column"`,
+        constants that differ become a list column, and an item's lone numbers count as constants.
+
+        >>> outputs = [{"ids": torch.ones(1, n, dtype=int), "loss": n / 2} for n in (1, 2)]
+        >>> NestedBatch.cat(outputs, pad=0, constants="column").to_dict()
+        {'ids': tensor([[1, 0], [1, 1]]), 'loss': [0.5, 1.0]}
+        """
+        pads = Pads(pad, **options) if pad is not None or options else None
+        return cls._adopt(
+            stacking.cat(items, dim, key_mode, fill, cls._declared_kinds(), pads, constants),
+            "joined",
+        )
 
     def unbind(self, dim: int = 0) -> list[Self]:
         """The rows along `dim`, as views. `stack` puts them back."""
@@ -472,8 +509,11 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def collate(cls, samples: Iterable[object], **options: Unpack[CollateOptions]) -> Self:
         """Join samples for a model: pad if asked, else make a tensor, else keep a list.
 
-        The options are `pad`, `pad_side`, `pad_to_multiple_of`, `mask`, `key_mode`, `fill`,
-        `include`, `exclude`, `as_list`, `as_ragged`, `ragged` and `names`.
+        `pad` is a fill value or a `Pad`, or those by key. `pad_side`, `pad_to_multiple_of` and
+        `mask` set those options for all padded keys. `key_mode`, `fill`, `dtype` and `names` are as
+        in `stack`. `include` and `exclude` choose keys by regular expressions on the dotted path;
+        `as_list` and `as_ragged` choose those that must be a list or a `Ragged`. With
+        `ragged="error"`, unequal shapes raise and do not become a list.
 
         >>> NestedBatch.collate([{"ids": [1, 2]}, {"ids": [3]}], pad={"ids": 0})["ids"]
         tensor([[1, 2],
@@ -490,13 +530,22 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     @classmethod
     def pad_stack(
-        cls, batches: Iterable[Mapping[str, Any]], value: complex = 0, mask_key: str | None = "mask"
+        cls,
+        batches: Iterable[Mapping[str, Any]],
+        value: complex = 0,
+        mask_key: str | None = "mask",
+        *,
+        constants: Constants = "same",
     ) -> Self:
-        """Pad batches of unequal length to size `(n, longest)`, with a mask of the real rows."""
-        return cls._adopt(sequences.pad_stack(batches, value, mask_key), "joined")
+        """Pad batches of unequal length to size `(n, longest)`, with a mask of the real rows.
+
+        `value` fills the arrays. `mask_key` names the mask, or is None for no mask. `constants`
+        is as in `cat`.
+        """
+        return cls._adopt(sequences.pad_stack(batches, value, mask_key, constants), "joined")
 
     def unpad(self, mask_key: str = "mask") -> list[NestedBatch]:
-        """The batches that `pad_stack` joined."""
+        """The batches that `pad_stack` joined. `mask_key` names a boolean or 0/1 entry."""
         return [_untyped(batch) for batch in sequences.unpad(self, mask_key)]
 
     def to_ragged(self, *keys: Key, mask: Key | None = None) -> NestedBatch:

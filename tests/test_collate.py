@@ -203,7 +203,8 @@ def test_filters():
     assert paths(include="obs$") == ["obs.pos", "obs.rgb"]
     assert paths(include=[re.compile(".*pos"), "id"]) == ["obs.pos", "id"]
     assert paths(include="obs", exclude=".*rgb") == ["obs.pos"]
-    assert paths(include="pos") == []
+    with pytest.warns(UserWarning, match="leave no keys"):
+        assert paths(include="pos") == []
     assert collate(samples, key_mode="union")["meta"] == [None, {"x": 1}]
 
 

@@ -465,3 +465,28 @@ def test_work_does_not_grow_with_the_rows(job, tmp_path):
         return python_calls(lambda: job(rows, tmp_path / "file"))
 
     assert calls(2000) < calls(20) + 30
+
+
+@pytest.mark.parametrize("row", ["né", [0.5], np.ones((2, 3), "f4")])
+def test_an_empty_ragged_takes_its_type_from_the_first_row(row):
+    appended, extended = NestedBatch(x=Ragged([])), NestedBatch(x=Ragged([]))
+    appended.append({"x": row})
+    extended.extend(NestedBatch(x=Ragged([row])))
+    assert appended == extended == NestedBatch(x=Ragged([row]))
+
+
+def test_list_rows_follow_the_library_of_the_arrays_beside_them():
+    assert Ragged([np.array([1], "i4"), []]).values.dtype == np.int32
+    assert Ragged([np.array([1], "u2"), [7]]).tolist() == [[1], [7]]
+    assert Ragged([torch.tensor([1], dtype=torch.uint16), [7]]).tolist() == [[1], [7]]
+
+
+def test_padded_lists_are_stripped_by_a_mask_of_lists():
+    batch = NestedBatch(ids=[[1, 2], [3, 0]], mask=[[1, 1], [1, 0]])
+    assert batch.to_ragged(mask="mask")["ids"].tolist() == [[1, 2], [3]]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_strided_nested_tensor_points_to_the_jagged_layout():
+    with pytest.raises(TypeError, match=r"'a'.*torch\.jagged"):
+        NestedBatch(a=torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]))

@@ -26,7 +26,7 @@ def test_register_collate_covers_subclasses():
     class Base:
         pass
 
-    private.register_collate(Base, lambda samples, collate_fn_map: len(samples))
+    private.COLLATES[Base] = lambda samples, collate_fn_map: len(samples)
     assert default_collate([type("Child", (Base,), {})()] * 3) == 3
 
 

@@ -1,6 +1,6 @@
 """One spelling for what torch and NumPy both do, and conversions between them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import product
 from typing import Any, Final, TypeGuard, TypeVar, cast
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from typing_extensions import TypeIs
 
-from .dtypes import NUMPY_DTYPES, numbers_dtype, torch_dtype
+from .dtypes import NUMPY_DTYPES, torch_dtype
 
 Ndarray = NDArray[Any]
 Array = Tensor | Ndarray
@@ -111,23 +111,6 @@ def to_ndarray(array: Array) -> Ndarray:
     if array.dtype not in NUMPY_DTYPES:
         array = array.to(torch.complex64 if array.is_complex() else torch.float32)
     return array.numpy(force=True)
-
-
-def numbers_to_tensor(
-    numbers: Sequence[Any], types: Collection[type], dtype: torch.dtype | None = None
-) -> Tensor:
-    dtype = dtype or numbers_dtype(types)
-    if torch.compiler.is_dynamo_compiling() or dtype not in NUMPY_DTYPES:
-        return torch.tensor(numbers, dtype=dtype)
-    if dtype == torch.int64 and np.uint64 in types:
-        numbers = [int(number) for number in numbers]  # NumPy would wrap its own scalars round
-    try:
-        return torch.from_numpy(np.fromiter(numbers, NUMPY_DTYPES[dtype], len(numbers)))
-    except OverflowError:
-        raise ValueError(
-            f"the integer {max(numbers, key=abs)} does not fit {dtype}. Store it as a string, or "
-            "keep the values as a list"
-        ) from None
 
 
 def allocate_like(array: Array, shape: Sequence[int], fill: complex = 0) -> Array:

@@ -12,6 +12,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 register_pytree_node = _pytree.register_pytree_node
 MappingKey = _pytree.MappingKey
+# By type, what default_collate calls.
+COLLATES: dict[Any, Callable[..., Any]] = default_collate_fn_map
 
 # Whether vmap or grad has wrapped the tensor. If so it has no memory or values to look at.
 is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
@@ -21,10 +23,6 @@ first_size: Callable[[torch.Tensor], int] = torch._C.TensorBase.__len__  # type:
 
 # target.copy_(source) for each pair, in one call.
 copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = torch._foreach_copy_
-
-
-def register_collate(cls: type, collate: Callable[..., Any]) -> None:
-    default_collate_fn_map[cls] = collate
 
 
 def new_shared_storage(nbytes: int) -> torch.UntypedStorage:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._arrays.mapped import MappedFile
-from .._arrays.torch_private import MappingKey, register_collate, register_pytree_node
+from .._arrays.torch_private import COLLATES, MappingKey, register_pytree_node
 from .._join.stacking import default_collate, stack
 from .._kinds.constant import Const
 from .._kinds.jagged_array import Jagged
@@ -63,7 +63,7 @@ def register_class(cls: type[Node]) -> None:
 
 def register_library(untyped_class: type[Node]) -> None:
     register_class(untyped_class)
-    register_collate(untyped_class, default_collate)
+    COLLATES[untyped_class] = default_collate
     _register_pytree(Struct, "tdict.tuple")
     _register_pytree(MutableStruct, "tdict.dataclass")
     ForkingPickler.register(MappedFile, reduce_mapped_file)
@@ -76,4 +76,4 @@ def register_library(untyped_class: type[Node]) -> None:
             pytree.unflatten_ragged,
             flatten_with_keys_fn=_ragged_with_keys,
         )
-    register_collate(Ragged, lambda rows, **_: stack([{"rows": row} for row in rows])._data["rows"])
+    COLLATES[Ragged] = lambda rows, **_: stack([{"rows": row} for row in rows])._data["rows"]

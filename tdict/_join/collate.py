@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from .._arrays.dtypes import is_number_type
-from .._arrays.libraries import ARRAY_TYPES, Array, has_dims, is_numeric, is_tensor, to_tensor
+from .._arrays.libraries import ARRAY_TYPES, has_dims, is_numeric, is_tensor, to_tensor
 from .._kinds.cells import Column
 from .._kinds.column import collect
 from .._kinds.constant import Const
@@ -17,6 +17,7 @@ from .._kinds.lists import LIST_TYPES
 from .._kinds.promotion import join_arrays, stack_numbers
 from .._kinds.ragged import join_ragged
 from .._kinds.ragged_array import AnyRagged, Ragged
+from .._kinds.subclasses import has_subclass, like_subclass, would_lose_attributes
 from .._kinds.uneven import Uneven, UnevenLists, as_uneven
 from .._ops.rows import GatheredRows
 from .._tree.errors import first_unlike, locate
@@ -36,6 +37,8 @@ from .._tree.kind import (
 from .._tree.node import Entries, Node, Path, build_like, untyped
 from .._tree.sharing import settle_in_shared_memory
 from .._tree.walk import unbind_first
+from .custom import CustomCollates
+from .gaps import Layout
 from .options import Options
 from .pad import PadRule, Pads
 from .padding import pad_entry, pad_rows
@@ -52,16 +55,19 @@ def collate(
     samples: Iterable[object], options: Options, ragged_paths: Collection[Path] = ()
 ) -> Node:
     collater = _Collater(options, ragged_paths)
-    walk = Walk(collater, options.key_mode, options.fill)
-    whole = samples._untouched() if type(samples) is GatheredRows and options.fill is None else None
+    walk = Walk(collater, options.key_mode, options.fill, options.dtype)
+    may_be_whole = options.fill is None and not collater.custom.are_basic
+    whole = samples._untouched() if type(samples) is GatheredRows and may_be_whole else None
     if whole is not None and len(whole._shape) == 1 and whole._shape[0]:
-        batch = collater.recollate(walk, options.filter(whole) if options.filters else whole, ())
+        batch = collater.recollate(walk, options.filter([whole])[0], ())
     else:
         items, types = as_samples(listed(samples), options.names)
-        if options.filters:
-            items = [options.filter(item) for item in items]
-            types = types_of(items)
-        batch = walk.join_level(items, types)
+        kept = options.filter(items)
+        batch = walk.join_level(kept, types if kept is items else types_of(kept))
+    if walk.casts is not None and options.key_mode == "same":
+        walk.casts.check_keys(batch, options.pads.by_path)
+    options.as_list.warn_of_typos(batch)
+    options.as_ragged.warn_of_typos(batch)
     batch = options.pads.finish(batch)
     return settle_in_shared_memory(batch) if collater.in_worker else batch
 
@@ -73,7 +79,7 @@ class _Collater:
 
     def __init__(self, options: Options, ragged_paths: Collection[Path]) -> None:
         self.options, self.pads, self.ragged_paths = options, options.pads, ragged_paths
-        self.in_worker = get_worker_info() is not None
+        self.in_worker, self.custom = get_worker_info() is not None, CustomCollates()
         quick = shortcuts_for(self.in_worker)
         self.shortcuts: Shortcuts = {}
         if quick and not (
@@ -81,6 +87,7 @@ class _Collater:
             or options.as_list.is_given
             or options.as_ragged.is_given
             or ragged_paths
+            or self.custom.are_basic
         ):
             self.shortcuts = (
                 {Tensor: quick[Tensor]} if self.in_worker else {**quick, ndarray: stack_as_tensor}
@@ -89,16 +96,23 @@ class _Collater:
     def _is_ragged(self, path: Path) -> bool:
         return path in self.ragged_paths or self.options.as_ragged.matches(path)
 
-    def _only_stacks(self, path: Path) -> bool:
-        is_picked = (
-            self.pads.named(path) or self.options.as_list.matches(path) or self._is_ragged(path)
-        )
-        return self.pads.others is None and not is_picked
+    def layout_of(self, path: Path) -> Layout:
+        return "padded" if self.pads.named(path) else "ragged" if self._is_ragged(path) else None
+
+    def _is_picked(self, path: Path) -> bool:
+        return bool(self.layout_of(path)) or self.options.as_list.matches(path)
+
+    def _only_stacks(self, value: object, path: Path) -> bool:
+        """Padding everything passes by an entry with one number per row."""
+        is_dense = is_numeric(value) and (self.pads.others is None or value.ndim == 1)
+        return is_dense and not self._is_picked(path)
 
     def as_levels(
         self, values: Sequence[object], types: set[type], path: Path
     ) -> Sequence[object] | None:
         if not all(KINDS[cls].has_keys for cls in types) or self.options.as_list.matches(path):
+            return None
+        if self.custom.find(values):
             return None
         if all(KINDS[cls].is_mapping for cls in types):
             return values
@@ -115,16 +129,15 @@ class _Collater:
         for key, value in level._data.items():
             where = (*path, key)
             try:
+                if walk.casts is not None and (is_numeric(value) or isinstance(value, Ragged)):
+                    (value,) = walk.casts.cast([value], [shape], where, "minibatch")
                 if isinstance(value, Node) and self.as_levels([value], {type(value)}, where):
                     data[key] = self.recollate(walk, value, where)
-                elif is_numeric(value) and (
-                    self._only_stacks(where) or self._is_one_number(value, where)
-                ):
+                elif self._only_stacks(value, where):
                     data[key] = to_tensor(value)
                 elif isinstance(value, Ragged) and not self.options.as_list.matches(where):
-                    data[key] = self._from_ragged(
-                        value, Join(0, True, walk.noun, (), shape, True, ()), where
-                    )
+                    join = Join(0, True, walk.noun, (), shape, True, (), path=where)
+                    data[key] = self._from_ragged(value, join)
                 else:
                     rows = unbind_first(untyped({key: value}, level._shape))
                     entries, shapes = walk.unpack(rows, {Node._untyped})
@@ -134,33 +147,31 @@ class _Collater:
                 raise
         return build_like(level, data, shape, bool(path))
 
-    def _is_one_number(self, array: Array, path: Path) -> bool:
-        """Padding everything passes by an entry with one number per row."""
-        is_picked = (
-            self.pads.named(path) or self.options.as_list.matches(path) or self._is_ragged(path)
-        )
-        return array.ndim == 1 and not is_picked
-
-    def _from_ragged(self, rows: AnyRagged, join: Join, path: Path) -> object:
-        stays = self._is_ragged(path) and not self.pads.named(path)
-        padded = None if stays else pad_entry(rows, self.pads, path, join, self.in_worker)
+    def _from_ragged(self, rows: AnyRagged, join: Join) -> object:
+        stays = self.layout_of(join.path) == "ragged"
+        padded = None if stays else pad_entry(rows, self.pads, join, self.in_worker)
         if padded is not None:
             return padded
         return map_inside(rows._plain() if stays else rows, Visit(to_tensor, is_numeric))
 
-    def join_leaves(
-        self, values: Sequence[object], types: set[type], join: Join, path: Path
-    ) -> object:
+    def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        path = join.path
         is_padded = self.pads.named(path)
         if self.options.as_list.matches(path):
             return collect(join)
+        if (
+            self.custom.by_type
+            and not self._is_picked(path)
+            and (custom := self.custom.join(values, join)) is not None
+        ):
+            return custom
         has_constants = type(None) in types or not all(KINDS[cls].has_rows for cls in types)
         if has_constants and (not is_padded or all(map(is_none, values))):
             constant = KINDS[Const].join(values, types, join)
             if constant is not None:
                 return constant
         if self._is_ragged(path) and not is_padded:
-            return self._from_ragged(join_ragged(list(map(as_item, values)), join), join, path)
+            return self._from_ragged(join_ragged(list(map(as_item, values)), join), join)
         if any(
             KINDS[cls].joins_first
             or (isinstance(KINDS[cls], StoredKind) and not issubclass(cls, _COLLATED))
@@ -168,7 +179,7 @@ class _Collater:
         ):
             joined = join_values(values, types, join)  # a kind that joins as it does in a stack
             if isinstance(joined, Ragged):
-                return self._from_ragged(joined, join, path)
+                return self._from_ragged(joined, join)
             if not is_padded:
                 return joined
         if (
@@ -178,12 +189,12 @@ class _Collater:
         ):
             values = list(map(expose, values))
             types = types_of(values)
-        return self._join_objects(values, types, join, path)
+        return self._join_objects(values, types, join)
 
-    def _join_objects(
-        self, values: Sequence[object], types: set[type], join: Join, path: Path
-    ) -> object:
-        is_named = self.pads.named(path) is not None
+    def _join_objects(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        is_named = self.pads.named(join.path) is not None
+        if not is_named and has_subclass(types) and would_lose_attributes(values):
+            return collect(join)
         # Tuples of one length are structure, so padding everything passes by all tuples.
         pads = is_named or (self.pads.others is not None and tuple not in types)
         numbers = {cls for cls in types if is_number_type(cls)}
@@ -194,10 +205,7 @@ class _Collater:
             may_stack = not numbers and not (pads and has_dims(values[0]))
             if may_stack and (joined := self._stack_equal(values, types, join)) is not None:
                 return joined
-        if (
-            pads
-            and (padded := pad_entry(values, self.pads, path, join, self.in_worker)) is not None
-        ):
+        if pads and (padded := pad_entry(values, self.pads, join, self.in_worker)) is not None:
             return padded
         has_lists = any(issubclass(cls, (*LIST_TYPES, tuple)) for cls in types)
         rows = as_uneven(values, types, join) if has_lists and not pads else None
@@ -205,7 +213,7 @@ class _Collater:
             return (
                 rows.regular()
                 if isinstance(rows, UnevenLists)
-                else pad_rows(rows, _NO_PADDING, join.noun, self.in_worker)[0]
+                else pad_rows(rows, _NO_PADDING, join, self.in_worker)[0]
             )
         if not self.options.keeps_ragged and (is_dense or rows is not None):
             _check_not_ragged(values, rows, join)
@@ -216,7 +224,10 @@ class _Collater:
         if not is_numeric(arrays[0]) or len({array.shape for array in arrays}) > 1:
             return None
         deferred = self.in_worker and stack_later(arrays, to_torch=True)
-        return deferred or to_tensor(join_arrays(arrays, types, join))
+        if deferred:
+            return deferred
+        joined = to_tensor(join_arrays(arrays, types, join))
+        return like_subclass(joined, arrays, join.path) if has_subclass(types) else joined
 
 
 def _check_not_ragged(values: Sequence[object], rows: Uneven | None, join: Join) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 
 from .._ops.growth import check_top_level, grow
 from .._ops.write import plan_write, write_rows
-from .._tree.admit import admit, as_batch, is_blank, require_rows
+from .._tree.admit import as_batch, is_blank, require_rows
 from .._tree.commit import commit
-from .._tree.errors import show_path, warn
-from .._tree.kind import KINDS, describe, entries_of, has_keys, is_none
-from .._tree.node import Node, is_nested, replace_contents
-from .._tree.walk import copy_levels
+from .._tree.errors import warn
+from .._tree.kind import STORED, describe, entries_of, has_keys, is_none
+from .._tree.node import NO_ROWS, Node, is_nested, replace_contents
+from .._tree.walk import MISSING, copy_levels
 from .stacking import cat, stack
 
 
@@ -21,24 +21,25 @@ def _start_with(node: Node, rows: Node) -> None:
 def _add_rows(node: Node, count: int, value: object, fill: Callable[[Node, int], None]) -> None:
     try:
         grow(node, count, fill)
-    except ValueError:
+    except (TypeError, ValueError):
         widened = copy_levels(node, is_nested(node))
-        if not _give_nones_rows(widened, value):
+        if not _widen(widened, value):
             raise
         grow(widened, count, fill)
         replace_contents(node, widened)
 
 
-def _give_nones_rows(level: Node, value: object) -> bool:
-    """As in a join, an entry that has been None in all rows so far becomes a list column."""
-    changed = False
+def _widen(level: Node, value: object) -> bool:
+    """As in a join, an entry whose rows have all been None or empty has no say in its type."""
+    changed, shape = False, value._shape if isinstance(value, Node) else NO_ROWS
     for key, new in entries_of(value).items():
-        old = level._data.get(key, new)
-        if isinstance(old, Node) and has_keys(new):
-            changed |= _give_nones_rows(old, new)
-        elif is_none(old) and not is_none(new):
-            level._data[key] = admit(KINDS[type(old)].to_rows(old, level._shape), level._shape)
-            changed = True
+        old = level._data.get(key, MISSING)
+        if isinstance(old, Node):
+            changed |= has_keys(new) and _widen(old, new)
+        elif old is not MISSING and not is_none(new) and (level._schema is None or is_none(old)):
+            wider = STORED[type(old)].widen_for(old, level._shape, new, shape)
+            if wider is not None:
+                level._data[key], changed = wider, True
     return changed
 
 
@@ -49,9 +50,9 @@ def append(node: Node, sample: object) -> None:
         write = plan_write(grown, row, sample, lengths="new")
         if write.filled is not None and write.shape.numel() > 1:
             warn(
-                f"at key {show_path(write.filled)}: the new row has shape {tuple(write.shape)}, "
-                "and one value fills it all. Give a value for each place, or wrap this one in "
-                "Const"
+                f"the new row has shape {tuple(write.shape)}, and one value fills it all. Give a "
+                "value for each place, or wrap this one in Const",
+                write.filled,
             )
         commit(write)
 

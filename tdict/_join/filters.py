@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import Final
 
-from .._tree.errors import MAX_DEPTH, too_deep
+from .._tree.errors import MAX_DEPTH, too_deep, warn
 from .._tree.kind import entries_of, is_mapping
 from .._tree.node import Node, Path, untyped
+from .._tree.walk import leaves
 
 Pattern = str | re.Pattern[str]
 Patterns = Pattern | Iterable[Pattern] | None
@@ -14,7 +16,7 @@ Patterns = Pattern | Iterable[Pattern] | None
 
 class Matcher:
     def __init__(self, option: str, patterns: Patterns) -> None:
-        self.is_given = patterns is not None
+        self._option, self.is_given = option, patterns is not None
         given = [patterns] if isinstance(patterns, (str, re.Pattern)) else list(patterns or ())
         try:
             self._patterns = [re.compile(pattern) for pattern in given]
@@ -33,6 +35,19 @@ class Matcher:
             dotted = ".".join(path)
             self._seen[path] = any(pattern.match(dotted) for pattern in self._patterns)
         return self._seen[path]
+
+    def warn_of_typos(self, batch: Node) -> None:
+        """A key may be absent from some data, so only a near miss is taken for a mistake."""
+        for pattern in self._patterns:
+            if not any(pattern.match(".".join(path)) for path in self._seen):
+                known = [
+                    name for path, _ in leaves(batch) if not pattern.match(name := ".".join(path))
+                ]
+                for near in get_close_matches(pattern.pattern, known, 1, 0.8):
+                    warn(
+                        f"the {self._option} pattern {pattern.pattern!r} matches no key. Did you "
+                        f"mean {near!r}?"
+                    )
 
 
 NOTHING: Final = Matcher("", None)

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence, Sized
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 from torch import Size
 
-from .._arrays.dtypes import is_number, numbers_dtype
-from .._arrays.libraries import is_numeric
+from .._arrays.dtypes import BOOL, family, is_number, numbers_dtype
+from .._arrays.libraries import is_array, is_numeric
 from .._ops.shapes import expand
 from .._tree.admit import admit, as_batch, as_path
 from .._tree.casting import fill_value
@@ -30,6 +31,14 @@ from .._tree.node import NO_ROWS, Node, Path
 from .._tree.walk import MISSING, rebuild
 
 Fills = Mapping[Any, object] | None
+# What the user has said that an entry is to become.
+Layout = Literal["padded", "ragged"] | None
+
+
+def nearest(by_path: Mapping[Path, object], path: Path) -> Any:
+    """The option for the path, or for the nearest level above it. Else MISSING."""
+    above = (path[:depth] for depth in range(len(path), 0, -1))
+    return next((by_path[p] for p in above if p in by_path), MISSING)
 
 
 class Gaps:
@@ -41,24 +50,26 @@ class Gaps:
         self.by_path = {as_path(key): value for key, value in (fill or {}).items()}
 
     def value_for(self, path: Path) -> object:
-        """That of the path, or of the nearest level above it. Else MISSING."""
-        above = (path[:depth] for depth in range(len(path), 0, -1))
-        return next((self.by_path[p] for p in above if p in self.by_path), MISSING)
+        return nearest(self.by_path, path)
 
     def keys_under(self, path: Path) -> list[str]:
         """The keys of the level at `path` that are named, or that lead to a name."""
         return [p[len(path)] for p in self.by_path if p[: len(path)] == path != p]
 
     def fill(
-        self, values: Sequence[object], shapes: Sequence[Size], path: Path
-    ) -> Sequence[object]:
+        self, values: Sequence[object], shapes: Sequence[Size], path: Path, layout: Layout
+    ) -> tuple[Sequence[object], dict[int, complex]]:
+        """The values with no gaps, and by position the number that each gap was given."""
         value = self.value_for(path)
         gaps = [is_none(as_item(v)) for v in values]
         if value is MISSING or not any(gaps):
-            return values
+            return values, {}
         models = [
             admit(v, shape) for v, shape, gap in zip(values, shapes, gaps, strict=True) if not gap
         ]
+        filled = {i: value for i, gap in enumerate(gaps) if gap} if is_number(value) else {}
+        if filled and layout and not (layout == "padded" and models and is_numeric(models[0])):
+            value, models = [], []  # a number has no length
         ndim = len(shapes[0])
         fillers = {
             shape: _filler(value, models, ndim, shape, path in self.by_path)
@@ -67,7 +78,7 @@ class Gaps:
         return [
             clone_value(fillers[shape]) if gap else v
             for v, shape, gap in zip(values, shapes, gaps, strict=True)
-        ]
+        ], filled
 
 
 def _filler(value: object, models: list[object], ndim: int, shape: Size, is_named: bool) -> object:
@@ -86,6 +97,10 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
             return kind.blank(model, ndim, shape, partial(fill_value, 0))
     items = list(map(as_item, models))
     if is_number(value) and items:
+        is_flag = isinstance(items[0], (bool, np.bool_)) or (
+            is_numeric(items[0]) and family(items[0].dtype) == BOOL
+        )
+        value = False if is_flag and not is_named else value  # as when one value pads everything
         if is_numeric(items[0]):
             return STORED[type(items[0])].blank(items[0], ndim, shape, partial(fill_value, value))
         if all(map(is_number, items)):
@@ -93,6 +108,9 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
             return type(items[0])(number) if len(types_of(items)) == 1 else number  # type: ignore[call-arg]
         if isinstance(items[0], list) and items[0]:
             return map_inside(items[0], Visit(lambda _: value, is_number, False))
-        if not is_named and not ndim and not is_number(expose(model)):
-            return None  # a level's number is not meant for its strings
+        if is_array(items[0]) and items[0].ndim and not is_named:  # of objects or text
+            return STORED[type(items[0])].blank(items[0], ndim, shape, partial(fill_value, 0))
+        is_for_numbers = isinstance(kind, StoredKind) and kind.as_array(model) is not None
+        if not is_named and not (is_for_numbers or is_number(expose(model))):
+            return admit(None, shape)  # a level's number is not meant for its strings
     return expand(as_batch({"": value}, NO_ROWS), list(shape))._data[""] if shape else value

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any
 
@@ -74,6 +75,10 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
             return None
         if isinstance(value, Ragged):
             return value._plain() if is_named or not value._dim else None
+        if flags is not None and isinstance(value, Column) and (cells := value.cells()):
+            lists = as_uneven(cells, types_of(cells), row_join(len(cells)))
+            if lists is not None and not lists.uneven_dims and lists.longest[0] == flags.shape[-1]:
+                value = lists.packed().reshape((*shape, *lists.longest))  # they are padded too
         if flags is not None and is_numeric(value):
             if value.shape[: flags.ndim] == flags.shape:
                 return _strip(value, flags)
@@ -98,9 +103,13 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
 def as_flags(node: Node, path: Path) -> Ndarray:
     """A boolean or 0/1 entry, on the host."""
     mask = find(node, path)
-    flags = to_ndarray(mask) if is_numeric(mask) else None
+    array = mask
+    if isinstance(mask, Column):  # as a tokenizer gives it
+        with suppress(ValueError):
+            array = np.asarray(mask.rows)
+    flags = to_ndarray(array) if is_numeric(array) else None
     if flags is None or (flags.dtype != bool and not ((flags == 0) | (flags == 1)).all()):
-        message = f"expected a mask of booleans, or of 0 and 1, got {describe(mask)}"
+        message = f"expected a dense mask of booleans, or of 0 and 1, got {describe(mask)}"
         raise locate(ValueError(message), *path)
     return flags.astype(bool, copy=False)
 
@@ -113,17 +122,17 @@ def _strip(array: Array, flags: Ndarray) -> AnyRagged:
 
 def to_padded(node: Node, pads: Pads) -> Node:
     def convert(path: Path, shape: Size, value: object) -> object:
-        join = dataclasses.replace(row_join(prod(shape)), shape=shape)
+        join = dataclasses.replace(row_join(prod(shape)), shape=shape, path=path)
         if isinstance(value, Ragged):
-            padded = pad_entry(value, pads, path, join)
+            padded = pad_entry(value, pads, join)
             return to_library_of(value._values, padded) if is_tensor(padded) else None
         if isinstance(value, Column):
             cells = value.cells()
             is_open = pads.named(path) or not all(type(cell) is tuple for cell in cells)
-            return pad_entry(cells, pads, path, join) if cells and is_open else None
+            return pad_entry(cells, pads, join) if cells and is_open else None
         if pads.named(path) is None or is_none(value):
             return None
-        padded = pad_entry(as_ragged(value, shape), pads, path, join)
+        padded = pad_entry(as_ragged(value, shape), pads, join)
         return to_library_of(value, padded) if is_array(value) and is_tensor(padded) else padded
 
     return pads.finish(_replace(node, convert))

@@ -3,10 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeVar, cast
 
-from .._tree.errors import check_choice, suggest
+from .._tree.casting import fill_value
+from .._tree.errors import check_choice, locate, show_some, suggest, warn
+from .._tree.kind import entries_of
+from .dtypes import Casts, Dtypes
 from .filters import Patterns, filter_keys, matcher
 from .gaps import Fills, Gaps
 from .pad import Padding, PadOptions, Pads, Side
+from .samples import check_names
 from .walk import KEY_MODES, KeyMode
 
 S = TypeVar("S")
@@ -16,6 +20,7 @@ class CollateOptions(PadOptions, total=False):
     pad: Padding
     key_mode: KeyMode
     fill: Fills
+    dtype: Dtypes
     include: Patterns
     exclude: Patterns
     as_list: Patterns
@@ -36,6 +41,7 @@ class Options:
         mask: bool | str = False,
         key_mode: KeyMode = "same",
         fill: Fills = None,
+        dtype: Dtypes = None,
         include: Patterns = None,
         exclude: Patterns = None,
         as_list: Patterns = None,
@@ -50,12 +56,18 @@ class Options:
         check_choice("ragged", ragged, ("list", "error"))
         check_choice("key_mode", key_mode, KEY_MODES)
         self.pads = Pads(pad, pad_side, pad_to_multiple_of, mask)
-        self.key_mode, self.names = key_mode, names
+        check_names(names)
+        self.key_mode, self.names, self.dtype = key_mode, names, dtype
+        for path, asked in () if dtype is None else Casts(dtype).by_path.items():
+            if path in self.pads.by_path:
+                try:
+                    fill_value(self.pads.by_path[path].value, asked)
+                except ValueError as error:
+                    raise locate(error, *path) from None
         self.fill = None if fill is None else Gaps(fill).by_path
         self.keeps_ragged = ragged == "list"
         self.include = matcher("include", include)
         self.exclude = matcher("exclude", exclude)
-        self.filters = self.include.is_given or self.exclude.is_given
         self.as_list = matcher("as_list", as_list)
         self.as_ragged = matcher("as_ragged", as_ragged)
 
@@ -66,7 +78,17 @@ class Options:
         Options(**kept)  # type: ignore[arg-type]
         return kept
 
-    def filter(self, sample: S) -> S:
-        return cast(
-            S, filter_keys(sample, self.include, self.exclude, (), not self.include.is_given)
-        )
+    def filter(self, samples: Sequence[S]) -> Sequence[S]:
+        include, exclude = self.include, self.exclude
+        if not (include.is_given or exclude.is_given):
+            return samples
+        kept = [
+            filter_keys(sample, include, exclude, (), not include.is_given) for sample in samples
+        ]
+        if entries_of(samples[0]) and not any(map(entries_of, kept)):
+            warn(
+                "include and exclude leave no keys. They are regular expressions, matched from the "
+                "start of the dotted path. The keys are: "
+                f"{show_some(map(repr, entries_of(samples[0])))}"
+            )
+        return cast(Sequence[S], kept)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, Literal, TypedDict, cast
 
+import numpy as np
 from torch import Tensor
 
 from .._arrays.dtypes import is_number
@@ -98,7 +99,6 @@ class PadRule:
     required: bool
     is_named: bool  # or else it is for every entry that can be padded
     grows_all: bool  # as a bare value does. The other options still go by the first dimension.
-    key: str = ""  # where it is being used, for warnings
 
 
 Padding = complex | Pad | Mapping[Any, complex | Pad] | None
@@ -130,6 +130,8 @@ class Pads:
                     "pad_to_multiple_of needs pad by key, as in pad={'input_ids': 0}, or it would "
                     "stretch entries of a fixed size too"
                 )
+        if not isinstance(mask, (int, str, np.bool_, type(None))):
+            raise TypeError(f"mask is True, or a name for the mask, got {mask!r}")
         if mask and pad is None:
             raise ValueError("mask=True marks what is not padding, so it needs pad=")
         self.mask_name = mask if isinstance(mask, str) else None

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from .._arrays.dtypes import NUMPY_DTYPES, default_dtype, number_family
 from .._arrays.layout import Pending, is_worth_deferring
-from .._arrays.libraries import Ndarray, is_array, is_tensor, stretch, to_tensor
+from .._arrays.libraries import Array, Ndarray, is_array, is_tensor, stretch, to_tensor
 from .._arrays.segments import as_bits
 from .._kinds.lists import LIST_TYPES
 from .._kinds.ragged_array import AnyRagged, Ragged
+from .._kinds.subclasses import has_subclass, like_subclass, would_lose_attributes
 from .._kinds.uneven import LARGE_SAMPLE, Uneven, UnevenArrays, UnevenLists, as_uneven
 from .._tree.casting import fill_value
-from .._tree.errors import first_unlike, show_path, warn
+from .._tree.errors import first_unlike, warn
 from .._tree.kind import STORED, Join, describe, expose, types_of
 from .._tree.node import Path
 from .pad import PadRule, Pads, Side
@@ -44,7 +45,7 @@ def uneven_rows(rows: Sequence[object] | AnyRagged, rule: PadRule, join: Join) -
         rows = list(map(expose, STORED[type(flat)].unbind(flat, flat._shape)))
     if rule.truncate and min(rule.dims) >= 0:
         rows = [
-            _cut(row, dict(zip(rule.dims, rule.lengths, strict=True)), rule.truncate)
+            cut_row(row, dict(zip(rule.dims, rule.lengths, strict=True)), rule.truncate)
             for row in rows
         ]
     uneven = as_uneven(rows, types_of(rows), join)
@@ -64,7 +65,7 @@ def _uneven_ragged(rows: AnyRagged, rule: PadRule) -> UnevenLists:
     return UnevenLists([rows._lengths().ravel()], to_tensor(rows._packed()[0]))
 
 
-def _cut(row: object, lengths: dict[int, int], side: Side, dim: int = 0) -> object:
+def cut_row(row: object, lengths: dict[int, int], side: Side, dim: int = 0) -> object:
     def span(dim: int, size: int) -> slice:
         length = lengths.get(dim, size)
         return slice(length) if side == "right" else slice(max(size - length, 0), None)
@@ -76,7 +77,7 @@ def _cut(row: object, lengths: dict[int, int], side: Side, dim: int = 0) -> obje
     if not isinstance(row, (*LIST_TYPES, tuple)) or dim > max(lengths):
         return row
     kept = row[span(dim, len(row))]
-    return kept if dim == max(lengths) else [_cut(item, lengths, side, dim + 1) for item in kept]
+    return kept if dim == max(lengths) else [cut_row(item, lengths, side, dim + 1) for item in kept]
 
 
 def dims_in(rule: PadRule, ndim: int) -> tuple[int, ...]:
@@ -128,6 +129,7 @@ def check_dims(
     ndim: int,
     rule: PadRule,
     differ: Callable[[int], str],
+    path: Path,
     is_nested: bool = False,
 ) -> None:
     unasked = sorted(uneven_dims - set(dims_in(rule, ndim)))
@@ -143,16 +145,22 @@ def check_dims(
         and not (0 in uneven_dims and (is_nested or not rule.mask))
     ):
         warn(
-            f"{rule.key}: the samples differ in dimension {unasked[0]}, but mask and "
+            f"the samples differ in dimension {unasked[0]}, but mask and "
             "pad_to_multiple_of go by dimension 0. Say which to pad with "
-            f"Pad(dim={unasked[0] - ndim})"
+            f"Pad(dim={unasked[0] - ndim})",
+            path,
         )
 
 
+def pad_value(rule: PadRule, dtype: torch.dtype) -> Any:
+    return fill_value(False if dtype == torch.bool and not rule.is_named else rule.value, dtype)
+
+
 def pad_rows(
-    rows: Uneven, rule: PadRule, noun: str, defers: bool = False
+    rows: Uneven, rule: PadRule, join: Join, defers: bool = False
 ) -> tuple[Tensor | Pending, Tensor | None]:
     """The padded rows and, if the rule asks, their mask. With `defers` a large one is pending."""
+    noun = join.noun
 
     def differ(dim: int) -> str:
         sizes = _sizes_in(rows, dim)
@@ -161,18 +169,25 @@ def pad_rows(
             return f"the lists inside a {noun} differ"
         return f"{noun} 0 has size {sizes[0]} and {noun} {odd} has {sizes[odd]}"
 
-    check_dims(rows.uneven_dims, len(rows.longest), rule, differ, isinstance(rows, UnevenLists))
+    check_dims(
+        rows.uneven_dims, len(rows.longest), rule, differ, join.path, isinstance(rows, UnevenLists)
+    )
     sizes = padded_sizes(rows.longest, rule, lambda dim: f"{noun} {_sizes_in(rows, dim).argmax()}")
     shape = (len(rows.lengths), *sizes)
     dtype = rows.dtype or default_dtype(number_family(type(rule.value)))
-    fill = fill_value(False if dtype == torch.bool and not rule.is_named else rule.value, dtype)
+    fill = pad_value(rule, dtype)
     mask = _mask(rows, sorted(dims_in(rule, len(sizes))), sizes, rule.left) if rule.mask else None
+
+    for row in join.filled or () if mask is not None else ():
+        cast(Tensor, mask)[row] = False
 
     def write(out: Tensor) -> Tensor:
         if isinstance(rows, UnevenArrays):
             _write_arrays(rows, out, fill, rule.left)
         else:
             _write_lists(rows, out, fill, rule.left)
+        for row, number in (join.filled or {}).items():
+            out[row] = pad_value(dataclasses.replace(rule, value=number), dtype)
         return out
 
     inner = rows if isinstance(rows, UnevenArrays) else rows.inner
@@ -220,18 +235,23 @@ def _write_arrays(rows: UnevenArrays, out: Tensor, fill: complex, left: bool) ->
 
 def _write_each(rows: UnevenArrays, out: Tensor, fill: complex, left: bool) -> None:
     """Large rows are filled only where they have no data, which halves the writing."""
-    sizes, fills_each = out.shape[1:], prod(out.shape[1:]) >= 16 * LARGE_SAMPLE
+    fills_each = prod(out.shape[1:]) >= 16 * LARGE_SAMPLE
     if not fills_each:
         out.fill_(fill)
-    for i, (array, shape) in enumerate(zip(rows.arrays, rows.shapes, strict=True)):
-        place = out[i]
-        for dim, (n, size) in enumerate(zip(shape, sizes, strict=False)):
-            if n < size:
-                if fills_each:
-                    place.narrow(dim, 0 if left else n, size - n).fill_(fill)
-                place = place.narrow(dim, size - n if left else 0, n)
-        if 0 not in shape:
-            place.copy_(to_tensor(array))
+    for i, array in enumerate(rows.arrays):
+        write_padded(out[i], array, fill if fills_each else None, left)
+
+
+def write_padded(place: Tensor, array: Array, fill: complex | None, left: bool) -> None:
+    """Put `array` in a corner of `place`, and `fill` the rest unless that is already done."""
+    shape = array.shape
+    for dim, (n, size) in enumerate(zip(shape, place.shape, strict=False)):
+        if n < size:
+            if fill is not None:
+                place.narrow(dim, 0 if left else n, size - n).fill_(fill)
+            place = place.narrow(dim, size - n if left else 0, n)
+    if 0 not in shape:
+        place.copy_(to_tensor(array))
 
 
 def _write_lists(rows: UnevenLists, out: Tensor, fill: complex, left: bool) -> None:
@@ -272,20 +292,27 @@ def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
 
 
 def pad_entry(
-    rows: Sequence[object] | AnyRagged, pads: Pads, path: Path, join: Join, defers: bool = False
+    rows: Sequence[object] | AnyRagged, pads: Pads, join: Join, defers: bool = False
 ) -> object:
     """The padded rows, with their mask noted in `pads`. None if they are to be left as they are."""
-    rule = pads.named(path) or pads.others
+    rule = pads.named(join.path) or pads.others
     if rule is None:
         return None
-    rule.key = f"at key {show_path(path)}"
+    is_special = not isinstance(rows, Ragged) and has_subclass(types_of(rows))
+    if is_special and not rule.is_named and would_lose_attributes(cast(Sequence[object], rows)):
+        return None
     uneven = uneven_rows(rows, rule, join)
     if uneven is None:
-        if rule.is_named:
-            raise cannot_pad([rows] if isinstance(rows, Ragged) else rows, join)
-        return None
+        if not rule.is_named:
+            return None
+        if isinstance(rows, Ragged):
+            raise ValueError("text cannot be padded. Tokenise it, or take the key out of pad")
+        raise cannot_pad(rows, join)
     shape = rows._shape if isinstance(rows, Ragged) else join.shape
-    padded, mask = pad_rows(uneven, rule, join.noun, defers and len(shape) == 1)
+    padded, mask = pad_rows(uneven, rule, join, defers and len(shape) == 1 and not is_special)
     if mask is not None:
-        pads.masks.append((path, rule.mask, mask.view((*shape, *mask.shape[1:]))))
-    return padded if len(shape) == 1 else cast(Tensor, padded).view((*shape, *padded.shape[1:]))
+        pads.masks.append((join.path, rule.mask, mask.view((*shape, *mask.shape[1:]))))
+    if isinstance(padded, Pending):
+        return padded
+    padded = padded if len(shape) == 1 else padded.view((*shape, *padded.shape[1:]))
+    return like_subclass(padded, cast(Sequence[object], rows), join.path) if is_special else padded

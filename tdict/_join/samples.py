@@ -2,10 +2,26 @@
 
 from collections import UserList
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 from .._arrays.libraries import is_tensor
-from .._tree.kind import KINDS, describe, entries_of, has_keys, is_mapping, types_of
+from .._kinds.constant import Const
+from .._tree.admit import as_batch, common_rows, infer_shape, resize_levels
+from .._tree.kind import (
+    KINDS,
+    NOT_A_BATCH,
+    describe,
+    entries_of,
+    expose,
+    has_keys,
+    is_mapping,
+    types_of,
+)
 from .._tree.node import Node
+from .._tree.walk import leaves, rebuild
+
+# What a join does with constants that differ.
+Constants = Literal["same", "column"]
 
 
 def listed(items: Iterable[object]) -> Sequence[object]:
@@ -28,8 +44,7 @@ def as_samples(
     types = types_of(items)
     if names is None and all(KINDS[cls].is_mapping for cls in types):
         return items, types
-    if names is not None and (isinstance(names, str) or len(set(names)) != len(names)):
-        raise ValueError(f"expected names to be a sequence of distinct keys, got {names!r}")
+    check_names(names)
     samples = [_as_sample(item, i, names) for i, item in enumerate(items)]
     return samples, types_of(samples)
 
@@ -50,3 +65,23 @@ def _as_sample(item: object, position: int, names: Sequence[str] | None) -> obje
         f"expected batches, mappings, namedtuples or dataclasses, but item {position} is "
         f"{describe(item)}. Plain tuples need names=[...] for their keys"
     )
+
+
+def as_batches(items: Sequence[object], constants: Constants) -> list[Node]:
+    batches = [as_batch(item) for item in as_samples(items, None)[0]]
+    return [
+        b if b._shape or constants != "column" else _with_scalars_as_constants(b) for b in batches
+    ]
+
+
+def _with_scalars_as_constants(sample: Node) -> Node:
+    """A model's loss, or an episode's return, would make a sample of the whole."""
+    marked = rebuild(
+        sample, lambda v: Const(expose(v)) if common_rows([v], 1) == NOT_A_BATCH else v
+    )
+    return resize_levels(marked, infer_shape(value for _, value in leaves(marked)))
+
+
+def check_names(names: Sequence[str] | None) -> None:
+    if names is not None and (isinstance(names, str) or len(set(names)) != len(names)):
+        raise ValueError(f"expected names to be a sequence of distinct keys, got {names!r}")

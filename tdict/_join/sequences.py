@@ -7,24 +7,26 @@ import torch
 from torch import Size
 
 from .._arrays.dtypes import BOOL, DType, family
-from .._arrays.libraries import is_array, is_tensor, to_ndarray
+from .._arrays.libraries import is_tensor
 from .._ops.growth import new_zeros
 from .._ops.keys import exclude
 from .._ops.shapes import reshape
 from .._ops.take import take
-from .._tree.admit import as_batch, require_rows
+from .._tree.admit import require_rows
 from .._tree.casting import fill_value
 from .._tree.errors import locate, missing_key
-from .._tree.kind import describe
 from .._tree.node import Node, untyped
 from .._tree.walk import batch_arrays, unbind_first
+from .layouts import as_flags
 from .padding import real_places
-from .samples import as_samples, listed
+from .samples import Constants, as_batches, listed
 from .stacking import cat
 
 
-def pad_stack(items: Iterable[object], value: complex, mask_key: str | None) -> Node:
-    batches = [as_batch(item) for item in as_samples(listed(items), None)[0]]
+def pad_stack(
+    items: Iterable[object], value: complex, mask_key: str | None, constants: Constants
+) -> Node:
+    batches = as_batches(listed(items), constants)
     lengths = [require_rows(batch) for batch in batches]
     places = real_places(np.array(lengths), max(lengths), left=False)
 
@@ -32,7 +34,7 @@ def pad_stack(items: Iterable[object], value: complex, mask_key: str | None) -> 
         return 0 if family(dtype) == BOOL else fill_value(value, dtype)
 
     # Every place of padding takes the one blank row at the end.
-    joined = cat(batches)
+    joined = cat(batches, constants=constants)
     joined = cat([joined, new_zeros(joined, Size((1, *joined._shape[1:])), fill)])
     rows = np.full(places.shape, sum(lengths))
     rows[places] = np.arange(sum(lengths))
@@ -50,15 +52,14 @@ def pad_stack(items: Iterable[object], value: complex, mask_key: str | None) -> 
 def unpad(node: Node, mask_key: str) -> list[Node]:
     if mask_key not in node._data:
         raise missing_key((mask_key,), node._data)
-    mask, shape = node._data[mask_key], node._shape
-    is_mask = is_array(mask) and family(mask.dtype) == BOOL
-    if not is_mask or len(shape) < 2 or mask.shape != shape:
+    flags, shape = as_flags(node, (mask_key,)), node._shape
+    if len(shape) < 2 or flags.shape != shape:
         message = (
-            f"expected a boolean mask with the batch size, of two or more dimensions, as pad_stack "
-            f"makes. Got {describe(mask)} in batch size {tuple(shape)}"
+            f"expected a mask with the batch size, of two or more dimensions, as pad_stack "
+            f"makes. Got shape {flags.shape} in batch size {tuple(shape)}. To strip the padding "
+            f"that collate adds, use to_ragged(mask={mask_key!r})"
         )
         raise locate(ValueError(message), mask_key)
-    flags = to_ndarray(mask)
     steps = flags.any(axis=tuple(range(2, flags.ndim)))
     rest = exclude(node, [mask_key])
     sequences = []

@@ -8,21 +8,28 @@ from torch.utils.data import get_worker_info
 
 from .._ops.rows import GatheredRows
 from .._tree.admit import as_batch, as_dim, batch_dim, require_rows
+from .._tree.errors import check_choice
 from .._tree.kind import (
     KINDS,
     NO_KINDS,
     DeclaredKinds,
     Join,
     as_item,
+    holds_rows,
     join_values,
+    same,
     types_of,
 )
 from .._tree.node import Node, Path
 from .._tree.sharing import settle_in_shared_memory
-from .gaps import Fills
-from .samples import as_samples, listed
+from .custom import CustomCollates
+from .dtypes import Dtypes
+from .gaps import Fills, Layout
+from .pad import Pads
+from .samples import Constants, as_batches, as_samples, listed
 from .shortcuts import shortcuts_for
 from .walk import KeyMode, Walk
+from .widths import cat_padded
 
 
 class _Along:
@@ -35,12 +42,14 @@ class _Along:
         dim: int,
         stacks: bool,
         lists_as_tuples: bool = False,
-        in_worker: bool = False,
         declared: DeclaredKinds = NO_KINDS,
     ) -> None:
         self.dim, self.stacks, self.lists_as_tuples = dim, stacks, lists_as_tuples
         self.declared = declared
-        self.shortcuts = {} if declared else shortcuts_for(in_worker)
+        self.shortcuts = {} if declared else shortcuts_for(False)
+
+    def layout_of(self, path: Path) -> Layout:
+        return "ragged" if path in self.declared else None
 
     def as_levels(
         self, values: Sequence[object], types: set[type], path: Path
@@ -52,12 +61,51 @@ class _Along:
             types = types_of(values)
         return values if all(KINDS[cls].has_keys for cls in types) else None
 
-    def join_leaves(
-        self, values: Sequence[object], types: set[type], join: Join, path: Path
-    ) -> object:
-        kind = self.declared.get(path)
+    def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        kind = self.declared.get(join.path)
         joined = None if kind is None else kind.join(list(map(as_item, values)), types, join)
         return join_values(values, types, join) if joined is None else joined
+
+
+class _Widening(_Along):
+    """For a cat that pads, or that lets constants differ."""
+
+    def __init__(self, dim: int, declared: DeclaredKinds, pads: Pads, constants: Constants) -> None:
+        super().__init__(dim, False, False, declared)
+        self.pads, self.constants = pads, constants
+        self.shortcuts = {} if pads.is_given else self.shortcuts
+
+    def layout_of(self, path: Path) -> Layout:
+        return "padded" if self.pads.named(path) else super().layout_of(path)
+
+    def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        is_padded = self.pads.named(join.path) or (
+            self.pads.others and join.path not in self.declared
+        )
+        if is_padded and (padded := cat_padded(values, self.pads, join)) is not None:
+            return padded
+        are_constants = self.constants == "column" and not any(map(holds_rows, values))
+        if are_constants and not all(same(value, values[0]) for value in values):
+            return KINDS[list].join(values, types, join)
+        return super().join_leaves(values, types, join)
+
+
+class _ForTorch(_Along):
+    """For default_collate, which may be in a worker, and has its own functions for some types."""
+
+    def __init__(self) -> None:
+        super().__init__(0, True)
+        self.custom, self.in_worker = CustomCollates(), get_worker_info() is not None
+        self.shortcuts = {} if self.custom.are_basic else shortcuts_for(self.in_worker)
+
+    def as_levels(
+        self, values: Sequence[object], types: set[type], path: Path
+    ) -> Sequence[object] | None:
+        return None if self.custom.find(values) else super().as_levels(values, types, path)
+
+    def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        joined = self.custom.join(values, join)
+        return super().join_leaves(values, types, join) if joined is None else joined
 
 
 def stack(
@@ -67,14 +115,16 @@ def stack(
     list_as_tuple: bool = False,
     names: Sequence[str] | None = None,
     fill: Fills = None,
+    dtype: Dtypes = None,
     declared: DeclaredKinds = NO_KINDS,
 ) -> Node:
-    policy = _Along(0, True, list_as_tuple, False, declared)
-    walk = Walk(policy, key_mode, fill)
+    policy = _Along(0, True, list_as_tuple, declared)
+    walk = Walk(policy, key_mode, fill, dtype)
     if (
         type(items) is GatheredRows
         and dim == 0
         and fill is None
+        and dtype is None
         and (whole := items._untouched()) is not None
     ):
         return cast(Node, whole)
@@ -86,7 +136,10 @@ def stack(
             samples = [as_batch(sample, first._shape) for sample in samples]
             types = types_of(samples)
     policy.dim = as_dim(dim, len(first._shape) + 1 if isinstance(first, Node) else 1)
-    return walk.join_level(samples, types)
+    batch = walk.join_level(samples, types)
+    if walk.casts is not None and key_mode == "same":
+        walk.casts.check_keys(batch)
+    return batch
 
 
 def cat(
@@ -95,25 +148,32 @@ def cat(
     key_mode: KeyMode = "same",
     fill: Fills = None,
     declared: DeclaredKinds = NO_KINDS,
+    pads: Pads | None = None,
+    constants: Constants = "same",
 ) -> Node:
     batches = cast(Sequence[Node], listed(items))
     types = types_of(batches)
     are_batches = len(types) == 1 and isinstance(batches[0], Node)
     if not (are_batches and all(batch._shape for batch in batches)):
-        batches = [as_batch(item) for item in as_samples(batches, None)[0]]
+        batches = as_batches(batches, constants)
         # NestedBatch() is the natural start for a loop that accumulates.
         batches = [batch for batch in batches if batch._data or batch._shape] or batches
         for batch in batches:
             require_rows(batch)
         types = types_of(batches)
-    return Walk(
-        _Along(batch_dim(batches[0], dim), False, False, False, declared), key_mode, fill
-    ).join_level(batches, types)
+    dim = batch_dim(batches[0], dim)
+    if pads is None and constants == "same":
+        return Walk(_Along(dim, False, False, declared), key_mode, fill).join_level(batches, types)
+    check_choice("constants", constants, ("same", "column"))
+    policy = _Widening(dim, declared, pads or Pads(None), constants)
+    return policy.pads.finish(Walk(policy, key_mode, fill).join_level(batches, types))
 
 
 def default_collate(samples: Sequence[object], *, collate_fn_map: object = None) -> Node:
     """What torch's default_collate calls for batches."""
-    if get_worker_info() is None or type(samples) is GatheredRows or len(types_of(samples)) > 1:
+    policy = _ForTorch()
+    is_whole = type(samples) is GatheredRows and not policy.custom.apply_to(samples[0])
+    if is_whole or len(types := types_of(samples)) > 1:
         return stack(samples)
-    joined = Walk(_Along(0, True, in_worker=True)).join_level(samples, types_of(samples))
-    return settle_in_shared_memory(joined)
+    joined = Walk(policy).join_level(listed(samples), types)
+    return settle_in_shared_memory(joined) if policy.in_worker else joined

@@ -13,11 +13,12 @@ from torch import Size
 
 from .._tree.admit import admit, as_own
 from .._tree.errors import MAX_DEPTH, check_choice, first_unlike, locate, too_deep
-from .._tree.kind import KINDS, Join, entries_of, is_none, types_of
+from .._tree.kind import KINDS, Join, entries_of, has_keys, is_none, types_of
 from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
 from .._tree.structs import build_struct, is_struct, same_struct_type, struct_type
 from .._tree.walk import MISSING
-from .gaps import Fills, Gaps
+from .dtypes import Casts, Dtypes
+from .gaps import Fills, Gaps, Layout
 from .shortcuts import Shortcuts
 
 KeyMode = Literal["same", "intersect", "union"]
@@ -33,14 +34,14 @@ class Policy(Protocol):
     # By the type of the first value, a quick way to join. It gives None where it does not apply.
     shortcuts: Shortcuts
 
+    def layout_of(self, path: Path) -> Layout: ...
+
     def as_levels(
         self, values: Sequence[object], types: set[type], path: Path
     ) -> Sequence[object] | None:
         """The values, if they are to be joined key by key."""
 
-    def join_leaves(
-        self, values: Sequence[object], types: set[type], join: Join, path: Path
-    ) -> object: ...
+    def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object: ...
 
 
 def all_alike(shapes: Sequence[object]) -> bool:
@@ -52,25 +53,44 @@ def all_alike(shapes: Sequence[object]) -> bool:
 class Walk:
     from_batches = False  # whether any level so far has been a batch
 
-    def __init__(self, policy: Policy, key_mode: KeyMode = "same", fill: Fills = None) -> None:
+    def __init__(
+        self, policy: Policy, key_mode: KeyMode = "same", fill: Fills = None, dtype: Dtypes = None
+    ) -> None:
         check_choice("key_mode", key_mode, KEY_MODES)
         self.policy, self.key_mode = policy, key_mode
         self.noun = "sample" if policy.takes_samples else "item"
         self.gaps = None if fill is None else Gaps(fill)
-        self.shortcuts = policy.shortcuts if fill is None else {}
+        self.casts = None if dtype is None else Casts(dtype)
+        self.shortcuts = policy.shortcuts if fill is None and dtype is None else {}
 
     def join(self, values: Sequence[object], shapes: list[Size], shape: Size, path: Path) -> object:
         """Join what the items hold under one key, in levels of `shapes`, for one of `shape`."""
-        policy = self.policy
+        policy, casts, filled = self.policy, self.casts, None
         if self.gaps is not None:
-            values = self.gaps.fill(values, shapes, path)
+            if casts is not None and not any(map(has_keys, values)):  # gaps copy the others' dtype
+                values = casts.cast(values, shapes, path, self.noun)
+            values, filled = self.gaps.fill(values, shapes, path, policy.layout_of(path))
         types = types_of(values)
         if (levels := policy.as_levels(values, types, path)) is not None:
             return self.join_level(
                 levels, types if levels is values else types_of(levels), path, shapes
             )
-        join = Join(policy.dim, policy.stacks, self.noun, shapes, shape, self.from_batches, values)
-        return policy.join_leaves(values, types, join, path)
+        if casts is not None:
+            values = casts.cast(values, shapes, path, self.noun)
+            types = types_of(values)
+        join = Join(
+            policy.dim,
+            policy.stacks,
+            self.noun,
+            shapes,
+            shape,
+            self.from_batches,
+            values,
+            None,
+            path,
+            filled,
+        )
+        return policy.join_leaves(values, types, join)
 
     def join_level(
         self,

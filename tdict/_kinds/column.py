@@ -17,7 +17,6 @@ from .._arrays.libraries import (
     is_array,
     is_bytewise,
     is_numeric,
-    numbers_to_tensor,
     rows_of,
 )
 from .._arrays.memory import may_overlap
@@ -44,6 +43,7 @@ from .._tree.kind import (
     types_of,
 )
 from .._tree.node import ATOMIC, NO_ROWS
+from .._tree.rounding import numbers_to_tensor
 from .._tree.rowmaps import RowMap, View, widen
 from .._tree.write import Write
 from .cells import Column, ColumnView, OwnView, derived

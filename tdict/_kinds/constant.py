@@ -6,7 +6,7 @@ from typing import Final, Generic, TypeVar
 from torch import Size, Tensor
 
 from .._arrays.libraries import Array
-from .._tree.admit import common_rows
+from .._tree.admit import admit, common_rows
 from .._tree.errors import brief
 from .._tree.kind import (
     KINDS,
@@ -123,6 +123,9 @@ class ConstantKind(StoredKind[Constant]):
     def first_rows(self, reserve: Constant, count: int) -> Constant:
         return reserve
 
+    def widen_for(self, value: Constant, shape: Size, new: object, new_shape: Size) -> object:
+        return admit(filled(None, shape), shape) if value._value is None else None
+
     def plan_write(self, value: Constant, new: object, write: Write) -> None:
         if not same(value._value, expose(new)):
             raise ValueError(
@@ -141,7 +144,7 @@ class ConstantKind(StoredKind[Constant]):
                 raise ValueError(
                     f"a constant must be the same in all {join.noun}s, but "
                     f"{join.mismatch(values, i)}. If it differs by row, build each sample with "
-                    "batch_size=(), or give each batch a list with one item per row. Or drop it "
+                    'batch_size=(), or pass constants="column" to cat or pad_stack. Or drop it '
                     "with exclude()"
                 )
         return values[0]

@@ -75,9 +75,9 @@ class DenseKind(StoredKind[A]):
     def plan_write(self, value: A, new: object, write: Write) -> None:
         check_writable(value)
         if isinstance(new, ARRAY_TYPES):
-            write.add_array(value, cast_like(new, value))
+            write.add_array(value, cast_like(new, value, write.path))
         else:
-            write.add_array(value, cast_like(expose(new), value), not holds_rows(new))
+            write.add_array(value, cast_like(expose(new), value, write.path), not holds_rows(new))
 
     def blank(self, value: A, ndim: int, shape: Size, fill: Fill) -> object:
         number = fill(value.dtype) if is_numeric(value) else 0

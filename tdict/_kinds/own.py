@@ -10,10 +10,11 @@ import numpy as np
 from torch import Size
 
 from .._arrays.dtypes import is_number
-from .._arrays.libraries import Array, copy_array, is_array, is_numeric, numbers_to_tensor
+from .._arrays.libraries import Array, copy_array, is_array, is_numeric
 from .._tree.admit import admit, common_rows
 from .._tree.kind import STORED, Fill, describe, register
 from .._tree.node import NO_ROWS
+from .._tree.rounding import numbers_to_tensor
 from .._tree.rowmaps import RowMap
 from .cells import Column, Own, OwnView
 from .column import ColumnKind

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .._arrays.dtypes import (
     FLOAT,
-    INTEGER,
     NUMPY_DTYPES,
     TORCH_DTYPES,
     DType,
@@ -29,11 +28,11 @@ from .._arrays.libraries import (
     is_array,
     is_masked,
     is_numeric,
-    numbers_to_tensor,
     to_tensor,
 )
 from .._tree.errors import first_unlike
 from .._tree.kind import Join
+from .._tree.rounding import numbers_to_tensor
 
 
 def join_dense(values: Sequence[Any], types: set[type], join: Join) -> Array | None:
@@ -137,7 +136,7 @@ def stack_numbers(values: Sequence[Any], types: set[type], join: Join) -> Array:
     if number_types == types:
         if is_numpy and len(types) == 1:
             return np.array(values)
-        joined = numbers_to_tensor(values, types)
+        joined = numbers_to_tensor(values, types, None, join.path)
         return joined.numpy() if is_numpy else joined
     arrays = [value for value in values if is_array(value)]
     for i, value in enumerate(values):
@@ -154,19 +153,8 @@ def stack_numbers(values: Sequence[Any], types: set[type], join: Join) -> Array:
         dtype = numbers_dtype(number_types)
     elif family(dtype) == top and (top < FLOAT or not number_types <= {bool, int, float, complex}):
         dtype = torch_dtype(_promote({dtype, numbers_dtype(number_types)}) or dtype)
-    if family(dtype) == INTEGER:
-        numbers = [value for value in values if type(value) in number_types]
-        numbers_to_tensor(numbers, number_types)  # raises if one is too large
+    numbers = [value for value in values if type(value) in number_types]
+    made = iter(numbers_to_tensor(numbers, number_types, dtype, join.path).to(tensors[0].device))
     rest = iter(tensors)
-    device = tensors[0].device
-    joined = torch.stack(
-        [
-            next(rest).to(dtype)
-            if is_array(value)
-            else torch.tensor(
-                value.item() if isinstance(value, np.generic) else value, dtype=dtype, device=device
-            )
-            for value in values
-        ]
-    )
+    joined = torch.stack([next(rest if is_array(value) else made).to(dtype) for value in values])
     return joined.numpy() if is_numpy else joined

@@ -244,7 +244,7 @@ class RaggedKind(StoredKind[AnyRagged]):
             values = like[:0]
         elif values.shape[1:] != like.shape[1:] or source._is_text != value._is_text:
             raise ValueError(f"expected rows like those of {describe(value)}, got {describe(new)}")
-        values = cast_like(values, like)
+        values = cast_like(values, like, write.path)
         if write.lengths == "new":
             return _plan_growth(value, values, lengths, write)
         if write.lengths == "any" and not np.array_equal(lengths, target._lengths()):
@@ -292,6 +292,17 @@ class RaggedKind(StoredKind[AnyRagged]):
         )
         vars(view)["_reserve"] = reserve
         return view
+
+    def widen_for(self, value: AnyRagged, shape: Size, new: object, new_shape: Size) -> object:
+        values = value._values
+        if (
+            not is_tensor(values)
+            or (values.dtype, values.ndim) != (torch.int64, 1)
+            or value._lengths().any()
+        ):
+            return None  # its dtype was no guess
+        rows = as_ragged(new if isinstance(new, Ragged) else as_item(new), new_shape)
+        return self.blank(rows, len(rows._shape), value._shape, lambda _: 0)
 
     def lengths(self, value: AnyRagged, shape: Size) -> Ndarray:
         return value._lengths()

@@ -90,7 +90,10 @@ class Ragged(Generic[R]):
     def __init__(self: Ragged[Tensor], rows: Iterable[Sequence[object]]) -> None: ...
     def __init__(self, rows: Iterable[object]) -> None:
         if isinstance(rows, (str, bytes, Mapping)) or not isinstance(rows, Iterable):
-            raise TypeError(f"expected a list of rows, got {describe(rows)}. Put one row in a list")
+            raise TypeError(
+                f"expected a list of rows, got {describe(rows)}. Put one row in a list, or pick "
+                "one key of a mapping"
+            )
         stored = admit(rows, NO_ROWS) if isinstance(rows, (Tensor, Ragged)) else rows
         if isinstance(stored, Ragged):
             source = stored._plain()
@@ -388,8 +391,10 @@ def _not_ragged(rows: Sequence[object], join: Join) -> Exception:
     )
     if None in forms:
         odd = forms.index(None)
+        inside = ", whose items are not numbers of one shape" * isinstance(rows[odd], (list, tuple))
         return TypeError(
-            f"{rule}, but {join.noun} {odd} has {describe(rows[odd])}. Fix it, or keep a list"
+            f"{rule}, but {join.noun} {odd} has {describe(rows[odd])}{inside}. Fix it, or keep a "
+            "list"
         )
     counted = [i for i, one in enumerate(alone) if one is None or one.longest != (0,)]
     odd = next(
@@ -397,7 +402,8 @@ def _not_ragged(rows: Sequence[object], join: Join) -> Exception:
         alone.index(next(filter(None, alone))),
     )
     return ValueError(
-        f"{rule}, but {join.mismatch(rows, odd, counted[0])}. Pad them, or keep a list"
+        f"{rule}. Here {join.mismatch(rows, odd, counted[0])}. Put the dimension that differs "
+        "first, pad them, or keep a list"
     )
 
 

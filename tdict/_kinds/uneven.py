@@ -28,12 +28,13 @@ from .._arrays.libraries import (
     is_array,
     is_numeric,
     is_tensor,
-    numbers_to_tensor,
+    to_library_of,
     to_tensor,
 )
 from .._arrays.segments import concatenate
 from .._tree.errors import MAX_DEPTH, too_deep
 from .._tree.kind import Join, types_of
+from .._tree.rounding import numbers_to_tensor
 from .lists import LIST_TYPES
 from .promotion import common_dtype, one_library
 
@@ -125,8 +126,8 @@ def as_uneven(values: Sequence[Any], types: set[type], join: Join) -> Uneven | N
         return _from_lists(values, join)
     if not _all_are(types, (*ARRAY_TYPES, *LIST_TYPES)):
         return None
-    device = next(device_of(value) for value in values if is_array(value))
-    arrays = [value if is_array(value) else _as_array(value, join, device) for value in values]
+    model = max(filter(is_array, values), key=is_tensor)
+    arrays = [value if is_array(value) else _as_array(value, join, model) for value in values]
     return None if any(a is None for a in arrays) else _from_arrays(arrays, types_of(arrays), join)
 
 
@@ -149,9 +150,11 @@ def _from_short_vectors(tensors: Any) -> UnevenLists | None:
     return UnevenLists([np.array(lengths)], flat) if is_exact else None
 
 
-def _as_array(numbers: object, join: Join, device: torch.device) -> Tensor | None:
+def _as_array(numbers: object, join: Join, model: Array) -> Array | None:
     lists = _from_lists([numbers], join)
-    return lists.regular()[0].to(device) if lists is not None and lists.is_regular else None
+    return (
+        to_library_of(model, lists.regular()[0]) if lists is not None and lists.is_regular else None
+    )
 
 
 def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> UnevenArrays | None:
@@ -168,7 +171,8 @@ def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> UnevenA
     if not all(issubclass(cls, Tensor) or cls is np.ndarray for cls in types):
         arrays = [to_tensor(array) for array in arrays]
     dtype = common_dtype(arrays, join, ignore_empty=True)
-    if any(0 in shape for shape in distinct):  # their own dtype must not sway the cat
+    # Empty ones must not sway the cat, and torch cannot promote its wide unsigned integers.
+    if any(array.dtype is not dtype for array in arrays):
         arrays = [
             a.to(torch_dtype(dtype)) if is_tensor(a) else a.astype(dtype, copy=False)
             for a in arrays
@@ -190,7 +194,7 @@ def _from_lists(lists: Sequence[Any], join: Join) -> UnevenLists | None:
         if all(map(is_number_type, types)):
             dtype = join.floats if family(numbers_dtype(types)) == FLOAT else None
             return UnevenLists(
-                levels, numbers_to_tensor(_Chained(lists, sum(lengths)), types, dtype)
+                levels, numbers_to_tensor(_Chained(lists, sum(lengths)), types, dtype, join.path)
             )
         items = list(chain.from_iterable(lists))
         if _all_are(types, ARRAY_TYPES):

@@ -1,25 +1,36 @@
 """The constructor's work."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from .._tree.admit import admit_entries, as_shape, infer_shape, resize_levels
-from .._tree.kind import describe, entries_of, has_keys
+from .._tree.kind import describe, entries_of, has_keys, is_mapping
 from .._tree.node import Entries, Node, Origin, as_view
 from .._tree.walk import copy_levels
 
 
-def as_entries(data: Any) -> Entries:
+def as_entries(data: Any, *, explains: bool = True) -> Entries:
     """The entries of whatever `dict` would take, or of a namedtuple or dataclass."""
     if has_keys(data) and type(data) is not tuple:
         return entries_of(data)
+    items = list(data) if isinstance(data, Iterable) and not hasattr(data, "keys") else data
+    # dict would take a sample with two keys for a key and its value.
+    if items is not data and any(map(is_mapping, items)):
+        raise _not_entries(data)
     try:
-        pairs = dict(data)
+        pairs = dict(items)
     except (TypeError, ValueError):
-        raise TypeError(
-            f"expected a mapping or an iterable of (key, value) pairs, got {describe(data)}. To "
-            "join samples, use NestedBatch.stack"
-        ) from None
+        if explains:
+            raise _not_entries(data) from None
+        raise
     return entries_of(pairs)
+
+
+def _not_entries(data: object) -> TypeError:
+    return TypeError(
+        f"expected a mapping or an iterable of (key, value) pairs, got {describe(data)}. To "
+        "join samples, use NestedBatch.stack"
+    )
 
 
 def construct(

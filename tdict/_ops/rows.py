@@ -101,6 +101,11 @@ class GatheredRows(UserList[B_co], Generic[B_co]):  # type: ignore[type-var]
         # default_collate looks at the first sample's type. Here it is, and as it was when lent.
         self._first: tuple[B_co, B_co] | None = None
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Collators test for a list. A real one would look empty to C code until it was cut."""
+        return list
+
     @property
     def data(self) -> list[B_co]:
         if self._samples is None:

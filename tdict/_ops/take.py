@@ -43,7 +43,10 @@ def take(node: N, index: Any) -> N:
             except (IndexError, RuntimeError):
                 pass  # negative rows, or an error that the full parse words better
         return rearrange(node, parse_index(node, index))
-    view = view_rows(node, index, head)
+    try:
+        view = view_rows(node, index, head)
+    except RuntimeError:  # a sparse tensor
+        return rearrange(node, parse_index(node, index))
     view.__dict__["_nested"] = False
     return view
 
@@ -82,7 +85,11 @@ def view_rows(node: N, index: int | slice, head: Size) -> N:
     cls, state = type(node), node.__dict__
     shape, groups = state["_shape"], state.get("_groups", ())
     if len(groups) != 1 or groups[0].levels is not None or cls._is_struct:
-        return move_rows(node, View(shape, index, head), True)
+        rows = View(shape, index, head)
+        level = move_rows(node, rows, True)
+        if rows.has_copied:
+            raise RuntimeError("not a view")  # `take` starts again
+        return level
     data = state["_data"].copy()
     for key, value in data.items():
         try:

@@ -25,7 +25,7 @@ from .._tree.write import Assignment
 _NUMBERS: Final[dict[object, tuple[type[float], float]]] = {
     dtype: rule
     for name, rule in {
-        "float32": (float, 3e38),
+        "float32": (float, 2**24),
         "float64": (float, float("inf")),
         "int64": (int, 2**63),
         "bool": (bool, 2),

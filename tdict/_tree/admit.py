@@ -82,7 +82,10 @@ def admit_entries(holder: Node, given: Mapping[Any, Any], shape: Size, depth: in
             return admit_entries(holder, nest_paths(given.items()), shape, depth)
         cls = type(value)
         if (cls is Tensor or cls is ndarray) and rows is not None:
-            size = value.shape
+            try:
+                size = value.shape
+            except RuntimeError:  # a nested tensor, which its kind explains
+                size = ()
             if size and size[0] == rows:
                 data[key] = value
                 continue
@@ -197,7 +200,7 @@ def require_rows(node: Node) -> int:
     raise NoRowsError(
         f"this operation needs rows, but the batch size is (){counts}. To make a batch, give "
         "every entry the same number of rows, and pass batch_size= or call with_batch_size(). "
-        "Wrap a value that is the same for all rows in Const"
+        'Wrap a value that is the same for all rows in Const, or in a cat pass constants="column"'
     )
 
 

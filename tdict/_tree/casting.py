@@ -5,10 +5,14 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from .._arrays.dtypes import BOOL, FLOAT, INTEGER, DType, family, is_number
+from .._arrays.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, DType, family, is_number, torch_dtype
+from .._arrays.layout import is_on_host
 from .._arrays.libraries import Array, Ndarray, is_array, to_ndarray, to_tensor
 from .kind import describe
+from .node import Path
+from .rounding import check_rounding
 
 
 def _limits(dtype: DType) -> tuple[int, int]:
@@ -27,6 +31,22 @@ def _check_range(low: int, high: int, dtype: DType) -> None:
         )
 
 
+def _check_integers(source: Array, dtype: DType) -> None:
+    (low, high), (least, most) = _limits(source.dtype), _limits(dtype)
+    if (
+        (low < least or high > most)
+        and 0 not in source.shape
+        and not getattr(source, "is_meta", False)
+    ):
+        host = to_ndarray(source)
+        _check_range(int(host.min()), int(host.max()), dtype)
+
+
+def _is_at_hand(array: Array) -> bool:
+    """Whether its values can be read without waiting for a device or breaking a graph."""
+    return not is_compiling() and is_on_host(array)
+
+
 def _wrong_kind(value: object, dtype: DType) -> TypeError:
     return TypeError(
         f"expected values that fit dtype {dtype}, got {describe(value)}. Convert the value "
@@ -34,7 +54,7 @@ def _wrong_kind(value: object, dtype: DType) -> TypeError:
     )
 
 
-def cast_like(value: object, target: Array) -> Array:
+def cast_like(value: object, target: Array, path: Path = ()) -> Array:
     """`value` as an array of the same library, dtype and device as `target`."""
     dtype = target.dtype
     if type(value) is np.ndarray and value.dtype is dtype:
@@ -52,14 +72,41 @@ def cast_like(value: object, target: Array) -> Array:
     given = family(source.dtype)
     if given is None or (given >= FLOAT and given > wanted and 0 not in source.shape):
         raise _wrong_kind(value, dtype)
-    if given == INTEGER and wanted <= INTEGER and 0 not in source.shape:
-        (low, high), (least, most) = _limits(source.dtype), _limits(dtype)
-        if (low < least or high > most) and not getattr(source, "is_meta", False):
-            host = to_ndarray(source)
-            _check_range(int(host.min()), int(host.max()), dtype)
+    if given == INTEGER and wanted <= INTEGER:
+        _check_integers(source, dtype)
+    elif (
+        wanted >= FLOAT
+        and source.dtype is not dtype
+        and source.itemsize >= 8
+        and _is_at_hand(source)
+    ):
+        check_rounding(to_ndarray(source), dtype, path)
     if isinstance(target, Tensor):
         return to_tensor(source).to(target.device, target.dtype)
     return to_ndarray(source).astype(target.dtype, copy=False)
+
+
+def cast_as_asked(array: Array, dtype: DType) -> Array:
+    """For a dtype that the user named. Floats may round, and whole ones may become integers."""
+    given, wanted = family(array.dtype), cast(int, family(dtype))
+    if given is None or (given == COMPLEX and wanted != COMPLEX):
+        raise _wrong_kind(array, dtype)
+    if given == INTEGER and wanted <= INTEGER:
+        _check_integers(array, dtype)
+    elif given == FLOAT and wanted <= INTEGER and 0 not in array.shape:
+        host = to_ndarray(array)
+        is_whole = np.isfinite(host) & (host == np.trunc(host))
+        if not is_whole.all():
+            raise ValueError(
+                f"dtype {dtype} cannot hold {host[~is_whole][0]}. Round it first, or ask for a "
+                "float"
+            )
+        _check_range(int(host.min()), int(host.max()), dtype)
+    elif wanted >= FLOAT and array.itemsize > dtype.itemsize and _is_at_hand(array):
+        check_rounding(to_ndarray(array), dtype, (), warns=False)
+    if isinstance(array, Tensor) or isinstance(dtype, torch.dtype):
+        return to_tensor(array).to(torch_dtype(dtype))
+    return array.astype(dtype, copy=False)
 
 
 def _as_ndarray(value: object, dtype: Any) -> Ndarray:

@@ -91,15 +91,16 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise ValueError(f"{name} must be one of {show_some(map(repr, choices))}, got {value!r}")
 
 
-def warn(message: str) -> None:
-    """A UserWarning that points at the user's line."""
+def warn(message: str, path: Sequence[str] = ()) -> None:
+    """A UserWarning that points at the user's line. It shows once if its text never varies."""
     if torch.compiler.is_dynamo_compiling():
         return
     callers = (
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
     )
     inside = next(i for i, name in enumerate(callers) if name.partition(".")[0] != "tdict")
-    warnings.warn(message, UserWarning, stacklevel=inside + 1)
+    where = f"at key {show_path(path)}: " if path else ""
+    warnings.warn(where + message, UserWarning, stacklevel=inside + 1)
 
 
 def brief(value: object) -> str:

@@ -68,6 +68,8 @@ class Join:
     from_batches: bool  # whether the values may be some batch's own, which must stay apart
     given: Sequence[object]  # the values, before `as_item`
     floats: torch.dtype | None = None  # for Python floats, in place of torch's default
+    path: Path = ()  # for warnings
+    filled: Mapping[int, complex] | None = None  # by position, the numbers that stand for gaps
 
     def mismatch(self, values: Sequence[object], odd: int, usual: int = 0) -> str:
         return " but ".join(f"{self.noun} {i} has {describe(values[i])}" for i in (usual, odd))
@@ -165,6 +167,10 @@ class StoredKind(Kind[V]):
     @abstractmethod
     def first_rows(self, reserve: V, count: int) -> V:
         """A view of a reserve. Rows that are new to it are blank."""
+
+    def widen_for(self, value: V, shape: Size, new: object, new_shape: Size) -> object:
+        """If no row has anything in it yet, the same in a form that can take `new`. Else None."""
+        return None
 
     def as_array(self, value: V) -> Array | None:
         """All its rows as one array of numbers, if that is what they are."""

@@ -162,7 +162,11 @@ def move_rows(node: N, rows: RowMap, nested: bool = False) -> N:
     def take(value: object) -> object:
         return STORED[type(value)].take(value, rows)
 
-    return rebuild(node, take, rows.tensor, rows.array, rows.shape, rows.is_view, nested)
+    try:
+        return rebuild(node, take, rows.tensor, rows.array, rows.shape, rows.is_view, nested)
+    except RuntimeError:
+        pass  # a sparse tensor, which only its kind can index. Any other error comes again.
+    return rebuild(node, take, None, None, rows.shape, rows.is_view, nested)
 
 
 def unbind_first(node: N, nested: bool = False) -> list[N]:

@@ -59,9 +59,11 @@ class Write:
                 self.shape and not self.only_rows
             )
             fix = ". A batch fills several rows only if it has batch_size=()" * self.only_rows
+            is_sequence = trailing and source.ndim in (len(full), len(trailing))
+            ragged = ". Rows that differ in length need a Ragged entry" * bool(is_sequence)
             raise ValueError(
                 f"expected shape {full} for the selected rows{or_sample}, got "
-                f"{tuple(source.shape)}{fix}. Reshape the value, or select other rows"
+                f"{tuple(source.shape)}{fix}. Reshape the value, or select other rows{ragged}"
             )
         self.targets.append(target)
         self.sources.append(source)

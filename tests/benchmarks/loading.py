@@ -4,11 +4,13 @@ import itertools
 
 import tensordict
 import torch
+import torch.nn.functional as F
+import transformers
 from tensordict import TensorDict
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, default_collate
 
-from tdict import NestedBatch
+from tdict import NestedBatch, Pad
 
 from .data import ROWS, mapped, nested
 from .timing import OURS, Job
@@ -30,6 +32,50 @@ def _from_a_worker(name, sample, batches, target):
     return Job(name, contenders, {"`default_collate`": target}, per=batches, rounds=7)
 
 
+def clips():
+    return [{"audio": torch.randn(2, int(n))} for n in torch.randint(16_000, 80_000, (32,))]
+
+
+def images():
+    return [{"image": torch.randn(3, *size)} for size in torch.randint(300, 513, (16, 2)).tolist()]
+
+
+AUDIO, IMAGE = Pad(0.0, dim=-1), Pad(0.0, dim=(-2, -1), multiple_of=32)
+
+
+def _pad_images(samples):
+    height, width = (-(-max(s["image"].shape[d] for s in samples) // 32) * 32 for d in (1, 2))
+    each = (s["image"] for s in samples)
+    return torch.stack([F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in each])
+
+
+def _modalities(sequences):
+    samples = [
+        {"input_ids": x.tolist(), "attention_mask": [1] * len(x), "labels": y.tolist()}
+        for x, y in zip(sequences, reversed(sequences), strict=True)
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    ours = NestedBatch.collator(pad={"labels": Pad(-100, required=False), ...: Pad(0)})
+    theirs = transformers.DataCollatorForSeq2Seq(tokenizer)
+    assert ours(samples) == theirs(samples)
+    contenders = {OURS: lambda: ours(samples), "Hugging Face": lambda: theirs(samples)}
+    yield Job("seq2seq collation of 256 samples", contenders, {"Hugging Face": 7})
+
+    audio, pictures = clips(), images()
+    contenders = {
+        OURS: lambda: NestedBatch.collate(audio, pad=AUDIO)["audio"],
+        "`pad_sequence`": lambda: pad_sequence([s["audio"].T for s in audio], True).mT,
+    }
+    assert torch.equal(*(pad() for pad in contenders.values()))
+    yield Job("pad 32 stereo clips of 1 to 5 s", contenders, {"`pad_sequence`": 1})
+    contenders = {
+        OURS: lambda: NestedBatch.collate(pictures, pad=IMAGE)["image"],
+        "`F.pad` and `stack`": lambda: _pad_images(pictures),
+    }
+    assert torch.equal(*(pad() for pad in contenders.values()))
+    yield Job("pad 16 images of up to 512x512", contenders, {"`F.pad` and `stack`": 1})
+
+
 def jobs():
     sequences = [torch.randint(30_000, (int(n),)) for n in torch.randint(8, 129, (ROWS,))]
     samples, lists = [{"ids": x} for x in sequences], [{"ids": x.tolist()} for x in sequences]
@@ -45,6 +91,8 @@ def jobs():
         "`pad_sequence`": lambda: pad_sequence([torch.tensor(s["ids"]) for s in lists], True),
     }
     yield Job("the same from Python lists", padders, {"`pad_sequence`": 4})
+
+    yield from _modalities(sequences)
 
     plain = nested()
     for name, convert, target in (

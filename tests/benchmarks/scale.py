@@ -1,6 +1,7 @@
 """Time and peak memory as a batch grows, and the memory bounds of single operations."""
 
 import compileall
+import functools
 import statistics
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import tdict
 from tdict import NestedBatch
 
 from .data import ROWS, mapped, nested, wide
+from .loading import AUDIO, IMAGE, clips, images
 from .timing import show_time, table
 
 
@@ -132,6 +134,14 @@ def bounds():
         size = NestedBatch.collate(samples, pad=0).nbytes
         peak = peak_bytes(lambda samples=samples: NestedBatch.collate(samples, pad=0))
         add(f"peak while padding {name}, over the result", peak / size, 2.5, times)
+    for name, samples, pad in (("audio", clips(), AUDIO), ("images", images(), IMAGE)):
+        padding = functools.partial(NestedBatch.collate, samples, pad=pad)
+        add(
+            f"peak while padding {name}, over the result",
+            peak_bytes(padding) / padding().nbytes,
+            1.5,
+            times,
+        )
     grown, step, spare = NestedBatch(), mapped(lambda x: x[0], nested(1)), 0
     for _ in range(5000):
         grown.append(step)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from typing_extensions import assert_type
 
-from tdict import Const, NestedBatch, Spec
+from tdict import Const, NestedBatch, Pad, Ragged, Spec
 
 
 class Info(NestedBatch):
@@ -63,3 +63,21 @@ assert_type(dataclasses.replace(step, obs=x), Step)
 assert_type(NestedBatch({"a": x}, 2, b=Const(1)), NestedBatch)
 loader = DataLoader(step.rows, collate_fn=Step.collator())
 step.at[0].obs = x
+
+
+class Text(NestedBatch):
+    ids: Annotated[Ragged, Spec(dtype=torch.int64)]
+    source: Ragged[str]
+
+
+text = Text(ids=Ragged([[1, 2], [3]]), source=Ragged(["a", "b"]))
+assert_type(text.ids.values, Tensor)
+assert_type(text.ids[0], Tensor)
+assert_type(text.source[0], str)
+assert_type(text.ids[:1].reduce("sum"), Tensor)
+assert_type(Ragged.from_lengths(x, [2]).max_length, int)
+assert_type(text.to_padded({"ids": Pad(0, side="left"), ...: 0}, mask=True), NestedBatch)
+assert_type(Step.cat([step], pad=Pad(dim=-1), pad_side="left", constants="column"), Step)
+assert_type(
+    Step.stack([step], fill={"obs": 0}, dtype={"obs": torch.half, "info": np.float32}), Step
+)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tdict import NestedBatch
+from tdict import NestedBatch, Pad, Ragged
 
 
 class Step(NestedBatch):
@@ -28,3 +28,6 @@ count: int = step.clone().name  # wrong
 Step.collate([step], padding=0)  # wrong
 Step.stack([step], key_mode="all")  # wrong
 step.reduce("median")  # wrong
+Pad(0, side="top")  # wrong
+Ragged(["a"]).reduce("median")  # wrong
+Step.cat([step], constants="list")  # wrong

@@ -1,0 +1,35 @@
+"""Rows of sparse tensors, which torch can only gather, and only in one dimension."""
+
+from collections.abc import Sequence
+from math import prod
+
+import torch
+from torch import Size, Tensor
+
+
+def take_sparse(tensor: Tensor, ndim: int, positions: Sequence[int], shape: Size) -> Tensor:
+    """The rows at `positions`, counted in C order over `ndim` dimensions, arranged as `shape`."""
+    coo = tensor.to_sparse_coo().coalesce()
+    if coo.sparse_dim() < ndim:
+        coo = coo.to_dense().to_sparse(ndim)
+    index, trailing = coo.indices(), coo.shape[ndim:]
+    rows = index.new_zeros(index.shape[1])
+    for size, axis in zip(coo.shape[:ndim], index, strict=False):
+        rows = rows * size + axis
+    flat = _build([rows, *index[ndim:]], coo.values(), (prod(coo.shape[:ndim]), *trailing))
+    picked = flat.index_select(
+        0, torch.tensor(positions, dtype=torch.int64, device=coo.device)
+    ).coalesce()
+    index = picked.indices()
+    axes = [index[0] // max(prod(shape[d + 1 :]), 1) % max(size, 1) for d, size in enumerate(shape)]
+    if not axes and len(index) == 1:  # one row, with no sparse dimension left
+        return picked.to_dense()[0]
+    result = _build([*axes, *index[1:]], picked.values(), (*shape, *trailing)).coalesce()
+    keeps_layout = (
+        tensor.layout in (torch.sparse_csr, torch.sparse_csc) and result.sparse_dim() == 2
+    )
+    return result.to_sparse(layout=tensor.layout) if keeps_layout else result
+
+
+def _build(axes: list[Tensor], values: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.sparse_coo_tensor(torch.stack(axes), values, tuple(shape), check_invariants=False)

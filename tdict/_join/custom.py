@@ -1,0 +1,48 @@
+"""The functions that users and libraries have put in torch's `default_collate_fn_map`."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from .._arrays.libraries import is_array
+from .._arrays.torch_private import COLLATES
+from .._tree.admit import admit
+from .._tree.kind import Join, expose
+from .._tree.node import Node
+from .._tree.walk import levels
+
+
+class CustomCollates:
+    def __init__(self) -> None:
+        self.by_type = {
+            cls: collate
+            for cls, collate in COLLATES.items()
+            if not str(getattr(collate, "__module__", "")).startswith(
+                ("torch.utils.data.", "tdict.")
+            )
+        }
+        # Whether they replace the join of a type that the shortcuts take.
+        self.are_basic = not self.by_type.keys().isdisjoint((Tensor, np.ndarray, dict))
+
+    def find(self, values: Sequence[object]) -> Callable[..., object] | None:
+        if not self.by_type:
+            return None
+        cls = type(expose(values[0]))
+        base = next((base for base in cls.__mro__ if base in self.by_type), None)
+        if base is None or not all(isinstance(expose(value), base) for value in values):
+            return None
+        return self.by_type[base]
+
+    def apply_to(self, sample: Node) -> bool:
+        values = (v for _, level in levels(sample) for v in level._data.values())
+        return self.are_basic or (
+            bool(self.by_type) and any(self.find([v]) for v in values if not is_array(v))
+        )
+
+    def join(self, values: Sequence[object], join: Join) -> object:
+        """None if no function is registered for the values."""
+        collate = self.find(values)
+        if collate is None or any(join.shapes):
+            return None
+        return admit(collate(list(map(expose, values)), collate_fn_map=COLLATES), join.shape)
