@@ -479,7 +479,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         `key_mode` and `fill` are as in `stack`. `pad` joins rows of different widths; it,
         `pad_side`, `pad_to_multiple_of` and `mask` are as in `collate`. With `constants="column"`,
-        constants that differ become a list column, and an item's lone numbers count as constants.
+        constants that differ become a list column, and so does a lone number beside an item's rows.
 
         >>> outputs = [{"ids": torch.ones(1, n, dtype=int), "loss": n / 2} for n in (1, 2)]
         >>> NestedBatch.cat(outputs, pad=0, constants="column").to_dict()

@@ -386,3 +386,35 @@ def test_a_slice_with_a_sparse_leaf_never_writes_to_its_source():
     for _ in range(2):  # the second takes the quick path
         batch[1:].at[0]["x"] = 1.0
     assert not batch["x"].any()
+
+
+@pytest.mark.parametrize("join", [stack, collate])
+def test_large_ids_stay_exact(join):
+    assert join([{"t": 2**53 + 1}, {"t": 2.0}], dtype={"t": torch.int64})["t"].tolist() == [
+        2**53 + 1,
+        2,
+    ]
+    assert join([{"t": [[2**63 + 5, 1.0]]}], dtype={"t": np.uint64})["t"].tolist() == [
+        [[2**63 + 5, 1]]
+    ]
+
+
+def test_fill_and_dtype_take_dotted_paths_and_keys_that_never_come():
+    batch = stack([{"i": {"x": 1}}, {"i": {}}], fill={"i.x": 0}, dtype={"i.x": torch.half})
+    assert batch == {"i": {"x": torch.tensor([1, 0], dtype=torch.half)}}
+    assert not stack([{"i": {}}], fill={"i": 0}, dtype={("i", "x"): float})["i"]
+
+
+def test_a_lone_number_is_always_a_column():
+    part = {"x": torch.ones(2), "loss": 0.5}
+    assert cat([part], constants="column")["loss"] == [0.5, 0.5]
+    assert cat([part, {"x": torch.ones(1)}], constants="column", fill={"loss": 0.0})["loss"] == [
+        0.5,
+        0.5,
+        0,
+    ]
+
+
+def test_pad_true_is_not_a_switch():
+    with pytest.warns(UserWarning, match="pads with 1"):
+        collate([{"x": [1]}], pad=True)

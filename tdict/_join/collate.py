@@ -59,13 +59,13 @@ def collate(
     may_be_whole = options.fill is None and not collater.custom.are_basic
     whole = samples._untouched() if type(samples) is GatheredRows and may_be_whole else None
     if whole is not None and len(whole._shape) == 1 and whole._shape[0]:
+        walk.read_paths([whole._data])
         batch = collater.recollate(walk, options.filter([whole])[0], ())
     else:
         items, types = as_samples(listed(samples), options.names)
         kept = options.filter(items)
         batch = walk.join_level(kept, types if kept is items else types_of(kept))
-    if walk.casts is not None and options.key_mode == "same":
-        walk.casts.check_keys(batch, options.pads.by_path)
+    walk.check_dtype_keys(batch, options.pads.by_path)
     options.as_list.warn_of_typos(batch)
     options.as_ragged.warn_of_typos(batch)
     batch = options.pads.finish(batch)

@@ -10,15 +10,24 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Size
 
-from .._arrays.dtypes import TORCH_DTYPES, DType, is_number
-from .._arrays.libraries import Array, is_numeric, is_tensor, rows_of
+from .._arrays.dtypes import (
+    INTEGER,
+    NUMPY_DTYPES,
+    TORCH_DTYPES,
+    DType,
+    family,
+    is_number,
+    torch_dtype,
+)
+from .._arrays.libraries import Array, is_numeric, is_tensor, rows_of, to_tensor
+from .._arrays.segments import concatenate
 from .._kinds.constant import Const
 from .._kinds.lists import LIST_TYPES
 from .._kinds.ragged_array import Ragged
 from .._kinds.uneven import UnevenLists, as_uneven, row_join
 from .._tree.admit import admit, as_path
-from .._tree.casting import cast_as_asked
-from .._tree.kind import Visit, as_item, describe, expose, is_none, map_inside
+from .._tree.casting import cast_as_asked, fill_value
+from .._tree.kind import Visit, as_item, describe, expose, is_none, map_inside, types_of
 from .._tree.node import Node, Path
 from .._tree.walk import MISSING, find
 from .gaps import nearest
@@ -44,7 +53,10 @@ class Casts:
         self.by_path = {as_path(key): _parse(dtype) for key, dtype in dtypes.items()}
 
     def check_keys(self, batch: Node, optional: Collection[Path] = ()) -> None:
-        for path in self.by_path.keys() - optional:
+        """`optional` paths, and all that is under them, may be absent."""
+        for path in self.by_path:
+            if any(path[: len(above)] == above for above in optional):
+                continue
             try:
                 find(batch, path)
             except KeyError as error:
@@ -89,9 +101,34 @@ def _cast(value: object, dtype: DType) -> object:
         return cast(Array, _cast([item], dtype))[0, ...]
     if not isinstance(item, (*LIST_TYPES, tuple)):
         return None
+    if family(dtype) == INTEGER and (integers := _as_integers(item, dtype)) is not None:
+        return integers
     rows = as_uneven([item], {type(item)}, row_join(1, torch.float64))
     if isinstance(rows, UnevenLists) and rows.is_regular:
         array = rows.regular()[0]
         return cast_as_asked(array if isinstance(dtype, torch.dtype) else array.numpy(), dtype)
     parts = [_cast(part, dtype) for part in item]
     return None if any(part is None for part in parts) else parts
+
+
+def _as_integers(numbers: Any, dtype: DType) -> Array | None:
+    """One by one, since a float among them would round the large ones. None if irregular."""
+    if numbers and not all(map(is_number, numbers)):
+        parts = [
+            _as_integers(part, dtype) if isinstance(part, (*LIST_TYPES, tuple)) else None
+            for part in numbers
+        ]
+        if (
+            any(part is None for part in parts)
+            or len({cast(Array, part).shape for part in parts}) > 1
+        ):
+            return None
+        return concatenate([cast(Array, part)[None] for part in parts])
+    is_plain = types_of(numbers) <= {int}
+    whole: Any = (
+        numbers if is_plain else [fill_value(number, dtype, "number") for number in numbers]
+    )
+    for bound in (min(whole, default=0), max(whole, default=0)):
+        fill_value(bound, dtype, "number")
+    array = np.array(whole, NUMPY_DTYPES[torch_dtype(dtype)])
+    return to_tensor(array) if isinstance(dtype, torch.dtype) else array

@@ -12,6 +12,7 @@ from .._arrays.libraries import is_array, is_numeric
 from .._ops.shapes import expand
 from .._tree.admit import admit, as_batch, as_path
 from .._tree.casting import fill_value
+from .._tree.kin import T
 from .._tree.kind import (
     KINDS,
     STORED,
@@ -27,7 +28,7 @@ from .._tree.kind import (
     map_inside,
     types_of,
 )
-from .._tree.node import NO_ROWS, Node, Path
+from .._tree.node import ATOMIC, NO_ROWS, Entries, Node, Path
 from .._tree.walk import MISSING, rebuild
 
 Fills = Mapping[Any, object] | None
@@ -39,6 +40,19 @@ def nearest(by_path: Mapping[Path, object], path: Path) -> Any:
     """The option for the path, or for the nearest level above it. Else MISSING."""
     above = (path[:depth] for depth in range(len(path), 0, -1))
     return next((by_path[p] for p in above if p in by_path), MISSING)
+
+
+def with_dots_split(by_path: Mapping[Path, T], levels: Sequence[Entries]) -> dict[Path, T]:
+    """As in `pad`, "a.b" names a nested entry, unless an item has that very key."""
+
+    def split(path: Path) -> Path:
+        parts = tuple(path[0].split("."))
+        is_path = len(parts) > 1 and not any(path[0] in level for level in levels)
+        return (
+            (*parts, *path[1:]) if is_path and any(parts[0] in level for level in levels) else path
+        )
+
+    return {split(path): option for path, option in by_path.items()}
 
 
 class Gaps:
@@ -90,6 +104,8 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
         return rebuild(
             model, lambda leaf: gap if holds_rows(leaf) else leaf, shape=own, nested=True
         )
+    if shape and models and not any(map(holds_rows, models)):
+        return admit(value, shape) if type(value) in ATOMIC else _for_all_rows(value, shape)
     kind = KINDS[type(model)]
     if isinstance(kind, StoredKind) and kind.joins_first:  # its rows may be of any length
         is_empty = is_number(value) or (isinstance(value, Sized) and not len(value))
@@ -108,9 +124,15 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
             return type(items[0])(number) if len(types_of(items)) == 1 else number  # type: ignore[call-arg]
         if isinstance(items[0], list) and items[0]:
             return map_inside(items[0], Visit(lambda _: value, is_number, False))
+        if is_named and isinstance(kind, StoredKind) and kind.is_list and shape:
+            return admit(KINDS[type(gap := admit(value, shape))].to_rows(gap, shape), shape)
         if is_array(items[0]) and items[0].ndim and not is_named:  # of objects or text
             return STORED[type(items[0])].blank(items[0], ndim, shape, partial(fill_value, 0))
         is_for_numbers = isinstance(kind, StoredKind) and kind.as_array(model) is not None
         if not is_named and not (is_for_numbers or is_number(expose(model))):
             return admit(None, shape)  # a level's number is not meant for its strings
+    return _for_all_rows(value, shape)
+
+
+def _for_all_rows(value: object, shape: Size) -> object:
     return expand(as_batch({"": value}, NO_ROWS), list(shape))._data[""] if shape else value

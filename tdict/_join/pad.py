@@ -119,7 +119,17 @@ class Pads:
         pad_side: Side = "right",
         pad_to_multiple_of: int | None = None,
         mask: bool | str = False,
+        **unknown: object,
     ) -> None:
+        for name in unknown:
+            raise TypeError(
+                f"there is no option {name!r}. "
+                f"{suggest(name, PadOptions.__annotations__, 'padding options')}"
+            )
+        if pad is True:
+            warn(
+                "pad is the value to fill with, so pad=True pads with 1. Pass a number, as in pad=0"
+            )
         check_choice("pad_side", pad_side, _SIDES)
         given = dict(pad) if isinstance(pad, Mapping) else {} if pad is None else {...: pad}
         if pad_to_multiple_of is not None:

@@ -287,7 +287,8 @@ def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
         problem = join.mismatch(values, first_unlike(ranks) if len(set(ranks)) > 1 else 0)
     return ValueError(
         "padding needs arrays or lists of numbers with the same number of dimensions, one or "
-        f"more, but {problem}. Fix that {join.noun}, or take the key out of pad"
+        f"more, but {problem}. Fix that {join.noun}, give fill= for None, or take the key out of "
+        "pad"
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from .._arrays.libraries import is_tensor
-from .._kinds.constant import Const
+from .._kinds.lists import filled
 from .._tree.admit import as_batch, common_rows, infer_shape, resize_levels
 from .._tree.kind import (
     KINDS,
@@ -70,16 +70,19 @@ def _as_sample(item: object, position: int, names: Sequence[str] | None) -> obje
 def as_batches(items: Sequence[object], constants: Constants) -> list[Node]:
     batches = [as_batch(item) for item in as_samples(items, None)[0]]
     return [
-        b if b._shape or constants != "column" else _with_scalars_as_constants(b) for b in batches
+        b if b._shape or constants != "column" else _with_scalars_as_columns(b) for b in batches
     ]
 
 
-def _with_scalars_as_constants(sample: Node) -> Node:
+def _with_scalars_as_columns(sample: Node) -> Node:
     """A model's loss, or an episode's return, would make a sample of the whole."""
-    marked = rebuild(
-        sample, lambda v: Const(expose(v)) if common_rows([v], 1) == NOT_A_BATCH else v
-    )
-    return resize_levels(marked, infer_shape(value for _, value in leaves(marked)))
+
+    def is_scalar(value: object) -> bool:
+        return common_rows([value], 1) == NOT_A_BATCH
+
+    shape = infer_shape([value for _, value in leaves(sample) if not is_scalar(value)])
+    spread = rebuild(sample, lambda v: filled(expose(v), shape) if shape and is_scalar(v) else v)
+    return resize_levels(spread, shape)
 
 
 def check_names(names: Sequence[str] | None) -> None:

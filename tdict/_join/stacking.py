@@ -137,8 +137,7 @@ def stack(
             types = types_of(samples)
     policy.dim = as_dim(dim, len(first._shape) + 1 if isinstance(first, Node) else 1)
     batch = walk.join_level(samples, types)
-    if walk.casts is not None and key_mode == "same":
-        walk.casts.check_keys(batch)
+    walk.check_dtype_keys(batch)
     return batch
 
 

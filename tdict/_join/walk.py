@@ -3,7 +3,7 @@
 Samples that are mappings are walked as they are, with no batch made of each one first.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain
 from operator import attrgetter, countOf
 from typing import Any, Final, Literal, Protocol
@@ -18,7 +18,7 @@ from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
 from .._tree.structs import build_struct, is_struct, same_struct_type, struct_type
 from .._tree.walk import MISSING
 from .dtypes import Casts, Dtypes
-from .gaps import Fills, Gaps, Layout
+from .gaps import Fills, Gaps, Layout, with_dots_split
 from .shortcuts import Shortcuts
 
 KeyMode = Literal["same", "intersect", "union"]
@@ -63,6 +63,15 @@ class Walk:
         self.casts = None if dtype is None else Casts(dtype)
         self.shortcuts = policy.shortcuts if fill is None and dtype is None else {}
 
+    def read_paths(self, levels: Sequence[Entries]) -> None:
+        for option in (self.gaps, self.casts):
+            if option is not None:
+                option.by_path = with_dots_split(option.by_path, levels)
+
+    def check_dtype_keys(self, batch: Node, padded: Collection[Path] = ()) -> None:
+        if self.casts is not None and self.key_mode == "same":
+            self.casts.check_keys(batch, [*padded, *(self.gaps.by_path if self.gaps else ())])
+
     def join(self, values: Sequence[object], shapes: list[Size], shape: Size, path: Path) -> object:
         """Join what the items hold under one key, in levels of `shapes`, for one of `shape`."""
         policy, casts, filled = self.policy, self.casts, None
@@ -103,6 +112,8 @@ class Walk:
         if len(path) >= MAX_DEPTH:
             raise too_deep()
         entries, shapes = self.unpack(levels, types)
+        if not (path or self.shortcuts):
+            self.read_paths(entries)
         if outer and len(outer[0]) in map(len, shapes):
             shapes = outer  # a level keeps extra batch dimensions only if it has them in all items
         first, shape = levels[0], self._joined_shape(shapes)

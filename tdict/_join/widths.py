@@ -64,7 +64,11 @@ def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) 
     by_dim = list(zip(*[blocks[i].shape[ndim:] for i in counted], strict=True))
 
     def differ(dim: int) -> str:
-        return join.mismatch(blocks, counted[first_unlike(by_dim[dim])], counted[0])
+        odd, sizes = first_unlike(by_dim[dim]), by_dim[dim]
+        return (
+            f"the rows of item {counted[0]} have size {sizes[0]} "
+            f"and those of item {counted[odd]} have {sizes[odd]}"
+        )
 
     def longest_in(dim: int) -> str:
         return f"{join.noun} {counted[by_dim[dim].index(max(by_dim[dim]))]}"

@@ -113,7 +113,11 @@ def join_arrays(arrays: Sequence[Any], types: Collection[type], join: Join) -> A
             raise
         raise ValueError(
             f"expected equal shapes, but {join.mismatch(arrays, first_unlike(shapes))}. "
-            "NestedBatch.collate pads unequal shapes, or keeps them as a list"
+            + (
+                "NestedBatch.collate pads unequal shapes, or keeps them as a list"
+                if stacks
+                else "Pass pad= to cat, or collate their rows"
+            )
         ) from None
 
 

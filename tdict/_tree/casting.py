@@ -142,7 +142,7 @@ def _cast_non_numeric(value: object, source: Ndarray, dtype: np.dtype[Any]) -> N
     return result
 
 
-def fill_value(value: object, dtype: DType) -> complex:
+def fill_value(value: object, dtype: DType, noun: str = "fill value") -> complex:
     """`value` as a Python number that `dtype` can hold."""
     if type(value) is int and not value:
         return 0
@@ -160,7 +160,7 @@ def fill_value(value: object, dtype: DType) -> complex:
         fits = fits and (kind != FLOAT or not isinstance(number, complex))
     if not fits:
         raise ValueError(
-            f"dtype {dtype} cannot hold the fill value {value!r}. Choose a value that fits, or "
+            f"dtype {dtype} cannot hold the {noun} {value!r}. Choose a value that fits, or "
             "convert the data first"
         )
     return cast(complex, number)

@@ -96,9 +96,13 @@ opened = time.perf_counter()
 sample = batch.sample_rows(256)
 print(allocated - start, opened - allocated, resident() - before)
 """
-_IMPORT = (
-    "import time, torch; t = time.perf_counter(); import tdict; print(time.perf_counter() - t)"
-)
+_IMPORT = """
+import gc, time, torch
+gc.collect()
+start = time.perf_counter()
+import tdict
+print(time.perf_counter() - start)
+"""
 
 
 def _in_new_process(*args):
