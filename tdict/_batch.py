@@ -25,10 +25,14 @@ from typing_extensions import Self, Unpack, dataclass_transform
 
 from ._arrays.libraries import Ndarray, is_array, to_ndarray, to_tensor
 from ._arrays.segments import Reduction
+from ._interop.from_table import TableReader
 from ._interop.functions import call_torch_function
+from ._interop.peers import to_tensordict
 from ._interop.register import register_class
+from ._interop.to_table import to_table
 from ._join import collate, extend, sequences, stacking
 from ._join.dtypes import Dtypes
+from ._join.filters import Patterns
 from ._join.gaps import Fills
 from ._join.layouts import to_padded, to_ragged
 from ._join.options import CollateOptions, Options
@@ -36,6 +40,7 @@ from ._join.pad import Padding, PadOptions, Pads
 from ._join.samples import Constants
 from ._join.walk import KeyMode
 from ._join.where import where
+from ._kinds.containers import register_type
 from ._kinds.ragged_array import Ragged
 from ._ops import (
     apply,
@@ -50,6 +55,7 @@ from ._ops import (
     rollouts,
     sampling,
     shapes,
+    sharding,
     split,
 )
 from ._ops.apply import Only
@@ -62,6 +68,7 @@ from ._storage import collectives, loading, pickling, saving
 from ._storage.collectives import Group
 from ._storage.saving import FilePath
 from ._tree.admit import as_batch, as_path, as_shape, resize_levels, unpack_sizes
+from ._tree.given import read
 from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds, expose, same
 from ._tree.node import NO_ROWS, Device, Node, Origin, Path, replace_contents
 from ._tree.sharing import convert
@@ -69,6 +76,7 @@ from ._tree.walk import MISSING, batch_arrays, clone_levels, copy_levels, find, 
 from ._typed.declare import declare
 from ._typed.rules import as_class
 
+T = TypeVar("T")
 B = TypeVar("B", bound="NestedBatch")
 
 Key = str | tuple[str, ...]
@@ -176,6 +184,42 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return cls._adopt(rollouts.from_rollout(data, length, next_key), "built")
 
     @classmethod
+    def from_table(cls, table: object, *, fill: Fills = None, as_ragged: Patterns = None) -> Self:
+        """The rows of a pandas or polars frame, an Arrow table, a Dataset or a structured ndarray.
+
+        Numbers become ndarrays, with no copy where the source allows, and strings lists. `fill`
+        gives, by column or path, the value for its gaps. `as_ragged` takes regular expressions for
+        the string columns that are to be a `Ragged`, which is much faster than a list.
+        """
+        return cls._adopt(TableReader(fill, as_ragged, cls._declared_kinds()).read(table), "joined")
+
+    def to_table(self) -> Any:
+        """A copy as a `pyarrow.Table`. Constants are repeated for each row."""
+        return to_table(self)
+
+    def to_tensordict(self) -> Any:
+        """A `TensorDict` over the same tensors. `NestedBatch(td)` is the way back."""
+        return to_tensordict(self)
+
+    @staticmethod
+    def register_type(
+        cls: type[T],
+        flatten: Callable[[T], Mapping[str, Any]],
+        unflatten: Callable[[dict[str, Any]], T],
+    ) -> None:
+        """Make instances of exactly `cls` structures, whose members follow their rows.
+
+        `flatten(instance)` gives the members by name, and `unflatten(members)` an instance.
+
+        >>> class Boxes:
+        ...     def __init__(self, corners): self.corners = corners
+        >>> NestedBatch.register_type(Boxes, vars, lambda members: Boxes(**members))
+        >>> NestedBatch(boxes=Boxes(torch.zeros(5, 4)))[:2]["boxes"].corners.shape
+        torch.Size([2, 4])
+        """
+        register_type(cls, flatten, unflatten)
+
+    @classmethod
     def _adopt(cls, node: Node, origin: Origin) -> Self:
         return as_class(cls, node, origin)
 
@@ -242,10 +286,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             except KeyError:
                 pass
             else:
-                return value if type(value) is Tensor else expose(value)
+                return value if type(value) is Tensor else read(self, key)
         elif cls is int or cls is slice or not keys.is_key(key):
             return take(self, key)
-        return expose(find(self, as_path(key)))
+        return keys.get(self, as_path(key))
 
     def __setitem__(self, key: Key | Index, value: Any) -> None:
         """Set an entry, or write into rows in place from a batch or mapping."""
@@ -272,7 +316,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def get(self, key: Key, default: Any = None) -> Any:
         """The entry at a key or path, or `default`."""
-        return expose(find(self, as_path(key))) if key in self else default
+        return keys.get(self, as_path(key)) if key in self else default
 
     def pop(self, key: Key, default: Any = MISSING) -> Any:
         """Remove the entry at a key or path, and return it."""
@@ -317,13 +361,13 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """Each value that is not a nested batch or a structure, with its path."""
         return ((path, expose(value)) for path, value in leaves(self))
 
-    def select(self, *paths: Key) -> NestedBatch:
-        """Only these keys and paths."""
-        return _untyped(keys.select(self, paths))
+    def select(self, *paths: Key, strict: bool = True) -> NestedBatch:
+        """Only these keys and paths. Unless `strict`, they need not exist."""
+        return _untyped(keys.select(self, paths, strict))
 
-    def exclude(self, *paths: Key) -> NestedBatch:
-        """All but these keys and paths, which must exist."""
-        return _untyped(keys.exclude(self, paths))
+    def exclude(self, *paths: Key, strict: bool = True) -> NestedBatch:
+        """All but these keys and paths. Unless `strict`, they need not exist."""
+        return _untyped(keys.exclude(self, paths, strict))
 
     def rename(self, mapping: Mapping[Any, Key]) -> NestedBatch:
         """Move entries from old keys or paths to new ones, all at once."""
@@ -502,6 +546,12 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def chunk(self, n: int, dim: int = 0) -> list[Self]:
         """At most `n` views of one size, as `torch.chunk` cuts them."""
         return split.chunk(self, n, dim)
+
+    def tensor_split(
+        self, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
+    ) -> list[Self]:
+        """That many views, which differ by one row at most. Or views cut at those indices."""
+        return split.tensor_split(self, indices_or_sections, dim)
 
     # Collation
 
@@ -690,7 +740,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         *,
         shuffle: bool = False,
         drop_last: bool = False,
-        generator: torch.Generator | None = None,
+        generator: sampling.Random = None,
         by: Key | None = None,
     ) -> Iterator[Self]:
         """One pass over the first dimension, `size` rows at a time.
@@ -701,7 +751,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return sampling.minibatches(self, size, shuffle, drop_last, generator, by)
 
     def sample_rows(
-        self, n: int, *, replacement: bool = True, generator: torch.Generator | None = None
+        self, n: int, *, replacement: bool = True, generator: sampling.Random = None
     ) -> Self:
         """`n` rows of the first dimension, drawn uniformly."""
         return sampling.sample_rows(self, n, replacement, generator)
@@ -910,6 +960,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return collectives.all_reduce(self, op, group)
 
     # torch and NumPy
+
+    _tensors_for_sharding = property(sharding.list_tensors)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -9,6 +9,7 @@ from collections import namedtuple
 
 import numpy as np
 import torch
+import torch.distributions as D
 from hypothesis import strategies as st
 
 from tdict import Const, NestedBatch, Ragged
@@ -20,6 +21,18 @@ Pair = namedtuple("Pair", "left right")
 class Box:
     low: object
     high: object
+
+
+class Span:
+    """A class of the user's own, which only `register_type` opens."""
+
+    def __init__(self, start, name):
+        self.parts = start, name
+
+
+NestedBatch.register_type(
+    Span, lambda span: dict(zip("ab", span.parts, strict=True)), lambda m: Span(*m.values())
+)
 
 
 def _nested(ids, cell):
@@ -107,6 +120,40 @@ RAGGED = {
         lambda rows: _jagged([row.T for row in rows]).transpose(1, 2),
     ),
 }
+
+
+def _positive(ids):
+    return _wide(ids).float() + 1
+
+
+# Each gives the class and its arguments.
+DISTRIBUTIONS = {
+    "normal": lambda ids: (D.Normal, {"loc": ids.float(), "scale": ids.float() + 1}),
+    "categorical": lambda ids: (
+        D.Categorical,
+        {"logits": _wide(ids % 7) * torch.tensor([1.0, 0.0])},
+    ),
+    "bernoulli": lambda ids: (D.Bernoulli, {"probs": 1 / (ids + 2)}),
+    "beta": lambda ids: (D.Beta, {"concentration1": ids + 1.0, "concentration0": ids + 2.0}),
+    "multivariate": lambda ids: (
+        D.MultivariateNormal,
+        {"loc": _positive(ids), "scale_tril": _positive(ids).diag_embed()},
+    ),
+    "independent": lambda ids: (
+        D.Independent,
+        {
+            "base_distribution": D.Normal(_positive(ids), _positive(ids)),
+            "reinterpreted_batch_ndims": 1,
+        },
+    ),
+}
+
+
+def distribution(name, ids):
+    cls, arguments = DISTRIBUTIONS[name](ids)
+    return cls(**arguments)
+
+
 CONSTANTS = {"label": "same", "nothing": None, "classes": ["cat", "dog"], "rate": 8}
 LEAVES = [*ARRAYS, *COLUMNS, *CONSTANTS]
 WRITABLE = [name for name in LEAVES if name != "read_only"]
@@ -146,7 +193,7 @@ def _deeper(ids):
     return torch.stack([2 * ids, 2 * ids + 1], -1)
 
 
-_STRUCTURES = {"tuple": lambda *members: members, "pair": Pair, "box": Box}
+_STRUCTURES = {"tuple": lambda *members: members, "pair": Pair, "box": Box, "span": Span}
 
 
 def _value(recipe, ids):
@@ -156,6 +203,8 @@ def _value(recipe, ids):
         return make(recipe[1], _deeper(ids))
     if isinstance(recipe, tuple):
         return _STRUCTURES[recipe[0]](*[_value(part, ids) for part in recipe[1:]])
+    if recipe in DISTRIBUTIONS:
+        return distribution(recipe, ids)
     if recipe in CONSTANTS:
         return Const(CONSTANTS[recipe])
     return RAGGED[recipe][1](ids) if recipe in RAGGED else (ARRAYS | COLUMNS)[recipe](ids)
@@ -202,7 +251,7 @@ def assert_rows(value, recipe, ids):
         assert_rows(value, recipe[1], _deeper(ids))
     elif isinstance(recipe, tuple):
         assert type(value).__name__.lower() == recipe[0]
-        members = (value.low, value.high) if recipe[0] == "box" else value
+        members = (value.low, value.high) if recipe[0] == "box" else getattr(value, "parts", value)
         for member, part in zip(members, recipe[1:], strict=True):
             assert_rows(member, part, ids)
     elif recipe in RAGGED:
@@ -214,6 +263,11 @@ def assert_rows(value, recipe, ids):
                 assert_rows(row, recipe, number)
         else:
             assert_same(value, RAGGED[recipe][0](ids.item()))
+    elif recipe in DISTRIBUTIONS:
+        expected = distribution(recipe, ids)
+        assert (type(value), value.batch_shape) == (type(expected), ids.shape)
+        point = expected.sample()
+        assert torch.allclose(value.log_prob(point), expected.log_prob(point), atol=1e-5)
     elif recipe in CONSTANTS:
         assert_same(value, CONSTANTS[recipe])
     else:

@@ -14,9 +14,10 @@ from torch.utils import _pytree as pytree
 
 from tdict import NestedBatch
 
-from .oracle import EVERYTHING, RAGGED, assert_rows, make, numbers
+from .oracle import DISTRIBUTIONS, EVERYTHING, RAGGED, assert_rows, make, numbers
 
-KINDS = EVERYTHING | {name: name for name in RAGGED}
+KINDS = EVERYTHING | {name: name for name in RAGGED | DISTRIBUTIONS}
+KINDS["registered"] = ("span", "float32", "names")
 SHAPE = (3, 2)
 MASK = torch.tensor([[True, False], [False, False], [True, True]])
 

@@ -18,6 +18,7 @@ EXPECTED = {
     "func_transforms.py": ["0.weight: f32[32, 16, 4]", "losses of 5 models"],
     "corpus.py": ["ids: Ragged(i64[1920, *])", "epoch 1: 1920 of 1920 right"],
     "grpo.py": ["ids: Ragged(i64[16, *])", "the loss fell"],
+    "predictions.py": ["items: Ragged(i64[2000, *])", "accuracy 0.9"],
     "distributed.py": ["'e': 16.0", "mean score: 6.0"],
 }
 

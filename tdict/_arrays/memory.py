@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
+from typing import Final
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch.compiler import is_compiling
 
 from .libraries import Array, is_dense
 from .torch_private import is_transformed
+
+_GUARDED: Final = "autograd forbids it for this tensor"
 
 
 def has_address(array: Array) -> bool:
@@ -131,7 +134,8 @@ def check_writable(array: Array) -> None:
     if reason is None and is_expanded(array):
         reason = "the array is expanded, so several of its elements share their memory"
     if reason:
-        raise ValueError(f"cannot write in place: {reason}. clone() the batch first")
+        fix = "Write under torch.no_grad()" if reason == _GUARDED else "clone() the batch first"
+        raise ValueError(f"cannot write in place: {reason}. {fix}")
 
 
 def _why_not_writable(tensor: Tensor) -> str | None:
@@ -146,5 +150,5 @@ def _why_not_writable(tensor: Tensor) -> str | None:
             # Autograd has several rules on this. A write to no elements lets it apply them.
             tensor.unsqueeze(0)[:0].zero_()
         except RuntimeError:
-            return "autograd forbids it for this tensor outside torch.no_grad()"
+            return _GUARDED
     return None

@@ -62,3 +62,16 @@ def new_jagged(values: torch.Tensor, offsets: torch.Tensor, dim: int) -> torch.T
     from torch.nested._internal.nested_tensor import NestedTensor
 
     return NestedTensor(values.detach(), offsets, _ragged_idx=dim)  # it marks what it is given
+
+
+def is_called_by_sharding() -> bool:
+    """Whether the caller's caller, leaving `dataclasses` aside, is DDP or FSDP."""
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_globals.get("__name__") == "dataclasses":
+        frame = frame.f_back
+    callers = (
+        "torch.distributed.utils",
+        "torch.distributed.fsdp.",
+        "torch.nn.parallel.distributed",
+    )
+    return str(frame.f_globals.get("__name__")).startswith(callers)

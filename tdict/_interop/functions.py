@@ -10,6 +10,7 @@ from torch import Tensor
 from .._arrays.libraries import Array, to_tensor
 from .._join.stacking import cat, stack
 from .._join.where import where
+from .._ops import moves
 from .._ops.apply import calculate_with
 from .._tree.kind import describe
 from .._tree.node import Entries, Node
@@ -18,6 +19,7 @@ _SAME_AS_METHODS: Final = [
     "unbind",
     "split",
     "chunk",
+    "tensor_split",
     "gather",
     "clone",
     "detach",
@@ -30,8 +32,24 @@ _SAME_AS_METHODS: Final = [
     "transpose",
     "repeat_interleave",
 ]
+_MOVES: Final = [
+    "flip",
+    "roll",
+    "narrow",
+    "movedim",
+    "swapaxes",
+    "tile",
+    "broadcast_to",
+    "index_select",
+]
 # Where torch's name for an argument is not the method's.
-_RENAMED: Final = {"split_size_or_sections": "size_or_sizes", "chunks": "n", "axis": "dim"}
+_RENAMED: Final = {
+    "split_size_or_sections": "size_or_sizes",
+    "chunks": "n",
+    "axis": "dim",
+    "sections": "indices_or_sections",
+    "indices": "indices_or_sections",
+}
 
 
 def _method(name: str) -> Callable[..., object]:
@@ -77,6 +95,8 @@ def _cat(tensors: Iterable[object], dim: int = 0) -> Node:
 
 _FUNCTIONS: Final[dict[object, Callable[..., object]]] = {
     **{getattr(torch, name): _method(name) for name in _SAME_AS_METHODS},
+    **{getattr(torch, name): getattr(moves, name) for name in _MOVES},
+    torch.moveaxis: moves.movedim,
     torch.stack: _stack,
     torch.cat: _cat,
     torch.concat: _cat,

@@ -12,11 +12,12 @@ from .._join.stacking import default_collate, stack
 from .._kinds.constant import Const
 from .._kinds.jagged_array import Jagged
 from .._kinds.ragged_array import AnyRagged, Ragged
+from .._ops.sharding import show_to_sharding
 from .._storage.transport import reduce_batch, reduce_mapped_file
 from .._tree.kind import KINDS, register
 from .._tree.node import Node, Struct
 from .._tree.structs import MutableStruct
-from . import pytree
+from . import peers, pytree, table_columns  # noqa: F401  (importing registers their kinds)
 
 
 def _register_pytree(cls: type[Node], name: str) -> None:
@@ -59,6 +60,7 @@ def register_class(cls: type[Node]) -> None:
     _register_pytree(cls, _full_name(cls))
     ForkingPickler.register(cls, reduce_batch)
     _allow_in_weights_only(cls)
+    show_to_sharding(cls)
 
 
 def register_library(untyped_class: type[Node]) -> None:

@@ -32,7 +32,7 @@ from .walk import KeyMode, Walk
 from .widths import cat_padded
 
 
-class _Along:
+class Along:
     """The policy that leaves every decision to the kinds."""
 
     takes_samples = False
@@ -67,7 +67,7 @@ class _Along:
         return join_values(values, types, join) if joined is None else joined
 
 
-class _Widening(_Along):
+class _Widening(Along):
     """For a cat that pads, or that lets constants differ."""
 
     def __init__(self, dim: int, declared: DeclaredKinds, pads: Pads, constants: Constants) -> None:
@@ -90,7 +90,7 @@ class _Widening(_Along):
         return super().join_leaves(values, types, join)
 
 
-class _ForTorch(_Along):
+class _ForTorch(Along):
     """For default_collate, which may be in a worker, and has its own functions for some types."""
 
     def __init__(self) -> None:
@@ -118,7 +118,7 @@ def stack(
     dtype: Dtypes = None,
     declared: DeclaredKinds = NO_KINDS,
 ) -> Node:
-    policy = _Along(0, True, list_as_tuple, declared)
+    policy = Along(0, True, list_as_tuple, declared)
     walk = Walk(policy, key_mode, fill, dtype)
     if (
         type(items) is GatheredRows
@@ -162,7 +162,7 @@ def cat(
         types = types_of(batches)
     dim = batch_dim(batches[0], dim)
     if pads is None and constants == "same":
-        return Walk(_Along(dim, False, False, declared), key_mode, fill).join_level(batches, types)
+        return Walk(Along(dim, False, False, declared), key_mode, fill).join_level(batches, types)
     check_choice("constants", constants, ("same", "column"))
     policy = _Widening(dim, declared, pads or Pads(None), constants)
     return policy.pads.finish(Walk(policy, key_mode, fill).join_level(batches, types))

@@ -9,13 +9,13 @@ from .._ops.shapes import expand
 from .._ops.take import take
 from .._tree.admit import as_batch
 from .._tree.casting import fill_value
-from .._tree.kind import describe
+from .._tree.kind import as_native, describe
 from .._tree.node import NO_ROWS, N, Node, build_like
 from .stacking import stack
 
 
 def where(node: N, condition: object, other: object) -> N:
-    shape = node._shape
+    shape, condition = node._shape, as_native(condition)
     flags = to_tensor(condition) if is_array(condition) else torch.as_tensor(condition)
     if family(flags.dtype) != BOOL:
         raise TypeError(f"expected a boolean condition, got {describe(condition)}")

@@ -5,10 +5,12 @@ import operator
 from abc import abstractmethod
 from collections import UserList
 from collections.abc import Mapping, MutableMapping, Sequence, Sized
-from typing import Any
+from typing import Any, Final
 
+import numpy as np
 from torch import Size, Tensor
 
+from .._arrays.dtypes import is_number
 from .._arrays.libraries import is_array, is_bytewise, is_numeric
 from .._tree.admit import admit_entries, admit_level, common_rows, nest_paths
 from .._tree.errors import first_unlike
@@ -25,13 +27,23 @@ from .._tree.kind import (
     has_keys,
     is_mapping,
     is_none,
+    is_numeric_or_moves,
     map_inside,
     register,
     same,
     types_of,
 )
 from .._tree.node import ATOMIC, Entries, Node
-from .._tree.structs import assemble, build_struct, members_of, same_struct_type, struct_type
+from .._tree.structs import (
+    BUILDERS,
+    Flatten,
+    Unflatten,
+    assemble,
+    build_struct,
+    members_of,
+    same_struct_type,
+    struct_type,
+)
 from .cells import Column
 from .column import admit_list, collect
 from .lists import LIST_TYPES, is_flat_list
@@ -120,7 +132,11 @@ class ListKind(Container[List]):
             types = types_of(value)
             if ATOMIC.issuperset(types):
                 return value
-            if types == {Tensor} and not others and visit.wanted in (is_numeric, is_bytewise):
+            if (
+                types == {Tensor}
+                and not others
+                and visit.wanted in (is_numeric, is_bytewise, is_numeric_or_moves)
+            ):
                 mapped = list(map(visit.fn, value))
                 return value if all(map(operator.is_, mapped, value)) else mapped
         return super().map_inside(value, visit, others, depth)
@@ -201,8 +217,17 @@ class MappingKind(Keyed[Mapping[Any, object]]):
         return is_mapping(other)
 
 
+_MOST_SIZES: Final = 4  # in a tuple such as an image's size
+
+
 class RecordKind(Keyed[object]):
-    """A tuple, a namedtuple or a dataclass instance."""
+    """A tuple, a namedtuple, a dataclass instance, or an instance of a registered type."""
+
+    def looks_like_rows(self, value: object, count: int) -> str | None:
+        if type(value) is not tuple or len(value) != count or count < 2:
+            return None
+        is_size = count <= _MOST_SIZES and all(map(is_number, value))
+        return None if is_size else "Make it a list"
 
     def admit(self, value: object, shape: Size, depth: int) -> object:
         struct = build_struct(type(value), {}, shape)
@@ -223,6 +248,19 @@ class RecordKind(Keyed[object]):
 
 
 _MAPPING, _RECORD = MappingKind(), RecordKind()
+
+
+def register_type(cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
+    if not isinstance(cls, type) or not (callable(flatten) and callable(unflatten)):
+        raise TypeError("register_type takes a class, and then the functions flatten and unflatten")
+    if cls in KINDS.registered or cls is object or issubclass(cls, (Node, Tensor, np.ndarray)):
+        raise TypeError(
+            f"a batch already knows what to do with a {cls.__name__}. Register a class of your own"
+        )
+    BUILDERS[cls] = flatten, unflatten
+    KINDS[cls] = _RECORD  # but not its subclasses, which `unflatten` would not give back
+
+
 register(ListKind(), *LIST_TYPES)
 register(_MAPPING, dict)
 register(_RECORD, tuple)

@@ -1,7 +1,7 @@
 """Numbers, None, and the objects that tdict does not look inside, as the user gives them."""
 
-from collections.abc import Sequence
-from typing import Final
+from collections.abc import Sequence, Set
+from typing import Any, Final
 
 import numpy as np
 import torch
@@ -17,6 +17,20 @@ from .promotion import join_dense
 class ObjectKind(Kind[object]):
     def admit(self, value: object, shape: Size, depth: int) -> object:
         return admit_object(value, shape)
+
+    def looks_like_rows(self, value: Any, count: int) -> str | None:
+        if count < 2 or isinstance(value, (str, bytes, bytearray, Size, Set, type)):
+            return None
+        shape = getattr(value, "shape", None)
+        try:
+            size = shape[0] if isinstance(shape, tuple) and shape else len(value)
+        except TypeError:
+            return None
+        return (
+            "Make it a list or an array, or pass its class to NestedBatch.register_type"
+            if size == count
+            else None
+        )
 
     def describe(self, value: object) -> str:
         return "None" if value is None else super().describe(value)

@@ -34,7 +34,7 @@ from .._arrays.torch_private import new_jagged
 from .._tree.admit import admit
 from .._tree.errors import check_choice
 from .._tree.index import parse_index
-from .._tree.kind import STORED, Join, describe, expose, same, summary, types_of
+from .._tree.kind import STORED, Join, as_native, describe, expose, same, summary, types_of
 from .._tree.node import NO_ROWS, untyped
 from .lists import nest
 from .uneven import Uneven, as_uneven, row_join
@@ -89,6 +89,7 @@ class Ragged(Generic[R]):
     @overload
     def __init__(self: Ragged[Tensor], rows: Iterable[Sequence[object]]) -> None: ...
     def __init__(self, rows: Iterable[object]) -> None:
+        rows = as_native(rows)
         if isinstance(rows, (str, bytes, Mapping)) or not isinstance(rows, Iterable):
             raise TypeError(
                 f"expected a list of rows, got {describe(rows)}. Put one row in a list, or pick "

@@ -13,7 +13,7 @@ from .._arrays.libraries import Array, is_array, is_numeric, is_tensor, to_libra
 from .._arrays.mapped import has_open_files
 from .._tree.casting import cast_like
 from .._tree.errors import locate
-from .._tree.kind import STORED, arrays_in, describe, expose, holds_rows, same
+from .._tree.kind import STORED, arrays_in, as_native, describe, expose, holds_rows, same
 from .._tree.node import Entries, N, Node, build_like
 from .._tree.sharing import claim_leaves
 from .._tree.walk import MISSING, leaves, lookup, rebuild, replace_leaves
@@ -84,7 +84,7 @@ def _check_constants(node: Node, other: Node) -> None:
 
 def _as_operand(node: Node, other: object) -> object:
     """A number, a batch to pair by key, or NotImplemented."""
-    shape = node._shape
+    shape, other = node._shape, as_native(other)
     if is_number(other):
         return other.item() if isinstance(other, np.generic) else other
     if isinstance(other, Node):

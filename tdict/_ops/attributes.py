@@ -1,9 +1,37 @@
 """Entries as attributes."""
 
+from typing import Final
+
 from .._tree.errors import suggest
+from .._tree.given import read
 from .._tree.kind import KINDS, expose
 from .._tree.node import Node
 from .keys import assign, remove
+
+# The methods of TensorDict, tianshou and verl that people try first.
+_SPELLINGS: Final = {
+    "set": "batch[key] = value",
+    "set_": "batch.at[...][key] = value",
+    "set_at_": "batch.at[index][key] = value",
+    "get_at": "batch.at[index][key]",
+    "update_": "batch.at[...].update(other)",
+    "update_at_": "batch.at[index].update(other)",
+    "copy_": "batch[...] = other",
+    "del_": "del batch[key]",
+    "empty": "batch.select()",
+    "named_apply": "batch.apply(fn, with_path=True)",
+    "apply_values_transform": "batch.apply(fn)",
+    "rename_key_": "batch = batch.rename({old: new})",
+    "memmap": "batch.save(path)",
+    "memmap_": "batch.save(path)",
+    "memmap_like": "NestedBatch.allocate(path, sample, batch_size)",
+    "load_memmap": "NestedBatch.load(path, mmap=True)",
+    "consolidate": "batch.pack()",
+    "to_numpy": "batch.numpy()",
+    "auto_batch_size_": "batch = batch.with_batch_size(size)",
+    "union": "batch.update(other)",
+    "reorder": "batch = batch[index]",
+}
 
 
 def get_attribute(node: Node, name: str) -> object:
@@ -11,13 +39,16 @@ def get_attribute(node: Node, name: str) -> object:
     if name.startswith("_"):
         raise AttributeError(f"{type(node).__name__!r} object has no attribute {name!r}")
     if name in node._data:
-        return expose(node._data[name])
+        return read(node, name)
     schema = node._schema
     if schema is not None and name in schema.fields:
         raise AttributeError(f"{type(node).__name__}.{name} is not set, or was removed")
     if hasattr(type(node), name):
         return object.__getattribute__(node, name)  # a property failed: show its own error
-    raise AttributeError(f"{type(node).__name__} has no key {name!r}. {suggest(name, node._data)}")
+    ours = f"For the method of that name, write {_SPELLINGS[name]}. " if name in _SPELLINGS else ""
+    raise AttributeError(
+        f"{type(node).__name__} has no key {name!r}. {ours}{suggest(name, node._data)}"
+    )
 
 
 def set_attribute(node: Node, name: str, value: object) -> None:

@@ -1,22 +1,24 @@
 """The constructor's work."""
 
-from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+from torch.compiler import is_dynamo_compiling
+
 from .._tree.admit import admit_entries, as_shape, infer_shape, resize_levels
-from .._tree.kind import describe, entries_of, has_keys, is_mapping
+from .._tree.kind import KINDS, describe, entries_of, has_keys, is_mapping
 from .._tree.node import Entries, Node, Origin, as_view
 from .._tree.walk import copy_levels
+from .sharding import TENSORS, fill_from_tensors, show_to_sharding
 
 
 def as_entries(data: Any, *, explains: bool = True) -> Entries:
     """The entries of whatever `dict` would take, or of a namedtuple or dataclass."""
     if has_keys(data) and type(data) is not tuple:
         return entries_of(data)
-    items = list(data) if isinstance(data, Iterable) and not hasattr(data, "keys") else data
-    # dict would take a sample with two keys for a key and its value.
-    if items is not data and any(map(is_mapping, items)):
-        raise _not_entries(data)
+    items = data
+    if np.iterable(data) and not hasattr(data, "keys"):
+        items = [_checked_pair(item, data) for item in data]
     try:
         pairs = dict(items)
     except (TypeError, ValueError):
@@ -26,16 +28,25 @@ def as_entries(data: Any, *, explains: bool = True) -> Entries:
     return entries_of(pairs)
 
 
+def _checked_pair(item: object, data: object) -> object:
+    """`dict` would take a sample or a column of two values for a key and its value."""
+    if is_mapping(item) or isinstance(item, np.void) or KINDS[type(item)].is_foreign:
+        raise _not_entries(data)
+    return item
+
+
 def _not_entries(data: object) -> TypeError:
     return TypeError(
         f"expected a mapping or an iterable of (key, value) pairs, got {describe(data)}. To "
-        "join samples, use NestedBatch.stack"
+        "join samples, use NestedBatch.stack, and for a table NestedBatch.from_table"
     )
 
 
 def construct(
     node: Node, data: object, batch_size: object, entries: Entries, origin: Origin
 ) -> None:
+    if TENSORS in entries:
+        return fill_from_tensors(node, entries[TENSORS])
     state = node.__dict__
     state["_nested"] = False
     shape = None if batch_size is None else as_shape(batch_size)
@@ -49,9 +60,13 @@ def construct(
         # A dict's keys are checked along with its values.
         given = data if type(data) is dict and schema is None else as_entries(data)
         given = {**given, **entries} if entries else given
+        if shape is None and type(data) is not dict:
+            shape = KINDS[type(data)].own_shape(data)
     if source is not None:
         as_view(node, source)
     if schema is not None:
+        if not is_dynamo_compiling() and type(vars(type(node)).get("__dataclass_fields__")) is dict:
+            show_to_sharding(type(node))  # which a redundant @dataclass has undone
         return schema.fill(node, given, shape, origin)
     if shape is None:
         shape = infer_shape(given.values())

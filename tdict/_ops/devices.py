@@ -31,8 +31,9 @@ from .._arrays.libraries import (
 )
 from .._arrays.mapped import file_of
 from .._arrays.memory import Spans, is_contiguous, shared_storage
+from .._arrays.movable import move_object
 from .._ops.growth import forget_reserve
-from .._tree.kind import Visit, arrays_in, describe, map_inside, own_arrays
+from .._tree.kind import Visit, arrays_in, describe, is_numeric_or_moves, map_inside, own_arrays
 from .._tree.node import N, Node, set_groups
 from .._tree.sharing import claim_leaves, confine, convert, has_views, relate, with_arrays
 from .._tree.walk import batch_arrays, find, leaves, levels, rebuild, replace_leaves
@@ -88,9 +89,11 @@ def to(
         to_wait_for.add(source if source.type == "cuda" else device)
         return True
 
-    def move(array: Array) -> Array:
+    def move(array: Any) -> Any:
         if stays_on_host and is_tensor(array) and array.is_cpu:
             return array
+        if not is_array(array):
+            return move_object(array, device, move)
         is_float = dtype is not None and family(array.dtype) == FLOAT
         if not is_tensor(array):
             if device is None and (not is_float or dtype in NUMPY_DTYPES):
@@ -111,7 +114,9 @@ def to(
     may_be_packed = is_eager and device is not None and (only_moves or device.type == "cuda")
     if may_be_packed and (device.type != "cpu" or not _is_on_host(node)):
         node = move_buffers(node, move_buffer, to_torch=True)
-    result = convert(node, move)
+    result = convert(
+        node, move, in_rows=is_numeric_or_moves if device is not None and is_eager else None
+    )
     for gpu in to_wait_for:
         torch.cuda.current_stream(gpu).synchronize()
     return result

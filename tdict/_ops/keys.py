@@ -7,6 +7,7 @@ from torch import Size
 
 from .._tree.admit import admit, admit_entries, as_path, check_levels
 from .._tree.errors import MAX_DEPTH, locate, show_path, too_deep
+from .._tree.given import read
 from .._tree.kind import STORED, describe, entries_of, expose, is_mapping
 from .._tree.node import Entries, Node, Path, Struct, as_view, note_holder, untyped
 from .._tree.sharing import as_view_of_all
@@ -25,11 +26,16 @@ def contains(node: Node, key: object) -> bool:
     return is_path and lookup(node, as_path(key)) is not MISSING
 
 
+def get(node: Node, path: Path) -> Any:
+    find(node, path)
+    return read(lookup(node, path[:-1]), path[-1])
+
+
 def _admitted(level: Node, given: Entries, path: Path) -> Entries:
     """The stored forms of new entries for `level`, which lies at `path`."""
     try:
         if level._schema is None:
-            data = admit_entries(level, given, level._shape, len(path) + 1)
+            data = admit_entries(level, given, level._shape, len(path) + 1, path)
         else:
             data = level._schema.admit(level, given)
     except Exception as error:
@@ -104,7 +110,7 @@ def remove(node: Node, path: Path) -> object:
     value, level = find(node, path), lookup(node, path[:-1])
     if isinstance(level, Struct):
         raise TypeError(f"cannot remove {show_path(path)} from its {level._type.__name__}")
-    exposed = expose(value)  # first, since it may raise
+    exposed = read(level, path[-1])  # first, since it may raise
     del level._data[path[-1]]
     _release(value, level)
     return exposed
@@ -114,12 +120,13 @@ def _own_levels(value: object) -> object:
     return copy_levels(value, True) if isinstance(value, Node) else value
 
 
-def _tree_of(node: Node, keys: Iterable[object]) -> Entries:
+def _tree_of(node: Node, keys: Iterable[object], strict: bool) -> Entries:
     """The paths as nested dicts, with None where one ends."""
     tree: Entries = {}
     for key in keys:
         path = as_path(key)
-        find(node, path)
+        if (find if strict else lookup)(node, path) is MISSING:
+            continue
         branch: Any = tree
         for part in path[:-1]:
             branch = None if branch is None else branch.setdefault(part, {})
@@ -128,8 +135,8 @@ def _tree_of(node: Node, keys: Iterable[object]) -> Entries:
     return tree
 
 
-def select(node: Node, keys: Iterable[object]) -> Node:
-    return _select(node, _tree_of(node, keys), False)
+def select(node: Node, keys: Iterable[object], strict: bool = True) -> Node:
+    return _select(node, _tree_of(node, keys, strict), False)
 
 
 def _select(node: Node, tree: Entries, nested: bool) -> Node:
@@ -140,8 +147,8 @@ def _select(node: Node, tree: Entries, nested: bool) -> Node:
     return as_view(untyped(data, node._shape, nested), node)
 
 
-def exclude(node: Node, keys: Iterable[object]) -> Node:
-    return _exclude(node, _tree_of(node, keys), False)
+def exclude(node: Node, keys: Iterable[object], strict: bool = True) -> Node:
+    return _exclude(node, _tree_of(node, keys, strict), False)
 
 
 def _exclude(node: Node, tree: Entries, nested: bool) -> Node:
@@ -228,7 +235,9 @@ def unflatten_keys(node: Node, sep: str) -> Node:
 
 
 def to_dict(node: Node) -> Entries:
-    return {key: _as_given(value, node._shape) for key, value in node._data.items()}
+    entries = {key: _as_given(value, node._shape) for key, value in node._data.items()}
+    given = (node._given or {}).items()
+    return entries | {k: g.original for k, g in given if g.stands_for(node._data.get(k))}
 
 
 def _as_given(value: object, shape: Size) -> object:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -17,6 +18,18 @@ from .._tree.walk import find
 from .split import cut
 from .take import take
 
+Random: TypeAlias = "torch.Generator | np.random.Generator | None"
+
+
+def _for_torch(generator: Random) -> torch.Generator | None:
+    if generator is None or isinstance(generator, torch.Generator):
+        return generator
+    if isinstance(generator, np.random.Generator):
+        return torch.Generator().manual_seed(int(generator.integers(2**63)))
+    raise TypeError(
+        f"generator takes a torch.Generator or a np.random.Generator, got {describe(generator)}"
+    )
+
 
 def _draw_on(generator: torch.Generator | None) -> torch.device | str:
     return "cpu" if generator is None else generator.device
@@ -27,10 +40,10 @@ def minibatches(
     size: int,
     shuffle: bool,
     drop_last: bool,
-    generator: torch.Generator | None,
+    generator: Random,
     by: object,
 ) -> Iterator[N]:
-    count, size = require_rows(node), as_int(size)
+    count, size, generator = require_rows(node), as_int(size), _for_torch(generator)
     if size < 1:
         raise ValueError(f"the size of a minibatch must be positive, got {size}")
     order = (
@@ -79,8 +92,8 @@ def _fill_up(lengths: Ndarray, size: int, drop_last: bool) -> list[int]:
     return edges[:-1] if drop_last and is_short else edges
 
 
-def sample_rows(node: N, size: int, replacement: bool, generator: torch.Generator | None) -> N:
-    count, size = require_rows(node), as_int(size)
+def sample_rows(node: N, size: int, replacement: bool, generator: Random) -> N:
+    count, size, generator = require_rows(node), as_int(size), _for_torch(generator)
     if size < 0 or (size > count and not (replacement and count)):
         fix = "Add rows first" if replacement else "Ask for fewer, or pass replacement=True"
         raise ValueError(f"cannot sample {size} rows from {count}. {fix}")

@@ -46,3 +46,14 @@ def chunk(node: N, count: int, dim: int) -> list[N]:
 def cut(node: N, edges: Sequence[int], dim: int = 0) -> list[N]:
     spans = [slice(edges[i], edges[i + 1]) for i in range(len(edges) - 1)]
     return [take(node, (*[ALL] * dim, span) if dim else span) for span in spans]
+
+
+def tensor_split(node: N, parts_or_edges: Any, dim: int) -> list[N]:
+    dim = batch_dim(node, dim)
+    if isinstance(parts_or_edges, Sequence) or has_dims(parts_or_edges):
+        return cut(node, [0, *map(as_int, parts_or_edges), node._shape[dim]], dim)
+    count = as_int(parts_or_edges)
+    if count < 1:
+        raise ValueError(f"the number of parts must be positive, got {count}")
+    each, spare = divmod(node._shape[dim], count)
+    return cut(node, [i * each + min(i, spare) for i in range(count + 1)], dim)

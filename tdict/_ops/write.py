@@ -6,9 +6,10 @@ from .._arrays.libraries import is_array
 from .._tree.commit import commit
 from .._tree.errors import locate, suggest
 from .._tree.index import parse_index
-from .._tree.kind import STORED, describe, entries_of, has_keys, holds_rows, is_mapping
+from .._tree.kind import STORED, as_native, describe, entries_of, has_keys, holds_rows, is_mapping
 from .._tree.node import Entries, Node, Path, Struct
 from .._tree.sharing import before_write
+from .._tree.structs import BUILDERS, members_of
 from .._tree.walk import find
 from .._tree.write import Lengths, Write
 from .write_one import write_one_row
@@ -46,7 +47,15 @@ def plan_write(
     # Whether a list is one row's object or those of several depends on what the arrays say.
     arrays: list[_Entry] = []
     lists: list[_Entry] = []
-    _pair_up(find(node, path[:-1]), path, value, partial, isinstance(value, Node), (arrays, lists))
+    _pair_up(
+        find(node, path[:-1]),
+        path,
+        value,
+        partial,
+        isinstance(value, Node),
+        bool(write.shape),
+        (arrays, lists),
+    )
     for level, write.path, new, write.from_batch in arrays + lists:
         try:
             target = before_write(level, write.path[-1])
@@ -67,9 +76,11 @@ def _pair_up(
     value: object,
     partial: bool,
     from_batch: bool,
+    has_rows: bool,
     found: Sequence[list[_Entry]],
 ) -> None:
     level = holder._data[path[-1]] if path else holder
+    value = as_native(value) if has_rows else value
     if not isinstance(level, Node):
         return found[not is_array(level)].append((holder, path, value, from_batch))
     try:
@@ -81,12 +92,14 @@ def _pair_up(
         raise
     from_batch = from_batch or isinstance(value, Node)
     for key, new in given.items():
-        _pair_up(level, (*path, key), new, partial, from_batch, found)
+        _pair_up(level, (*path, key), new, partial, from_batch, has_rows, found)
 
 
 def _entries_for(node: Node, value: object) -> Entries:
     if has_keys(value) and type(value) is not tuple:
         return entries_of(value)
+    if isinstance(node, Struct) and type(value) is node._type and node._type in BUILDERS:
+        return members_of(value)
     if isinstance(node, Struct) and isinstance(value, Sequence) and not isinstance(value, str):
         if len(value) != len(node._data):
             raise ValueError(f"expected {len(node._data)} members, got {len(value)}")

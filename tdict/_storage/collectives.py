@@ -11,8 +11,8 @@ from .._arrays.dtypes import BOOL, COMPLEX, FLOAT, family
 from .._arrays.libraries import Array, is_numeric, to_tensor
 from .._join.stacking import cat, stack
 from .._ops.reductions import as_numbers
-from .._ops.split import cut
-from .._tree.admit import as_batch, require_rows
+from .._ops.split import tensor_split
+from .._tree.admit import as_batch
 from .._tree.casting import cast_like
 from .._tree.errors import check_choice, locate
 from .._tree.kind import expose, holds_rows, same
@@ -70,17 +70,13 @@ def recv(src: int, group: Group) -> Node:
     return _pass_on(None, False, lambda tensor: dist.recv(tensor, src, group), group)
 
 
-def _shares(batch: object, count: int) -> list[Node]:
-    node = as_batch(batch)
-    each, spare = divmod(require_rows(node), count)
-    return cut(node, [rank * each + min(rank, spare) for rank in range(count + 1)])
-
-
 def scatter(batch: object, src: int, group: Group) -> Node:
     device, count = _device_for(group), dist.get_world_size(group)
     parcels: list[Parcel] = []
     if dist.get_rank() == src:
-        parcels, _ = wrap_or_report(lambda: _shares(batch, count), count, device, src)
+        parcels, _ = wrap_or_report(
+            lambda: tensor_split(as_batch(batch), count, 0), count, device, src
+        )
     table = _sizes([parcel.sizes for parcel in parcels] or [[0, 0]] * count, device)
     dist.broadcast(table, src, group)
     sizes = table.tolist()

@@ -19,6 +19,7 @@ from .._tree.errors import check_choice, missing_key
 from .._tree.kind import arrays_in, own_arrays
 from .._tree.node import Device, Entries, Node, Path
 from .._tree.sharing import confine
+from .._tree.structs import BUILDERS
 from .._tree.walk import leaves
 from .dtypes import TORCH_BY_NAME, parse_dtype, raw_bytes
 from .header import Entry, as_sizes, parse_json, read_header
@@ -55,6 +56,8 @@ class JsonDecoder(Decoder):
         return Node._untyped
 
     def struct_type(self, cls: Outline, members: list[str]) -> type:
+        if cls is not None and cls[0] == "registered":
+            return _registered(*cls[1:])
         if cls is not None:
             self._struct_types.add((*cls, *members))
             if len(self._struct_types) > MAX_STRUCT_TYPES:
@@ -62,6 +65,17 @@ class JsonDecoder(Decoder):
         elif members != [str(i) for i in range(len(members))]:
             raise ValueError("a tuple's members are not numbered in order")
         return super().struct_type(cls, members)
+
+
+def _registered(module: str, name: str) -> type:
+    """Among the classes that this process has registered. A script's module has several names."""
+    named = [cls for cls in reversed(BUILDERS) if cls.__qualname__ == name]
+    if not named:
+        raise ValueError(
+            f"it holds a {str(name)[:60]!r}. Call NestedBatch.register_type for that class first, "
+            "or leave the entry out with keys="
+        )
+    return max(named, key=lambda cls: cls.__module__ == module)
 
 
 class _Reader:

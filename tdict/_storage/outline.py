@@ -16,7 +16,7 @@ from .._tree.admit import admit
 from .._tree.errors import MAX_DEPTH, locate, too_deep
 from .._tree.kind import KINDS, STORED, TAGGED, as_item
 from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
-from .._tree.structs import assemble, build_struct, is_struct, members_of
+from .._tree.structs import BUILDERS, assemble, build_struct, is_built, is_struct, members_of
 from .dtypes import describe_dtype, parse_dtype
 from .stand_ins import is_stand_in, name_struct, stand_in
 
@@ -39,6 +39,8 @@ _TAGS: Final = {cls: tag for tag, cls in (_COLLECTIONS | _MAPPINGS).items()}
 
 class Encoder:
     """Keeps classes and unknown objects as they are, for pickle to deal with."""
+
+    opens_all = False  # or else distributions are left to pickle too
 
     def __init__(self) -> None:
         self.arrays: list[Array] = []
@@ -101,7 +103,7 @@ class Encoder:
                 self.check_hashed(value)
             values = [inner(value.values())] if isinstance(value, dict) else []
             return [_TAGS[cls], inner(value), *values]
-        if is_struct(value):
+        if is_struct(value) or (self.opens_all and is_built(cls)):
             members = members_of(value)
             return [
                 "record",
@@ -137,6 +139,7 @@ class Encoder:
         return None if cls is Node._untyped else cls
 
     def struct_type(self, cls: type, members: list[str]) -> Outline:
+        self.version = 2 if cls in BUILDERS else self.version
         return None if cls is tuple else name_struct(cls, members) if is_stand_in(cls) else cls
 
 

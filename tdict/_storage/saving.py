@@ -21,6 +21,7 @@ from .._ops.take import take
 from .._tree.errors import locate
 from .._tree.kind import describe, expose, holds_rows
 from .._tree.node import Node, Path
+from .._tree.structs import BUILDERS
 from .._tree.walk import leaves, lookup
 from .dtypes import describe_dtype, raw_bytes
 from .header import CODES, MAX_DIMS, encode_header
@@ -41,6 +42,8 @@ def is_simple_key(key: object) -> bool:
 
 class JsonEncoder(Encoder):
     """Gives only JSON, and refuses what would need pickle."""
+
+    opens_all = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -67,6 +70,9 @@ class JsonEncoder(Encoder):
         return None
 
     def struct_type(self, cls: type, members: list[str]) -> Outline:
+        if cls in BUILDERS:
+            self.version = 2
+            return ["registered", cls.__module__, cls.__qualname__]
         name = name_struct(cls, members)
         if name is not None:
             self._struct_types.add((*name, *members))

@@ -1,7 +1,7 @@
 """The check on entry: turns what the user gave into stored values that fit a batch size."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from torch import Size, Tensor
 
 from .._arrays.libraries import has_dims
 from .errors import MAX_DEPTH, NoRowsError, bad_key, locate, show_path, show_some, too_deep
+from .given import note_given
 from .kind import KINDS, NO_SAY, NOT_A_BATCH, STORED, entries_of, expose, holds_rows
-from .node import NO_ROWS, Entries, N, Node, Path, as_view, build_like, note_holder
+from .node import ATOMIC, NO_ROWS, Entries, N, Node, Path, as_view, build_like, note_holder
 from .walk import leaves
 
 
@@ -71,15 +72,17 @@ def admit(value: object, shape: Size, depth: int = 1) -> Any:
     return KINDS[type(value)].admit(value, shape, depth)
 
 
-def admit_entries(holder: Node, given: Mapping[Any, Any], shape: Size, depth: int = 1) -> Entries:
-    """The stored forms of `given`, which are to go in `holder`."""
+def admit_entries(
+    holder: Node, given: Mapping[Any, Any], shape: Size, depth: int = 1, path: Path = ()
+) -> Entries:
+    """The stored forms of `given`, which are to go in `holder`. `path` is for warnings."""
     if depth > MAX_DEPTH:
         raise too_deep()
     rows = shape[0] if len(shape) == 1 else None
     data = {}
     for key, value in given.items():
         if type(key) is not str:
-            return admit_entries(holder, nest_paths(given.items()), shape, depth)
+            return admit_entries(holder, nest_paths(given.items()), shape, depth, path)
         cls = type(value)
         if (cls is Tensor or cls is ndarray) and rows is not None:
             try:
@@ -91,7 +94,7 @@ def admit_entries(holder: Node, given: Mapping[Any, Any], shape: Size, depth: in
                 continue
         try:
             if cls is dict:
-                data[key] = admit_level(Node._untyped, value, shape, depth + 1)
+                data[key] = admit_level(Node._untyped, value, shape, depth + 1, (*path, key))
                 continue
             data[key] = KINDS[cls].admit(value, shape, depth)
         except (TypeError, ValueError) as error:
@@ -99,13 +102,17 @@ def admit_entries(holder: Node, given: Mapping[Any, Any], shape: Size, depth: in
             raise
         if data[key] is value:
             note_holder(value, holder)
+        elif cls is not list and cls not in ATOMIC:
+            note_given(holder, (*path, key), value, data[key], shape)
     return data
 
 
-def admit_level(cls: type[N], given: Mapping[Any, Any], shape: Size, depth: int = 1) -> N:
+def admit_level(
+    cls: type[N], given: Mapping[Any, Any], shape: Size, depth: int = 1, path: Path = ()
+) -> N:
     node = object.__new__(cls)
     state = node.__dict__
-    state["_data"] = admit_entries(node, given, shape, depth)
+    state["_data"] = admit_entries(node, given, shape, depth, path)
     state["_shape"] = shape
     if depth == 1:
         state["_nested"] = False
@@ -147,9 +154,22 @@ def as_own(value: object) -> object:
     return STORED[type(value)].in_sample(value)
 
 
-def infer_shape(values: Iterable[object]) -> Size:
+def infer_shape(values: Collection[object]) -> Size:
     rows = common_rows(values, 1)
+    if rows == NO_SAY:  # a table's column beside other rows may be a constant, such as a vocabulary
+        rows = counts.pop() if len(counts := _foreign_counts(values)) == 1 else rows
     return Size((rows,)) if rows >= 0 else NO_ROWS
+
+
+def _foreign_counts(values: Iterable[Any]) -> set[int]:
+    counts = set()
+    for value in values:
+        kind = KINDS[type(value)]
+        if kind.is_foreign:
+            counts.add(len(value))
+        elif kind.has_keys:
+            counts |= _foreign_counts(kind.entries(value).values())
+    return counts
 
 
 def common_rows(values: Iterable[Any], depth: int) -> int:
@@ -174,6 +194,7 @@ def as_batch(value: object, shape: Size | None = None) -> Node:
     if isinstance(value, Node):
         return value
     entries = entries_of(value)
+    shape = KINDS[type(value)].own_shape(value) if shape is None else shape
     return admit_level(
         Node._untyped, entries, infer_shape(entries.values()) if shape is None else shape
     )

@@ -1,11 +1,12 @@
 """Error text. A walk adds each key on its way out, so a call that succeeds builds no paths."""
 
+import importlib
 import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -117,3 +118,14 @@ def brief(value: object) -> str:
 def first_unlike(features: Sequence[object]) -> int:
     """The position of the first item that differs from item 0."""
     return next(i for i, feature in enumerate(features) if feature != features[0])
+
+
+def require(module: str, extra: str) -> Any:
+    """An optional dependency."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"this needs {module}. Install tdict's {extra!r} extra, or: pip install "
+            f"{module.partition('.')[0]}"
+        ) from error

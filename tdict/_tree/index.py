@@ -14,7 +14,7 @@ from .._arrays.libraries import Ndarray, to_tensor
 from .._arrays.torch_private import is_transformed
 from .admit import as_int, require_rows
 from .errors import show_path, warn
-from .kind import STORED, describe
+from .kind import KINDS, STORED, as_native, describe
 from .node import NO_ROWS, Node
 from .rowmaps import ALL, Gather, Selection, View
 from .walk import leaves
@@ -96,6 +96,8 @@ def _normalise(part: object) -> Part:
         return torch.tensor(bool(part), device="cpu")
     elif isinstance(part, (list, tuple, range, np.ndarray)):
         part = _index_tensor(part)
+    elif KINDS[type(part)].is_foreign:
+        part = _index_tensor(as_native(part))
     else:
         return _normalise_basic(part)
     kind = family(part.dtype)

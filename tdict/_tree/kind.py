@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Final, Generic, Literal, TypeVar, cast
 
@@ -84,6 +84,8 @@ class Kind(ABC, Generic[V]):
     joins_first = False  # it can take in values that other kinds would refuse, or make a list of
     is_public = False  # users hold its stored form, so it may also lie inside a row's object
     has_rows = True  # False if it is the same for all rows
+    is_peer = False  # another library's batch, which is stored as a level
+    is_foreign = False  # another library's column, which is stored as what `as_native` gives
 
     @abstractmethod
     def admit(self, value: V, shape: Size, depth: int) -> object:
@@ -92,6 +94,22 @@ class Kind(ABC, Generic[V]):
     def count_rows(self, value: V, depth: int) -> int:
         """Its say in inferring a batch size."""
         return NO_SAY
+
+    def own_shape(self, value: V) -> Size | None:
+        """Its batch size, if it is another library's batch."""
+        return None
+
+    def looks_like_rows(self, value: V, count: int) -> str | None:
+        """For a constant beside `count` rows: what to do, if it seems to be meant as rows."""
+        return None
+
+    def registers(self, cls: type) -> bool:
+        """Put a class of this kind in `structs.BUILDERS` if it belongs there, and say whether."""
+        return False
+
+    def as_native(self, value: V) -> object:
+        """If it `is_foreign`, the array, list or dict that it stands for."""
+        return value
 
     def entries(self, value: V) -> Entries:
         """If it `has_keys`. The caller must not change them."""
@@ -287,6 +305,16 @@ def as_item(value: object) -> object:
     return KINDS[type(value)].as_item(value)
 
 
+def as_native(value: object) -> Any:
+    return KINDS[type(value)].as_native(value)
+
+
+def library_class(cls: type, names: Collection[str]) -> str | None:
+    """Which of `names`, such as "pandas.Series", the class derives from. It imports nothing."""
+    bases = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
+    return next((name for name in bases if name in names), None)
+
+
 def describe(value: object) -> str:
     return KINDS[type(value)].describe(value)
 
@@ -301,6 +329,11 @@ def has_keys(value: object) -> bool:
 
 def is_mapping(value: object) -> bool:
     return KINDS[type(value)].is_mapping
+
+
+def is_numeric_or_moves(value: object) -> bool:
+    """Whether it is an array of numbers, or an object of no known kind with a `to` of its own."""
+    return is_numeric(value) or (KINDS[type(value)] is KINDS.other and hasattr(type(value), "to"))
 
 
 def is_none(value: object) -> bool:

@@ -61,6 +61,8 @@ class Node:
     _holders: tuple["weakref.ref[Node]", ...] = ()
     # One for each batch that it is a view of, or has views of its own.
     _groups: Groups = ()
+    # By key, the columns of other libraries that it was given. See `given`.
+    _given: dict[str, Any] | None = None
     _is_struct: ClassVar[bool] = False
     _schema: ClassVar[Declared | None] = None
     # The class for a level that has no type of its own. It is defined far above this module.

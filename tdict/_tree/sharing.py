@@ -26,17 +26,23 @@ from .._arrays.torch_private import never_compiled
 from .commit import assign_all
 from .errors import locate
 from .kin import Kin, ViewGroup
-from .kind import STORED, Visit, Wanted, arrays_in, holds_rows, map_inside, own_arrays
+from .kind import KINDS, STORED, Visit, Wanted, arrays_in, holds_rows, map_inside, own_arrays
 from .node import Groups, N, Node, as_view, groups_of, set_groups
 from .walk import Leaf, batch_arrays, leaves, levels, rebuild, replace_leaves
 
 
-def convert(node: N, fn: Callable[[Array], Array], wanted: Wanted = is_numeric) -> N:
-    """Apply `fn` to each array, those in lists and constants too. Results are trusted."""
+def convert(
+    node: N, fn: Callable[[Any], Any], wanted: Wanted = is_numeric, in_rows: Wanted | None = None
+) -> N:
+    """Apply `fn` to each array, those in lists and constants too. Results are trusted.
+
+    Outside constants, `in_rows` takes the place of `wanted`.
+    """
     visit = Visit(fn, wanted)
+    row_visit = visit if in_rows is None else Visit(fn, in_rows)
 
     def on_leaf(value: object) -> object:
-        return map_inside(value, visit)
+        return map_inside(value, row_visit if KINDS[type(value)].has_rows else visit)
 
     return relate(rebuild(node, on_leaf, fn), node, on_leaf)
 

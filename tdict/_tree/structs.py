@@ -1,14 +1,20 @@
-"""Tuples, namedtuples and dataclass instances: taking them apart and putting them together."""
+"""Tuples, dataclass instances and registered types: taking them apart and putting them together."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Final
 
 from torch import Size
 
 from .admit import admit_entries
-from .kind import has_keys, is_mapping
+from .kind import KINDS, has_keys, is_mapping
 from .node import Entries, Struct, build
 from .walk import MISSING
+
+Flatten = Callable[[Any], Mapping[str, Any]]
+Unflatten = Callable[[dict[str, Any]], object]
+# By exact type, for the classes whose instances only their own code can take apart and make.
+BUILDERS: Final[dict[type, tuple[Flatten, Unflatten]]] = {}
 
 
 class MutableStruct(Struct):
@@ -43,8 +49,18 @@ class MutableStruct(Struct):
         return instance
 
 
+def is_built(cls: type) -> bool:
+    return cls in BUILDERS or KINDS[cls].registers(cls)
+
+
+def _is_plain_dataclass(cls: type) -> bool:
+    return (
+        cls not in BUILDERS and hasattr(cls, "__dataclass_fields__") and not issubclass(cls, tuple)
+    )
+
+
 def build_struct(cls: type, data: Entries, shape: Size) -> Struct:
-    struct = build(Struct if issubclass(cls, tuple) else MutableStruct, data, shape, True)
+    struct = build(MutableStruct if _is_plain_dataclass(cls) else Struct, data, shape, True)
     struct._type = cls
     return struct
 
@@ -59,6 +75,13 @@ def is_struct(value: object) -> bool:
 
 
 def members_of(value: Any) -> Entries:
+    if type(value) in BUILDERS:
+        members = BUILDERS[type(value)][0](value)
+        if not isinstance(members, Mapping) or not all(type(name) is str for name in members):
+            raise TypeError(
+                f"flatten must give a {type(value).__name__}'s members as a dict with string keys"
+            )
+        return dict(members)
     if isinstance(value, tuple):
         names = getattr(value, "_fields", None) or [str(i) for i in range(len(value))]
         return dict(zip(names, value, strict=True))
@@ -71,12 +94,18 @@ def assemble(cls: Any, members: Entries) -> object:
     """The reverse of `members_of`. It skips `__init__`, which may expect one row's values."""
     if cls is tuple:
         return tuple(members.values())
+    if is_built(cls):
+        return BUILDERS[cls][1](members)
     if issubclass(cls, tuple):
         if hasattr(cls, "_make"):
             return cls._make(members.values())
         if hasattr(cls, "n_fields"):  # a C-level named tuple, such as the result of torch.topk
             return cls(tuple(members.values()))
         return tuple.__new__(cls, members.values())
+    if not _is_plain_dataclass(cls):
+        raise TypeError(
+            f"this process cannot build a {cls.__name__}. Call NestedBatch.register_type here too"
+        )
     instance = object.__new__(cls)
     for name, member in members.items():
         object.__setattr__(instance, name, member)

@@ -1,14 +1,16 @@
 """Turning an annotated subclass into a dataclass whose fields live in the batch."""
 
 import dataclasses
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from inspect import Parameter
 from types import FrameType
 from typing import Any, Final
 
 from torch import Tensor
 
-from .._tree.kind import expose
+from .._tree.given import read
 from .._tree.node import Node
 from .hints import Scope
 from .schema import Schema
@@ -39,7 +41,7 @@ def _getter(name: str) -> Callable[[Node], Any]:
             value = batch._data[name]
         except KeyError:
             raise AttributeError(name) from None  # __getattr__ then explains
-        return value if type(value) is Tensor else expose(value)
+        return value if type(value) is Tensor else read(batch, name)
 
     return get
 
@@ -53,9 +55,35 @@ def _defining_frame() -> FrameType | None:
     return frame
 
 
+def _annotations_of(cls: type) -> dict[str, Any]:
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        try:
+            return annotationlib.get_annotations(cls)
+        except NameError:  # as text, they can wait for names that are defined later
+            cls.__annotations__ = annotationlib.get_annotations(
+                cls, format=annotationlib.Format.STRING
+            )
+    return dict(cls.__annotations__)
+
+
+def _signature(fields: Iterable[dataclasses.Field[Any]]) -> inspect.Signature:
+    def keyword(name: str, default: object, hint: object = Parameter.empty) -> Parameter:
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=hint)
+
+    def default_of(field: dataclasses.Field[Any]) -> object:
+        if field.default_factory is not dataclasses.MISSING:
+            return ...
+        return Parameter.empty if field.default is dataclasses.MISSING else field.default
+
+    own = [keyword(f.name, default_of(f), f.type) for f in fields if f.init]
+    return inspect.Signature([*own, keyword("batch_size", None), keyword("device", None)])
+
+
 def declare(cls: Any) -> None:
     parents = [base._schema for base in cls.__mro__[1:] if vars(base).get("_schema")]
-    own = dict(cls.__annotations__)
+    own = _annotations_of(cls)
     if not own and not parents:
         return
     if "_schema" in vars(cls):
@@ -95,6 +123,8 @@ def declare(cls: Any) -> None:
         if name in own or name not in scopes:
             scopes[name] = scope
         setattr(cls, name, property(_getter(name)))
+    arguments = [f for name, f in everything.items() if name in fields or name in init_only]
+    cls.__signature__ = _signature(arguments) if cls.__init__ is Node._untyped.__init__ else None
     everything["batch_size"] = _batch_size_field()
     for name in _KEPT_FROM_DATACLASS:
         setattr(cls, name, getattr(cls, name))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._kinds.ragged_array import Ragged
 from .._tree.errors import MAX_DEPTH
+from .._tree.kind import KINDS
 from .._tree.node import Node
 from .ragged_rule import RaggedRule
 from .rules import (
@@ -123,6 +124,8 @@ def _rule_for_class(cls: type, args: tuple[Any, ...], spec: Spec | None, inner: 
     if issubclass(cls, Ragged):
         row = (get_origin(args[0]) or args[0]) if args else None
         return RaggedRule(row if row in (Tensor, np.ndarray, str) else None, spec)
+    if KINDS[cls].is_foreign or KINDS[cls].is_peer:  # stored in another form, of many kinds
+        return Rule()
     if issubclass(cls, Node):
         return BatchRule(cls)
     if cls is tuple:

@@ -11,7 +11,8 @@ from .._kinds.cells import Column
 from .._kinds.constant import Const
 from .._tree.admit import admit, infer_shape
 from .._tree.errors import locate, show_some, suggest
-from .._tree.kind import expose, is_mapping
+from .._tree.given import note_given
+from .._tree.kind import KINDS, expose, is_mapping
 from .._tree.node import Device, Entries, Node, Origin, Path, build, note_holder
 from .hints import Scope, rule_for
 from .rules import Check, MismatchError, Rule, UnionRule
@@ -147,6 +148,8 @@ class Schema:
                 raise MismatchError(ValueError, f"a value that does not fit: {error}") from None
             stored = self.rules[name].conform_stored(stored, check)
             note_holder(stored, node)
+            if not KINDS[type(value)].is_foreign or self.rules[name].holds(value):
+                note_given(node, (name,), value, stored, check.shape)
             return stored
         except MismatchError as mismatch:
             raise mismatch.error(

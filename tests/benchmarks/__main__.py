@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from . import buffers, chart, core, deferred, gpu, loading, ragged, scale, storage, typed
+from . import buffers, chart, core, deferred, gpu, loading, ragged, scale, storage, tables, typed
 from .timing import measure, report
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -19,6 +19,7 @@ TIMED = {
     "numpy": core.ndarrays,
     "loading": loading.jobs,
     "ragged": ragged.jobs,
+    "tables": tables.jobs,
     "typed": typed.jobs,
     "buffers": buffers.jobs,
     "compile": buffers.compiled,

@@ -1,0 +1,209 @@
+"""A table as a batch. pyarrow does the converting, and this decides into what."""
+
+from collections.abc import Collection, Iterable
+from math import prod
+from typing import Any, cast
+
+import numpy as np
+from torch import Size
+
+from .._arrays.dtypes import FLOAT, family, is_number
+from .._arrays.libraries import Ndarray, is_array, is_numeric, object_array
+from .._join.filters import Patterns, matcher
+from .._join.gaps import Fills, Gaps, with_dots_split
+from .._kinds.ragged import as_ragged
+from .._kinds.ragged_array import TEXT, AnyRagged, Ragged, from_offsets
+from .._tree.admit import admit_level, nest_paths
+from .._tree.casting import fill_value
+from .._tree.errors import locate
+from .._tree.kind import clone_value
+from .._tree.node import Entries, Node, Path
+from .._tree.walk import MISSING, find
+from .table_sources import arrow, columns_of, plain_form
+
+
+class TableReader:
+    def __init__(
+        self, fill: Fills = None, as_ragged: Patterns = None, ragged_paths: Collection[Path] = ()
+    ) -> None:
+        self.gaps, self.as_ragged = Gaps(fill), matcher("as_ragged", as_ragged)
+        self.ragged_paths = ragged_paths
+
+    def read(self, table: object) -> Node:
+        columns, count = columns_of(table)
+        self.gaps.by_path = with_dots_split(
+            self.gaps.by_path, [{str(name): None for name, _ in columns}]
+        )
+        batch = admit_level(Node._untyped, self.level(columns, ()), Size([count]))
+        for path in self.gaps.by_path:
+            find(batch, path)
+        self.as_ragged.warn_of_typos(batch)
+        return batch
+
+    def level(self, columns: Iterable[tuple[object, object]], path: Path) -> Entries:
+        pairs = []
+        for name, column in columns:
+            # pandas has a tuple for a column under several headings, and "" for those it lacks.
+            keys = (
+                tuple(str(part) for part in name if part != "") if isinstance(name, tuple) else ()
+            )
+            keys = keys or (str(name),)
+            try:
+                pairs.append((keys, self.column(plain_form(column), (*path, *keys))))
+            except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
+                locate(error, *keys)
+                raise
+        return nest_paths(pairs)
+
+    def column(self, column: Any, path: Path) -> object:
+        fill = self.gaps.value_for(path)
+        is_ragged = path in self.ragged_paths or self.as_ragged.matches(path)
+        if isinstance(column, dict):
+            return self.level(column.items(), path)
+        if isinstance(column, np.ndarray):
+            value: Any = column
+        else:
+            value = (
+                column
+                if isinstance(column, list)
+                else self._of_arrow(column, path, fill, is_ragged)
+            )
+        if isinstance(value, list) and fill is not MISSING:
+            value = _fill_cells(value, fill, path in self.gaps.by_path)
+        elif (
+            fill is not MISSING
+            and is_numeric(value)
+            and family(value.dtype) == FLOAT
+            and np.isnan(value).any()
+        ):
+            value = np.where(
+                np.isnan(value),
+                np.array(fill_value(fill, value.dtype), cast(Any, value.dtype)),
+                value,
+            )
+        if is_ragged and not isinstance(value, dict):
+            return as_ragged(value, Size([len(value)]))
+        return value
+
+    def _of_arrow(self, array: Any, path: Path, fill: object, is_ragged: bool) -> object:
+        pa, kind = arrow(), array.type
+        if pa.types.is_struct(kind):
+            is_covered = fill is not MISSING or self.gaps.keys_under(path)
+            if is_covered or not array.null_count:
+                return self.level(
+                    zip([field.name for field in kind], array.flatten(), strict=True), path
+                )
+        if pa.types.is_dictionary(kind):
+            if not is_ragged:
+                return _categories(array)
+            array, kind = array.dictionary_decode(), kind.value_type
+        if is_ragged and str(kind) in ("string", "large_string", "string_view"):
+            return _text(
+                array.fill_null(fill) if array.null_count and isinstance(fill, str) else array
+            )
+        if array.null_count and fill is not MISSING:
+            array = _fill_nulls(array, fill, path in self.gaps.by_path)
+        value: object = _dense(array)
+        value = _ragged(array) if value is None else value
+        return array.to_pylist() if value is None else value
+
+
+def _fill_cells(cells: list[object], fill: object, is_named: bool) -> list[object]:
+    model = next((cell for cell in cells if cell is not None), fill)
+    if is_number(fill) and not is_named and not is_number(model):
+        return cells  # a level's number is not meant for its strings
+    return [clone_value(fill) if cell is None else cell for cell in cells]
+
+
+def _fill_nulls(array: Any, fill: Any, is_named: bool) -> Any:
+    pa, kind = arrow(), array.type
+    if pa.types.is_null(kind):
+        return pa.repeat(fill, len(array))
+    if pa.types.is_boolean(kind):
+        return array.fill_null(bool(fill_value(fill if is_named else False, np.dtype(bool))))
+    if pa.types.is_integer(kind):
+        return array.fill_null(fill_value(fill, array[:0].to_numpy(zero_copy_only=False).dtype))
+    if pa.types.is_timestamp(kind) and not is_number(fill):
+        return array.fill_null(fill)
+    if _is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return (
+            array.fill_null(pa.scalar(_list_of(fill, kind), kind))
+            if is_named or _holds_numbers(kind)
+            else array
+        )
+    return array
+
+
+def _list_of(fill: Any, kind: Any) -> object:
+    """A number has no length, so among lists of any length it stands for an empty one."""
+    if not is_number(fill):
+        return fill.tolist() if is_array(fill) else fill
+    if arrow().types.is_fixed_size_list(kind):
+        return [_list_of(fill, kind.value_type)] * kind.list_size
+    return [] if _is_list(kind) else fill
+
+
+def _is_list(kind: Any) -> bool:
+    return str(kind).startswith(("list<", "large_list<", "list_view<", "large_list_view<"))
+
+
+def _holds_numbers(kind: Any) -> bool:
+    types = arrow().types
+    if _is_list(kind) or types.is_fixed_size_list(kind):
+        return _holds_numbers(kind.value_type)
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+
+
+def _dense(array: Any) -> Ndarray | None:
+    types, kind = arrow().types, array.type
+    if array.null_count and not types.is_floating(kind):
+        return None
+    if hasattr(kind, "permutation"):  # Arrow's tensors
+        return cast(Ndarray, array.to_numpy_ndarray()) if len(array) else None
+    shape = (kind.list_size,) if types.is_fixed_size_list(kind) else getattr(kind, "shape", None)
+    if shape is not None and None not in shape:  # also the Array2D of datasets
+        array, count = getattr(array, "storage", array), len(array)
+        for _ in shape:
+            array = array.flatten()
+        inner = _dense(array)
+        is_whole = inner is not None and len(inner) == count * prod(shape)
+        return (
+            inner.reshape(count, *shape, *inner.shape[1:])
+            if inner is not None and is_whole
+            else None
+        )
+    is_naive_time = types.is_timestamp(kind) and kind.tz is None
+    if is_naive_time or (_holds_numbers(kind) and not _is_list(kind)):
+        return cast(Ndarray, array.to_numpy(zero_copy_only=False))
+    return None
+
+
+def _ragged(array: Any) -> AnyRagged | None:
+    if array.null_count or not (_is_list(array.type) and _holds_numbers(array.type)):
+        return None
+    values = _dense(array.flatten())
+    return None if values is None else Ragged.from_lengths(values, array.value_lengths().to_numpy())
+
+
+def _text(array: Any) -> AnyRagged:
+    if array.null_count:
+        row = array.is_null().index(True).as_py()
+        raise ValueError(
+            f'row {row} is missing, and ragged text has no None. Pass fill={{key: ""}}'
+        )
+    array = array.cast(arrow().large_string())  # which widens the offsets, and shares the text
+    _, offsets, data = array.buffers()
+    places = (
+        np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
+        if len(array)
+        else np.zeros(1, np.int64)
+    )
+    values = np.frombuffer(memoryview(data or b"").toreadonly(), TEXT)[places[0] : places[-1]]
+    return from_offsets(values, places - places[0], Size([len(array)]))
+
+
+def _categories(array: Any) -> list[object]:
+    """Each name is made once, and its rows share it."""
+    names = [*array.dictionary.to_pylist(), None]
+    codes = array.indices.cast("int64").fill_null(len(names) - 1).to_numpy()
+    return object_array(names, [len(names)])[codes].tolist()  # type: ignore[no-any-return]

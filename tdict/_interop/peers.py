@@ -1,0 +1,156 @@
+"""TensorDict and tianshou's Batch, which become levels. They are recognised by name."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Size
+
+from .._arrays.libraries import is_numeric, to_tensor
+from .._join.stacking import Along
+from .._join.walk import Walk
+from .._kinds.cells import Column
+from .._kinds.column import collect
+from .._kinds.constant import Const
+from .._kinds.containers import MappingKind
+from .._kinds.lists import filled
+from .._kinds.ragged_array import Ragged
+from .._ops.keys import to_dict
+from .._tree.admit import admit_level, as_batch, common_rows
+from .._tree.errors import locate, require
+from .._tree.kind import KINDS, Join, Visit, expose, holds_rows, library_class, types_of
+from .._tree.node import NO_ROWS, Entries, Node
+
+
+class _Lenient(Along):
+    """Makes a list of what a stack would refuse."""
+
+    def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        try:
+            return super().join_leaves(values, types, join)
+        except (TypeError, ValueError):
+            return collect(join)
+
+
+def _is_tensordict(cls: type) -> bool:
+    return bool(
+        library_class(cls, {"tensordict.TensorDictBase"}) or getattr(cls, "_is_tensorclass", False)
+    )
+
+
+def _is_non_tensor(value: object) -> bool:
+    return bool(getattr(type(value), "_is_non_tensor", False))
+
+
+def _entries(value: Any) -> Entries:
+    if getattr(type(value), "_is_tensorclass", False):
+        stored = _entries(value._tensordict)  # which lacks the fields that are None
+        rest = {
+            f.name: getattr(value, f.name)
+            for f in dataclasses.fields(value)
+            if f.name not in stored
+        }
+        return {**stored, **{name: Const(item) for name, item in rest.items()}}
+    if hasattr(value, "tensordicts") and value.tensordicts:
+        # A lazy stack hides the keys that some items lack, and raises where their shapes differ.
+        items = [as_batch(item, Size(item.batch_size)) for item in value.tensordicts]
+        stacked = Walk(_Lenient(value.stack_dim, True), "union").join_level(items, types_of(items))
+        return stacked._data if len(stacked._shape) > 1 else to_dict(stacked)
+    return {key: _unwrap(entry, value.batch_size) for key, entry in value.items()}
+
+
+def _unwrap(entry: Any, shape: Size) -> object:
+    if not _is_non_tensor(entry):
+        return entry
+    if hasattr(entry, "tensordicts"):
+        return entry.tolist()
+    if 0 in shape and isinstance(entry.data, list) and not entry.data:  # a stack cannot be empty
+        return filled(None, shape)
+    # In a sample it is a row of a list, so that a dict stays an object.
+    return Const(entry.data) if shape or entry.data is None else Column(entry.data, NO_ROWS)
+
+
+class TensorDictKind(MappingKind):
+    is_peer = True
+
+    def own_shape(self, value: Any) -> Size | None:
+        # TensorDict's default is no batch size, whatever rows its tensors have.
+        if value.batch_size or any(map(_is_non_tensor, value.values())):
+            return Size(value.batch_size)
+        return None
+
+    def count_rows(self, value: Any, depth: int) -> int:
+        shape = value.batch_size
+        return shape[0] if shape else common_rows(self.entries(value).values(), depth + 1)
+
+    def entries(self, value: Any) -> Entries:
+        return _entries(value)
+
+    def admit(self, value: Any, shape: Size, depth: int) -> object:
+        own = Size(value.batch_size)
+        is_deeper = shape and own[: len(shape)] == shape
+        return admit_level(
+            Node._untyped,
+            self.entries(value),
+            own if is_deeper or (own and not shape) else shape,
+            depth + 1,
+        )
+
+    def map_inside(self, value: Any, visit: Visit, others: Sequence[object], depth: int) -> object:
+        return value if _is_non_tensor(value) else super().map_inside(value, visit, others, depth)
+
+
+class TianshouKind(MappingKind):
+    is_peer = True
+
+    def entries(self, value: Any) -> Entries:
+        return self.open(value)
+
+    def admit(self, value: Any, shape: Size, depth: int) -> object:
+        return super().admit(self.open(value), shape, depth)
+
+    def refill(self, value: Any, contents: Entries) -> object:
+        return type(value)(contents)
+
+
+def to_tensordict(node: Node) -> Any:
+    tensordict = require("tensordict", "tensordict")
+    shape = node._shape
+
+    def stack_of(rows: Any, shape: Size) -> object:
+        if not shape or 0 in shape:
+            return tensordict.NonTensorData([] if shape else rows, batch_size=shape)
+        return tensordict.NonTensorStack(*[stack_of(row, shape[1:]) for row in rows])
+
+    def convert(value: object) -> object:
+        if isinstance(value, Node):
+            return to_tensordict(value)
+        if not holds_rows(value):
+            return tensordict.NonTensorData(expose(value), batch_size=shape)
+        item = expose(value)
+        if is_numeric(item) and not isinstance(value, Column):
+            return to_tensor(item)
+        if isinstance(item, Ragged) and len(item._shape) == 1 and not item._is_text and len(item):
+            return item.to_jagged()
+        rows = (
+            item.tolist()
+            if isinstance(item, np.ndarray) and item.dtype.kind in "UT"
+            else KINDS[type(value)].to_rows(value, shape)
+        )
+        return stack_of(rows, shape)
+
+    entries = {}
+    for key, value in node._data.items():
+        try:
+            entries[key] = convert(value)
+        except Exception as error:
+            locate(error, key)
+            raise
+    return tensordict.TensorDict(entries, batch_size=shape)
+
+
+KINDS.overrides += [
+    (_is_tensordict, TensorDictKind()),
+    (lambda cls: bool(library_class(cls, {"tianshou.Batch"})), TianshouKind()),
+]

@@ -1,0 +1,108 @@
+"""A batch as an Arrow table."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from torch import Size
+
+from .._arrays.libraries import Ndarray, is_array, to_ndarray
+from .._kinds.lists import LIST_TYPES, is_flat_list
+from .._kinds.ragged_array import Ragged
+from .._tree.admit import require_rows
+from .._tree.errors import locate
+from .._tree.kind import describe, entries_of, expose, has_keys, holds_rows
+from .._tree.node import ATOMIC, Node
+from .table_sources import arrow
+
+
+def to_table(node: Node) -> Any:
+    count = require_rows(node)
+    if len(node._shape) > 1:
+        raise ValueError(
+            f"a table has one dimension, and the batch size is {tuple(node._shape)}. flatten() it "
+            "first"
+        )
+    columns = _columns(node, count)
+    return arrow().table(columns or {"": arrow().nulls(count)}).select(list(columns))
+
+
+def _columns(level: Node, count: int) -> dict[str, Any]:
+    columns = {}
+    for key, value in level._data.items():
+        try:
+            columns[key] = _column(value, count)
+        except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
+            if isinstance(value, Node):
+                raise locate(error, key) from None
+            message = (
+                f"a table cannot hold {describe(value)} ({error}). "
+                "Convert it, or leave it out with exclude()"
+            )
+            raise locate(TypeError(message), key) from None
+    return columns
+
+
+def _column(value: object, count: int) -> Any:
+    pa = arrow()
+    if isinstance(value, Node):
+        return _struct(_columns(value, count), count)
+    if not holds_rows(value):
+        return pa.repeat(pa.scalar(_plain(expose(value))), count)
+    if isinstance(value, Ragged):
+        values, offsets = value._plain()._packed()
+        if value._is_text:
+            buffers = [
+                None,
+                pa.py_buffer(offsets.copy()),
+                pa.py_buffer(to_ndarray(values).tobytes()),
+            ]
+            rows = pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
+            rows.validate(full=True)
+        else:
+            rows = pa.LargeListArray.from_arrays(offsets.copy(), _dense(to_ndarray(values)))
+        return _grouped(rows, value._shape)
+    return _dense(to_ndarray(value)) if is_array(value) else pa.array(_plain(expose(value)))
+
+
+def _struct(members: dict[str, Any], count: int) -> Any:
+    pa = arrow()
+    if not members:
+        return pa.array([{}] * count, pa.struct([]))
+    return pa.StructArray.from_arrays(list(members.values()), list(members))
+
+
+def _dense(array: Ndarray) -> Any:
+    """A copy, since Arrow's arrays never change and a batch's may."""
+    if array.dtype.names:
+        return _struct({name: _dense(array[name]) for name in array.dtype.names}, len(array))
+    flat = array.flatten()
+    cells = (
+        _plain(flat.tolist())
+        if flat.dtype.kind in "OT"
+        else flat.astype(flat.dtype.newbyteorder("="), copy=False)
+    )
+    return _grouped(arrow().array(cells), array.shape)
+
+
+def _grouped(flat: Any, shape: Sequence[int]) -> Any:
+    """With lists of a fixed size for each dimension but the first."""
+    pa = arrow()
+    for dim in range(len(shape) - 1, 0, -1):
+        kind = pa.list_(flat.type, shape[dim])
+        flat = pa.Array.from_buffers(kind, prod(shape[:dim]), [None], children=[flat])
+    return flat
+
+
+def _plain(value: Any) -> Any:
+    """In the Python types that Arrow reads."""
+    if type(value) in ATOMIC or is_flat_list(value):
+        return value
+    if is_array(value):
+        array = to_ndarray(value)
+        return array.copy() if array.ndim == 1 else _plain(list(array)) if array.ndim else array[()]
+    if isinstance(value, (*LIST_TYPES, Ragged)) or type(value) in (tuple, Size):
+        return [_plain(item) for item in value]
+    if has_keys(value):
+        return {key: _plain(expose(item)) for key, item in entries_of(value).items()}
+    return value

@@ -1,0 +1,109 @@
+"""torch.distributions. One with the batch's rows is stored as a structure of its parameters."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Final, cast
+
+import torch
+from torch import Size
+from torch.distributions import Distribution
+
+from .._arrays.libraries import is_array, is_tensor, to_tensor
+from .._tree.admit import admit_entries
+from .._tree.kind import Memo, Visit, clone_value, map_inside, register, same
+from .._tree.node import Entries
+from .._tree.structs import BUILDERS, assemble, build_struct
+from .._tree.walk import MISSING
+from .constant import Const
+from .objects import ObjectKind
+
+# The arguments that are kept under another name. The rest of those are other forms of scale_tril.
+_ATTRIBUTES: Final = {"base_distribution": "base_dist"}
+_SKIPPED: Final = ("self", "validate_args", "covariance_matrix", "precision_matrix")
+
+
+def _arguments(cls: type[Distribution]) -> list[str] | None:
+    """None unless torch's own constructor makes it from parameters and other distributions."""
+    if not cls.__init__.__module__.startswith("torch.distributions."):
+        return None
+    code = cls.__init__.__code__
+    names = [name for name in code.co_varnames[: code.co_argcount] if name not in _SKIPPED]
+    return names if {"transforms", "lims", "batch_shape"}.isdisjoint(names) else None
+
+
+def _flatten(value: Distribution) -> Entries:
+    names = _arguments(type(value)) or []
+    if "logits" in names:  # it was given one of the two, and the other would lose precision
+        holder = getattr(value, "_categorical", None) or getattr(value, "base_dist", value)
+        holder = getattr(holder, "_categorical", holder)
+        is_logits = vars(holder).get("logits") is getattr(holder, "_param", MISSING)
+        names = [name for name in names if name != ("probs" if is_logits else "logits")]
+    return {name: getattr(value, _ATTRIBUTES.get(name, name)) for name in names}
+
+
+def _unflatten(cls: type[Distribution], members: Entries) -> Distribution:
+    """Unchecked, since a check would wait for the device, and blank rows would fail it."""
+    arguments: Entries = {name: to_tensor(m) if is_array(m) else m for name, m in members.items()}
+    return cls(**arguments, validate_args=False)
+
+
+def _can_rebuild(cls: type) -> bool:
+    if cls not in BUILDERS and issubclass(cls, Distribution) and _arguments(cls):
+        BUILDERS[cls] = _flatten, partial(_unflatten, cls)
+    return cls in BUILDERS
+
+
+def _is_rebuilt_whole(value: Distribution) -> bool:
+    inner = (m for m in vars(value).values() if isinstance(m, Distribution))
+    is_compound = any("distribution" in name for name in _arguments(type(value)) or ())
+    return _can_rebuild(type(value)) and (not is_compound or all(map(_is_rebuilt_whole, inner)))
+
+
+class DistributionKind(ObjectKind):
+    """In a sample or a list it is an object like any other."""
+
+    def registers(self, cls: type) -> bool:
+        return _can_rebuild(cls)
+
+    def admit(self, value: Any, shape: Size, depth: int) -> object:
+        if not (shape and value.batch_shape[: len(shape)] == shape and _is_rebuilt_whole(value)):
+            return super().admit(value, shape, depth)
+        members = {
+            name: m
+            if isinstance(m, Distribution) or (is_tensor(m) and name != "temperature")
+            else Const(m)
+            for name, m in _flatten(value).items()
+        }
+        struct = build_struct(type(value), {}, shape)
+        struct._data.update(admit_entries(struct, members, shape, depth + 1))
+        return struct
+
+    def looks_like_rows(self, value: Any, count: int) -> str | None:
+        has_rows = count > 1 and value.batch_shape[:1] == (count,)
+        return (
+            "Store its parameters, or pass its class to NestedBatch.register_type"
+            if has_rows
+            else None
+        )
+
+    def map_inside(self, value: Any, visit: Visit, others: Sequence[object], depth: int) -> object:
+        if others or not _is_rebuilt_whole(value):
+            return value
+        members = _flatten(value)
+        mapped = map_inside(members, visit, (), depth + 1)
+        return value if mapped is members else assemble(type(value), mapped)
+
+    def clone(self, value: Any, memo: Memo | None, depth: int) -> object:
+        if not _is_rebuilt_whole(value):
+            return super().clone(value, memo, depth)
+        return assemble(type(value), cast(Entries, clone_value(_flatten(value), memo, depth + 1)))
+
+    def equal(self, value: Any, other: Any, depth: int) -> bool:
+        is_alike = type(other) is type(value) and _is_rebuilt_whole(value)
+        return is_alike and same(_flatten(value), _flatten(other), depth + 1)
+
+
+register(DistributionKind(), Distribution)
+for _name in torch.distributions.__all__:  # so that a file can name them
+    if isinstance(_cls := getattr(torch.distributions, _name), type):
+        _can_rebuild(_cls)

@@ -1,0 +1,55 @@
+"""What a level remembers of the values it was given, and what it says of those it cannot index."""
+
+import operator
+from typing import Any
+
+from torch import Size
+from torch.compiler import is_dynamo_compiling
+
+from .errors import warn
+from .kind import KINDS, holds_rows
+from .node import Node, Path
+
+
+class Given:
+    """Another library's column. Reading its key gives it back, for as long as that is true."""
+
+    def __init__(self, original: object, stored: object) -> None:
+        self.original, self.parts = original, _parts_of(stored)
+
+    def stands_for(self, stored: object) -> bool:
+        # Arrays need no look: they share the original's memory, or are read-only.
+        parts = _parts_of(stored)
+        return (
+            len(parts) == len(self.parts)
+            and all(map(operator.is_, parts, self.parts))
+            and all(getattr(part, "last_write", None) is None for part in parts)
+        )
+
+
+def _parts_of(stored: object) -> list[object]:
+    members = stored._data.values() if isinstance(stored, Node) else ()
+    return [stored, *(part for member in members for part in _parts_of(member))]
+
+
+def read(level: Node, key: str) -> Any:
+    """What the user gets for a key."""
+    value = level._data[key]
+    given = level._given and level._given.get(key)
+    return given.original if given and given.stands_for(value) else KINDS[type(value)].expose(value)
+
+
+def note_given(level: Node, path: Path, value: object, stored: object, shape: Size) -> None:
+    """For a `value` that `level` is to hold in another form, as `stored`."""
+    kind = KINDS[type(value)]
+    if not shape or is_dynamo_compiling():
+        return
+    if not holds_rows(stored):
+        if fix := kind.looks_like_rows(value, shape[0]):
+            warn(
+                f"this {type(value).__name__} looks like rows, but is kept as a constant, so "
+                f"indexing leaves it as it is. {fix}, or wrap it in Const",
+                path,
+            )
+    elif kind.is_foreign:
+        level.__dict__["_given"] = {**(level._given or {}), path[-1]: Given(value, stored)}

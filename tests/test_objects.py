@@ -1,0 +1,249 @@
+"""Distributions, registered types, and objects that only look like rows."""
+
+import dataclasses
+import inspect
+import pickle
+import pydoc
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.distributions as D
+
+from tdict import Const, NestedBatch
+
+from .oracle import EVERYTHING, Span, assert_rows, everything, numbers
+
+OTHERS = [
+    lambda p: D.Normal(p, 1.0),
+    lambda p: D.Categorical(probs=p.softmax(-1)),
+    lambda p: D.Categorical(logits=p),
+    lambda p: D.OneHotCategorical(logits=p),
+    lambda p: D.Bernoulli(logits=p),
+    lambda p: D.RelaxedBernoulli(torch.tensor(0.5), logits=p),
+    lambda p: D.Beta(p.exp(), 2.0),
+    lambda p: D.Dirichlet(p.exp()),
+    lambda p: D.LogNormal(p, 1.0),
+    lambda p: D.Multinomial(5, logits=p),
+    lambda p: D.MultivariateNormal(p, torch.eye(4)),  # as many dimensions as rows
+    lambda p: D.MultivariateNormal(p, precision_matrix=p.exp().diag_embed()),
+    lambda p: D.Independent(D.Normal(p, p.exp()), 1),
+    lambda p: D.MixtureSameFamily(D.Categorical(logits=p), D.Normal(p, 1.0)),
+]
+
+
+@pytest.mark.parametrize("make", OTHERS)
+def test_a_distribution_follows_its_rows_with_gradients(make):
+    parameters, rows = torch.randn(4, 4, requires_grad=True), [3, 1, 1]
+    batch = NestedBatch(id=torch.arange(4), d=make(parameters))
+    expected = make(parameters[rows])
+    point = expected.sample()
+    (wanted,) = torch.autograd.grad(expected.log_prob(point).sum(), parameters)
+    for result in (
+        batch[rows],
+        NestedBatch.collate(batch[rows].unbind()),
+        batch.clone().pack()[rows],
+    ):
+        score = result["d"].log_prob(point)
+        torch.testing.assert_close(score, expected.log_prob(point))
+        (gradient,) = torch.autograd.grad(score.sum(), parameters, retain_graph=True)
+        torch.testing.assert_close(gradient, wanted)
+
+
+def test_a_distribution_that_cannot_be_rebuilt_warns():
+    squashed = D.TransformedDistribution(D.Normal(torch.zeros(3, 2), 1), D.TanhTransform())
+    for given in (squashed, D.Independent(squashed, 1)):
+        with pytest.warns(UserWarning, match="'d'.*register_type"):
+            assert NestedBatch(x=torch.zeros(3), d=given)[:1]["d"] is given
+
+
+def test_distributions_without_rows(tmp_path):
+    prior = D.Normal(torch.zeros(2), 1)
+    assert NestedBatch(x=torch.zeros(3), d=prior)[0]["d"] is prior
+    batch = NestedBatch.stack([{"d": prior}, NestedBatch(d=prior, batch_size=())])
+    assert batch["d"] == [prior, prior]
+    assert batch.to(torch.float64)["d"][0].loc.dtype == torch.float64
+    batch.save(tmp_path / "file")
+    assert NestedBatch.load(tmp_path / "file") == batch
+
+
+def test_a_row_write_takes_a_distribution():
+    batch = NestedBatch(d=D.Bernoulli(logits=torch.zeros(2)), batch_size=2)
+    assert batch["d"].probs.tolist() == [0.5, 0.5]
+    batch[0] = {"d": D.Bernoulli(logits=torch.tensor(100.0))}
+    assert batch["d"].probs.tolist() == [1, 0.5]
+
+
+def test_registered_types_in_a_list(tmp_path):
+    batch = NestedBatch(spans=[Span(torch.ones(n), "a") for n in (1, 2)])
+    assert batch.to("meta")["spans"][1].parts[0].is_meta
+    assert batch.clone()["spans"][1].parts[0] is not batch["spans"][1].parts[0]
+    batch.save(tmp_path / "file")
+    assert NestedBatch.load(tmp_path / "file") == pickle.loads(pickle.dumps(batch)) == batch
+    code = f"import tdict; tdict.NestedBatch.load({str(tmp_path / 'file')!r})"
+    assert (
+        "register_type"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )
+
+
+def test_bad_registrations():
+    for cls in (list, torch.Tensor, NestedBatch, "Span"):
+        with pytest.raises(TypeError):
+            NestedBatch.register_type(cls, vars, dict)
+
+
+class Sized:
+    def __len__(self):
+        return 5
+
+
+def _sparse():
+    return pytest.importorskip("scipy.sparse").eye(5, format="csr")
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: tuple("abcde"), lambda: tuple(range(5)), lambda: range(5), Sized, _sparse]
+)
+def test_a_constant_that_looks_like_rows_warns(make):
+    class Typed(NestedBatch):
+        x: torch.Tensor
+        y: object
+
+    batch = NestedBatch(x=torch.zeros(5), a={})
+    for enter in (
+        lambda y: NestedBatch(x=batch["x"], y=y, batch_size=5),
+        lambda y: Typed(x=batch["x"], y=y, batch_size=5),
+        lambda y: batch.update(a={"y": y}),
+    ):
+        with pytest.warns(UserWarning, match="y'.*Const") as caught:
+            enter(make())
+        assert caught[0].filename == __file__
+        enter(Const(make()))
+    assert pickle.loads(pickle.dumps(NestedBatch(batch))).batch_size == (5,)
+
+
+def test_ordinary_constants_do_not_warn():
+    NestedBatch(
+        x=torch.zeros(2),
+        size=(224, 224),
+        shape_=torch.Size([1, 2]),
+        s="ab",
+        b=b"ab",
+        r=range(3),
+        tags={1, 2},
+    )
+    NestedBatch(x=torch.zeros(1), t=("a",))
+
+
+class Graph:
+    """As in PyG, `to` works in place."""
+
+    def __init__(self, size):
+        self.store = {"x": torch.ones(size)}
+
+    def to(self, device):
+        self.store["x"] = self.store["x"].to(device)
+        self.place = str(device)
+        return self
+
+
+def test_objects_with_their_own_to_are_moved():
+    shared = torch.nn.Linear(1, 1)
+    batch = NestedBatch(
+        g=[Graph(1), {"inner": Graph(2)}], net=[torch.nn.Linear(1, 1)] * 2, c=Const(shared)
+    )
+    moved = batch.to("meta")
+    assert moved["g"][0].store["x"].is_meta and moved["g"][1]["inner"].place == "meta"
+    assert moved["net"][0].weight.is_meta and moved["c"] is shared
+    assert batch["g"][0].store["x"].is_cpu and batch["net"][0].weight.is_cpu
+    assert batch.to("cpu")["g"][0] is batch["g"][0]
+
+
+def test_select_and_exclude_may_be_lenient():
+    batch = NestedBatch(a={"x": [1]}, b=[2])
+    assert batch.select("b", "c", ("a", "y"), ("b", "y"), strict=False) == {"b": [2]}
+    assert batch.exclude("b", "c", ("a", "y"), strict=False) == {"a": {"x": [1]}}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.flip(x, [0, -1]),
+        lambda x: torch.flip(x, dims=(1,)),
+        lambda x: torch.roll(x, 2),
+        lambda x: torch.roll(x, (1, -1, 1), (0, 2, 0)),
+        lambda x: torch.narrow(x, 1, -2, 2),
+        lambda x: torch.movedim(x, 0, 2),
+        lambda x: torch.movedim(x, (0, 2), (1, 0)),
+        lambda x: torch.swapaxes(x, 0, 2),
+        lambda x: torch.tile(x, (2, 1)),
+        lambda x: torch.broadcast_to(x, (2, 2, 3, 4)),
+        lambda x: torch.index_select(x, 1, torch.tensor([2, 0])),
+        lambda x: torch.tensor_split(x, 3, 2)[0],
+        lambda x: torch.tensor_split(x, 5)[4],
+        lambda x: x.tensor_split([1, -1], dim=2)[1],
+    ],
+)
+def test_torchs_other_shape_functions(function):
+    assert_rows(function(everything(2, 3, 4)), EVERYTHING, function(numbers(2, 3, 4)))
+
+
+def test_a_numpy_generator_draws_rows():
+    batch = NestedBatch(x=torch.arange(100))
+
+    def draws(generator):
+        return [
+            batch.sample_rows(5, generator=generator),
+            *batch.minibatches(50, shuffle=True, generator=generator),
+        ]
+
+    assert (
+        draws(np.random.default_rng(0))
+        == draws(np.random.default_rng(0))
+        != draws(np.random.default_rng(1))
+    )
+    with pytest.raises(TypeError, match=r"torch\.Generator"):
+        draws(0)
+
+
+def test_updating_parameters_points_to_no_grad():
+    target = NestedBatch.from_module(torch.nn.Linear(1, 1))
+    with pytest.raises(ValueError, match=r"Write under torch\.no_grad\(\)$"):
+        target.apply_(torch.add, target)
+
+
+def test_help_shows_the_fields():
+    class Step(NestedBatch):
+        obs: torch.Tensor
+        name: str = "a"
+
+    assert list(inspect.signature(Step).parameters) == ["obs", "name", "batch_size", "device"]
+    assert "name: str = 'a'" in pydoc.plain(pydoc.render_doc(Step))
+
+
+def test_a_plain_batch_is_no_dataclass():
+    holder = dataclasses.make_dataclass("Holder", ["batch"])(NestedBatch(x=[1]))
+    assert not dataclasses.is_dataclass(holder.batch)
+    assert dataclasses.asdict(holder) == {"batch": holder.batch}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are deferred from Python 3.14")
+def test_deferred_annotations():
+    class Tree(NestedBatch):
+        x: torch.Tensor
+        child: Tree | None = None  # noqa: F821
+        later: Later | None = None  # noqa: F821
+        hidden: OnlyForCheckers = None  # noqa: F821
+
+    class Later(NestedBatch):
+        y: torch.Tensor
+
+    x = torch.zeros(2)
+    tree = Tree(x=x, child={"x": x}, later={"y": x}, hidden="any")
+    assert (type(tree.child), type(tree.later)) == (Tree, Later)
+    assert "later" in inspect.signature(Tree).parameters
+    with pytest.raises(TypeError, match=r"Tree\.x"):
+        Tree(x="text")
