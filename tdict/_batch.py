@@ -40,7 +40,7 @@ from ._join.pad import Padding, PadOptions, Pads
 from ._join.samples import Constants
 from ._join.walk import KeyMode
 from ._join.where import where
-from ._kinds.containers import register_type
+from ._kinds import containers
 from ._kinds.ragged_array import Ragged
 from ._ops import (
     apply,
@@ -217,7 +217,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         >>> NestedBatch(boxes=Boxes(torch.zeros(5, 4)))[:2]["boxes"].corners.shape
         torch.Size([2, 4])
         """
-        register_type(cls, flatten, unflatten)
+        containers.register_type(cls, flatten, unflatten)
 
     @classmethod
     def _adopt(cls, node: Node, origin: Origin) -> Self:

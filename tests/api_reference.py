@@ -20,7 +20,9 @@ def signature(function):
     for argument in ast.walk(arguments):
         if isinstance(argument, ast.arg):
             argument.annotation = None
-    return re.sub(r"^(self|cls)(, /)?(, )?", "", ast.unparse(arguments))
+    text = ast.unparse(arguments)
+    is_static = "staticmethod" in map(ast.unparse, function.decorator_list)
+    return text if is_static else re.sub(r"^(self|cls)(, /)?(, )?", "", text)
 
 
 def fields(dataclass):

@@ -147,14 +147,9 @@ def gradients(rank, wrap, **options):
 
 
 def check_ddp(rank, count):
-    for options in ({}, {"static_graph": True}):
+    for options in ({}, {"static_graph": True}, {"find_unused_parameters": True}):
         for cls in (NestedBatch, Info):
             assert_same(gradients(rank, cls, **options), gradients(rank, dict, **options))
-    options = {"find_unused_parameters": True}
-    assert_same(gradients(rank, Info, **options), gradients(rank, dict, **options))
-    # DDP cannot see into a plain batch here. What matters is that it is not wrong in silence.
-    with pytest.raises(RuntimeError, match="ready only once"):
-        gradients(rank, NestedBatch, **options)
 
 
 def test_ddp(tmp_path):

@@ -58,7 +58,7 @@ def test_docstrings():
         Ragged,
         Spec,
         NestedBatch,
-        *(getattr(NestedBatch, name) for name in vars(NestedBatch)),
+        *(getattr(NestedBatch, name, None) for name in vars(NestedBatch)),
     ]
     texts = {text for owner in owners if ">>>" in (text := getattr(owner, "__doc__", None) or "")}
     assert len(texts) >= 8

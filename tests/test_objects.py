@@ -74,6 +74,8 @@ def test_a_row_write_takes_a_distribution():
     assert batch["d"].probs.tolist() == [0.5, 0.5]
     batch[0] = {"d": D.Bernoulli(logits=torch.tensor(100.0))}
     assert batch["d"].probs.tolist() == [1, 0.5]
+    with pytest.raises(TypeError, match=r"'d'.*expected a Bernoulli"):
+        batch[0] = NestedBatch(d=D.Geometric(logits=torch.zeros(2)), batch_size=2)[0]
 
 
 def test_registered_types_in_a_list(tmp_path):
@@ -211,7 +213,7 @@ def test_a_numpy_generator_draws_rows():
 
 def test_updating_parameters_points_to_no_grad():
     target = NestedBatch.from_module(torch.nn.Linear(1, 1))
-    with pytest.raises(ValueError, match=r"Write under torch\.no_grad\(\)$"):
+    with pytest.raises(ValueError, match=r"Write under torch\.no_grad\(\)"):
         target.apply_(torch.add, target)
 
 

@@ -178,8 +178,30 @@ def test_values_are_not_copied():
     ):
         data = TABLE[name].chunk(0).buffers()[-1]
         assert data.address <= array.ctypes.data < data.address + data.size
-    with pytest.raises(ValueError, match="clone"):
+
+
+def test_a_write_never_reaches_the_table():
+    frame = pd.DataFrame({"n": [1, 2], "ids": [[1], [2]], "s": ["a", "b"]})
+    for table in (frame, pa.table(frame)):
+        batch = from_table(table)
+        view = batch[:1]
         batch[0] = batch[1]
+        batch *= 2
+        assert view.to_table().to_pylist() == [{"n": 4, "ids": [4], "s": "b"}]
+        assert from_table(table)["n"].tolist() == [1, 2]
+
+
+def test_maps_nanoseconds_and_shards_with_gaps_go_back():
+    table = pa.table(
+        {
+            "map": pa.array([[("a", 1)], [], None], pa.map_(pa.string(), pa.int64())),
+            "span": pa.array([1, 1500, None], pa.duration("ns")),
+            "zoned": pa.array([1, 1500, None], pa.timestamp("ns", "UTC")),
+            "time": [*NAIVE[:2], None],
+            "ids": [[1], [2], None],
+        }
+    )
+    assert NestedBatch.cat([from_table(table[:2]), from_table(table[2:])]).to_table() == table
 
 
 def test_pandas_names_and_objects():
@@ -304,12 +326,9 @@ def test_a_column_holds_rows(make, cells):
     copy = batch[::-1]
     copy.at[:]["a", "y"] = column
     assert copy["a"] == batch["a"]
-    try:
-        batch[1:].at[0]["a", "y"] = cells[0]
-    except ValueError as error:
-        assert "read-only" in str(error) and cells[0] == 1
-    else:
-        assert list(batch["a", "y"]) == [cells[0], cells[0], cells[2]]
+    batch[1:].at[0]["a", "y"] = cells[0]
+    assert list(batch["a", "y"]) == [cells[0], cells[0], cells[2]]
+    assert list(NestedBatch(y=column)[:]["y"]) == cells
 
 
 @pytest.mark.parametrize("make", MAKERS)

@@ -13,6 +13,7 @@ from .libraries import Array, is_dense
 from .torch_private import is_transformed
 
 _GUARDED: Final = "autograd forbids it for this tensor"
+_FOR_GUARDED: Final = "Write under torch.no_grad(), since a write to a clone would not reach it"
 
 
 def has_address(array: Array) -> bool:
@@ -134,7 +135,7 @@ def check_writable(array: Array) -> None:
     if reason is None and is_expanded(array):
         reason = "the array is expanded, so several of its elements share their memory"
     if reason:
-        fix = "Write under torch.no_grad()" if reason == _GUARDED else "clone() the batch first"
+        fix = _FOR_GUARDED if reason == _GUARDED else "clone() the batch first"
         raise ValueError(f"cannot write in place: {reason}. {fix}")
 
 

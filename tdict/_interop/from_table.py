@@ -1,6 +1,7 @@
 """A table as a batch. pyarrow does the converting, and this decides into what."""
 
 from collections.abc import Collection, Iterable
+from decimal import Decimal
 from math import prod
 from typing import Any, cast
 
@@ -18,6 +19,7 @@ from .._tree.casting import fill_value
 from .._tree.errors import locate
 from .._tree.kind import clone_value
 from .._tree.node import Entries, Node, Path
+from .._tree.sharing import borrow_from_outside
 from .._tree.walk import MISSING, find
 from .table_sources import arrow, columns_of, plain_form
 
@@ -38,6 +40,7 @@ class TableReader:
         for path in self.gaps.by_path:
             find(batch, path)
         self.as_ragged.warn_of_typos(batch)
+        borrow_from_outside(batch)
         return batch
 
     def level(self, columns: Iterable[tuple[object, object]], path: Path) -> Entries:
@@ -68,7 +71,7 @@ class TableReader:
                 if isinstance(column, list)
                 else self._of_arrow(column, path, fill, is_ragged)
             )
-        if isinstance(value, list) and fill is not MISSING:
+        if isinstance(value, list) and fill is not MISSING and any(cell is None for cell in value):
             value = _fill_cells(value, fill, path in self.gaps.by_path)
         elif (
             fill is not MISSING
@@ -110,7 +113,11 @@ class TableReader:
 
 def _fill_cells(cells: list[object], fill: object, is_named: bool) -> list[object]:
     model = next((cell for cell in cells if cell is not None), fill)
-    if is_number(fill) and not is_named and not is_number(model):
+    if is_number(fill) and not is_number(model) and not isinstance(model, Decimal):
+        if is_named:
+            raise TypeError(
+                f"fill gives a number for a column of {type(model).__name__}. Give one of those"
+            )
         return cells  # a level's number is not meant for its strings
     return [clone_value(fill) if cell is None else cell for cell in cells]
 

@@ -44,7 +44,8 @@ def columns_of(table: Any) -> tuple[list[tuple[object, object]], int]:
         return [(name, table[name]) for name in table.dtype.names], len(table)
     raise TypeError(
         "expected a pandas or polars DataFrame, an Arrow table or record batch, a datasets.Dataset "
-        f"or a structured ndarray of one dimension, got {describe(table)}. Load or collect it first"
+        f"or a structured ndarray of one dimension, got {describe(table)}. Collect a lazy table "
+        "first, and give a dict to NestedBatch"
     )
 
 
@@ -93,7 +94,11 @@ def _of_ndarray(array: Ndarray) -> Any:
     has_gaps = is_masked(array) or (array.dtype.kind == "M" and np.isnat(array).any())
     if has_gaps and array.ndim == 1 and array.dtype.kind in "biufM":
         return arrow().array(array, from_pandas=True)
-    return array if array.dtype.kind in "biufcM" and not has_gaps else array.tolist()
+    if has_gaps or array.dtype.kind not in "biufcM":
+        return array.tolist()
+    view = array.view()
+    view.flags.writeable = False  # as Arrow's are, so that no write reaches the table
+    return view
 
 
 def _of_pandas(column: Any) -> Any:

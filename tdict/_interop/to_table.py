@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+import numpy as np
 from torch import Size
 
 from .._arrays.libraries import Ndarray, is_array, to_ndarray
@@ -62,7 +63,30 @@ def _column(value: object, count: int) -> Any:
         else:
             rows = pa.LargeListArray.from_arrays(offsets.copy(), _dense(to_ndarray(values)))
         return _grouped(rows, value._shape)
-    return _dense(to_ndarray(value)) if is_array(value) else pa.array(_plain(expose(value)))
+    return _dense(to_ndarray(value)) if is_array(value) else _of_cells(expose(value))
+
+
+def _of_cells(cells: Sequence[Any]) -> Any:
+    """Arrow infers no maps, and would cut nanoseconds off."""
+    pa = arrow()
+    pairs = [pair for cell in cells if type(cell) is list for pair in cell[:1]]
+    if pairs and all(
+        type(pair) is tuple and len(pair) == 2 and type(pair[0]) is not type(pair[1])
+        for pair in pairs
+    ):
+        keys, items = zip(*[pair for cell in cells for pair in cell or ()], strict=True)
+        return pa.array(cells, pa.map_(pa.array(keys).type, pa.array(items).type))
+    array = pa.array(plain := _plain(cells))
+    if getattr(array.type, "unit", None) == "us" and any(
+        getattr(c, "nanosecond", 0) or getattr(c, "nanoseconds", 0) for c in cells
+    ):
+        return pa.array(
+            plain,
+            pa.timestamp("ns", array.type.tz)
+            if pa.types.is_timestamp(array.type)
+            else pa.duration("ns"),
+        )
+    return array
 
 
 def _struct(members: dict[str, Any], count: int) -> Any:
@@ -98,9 +122,17 @@ def _plain(value: Any) -> Any:
     """In the Python types that Arrow reads."""
     if type(value) in ATOMIC or is_flat_list(value):
         return value
+    if isinstance(value, np.datetime64) and not isinstance(value.item(), int):
+        return value.item()  # Arrow cannot mix it with Python's
     if is_array(value):
         array = to_ndarray(value)
-        return array.copy() if array.ndim == 1 else _plain(list(array)) if array.ndim else array[()]
+        return (
+            array.copy()
+            if array.ndim == 1
+            else _plain(list(array))
+            if array.ndim
+            else _plain(array[()])
+        )
     if isinstance(value, (*LIST_TYPES, Ragged)) or type(value) in (tuple, Size):
         return [_plain(item) for item in value]
     if has_keys(value):

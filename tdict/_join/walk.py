@@ -12,7 +12,7 @@ import torch
 from torch import Size
 
 from .._tree.admit import admit, as_own
-from .._tree.errors import MAX_DEPTH, check_choice, first_unlike, locate, too_deep
+from .._tree.errors import MAX_DEPTH, check_choice, first_unlike, locate, show_some, too_deep
 from .._tree.kind import KINDS, Join, entries_of, has_keys, is_none, types_of
 from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
 from .._tree.structs import build_struct, is_struct, same_struct_type, struct_type
@@ -231,10 +231,12 @@ class Walk:
             cls = struct_type(level)
             alike = is_struct(level) and same_struct_type(first, cls)
             if (i and not alike) or entries[i].keys() != entries[0].keys():
+                odd = sorted(entries[i].keys() ^ entries[0].keys())
+                members = f", and only one has {show_some(map(repr, odd))}" * bool(alike and odd)
                 raise ValueError(
                     f"expected one structure in all {self.noun}s, but {self.noun} 0 has a "
                     f"{first.__name__} of {size} and {self.noun} {i} has a {cls.__name__} of "
-                    f"{len(entries[i])}. Make them alike, or use lists for ragged data"
+                    f"{len(entries[i])}{members}. Make them alike, or use lists for ragged data"
                 )
 
     def _match_keys(

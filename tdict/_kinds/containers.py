@@ -23,6 +23,7 @@ from .._tree.kind import (
     Visit,
     clone_value,
     describe,
+    entries_of,
     expose,
     has_keys,
     is_mapping,
@@ -46,6 +47,7 @@ from .._tree.structs import (
 )
 from .cells import Column
 from .column import admit_list, collect
+from .constant import Const
 from .lists import LIST_TYPES, is_flat_list
 from .objects import ObjectKind
 from .own import admit_object
@@ -220,11 +222,20 @@ class MappingKind(Keyed[Mapping[Any, object]]):
 _MOST_SIZES: Final = 4  # in a tuple such as an image's size
 
 
+def _is_marked(value: object) -> bool:
+    """Whether the user has said of all that is in it that it is constant."""
+    if has_keys(value):
+        return all(map(_is_marked, entries_of(value).values()))
+    return isinstance(value, Const)
+
+
 class RecordKind(Keyed[object]):
     """A tuple, a namedtuple, a dataclass instance, or an instance of a registered type."""
 
     def looks_like_rows(self, value: object, count: int) -> str | None:
         if type(value) is not tuple or len(value) != count or count < 2:
+            return None
+        if any(map(_is_marked, value)):
             return None
         is_size = count <= _MOST_SIZES and all(map(is_number, value))
         return None if is_size else "Make it a list"

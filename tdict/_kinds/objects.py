@@ -9,6 +9,7 @@ from torch import Size
 
 from .._arrays.dtypes import NUMBER_TYPES
 from .._tree.kind import KINDS, NOT_A_BATCH, Join, Kind, register
+from .._tree.structs import BUILDERS
 from .constant import Const
 from .own import admit_object
 from .promotion import join_dense
@@ -21,6 +22,8 @@ class ObjectKind(Kind[object]):
     def looks_like_rows(self, value: Any, count: int) -> str | None:
         if count < 2 or isinstance(value, (str, bytes, bytearray, Size, Set, type)):
             return None
+        if not BUILDERS.keys().isdisjoint(type(value).__mro__):
+            return "Pass its own class to NestedBatch.register_type"
         shape = getattr(value, "shape", None)
         try:
             size = shape[0] if isinstance(shape, tuple) and shape else len(value)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from itertools import chain
 from math import prod
 from typing import Any, Final, cast
 
@@ -199,7 +200,8 @@ class RaggedKind(StoredKind[AnyRagged]):
         )
 
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
-        return None if any(map(is_none, values)) else join_ragged(values, join)
+        cells = chain(values, *[value.cells() for value in values if isinstance(value, Column)])
+        return None if any(map(is_none, cells)) else join_ragged(values, join)
 
     def map_inside(
         self, value: AnyRagged, visit: Visit, others: Sequence[object], depth: int

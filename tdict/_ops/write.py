@@ -9,7 +9,7 @@ from .._tree.index import parse_index
 from .._tree.kind import STORED, as_native, describe, entries_of, has_keys, holds_rows, is_mapping
 from .._tree.node import Entries, Node, Path, Struct
 from .._tree.sharing import before_write
-from .._tree.structs import BUILDERS, members_of
+from .._tree.structs import is_built, members_of, struct_type
 from .._tree.walk import find
 from .._tree.write import Lengths, Write
 from .write_one import write_one_row
@@ -96,10 +96,15 @@ def _pair_up(
 
 
 def _entries_for(node: Node, value: object) -> Entries:
+    if isinstance(node, Struct) and is_built(node._type) and not is_mapping(value):
+        if struct_type(value) is not node._type:
+            raise TypeError(
+                f"expected a {node._type.__name__}, got {describe(value)}. Replace the whole "
+                "entry, or keep a list"
+            )
+        return value._data if isinstance(value, Node) else members_of(value)
     if has_keys(value) and type(value) is not tuple:
         return entries_of(value)
-    if isinstance(node, Struct) and type(value) is node._type and node._type in BUILDERS:
-        return members_of(value)
     if isinstance(node, Struct) and isinstance(value, Sequence) and not isinstance(value, str):
         if len(value) != len(node._data):
             raise ValueError(f"expected {len(node._data)} members, got {len(value)}")

@@ -80,7 +80,7 @@ def _pair_up(
     if type(given) is not dict or len(given) != len(data):
         return False
     for group in node._groups:
-        if group.kin is not None and (group.has_lent or group.borrowed is not None):
+        if group.has_lent or group.borrowed is not None:
             return False
     for key, target in data.items():
         source = given[key]

@@ -8,7 +8,8 @@ from torch.compiler import is_dynamo_compiling
 
 from .errors import warn
 from .kind import KINDS, holds_rows
-from .node import Node, Path
+from .node import NO_ROWS, Node, Path, groups_of, set_groups, untyped
+from .sharing import borrow_from_outside
 
 
 class Given:
@@ -16,9 +17,10 @@ class Given:
 
     def __init__(self, original: object, stored: object) -> None:
         self.original, self.parts = original, _parts_of(stored)
+        self.loan = borrow_from_outside(untyped({"": stored}, NO_ROWS))
 
     def stands_for(self, stored: object) -> bool:
-        # Arrays need no look: they share the original's memory, or are read-only.
+        # A write to an array replaces it by a copy first.
         parts = _parts_of(stored)
         return (
             len(parts) == len(self.parts)
@@ -52,4 +54,7 @@ def note_given(level: Node, path: Path, value: object, stored: object, shape: Si
                 path,
             )
     elif kind.is_foreign:
-        level.__dict__["_given"] = {**(level._given or {}), path[-1]: Given(value, stored)}
+        given = level.__dict__["_given"] = {**(level._given or {})}
+        old, given[path[-1]] = given.get(path[-1]), Given(value, stored)
+        kept = [group for group in groups_of(level) if old is None or group is not old.loan]
+        set_groups(level, (*kept, given[path[-1]].loan))

@@ -96,8 +96,13 @@ def _normalise(part: object) -> Part:
         return torch.tensor(bool(part), device="cpu")
     elif isinstance(part, (list, tuple, range, np.ndarray)):
         part = _index_tensor(part)
-    elif KINDS[type(part)].is_foreign:
-        part = _index_tensor(as_native(part))
+    elif not isinstance(part, (int, slice)) and KINDS[type(part)].is_foreign:
+        rows = as_native(part)
+        if isinstance(rows, list) and None in rows:
+            raise ValueError(
+                f"row {rows.index(None)} of the index is missing. Fill or drop its nulls first"
+            )
+        part = _index_tensor(rows)
     else:
         return _normalise_basic(part)
     kind = family(part.dtype)

@@ -115,6 +115,14 @@ def _borrower(borrowed: list[Array], lenders: set[ViewGroup]) -> ViewGroup:
     return group
 
 
+def borrow_from_outside(node: Node) -> ViewGroup:
+    """Make `node` copy its arrays before it writes to them, since they are another library's."""
+    group = _borrower([array for _, value in leaves(node) for array in own_arrays(value)], set())
+    for _, level in levels(node):
+        set_groups(level, (*level._groups, group))
+    return group
+
+
 def as_view_of_all(result: N, sources: Iterable[Node]) -> N:
     """For a result whose own levels hold leaves from any level of `sources`."""
     if not is_dynamo_compiling():
