@@ -56,7 +56,9 @@ from ._ops import (
     sampling,
     shapes,
     sharding,
+    shared_memory,
     split,
+    transfer,
 )
 from ._ops.apply import Only
 from ._ops.at import At
@@ -680,7 +682,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         A device also turns numeric ndarrays into tensors. The data is ready on return, unless
         `non_blocking`.
         """
-        return devices.to(self, args, device, dtype, non_blocking, copy, memory_format)
+        return transfer.to(self, args, device, dtype, non_blocking, copy, memory_format)
 
     def cpu(self) -> Self:
         """The same as `to("cpu")`."""
@@ -699,12 +701,12 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return devices.contiguous(self)
 
     def pin_memory(self) -> Self:
-        """The tensors in page-locked memory. A packed batch is pinned as one buffer."""
+        """The tensors in page-locked memory. A packed batch is pinned buffer by buffer."""
         return devices.pin_memory(self)
 
     def share_memory_(self) -> Self:
         """Move the arrays to shared memory, where other processes see writes to them."""
-        devices.share_memory(self)
+        shared_memory.share_memory(self)
         return self
 
     def numpy(self) -> Self:
@@ -716,7 +718,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return convert(self, to_tensor)
 
     def pack(self) -> Self:
-        """A copy with all arrays in one buffer per device, which then moves in one operation."""
+        """A copy whose arrays of like size share a buffer, which is pinned or moved as one."""
         return devices.pack(self)
 
     # Buffers

@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 SEEDS = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("fixtures/*.safetensors"))]
@@ -22,7 +23,9 @@ def open_or_refuse(content, path):
     path.unlink(missing_ok=True)
     path.write_bytes(content)
     try:
-        batch = NestedBatch.load(path, mmap=is_mapped)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "these arrays are not aligned")
+            batch = NestedBatch.load(path, mmap=is_mapped)
     except ValueError as error:
         assert "cannot load" in str(error)
     else:

@@ -267,7 +267,8 @@ def assert_rows(value, recipe, ids):
         expected = distribution(recipe, ids)
         assert (type(value), value.batch_shape) == (type(expected), ids.shape)
         point = expected.sample()
-        assert torch.allclose(value.log_prob(point), expected.log_prob(point), atol=1e-5)
+        got = value.log_prob(point.to(value.entropy().device)).cpu()
+        assert torch.allclose(got, expected.log_prob(point), atol=1e-5)
     elif recipe in CONSTANTS:
         assert_same(value, CONSTANTS[recipe])
     else:

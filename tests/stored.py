@@ -1,6 +1,12 @@
 """The batch that the files in fixtures/ hold. They must always open, so never write them again."""
 
+import enum
 from collections import OrderedDict
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import torch
@@ -53,3 +59,28 @@ def version_2():
         },
         batch_size=2,
     )
+
+
+class Colour(enum.Enum):
+    RED = object()
+
+
+class Access(enum.IntFlag):
+    READ = 1
+    WRITE = 2
+
+
+def standard_values():
+    twice = datetime(2024, 10, 27, 2, 30, tzinfo=ZoneInfo("Europe/Paris"))  # the clocks go back
+    return [
+        *(Path("a/é b"), PurePosixPath("/a"), PureWindowsPath("C:/a/b")),
+        *(Colour.RED, Access.READ | Access.WRITE, Access(0)),
+        *(date(1, 2, 3), datetime(2024, 1, 2, 3, 4, 5, 6), twice, twice.replace(fold=1)),
+        *(time(1, 2, tzinfo=timezone(timedelta(hours=5.5))), timedelta(-1, 2, 3)),
+        *(Decimal("1.10"), UUID(int=7)),
+    ]
+
+
+def version_2_objects():
+    normal = torch.distributions.Normal(torch.zeros(2), torch.ones(2))
+    return NestedBatch(policy=normal, values=Const(standard_values()), batch_size=2)

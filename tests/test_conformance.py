@@ -1,4 +1,4 @@
-"""Every operation, on every kind of value, in plain and typed batches.
+"""Every operation, on every kind of value, in plain and typed batches, on the host and on a GPU.
 
 A kind is one line in the oracle's tables. An operation is one line in the tables here.
 """
@@ -13,6 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tdict import NestedBatch
+from tdict._ops.devices import on_tensors
 
 from .oracle import DISTRIBUTIONS, EVERYTHING, RAGGED, assert_rows, make, numbers
 
@@ -35,25 +36,32 @@ TYPED = {key: typed_class(key) for key in KINDS}
 class Subject:
     """Batches of one kind of value beside a tensor of row numbers."""
 
-    def __init__(self, key, is_typed):
+    def __init__(self, key, is_typed, device):
+        self.device = device
         self.cls = TYPED[key] if is_typed else NestedBatch
         self.recipe = {"id": "int64", "x": KINDS[key]}
 
     def make(self, ids):
         if not ids.ndim:
             return self.make(ids[None])[0]
-        return self.cls.from_dict(make(self.recipe, ids), ids.shape)
+        return self.cls.from_dict(moved(make(self.recipe, ids), self.device), ids.shape)
 
     def check(self, batch, ids, cls=None):
         assert type(batch) is (cls or self.cls)
+        assert batch.device.type == self.device
         assert_rows(batch, self.recipe, ids)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
 
 
 @pytest.fixture(
     params=[(k, t) for k in KINDS for t in (False, True)], ids=lambda p: p[0] + "-typed" * p[1]
 )
-def subject(request):
-    return Subject(*request.param)
+def subject(request, device):
+    return Subject(*request.param, device)
 
 
 def same(ids):
@@ -69,6 +77,15 @@ def grown(batch):
     result.append(batch[1])
     result.extend(batch[2:])
     return result
+
+
+def moved(batch, device):
+    return on_tensors(batch, lambda tensor: tensor.to(device))
+
+
+def sent(batch):
+    """A process cannot open the GPU memory that it has sent itself, so this goes by the host."""
+    return moved(pickle.loads(ForkingPickler.dumps(moved(batch, "cpu"))), batch.device).clone()
 
 
 # Each is what happens to the batch, and what happens to its row numbers.
@@ -118,7 +135,7 @@ COPIES = {
     "with_rows": (lambda b: b.with_rows(0, {"id": b["id"][0]}), same),
     "with_rows of all": (lambda b: b.with_rows(0, b[1]), lambda ids: ids[[1, 1, 2]]),
     "pickle": both(lambda b: pickle.loads(pickle.dumps(b[1:]))),
-    "to a process": (lambda b: pickle.loads(ForkingPickler.dumps(b)).clone(), same),
+    "to a process": (sent, same),
     "pytree": (lambda b: pytree.tree_map(same, b).clone(), same),
 }
 
@@ -185,7 +202,8 @@ def test_blank_rows_can_be_filled(subject):
 def test_files(subject, tmp_path):
     subject.make(numbers(*SHAPE))[1:].save(tmp_path / "file")
     for mmap in (False, True):
-        subject.check(subject.cls.load(tmp_path / "file", mmap=mmap), numbers(*SHAPE)[1:])
+        loaded = subject.cls.load(tmp_path / "file", mmap=mmap)
+        subject.check(moved(loaded, subject.device), numbers(*SHAPE)[1:])
 
 
 def test_conversions_keep_the_values(subject):
@@ -200,7 +218,8 @@ def test_conversions_keep_the_values(subject):
 
     batch = subject.make(numbers(*SHAPE))
     conversions = ["numpy", "to_torch", "cpu", "contiguous"]
-    for result in [*(getattr(batch, name)() for name in conversions), batch.to(torch.float64)]:
+    moves = [batch.to(torch.float64), batch.cpu().pack().to(subject.device), batch.pack().cpu()]
+    for result in [*(getattr(batch, name)() for name in conversions), *moves]:
         assert (type(result), values(result)) == (subject.cls, values(batch))
     assert batch.to("meta").device.type == "meta"
 

@@ -101,7 +101,8 @@ def test_unaligned_foreign_arrays_open(path):
     path.write_bytes(
         with_header({"a": entry(), "b": entry([1], [1, 5], "I32")}, b"\x01\x02\x00\x00\x00")
     )
-    batch = NestedBatch.load(path, mmap=True)
+    with pytest.warns(UserWarning, match="not aligned"):
+        batch = NestedBatch.load(path, mmap=True)
     assert batch == {
         "a": torch.tensor([1], dtype=torch.uint8),
         "b": torch.tensor([2], dtype=torch.int32),
@@ -116,7 +117,7 @@ def test_a_pipe_does_not_hang(path):
         NestedBatch.load(path)
 
 
-@pytest.mark.parametrize("seed", SEEDS, ids=["v1", "v2"])
+@pytest.mark.parametrize("seed", SEEDS, ids=["v1", "v2", "v2 objects"])
 @settings(max_examples=300)
 @given(
     edits=st.lists(
@@ -141,7 +142,7 @@ def places_in(value):
         yield from places_in(value[key])
 
 
-@pytest.mark.parametrize("seed", SEEDS, ids=["v1", "v2"])
+@pytest.mark.parametrize("seed", SEEDS, ids=["v1", "v2", "v2 objects"])
 @settings(max_examples=500)
 @given(data=st.data())
 def test_damaged_outlines_open_or_are_refused(seed, data, path):

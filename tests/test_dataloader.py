@@ -1,5 +1,7 @@
 import os
+import pickle
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -110,8 +112,8 @@ def test_a_loader_over_the_batch_itself_points_to_rows():
 
 
 @on_linux
-@pytest.mark.parametrize("size", [1, 20_000])
-def test_a_live_batch_holds_one_descriptor(size):
+@pytest.mark.parametrize(("size", "buffers"), [(1, 1), (20_000, 2)])
+def test_a_live_batch_holds_one_descriptor_for_each_size_of_leaf(size, buffers):
     data = [
         {
             "big": torch.zeros(size),
@@ -122,9 +124,23 @@ def test_a_live_batch_holds_one_descriptor(size):
     ]
     batches = list(DataLoader(data, 2, num_workers=1, collate_fn=NestedBatch.collate))
     with_batches = len(os.listdir("/proc/self/fd"))
-    assert len({a.untyped_storage().data_ptr() for a in arrays_of(batches[0])}) == 1
+    assert len({a.untyped_storage().data_ptr() for a in arrays_of(batches[0])}) == buffers
     del batches
-    assert 20 <= with_batches - len(os.listdir("/proc/self/fd")) <= 22
+    assert 0 <= with_batches - len(os.listdir("/proc/self/fd")) - 20 * buffers <= 2
+
+
+@pytest.mark.parametrize("collate_fn", [None, NestedBatch.collate, NestedBatch.stack])
+@pytest.mark.parametrize("as_rows", [False, True])
+def test_a_leaf_from_a_worker_is_aligned_and_keeps_no_image_alive(collate_fn, as_rows):
+    data = NestedBatch(
+        image=torch.ones(3, 3, 99, 99), odd=torch.ones(3), pairs=torch.ones(3, 2), y=torch.arange(3)
+    )
+    dataset = data.rows if as_rows else data.unbind()
+    (batch,) = DataLoader(dataset, 3, num_workers=1, collate_fn=collate_fn)
+    assert batch == data
+    assert all(leaf.data_ptr() % 64 == 0 for leaf in batch.values())
+    assert batch["y"].untyped_storage().nbytes() < 1000
+    assert torch.view_as_complex(batch["pairs"]).tolist() == [1 + 1j] * 3
 
 
 def collate_and_mark(rows):
@@ -143,6 +159,50 @@ def test_large_leaves_are_built_in_shared_memory():
         ((batch, was_shared),) = DataLoader(dataset, 2, num_workers=1, collate_fn=collate_and_mark)
         assert was_shared
         assert batch == expected
+
+
+class Images:
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, i):
+        return {"image": torch.full((300_000 + i // 20 * 10_000,), float(i))}
+
+
+def collate_and_keep_the_first(rows, kept=[]):  # noqa: B006
+    kept.extend([] if kept else [NestedBatch.collate(rows)])
+    return NestedBatch.collate(rows), kept[0]["image"].max().item()
+
+
+def block_of(tensor):
+    return os.fstat(tensor.untyped_storage()._get_shared_fd()).st_ino
+
+
+@on_linux
+def test_a_worker_uses_its_buffers_again():
+    loader = DataLoader(Images(), num_workers=1, collate_fn=NestedBatch.collate)
+    blocks = set()
+    for i, batch in enumerate(loader):
+        assert batch["image"].unique().tolist() == [i]
+        blocks.add(block_of(batch["image"]))
+    assert len(blocks) <= 14
+
+
+@on_linux
+@pytest.mark.parametrize(
+    "keep",
+    [lambda x: x, lambda x: x[0, -5:].numpy(), lambda x: bytes(ForkingPickler.dumps(x))],
+    ids=["tensor", "ndarray", "on its way to another process"],
+)
+def test_but_never_one_that_anybody_still_has(keep):
+    kept = {}
+    loader = DataLoader(Images(), num_workers=1, collate_fn=collate_and_keep_the_first)
+    for i, (batch, first_in_worker) in enumerate(loader):
+        assert first_in_worker == 0
+        if i % 3 == 0:
+            kept[i] = keep(batch["image"])
+    for i, value in kept.items():
+        assert ((pickle.loads(value) if type(value) is bytes else value) == i).all()
 
 
 def write_row(batch):

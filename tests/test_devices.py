@@ -1,16 +1,15 @@
-import pickle
-
 import numpy as np
 import pytest
 import torch
+import torch.multiprocessing as mp
 from hypothesis import given
 
 from tdict import Const, NestedBatch
-from tdict._ops.devices import move_buffers
+from tdict._arrays.layout import packed_groups
+from tdict._arrays.libraries import is_bytewise
+from tdict._tree.walk import batch_arrays
 
 from .oracle import arrays_of, everything, make, numbers, recipes, shapes, shares_memory
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def storages(batch):
@@ -83,7 +82,7 @@ def test_conversions_share_memory():
 def test_packed_leaves_are_one_buffer_and_otherwise_ordinary():
     batch = everything(3).pack()
     assert len(storages(batch)) == 1
-    assert all(a.data_ptr() % a.itemsize == 0 for a in arrays_of(batch) if torch.is_tensor(a))
+    assert all(a.data_ptr() % 64 == 0 for a in arrays_of(batch) if torch.is_tensor(a))
     weight = torch.ones(2, requires_grad=True)
     loss = (batch["float32"] * weight).sum()
     batch["int64"].add_(1)
@@ -91,79 +90,52 @@ def test_packed_leaves_are_one_buffer_and_otherwise_ordinary():
     assert weight.grad.tolist() == [3, 3003]
 
 
-@pytest.mark.parametrize("keys", [None, ("ndarray", "reversed", "text")])
-def test_a_packed_batch_moves_as_one_buffer_even_after_a_change(keys):
+@pytest.mark.parametrize("keys", [None, ("ndarray", "reversed", "big_endian", "text")])
+def test_a_packed_batch_is_found_to_be_one_buffer_even_after_a_change(keys):
     batch = (everything(3).select(*keys) if keys else everything(3)).pack()
     batch["ndarray"] = np.full(3, 7.0)
-    moves = []
-    moved = move_buffers(batch, lambda data: moves.append(data) or data.clone(), to_torch=False)
-    assert len(moves) == 1
-    assert moved == batch
-    assert not shares_memory(moved["reversed"], batch["reversed"])
+    assert len(packed_groups(batch_arrays(batch, is_bytewise))) == 1
 
 
 def test_views_that_overlap_or_are_a_small_part_do_not_move_as_one():
-    x = torch.arange(10)
-    for batch in (NestedBatch(a=x[:9], b=x[1:]), NestedBatch(a=x[:1], b=x[1:2])):
-        assert move_buffers(batch, lambda data: pytest.fail("moved"), to_torch=True) is batch
+    x = torch.arange(1000)
+    for batch in (NestedBatch(a=x[:-1], b=x[1:]), NestedBatch(a=x[:1], b=x[1:2])):
+        assert not packed_groups(list(batch.values()))
 
 
-@pytest.mark.parametrize("prepare", [NestedBatch.copy, NestedBatch.pack])
-def test_share_memory(prepare):
-    batch = prepare(everything(3))
-    held = batch["ndarray"]
-    assert batch.share_memory_() is batch
-    assert batch == everything(3)
-    assert held.tolist() == [0, 1, 2]
-    assert all(a.is_shared() for a in arrays_of(batch) if torch.is_tensor(a) and a.numel())
-    with pytest.raises(ValueError, match="shared memory"):
-        batch.at[0]["names"] = "x"
-    pickle.loads(pickle.dumps(batch))[0] = batch[1]
+def test_a_packed_leaf_keeps_only_those_of_like_size_alive():
+    sizes = [1, 10, 1000, 10_000, 20_000, 1_000_000]
+    packed = NestedBatch({str(n): torch.zeros(2, n) for n in sizes}).pack()
+    held = [packed[str(n)].untyped_storage().nbytes() // 1000 for n in sizes]
+    assert held == [8, 8, 8, 240, 240, 8000]
 
 
-@needs_cuda
-@pytest.mark.parametrize("pack", [False, True])
-@pytest.mark.parametrize("pin", [False, True])
-def test_cuda_round_trip(pack, pin):
-    batch = everything(64).pack() if pack else everything(64)
-    batch = batch.pin_memory() if pin else batch
-    assert batch["float32"].is_pinned() == pin
-    on_gpu = batch.to("cuda")
-    assert on_gpu.device.type == on_gpu["ragged"][1].device.type == "cuda"
-    assert not pack or len(storages(on_gpu.select("int64", "float32", "ndarray"))) == 1
-    assert on_gpu.cpu() == everything(64).to_torch()
+def test_mps_names_the_key_that_it_has_no_dtype_for():
+    with pytest.raises(TypeError, match=r"""'obs\.pos'.*to\("mps", torch.float32\)"""):
+        NestedBatch(obs={"pos": np.zeros(2)}).to("mps")
 
 
-@needs_cuda
-def test_cuda_waits_once_and_the_copy_back_is_complete(monkeypatch):
-    waits = []
-    wait = torch.cuda.Stream.synchronize
-    monkeypatch.setattr(torch.cuda.Stream, "synchronize", lambda s: waits.append(wait(s)))
-    batch = NestedBatch({str(i): torch.zeros(1 << 20) for i in range(8)})
-    batch.to("cuda", non_blocking=True)
-    assert not waits
-    on_gpu = batch.cuda()
-    assert len(waits) == 1
-    for _ in range(200):
-        on_gpu += 1
-    assert all(leaf[-1] == 200 for leaf in on_gpu.cpu().values())
+def check_a_device_with_no_addresses(folder):
+    import torch._lazy.ts_backend
+
+    torch._lazy.ts_backend.init()
+    host = NestedBatch(a=torch.arange(4.0), b=torch.arange(4.0) + 10, n=torch.arange(4))
+    batch = host.pack().to("lazy")
+    assert batch.pack().cpu() == batch.apply(lambda x: x + 0).cpu() == host
+    for target in (batch, host):
+        target[[0, 1]] = target[[3, 2]]
+        target[2] = target[0]
+        target[1:] = target[:3]
+        target += 1
+        target.to(torch.float64)[0] = target[1]
+    batch.save(folder / "file")
+    assert batch.cpu() == NestedBatch.load(folder / "file") == host
 
 
-@needs_cuda
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_cuda_rows(device):
-    host = everything(8).exclude("uint16").to_torch()
-    on_gpu, rows = host.cuda(), torch.tensor([5, -1, 0], device=device)
-    assert on_gpu[rows].cpu() == host[rows]
-    assert NestedBatch.stack(on_gpu.unbind()).cpu() == host
-    on_gpu[rows] = host[:3]
-    assert on_gpu[rows].cpu() == host[:3]
-    ragged = [{"x": torch.ones(n, device="cuda")} for n in (1, 2)]
-    assert NestedBatch.collate(ragged, pad=0)["x"].tolist() == [[1, 0], [1, 1]]
-
-
-@needs_cuda
-def test_cuda_keeps_the_graph():
-    x = torch.ones(2, requires_grad=True)
-    NestedBatch(x=x, y=x * 2).pack().cuda()["y"].sum().backward()
-    assert x.grad.tolist() == [2, 2]
+def test_a_device_with_no_addresses(tmp_path):
+    child = mp.get_context("spawn").Process(
+        target=check_a_device_with_no_addresses, args=[tmp_path]
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == 0

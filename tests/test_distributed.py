@@ -11,7 +11,7 @@ from torch import nn
 from tdict import Const, NestedBatch
 from tdict._storage.collectives import wire_device
 
-from .oracle import EVERYTHING, assert_rows, assert_same, everything, numbers
+from .oracle import EVERYTHING, arrays_of, assert_rows, assert_same, everything, numbers
 from .ranks import run_on_ranks
 from .typed_classes import Info, Step, step
 
@@ -32,6 +32,9 @@ def check_moves(rank, count):
         everything(2).send(1)
     elif rank == 1:
         assert_rows(NestedBatch.recv(0), EVERYTHING, numbers(2))
+    mixed = NestedBatch.broadcast(NestedBatch(image=torch.ones(3, 50_000), y=torch.ones(3)), source)
+    assert mixed["y"].untyped_storage().nbytes() == 12
+    assert all(a.data_ptr() % 64 == 0 for a in arrays_of(whole) if torch.is_tensor(a))
     typed = Step.broadcast(step(2).to_dict() if rank == 0 else None).all_gather()
     assert (type(typed), type(typed.info), typed.batch_size) == (Step, Info, (2 * count,))
 
@@ -156,22 +159,12 @@ def test_ddp(tmp_path):
     run_on_ranks(check_ddp, 2, tmp_path)
 
 
-def test_gloo_gets_its_buffers_on_the_host():
-    assert wire_device("gloo") == torch.device("cpu")
+@pytest.mark.parametrize("backend", ["gloo", "mpi", "cpu:gloo", "cpu:gloo,cuda:gloo", "unheard of"])
+def test_buffers_go_on_the_host_if_the_backend_takes_them_there(backend):
+    assert wire_device(backend) == torch.device("cpu")
 
 
-@pytest.mark.skipif(
-    not (torch.cuda.is_available() and dist.is_nccl_available()), reason="needs NCCL"
-)
-def test_nccl(tmp_path, monkeypatch):
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
-    try:
-        batch = everything(3)
-        batch["gpu"] = torch.ones(3, device="cuda")
-        result = NestedBatch.scatter(batch).all_gather()
-        assert result == batch
-        assert (result["gpu"].is_cuda, result["int64"].is_cpu) == (True, True)
-        assert batch.select("gpu", "ndarray").all_reduce() == batch.select("gpu", "ndarray")
-    finally:
-        dist.destroy_process_group()
+@pytest.mark.parametrize("backend", ["xccl", "xpu:xccl"])
+def test_other_backends_get_them_on_their_own_device(backend, monkeypatch):
+    monkeypatch.setattr(torch.xpu, "current_device", lambda: 3)
+    assert wire_device(backend) == torch.device("xpu", 3)

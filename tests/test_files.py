@@ -1,4 +1,6 @@
 import dataclasses
+import enum
+import errno
 import os
 import pickle
 import signal
@@ -15,7 +17,7 @@ from hypothesis import strategies as st
 from tdict import Const, NestedBatch
 
 from .oracle import Box, Pair, everything, make, numbers, recipes, shapes
-from .stored import version_1
+from .stored import Colour, standard_values, version_1, version_2_objects
 from .typed_classes import Info, Step, step
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
@@ -180,5 +182,105 @@ def test_save_keeps_links_and_permissions(path):
         everything(1).save(path.parent)
 
 
+def test_a_read_only_file_is_not_replaced(path):
+    everything(1).save(path)
+    path.chmod(0o444)
+    for replace in (everything(2).save, lambda p: NestedBatch.allocate(p, {"x": 1}, 2)):
+        with pytest.raises(PermissionError, match="read-only"):
+            replace(path)
+    assert NestedBatch.load(path) == everything(1)
+
+
+def failing(code):
+    def fail(*args, **kwargs):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+@posix_only
+@pytest.mark.parametrize("call", ["fsync", "chmod"])
+def test_a_filesystem_that_lacks_a_call(call, path, monkeypatch):
+    everything(1).save(path)
+    path.chmod(0o600)
+    monkeypatch.setattr(os, call, failing(errno.ENOTSUP))
+    everything(2).save(path)
+    assert (NestedBatch.load(path), path.stat().st_mode & 0o777) == (everything(2), 0o600)
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "text"),
+    [("fsync", errno.EIO, "Input/output"), ("replace", errno.EACCES, "Windows.*mmap")],
+)
+def test_a_save_that_fails_leaves_the_old_file(call, code, text, path, monkeypatch):
+    everything(1).save(path)
+    monkeypatch.setattr(os, call, failing(code))
+    with pytest.raises(OSError, match=text):
+        everything(2).save(path)
+    assert (NestedBatch.load(path), list(path.parent.iterdir())) == (everything(1), [path])
+
+
+@posix_only
+def test_macos_is_asked_to_empty_the_drives_cache(path, monkeypatch):
+    import fcntl
+
+    requests = []
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda descriptor, request: requests.append(request))
+    NestedBatch.allocate(path, {"x": 1}, 2).flush()
+    assert requests == [51] * 3
+
+
+def assert_alike(got, expected):
+    assert [(type(value), str(value)) for value in got] == [(type(v), str(v)) for v in expected]
+    assert NestedBatch(x=got) == NestedBatch(x=expected)
+
+
+def test_paths_enums_and_dates(path):
+    cells = standard_values()
+    NestedBatch(x=cells, k=Const({Colour.RED: 1, Path("a"): 2})).save(path)
+    loaded = NestedBatch.load(path)
+    assert_alike(loaded["x"], cells)
+    assert loaded["k"] == {Colour.RED: 1, Path("a"): 2}
+
+
+def test_the_times_of_pandas(path):
+    pd = pytest.importorskip("pandas")
+    moment = pd.Timestamp("2024-11-03 05:30:00.000000001", tz="UTC")
+    cells = [moment, moment.tz_convert("America/New_York"), pd.Timestamp("3000-01-01").as_unit("s")]
+    cells += [pd.Timedelta(-1, "ns"), pd.NaT]
+    NestedBatch(x=cells).save(path)
+    assert_alike(NestedBatch.load(path)["x"], cells)
+
+
+def test_an_enum_is_only_looked_up(path):
+    class Row(NestedBatch):
+        shade: enum.Enum
+        file: Path
+
+    shade = enum.Enum("Shade", "DARK LIGHT", module="not_imported")
+    Row(shade=[shade.DARK], file=[Path("a")]).save(path)
+    assert Row.load(path).shade == [shade.DARK]
+    shade.__qualname__ = "Gone"
+    with pytest.raises(ValueError, match=r"enum 'Shade'.*Import or define"):
+        Row.load(path)
+    assert NestedBatch.load(path, keys=["file"])["file"] == [Path("a")]
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="torch has no FP4")
+def test_fp4_has_the_formats_own_dtype(path):
+    pairs = torch.arange(6, dtype=torch.uint8).view(2, 3).view(torch.float4_e2m1fn_x2)
+    NestedBatch(w=pairs).save(path)
+    assert b'"w":{"dtype":"F4","shape":[2,6]' in path.read_bytes()
+    for loaded in (NestedBatch.load(path)["w"], safetensors.torch.load_file(path)["w"]):
+        assert loaded.dtype == pairs.dtype
+        assert torch.equal(loaded.view(torch.uint8), pairs.view(torch.uint8))
+
+
 def test_version_1_still_opens():
     assert NestedBatch.load(Path(__file__).parent / "fixtures" / "v1.safetensors") == version_1()
+
+
+def test_the_objects_of_version_2_still_open():
+    loaded = NestedBatch.load(Path(__file__).parent / "fixtures" / "v2_objects.safetensors")
+    assert loaded == version_2_objects()

@@ -1,8 +1,15 @@
+import errno
+import json
+import mmap
 import os
 import pickle
+import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import reduction
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +18,8 @@ import torch.multiprocessing as mp
 from torch.utils.data import DataLoader
 
 from tdict import Const, NestedBatch
+from tdict._arrays import mapped
+from tdict._ops import arithmetic, write
 
 from .oracle import everything
 from .typed_classes import Step, step
@@ -134,6 +143,108 @@ def test_a_full_disk_is_an_error_before_any_write(index, path, monkeypatch):
         batch[index] = row(7)
     assert not batch["x"].any()
     assert max(claims) <= 2 * os.sysconf("SC_PAGE_SIZE")
+
+
+@pytest.mark.parametrize(
+    "index",
+    [(slice(None), 0), (slice(None, None, 2), slice(3, 5)), (list(range(1000)), 7)],
+    ids=range(3),
+)
+def test_a_strided_write_takes_only_the_pages_that_it_touches(index, path):
+    batch = NestedBatch.allocate(path, {"x": torch.zeros(1024)}, (1000, 100))
+    batch[index] = {"x": torch.ones(1024)}
+    assert batch[index]["x"].all()
+    assert 4e6 < path.stat().st_blocks * 512 < 9e6
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda b: b.apply_(lambda x: x.add_(1)),
+        lambda b: b.__iadd__(1.0),
+        lambda b: b.__setitem__(..., b[0]),
+    ],
+    ids=["apply_", "+=", "write"],
+)
+def test_a_change_larger_than_the_disk_is_refused_at_once(change, path):
+    rows = 2 * shutil.disk_usage(path.parent).free // 4096
+    batch = NestedBatch.allocate(path, {"small": 0.0, "x": torch.zeros(1024)}, rows)
+    with pytest.raises(OSError, match="No space left"):
+        change(batch)
+    assert path.stat().st_blocks * 512 < 1e6
+
+
+def unsupported(*args):
+    raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+
+@pytest.mark.parametrize("is_missing", [False, True], ids=["refused", "macOS"])
+def test_without_posix_fallocate(is_missing, path, monkeypatch):
+    monkeypatch.setattr(os, "posix_fallocate", unsupported)
+    if is_missing:
+        monkeypatch.delattr(os, "posix_fallocate")
+    batch = NestedBatch.allocate(path, LIKE, 1000)
+    batch[500] = row(5)
+    monkeypatch.setattr(shutil, "disk_usage", lambda file: SimpleNamespace(free=100))
+    with pytest.raises(OSError, match="No space left"):
+        batch[900] = row(9)
+    assert NestedBatch.load(path)["a"].sum() == 5
+
+
+def test_without_the_calls_that_windows_lacks(path, monkeypatch):
+    for module, name in [(reduction, "DupFd"), (os, "posix_fallocate"), (os, "O_NONBLOCK")]:
+        monkeypatch.delattr(module, name)
+    monkeypatch.setattr(mapped, "_NO_RESERVE", 0)
+    monkeypatch.delattr(mmap, "MADV_RANDOM")
+    batch = NestedBatch.allocate(path, LIKE, 1000)
+    pickle.loads(ForkingPickler.dumps(batch))[3] = row(3)
+    batch.flush()
+    assert batch["a"][3] == NestedBatch.load(path, mmap=True)["a"][3] == 3
+    message = ForkingPickler.dumps(batch)
+    everything(1).save(path)
+    with pytest.raises(ValueError, match="was replaced"):
+        pickle.loads(message)
+
+
+def test_an_open_file_leaves_other_batches_their_fast_paths(path, monkeypatch):
+    files = [NestedBatch.allocate(path, LIKE, 2) for _ in range(20)]
+    monkeypatch.setattr(write, "plan_write", None)
+    monkeypatch.setattr(arithmetic, "apply_in_place", None)
+    batch = NestedBatch(x=torch.zeros(2), a=np.zeros(4)[2:])
+    batch[1] = {"x": 1.0, "a": 2.0}
+    batch.select("x").__iadd__(1.0)
+    assert batch[1] == {"x": torch.tensor(2.0), "a": np.array(2.0)}
+    assert all(mapped.file_of(file["x"]) is mapped.file_of(file["a"]) is not None for file in files)
+
+
+def test_separate_batches_in_separate_threads(path):
+    everything(3).save(path)
+
+    def work(number):
+        kept, batch = [], everything(3)
+        for _ in range(40):
+            kept = [*kept[-5:], NestedBatch.load(path, mmap=True)]
+            assert all(mapped.file_of(other["int64"]) is not None for other in kept)
+            batch[[0]] = kept[0][[number % 3]]
+            batch.to(torch.float64)[1] = batch[0]
+        return batch["names"]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert [names[0] for names in pool.map(work, range(4))] == ["n0", "n1", "n2", "n0"]
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_a_file_that_cannot_be_mapped_says_so(path):
+    header = json.dumps({"w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}).encode()
+    header += b" " * ((5 - len(header)) % 8)
+    path.write_bytes(len(header).to_bytes(8, "little") + header + np.ones(2, "f4").tobytes())
+    with pytest.warns(UserWarning, match="read into memory.*'w'.*save it once"):
+        NestedBatch.load(path, mmap=True).save(path)
+    assert NestedBatch.load(path, mmap=True)["w"].tolist() == [1, 1]
 
 
 def test_sending_copies_only_the_pages_that_were_changed(path):

@@ -1,5 +1,7 @@
 """One test for each private torch API that tdict relies on."""
 
+import sys
+
 import pytest
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path
@@ -82,3 +84,18 @@ def test_jagged_tensors():
     assert private.is_jagged(public) and not private.is_jagged(values)
     assert (ours.shape, private.ragged_dim(public)) == (public.shape, 2)
     assert not (ours - public).values().any() and ours.values().data_ptr() == values.data_ptr()
+
+
+def test_is_pinned_does_not_ask_in_a_forked_process(monkeypatch):
+    assert not private.is_pinned(torch.ones(1))
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: True)
+    assert private.is_pinned(torch.ones(1))
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    assert not private.is_pinned(torch.ones(1))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="shares memory by descriptor")
+def test_map_shared():
+    first = private.new_shared_storage(8).fill_(3)
+    second = private.map_shared(private.shared_descriptor(first), 4)
+    assert (second.is_shared(), second.tolist()) == (True, [3] * 4)

@@ -1,12 +1,12 @@
-"""The packed layout, shared by pack(), DataLoader workers, collectives and files.
+"""Many arrays in few buffers, for pack(), DataLoader workers and collectives.
 
-Arrays lie in C order, back to back, those with the widest elements first. So each is aligned to
-its element size with no padding between, which is what the safetensors format demands.
+Arrays lie in C order, each as well aligned as one with its own allocation. Only those of like size
+share a buffer, since any one of them keeps all of it alive.
 """
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any, Final, cast
 
@@ -22,14 +22,22 @@ from .libraries import (
     device_of,
     is_bytewise,
     is_masked,
+    is_numeric,
     is_tensor,
+    owner,
 )
-from .memory import Spans, address, byte_strides, has_address, is_contiguous, owner
+from .memory import Spans, address, byte_strides, has_address, is_contiguous
 from .torch_private import new_shared_storage
 
 # An array without its data: a torch or NumPy dtype, and a shape.
 Form = tuple[DType, Sequence[int]]
 
+# Of offsets. Buffers start at a multiple of 64 on the host, and of 512 on a GPU.
+ALIGNMENT: Final = 256
+_HOST_ALIGNMENT: Final = 64
+# Arrays are of like size if they are all small, or within this ratio.
+_SMALL: Final = 1 << 14
+_SIZE_RATIO: Final = 4
 # A smaller result is simply computed, and copied when it leaves a worker.
 _WORTH_DEFERRING: Final = 1 << 16
 
@@ -42,6 +50,10 @@ class Pending:
     dtype: torch.dtype
     fill: Callable[[Tensor], object]
     as_ndarray: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return nbytes_of(form_of(self))
 
 
 def is_packable(value: object) -> bool:
@@ -68,20 +80,29 @@ def nbytes_of(form: Form) -> int:
     return int(form[0].itemsize) * prod(form[1])
 
 
-def alignment(dtype: DType) -> int:
-    # The largest power of two that divides the element size, which may be odd for text.
-    return min(int(dtype.itemsize & -dtype.itemsize), 16)
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
 
 
-def lay_out(forms: Sequence[Form]) -> tuple[list[int], int]:
-    """The offset of each array, and the size of them all, in bytes."""
-    offsets = [0] * len(forms)
-    total = 0
-    widths = [-alignment(dtype) for dtype, _ in forms]
-    for i in sorted(range(len(forms)), key=widths.__getitem__):
-        offsets[i] = total
-        total += nbytes_of(forms[i])
-    return offsets, total
+def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
+    """The offset of each array in one buffer, and the buffer's size, in bytes."""
+    offsets, end = [], 0
+    for size in sizes:
+        offsets.append(aligned(end))
+        end = offsets[-1] + size
+    return offsets, end
+
+
+def by_size(sizes: Sequence[int]) -> list[list[int]]:
+    """The positions of the arrays that may share a buffer, from the smallest to the largest."""
+    groups: list[list[int]] = []
+    limit = -1
+    for i in sorted(range(len(sizes)), key=sizes.__getitem__):
+        if sizes[i] > limit:
+            groups.append([])
+            limit = _SMALL if sizes[i] <= _SMALL else _SIZE_RATIO * sizes[i]
+        groups[-1].append(i)
+    return groups
 
 
 def bytes_of(storage: UntypedStorage) -> Tensor:
@@ -100,9 +121,14 @@ class Buffer:
     def allocate(cls, nbytes: int, device: torch.device, *, for_numpy: bool = False) -> "Buffer":
         if not for_numpy:
             return cls(UntypedStorage(nbytes, device=device))
-        # share_memory_() frees a storage's old memory. If NumPy owns it, its views stay valid.
-        host = np.empty(nbytes, np.uint8)
-        return cls(torch.from_numpy(host).untyped_storage(), host)
+        memory = np.empty(nbytes + _HOST_ALIGNMENT, np.uint8)
+        memory = memory[-address(memory) % _HOST_ALIGNMENT :][:nbytes]
+        # Tensor.share_memory_() frees a storage's memory, so the ndarrays hang on one of their own.
+        return cls(torch.from_numpy(memory).untyped_storage(), torch.from_numpy(memory).numpy())
+
+    @classmethod
+    def shared(cls, nbytes: int) -> "Buffer":
+        return cls(new_shared_storage(max(nbytes, 1)))
 
     def cut(self, form: Form, offset: int, strides: Sequence[int] | None = None) -> Array:
         """The array at `offset`. Both it and `strides` are in bytes."""
@@ -119,38 +145,35 @@ class Buffer:
             return cast(Tensor, tensor.set_(self.storage, offset // size, shape))  # type: ignore[call-overload]
         return tensor.set_(self.storage, offset // size, shape, [s // size for s in strides])
 
-    def fill(self, arrays: Sequence[Array | Pending], offsets: Sequence[int]) -> list[Array]:
-        """Copy each array to its offset, and return the copies."""
-        copies = []
-        for array, offset in zip(arrays, offsets, strict=True):
-            copy = self.cut((array.dtype, array.shape), offset)
-            if isinstance(copy, np.ndarray):
-                copy[...] = array
-            elif isinstance(array, Pending):
-                array.fill(copy)
-                copy = self.cut(form_of(copy.numpy()), offset) if array.as_ndarray else copy
-            else:
-                copy.copy_(cast(Tensor, array))
-            copies.append(copy)
-        return copies
+    def put(self, array: Array | Pending, offset: int) -> Array:
+        """Copy the array to `offset`, and return the copy."""
+        copy = self.cut((array.dtype, array.shape), offset)
+        if isinstance(copy, np.ndarray):
+            copy[...] = array
+        elif isinstance(array, Pending):
+            array.fill(copy)
+            return self.cut(form_of(copy.numpy()), offset) if array.as_ndarray else copy
+        else:
+            copy.copy_(cast(Tensor, array))
+        return copy
 
 
-def copy_to_shared_memory(arrays: Sequence[Array], chosen: Callable[[Array], bool]) -> list[Array]:
-    """`arrays`, with the `chosen` ones replaced by copies in one new shared buffer."""
-    places = [i for i, array in enumerate(arrays) if chosen(array)]
-    return copy_to_buffer(arrays, places, lambda size: Buffer(new_shared_storage(max(size, 1))))
+Allocate = Callable[[int], Buffer]
 
 
-def copy_to_buffer(
-    arrays: Sequence[Array], places: Sequence[int], allocate: Callable[[int], Buffer]
-) -> list[Array]:
-    """`arrays`, with those at `places` replaced by copies in one buffer from `allocate`."""
-    members = [arrays[i] for i in places]
-    offsets, total = lay_out([form_of(array) for array in members])
-    copies = (
-        dict(zip(places, allocate(total).fill(members, offsets), strict=True)) if places else {}
-    )
-    return [copies.get(i, array) for i, array in enumerate(arrays)]
+def find_room(sizes: Sequence[int], allocate: Allocate) -> list[tuple[Buffer, int]]:
+    """A new buffer and an offset in it for each size."""
+    places = {}
+    for group in by_size(sizes):
+        offsets, total = lay_out([sizes[i] for i in group])
+        buffer = allocate(total)
+        places.update({i: (buffer, offset) for i, offset in zip(group, offsets, strict=True)})
+    return [places[i] for i in range(len(sizes))]
+
+
+def copy_to_buffers(arrays: Sequence[Array], allocate: Allocate) -> list[Array]:
+    places = find_room([array.nbytes for array in arrays], allocate)
+    return [buffer.put(a, offset) for a, (buffer, offset) in zip(arrays, places, strict=True)]
 
 
 def is_movable(array: Array) -> bool:
@@ -160,61 +183,59 @@ def is_movable(array: Array) -> bool:
     return is_packable(array)
 
 
-def copy_with_overlaps(arrays: Sequence[Array]) -> list[Array]:
-    """Copies that overlap one another exactly as `arrays` do. None of them may be empty."""
+def copy_with_overlaps(arrays: Sequence[Array], allocate: Allocate | None = None) -> list[Array]:
+    """Copies that overlap one another exactly as `arrays` do. None of them may be empty.
+
+    Without `allocate`, those that do not overlap share nothing.
+    """
     spans, blocks = Spans(arrays), defaultdict[Any, list[Array]](list)
     for array in arrays:
         blocks[spans.find(array)].append(array)
+    starts = {i: spans.starts[i] // 16 * 16 for i in blocks}  # so each stays as well aligned
+    sizes = [spans.stops[i] - start for i, start in starts.items()]
+    room = iter(find_room(sizes, allocate)) if allocate else None
     copies = {}
-    for i, members in blocks.items():
-        if len(members) == 1 and is_contiguous(members[0]):
-            copies[id(members[0])] = copy_unseen(members[0])
+    for (i, members), size in zip(blocks.items(), sizes, strict=True):
+        first = members[0]
+        if room is not None:
+            buffer, offset = next(room)
+        elif len(members) == 1 and is_contiguous(first):
+            copies[id(first)] = copy_unseen(first)
             continue
-        start = spans.starts[i] // 16 * 16  # so that each stays as well aligned as it was
-        for_numpy = not all(map(is_tensor, members))
-        buffer = Buffer.allocate(spans.stops[i] - start, device_of(members[0]), for_numpy=for_numpy)
+        else:
+            for_numpy = not all(map(is_tensor, members))
+            buffer, offset = Buffer.allocate(size, device_of(first), for_numpy=for_numpy), 0
         for array in members:
             strides = byte_strides(array)
-            copy = copies[id(array)] = buffer.cut(form_of(array), address(array) - start, strides)
+            copy = buffer.cut(form_of(array), offset + address(array) - starts[i], strides)
             once = (*[slice(None if step else 1) for step in strides], ...)  # it may be expanded
             copy[once] = array[once]  # type: ignore[assignment]
+            copies[id(array)] = copy
     return [copies[id(array)] for array in arrays]
 
 
-def _block_of(array: Array) -> UntypedStorage | Ndarray | None:
-    """The storage, or the ndarray of bytes, that `array` is only a part of."""
-    holder = owner(array) if isinstance(array, np.ndarray) else array
-    if type(holder) is Tensor and has_address(holder):
-        block = holder.untyped_storage()
-        return block if block.nbytes() > array.nbytes and not holder.requires_grad else None
-    if type(holder) is np.ndarray and holder.dtype == np.uint8 and holder.ndim == 1:
-        return holder if holder is not array and holder.flags.writeable else None
-    return None
-
-
-def packed_groups(arrays: Sequence[Array]) -> list[tuple[Tensor, list[tuple[int, int]]]]:
-    """Each buffer that is mostly made up of separate `arrays`, with their positions and offsets.
+def packed_groups(arrays: Sequence[Array]) -> list[tuple[Tensor, dict[int, int]]]:
+    """Each buffer that is mostly made up of separate `arrays`, with their offsets by position.
 
     It is read from the arrays themselves, so it stays true when entries are replaced or dropped.
     """
-    blocks: dict[int, tuple[UntypedStorage | Ndarray, list[tuple[int, int]]]] = {}
+    blocks: dict[tuple[torch.device, int], tuple[UntypedStorage, dict[int, int]]] = {}
     for i, array in enumerate(arrays):
-        block = _block_of(array)
-        if block is not None and array.nbytes and is_contiguous(array) and is_movable(array):
-            start = address(block) if isinstance(block, np.ndarray) else block.data_ptr()
-            known, members = blocks.setdefault(start, (block, []))
-            if isinstance(known, np.ndarray):
-                blocks[start] = block, members
-            members.append((i, address(array) - start))
+        holder = owner(array)
+        if type(holder) is Tensor and not holder.requires_grad and has_address(holder):
+            storage = holder.untyped_storage()
+            if 0 < array.nbytes < storage.nbytes() and is_contiguous(array) and is_movable(array):
+                start = storage.data_ptr()
+                _, offsets = blocks.setdefault((holder.device, start), (storage, {}))
+                offsets[i] = address(array) - start
     groups = []
-    for block, members in blocks.values():
-        data = torch.from_numpy(block) if isinstance(block, np.ndarray) else bytes_of(block)
+    for storage, offsets in blocks.values():
         end = used = 0
-        for i, offset in sorted(members, key=lambda member: member[1]):
-            if offset < end or offset % alignment(arrays[i].dtype):
+        for i in sorted(offsets, key=offsets.__getitem__):
+            if offsets[i] < end or (is_numeric(arrays[i]) and offsets[i] % arrays[i].itemsize):
                 break
-            end, used = offset + arrays[i].nbytes, used + arrays[i].nbytes
+            end, used = offsets[i] + arrays[i].nbytes, used + aligned(arrays[i].nbytes)
         else:
-            if len(members) > 1 and end <= len(data) <= 2 * used:
-                groups.append((data, members))
+            if len(offsets) > 1 and end <= storage.nbytes() <= 2 * used:
+                groups.append((bytes_of(storage), offsets))
     return groups

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from typing_extensions import TypeIs
 
 from .dtypes import NUMPY_DTYPES, torch_dtype
+from .torch_private import is_pinned
 
 Ndarray = NDArray[Any]
 Array = Tensor | Ndarray
@@ -63,8 +64,26 @@ def copy_unseen(array: A) -> A:
         return copy_array(array)
 
 
+def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """As `Tensor.to`, but with no wait where CUDA takes its own copy of the data at once."""
+    is_staged = (
+        device.type == "cuda" and tensor.is_cpu and not (is_compiling() or is_pinned(tensor))
+    )
+    return tensor.to(device, dtype, is_staged)
+
+
 def to_library_of(model: Array, array: Array) -> Array:
-    return to_tensor(array).to(model.device) if isinstance(model, Tensor) else to_ndarray(array)
+    if isinstance(model, Tensor):
+        return to_device(to_tensor(array), model.device)
+    return to_ndarray(array)
+
+
+def owner(array: Array) -> object:
+    """The tensor, ndarray or buffer that an ndarray is a view of."""
+    holder: object = array
+    while isinstance(holder, np.ndarray) and holder.base is not None:
+        holder = holder.base
+    return holder
 
 
 def is_masked(array: object) -> bool:
@@ -99,7 +118,14 @@ def to_tensor(array: Array) -> Tensor:
         and (regular or all(s >= 0 and s % array.itemsize == 0 for s in array.strides))
     ):
         array = np.array(array, dtype=native, order="C")
-    return torch.from_numpy(array if array.dtype is native else array.view(native))
+    tensor = torch.from_numpy(array if array.dtype is native else array.view(native))
+    holder = owner(array)
+    if isinstance(holder, Tensor) and tensor.numel() and is_pinned(holder):
+        # The allocator holds a pinned block back for a queued copy only if it knows the storage.
+        storage = holder.untyped_storage()
+        offset = (tensor.data_ptr() - storage.data_ptr()) // tensor.itemsize
+        return tensor.set_(storage, offset, tensor.shape, tensor.stride())
+    return tensor
 
 
 def to_ndarray(array: Array) -> Ndarray:

@@ -3,33 +3,38 @@
 import mmap
 import os
 import sys
+import threading
 import weakref
-from collections.abc import Iterable
-from typing import Any, Final
+from bisect import bisect_right, insort
+from operator import attrgetter
+from typing import Final
 
 import numpy as np
-import torch
+from torch.compiler import is_compiling
 
 from .libraries import Array
-from .memory import address, has_address, shared_storage, span
+from .memory import address, block_of, has_address, shared_storage
 
 # Without it Linux refuses a private mapping that is larger than memory. Named from Python 3.13.
 _NO_RESERVE: Final = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _LARGE_FILE: Final = 1 << 30
 _PAGES_PER_READ: Final = 1 << 20
 
-OPEN_FILES: Final[set["weakref.ref[MappedFile]"]] = set()
+# The files' first addresses in order, and the files. Replaced whole, so readers need no lock.
+_files: tuple[list[int], list["weakref.ref[MappedFile]"]] = [], []
+_OPENING: Final = threading.Lock()
 
 
 class MappedFile(mmap.mmap):
     """A whole file, always writable, so that no write can fault. Its arrays keep it open."""
 
     descriptor: int
+    path: str
     writes_through: bool
     start: int
 
 
-def map_file(descriptor: int, writes_through: bool) -> MappedFile:
+def map_file(descriptor: int, path: str, writes_through: bool) -> MappedFile:
     if writes_through or not _NO_RESERVE:
         access = mmap.ACCESS_WRITE if writes_through else mmap.ACCESS_COPY
         file = MappedFile(descriptor, 0, access=access)
@@ -39,28 +44,29 @@ def map_file(descriptor: int, writes_through: bool) -> MappedFile:
         file.madvise(mmap.MADV_RANDOM)  # read-ahead would load megabytes for each sampled row
     file.descriptor = os.dup(descriptor)
     weakref.finalize(file, os.close, file.descriptor)
-    file.writes_through = writes_through
+    file.path, file.writes_through = path, writes_through
     file.start = address(np.frombuffer(file, np.uint8))
-    OPEN_FILES.add(weakref.ref(file, OPEN_FILES.discard))
+    global _files
+    with _OPENING:
+        files = [other for ref in _files[1] if (other := ref()) is not None]
+        insort(files, file, key=attrgetter("start"))
+        _files = [f.start for f in files], [weakref.ref(f) for f in files]
     return file
 
 
+def file_at(place: int) -> MappedFile | None:
+    starts, files = _files
+    i = bisect_right(starts, place)
+    file = files[i - 1]() if i else None
+    return file if file is not None and place - file.start < len(file) else None
+
+
 def file_of(array: Array) -> MappedFile | None:
-    if not (has_open_files() and has_address(array) and getattr(array, "is_cpu", True)):
+    if is_compiling() or not _files[0] or block_of(array) is not None:
         return None
-    first = address(array)
-    files = (ref() for ref in OPEN_FILES.copy())  # another thread may be opening one
-    return next((f for f in files if f is not None and 0 <= first - f.start < len(f)), None)
-
-
-def reserve(file: MappedFile, spans: Iterable[tuple[int, int]]) -> None:
-    """Claim disk space for ranges of addresses. A full disk is then an OSError, not a SIGBUS."""
-    if hasattr(os, "posix_fallocate"):
-        for start, stop in spans:
-            if stop > start:
-                first = (start - file.start) // mmap.PAGESIZE * mmap.PAGESIZE
-                last = min(-(-(stop - file.start) // mmap.PAGESIZE) * mmap.PAGESIZE, len(file))
-                os.posix_fallocate(file.descriptor, first, last - first)
+    return (
+        file_at(address(array)) if has_address(array) and getattr(array, "is_cpu", True) else None
+    )
 
 
 def changed_pages(file: MappedFile, start: int, stop: int) -> dict[int, bytes] | None:
@@ -92,14 +98,3 @@ def is_external(array: Array) -> bool:
     return (
         file.writes_through if file else is_file_backed(array) or shared_storage(array) is not None
     )
-
-
-def has_open_files() -> bool:
-    return not torch.compiler.is_dynamo_compiling() and bool(OPEN_FILES)
-
-
-def reserve_disk(target: Array, indices: Iterable[tuple[Any, ...]]) -> None:
-    """If `target` writes through to a file, make room there for its parts at `indices`."""
-    file = file_of(target)
-    if file is not None and file.writes_through:
-        reserve(file, (span(target[(*index, ...)]) for index in indices))

@@ -9,16 +9,21 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .libraries import Array, is_dense
+from .libraries import Array, is_dense, owner
 from .torch_private import is_transformed
 
+# On others, such as MPS and XLA, data_ptr() is a handle or zero.
+ADDRESSED_DEVICES: Final = ("cpu", "cuda", "xpu")
 _GUARDED: Final = "autograd forbids it for this tensor"
 _FOR_GUARDED: Final = "Write under torch.no_grad(), since a write to a clone would not reach it"
 
 
 def has_address(array: Array) -> bool:
     return not isinstance(array, Tensor) or (
-        not is_compiling() and is_dense(array) and not is_transformed(array)
+        not is_compiling()
+        and is_dense(array)
+        and (array.is_cpu or array.device.type in ADDRESSED_DEVICES)
+        and not is_transformed(array)
     )
 
 
@@ -108,14 +113,6 @@ class Spans:
 
     def overlaps(self, array: Array) -> bool:
         return id(array) in self.unaddressed or self.find(array) is not None
-
-
-def owner(array: Array) -> object:
-    """The tensor, ndarray or buffer that an ndarray is a view of."""
-    holder: object = array
-    while isinstance(holder, np.ndarray) and holder.base is not None:
-        holder = holder.base
-    return holder
 
 
 def shared_storage(array: Array) -> torch.UntypedStorage | None:

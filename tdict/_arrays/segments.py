@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .dtypes import SIGNED_TWINS
-from .libraries import A, Array, Ndarray, stretch
+from .libraries import A, Array, Ndarray, stretch, to_device
 
 Reduction = Literal["sum", "mean", "std", "min", "max", "any", "all"]
 REDUCTIONS: Final = ("sum", "mean", "std", "min", "max", "any", "all")
@@ -65,15 +65,13 @@ def take_elements(values: Array, index: Ndarray) -> Array:
     if not isinstance(values, Tensor):
         return values.take(index, 0) if values.flags.carray else values[index]
     bits, rows = as_bits(values), torch.from_numpy(index)
-    picked = bits.index_select(
-        0, rows if values.is_cpu else rows.to(values.device, non_blocking=True)
-    )
+    picked = bits.index_select(0, rows if values.is_cpu else to_device(rows, values.device))
     return picked if bits is values else picked.view(values.dtype)
 
 
 def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
     """One result for each row, with the dtype that torch's function of that name gives."""
-    sizes = torch.from_numpy(lengths).to(values.device)
+    sizes = to_device(torch.from_numpy(lengths), values.device)
     rows = torch.repeat_interleave(sizes, output_size=len(values))
     shape = (len(lengths), *values.shape[1:])
     counts = stretch(sizes, shape)

@@ -30,6 +30,15 @@ def new_shared_storage(nbytes: int) -> torch.UntypedStorage:
     return torch.UntypedStorage._new_shared(nbytes)  # type: ignore[no-any-return]
 
 
+def shared_descriptor(storage: torch.UntypedStorage) -> int:
+    return storage._get_shared_fd()  # type: ignore[attr-defined, no-any-return]
+
+
+def map_shared(descriptor: int, nbytes: int) -> torch.UntypedStorage:
+    """It keeps a duplicate of the descriptor, and that is what torch sends to other processes."""
+    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, nbytes)  # type: ignore[attr-defined, no-any-return]
+
+
 def run_while_compiling(function: F) -> F:
     """As torch.compiler.assume_constant_result, which takes a second to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -75,3 +84,8 @@ def is_called_by_sharding() -> bool:
         "torch.nn.parallel.distributed",
     )
     return str(frame.f_globals.get("__name__")).startswith(callers)
+
+
+def is_pinned(tensor: torch.Tensor) -> bool:
+    """Asking CUDA would raise in a forked process, which cannot use pinned memory anyway."""
+    return not torch.cuda._is_in_bad_fork() and tensor.is_pinned()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._arrays.dtypes import NUMPY_DTYPES, default_dtype, number_family
 from .._arrays.layout import Pending, is_worth_deferring
-from .._arrays.libraries import Array, Ndarray, is_array, is_tensor, stretch, to_tensor
+from .._arrays.libraries import Array, Ndarray, is_array, is_tensor, stretch, to_device, to_tensor
 from .._arrays.segments import as_bits
 from .._kinds.lists import LIST_TYPES
 from .._kinds.ragged_array import AnyRagged, Ragged
@@ -208,7 +208,7 @@ def _mask(rows: Uneven, dims: list[int], sizes: list[int], left: bool) -> Tensor
         for dim in dims[1:]:
             along = real_places(_sizes_in(rows, dim), sizes[dim], left)
             places = places[..., None] & np.expand_dims(along, tuple(range(1, places.ndim)))
-    return torch.from_numpy(places).to(rows.device, non_blocking=True)
+    return to_device(torch.from_numpy(places), rows.device)
 
 
 def _places(levels: list[Ndarray], sizes: Sequence[int], left: bool) -> Ndarray:
@@ -274,7 +274,7 @@ def _scatter(out: Tensor, places: Ndarray, flat: Tensor) -> None:
         # NumPy copies whole runs of a mask at once, and does so soonest in one dimension.
         out.numpy().reshape(places.size, *flat.shape[1:])[places.ravel()] = flat.numpy(force=True)
     else:
-        mask = torch.from_numpy(places).to(out.device, non_blocking=True)
+        mask = to_device(torch.from_numpy(places), out.device)
         as_bits(out).masked_scatter_(stretch(mask, out.shape), as_bits(flat))
 
 

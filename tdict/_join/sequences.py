@@ -7,7 +7,7 @@ import torch
 from torch import Size
 
 from .._arrays.dtypes import BOOL, DType, family
-from .._arrays.libraries import is_tensor
+from .._arrays.libraries import is_tensor, to_device
 from .._ops.growth import new_zeros
 from .._ops.keys import exclude
 from .._ops.shapes import reshape
@@ -43,8 +43,8 @@ def pad_stack(
         return padded
     if mask_key in padded._data:
         raise ValueError(f"the key {mask_key!r} is taken. Pass another mask_key")
-    device = next((a.device for a in batch_arrays(padded) if is_tensor(a)), "cpu")
-    mask = torch.from_numpy(places).to(device)
+    device = next((a.device for a in batch_arrays(padded) if is_tensor(a)), torch.device("cpu"))
+    mask = to_device(torch.from_numpy(places), device)
     mask = mask.view(*mask.shape, *[1] * (len(padded._shape) - 2)).expand(padded._shape)
     return untyped({**padded._data, mask_key: mask.contiguous()}, padded._shape)
 

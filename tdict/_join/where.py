@@ -16,7 +16,9 @@ from .stacking import stack
 
 def where(node: N, condition: object, other: object) -> N:
     shape, condition = node._shape, as_native(condition)
-    flags = to_tensor(condition) if is_array(condition) else torch.as_tensor(condition)
+    flags = (
+        to_tensor(condition) if is_array(condition) else torch.as_tensor(condition, device="cpu")
+    )
     if family(flags.dtype) != BOOL:
         raise TypeError(f"expected a boolean condition, got {describe(condition)}")
     if flags.shape != shape:

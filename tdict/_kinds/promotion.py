@@ -28,6 +28,7 @@ from .._arrays.libraries import (
     is_array,
     is_masked,
     is_numeric,
+    to_device,
     to_tensor,
 )
 from .._tree.errors import first_unlike
@@ -96,7 +97,7 @@ def one_library(arrays: Sequence[Array], types: Collection[type], noun: str) -> 
                 f"expected one device, but {noun} {first} is on {device} and {noun} {i} is on "
                 f"{array.device}. Move them with to()"
             )
-    return [a if isinstance(a, Tensor) else to_tensor(a).to(device) for a in arrays]
+    return [a if isinstance(a, Tensor) else to_device(to_tensor(a), device) for a in arrays]
 
 
 def join_arrays(arrays: Sequence[Any], types: Collection[type], join: Join) -> Array:
@@ -158,7 +159,9 @@ def stack_numbers(values: Sequence[Any], types: set[type], join: Join) -> Array:
     elif family(dtype) == top and (top < FLOAT or not number_types <= {bool, int, float, complex}):
         dtype = torch_dtype(_promote({dtype, numbers_dtype(number_types)}) or dtype)
     numbers = [value for value in values if type(value) in number_types]
-    made = iter(numbers_to_tensor(numbers, number_types, dtype, join.path).to(tensors[0].device))
+    made = iter(
+        to_device(numbers_to_tensor(numbers, number_types, dtype, join.path), tensors[0].device)
+    )
     rest = iter(tensors)
     joined = torch.stack([next(rest if is_array(value) else made).to(dtype) for value in values])
     return joined.numpy() if is_numpy else joined

@@ -22,6 +22,7 @@ from .._arrays.libraries import (
     is_numeric,
     is_tensor,
     stretch,
+    to_device,
     to_library_of,
 )
 from .._arrays.mapped import is_external, is_file_backed
@@ -314,7 +315,7 @@ class RaggedKind(StoredKind[AnyRagged]):
             return value
         lengths = value._lengths()
         rows = torch.from_numpy(np.arange(lengths.size).repeat(lengths.reshape(-1)))
-        each = stretch(weights, value._shape).reshape(-1)[rows.to(weights.device)]
+        each = stretch(weights, value._shape).reshape(-1)[to_device(rows, weights.device)]
         return value._over(
             stretch(each, (len(each), *value._values.shape[1:])), offsets_of(lengths)
         )

@@ -18,6 +18,7 @@ from .._arrays.libraries import (
     Ndarray,
     is_array,
     is_numeric,
+    to_device,
     to_library_of,
     to_ndarray,
     to_tensor,
@@ -422,8 +423,8 @@ def wrap_jagged(
         offsets = _JAGGED_OFFSETS.get(key)
         if offsets is None:
             with torch.inference_mode(False):  # it may be saved for a later backward pass
-                offsets = _JAGGED_OFFSETS[key] = torch.from_numpy(offsets_of(lengths)).to(
-                    values.device
+                offsets = _JAGGED_OFFSETS[key] = to_device(
+                    torch.from_numpy(offsets_of(lengths)), values.device
                 )
     values = values.movedim(0, dim) if dim else values
     if values.is_cpu and not values.requires_grad:

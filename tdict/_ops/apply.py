@@ -10,6 +10,7 @@ from numpy import ndarray
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._arrays.disk import reserve_disk
 from .._arrays.dtypes import is_number
 from .._arrays.libraries import copy_array, is_array, is_numeric, is_tensor
 from .._arrays.memory import check_writable, may_overlap
@@ -31,7 +32,7 @@ from .._tree.kind import (
 )
 from .._tree.node import N, Node, Path, build_like, groups_of, note_holder
 from .._tree.sharing import claim_leaves, relate, unshared
-from .._tree.walk import rebuild, rebuild_with
+from .._tree.walk import leaves, rebuild, rebuild_with
 
 Only = type | tuple[type, ...] | None
 Function = Callable[..., object]
@@ -236,6 +237,9 @@ def apply_in_place(
             )
             STORED[type(value)].plan_write(value, new, write)
 
-    claim_leaves(node, _visit(fn, only).wanted)
+    wanted = _visit(fn, only).wanted
+    claim_leaves(node, wanted)
+    # Now, since `fn` may write by itself.
+    reserve_disk([(a, ()) for _, value in leaves(node) for a in own_arrays(value) if wanted(a)])
     rebuild_with(node, list(map(as_batch, others)), on_leaf)
     commit(write)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._arrays.dtypes import BOOL, FLOAT, INTEGER, family, is_number, number_family
 from .._arrays.libraries import Array, is_array, is_numeric, is_tensor, to_library_of, to_tensor
-from .._arrays.mapped import has_open_files
+from .._arrays.mapped import file_at
 from .._tree.casting import cast_like
 from .._tree.errors import locate
 from .._tree.kind import STORED, arrays_in, as_native, describe, expose, holds_rows, same
@@ -180,7 +180,6 @@ def _scale_directly(op: Operator, node: Node, number: object) -> bool:
         or isinstance(number, bool)
         or abs(number) > 2**53
         or torch.compiler.is_compiling()
-        or has_open_files()
     ):
         return False
     tensors: list[Tensor] = []
@@ -192,7 +191,7 @@ def _scale_directly(op: Operator, node: Node, number: object) -> bool:
     except RuntimeError:  # sparse, or wrapped by vmap
         return False
     for start, size in spans:
-        if start < end:
+        if start < end or file_at(start) is not None:
             return False
         end = start + size
     # Wrapping the number costs torch as much as the arithmetic, so it is done once.

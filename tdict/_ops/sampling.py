@@ -47,7 +47,9 @@ def minibatches(
     if size < 1:
         raise ValueError(f"the size of a minibatch must be positive, got {size}")
     order = (
-        torch.randperm(count, generator=generator, device=_draw_on(generator)) if shuffle else None
+        torch.randperm(count, generator=generator, device=_draw_on(generator)).cpu()
+        if shuffle
+        else None
     )
     edges: Iterable[int]
     if by is not None:

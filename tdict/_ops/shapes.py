@@ -9,7 +9,7 @@ from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.dtypes import INTEGER, family
-from .._arrays.libraries import Array, Ndarray
+from .._arrays.libraries import Array, Ndarray, is_tensor
 from .._tree.admit import as_dim, batch_dim, unpack_sizes
 from .._tree.kind import describe
 from .._tree.node import N
@@ -197,7 +197,7 @@ def repeat_interleave(node: N, repeats: int | Sequence[int] | Tensor, dim: int |
 
 def gather(node: N, dim: int, index: Array) -> N:
     dim, shape = batch_dim(node, dim), node._shape
-    rows = torch.as_tensor(index)
+    rows = index if is_tensor(index) else torch.as_tensor(index, device="cpu")
     if family(rows.dtype) != INTEGER:
         raise TypeError(f"expected an integer index, got {describe(index)}")
     if rows.ndim != len(shape) or any(n > shape[d] for d, n in enumerate(rows.shape) if d != dim):
@@ -205,6 +205,7 @@ def gather(node: N, dim: int, index: Array) -> N:
             f"expected an index with the dimensions of batch size {tuple(shape)}, and no larger "
             f"outside dimension {dim}, got shape {tuple(rows.shape)}"
         )
-    parts = [_along(_arange(size), d, rows.ndim) for d, size in enumerate(rows.shape)]
+    axes = [torch.arange(size, device=rows.device) for size in rows.shape]
+    parts = [_along(axis, d, rows.ndim) for d, axis in enumerate(axes)]
     parts[dim] = rows.long()
     return take(node, tuple(parts))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.dtypes import TORCH_DTYPES
-from .._arrays.mapped import OPEN_FILES
+from .._arrays.mapped import file_at, file_of
 from .._arrays.torch_private import copy_each
 from .._kinds.cells import Column
 from .._tree.commit import CHEAP_TO_COPY, assign_all
@@ -37,7 +37,7 @@ _NUMBERS: Final[dict[object, tuple[type[float], float]]] = {
 def write_one_row(node: Node, index: int, value: object) -> bool:
     """Whether the row was written. If not, nothing was."""
     shape = node._shape
-    if is_dynamo_compiling() or OPEN_FILES or not (shape and -shape[0] <= index < shape[0]):
+    if is_dynamo_compiling() or not (shape and -shape[0] <= index < shape[0]):
         return False
     views: list[Tensor] = []
     tensors: list[Tensor] = []
@@ -88,6 +88,8 @@ def _pair_up(
         if cls is Tensor:
             if target.requires_grad or target.is_inference() or not target.is_contiguous():
                 return False
+            if file_at(target.data_ptr()) is not None:
+                return False
             if (
                 type(source) is ndarray
                 and source.dtype in TORCH_DTYPES
@@ -103,7 +105,7 @@ def _pair_up(
                 tensors.append(source)
                 continue
         elif cls is ndarray:
-            if not target.flags.carray:
+            if not target.flags.carray or (target.base is not None and file_of(target)):
                 return False
             if type(source) is ndarray:
                 dtype = source.dtype

@@ -26,16 +26,24 @@ _REDUCE_OPS: Final = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX"}
 
 
 def wire_device(backend: str) -> torch.device:
-    """Where a backend needs its buffers. Every rank must choose alike, so the data has no say."""
-    if "nccl" in backend:
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    """Where a backend needs its buffers. Every rank must choose alike, so the data has no say.
+
+    `backend` is one name, or one for each device, as in "cpu:gloo,cuda:nccl".
+    """
+    by_device = [pair.partition(":")[0] for pair in backend.split(",") if ":" in pair]
+    types = (
+        ["cuda"] if "nccl" in backend else by_device or dist.Backend.backend_capability.get(backend)
+    )
+    if not types or "cpu" in types:
+        return torch.device("cpu")
+    return torch.device(types[0], torch.get_device_module(types[0]).current_device())
 
 
 def _device_for(group: Group) -> torch.device:
     if dist.get_rank(group) < 0:
         raise ValueError(f"rank {dist.get_rank()} is not in the group. Call this only on its ranks")
-    return wire_device(str(dist.get_backend(group)))
+    backend = str(dist.get_backend(group))
+    return wire_device(dist.get_backend_config(group) if backend == "undefined" else backend)
 
 
 def _sizes(values: Sequence[object], device: torch.device) -> Tensor:

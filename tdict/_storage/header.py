@@ -7,7 +7,9 @@ from typing import Any, BinaryIO, Final
 
 import torch
 
+from .._arrays.dtypes import DType
 from .._arrays.layout import Form, nbytes_of
+from .._arrays.libraries import Array
 from .dtypes import TORCH_BY_NAME
 
 # The safetensors package has the same limit.
@@ -41,11 +43,26 @@ DTYPES: Final = {
     code: TORCH_BY_NAME[name] for code, name in _NAMES.items() if name in TORCH_BY_NAME
 }
 CODES: Final[dict[object, str]] = {dtype: code for code, dtype in DTYPES.items()}
+FP4_PAIRS: Final = TORCH_BY_NAME.get("float4_e2m1fn_x2")
 # Several values to a byte. They are read as bytes, or as torch's packed dtype if it has one.
 _BITS: Final = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 # An array's form and its offset from the start of the file.
 Entry = tuple[Form, int]
+
+
+def alignment(dtype: DType) -> int:
+    # The largest power of two that divides the element size, which may be odd for text.
+    return min(int(dtype.itemsize & -dtype.itemsize), 16)
+
+
+def file_offsets(arrays: Sequence[Array]) -> tuple[list[int], int]:
+    """Of each array, and the size of them all. With the widest elements first, none needs a gap."""
+    offsets, total = [0] * len(arrays), 0
+    for i in sorted(range(len(arrays)), key=lambda i: -alignment(arrays[i].dtype)):
+        offsets[i] = total
+        total += arrays[i].nbytes
+    return offsets, total
 
 
 def encode_header(
@@ -54,7 +71,10 @@ def encode_header(
     header: dict[str, Any] = {_METADATA: metadata}
     for name, form, offset in zip(names, forms, offsets, strict=True):
         span = [offset, offset + nbytes_of(form)]
-        header[name] = {"dtype": CODES[form[0]], "shape": list(form[1]), "data_offsets": span}
+        code, shape = CODES.get(form[0]), list(form[1])
+        if form[0] is FP4_PAIRS:  # the format counts single values
+            code, shape[-1] = "F4", 2 * shape[-1]
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % _ALIGNMENT)
     if len(text) > MAX_HEADER:
@@ -142,7 +162,6 @@ def _parse_entry(name: str, entry: Any, data_start: int) -> Entry:
 def _packed_form(code: str, shape: tuple[int, ...]) -> Form:
     if code not in _BITS:
         raise ValueError(f"the dtype {str(code)[:20]!r} is unknown")
-    pairs = TORCH_BY_NAME.get("float4_e2m1fn_x2")
-    if code == "F4" and pairs is not None and shape and shape[-1] % 2 == 0:
-        return pairs, (*shape[:-1], shape[-1] // 2)
+    if code == "F4" and FP4_PAIRS is not None and shape and shape[-1] % 2 == 0:
+        return FP4_PAIRS, (*shape[:-1], shape[-1] // 2)
     return torch.uint8, (prod(shape) * _BITS[code] // 8,)

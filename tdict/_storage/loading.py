@@ -9,22 +9,24 @@ import numpy as np
 import torch
 from torch import Size
 
+from .._arrays.disk import sync
 from .._arrays.dtypes import NUMPY_DTYPES
-from .._arrays.layout import Form, alignment, nbytes_of
+from .._arrays.layout import Form, nbytes_of
 from .._arrays.libraries import Array, Ndarray, is_bytewise
-from .._arrays.mapped import MappedFile, file_of, map_file
+from .._arrays.mapped import file_of, map_file
 from .._ops.keys import select
 from .._tree.admit import admit_level, as_batch, as_path
-from .._tree.errors import check_choice, missing_key
+from .._tree.errors import check_choice, missing_key, show_some, warn
 from .._tree.kind import arrays_in, own_arrays
 from .._tree.node import Device, Entries, Node, Path
 from .._tree.sharing import confine
 from .._tree.structs import BUILDERS
 from .._tree.walk import leaves
 from .dtypes import TORCH_BY_NAME, parse_dtype, raw_bytes
-from .header import Entry, as_sizes, parse_json, read_header
+from .header import Entry, alignment, as_sizes, parse_json, read_header
 from .outline import VERSION, Decoder, Outline
 from .saving import MAX_STRUCT_TYPES, FilePath, is_simple_key
+from .standard import decode_standard
 
 Mmap = bool | Literal["r+"]
 
@@ -42,7 +44,7 @@ class JsonDecoder(Decoder):
         match outline:
             case ["json", int(position)]:
                 return self.value(parse_json(raw_bytes(self.array(position)).tobytes()), depth)
-        raise ValueError(f"{str(outline)[:60]} is not a known kind of value")
+        return decode_standard(outline)
 
     def checked(self, data: Entries, shape: Size) -> Entries:
         return admit_level(Node._untyped, data, shape)._data
@@ -83,7 +85,9 @@ class _Reader:
 
     def __init__(self, file: BinaryIO, entries: dict[str, Entry], mmap: Mmap) -> None:
         self.file, self.unread = file, dict(entries)
-        self.mapped: MappedFile | None = map_file(file.fileno(), mmap == "r+") if mmap else None
+        path = os.path.realpath(file.name)
+        self.mapped = map_file(file.fileno(), path, mmap == "r+") if mmap else None
+        self.unmapped: list[str] = []
 
     def read(
         self, name: str, library: str = "torch", dtype: Outline = None, shape: Outline = None
@@ -95,13 +99,18 @@ class _Reader:
         size = nbytes_of(form)
         dtype, shape = form
         if not size:
-            return torch.empty(shape, dtype=dtype) if library == "torch" else np.empty(shape, dtype)
+            return (
+                torch.empty(shape, dtype=dtype, device="cpu")
+                if library == "torch"
+                else np.empty(shape, dtype)
+            )
         memory: Any = self.mapped
         if memory is None or offset % alignment(dtype):
             if memory is not None and memory.writes_through:
                 raise ValueError(
                     f"{name[:60]!r} is not aligned for writing. Load and save it first"
                 )
+            self.unmapped += [name] * (memory is not None)
             memory, offset = self._read_bytes(offset, size), 0
         if library == "numpy":
             return np.ndarray(shape, dtype, memory, offset)
@@ -161,7 +170,14 @@ def _read(file: BinaryIO, size: int, mmap: Mmap, paths: Sequence[Path] | None) -
             if paths is None
             else _pruned(["batch", entries], [(".".join(p),) for p in paths])[1]
         )
-        return as_batch({name: reader.read(name) for name in names})
+        batch = as_batch({name: reader.read(name) for name in names})
+        if reader.unmapped:
+            warn(
+                "these arrays are not aligned in the file, so they were read into memory and not "
+                f"mapped: {show_some(repr(name[:60]) for name in reader.unmapped)}. To mend the "
+                "file, load and save it once"
+            )
+        return batch
     if version not in map(str, range(1, VERSION + 1)):
         raise ValueError(
             f"it is in format version {version[:20]}, and this release of tdict reads up to "
@@ -203,7 +219,7 @@ def load(path: FilePath, mmap: Mmap, keys: Iterable[object] | None, device: Devi
             raise error.args[0] from None
         except ValueError as error:
             raise ValueError(f"{problem}: {error}") from None
-        except (LookupError, TypeError, AttributeError, OverflowError, RuntimeError) as error:
+        except (LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
             raise ValueError(f"{problem}: its outline is malformed ({error!r:.200})") from None
     if mmap == "r+":
         confine(node)
@@ -224,3 +240,4 @@ def flush(node: Node) -> None:
                 "longer reach it. save() the batch, and load it again"
             )
         file.flush()
+        sync(file.descriptor)  # on Windows and macOS the first stops short of the disk

@@ -2,13 +2,12 @@
 
 import pickle
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._arrays.layout import Buffer, bytes_of, form_of, is_packable, lay_out
-from .._arrays.libraries import device_of
+from .._arrays.layout import Buffer, aligned, by_size, bytes_of, form_of, is_packable, lay_out
+from .._arrays.libraries import device_of, is_tensor, to_tensor
 from .._tree.node import Node
 from .dtypes import raw_bytes
 from .outline import Decoder, Encoder
@@ -36,36 +35,45 @@ class Parcel:
         note = pickle.loads(self.data[start : start + length].cpu().numpy().data)
         if isinstance(note, Exception):
             raise note
-        tree, places = note
-        buffers = {self.data.device.type: self.buffer}
-
-        def array(position: int) -> Any:
-            if len(places[position]) == 1:
-                return places[position][0]
-            form, offset, device_type = places[position]
-            if device_type not in buffers:
-                buffers[device_type] = Buffer(self.data.to(device_type).untyped_storage())
-            return buffers[device_type].cut(form, offset)
-
-        return Decoder(array).level(tree)
+        tree, arrays, sections = note
+        for device_type, first, size, places in sections:
+            if device_type == self.data.device.type and 2 * size > len(self.data) - length:
+                buffer = self.buffer
+            else:  # or its arrays would keep all the others alive
+                for_numpy = device_type == "cpu"
+                buffer = Buffer.allocate(size, torch.device(device_type), for_numpy=for_numpy)
+                bytes_of(buffer.storage).copy_(self.data[first : first + size])
+                first = 0
+            for i, form, offset in places:
+                arrays[i] = buffer.cut(form, first + offset)
+        return Decoder(arrays.__getitem__).level(tree)
 
 
 def wrap(node: Node, device: torch.device) -> Parcel:
+    """The arrays go in sections, each of one device's arrays of like size."""
     encoder = Encoder()
     tree = encoder.level(node)
     arrays = encoder.arrays
-    packed = [i for i, array in enumerate(arrays) if is_packable(array)]
-    forms = [form_of(arrays[i]) for i in packed]
-    offsets, total = lay_out(forms)
-    places: list[tuple[object, ...]] = [(array,) for array in arrays]
-    for i, form, offset in zip(packed, forms, offsets, strict=True):
-        places[i] = (form, offset, device_of(arrays[i]).type)
-    parcel = _with_note((tree, places), total, device)
-    members = [arrays[i] for i in packed]
-    if device != _CPU:
-        members = [a if isinstance(a, Tensor) else torch.tensor(raw_bytes(a)) for a in members]
+    by_device: dict[str, list[int]] = {}
+    for i, array in enumerate(arrays):
+        if is_packable(array):
+            by_device.setdefault(device_of(array).type, []).append(i)
+    sections, end = [], 0
+    for device_type, members in by_device.items():
+        for group in by_size([arrays[i].nbytes for i in members]):
+            chosen = [members[j] for j in group]
+            offsets, size = lay_out([arrays[i].nbytes for i in chosen])
+            places = [(i, form_of(arrays[i]), at) for i, at in zip(chosen, offsets, strict=True)]
+            sections.append((device_type, end, size, places))
+            end += aligned(size)
+    others = [None if is_packable(array) else array for array in arrays]
+    parcel = _with_note((tree, others, sections), end, device)
     with torch.no_grad():
-        parcel.buffer.fill(members, offsets)
+        for _, first, _, places in sections:
+            for i, _, offset in places:
+                is_ready = device == _CPU or is_tensor(arrays[i])
+                source = arrays[i] if is_ready else to_tensor(raw_bytes(arrays[i]))
+                parcel.buffer.put(source, first + offset)
     return parcel
 
 

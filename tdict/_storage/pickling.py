@@ -45,7 +45,7 @@ def _store(array: Array) -> Outline:
         "ndarray",
         describe_dtype(array.dtype),
         list(array.shape),
-        torch.tensor(raw_bytes(array)),
+        torch.tensor(raw_bytes(array), device="cpu"),
     ]
 
 

@@ -2,19 +2,20 @@
 
 import json
 import os
-import stat
 from collections import UserList
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import BinaryIO, Final
+from collections.abc import Iterable, Mapping
+from datetime import date
+from enum import Enum
+from pathlib import PurePath
+from typing import Final
 
 import numpy as np
 import torch
 from torch import Size, Tensor
 
 from .._arrays.dtypes import TORCH_DTYPES, dtype_name
-from .._arrays.layout import Form, form_of, is_packable, lay_out
-from .._arrays.libraries import Array
+from .._arrays.layout import Form, is_packable
+from .._arrays.libraries import Array, is_bytewise, is_dense
 from .._ops.growth import new_zeros
 from .._ops.shapes import expand
 from .._ops.take import take
@@ -24,9 +25,11 @@ from .._tree.node import Node, Path
 from .._tree.structs import BUILDERS
 from .._tree.walk import leaves, lookup
 from .dtypes import describe_dtype, raw_bytes
-from .header import CODES, MAX_DIMS, encode_header
+from .header import CODES, FP4_PAIRS, MAX_DIMS, encode_header, file_offsets
 from .outline import Encoder, Outline
+from .replacing import replacing
 from .stand_ins import name_struct
+from .standard import encode_standard
 
 MAX_STRUCT_TYPES: Final = 256
 
@@ -37,7 +40,8 @@ def is_simple_key(key: object) -> bool:
     """Other keys can be chosen to collide, so that a small file takes hours to load."""
     if isinstance(key, int):
         return abs(key) < 2**64
-    return key is None or isinstance(key, (str, bytes, float, np.integer))
+    is_named = isinstance(key, (str, bytes, Enum, PurePath)) or type(key) is date
+    return key is None or is_named or isinstance(key, (float, np.integer))
 
 
 class JsonEncoder(Encoder):
@@ -54,6 +58,9 @@ class JsonEncoder(Encoder):
             return self.value(
                 dict(value) if isinstance(value, Mapping) else list(value), path, depth
             )
+        if (outline := encode_standard(value)) is not None:
+            self.version = 2
+            return outline
         raise TypeError(
             f"a file cannot store {describe(value)}. Convert it to strings, numbers, lists, dicts "
             "or plain arrays, leave it out with exclude(), or use torch.save"
@@ -87,7 +94,8 @@ class _FileEncoder(JsonEncoder):
         self.names: dict[str, None] = {}
 
     def array(self, array: Array, path: Path) -> Outline:
-        if not is_packable(array) or array.ndim > MAX_DIMS or not array.itemsize:
+        is_storable = is_dense(array) if isinstance(array, Tensor) else is_packable(array)
+        if not is_storable or array.ndim > MAX_DIMS or not array.itemsize:
             raise TypeError(
                 f"a file stores only plain dense arrays of up to {MAX_DIMS} dimensions, and this "
                 f"{type(array).__name__} is not one. Convert it, or use torch.save"
@@ -113,7 +121,7 @@ def _stored_as(array: Array) -> tuple[Form, list[object]]:
     """The form that safetensors sees, and what else it takes to get the array back."""
     library = "torch" if isinstance(array, Tensor) else "numpy"
     dtype = array.dtype if library == "torch" else TORCH_DTYPES.get(array.dtype)
-    if dtype is not None and dtype in CODES:
+    if dtype is not None and (dtype in CODES or (dtype is FP4_PAIRS and array.ndim)):
         return (dtype, tuple(array.shape)), [library]
     name = dtype_name(array.dtype) if isinstance(array, Tensor) else describe_dtype(array.dtype)
     return (torch.uint8, (array.nbytes,)), [library, name, list(array.shape)]
@@ -124,7 +132,7 @@ def _plan(node: Node) -> tuple[bytes, list[Array], int]:
     encoder = _FileEncoder()
     tree = encoder.level(node)
     arrays, names = encoder.arrays, list(encoder.names)
-    offsets, total = lay_out([form_of(array) for array in arrays])
+    offsets, total = file_offsets(arrays)
     stored = [_stored_as(array) for array in arrays]
     table = [[name, *rest] for name, (_, rest) in zip(names, stored, strict=True)]
     metadata = {
@@ -136,39 +144,9 @@ def _plan(node: Node) -> tuple[bytes, list[Array], int]:
     return header, [arrays[i] for i in sorted(range(len(arrays)), key=offsets.__getitem__)], total
 
 
-@contextmanager
-def _replacing(path: FilePath) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` only once it is whole and on disk."""
-    target = os.path.realpath(path)
-    folder = os.path.dirname(target)
-    if not os.path.isdir(folder):
-        raise FileNotFoundError(f"cannot save to {os.fspath(path)!r}: create {folder!r} first")
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise ValueError(f"cannot save to {os.fspath(path)!r}, which is not a file. Name a file")
-    temporary = os.path.join(folder, f".tdict-{os.urandom(8).hex()}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            with suppress(FileNotFoundError):
-                os.chmod(temporary, stat.S_IMODE(os.stat(target).st_mode))
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(temporary)
-        raise
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def save(node: Node, path: FilePath) -> None:
     header, arrays, _ = _plan(node)
-    with _replacing(path) as file:
+    with replacing(path) as file:
         file.write(header)
         for array in arrays:
             file.write(raw_bytes(array).data)
@@ -178,7 +156,7 @@ def save_zeros(sample: Node, shape: Size, path: FilePath) -> None:
     """Write a sparse file for `shape` rows like `sample`."""
     row = new_zeros(sample, Size((1,)))
     for key, value in leaves(row):
-        if holds_rows(value) and not is_packable(value):
+        if holds_rows(value) and not is_bytewise(value):
             message = (
                 f"{describe(expose(lookup(sample, key)))} would make a list column, which cannot "
                 "be written through to a file. Give an array of fixed size, such as np.zeros((), "
@@ -187,9 +165,9 @@ def save_zeros(sample: Node, shape: Size, path: FilePath) -> None:
             raise locate(TypeError(message), *key)
     blank = expand(take(row, 0), list(shape))  # takes no memory
     header, arrays, total = _plan(blank)
-    offsets, _ = lay_out([form_of(array) for array in arrays])
+    offsets, _ = file_offsets(arrays)
     rows = {id(value) for _, value in leaves(blank)}
-    with _replacing(path) as file:
+    with replacing(path) as file:
         file.write(header)
         for array, offset in zip(arrays, offsets, strict=True):
             if id(array) not in rows:  # part of a constant

@@ -7,14 +7,14 @@ from typing import Any, Final
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils.data import get_worker_info
 
-from .._arrays.layout import Buffer, form_of, is_on_host, lay_out
-from .._arrays.libraries import Array, copy_array
+from .._arrays.layout import Buffer, find_room, form_of, is_on_host
+from .._arrays.libraries import Array, Ndarray, copy_array
 from .._arrays.mapped import MappedFile, changed_pages, file_of, map_file
 from .._arrays.memory import address, byte_strides, is_contiguous, shared_storage, span
-from .._arrays.torch_private import new_shared_storage
+from .._arrays.recycling import outgoing_buffer
 from .._tree.node import Node
 from .._tree.sharing import confine
 from .outline import Decoder, Encoder, Outline
@@ -26,7 +26,7 @@ _SMALL: Final = 1 << 16
 
 
 def reduce_batch(node: Node) -> Reduced:
-    """Arrays in shared memory or in a file go by reference, and the rest in one new buffer."""
+    """Arrays in shared memory or in a file go by reference, and the rest in new buffers."""
     encoder = Encoder()
     tree = encoder.level(node)
     arrays = encoder.arrays
@@ -36,31 +36,46 @@ def reduce_batch(node: Node) -> Reduced:
         for place in places
     )
     loose = [i for i, place in enumerate(places) if place is None]
-    forms = [form_of(arrays[i]) for i in loose]
-    offsets, total = lay_out(forms)
-    buffer, block = _outgoing_buffer(total)
-    buffer.fill([arrays[i] for i in loose], offsets)
-    for i, form, offset in zip(loose, forms, offsets, strict=True):
-        places[i] = ("copy", block, form, offset, None)
+    room = find_room([arrays[i].nbytes for i in loose], _buffer_to_send)
+    for i, (buffer, offset) in zip(loose, room, strict=True):
+        buffer.put(arrays[i], offset)
+        block = buffer.memory if isinstance(buffer, _Inline) else buffer.storage
+        places[i] = ("copy", block, form_of(arrays[i]), offset, None)
     return _receive, (tree, places, is_seen_by_sender)
 
 
-def _outgoing_buffer(nbytes: int) -> tuple[Buffer, Any]:
-    """A buffer to fill, and the object that takes it across."""
+class _Inline(Buffer):
+    """Its bytes go in the message itself."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.memory = bytearray(max(nbytes, 1))
+        super().__init__(*_views_of(self.memory))
+
+
+def _buffer_to_send(nbytes: int) -> Buffer:
     starting = context.get_spawning_popen()
     # A dataset may be a list of thousands of samples, and each would cost a descriptor.
     if not nbytes or (starting is not None and nbytes < _SMALL):
-        block = bytearray(max(nbytes, 1))
-        return _over(block), block
-    storage = new_shared_storage(nbytes)
+        return _Inline(nbytes)
+    buffer = outgoing_buffer(nbytes)
     if starting is not None:  # the child inherits the descriptor later, so it must stay open
-        vars(starting).setdefault("_tdict_buffers", []).append(storage)
-    return Buffer(storage), storage
+        vars(starting).setdefault("_tdict_buffers", []).append(buffer)
+    return buffer
 
 
-def _over(memory: Any, start: int = 0, stop: int | None = None) -> Buffer:
+def _incoming_buffer(block: bytearray | UntypedStorage) -> Buffer:
+    if not isinstance(block, bytearray):
+        return Buffer(block)
+    buffer = Buffer.allocate(len(block), torch.device("cpu"), for_numpy=True)  # which is aligned
+    buffer.put(np.frombuffer(block, np.uint8), 0)
+    return buffer
+
+
+def _views_of(
+    memory: Any, start: int = 0, stop: int | None = None
+) -> tuple[UntypedStorage, Ndarray]:
     host = np.frombuffer(memory, np.uint8)[start:stop]
-    return Buffer(torch.from_numpy(host).untyped_storage(), host)
+    return torch.from_numpy(host).untyped_storage(), host
 
 
 def _reference(array: Array) -> tuple[Any, ...] | None:
@@ -97,10 +112,10 @@ def _receive(tree: Outline, places: list[tuple[Any, ...]], is_seen_by_sender: bo
             *place, extent, changes = rest
             for offset, page in changes.items():
                 block[offset : offset + len(page)] = page
-            arrays.append(_over(block, *extent).cut(*place))
+            arrays.append(Buffer(*_views_of(block, *extent)).cut(*place))
         else:
             if id(block) not in buffers:
-                buffers[id(block)] = _over(block) if isinstance(block, bytearray) else Buffer(block)
+                buffers[id(block)] = _incoming_buffer(block)
             array = buffers[id(block)].cut(*rest)
             # The sender does not see this buffer, so it must not pass for memory that both share.
             arrays.append(copy_array(array) if kind == "copy" and is_seen_by_sender else array)
@@ -111,13 +126,13 @@ def _receive(tree: Outline, places: list[tuple[Any, ...]], is_seen_by_sender: bo
 
 
 def reduce_mapped_file(file: MappedFile) -> Reduced:
-    # By descriptor, since the path may by now name a newer file.
-    return _map_again, (reduction.DupFd(file.descriptor), file.writes_through)
+    """By descriptor, since the path may by now name a newer file. On Windows it cannot."""
+    handle = reduction.DupFd(file.descriptor) if hasattr(reduction, "DupFd") else None
+    return _map_again, (handle, file.path, os.fstat(file.descriptor), file.writes_through)
 
 
-def _map_again(handle: Any, writes_through: bool) -> MappedFile:
-    descriptor = handle.detach()
-    try:
-        return map_file(descriptor, writes_through)
-    finally:
-        os.close(descriptor)
+def _map_again(handle: Any, path: str, status: os.stat_result, writes_through: bool) -> MappedFile:
+    with open(handle.detach() if handle else path, "r+b" if writes_through else "rb") as file:
+        if not os.path.samestat(status, os.fstat(file.fileno())):
+            raise ValueError(f"{path!r} was replaced after it was mapped. Load it again")
+        return map_file(file.fileno(), path, writes_through)

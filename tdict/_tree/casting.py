@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from .._arrays.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, DType, family, is_number, torch_dtype
 from .._arrays.layout import is_on_host
-from .._arrays.libraries import Array, Ndarray, is_array, to_ndarray, to_tensor
+from .._arrays.libraries import Array, Ndarray, is_array, to_device, to_ndarray, to_tensor
 from .kind import describe
 from .node import Path
 from .rounding import check_rounding
@@ -82,7 +82,7 @@ def cast_like(value: object, target: Array, path: Path = ()) -> Array:
     ):
         check_rounding(to_ndarray(source), dtype, path)
     if isinstance(target, Tensor):
-        return to_tensor(source).to(target.device, target.dtype)
+        return to_device(to_tensor(source), target.device, target.dtype)
     return to_ndarray(source).astype(target.dtype, copy=False)
 
 

@@ -1,19 +1,20 @@
 """Making the assignments of a planned write, as if all at once."""
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Any, Final
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from .._arrays.disk import reserve_disk
 from .._arrays.dtypes import SIGNED_TWINS
-from .._arrays.libraries import Array, Ndarray, copy_array, is_tensor, to_library_of, to_tensor
-from .._arrays.mapped import has_open_files, reserve_disk
+from .._arrays.libraries import Array, copy_array, is_tensor, to_library_of, to_tensor
+from .._arrays.mapped import file_of
 from .._arrays.memory import Spans, block_of, has_address
 from .kind import same
 from .node import NO_ROWS
+from .repeats import rows_to_write
 from .rowmaps import Gather, Selection, View
 from .write import Assignment, Write
 
@@ -40,6 +41,7 @@ def commit(write: Write) -> None:
         _check_cells_agree(write.assignments)
     if may_conflict and not is_one_row and Spans(targets).has_overlaps:
         _try_out(steps)
+    reserve_disk([(target, [index]) for target, index, _ in write.scatters])
     scattered = [target for target, _, _ in write.scatters]
     if len(scattered) > 1 and not is_one_row and Spans(scattered).has_overlaps:
         _try_out(write.scatters)
@@ -110,10 +112,8 @@ def _isolate(sources: list[Array], targets: list[Array]) -> tuple[list[Array], b
 def _into_view(
     index: tuple[object, ...], targets: list[Array], sources: list[Array]
 ) -> list[Assignment]:
-    if has_open_files():
-        for target in targets:
-            reserve_disk(target, [index])
-    whole = (*index, ...)  # so that NumPy reads a source as rows, and never as one element
+    whole: Any = (*index, ...)  # so that NumPy reads a source as rows, and never as one element
+    reserve_disk([(target[whole], ()) for target in targets if file_of(target) is not None])
     bare = index[0] if len(index) == 1 else index  # which torch parses faster
     return [(t, bare if is_tensor(t) else whole, s) for t, s in zip(targets, sources, strict=True)]
 
@@ -121,12 +121,10 @@ def _into_view(
 def _scatter(
     rows: Gather | Selection, targets: list[Array], sources: list[Array]
 ) -> list[Assignment]:
-    axes, kept = _distinct_rows(rows)
-    if has_open_files():
-        places = list(zip(*[axis.tolist() for axis in axes], strict=True))
-        for target in targets:
-            reserve_disk(target, places)
+    axes, kept = rows_to_write(rows, targets)
+    reserve_disk([(target, axes) for target in targets])
     steps: list[Assignment] = []
+    indices: dict[object, tuple[object, ...]] = {}
     for target, source in zip(targets, sources, strict=True):
         if isinstance(target, Tensor) and target.dtype in SIGNED_TWINS:
             twin = SIGNED_TWINS[target.dtype]
@@ -134,29 +132,12 @@ def _scatter(
         if source.ndim > target.ndim - len(rows.source):
             if isinstance(rows, Selection):
                 source = source.reshape((rows.shape.numel(), *target.shape[len(axes) :]))
-            source = source if kept is None else source[kept]
-        steps.append((target, (*[to_library_of(target, axis) for axis in axes], ...), source))
+            source = source if kept is None else kept(source)
+        place = target.device if is_tensor(target) else None
+        if place not in indices:
+            indices[place] = (*[to_library_of(target, axis) for axis in axes], ...)
+        steps.append((target, indices[place], source))
     return steps
-
-
-def _distinct_rows(rows: Gather | Selection) -> tuple[list[Tensor], Ndarray | None]:
-    """The rows to write, and which rows of the value go there if some were named twice.
-
-    Left to itself, torch may let a different duplicate win in each leaf. Here the last one wins.
-    """
-    if isinstance(rows, Gather):
-        if not rows.readable:
-            return [rows.rows], None
-        axes = [rows.host_rows()]
-        flat = axes[0]
-    else:
-        axes = rows.coordinates()
-        flat = np.ravel_multi_index(tuple(axes), tuple(rows.source))
-    ordered = np.sort(flat)
-    if not (ordered[1:] == ordered[:-1]).any():
-        return [to_tensor(axis) for axis in axes], None
-    kept = len(flat) - 1 - np.unique(flat[::-1], return_index=True)[1]
-    return [to_tensor(axis[kept]) for axis in axes], kept
 
 
 def whole_write() -> Write:

@@ -120,12 +120,10 @@ def first_unlike(features: Sequence[object]) -> int:
     return next(i for i, feature in enumerate(features) if feature != features[0])
 
 
-def require(module: str, extra: str) -> Any:
+def require(module: str, extra: str | None = None) -> Any:
     """An optional dependency."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(
-            f"this needs {module}. Install tdict's {extra!r} extra, or: pip install "
-            f"{module.partition('.')[0]}"
-        ) from error
+        how = f"Install tdict's {extra!r} extra, or" if extra else "Run"
+        raise ImportError(f"this needs {module}. {how}: pip install {module}") from error

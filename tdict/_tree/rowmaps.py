@@ -8,9 +8,10 @@ from typing import Any, Final
 import numpy as np
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_compiling
 
 from .._arrays.dtypes import SIGNED_TWINS
-from .._arrays.libraries import Array, Ndarray, to_ndarray, to_tensor
+from .._arrays.libraries import Array, Ndarray, to_device, to_ndarray, to_tensor
 
 ALL: Final = slice(None)
 
@@ -104,7 +105,8 @@ class Gather(RowMap):
 
     def host_rows(self) -> Ndarray:
         if self._host is None:
-            self._host = self.rows.numpy(force=True)
+            rows = self.rows.numpy(force=True)
+            self._host = rows if self.readable else _from_zero(rows, self.source[0])
         return self._host
 
     def tensor(self, tensor: Tensor) -> Tensor:
@@ -112,8 +114,10 @@ class Gather(RowMap):
             return self.tensor(tensor.view(SIGNED_TWINS[tensor.dtype])).view(tensor.dtype)
         if tensor.is_cpu and self.readable:
             return tensor.index_select(0, self.rows)  # much faster, but takes no negative rows
+        if tensor.is_cpu and not (self.rows.is_cpu or is_compiling()):
+            return tensor.index_select(0, to_tensor(self.host_rows()))
         if self._on_device is None or self._on_device.device != tensor.device:
-            self._on_device = self.rows.to(tensor.device)
+            self._on_device = to_device(self.rows, tensor.device)
         return tensor[self._on_device]
 
     def array(self, array: Ndarray) -> Ndarray:
@@ -123,8 +127,15 @@ class Gather(RowMap):
         return array.take(rows, 0) if flags.c_contiguous and flags.aligned else array[rows]
 
     def positions(self) -> Sequence[int]:
-        rows = (self.rows if self._host is None else self._host).tolist()
+        rows = (self.rows if self._host is None and self.rows.is_cpu else self.host_rows()).tolist()
         return rows if len(self.source) == 1 else widen(rows, prod(self.source[1:]))
+
+
+def _from_zero(rows: Ndarray, size: int) -> Ndarray:
+    """Row numbers that have come from a device, checked now that they can be."""
+    if rows.size and not -size <= rows.min() <= rows.max() < size:
+        raise IndexError(f"an index is out of range for {size} rows. Use {-size} to {size - 1}")
+    return np.where(rows < 0, rows + size, rows)
 
 
 class Selection(RowMap):
@@ -147,6 +158,7 @@ class Selection(RowMap):
         gathers = any(isinstance(part, Tensor) for part in advanced)
         self.advanced = tuple(advanced) if gathers else ()
         self.is_view = not (gathers or flips)
+        self._by_device: dict[torch.device, tuple[Tensor | slice, ...]] = {}
         viewed = torch.empty((), device="cpu").expand(source)[self.basic].shape
         self.shape = _gathered_shape(viewed, self.advanced) if gathers else viewed
 
@@ -158,18 +170,22 @@ class Selection(RowMap):
             tensor = tensor.flip(self.flips)
         if not self.advanced:
             return tensor
-        return tensor[
-            tuple(p.to(tensor.device) if isinstance(p, Tensor) else p for p in self.advanced)
-        ]
+        return tensor[self._advanced_on(tensor.device)]
+
+    def _advanced_on(self, device: torch.device) -> tuple[Tensor | slice, ...]:
+        if device not in self._by_device:
+            self._by_device[device] = tuple(
+                to_device(p, device) if isinstance(p, Tensor) else p for p in self.advanced
+            )
+        return self._by_device[device]
 
     def array(self, array: Ndarray) -> Ndarray:
         array = array[(*self.basic, ...)]
         if self.flips:
             array = np.flip(array, self.flips)
         if self.advanced:
-            return array[
-                tuple(to_ndarray(p) if isinstance(p, Tensor) else p for p in self.advanced)
-            ]
+            parts = self._advanced_on(torch.device("cpu"))
+            return array[tuple(to_ndarray(p) if isinstance(p, Tensor) else p for p in parts)]
         return array.copy() if self.flips else array
 
 

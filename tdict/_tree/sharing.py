@@ -14,7 +14,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._arrays.layout import (
     Pending,
-    copy_to_shared_memory,
+    copy_to_buffers,
     copy_with_overlaps,
     is_movable,
     is_on_host,
@@ -22,6 +22,7 @@ from .._arrays.layout import (
 from .._arrays.libraries import Array, is_bytewise, is_numeric
 from .._arrays.mapped import is_external
 from .._arrays.memory import Spans
+from .._arrays.recycling import outgoing_buffer
 from .._arrays.torch_private import never_compiled
 from .commit import assign_all
 from .errors import locate
@@ -190,14 +191,14 @@ def confine(node: Node) -> None:
 
 
 def settle_in_shared_memory(node: N) -> N:
-    """Compute the pending leaves, if there are any, into one shared buffer with all the others."""
+    """Compute the pending leaves, if there are any, into shared buffers with all the others."""
 
     def is_sent(value: object) -> bool:
         return isinstance(value, Pending) or is_on_host(value)
 
     if not any(isinstance(value, Pending) for _, value in leaves(node)):
         return node
-    return with_arrays(node, copy_to_shared_memory(batch_arrays(node, is_sent), is_sent), is_sent)
+    return with_arrays(node, copy_to_buffers(batch_arrays(node, is_sent), outgoing_buffer), is_sent)
 
 
 def claim_leaves(node: Node, wanted: Wanted) -> None:

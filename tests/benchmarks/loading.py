@@ -25,7 +25,8 @@ def _from_a_worker(name, sample, batches, target):
 
     def drain(loader):
         for _ in range(batches):  # many, so that the two that were fetched ahead count for little
-            next(loader)
+            for leaf in next(loader).values():
+                leaf.sum()  # a page costs its reader something too
 
     ours, theirs = stream(NestedBatch.collator()), stream(default_collate)
     contenders = {OURS: lambda: drain(ours), "`default_collate`": lambda: drain(theirs)}
@@ -111,6 +112,8 @@ def jobs():
     yield _from_a_worker(
         "the same, of one 3x224x224 image", {"image": torch.randn(3, 224, 224)}, 40, 0.9
     )
+    both = {"image": torch.randn(3, 224, 224), **{f"leaf{i}": torch.randn(8) for i in range(30)}}
+    yield _from_a_worker("the same, of that image beside 30 small leaves", both, 40, 2)
 
     data = nested(4096)
     rows = [mapped(lambda x, i=i: x[i], data) for i in range(4096)]

@@ -1,0 +1,68 @@
+"""share_memory_. Tensors move in place, as in torch, wherever that is safe. The rest are copied."""
+
+from typing import Final
+
+from torch import UntypedStorage
+
+from .._arrays.layout import Buffer, copy_with_overlaps, is_movable, is_packable
+from .._arrays.libraries import Array, copy_unseen, is_array, is_bytewise, is_tensor, to_tensor
+from .._arrays.mapped import file_of
+from .._arrays.memory import Spans, block_of, shared_storage
+from .._tree.kind import arrays_in, own_arrays
+from .._tree.node import Node, set_groups
+from .._tree.sharing import claim_leaves, confine, has_views, relate, with_arrays
+from .._tree.walk import batch_arrays, find, leaves, levels, replace_leaves
+from .growth import forget_reserve
+
+# A storage that moves in place takes a file descriptor. Any more go to a few buffers.
+_MOST_IN_PLACE: Final = 256
+
+
+def share_memory(node: Node) -> None:
+    claim_leaves(node, is_bytewise)
+    arrays = batch_arrays(node, is_bytewise)
+    private = {id(array): array for array in arrays if _is_private(array)}
+    in_place = _movable_in_place(list(private.values()))
+    to_copy = [a for key, a in private.items() if key not in in_place and is_movable(a)]
+    # A copy would tear the views taken so far, so the batch leaves them with all the old arrays.
+    leaves_views = bool(to_copy or _has_gathered_rows(node)) and has_views(node)
+    if leaves_views:
+        in_place, to_copy = {}, list(filter(is_movable, private.values()))
+    copies = dict(zip(map(id, to_copy), copy_with_overlaps(to_copy, Buffer.shared), strict=True))
+    # A rehearsal, so that running out of room or of descriptors changes nothing.
+    [Buffer.shared(storage.nbytes()) for storage in set(in_place.values())]
+
+    forget_reserve(node)
+    for key, array in private.items():
+        if key not in copies:
+            copies[key] = to_tensor(copy_unseen(array) if leaves_views else array).share_memory_()
+        elif is_tensor(array) and not leaves_views:
+            array.data = to_tensor(copies.pop(key))  # whoever holds this tensor follows
+    moved = with_arrays(node, [copies.get(id(array), array) for array in arrays], is_bytewise)
+    if leaves_views:
+        moved = relate(moved, node, may_be_view=False)
+        for path, level in levels(moved):
+            set_groups(find(node, path), level._groups)
+    replace_leaves(node, [value for _, value in leaves(moved)])
+    confine(node)
+
+
+def _is_private(array: Array) -> bool:
+    if not (array.is_cpu if is_tensor(array) else is_packable(array)) or 0 in array.shape:
+        return False
+    return shared_storage(array) is None and file_of(array) is None
+
+
+def _movable_in_place(arrays: list[Array]) -> dict[int, UntypedStorage]:
+    """By the tensor's id. A move frees the old memory, so NumPy must never have had it."""
+    storages = {id(a): a.untyped_storage() for a in arrays if is_tensor(a) and block_of(a)}
+    return storages if len(set(storages.values())) <= _MOST_IN_PLACE else {}
+
+
+def _has_gathered_rows(node: Node) -> bool:
+    """As a ragged view that skips rows has. Its values are a copy already."""
+    homes = Spans([array for _, value in leaves(node) for array in own_arrays(value)])
+    packaged = [value for _, value in leaves(node) if own_arrays(value) and not is_array(value)]
+    return any(
+        len(a) and not homes.overlaps(a) for v in packaged for a in arrays_in(v, is_bytewise)
+    )

@@ -1,0 +1,175 @@
+"""`to`: between devices and dtypes, in few transfers, and to a GPU with one wait at most."""
+
+from collections.abc import Sequence
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .._arrays.dtypes import FLOAT, NUMPY_DTYPES, TORCH_DTYPES, family
+from .._arrays.layout import ALIGNMENT, Buffer, by_size, is_movable
+from .._arrays.libraries import Array, copy_array, is_array, is_tensor, to_tensor
+from .._arrays.memory import ADDRESSED_DEVICES
+from .._arrays.movable import move_object
+from .._arrays.torch_private import copy_each
+from .._tree.kind import describe, is_numeric_or_moves
+from .._tree.node import N, Node
+from .._tree.sharing import convert, relate, with_arrays
+from .._tree.walk import batch_arrays
+from .devices import Place, move_buffers
+
+# Leaves up to this size come back to the host together, since each copy there is also a wait.
+_FETCHED_TOGETHER: Final = 1 << 16
+
+
+def _parse_to(args: Sequence[object], device: Any, dtype: Any) -> tuple[Any, Any, list[bool]]:
+    flags = []
+    for arg in args:
+        if isinstance(arg, bool):
+            flags.append(arg)
+        elif is_tensor(arg) and device is None and dtype is None:
+            device, dtype = arg.device, arg.dtype
+        elif isinstance(arg, torch.dtype) and dtype is None:
+            dtype = arg
+        elif isinstance(arg, (str, int, torch.device)) and device is None:
+            device = arg
+        elif arg is not None:
+            raise TypeError(
+                f"to() takes one device and one dtype, or a tensor, got {describe(arg)}"
+            )
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(
+            f"to() casts floating entries to a floating dtype, got {dtype}. To cast every entry, "
+            "use batch.apply(lambda x: x.to(dtype))"
+        )
+    return None if device is None else torch.device(device), dtype, flags
+
+
+def to(
+    node: N,
+    args: Sequence[object],
+    device: Any = None,
+    dtype: torch.dtype | None = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> N:
+    device, dtype, flags = _parse_to(args, device, dtype)
+    non_blocking, copy = (*flags, *(non_blocking, copy)[len(flags) :])
+    move = _Move(device, dtype, non_blocking, copy, memory_format)
+    if device is None or is_compiling():
+        return convert(node, move.leaf)
+    try:
+        if device.type in ADDRESSED_DEVICES and (device.type != "cpu" or not _is_on_host(node)):
+            node = move_buffers(node, move.buffer)
+            if device.type == "cpu" and not non_blocking:
+                node = _fetch_small_leaves(node)
+        return convert(node, move.leaf, in_rows=is_numeric_or_moves)
+    finally:
+        if move.must_wait:
+            torch.cuda.current_stream(device).synchronize()
+
+
+class _Move:
+    """The options of one call."""
+
+    must_wait = False
+
+    def __init__(
+        self,
+        device: Any,
+        dtype: torch.dtype | None,
+        non_blocking: bool,
+        copy: bool,
+        memory_format: torch.memory_format | None,
+    ) -> None:
+        self.device, self.dtype, self.non_blocking = device, dtype, non_blocking
+        self.copy, self.memory_format = copy, memory_format
+        self.target = None if device is None else device.type
+        self.only_moves = dtype is None and memory_format is None and not copy
+
+    def _is_queued(self, source: Tensor) -> bool:
+        """Not on the way back unless the user asks, since torch would pin the result."""
+        if self.non_blocking or self.target != "cuda" or not source.is_cpu or is_compiling():
+            return self.non_blocking
+        self.must_wait = True
+        return True
+
+    def leaf(self, array: Any) -> Any:
+        if self.target == "cpu" and self.only_moves and is_tensor(array) and array.is_cpu:
+            return array
+        if not is_array(array):
+            return move_object(array, self.device, self.leaf)
+        dtype = self.dtype if self.dtype is not None and family(array.dtype) == FLOAT else None
+        if not is_tensor(array):
+            if self.device is None and (dtype is None or dtype in NUMPY_DTYPES):
+                return array.astype(NUMPY_DTYPES[dtype] if dtype else array.dtype, copy=self.copy)
+            array = to_tensor(array)
+        if self.target == "mps" and (dtype or array.dtype) in (torch.float64, torch.complex128):
+            raise TypeError(
+                f'MPS has no {dtype or array.dtype}. Use to("mps", torch.float32), which casts '
+                "the floating entries, and narrow complex ones with apply()"
+            )
+        if self.memory_format is not None:
+            array = _in_format(array, self.memory_format)
+        return array.to(self.device, dtype, self._is_queued(array), self.copy)
+
+    def buffer(self, data: Tensor, places: list[Place]) -> list[Array] | None:
+        if data.device.type == self.target and self.device.index in (None, data.device.index):
+            return None
+        # Otherwise a leaf would be unaligned, or hold on to much that it does not need.
+        may_stay = (
+            self.only_moves
+            and not any(offset % ALIGNMENT for _, offset in places)
+            and len(by_size([array.nbytes for array, _ in places])) == 1
+        )
+        if self.target == "cpu" and self.non_blocking and not may_stay:
+            return None  # a copy that is still under way cannot be taken apart
+        buffer = Buffer(data.to(self.device, non_blocking=self._is_queued(data)).untyped_storage())
+
+        def cut(array: Array, offset: int) -> Array:
+            dtype = TORCH_DTYPES.get(array.dtype, array.dtype)
+            if not isinstance(dtype, torch.dtype):
+                return array
+            part = buffer.cut((dtype, array.shape), offset)
+            is_cast = family(dtype) == FLOAT and self.dtype not in (None, dtype)
+            return part if may_stay or is_cast or self.copy else copy_array(part)
+
+        return [cut(*place) for place in places]
+
+
+def _is_on_host(node: Node) -> bool:
+    """Going by its dense entries, so that a move with nothing to do stays quick."""
+    return all(
+        _is_on_host(value) if isinstance(value, Node) else getattr(value, "is_cpu", True)
+        for value in node._data.values()
+    )
+
+
+def _fetch_small_leaves(node: N) -> N:
+    def is_small(tensor: Tensor) -> bool:
+        is_loose = not (tensor.is_cpu or tensor.requires_grad) and is_movable(tensor)
+        return is_loose and tensor.is_contiguous() and 0 < tensor.nbytes <= _FETCHED_TOGETHER
+
+    def as_bytes(tensor: Tensor) -> Tensor:
+        return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+    everything = list(map(to_tensor, batch_arrays(node, is_tensor)))
+    tensors = list(filter(is_small, everything))
+    if len(tensors) < 2 or len({tensor.device for tensor in tensors}) > 1:
+        return node
+    parts = torch.cat(list(map(as_bytes, tensors))).cpu().split([t.nbytes for t in tensors])
+    fetched = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in tensors]
+    copy_each(list(map(as_bytes, fetched)), list(parts))
+    new = iter(fetched)
+    moved = [next(new) if is_small(tensor) else tensor for tensor in everything]
+    return relate(with_arrays(node, moved, is_tensor), node)
+
+
+def _in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
+    # As in Module.to, a format for images or volumes leaves other tensors alone.
+    ndim = {torch.channels_last: 4, torch.channels_last_3d: 5}.get(memory_format, tensor.ndim)
+    if ndim != tensor.ndim or memory_format == torch.preserve_format:
+        return tensor
+    return tensor.contiguous(memory_format=memory_format)

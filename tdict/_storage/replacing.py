@@ -1,0 +1,64 @@
+"""Replacing a file, all or nothing."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import BinaryIO
+
+from .._arrays.disk import sync
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` only once it is whole and on disk."""
+    target = os.path.realpath(path)
+    folder = os.path.dirname(target)
+    if not os.path.isdir(folder):
+        raise FileNotFoundError(f"cannot save to {os.fspath(path)!r}: create {folder!r} first")
+    mode = _mode_to_keep(target, os.fspath(path))
+    temporary = os.path.join(folder, f".tdict-{os.urandom(8).hex()}.tmp")
+    try:
+        with open(temporary, "xb", opener=partial(os.open, mode=mode or 0o666)) as file:
+            if mode is not None:
+                with suppress(OSError):  # some filesystems have no permissions
+                    os.chmod(temporary, mode)
+            yield file
+            file.flush()
+            sync(file.fileno())
+        _rename(temporary, target)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+    with suppress(OSError):  # Windows and some filesystems cannot sync a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            sync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _mode_to_keep(target: str, name: str) -> int | None:
+    if not os.path.exists(target):
+        return None
+    if not os.path.isfile(target):
+        raise ValueError(f"cannot save to {name!r}, which is not a file. Name a file")
+    mode = stat.S_IMODE(os.stat(target).st_mode)
+    if not (mode & 0o222 and os.access(target, os.W_OK)):  # a rename would not ask
+        message = "The file is read-only. Make it writable, or save to another path"
+        raise PermissionError(errno.EACCES, message, name)
+    return mode
+
+
+def _rename(temporary: str, target: str) -> None:
+    try:
+        os.replace(temporary, target)
+    except PermissionError as error:
+        message = (
+            "The file cannot be replaced. Windows refuses while it is open or mapped: delete the "
+            "batches that were loaded from it with mmap, or save to another path"
+        )
+        raise PermissionError(errno.EACCES, message, target) from error

@@ -1,0 +1,357 @@
+// Two simulated "cuda" devices for a CPU-only build of torch. Kernels run on the CPU.
+// Modelled: mixed-device errors, pinned memory with events, and copies that finish as late as CUDA
+// allows.
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/native/CPUFallback.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
+#include <ATen/ops/view_native.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/library.h>
+
+#include <atomic>
+#include <map>
+#include <mutex>
+using namespace at;
+
+namespace {
+thread_local DeviceIndex current = 0;  // the device
+thread_local int in_kernel = 0;        // the fallback's own copies are not transfers
+std::atomic<long> device_bytes{0}, pinned_bytes{0}, waits{0}, transfers{0}, unrecorded{0};
+std::recursive_mutex& state_mutex = *new std::recursive_mutex;
+#define LOCK std::lock_guard<std::recursive_mutex> lock(state_mutex)
+
+// Pinned memory. A freed block is reused at once, unless a queued copy has been recorded on it.
+
+struct Block {
+  char* ptr;
+  size_t size;
+  bool used;
+  int events;
+};
+
+auto& blocks = *new std::map<char*, Block*>;
+
+Block* containing(const void* p) {
+  LOCK;
+  auto it = blocks.upper_bound((char*)p);
+  if (it == blocks.begin()) return nullptr;
+  Block* b = (--it)->second;
+  return (char*)p < b->ptr + b->size ? b : nullptr;
+}
+
+// As CachingHostAllocatorImpl::record_event: by the storage's context, or by a block's first byte.
+Block* record_event(const Tensor& t) {
+  LOCK;
+  Block* b = containing(t.data_ptr());
+  if (t.storage().data_ptr().get_context() == b || t.data_ptr() == b->ptr) return ++b->events, b;
+  return ++unrecorded, nullptr;
+}
+
+struct Pinned final : Allocator {
+  DataPtr allocate(size_t n) override {
+    if (!n) return {nullptr, Device(kCPU)};
+    LOCK;
+    size_t size = 1;
+    while (size < n) size *= 2;
+    Block* found = nullptr;
+    for (auto& [_, b] : blocks)
+      if (!b->used && !b->events && b->size == size) found = b;
+    if (!found) {
+      found = new Block{(char*)aligned_alloc(512, std::max<size_t>(size, 512)), size, false, 0};
+      blocks[found->ptr] = found;
+      pinned_bytes += size;
+    }
+    found->used = true;
+    return {found->ptr, found,
+            [](void* b) {
+              LOCK;
+              ((Block*)b)->used = false;
+            },
+            Device(kCPU)};
+  }
+
+  void copy_data(void* d, const void* s, size_t n) const override { memcpy(d, s, n); }
+} pinned;
+
+// Device memory, aligned as CUDA's is. A header holds each block's size.
+
+struct OnDevice final : Allocator {
+  DataPtr allocate(size_t n) override {
+    if (!n) return {nullptr, Device(kCUDA, current)};
+    char* p = (char*)aligned_alloc(512, (n + 1023) / 512 * 512);
+    *(size_t*)p = n;
+    device_bytes += n;
+    return {p + 512, p,
+            [](void* p) {
+              device_bytes -= *(size_t*)p;
+              free(p);
+            },
+            Device(kCUDA, current)};
+  }
+
+  void copy_data(void* d, const void* s, size_t n) const override { memcpy(d, s, n); }
+} on_device;
+REGISTER_ALLOCATOR(kCUDA, &on_device)
+
+// Copies wait here until something needs their result.
+
+struct Queued {
+  Tensor to, from;
+  Storage keep;
+  Block* event;
+};
+
+auto* uploads = new std::vector<Queued>[2];
+auto* downloads = new std::vector<Queued>[2];
+
+void finish(std::vector<Queued>& queue) {
+  LOCK;
+  c10::InferenceMode guard;
+  for (auto& q : std::exchange(queue, {})) {
+    q.to.copy_(q.from);
+    if (q.event) --q.event->events;
+  }
+}
+
+void wait_for(int device) {
+  ++waits;
+  finish(uploads[device]);
+  finish(downloads[device]);
+}
+
+// What torch asks of a device.
+
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  DeviceType type() const override { return kCUDA; }
+
+  Device exchangeDevice(Device d) const override {
+    auto old = getDevice();
+    setDevice(d);
+    return old;
+  }
+
+  Device getDevice() const override { return {kCUDA, current}; }
+
+  void setDevice(Device d) const override {
+    TORCH_CHECK(d.index() < 2, "invalid device ordinal");
+    uncheckedSetDevice(d);
+  }
+
+  void uncheckedSetDevice(Device d) const noexcept override {
+    if (d.has_index()) current = d.index();
+  }
+
+  Stream getStream(Device d) const override {
+    return Stream(Stream::DEFAULT, d.has_index() ? d : getDevice());
+  }
+
+  Stream getDefaultStream(Device d) const override { return getStream(d); }
+
+  Stream exchangeStream(Stream s) const override { return s; }
+
+  DeviceIndex deviceCount() const noexcept override { return 2; }
+
+  void record(void**, const Stream&, const DeviceIndex, const c10::EventFlag) const override {}
+
+  void block(void*, const Stream&) const override {}
+
+  bool queryEvent(void*) const override { return true; }
+
+  void synchronizeStream(const Stream& s) const override { wait_for(s.device_index()); }
+
+  void synchronizeDevice(const DeviceIndex d) const override { wait_for(d < 0 ? current : d); }
+};
+C10_REGISTER_GUARD_IMPL(CUDA, Guard)
+
+struct CUDAHooks : CUDAHooksInterface {
+  CUDAHooks(CUDAHooksArgs) {}
+
+  void init() const override {}
+
+  bool hasCUDA() const override { return true; }
+
+  bool isBuilt() const override { return true; }
+
+  bool isAvailable() const override { return true; }
+
+  bool hasPrimaryContext(DeviceIndex) const override { return true; }
+
+  DeviceIndex deviceCount() const override { return 2; }
+
+  DeviceIndex getCurrentDevice() const override { return current; }
+
+  bool isPinnedPtr(const void* p) const override { return containing(p); }
+
+  Allocator* getPinnedMemoryAllocator() const override { return &pinned; }
+};
+
+// Kernels.
+
+Tensor host_view(const Tensor& t) {
+  auto v = at::from_blob(t.data_ptr(), t.sizes(), t.strides(),
+                         TensorOptions(t.scalar_type()).device(kCPU));
+  v._set_conj(t.is_conj());
+  v._set_neg(t.is_neg());
+  return v;
+}
+
+Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
+  if (!to.numel() || to.is_meta()) return to;
+  Tensor d = host_view(to), s = host_view(from);
+  if (in_kernel || (to.is_cuda() && from.is_cuda())) {
+    finish(uploads[0]);
+    finish(uploads[1]);
+    d.copy_(s);
+    return to;
+  }
+  LOCK;
+  ++transfers;
+  int device = (to.is_cuda() ? to : from).device().index();
+  const Tensor& host = to.is_cuda() ? from : to;
+  bool is_pinned = containing(host.data_ptr()) && host.is_non_overlapping_and_dense();
+  if (non_blocking && is_pinned && to.is_cuda()) {
+    uploads[device].push_back({d, s, to.storage(), record_event(host)});
+  } else if (non_blocking && is_pinned) {
+    finish(uploads[device]);
+    downloads[device].push_back({d, s.clone(), {}, record_event(host)});
+    memset(d.data_ptr(), 0xA5, d.nbytes());  // so that an early read shows
+  } else {
+    if (!non_blocking || to.is_cpu()) wait_for(device);
+    d.copy_(s);
+  }
+  return to;
+}
+
+Tensor empty(IntArrayRef size, std::optional<ScalarType> t, std::optional<Layout>,
+             std::optional<Device> d, std::optional<bool> pin, std::optional<MemoryFormat> f) {
+  TORCH_CHECK(!pin.value_or(false), "Only dense CPU tensors can be pinned");
+  c10::OptionalDeviceGuard g(d);
+  return at::detail::empty_generic(size, &on_device, c10::DispatchKeySet(c10::DispatchKey::CUDA),
+                                   c10::dtype_or_default(t), f);
+}
+
+Tensor empty_strided_(IntArrayRef size, IntArrayRef stride, std::optional<ScalarType> t,
+                      std::optional<Layout>, std::optional<Device> d, std::optional<bool>) {
+  c10::OptionalDeviceGuard g(d);
+  return at::detail::empty_strided_generic(size, stride, &on_device,
+                                           c10::DispatchKeySet(c10::DispatchKey::CUDA),
+                                           c10::dtype_or_default(t));
+}
+
+const Tensor& resize(const Tensor& t, IntArrayRef size, std::optional<MemoryFormat>) {
+  if (t.sizes() == size) return t;
+  c10::DeviceGuard g(t.device());
+  t.unsafeGetTensorImpl()->set_sizes_contiguous(size);
+  size_t need = (t.numel() + t.storage_offset()) * t.itemsize(), had = t.storage().nbytes();
+  if (need > had) {
+    auto fresh = on_device.allocate(need);
+    if (had) memcpy(fresh.get(), t.storage().data(), had);
+    t.storage().set_data_ptr_noswap(std::move(fresh));
+    t.storage().set_nbytes(need);
+  }
+  return t;
+}
+
+Tensor copy_and_resize(const Tensor& from, const Tensor& to) {
+  Tensor out = to;
+  resize(out, from.sizes(), {});
+  return copy(out, from, false);
+}
+
+void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto& name = op.schema().name();
+  std::vector<Tensor> all;
+  for (auto& v : torch::jit::last(stack, op.schema().arguments().size())) {
+    if (v.isTensor())
+      all.push_back(v.toTensor());
+    else if (v.isTensorList())
+      for (auto& t : v.toTensorVector()) all.push_back(t);
+    else if (v.isGenerator()) {
+      TORCH_CHECK(false, "Expected a 'cuda' device type for generator but found 'cpu'");
+    } else if (v.isOptionalTensorList() && all[0].is_cpu())
+      TORCH_CHECK(false,
+                  "indices should be either on cpu or on the same device as the indexed tensor");
+  }
+  std::optional<Device> seen;
+  for (auto& t : all)
+    if (t.defined() && !(t.is_cpu() && !t.dim())) {
+      TORCH_CHECK(!seen || *seen == t.device(),
+                  "Expected all tensors to be on the same device, but found ", *seen, " and ",
+                  t.device(), " in ", name);
+      seen = t.device();
+    }
+  bool reads_result =
+      name == "aten::_local_scalar_dense" || name == "aten::nonzero" || name == "aten::equal";
+  if (seen && seen->is_cuda() && reads_result) wait_for(seen->index());
+
+  struct Inside {
+    Inside() { ++in_kernel; }
+
+    ~Inside() { --in_kernel; }
+  } inside;
+
+  at::native::cpu_fallback(op, stack);
+}
+
+Tensor view_(const Tensor& t, IntArrayRef s) { return at::native::view(t, s); }
+
+Tensor as_strided_(const Tensor& t, IntArrayRef s, IntArrayRef st, std::optional<int64_t> o) {
+  return at::native::as_strided_tensorimpl(t, s, st, o);
+}
+
+Tensor& set_at(Tensor& t, Storage s, int64_t o, IntArrayRef size, IntArrayRef stride) {
+  return at::native::set_storage_cpu_(t, s, o, size, stride);
+}
+}  // namespace
+
+namespace at {
+REGISTER_CUDA_HOOKS(CUDAHooks);
+}
+
+#define BOXED(name) m.impl(name, torch::CppFunction::makeFromBoxedFunction<&fallback>())
+
+TORCH_LIBRARY_IMPL(_, CUDA, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
+}
+
+TORCH_LIBRARY_IMPL(aten, CUDA, m) {
+  m.impl("empty.memory_format", &::empty);
+  m.impl("empty_strided", &empty_strided_);
+  m.impl("copy_", &::copy);
+  m.impl("_copy_from_and_resize", &copy_and_resize);
+  m.impl("resize_", &::resize);
+  m.impl("view", &view_);
+  m.impl("as_strided", &as_strided_);
+  m.impl("_reshape_alias", &at::native::_reshape_alias);
+  m.impl("unfold", &at::native::unfold);
+  m.impl("view_as_real", &at::native::view_as_real);
+  m.impl("view_as_complex", &at::native::view_as_complex);
+  m.impl("set_.source_Storage", static_cast<Tensor& (*)(Tensor&, Storage)>(&at::native::set_));
+  m.impl("set_.source_Storage_storage_offset", &set_at);
+  m.impl("set_.source_Tensor", &at::native::set_tensor_);
+  BOXED("cat");
+  BOXED("index.Tensor");
+}
+
+// For plugin.py.
+extern "C" {
+void sim_wait(int d) { wait_for(d); }
+
+int sim_device() { return current; }
+
+void sim_set_device(int d) { current = d; }
+
+long sim_count(int i) {
+  std::atomic<long>* counters[] = {&device_bytes, &pinned_bytes, &waits, &transfers, &unrecorded};
+  return *counters[i];
+}
+}

@@ -1,0 +1,69 @@
+"""Importing this switches the simulated devices on. It must come before torch is imported."""
+
+import ctypes
+import sys
+
+from .build import TORCH, build
+
+assert "torch" not in sys.modules, "load the simulated GPU before torch"
+ctypes.CDLL(str(TORCH / "lib" / "libtorch_global_deps.so"), ctypes.RTLD_GLOBAL)
+library = ctypes.CDLL(str(build()))
+library.sim_count.restype = ctypes.c_long
+
+import torch  # noqa: E402
+
+from . import nccl  # noqa: E402
+
+COUNTERS = ("device_bytes", "pinned_bytes", "waits", "transfers", "unrecorded")
+
+
+def counts():
+    """`unrecorded` counts the queued copies that the pinned allocator could not account for."""
+    return {name: library.sim_count(i) for i, name in enumerate(COUNTERS)}
+
+
+def _index(device=None):
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    return library.sim_device() if index is None else index
+
+
+def _set_device(device):
+    previous = _index()
+    if _index(device) >= 0:
+        library.sim_set_device(_index(device))
+    return previous
+
+
+class Stream:
+    def __init__(self, device=None):
+        self.index = _index(device)
+
+    def synchronize(self):
+        library.sim_wait(self.index)
+
+
+def _new_storage(cls, *args, **kwargs):
+    """A CPU build of torch has the CUDA case compiled out."""
+    device = torch.device(kwargs.get("device") or "cpu")
+    if device.type == "cuda":
+        size = args[0] if args else 0
+        return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+    return torch._C.StorageBase.__new__(cls, *args, **kwargs)
+
+
+torch.UntypedStorage.__new__ = _new_storage
+vars(torch.cuda).update(
+    is_available=lambda: True,
+    is_current_stream_capturing=lambda: False,
+    device_count=lambda: 2,
+    current_device=_index,
+    set_device=_set_device,
+    synchronize=lambda device=None: Stream(device).synchronize(),
+    memory_allocated=lambda: counts()["device_bytes"],
+    Stream=Stream,
+    current_stream=Stream,
+    _lazy_init=lambda: None,
+    _exchange_device=_set_device,
+    _maybe_exchange_device=_set_device,
+)
+nccl.install()
