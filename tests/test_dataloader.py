@@ -221,3 +221,11 @@ def test_a_shared_batch_stays_shared(method):
     child.join()
     assert child.exitcode == 0
     assert batch[2] == {"x": torch.tensor(1.0), "a": np.array(2), "text": "z", "names": "c"}
+
+
+@on_linux
+def test_a_converted_ragged_entry_lets_the_workers_buffer_go():
+    data, before = [{"x": [1.0] * (i % 3)} for i in range(100)], len(os.listdir("/proc/self/fd"))
+    loader = DataLoader(data, 2, num_workers=1, collate_fn=NestedBatch.collator(as_ragged="x"))
+    kept = [batch.to(torch.float16) for batch in loader]
+    assert len(os.listdir("/proc/self/fd")) - before < 10 < len(kept)

@@ -248,7 +248,7 @@ def test_the_times_of_pandas(path):
     pd = pytest.importorskip("pandas")
     moment = pd.Timestamp("2024-11-03 05:30:00.000000001", tz="UTC")
     cells = [moment, moment.tz_convert("America/New_York"), pd.Timestamp("3000-01-01").as_unit("s")]
-    cells += [pd.Timedelta(-1, "ns"), pd.NaT]
+    cells += [pd.Timedelta(-1, "ns"), pd.NaT, pd.NA]
     NestedBatch(x=cells).save(path)
     assert_alike(NestedBatch.load(path)["x"], cells)
 

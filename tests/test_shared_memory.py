@@ -1,6 +1,7 @@
 import os
 import pickle
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -102,3 +103,10 @@ def test_running_out_of_shared_memory_changes_nothing(room, monkeypatch):
         batch.share_memory_()
     assert not (batch["x"].is_shared() or batch["y"].is_shared()) and batch["a"] is array
     batch[0] = batch[1]
+
+
+def test_ndarrays_stay_shared_as_tensors():
+    batch = NestedBatch(a=np.zeros(2), r=Ragged([np.zeros(1), np.zeros(2)])).share_memory_()
+    received = pickle.loads(ForkingPickler.dumps(batch.to("cpu")))
+    received += 1
+    assert batch["a"].sum() + batch["r"].values.sum() == 5

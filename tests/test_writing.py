@@ -1,3 +1,5 @@
+import enum
+
 import numpy as np
 import pytest
 import torch
@@ -294,3 +296,20 @@ def test_at_refuses_what_a_row_write_refuses():
     with pytest.raises(TypeError, match="rows"):
         list(batch.at)
     assert batch == buffer()
+
+
+def test_a_string_enum_is_written_as_its_value():
+    split = enum.Enum("Split", {"TRAIN": "train"}, type=str)
+    batch = NestedBatch(c=np.zeros(3, "U16"))
+    batch[0], batch[1:] = {"c": split.TRAIN}, {"c": [split.TRAIN, "x"]}
+    assert batch["c"].tolist() == ["train", "train", "x"]
+
+
+def test_the_times_of_pandas_are_written_whole():
+    pd = pytest.importorskip("pandas")
+    row = {"at": pd.Timestamp("2020-01-01 00:00:00.123456789"), "took": pd.Timedelta(1500)}
+    batch = NestedBatch(at=np.zeros(2, "M8[ns]"), took=np.zeros(2, "m8[ns]"))
+    batch[0], batch[1] = row, dict.fromkeys(row, pd.NaT)
+    assert all(batch[key][0] == row[key].asm8 and np.isnat(batch[key][1]) for key in row)
+    with pytest.raises(ValueError, match="cut short"):
+        NestedBatch(at=np.zeros(1, "M8[us]"))[0] = {"at": row["at"]}

@@ -120,8 +120,8 @@ def to_tensor(array: Array) -> Tensor:
         array = np.array(array, dtype=native, order="C")
     tensor = torch.from_numpy(array if array.dtype is native else array.view(native))
     holder = owner(array)
-    if isinstance(holder, Tensor) and tensor.numel() and is_pinned(holder):
-        # The allocator holds a pinned block back for a queued copy only if it knows the storage.
+    if isinstance(holder, Tensor) and tensor.numel() and (holder.is_shared() or is_pinned(holder)):
+        # Only by its own storage is shared memory sent, or a pinned block held for a queued copy.
         storage = holder.untyped_storage()
         offset = (tensor.data_ptr() - storage.data_ptr()) // tensor.itemsize
         return tensor.set_(storage, offset, tensor.shape, tensor.stride())

@@ -26,7 +26,7 @@ from .._arrays.libraries import (
     to_library_of,
 )
 from .._arrays.mapped import is_external, is_file_backed
-from .._arrays.memory import check_writable, is_expanded, may_overlap
+from .._arrays.memory import check_writable, is_expanded, may_overlap, shared_storage
 from .._arrays.segments import as_bits, concatenate, element_index, offsets_of, take_elements
 from .._arrays.torch_private import is_jagged
 from .._tree.admit import admit
@@ -64,7 +64,7 @@ from .uneven import row_join
 
 _IN_ONE_PROCESS: Final = (
     "the other entries are shared with another process, which has its own copy of these rows. "
-    "Write through the whole batch, or clone() this one first"
+    "Send rows that lie in one run, such as a slice, or clone() this batch first"
 )
 
 
@@ -406,6 +406,8 @@ class RaggedKind(StoredKind[AnyRagged]):
         if not (form is None or (type(form) is int and 0 <= form < values.ndim)):
             raise ValueError(f"{str(form)[:20]!r} is not a known form of ragged rows")
         blank = None if form is None else blank_jagged(form)
+        if shared_storage(offsets) is not None:  # or every result would keep that buffer open
+            offsets = offsets.copy()
         ragged = from_offsets(values, offsets, own_shape, blank)
         ragged._is_checked = False
         if not is_file_backed(offsets):

@@ -158,9 +158,10 @@ def save_zeros(sample: Node, shape: Size, path: FilePath) -> None:
     for key, value in leaves(row):
         if holds_rows(value) and not is_bytewise(value):
             message = (
-                f"{describe(expose(lookup(sample, key)))} would make a list column, which cannot "
-                "be written through to a file. Give an array of fixed size, such as np.zeros((), "
-                "'U32') for text, wrap it in Const, or leave it out"
+                f"{describe(expose(lookup(sample, key)))} would make a list column or ragged "
+                "rows, which cannot be allocated in a file. "
+                "Give an array of fixed size, such as np.zeros((), 'U32') for text or np.zeros((), "
+                "'M8[ns]') for a time, wrap it in Const, or leave it out"
             )
             raise locate(TypeError(message), *key)
     blank = expand(take(row, 0), list(shape))  # takes no memory

@@ -42,13 +42,15 @@ def encode_standard(value: Any) -> Outline:
         return [cls.__name__, value.replace(tzinfo=None).isoformat(), value.fold, *_zone_of(value)]
     if cls is timedelta:
         return ["timedelta", value.days, value.seconds, value.microseconds]
-    match library_class(cls, ("pandas.Timestamp", "pandas.Timedelta", "pandas.NaTType")):
+    match library_class(
+        cls, ("pandas.Timestamp", "pandas.Timedelta", "pandas.NaTType", "pandas.NAType")
+    ):
         case "pandas.Timestamp":
             return ["Timestamp", int(value.asm8.view(np.int64)), value.unit, *_zone_of(value)]
         case "pandas.Timedelta":
             return ["Timedelta", int(value.asm8.view(np.int64)), value.unit]
-        case "pandas.NaTType":
-            return ["NaT"]
+        case "pandas.NaTType" | "pandas.NAType":
+            return [cls.__name__.removesuffix("Type")]
     return None
 
 
@@ -68,8 +70,8 @@ def decode_standard(outline: Outline) -> object:
             return moment if zone is None else moment.tz_localize("UTC").tz_convert(zone)
         case ["Timedelta", int(count), unit] if unit in _UNITS:
             return _pandas().Timedelta(np.timedelta64(count, unit))
-        case ["NaT"]:
-            return _pandas().NaT
+        case ["NaT" | "NA" as name]:
+            return getattr(_pandas(), name)
     raise ValueError(f"{str(outline)[:60]} is not a known kind of value")
 
 

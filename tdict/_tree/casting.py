@@ -116,12 +116,21 @@ def _as_ndarray(value: object, dtype: Any) -> Ndarray:
         array = np.asarray(value)
     except (ValueError, RuntimeError):
         raise _wrong_kind(value, dtype) from None
-    if array.dtype.kind in "US" and array.ndim:
-        # NumPy turns the numbers in a mixed list into text.
-        text = str if array.dtype.kind == "U" else bytes
-        if not all(isinstance(cell, text) for cell in np.asarray(value, object).flat):
+    if array.dtype.kind in "US" and type(value) not in (str, bytes):
+        # NumPy turns the numbers in a mixed list into text, and an enum into its name.
+        text, cells = str if array.dtype.kind == "U" else bytes, np.asarray(value, object).ravel()
+        if not all(isinstance(cell, text) for cell in cells):
             raise _wrong_kind(value, dtype)
+        return np.array([cell[:] for cell in cells], text).reshape(array.shape)
     return array
+
+
+def _as_time(cell: Any, dtype: np.dtype[Any]) -> object:
+    """From the datetime module, or from pandas, whose nanoseconds NumPy would drop."""
+    if cell != cell:
+        return dtype.type("NaT")
+    is_pandas = hasattr(cell, "asm8") and getattr(cell, "tzinfo", None) is None
+    return dtype.type(cell.asm8) if is_pandas else dtype.type(cell, "us")
 
 
 def _cast_non_numeric(value: object, source: Ndarray, dtype: np.dtype[Any]) -> Ndarray:
@@ -129,7 +138,7 @@ def _cast_non_numeric(value: object, source: Ndarray, dtype: np.dtype[Any]) -> N
         return source.astype(dtype, copy=False)
     kinds = source.dtype.kind + dtype.kind
     if kinds in ("OM", "Om") and all(hasattr(cell, "resolution") for cell in source.flat):
-        source = source.astype(f"{dtype.kind}8[us]")  # from the datetime module
+        source = np.array([_as_time(cell, dtype) for cell in source.flat]).reshape(source.shape)
     elif kinds not in ("UU", "UT", "TU", "TT", "SS", "MM", "mm"):
         raise _wrong_kind(value, dtype)
     result = source.astype(dtype)

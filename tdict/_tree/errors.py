@@ -6,6 +6,7 @@ import traceback
 import warnings
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from enum import Enum
 from typing import Any, TypeVar
 
 import numpy as np
@@ -66,7 +67,10 @@ def suggest(name: str, known: Iterable[str], noun: str = "keys") -> str:
 
 
 def missing_key(path: Sequence[str], known: Iterable[str]) -> KeyError:
-    return KeyError(f"no key {show_path(path)}. {suggest(path[-1], known)}")
+    names, parts = list(known), path[-1].split(".")
+    if parts[0] in names:
+        return KeyError(f"no key {show_path(path)}. A path is a tuple: {(*path[:-1], *parts)!r}")
+    return KeyError(f"no key {show_path(path)}. {suggest(path[-1], names)}")
 
 
 def bad_key(key: object) -> TypeError:
@@ -106,7 +110,7 @@ def warn(message: str, path: Sequence[str] = ()) -> None:
 
 def brief(value: object) -> str:
     """A short repr that reads no array, so it never waits for a device."""
-    if type(value) in ATOMIC or isinstance(value, np.generic):
+    if type(value) in ATOMIC or isinstance(value, (np.generic, type, Enum)):
         text = repr(value)
         return text if len(text) <= 40 else text[:37] + "..."
     if type(value) is list:
