@@ -725,7 +725,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def append(self, sample: Mapping[str, Any]) -> None:
         """Add a row, in amortised constant time. An empty batch takes the sample's structure."""
-        extend.append(self, sample)
+        if not growth.append_in_room(self, sample):
+            extend.append(self, sample)
 
     def extend(self, batch: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
         """Add the rows of a batch, or of an iterable of samples."""

@@ -94,7 +94,7 @@ HOT_LOOPS = {
     "_ops/arithmetic.py": {"_pair_floats", "_collect_floats"},
     "_ops/at.py": {"__getitem__"},
     "_ops/take.py": {"_unchecked_gather", "view_rows", "gather_rows"},
-    "_ops/write_one.py": {"write_one_row", "_pair_up"},
+    "_ops/write_one.py": {"_plan"},
     "_tree/admit.py": {"admit_entries", "check_levels"},
     "_tree/walk.py": {"rebuild"},
 }

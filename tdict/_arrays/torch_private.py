@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -23,6 +24,20 @@ first_size: Callable[[torch.Tensor], int] = torch._C.TensorBase.__len__  # type:
 
 # target.copy_(source) for each pair, in one call.
 copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = torch._foreach_copy_
+
+
+# Tells autograd that the tensors were written to. The public function costs twice as much.
+note_written: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
+
+
+def is_watched() -> bool:
+    """Whether a tracer, a transform or forward gradients need to see every call on a tensor."""
+    return bool(_dispatch_modes() or _transforms() or _tracer() or forward_ad._current_level >= 0)
+
+
+_dispatch_modes: Callable[[], object] = torch._C._len_torch_dispatch_stack
+_transforms: Callable[[], object] = torch._C._are_functorch_transforms_active
+_tracer: Callable[[], object] = torch._C._get_tracing_state
 
 
 def new_shared_storage(nbytes: int) -> torch.UntypedStorage:

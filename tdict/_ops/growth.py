@@ -3,18 +3,22 @@
 import operator
 from collections.abc import Callable
 from operator import itemgetter
+from typing import cast
 
+import torch
 from torch import Size
+from torch.compiler import is_dynamo_compiling
 
 from .._arrays.mapped import is_file_backed
 from .._arrays.memory import shared_storage
 from .._tree.admit import as_int, require_rows
 from .._tree.errors import locate
 from .._tree.kind import STORED, Fill, own_arrays
-from .._tree.node import N, Node, is_nested, replace_contents
+from .._tree.node import Entries, N, Node, is_nested, replace_contents
 from .._tree.walk import leaves, rebuild
 from .._tree.write import OutOfRoom
 from .take import take
+from .write_one import write_one_row
 
 
 def new_zeros(node: N, shape: Size, fill: Fill = lambda dtype: 0) -> N:
@@ -46,6 +50,54 @@ def _entries(node: Node, found: list[object]) -> list[object]:
     return found
 
 
+class Room:
+    """The reserve of a batch that has grown. It serves until one of the batch's entries changes."""
+
+    def __init__(self, reserve: Node) -> None:
+        self.reserve, self.capacity = reserve, reserve._shape[0]
+        self.lists = [value for _, value in leaves(reserve) if STORED[type(value)].is_list]
+        self.shown: list[object] = []  # the entries as last handed out
+
+    def show(self, count: int) -> Entries:
+        if not torch.is_grad_enabled():  # or the views would refuse later writes that have a graph
+            with torch.inference_mode(False), torch.enable_grad():
+                return self.show(count)
+        rows = _first_rows(self.reserve, count)
+        self.shown = _entries(rows, [])
+        return rows._data
+
+    def serves(self, node: Node) -> bool:
+        if "_data" not in node.__dict__:
+            return True
+        now = _entries(node, [])
+        return len(now) == len(self.shown) and all(map(operator.is_, now, self.shown))
+
+
+def append_in_room(node: Node, sample: object) -> bool:
+    """Whether a row was added. New views cost more than the write, so they wait for a read."""
+    state = node.__dict__
+    room: Room | None = state.get("_room")
+    if room is None or state["_nested"] or "_holders" in state or is_dynamo_compiling():
+        return False
+    shape = state["_shape"]
+    count = shape[0]
+    if count == room.capacity or ("_data" in state and not room.serves(node)):
+        return False
+    try:
+        for column in room.lists:
+            STORED[type(column)].first_rows(column, count + 1)
+        if not write_one_row(room.reserve, count, sample):
+            _first_rows(room.reserve, count)  # takes the new row off the lists
+            return False
+        state.pop("_data", None)
+        state["_shape"] = Size((count + 1, *shape[1:]) if len(shape) > 1 else (count + 1,))
+    except KeyboardInterrupt:
+        _first_rows(room.reserve, node._shape[0])
+        forget_reserve(node)  # a spare row may no longer be blank
+        raise
+    return True
+
+
 def check_top_level(node: Node) -> None:
     if is_nested(node):
         raise ValueError(
@@ -70,36 +122,31 @@ def grow(node: Node, added: int, fill: Callable[[Node, int], None] | None = None
     total = count + added
     if node._nested or node._holders:
         check_top_level(node)
-    # With the reserve are the entries as last handed out. It serves until one of them changes.
-    reserve, shown = node.__dict__.pop("_reserve", (None, []))
-    now = _entries(node, [])
-    if (
-        reserve is None
-        or total > reserve._shape[0]
-        or len(now) != len(shown)
-        or not all(map(operator.is_, now, shown))
-    ):
+    room = forget_reserve(node)
+    if room is None or total > room.capacity or not room.serves(node):
         _check_private(node)
-        reserve, shown = _reserve_for(node, max(total, 2 * count)), []
+        room = Room(_reserve_for(node, max(total, 2 * count)))
     try:
-        grown = _first_rows(reserve, total)
+        grown = _first_rows(room.reserve, total)
         if fill is not None:
             fill(grown, count)
         replace_contents(node, grown)
     except OutOfRoom:
-        _first_rows(reserve, count)
+        _first_rows(room.reserve, count)
         return grow(node, added, fill)  # now that it has no reserve
     except BaseException as error:
         if node._shape[0] == count:
-            _first_rows(reserve, count)  # takes the new rows off the lists
-        if isinstance(error, Exception):  # nothing was written, so the spare rows are still blank
-            node.__dict__["_reserve"] = reserve, shown
+            _first_rows(room.reserve, count)  # takes the new rows off the lists
+        if isinstance(error, Exception) and room.shown:  # nothing was written to the spare rows
+            node.__dict__["_room"] = room
         raise
-    node.__dict__["_reserve"] = reserve, _entries(node, [])
+    room.shown = _entries(node, [])
+    node.__dict__["_room"] = room
 
 
-def forget_reserve(node: Node) -> None:
-    node.__dict__.pop("_reserve", None)
+def forget_reserve(node: Node) -> Room | None:
+    node._data  # noqa: B018  (which may still have to be made from it)
+    return cast("Room | None", node.__dict__.pop("_room", None))
 
 
 def resize(node: Node, count: int) -> None:

@@ -90,7 +90,7 @@ def view_rows(node: N, index: int | slice, head: Size) -> N:
         if rows.has_copied:
             raise RuntimeError("not a view")  # `take` starts again
         return level
-    data = state["_data"].copy()
+    data = node._data.copy()
     for key, value in data.items():
         try:
             if type(value) is Tensor:

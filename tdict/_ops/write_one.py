@@ -1,139 +1,169 @@
-"""The commonest write, one row whose values need no conversion, in as few calls as possible.
+"""The commonest write, one row as an environment or a model gives it, in as few calls as possible.
 
 It only recognises writes that are sure to succeed. All else is left to `write`.
 """
 
-import itertools
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
-import torch
-from numpy import ndarray
+from numpy import ndarray, vdot
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._arrays.dtypes import TORCH_DTYPES
-from .._arrays.mapped import file_at, file_of
-from .._arrays.torch_private import copy_each
+from .._arrays.aliases import Alias, alias_of
+from .._arrays.libraries import Array, is_array
+from .._arrays.mapped import file_of
+from .._arrays.memory import Spans
+from .._arrays.torch_private import is_watched, note_written
 from .._kinds.cells import Column
-from .._tree.commit import CHEAP_TO_COPY, assign_all
+from .._tree.commit import assign_all
 from .._tree.kind import expose, holds_rows
 from .._tree.node import ATOMIC, Node
 from .._tree.write import Assignment
 
-# By dtype, the Python numbers that are stored as they are: their type, and a bound on their size.
-_NUMBERS: Final[dict[object, tuple[type[float], float]]] = {
-    dtype: rule
-    for name, rule in {
-        "float32": (float, 2**24),
-        "float64": (float, float("inf")),
-        "int64": (int, 2**63),
-        "bool": (bool, 2),
-    }.items()
-    for dtype in (getattr(torch, name), np.dtype(name))
+# Values are copied before any is written, in case they lie in the batch. Larger ones are looked up.
+_MOST_COPIED: Final = 1 << 17
+_FLOAT32: Final = np.dtype(np.float32)
+_FLOAT64: Final = np.dtype(np.float64)
+_INFINITY: Final = float("inf")
+# Below this, float32 moves no number by 1.
+_EXACT: Final = 2.0**24
+
+
+def _bounds(dtype: np.dtype[Any]) -> dict[type, tuple[float, float]]:
+    """By the type of a number, the range in which `dtype` takes it with no error or warning."""
+    types: list[type] = [bool, np.bool_, int, np.int64, np.int32]
+    if dtype.kind == "b":
+        return dict.fromkeys(types[:2], (0, 1))
+    if dtype.kind != "f":
+        return dict.fromkeys(types, (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    floats = (-_EXACT, _EXACT) if dtype == _FLOAT32 else (-_INFINITY, _INFINITY)
+    return dict.fromkeys(types, (-_EXACT, _EXACT)) | dict.fromkeys(
+        (float, np.float64, np.float32), floats
+    )
+
+
+_BOUNDS: Final = {np.dtype(code): _bounds(np.dtype(code)) for code in "?Bbhiqfd"}
+# The pairs of dtypes in which the second holds every value of the first.
+_WIDENINGS: Final = {
+    (a, b) for a in _BOUNDS for b in _BOUNDS if np.can_cast(a, b) and a.itemsize < b.itemsize
 }
 
 
 def write_one_row(node: Node, index: int, value: object) -> bool:
     """Whether the row was written. If not, nothing was."""
     shape = node._shape
-    if is_dynamo_compiling() or not (shape and -shape[0] <= index < shape[0]):
+    if is_dynamo_compiling() or not (shape and -shape[0] <= index < shape[0]) or is_watched():
         return False
-    views: list[Tensor] = []
-    tensors: list[Tensor] = []
-    others: list[Assignment] = []
+    aliased: list[Tensor] = []
+    uncopied: list[Array] = []
+    assignments: list[Assignment] = []
     try:
-        if not _pair_up(node, index, value, views, tensors, others):
+        if not _plan(node, index % shape[0], value, assignments, aliased, uncopied):
             return False
-        if tensors:
-            storages = set(map(Tensor.untyped_storage, tensors))
-            written = views + [t for t, _, _ in others if type(t) is Tensor] if others else views
-            # A resizable storage owns its memory, and has never lent it to NumPy.
-            owned = all(map(torch.UntypedStorage.resizable, storages))
-            if not (owned and storages.isdisjoint(map(Tensor.untyped_storage, written))):
-                if sum([tensor.nbytes for tensor in tensors]) > CHEAP_TO_COPY:
-                    return False
-                tensors = [tensor.clone() for tensor in tensors]
-    except (LookupError, ValueError, RuntimeError):  # a missing key, a refusal, or no storage
+    except (LookupError, ValueError, RuntimeError, ArithmeticError):  # which `write` words better
         return False
-    try:
-        if tensors:
-            copy_each(views, tensors)
-        for holder, place, cell in others:
-            holder[place] = cell
-    except KeyboardInterrupt:  # finish first, or the row would be left half new
-        assign_all([*zip(views, itertools.repeat(...), tensors), *others])
-        raise
+    if uncopied:
+        written = Spans([*aliased, *[holder for holder, _, _ in assignments if is_array(holder)]])
+        if any(map(written.overlaps, uncopied)):
+            return False
+    if aliased:
+        note_written(aliased)
+    assign_all(assignments)
     return True
 
 
-def _pair_up(
+def _plan(
     node: Node,
     index: int,
-    value: object,
-    views: list[Tensor],
-    tensors: list[Tensor],
-    others: list[Assignment],
+    value: Any,
+    assignments: list[Assignment],
+    aliased: list[Tensor],
+    uncopied: list[Array],
 ) -> bool:
     given = value if type(value) is dict or not isinstance(value, Node) else value._data
-    data = node._data
+    state, data = node.__dict__, node._data
     if type(given) is not dict or len(given) != len(data):
         return False
-    for group in node._groups:
+    for group in state.get("_groups", ()):
         if group.has_lent or group.borrowed is not None:
             return False
+    aliases: dict[str, Alias | None] = state.get("_aliases") or state.setdefault("_aliases", {})
     for key, target in data.items():
         source = given[key]
         cls = type(target)
         if cls is Tensor:
-            if target.requires_grad or target.is_inference() or not target.is_contiguous():
-                return False
-            if file_at(target.data_ptr()) is not None:
-                return False
+            alias = aliases.get(key)
             if (
-                type(source) is ndarray
-                and source.dtype in TORCH_DTYPES
-                and source.nbytes < CHEAP_TO_COPY
+                alias is None
+                or target is not alias.tensor()
+                or alias.address != target.data_ptr()
+                or alias.shape != target.shape
+                or alias.dtype is not target.dtype
+                or target.requires_grad
+                or not target.is_contiguous()
             ):
-                source = torch.from_numpy(source.copy())
-            view = target[index]
-            if type(source) is Tensor:
-                is_alike = source.dtype is view.dtype and source.shape == view.shape
-                if not (is_alike and source.is_cpu) or source.requires_grad:
+                alias = aliases[key] = alias_of(target)
+                if alias is None:
                     return False
-                views.append(view)
-                tensors.append(source)
+            if type(source) is Tensor:
+                if not (
+                    source.dtype is alias.dtype
+                    and source.shape == alias.row_shape
+                    and source.is_cpu
+                    and source.is_contiguous()
+                    and not (source.requires_grad or source.is_neg())
+                    and (address := source.data_ptr())
+                ):
+                    return False
+                if (size := alias.row_size) > _MOST_COPIED:
+                    uncopied.append(source)
+                    assignments.append((target, index, source))
+                else:
+                    aliased.append(target)
+                    copy = alias.row_type.from_address(address).raw
+                    assignments.append(
+                        (alias.bytes, slice(index * size, index * size + size), copy)
+                    )
                 continue
+            aliased.append(target)
+            target, row_shape = alias.array, alias.row_shape
         elif cls is ndarray:
             if not target.flags.carray or (target.base is not None and file_of(target)):
                 return False
-            if type(source) is ndarray:
-                dtype = source.dtype
-                if (
-                    dtype is not target.dtype
-                    or source.shape != target.shape[1:]
-                    or dtype.hasobject
-                    or source.nbytes > CHEAP_TO_COPY
-                ):
-                    return False
-                others.append((target, index, source.copy()))  # in case it overlaps the batch
-                continue
+            row_shape = target.shape[1:]
         elif isinstance(target, Node):
-            if not _pair_up(target, index, source, views, tensors, others):
+            if not _plan(target, index, source, assignments, aliased, uncopied):
                 return False
             continue
         elif isinstance(target, Column) and len(target.shape) == 1:
             cell = source if type(source) in ATOMIC else expose(source)
             if type(cell) not in ATOMIC and given is not value:
                 return False
-            others += target.plan((index % target.shape[0],), (cell,))
+            assignments += target.plan((index,), (cell,))
             continue
         elif source is target and not holds_rows(target):
             continue
         else:
             return False
-        number, bound = _NUMBERS[target.dtype]
-        if not (type(source) is number and abs(source) < bound and target.ndim == 1):
-            return False
-        others.append((target, index, source))
+
+        dtype = target.dtype
+        if type(source) is ndarray:
+            if source.shape != row_shape:
+                return False
+            own = source.dtype
+            if own is _FLOAT64 and dtype is _FLOAT32:
+                if not vdot(source, source) < _EXACT * _EXACT:
+                    return False
+            elif (own is not dtype or own.hasobject) and (own, dtype) not in _WIDENINGS:
+                return False
+            if own is dtype and source.nbytes > _MOST_COPIED:
+                uncopied.append(source)
+            else:
+                source = source.astype(dtype)
+        else:
+            low, high = _BOUNDS[dtype][type(source)]
+            if row_shape or not low <= source <= high:
+                return False
+        assignments.append((target, index, source))
     return True

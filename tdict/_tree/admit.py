@@ -202,7 +202,7 @@ def as_batch(value: object, shape: Size | None = None) -> Node:
 
 def is_blank(node: Node) -> bool:
     """Whether it is `NestedBatch()`, the natural start for a loop that accumulates."""
-    return not node._data and tuple(node._shape) in ((), (0,))
+    return tuple(node._shape) in ((), (0,)) and not node._data
 
 
 def require_rows(node: Node) -> int:

@@ -3,7 +3,8 @@
 import dataclasses
 import weakref
 from collections.abc import Collection
-from typing import Any, ClassVar, Final, Literal, Protocol, TypeVar
+from functools import cached_property
+from typing import Any, ClassVar, Final, Literal, Protocol, TypeVar, cast
 
 import torch
 from torch import Size
@@ -54,7 +55,6 @@ class Node:
     fastest way past it that torch.compile traces.
     """
 
-    _data: Entries
     _shape: Size
     # Whether it was made as a level of another, as most are. And the batches it was given to.
     _nested: bool = True
@@ -67,6 +67,11 @@ class Node:
     _schema: ClassVar[Declared | None] = None
     # The class for a level that has no type of its own. It is defined far above this module.
     _untyped: ClassVar[type["Node"]]
+
+    @cached_property
+    def _data(self) -> Entries:
+        """Set by every constructor. `append` takes it away, and leaves the means to make it."""
+        return cast(Entries, self._room.show(self._shape[0]))  # type: ignore[attr-defined]
 
 
 class Struct(Node):

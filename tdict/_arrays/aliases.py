@@ -1,0 +1,44 @@
+"""A host tensor's memory as NumPy and Python see it, since they write a row far sooner than torch.
+
+An alias goes by address. `Tensor.numpy()` would keep the tensor from being resized or shared in
+place, and would dangle just the same. So it may be used only while its tensor has the same address
+and form.
+"""
+
+import ctypes
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .dtypes import NUMPY_DTYPES
+from .mapped import file_at
+from .memory import has_address
+
+
+class Alias:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Callable[[], Any] = weakref.ref(tensor)
+        self.address = tensor.data_ptr()
+        self.shape, self.dtype = tensor.shape, tensor.dtype
+        self.row_shape, self.row_size = tuple(tensor.shape[1:]), tensor.nbytes // len(tensor)
+        self.row_type = ctypes.c_char * self.row_size
+        self.bytes = np.asarray(_Memory(self.address, tensor.nbytes)).data
+        # For a dtype that NumPy lacks, no value will match the one that stands in.
+        dtype = NUMPY_DTYPES.get(tensor.dtype, np.dtype(f"V{tensor.itemsize}"))
+        self.array = np.frombuffer(self.bytes, dtype).reshape(tensor.shape)
+
+
+class _Memory:
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
+
+
+def alias_of(tensor: Tensor) -> Alias | None:
+    """None unless writing the bytes is all that there is to writing the tensor."""
+    is_plain = has_address(tensor) and tensor.is_cpu and tensor.is_contiguous() and tensor.numel()
+    if not is_plain or tensor.requires_grad or tensor.is_inference() or tensor.is_complex():
+        return None
+    return None if tensor.is_neg() or file_at(tensor.data_ptr()) else Alias(tensor)
