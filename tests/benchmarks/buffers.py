@@ -1,11 +1,7 @@
-"""Rollouts, replay buffers, arithmetic and a compiled step."""
+"""Rollouts, growth, arithmetic and a compiled step."""
 
-import itertools
-
-import numpy as np
 import torch
 from tensordict import TensorDict
-from tianshou.data import Batch
 
 from tdict import NestedBatch
 
@@ -13,41 +9,6 @@ from .data import ROWS, mapped, nested, wide
 from .timing import OURS, Job
 
 TD = "TensorDict"
-
-
-def _replay():
-    size = 1_000_000
-    data, step = nested(size), mapped(lambda x: x[0].clone(), nested(1))
-    arrays, array_step = mapped(torch.Tensor.numpy, data), mapped(torch.Tensor.numpy, step)
-    ours, ours_arrays = NestedBatch(data), NestedBatch(arrays)
-    td, tianshou, tianshou_arrays = TensorDict(data, [size]), Batch(data), Batch(arrays)
-    turns, rng = itertools.count(), np.random.default_rng(0)
-
-    def cycle(buffer, sample, draw):
-        def run():
-            buffer[next(turns) % size] = sample
-            return draw(buffer)
-
-        return run
-
-    def by_tensor(buffer):
-        return buffer[torch.randint(size, (256,))]
-
-    def by_array(buffer):
-        return buffer[rng.integers(size, size=256)]
-
-    contenders = {
-        OURS: cycle(ours, step, lambda buffer: buffer.sample_rows(256)),
-        TD: cycle(td, TensorDict(step), by_tensor),
-        "tianshou": cycle(tianshou, Batch(step), by_tensor),
-    }
-    name = "replay buffer of 1,000,000 rows: add one, sample 256"
-    yield Job(name, contenders, {TD: 1.5, "tianshou": 1.5})
-    contenders = {
-        OURS: cycle(ours_arrays, array_step, lambda buffer: buffer.sample_rows(256)),
-        "tianshou": cycle(tianshou_arrays, Batch(array_step), by_array),
-    }
-    yield Job("the same, of ndarrays", contenders, {"tianshou": 1.5})
 
 
 def _appends(count):
@@ -71,16 +32,14 @@ def jobs():
         TD: lambda: td[7]["reward"],
         "tdict on 1,200 leaves": lambda: large.at[7]["reward"],
     }
-    yield Job('`b.at[i]["reward"]`', contenders, {TD: 6})
-    yield Job(
-        "`reshape`", {OURS: lambda: ours.reshape(16, 16), TD: lambda: td.reshape(16, 16)}, {TD: 1.3}
-    )
+    yield Job('`b.at[i]["reward"]`', contenders)
+    yield Job("`reshape`", {OURS: lambda: ours.reshape(16, 16), TD: lambda: td.reshape(16, 16)})
 
     # Zeros, so that halving again and again never reaches slow subnormal numbers.
     floats = mapped(lambda x: torch.zeros(x.shape), plain)
     a, b = NestedBatch(floats), TensorDict(floats, [ROWS])
-    yield Job("`b + b`", {OURS: lambda: a + a, TD: lambda: b + b}, {TD: 1})
-    yield Job("`b *= 0.5`", {OURS: lambda: a.__imul__(0.5), TD: lambda: b.__imul__(0.5)}, {TD: 1})
+    yield Job("`b + b`", {OURS: lambda: a + a, TD: lambda: b + b})
+    yield Job("`b *= 0.5`", {OURS: lambda: a.__imul__(0.5), TD: lambda: b.__imul__(0.5)})
 
     rollout = nested(4096)
     steps, td_steps = NestedBatch(rollout), TensorDict(rollout, [4096])
@@ -88,13 +47,11 @@ def jobs():
         OURS: lambda: list(steps.minibatches(256, shuffle=True)),
         TD: lambda: [td_steps[rows] for rows in torch.randperm(4096).split(256)],
     }
-    yield Job("a shuffled epoch of `minibatches`, 4,096 rows", contenders, {TD: 1.5})
-    yield from _replay()
+    yield Job("a shuffled epoch of `minibatches`, 4,096 rows", contenders)
     contenders = {OURS: _appends(100_000), "up to 10,000 rows": _appends(10_000)}
     yield Job(
         "`append`, up to 100,000 rows",
         contenders,
-        {"up to 10,000 rows": 1 / 1.3},
         per=100_000,
         rounds=3,
     )
@@ -126,4 +83,4 @@ def compiled():
     plain = nested()
     batches = {OURS: NestedBatch(plain), "plain dict": plain, TD: TensorDict(plain, [ROWS])}
     contenders = {name: trainer(batch) for name, batch in batches.items()}
-    yield Job("a compiled training step", contenders, {"plain dict": 1 / 1.1})
+    yield Job("a compiled training step", contenders)

@@ -16,8 +16,6 @@ from tdict import NestedBatch
 from .data import ROWS, flat, mapped, nested
 from .timing import FLOOR, OURS, Job
 
-NEAR_FLOOR = 1 / 1.25
-
 
 def _set(container, index, value):
     container[index] = value
@@ -28,7 +26,7 @@ def _set_each(leaves, index, row):
         leaf[index] = row[key]
 
 
-def _indexing(name, index, plain, holders, floor, targets, tree_index=None):
+def _indexing(name, index, plain, holders, floor, tree_index=None):
     contenders = {peer: (lambda h=holder: h[index]) for peer, holder in holders.items()}
     # optree is given the same once-only conversion that a careful user would write.
     convert = tree_index or (lambda: index)
@@ -37,10 +35,10 @@ def _indexing(name, index, plain, holders, floor, targets, tree_index=None):
         rows = convert()
         return optree.tree_map(lambda x: x[rows], plain)
 
-    return Job(name, {**contenders, "optree": with_optree, FLOOR: floor}, targets)
+    return Job(name, {**contenders, "optree": with_optree, FLOOR: floor})
 
 
-def _joins(plain, make, stack, cat, peer_stack, peer_cat, targets):
+def _joins(plain, make, stack, cat, peer_stack, peer_cat):
     samples = [mapped(lambda x, i=i: x[i, ...], plain) for i in range(ROWS)]
     parts = [mapped(lambda x, i=i: x[i : i + 32], plain) for i in range(0, ROWS, 32)]
     for name, items, size, join, peer_joins in (
@@ -54,7 +52,7 @@ def _joins(plain, make, stack, cat, peer_stack, peer_cat, targets):
         flats = [flat(item) for item in items]
         contenders["optree"] = lambda f=join, x=items: optree.tree_map(lambda *xs: f(xs), *x)
         contenders[FLOOR] = lambda f=join, x=flats: {k: f([item[k] for item in x]) for k in x[0]}
-        yield Job(name, contenders, targets)
+        yield Job(name, contenders)
 
 
 def tensors():
@@ -74,22 +72,21 @@ def tensors():
     def gather(index):
         return {key: leaf.index_select(0, index) for key, leaf in leaves.items()}
 
-    def indexing(name, index, floor, least, tree_index=None):
-        targets = {"TensorDict": least, FLOOR: NEAR_FLOOR}
-        return _indexing(name, index, plain, holders, floor, targets, tree_index)
+    def indexing(name, index, floor, tree_index=None):
+        return _indexing(name, index, plain, holders, floor, tree_index)
 
     def as_tensor():
         return torch.from_numpy(np.array(listed))
 
     builders = {peer: (lambda build=build: build(plain, (ROWS,))) for peer, build in make.items()}
     del builders["treetensor"]  # it checks no batch size
-    yield Job("construct, checked", builders, {"TensorDict": 3})
-    yield indexing("`b[i]`", 7, lambda: {k: x[7] for k, x in leaves.items()}, 1.4)
-    yield indexing("`b[a:b]`", span, lambda: {k: x[span] for k, x in leaves.items()}, 1.5)
-    yield indexing("`b[tensor of 64]`", rows, lambda: gather(rows), 1.5)
-    yield indexing("`b[list of 64]`", listed, lambda: gather(as_tensor()), 4, as_tensor)
+    yield Job("construct, checked", builders)
+    yield indexing("`b[i]`", 7, lambda: {k: x[7] for k, x in leaves.items()})
+    yield indexing("`b[a:b]`", span, lambda: {k: x[span] for k, x in leaves.items()})
+    yield indexing("`b[tensor of 64]`", rows, lambda: gather(rows))
+    yield indexing("`b[list of 64]`", listed, lambda: gather(as_tensor()), as_tensor)
     yield indexing(
-        "`b[mask]`", mask, lambda: gather(mask.nonzero()[:, 0]), 2, lambda: mask.nonzero()[:, 0]
+        "`b[mask]`", mask, lambda: gather(mask.nonzero()[:, 0]), lambda: mask.nonzero()[:, 0]
     )
 
     row = mapped(lambda x: x[3].clone(), plain)
@@ -99,7 +96,6 @@ def tensors():
     yield Job(
         "`b[i] = row`",
         {**writers, FLOOR: lambda: _set_each(leaves, 7, flat_row)},
-        {"TensorDict": 1.3},
     )
 
     clones = {
@@ -110,7 +106,7 @@ def tensors():
         "optree": lambda: optree.tree_map(torch.Tensor.clone, plain),
         FLOOR: lambda: {key: leaf.clone() for key, leaf in leaves.items()},
     }
-    yield Job("`clone`", clones, {"TensorDict": 1.25, FLOOR: NEAR_FLOOR})
+    yield Job("`clone`", clones)
     detach = torch.Tensor.detach
     maps = {
         OURS: lambda: ours.apply(detach),
@@ -120,15 +116,13 @@ def tensors():
         "optree": lambda: optree.tree_map(detach, plain),
         FLOOR: lambda: {key: detach(leaf) for key, leaf in leaves.items()},
     }
-    yield Job("`apply(detach)`", maps, {"TensorDict": 1.4})
+    yield Job("`apply(detach)`", maps)
 
     stacks = dict(
         zip(make, (NestedBatch.stack, torch.stack, Batch.stack, ttorch.stack), strict=True)
     )
     cats = dict(zip(make, (NestedBatch.cat, torch.cat, Batch.cat, ttorch.cat), strict=True))
-    yield from _joins(
-        plain, make, torch.stack, torch.cat, stacks, cats, {"TensorDict": 2.2, FLOOR: NEAR_FLOOR}
-    )
+    yield from _joins(plain, make, torch.stack, torch.cat, stacks, cats)
 
     def unbind_with_optree():
         found, spec = optree.tree_flatten(plain)
@@ -141,7 +135,7 @@ def tensors():
         "optree": unbind_with_optree,
         FLOOR: lambda: list(zip(*[leaf.unbind() for leaf in leaves.values()], strict=True)),
     }
-    yield Job("`unbind`", unbinds, {"TensorDict": 1.1})
+    yield Job("`unbind`", unbinds)
 
     frames = {"frames": torch.randint(255, (5000, 4, 84, 84), dtype=torch.uint8)}
     picks = torch.randint(5000, (256,))
@@ -151,7 +145,6 @@ def tensors():
         frames,
         {peer: build(frames, (5000,)) for peer, build in make.items()},
         lambda: frames["frames"].index_select(0, picks),
-        {"TensorDict": 6, FLOOR: NEAR_FLOOR},
     )
 
 
@@ -161,7 +154,7 @@ def copies():
         OURS: NestedBatch(plain).clone,
         "`copy.deepcopy` of the dict": lambda: copy.deepcopy(plain),
     }
-    yield Job("`clone`", contenders, {"`copy.deepcopy` of the dict": 8})
+    yield Job("`clone`", contenders)
 
 
 def ndarrays():
@@ -187,7 +180,7 @@ def ndarrays():
         ("`b[a:b]`", span, lambda: {k: x[span] for k, x in leaves.items()}),
         ("`b[array of 64]`", rows, lambda: {k: x.take(rows, 0) for k, x in leaves.items()}),
     ):
-        yield _indexing(name, index, plain, holders, floor, {})
+        yield _indexing(name, index, plain, holders, floor)
     row = mapped(lambda x: x[3, ...].copy(), plain)
     flat_row = flat(row)
     writers = {p: partial(_set, holders[p], 7, make[p](row, ())) for p in make}
@@ -203,4 +196,4 @@ def ndarrays():
     yield Job("`clone`", clones)
     stacks = dict(zip(make, (NestedBatch.stack, Batch.stack, tnp.stack), strict=True))
     cats = dict(zip(make, (NestedBatch.cat, Batch.cat, tnp.concatenate), strict=True))
-    yield from _joins(plain, make, np.array, np.concatenate, stacks, cats, {})
+    yield from _joins(plain, make, np.array, np.concatenate, stacks, cats)

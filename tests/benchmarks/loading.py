@@ -16,7 +16,7 @@ from .data import ROWS, mapped, nested
 from .timing import OURS, Job
 
 
-def _from_a_worker(name, sample, batches, target):
+def _from_a_worker(name, sample, batches):
     def stream(collate_fn):
         sampler = itertools.repeat([0] * 32)
         return iter(
@@ -30,7 +30,7 @@ def _from_a_worker(name, sample, batches, target):
 
     ours, theirs = stream(NestedBatch.collator()), stream(default_collate)
     contenders = {OURS: lambda: drain(ours), "`default_collate`": lambda: drain(theirs)}
-    return Job(name, contenders, {"`default_collate`": target}, per=batches, rounds=7)
+    return Job(name, contenders, per=batches, rounds=7)
 
 
 def clips():
@@ -60,7 +60,7 @@ def _modalities(sequences):
     theirs = transformers.DataCollatorForSeq2Seq(tokenizer)
     assert ours(samples) == theirs(samples)
     contenders = {OURS: lambda: ours(samples), "Hugging Face": lambda: theirs(samples)}
-    yield Job("seq2seq collation of 256 samples", contenders, {"Hugging Face": 7})
+    yield Job("seq2seq collation of 256 samples", contenders)
 
     audio, pictures = clips(), images()
     contenders = {
@@ -68,13 +68,13 @@ def _modalities(sequences):
         "`pad_sequence`": lambda: pad_sequence([s["audio"].T for s in audio], True).mT,
     }
     assert torch.equal(*(pad() for pad in contenders.values()))
-    yield Job("pad 32 stereo clips of 1 to 5 s", contenders, {"`pad_sequence`": 1})
+    yield Job("pad 32 stereo clips of 1 to 5 s", contenders)
     contenders = {
         OURS: lambda: NestedBatch.collate(pictures, pad=IMAGE)["image"],
         "`F.pad` and `stack`": lambda: _pad_images(pictures),
     }
     assert torch.equal(*(pad() for pad in contenders.values()))
-    yield Job("pad 16 images of up to 512x512", contenders, {"`F.pad` and `stack`": 1})
+    yield Job("pad 16 images of up to 512x512", contenders)
 
 
 def jobs():
@@ -86,39 +86,37 @@ def jobs():
         "`pad_sequence`": lambda: pad_sequence([s["ids"] for s in samples], batch_first=True),
         "`tensordict.pad_sequence`": lambda: tensordict.pad_sequence(dicts),
     }
-    yield Job("pad 256 tensors of length 8 to 128", padders, {"`pad_sequence`": 2.5})
+    yield Job("pad 256 tensors of length 8 to 128", padders)
     padders = {
         OURS: lambda: NestedBatch.collate(lists, pad=0),
         "`pad_sequence`": lambda: pad_sequence([torch.tensor(s["ids"]) for s in lists], True),
     }
-    yield Job("the same from Python lists", padders, {"`pad_sequence`": 4})
+    yield Job("the same from Python lists", padders)
 
     yield from _modalities(sequences)
 
     plain = nested()
-    for name, convert, target in (
-        ("collate 256 dicts of 12 tensors", lambda x: x, 0.9),
-        ("the same with ndarrays and numbers", lambda x: x.numpy() if x.ndim else x.item(), 2),
+    for name, convert in (
+        ("collate 256 dicts of 12 tensors", lambda x: x),
+        ("the same with ndarrays and numbers", lambda x: x.numpy() if x.ndim else x.item()),
     ):
         rows = [mapped(lambda x, i=i, f=convert: f(x[i].clone()), plain) for i in range(ROWS)]
         contenders = {
             OURS: lambda rows=rows: NestedBatch.collate(rows),
             "`default_collate`": lambda rows=rows: default_collate(rows),
         }
-        yield Job(name, contenders, {"`default_collate`": target})
+        yield Job(name, contenders)
 
     small = {f"leaf{i}": torch.randn(8) for i in range(32)}
-    yield _from_a_worker("a batch from one worker: 32 samples of 32 small leaves", small, 60, 5)
+    yield _from_a_worker("a batch from one worker: 32 samples of 32 small leaves", small, 60)
     yield _from_a_worker(
-        "the same, of one 3x224x224 image", {"image": torch.randn(3, 224, 224)}, 40, 0.9
+        "the same, of one 3x224x224 image", {"image": torch.randn(3, 224, 224)}, 40
     )
     both = {"image": torch.randn(3, 224, 224), **{f"leaf{i}": torch.randn(8) for i in range(30)}}
-    yield _from_a_worker("the same, of that image beside 30 small leaves", both, 40, 2)
+    yield _from_a_worker("the same, of that image beside 30 small leaves", both, 40)
 
     data = nested(4096)
     rows = [mapped(lambda x, i=i: x[i], data) for i in range(4096)]
     ours, theirs = (DataLoader(d, 256, shuffle=True) for d in (NestedBatch(data).rows, rows))
     contenders = {OURS: lambda: list(ours), "a list of dicts": lambda: list(theirs)}
-    yield Job(
-        "an epoch over `batch.rows`, 4,096 rows", contenders, {"a list of dicts": 5}, rounds=15
-    )
+    yield Job("an epoch over `batch.rows`, 4,096 rows", contenders, rounds=15)

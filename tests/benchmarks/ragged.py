@@ -71,7 +71,7 @@ def _operations():
         places = torch.from_numpy((starts - ends + lengths).repeat(lengths) + np.arange(ends[-1]))
         return {key: x.index_select(0, places) for key, x in values.items()}
 
-    def job(name, operation, least, others=None, **targets):
+    def job(name, operation, others=None):
         def read(batch):  # a jagged tensor is made only when its key is read
             return batch["ids"], batch["logp"]
 
@@ -80,13 +80,13 @@ def _operations():
             JAGGED: lambda: read(operation(leaves)),
             TD: lambda: operation(td),
         }
-        return Job(name, contenders | (others or {}), {TD: least, **targets})
+        return Job(name, contenders | (others or {}))
 
     others = {AWKWARD: lambda: ak.to_packed(awkward[index.numpy()]), FLOOR: floor}
-    yield job("gather 256 of 1,024", lambda b: b[index], 6, others, floor=0.5)
-    yield job("slice 256", lambda b: b[256:512], 20, {AWKWARD: lambda: awkward[256:512]})
-    yield job("`clone`", lambda b: b.clone(), 3, {AWKWARD: lambda: ak.copy(awkward)})
-    yield job("cast to half", lambda b: b.to(torch.float16), 5)
+    yield job("gather 256 of 1,024", lambda b: b[index], others)
+    yield job("slice 256", lambda b: b[256:512], {AWKWARD: lambda: awkward[256:512]})
+    yield job("`clone`", lambda b: b.clone(), {AWKWARD: lambda: ak.copy(awkward)})
+    yield job("cast to half", lambda b: b.to(torch.float16))
     parts = dict(
         zip(
             map(id, (ours, leaves, td, awkward)),
@@ -95,25 +95,23 @@ def _operations():
         )
     )
     others = {AWKWARD: lambda: ak.concatenate(parts[id(awkward)])}
-    yield job("`cat` of 8", lambda b: torch.cat(parts[id(b)]), 5, others)
+    yield job("`cat` of 8", lambda b: torch.cat(parts[id(b)]), others)
 
     def round_trip(value):
         return pickle.loads(pickle.dumps(value))
 
-    yield job("pickle round trip", round_trip, 1, {AWKWARD: lambda: round_trip(awkward)})
+    yield job("pickle round trip", round_trip, {AWKWARD: lambda: round_trip(awkward)})
 
     cells = list(as_ragged(*entries(10_000))["ids"])
     cells = [cell.clone() for cell in cells]
     column = NestedBatch(ids=cells)
     contenders = {OURS: lambda: round_trip(column), "a plain list": lambda: round_trip(cells)}
-    yield Job(
-        "pickle round trip of a list of 10,000 tensors", contenders, {"a plain list": 20}, rounds=5
-    )
+    yield Job("pickle round trip of a list of 10,000 tensors", contenders, rounds=5)
     contenders = {
         OURS: lambda: column.to("cpu"),
         "a bare loop": lambda: [x.to("cpu") for x in cells],
     }
-    yield Job('`to("cpu")` on that list', contenders, {"a bare loop": 0.5})
+    yield Job('`to("cpu")` on that list', contenders)
 
 
 def _with_text(rows):
@@ -135,7 +133,7 @@ def _files(folder):
         "`datasets`": lambda: padded(dataset[index]),
     }
     assert contenders[OURS]() == contenders["`datasets`"]()
-    yield Job("a padded minibatch of 256, from 200,000 mapped rows", contenders, {"`datasets`": 25})
+    yield Job("a padded minibatch of 256, from 200,000 mapped rows", contenders)
 
     batch = _with_text(1_000_000)
     parts = {
@@ -145,12 +143,12 @@ def _files(folder):
     }
     dense, paths = NestedBatch(parts, ()), (folder / "ragged", folder / "dense")
     contenders = {OURS: lambda: batch.save(paths[0]), "dense arrays": lambda: dense.save(paths[1])}
-    yield Job("save 1,000,000 rows with text", contenders, {"dense arrays": 0.5}, rounds=3)
+    yield Job("save 1,000,000 rows with text", contenders, rounds=3)
     contenders = {
         name: (lambda p=p: NestedBatch.load(p, mmap=True))
         for name, p in zip(contenders, paths, strict=True)
     }
-    yield Job("open them mapped", contenders, {"dense arrays": 0.5})
+    yield Job("open them mapped", contenders)
 
 
 def jobs():

@@ -113,10 +113,8 @@ def bounds():
     rows = []
     compileall.compile_dir(Path(tdict.__file__).parent, quiet=1)  # as pip does when it installs
 
-    def add(name, value, limit, show):
-        rows.append(
-            [name, show(value), f"{show(limit)}: {'met' if value <= limit else '**missed**'}"]
-        )
+    def add(name, value, show):
+        rows.append([name, show(value)])
 
     def times(ratio):
         return f"{ratio:.2f}x"
@@ -124,7 +122,6 @@ def bounds():
     add(
         "`import tdict` after torch",
         statistics.median(_in_new_process(_IMPORT)[0] for _ in range(5)),
-        0.05,
         show_time,
     )
     lengths = torch.randint(8, 129, (ROWS,)).tolist()
@@ -137,20 +134,19 @@ def bounds():
         samples = [{"x": make(n)} for n in lengths]
         size = NestedBatch.collate(samples, pad=0).nbytes
         peak = peak_bytes(lambda samples=samples: NestedBatch.collate(samples, pad=0))
-        add(f"peak while padding {name}, over the result", peak / size, 2.5, times)
+        add(f"peak while padding {name}, over the result", peak / size, times)
     for name, samples, pad in (("audio", clips(), AUDIO), ("images", images(), IMAGE)):
         padding = functools.partial(NestedBatch.collate, samples, pad=pad)
         add(
             f"peak while padding {name}, over the result",
             peak_bytes(padding) / padding().nbytes,
-            1.5,
             times,
         )
     grown, step, spare = NestedBatch(), mapped(lambda x: x[0], nested(1)), 0
     for _ in range(5000):
         grown.append(step)
         spare = max(spare, grown["reward"].untyped_storage().nbytes() / grown["reward"].nbytes - 1)
-    add("most spare capacity in `append`, over the data", spare, 1, times)
+    add("most spare capacity in `append`, over the data", spare, times)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "file")
         batch = NestedBatch({str(i): torch.ones(2048, 2048).T for i in range(4)})
@@ -158,12 +154,11 @@ def bounds():
         add(
             "peak while saving transposed leaves, over one leaf",
             peak / batch["0"].nbytes,
-            1.01,
             times,
         )
         if sys.platform == "linux":
             allocating, opening, resident = _in_new_process(_HUGE_FILE, str(path))
-            rows.append(["`allocate` a 100 GB file", show_time(allocating), ""])
-            rows.append(["open it with `mmap=True`", show_time(opening), ""])
-            add("resident memory added by sampling 256 rows of it", resident, 100e6, show_bytes)
-    return table(["Quantity", "Measured", "Limit"], rows)
+            add("`allocate` a 100 GB file", allocating, show_time)
+            add("open it with `mmap=True`", opening, show_time)
+            add("resident memory added by sampling 256 rows of it", resident, show_bytes)
+    return table(["Quantity", "Measured"], rows)

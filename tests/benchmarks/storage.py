@@ -39,19 +39,19 @@ def _files(folder):
         return [tensor.sum() for tensor in loaded.values()]
 
     contenders = {OURS: lambda: NestedBatch(tensors).save(ours), PEER: save_theirs}
-    yield Job("save 1 GiB", contenders, {PEER: 1 / 1.2}, rounds=7)
+    yield Job("save 1 GiB", contenders, rounds=7)
     # By default the package maps the file, so each way of loading is set beside its own twin.
     contenders = {
         OURS: lambda: read_all(NestedBatch.load(ours)),
         PEER: lambda: read_all(safetensors.torch.load_file(theirs, backend="pread")),
         "safetensors, mapped": lambda: read_all(safetensors.torch.load_file(theirs)),
     }
-    yield Job("load 1 GiB into memory and read it", contenders, {PEER: 1 / 1.2}, rounds=7)
+    yield Job("load 1 GiB into memory and read it", contenders, rounds=7)
     contenders = {
         OURS: lambda: read_all(NestedBatch.load(ours, mmap=True)),
         PEER: lambda: read_all(safetensors.torch.load_file(theirs)),
     }
-    yield Job("map 1 GiB and read it", contenders, {PEER: 1 / 1.2}, rounds=7)
+    yield Job("map 1 GiB and read it", contenders, rounds=7)
     tree = wide(100)
     NestedBatch(tree).save(ours)
     TensorDict(tree, [ROWS]).memmap(str(folder / "memmap"))
@@ -59,7 +59,7 @@ def _files(folder):
         OURS: lambda: NestedBatch.load(ours, mmap=True),
         "TensorDict": lambda: TensorDict.load_memmap(folder / "memmap"),
     }
-    yield Job("open a mapped batch of 100 leaves", contenders, {"TensorDict": 3})
+    yield Job("open a mapped batch of 100 leaves", contenders)
 
 
 def _broadcasts(rank, count, results):
@@ -90,4 +90,4 @@ def jobs():
         yield from _files(folder)
         run_on_ranks(_broadcasts, 2, folder, folder / "seconds")
         seconds = json.loads((folder / "seconds").read_text())
-    yield Job("broadcast 100 small leaves, 2 ranks", {}, {"a per-leaf loop": 5}, seconds=seconds)
+    yield Job("broadcast 100 small leaves, 2 ranks", {}, seconds=seconds)

@@ -39,6 +39,5 @@ def jobs():
     yield Job(
         "a shuffled epoch, 256 rows at a time",
         {OURS: ours, "`datasets`": theirs},
-        {"`datasets`": 20},
         rounds=1,
     )

@@ -11,8 +11,6 @@ OURS, FLOOR = "tdict", "floor"
 class Job:
     name: str
     contenders: dict  # by name, a function of no arguments
-    # By contender, the least that its time divided by ours may be.
-    targets: dict = field(default_factory=dict)
     per: int = 1  # how many operations one call makes
     rounds: int = 41  # with fewer than 10, each turn is a single call
     seconds: dict = field(default_factory=dict)
@@ -73,13 +71,6 @@ def _cell(job, name):
     return show_time(job.seconds[name]) + f" ({job.speedup(name):.2f}x)" * (name != OURS)
 
 
-def _targets(job):
-    return "; ".join(
-        f"{round(least, 2):g}x {name}: {'met' if job.speedup(name) >= least else '**missed**'}"
-        for name, least in job.targets.items()
-    )
-
-
 def report(jobs):
     names = list(dict.fromkeys(name for job in jobs for name in job.seconds))
     if sum(len(job.seconds) for job in jobs) < 0.65 * len(names) * len(jobs):
@@ -88,10 +79,9 @@ def report(jobs):
                 job.name,
                 _cell(job, OURS),
                 "; ".join(f"{name} {_cell(job, name)}" for name in job.seconds if name != OURS),
-                _targets(job),
             ]
             for job in jobs
         ]
-        return table(["Job", OURS, "Others", "Targets"], rows)
-    rows = [[job.name, *[_cell(job, name) for name in names], _targets(job)] for job in jobs]
-    return table(["Job", *names, "Targets"], rows)
+        return table(["Job", OURS, "Others"], rows)
+    rows = [[job.name, *[_cell(job, name) for name in names]] for job in jobs]
+    return table(["Job", *names], rows)

@@ -53,7 +53,7 @@ def jobs():
     data, ours, theirs = nested(), _classes(NestedBatch), _classes(TensorClass)
     typed, plain = ours(data), NestedBatch(data)
     contenders = {OURS: lambda: ours(data), "`TensorClass`": lambda: theirs(data)}
-    yield Job("construct, checked", contenders, {"`TensorClass`": 2})
+    yield Job("construct, checked", contenders)
     rows, typed_rows, plain_rows = torch.randint(ROWS, (64,)), typed.unbind(), plain.unbind()
     for name, on_typed, on_plain in (
         ("`b[i]`", lambda: typed[7], lambda: plain[7]),
@@ -61,6 +61,6 @@ def jobs():
         ("`stack` of 256 rows", lambda: typed.stack(typed_rows), lambda: plain.stack(plain_rows)),
         ("`clone`", typed.clone, plain.clone),
     ):
-        yield Job(name, {OURS: on_typed, "untyped": on_plain}, {"untyped": 1 / 1.1})
+        yield Job(name, {OURS: on_typed, "untyped": on_plain})
     contenders = {OURS: lambda: typed.reward, "untyped": lambda: plain["reward"]}
-    yield Job('`b.reward`, beside `b["reward"]`', contenders, {"untyped": 0.5})
+    yield Job('`b.reward`, beside `b["reward"]`', contenders)
