@@ -1,17 +1,20 @@
 """Each shortcut gives what the plain path gives, be it a result or an error."""
 
+import copy
+import pickle
+import warnings
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tdict import NestedBatch
-from tdict._join import shortcuts
+from tdict._join import shortcuts, stacking
 from tdict._kinds import uneven
-from tdict._ops import arithmetic, take, write
+from tdict._ops import arithmetic, growth, take, write
 from tdict._typed.rules import ArrayRule
 
 from .oracle import make, numbers, recipes, shapes
@@ -56,15 +59,138 @@ def test_gather(recipe, shape, rows, form):
     )
 
 
-@pytest.mark.filterwarnings("ignore:overflow")
+STEP_VALUES = VALUES | st.sampled_from(
+    [
+        *[np.array([x, 0.1]) for x in (1.5, 1e-50, 2.0**24 + 1, 1e39, np.nan, -np.inf)],
+        *[np.ones((2, 1)), np.ones(3), np.ones(2, ">f8"), np.ones(4)[::2], np.ones((2, 2))],
+        *[torch.ones(4)[::2], torch.ones(2, 2), torch.ones(2, requires_grad=True)],
+        *[-1, 300, 2**24 + 1, float("nan"), np.float64(0.1), np.bool_(True)],
+    ]
+)
+WITHOUT_ONE_ROW = mock.patch.object(write, "write_one_row", return_value=False)
+
+
+def with_warnings(function):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return outcome(function), [str(warning.message) for warning in caught]
+
+
+def versions(batch):
+    return [leaf._version for _, leaf in batch.leaves() if torch.is_tensor(leaf)]
+
+
 @pytest.mark.parametrize("index", [1, -2, 2])
-@given(like=VALUES, value=VALUES, size=st.sampled_from([2, (2, 2)]))
+@settings(max_examples=300)
+@given(like=STEP_VALUES, value=STEP_VALUES, size=st.sampled_from([2, (2, 2)]))
 def test_writing_one_row(index, like, value, size):
     def written():
-        batch = NestedBatch(first=0.0, sub={"x": like}, batch_size=()).new_zeros(size)
-        return outcome(lambda: batch.__setitem__(index, {"first": 1.0, "sub": {"x": value}})), batch
+        batch = NestedBatch(first=torch.zeros(()), sub={"x": like}, batch_size=()).new_zeros(size)
+        before, step = versions(batch), {"first": 1.0, "sub": {"x": value}}
+        result = with_warnings(lambda: batch.__setitem__(index, step))
+        return result, batch, [b - a for a, b in zip(before, versions(batch), strict=True)]
 
-    assert_agree(written, mock.patch.object(write, "write_one_row", return_value=False))
+    assert_agree(written, WITHOUT_ONE_ROW)
+
+
+@settings(max_examples=500)
+@given(like=STEP_VALUES, value=STEP_VALUES)
+def test_appending_one_row(like, value):
+    def grown():
+        batch = NestedBatch(first=torch.zeros(()), x=like, batch_size=()).new_zeros(4)
+        batch["name"] = list("abcd")
+        batch.resize_(5)
+        early = batch["first"]
+        version = early._version
+        result = with_warnings(lambda: batch.append({"first": 1.0, "x": value, "name": "f"}))
+        return result, early._version - version, batch.resize_(7)
+
+    fast = outcome(grown)
+    with WITHOUT_ONE_ROW, mock.patch.object(growth, "append_in_room", return_value=False):
+        assert fast == outcome(grown)
+
+
+def test_a_step_from_an_environment_takes_the_shortcuts():
+    step = {"obs": np.ones(17), "frame": np.ones((2, 3)), "reward": 0.5, "done": False}
+    batch = NestedBatch.stack([step] * 4).to("cpu", torch.float32).resize_(5)
+    with mock.patch.object(write, "plan_write", side_effect=AssertionError):
+        batch[4] = step
+        batch.append(step)
+    assert batch == batch[[0] * 6]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        torch.Tensor.share_memory_,
+        lambda x: x.set_(torch.zeros(3, 3)),
+        lambda x: setattr(x, "data", x.data.view(torch.int32)),
+        lambda x: x.resize_(1000, 3).resize_(3, 3),
+        torch.Tensor.t_,
+        lambda x: x.unsqueeze_(1),
+    ],
+)
+@pytest.mark.parametrize("row", [np.arange(3.0), torch.arange(3.0), np.arange(3)])
+def test_a_leaf_that_changed_since_the_last_write(change, row):
+    def written():
+        batch = NestedBatch(x=torch.zeros(3, 3))
+        batch[0] = {"x": torch.ones(3)}
+        change(batch["x"])
+        return outcome(lambda: batch.__setitem__(1, {"x": row})), batch
+
+    assert_agree(written, WITHOUT_ONE_ROW)
+
+
+def test_append_follows_storage_that_a_view_has_moved():
+    batch = NestedBatch()
+    for i in range(6):
+        batch.append({"x": float(i)})
+    batch["x"].share_memory_()
+    batch.append({"x": 6.0})
+    assert batch["x"].tolist() == list(range(7))
+
+
+@pytest.mark.parametrize("width", [2, 100_000])
+@pytest.mark.parametrize("library", [torch.as_tensor, np.asarray])
+def test_a_row_may_be_written_from_itself(width, library):
+    batch = NestedBatch(a=library(np.zeros((2, width))), b=library(np.ones((2, width))))
+    batch[0] = {"a": batch["b"][0], "b": batch["a"][0]}
+    assert batch["a"][:, -1].tolist() == [1, 0]
+    assert batch["b"][:, -1].tolist() == [0, 1]
+
+
+def test_autograd_notices_a_quick_write():
+    batch, weight = NestedBatch(x=torch.ones(2)), torch.ones(2, requires_grad=True)
+    loss = (batch["x"] * weight).sum()
+    batch[0] = {"x": 2.0}
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_rows_appended_since_the_last_read_are_seen_everywhere():
+    def grown():
+        batch = NestedBatch()
+        for i in range(7):
+            batch.append({"x": float(i)})
+        return batch
+
+    total = torch.compile(lambda batch: batch["x"].sum(), backend="eager")
+    assert total(grown()) == 21
+    assert pickle.loads(pickle.dumps(grown())) == copy.deepcopy(grown()) == {"x": torch.arange(7.0)}
+    batch = grown()
+    with torch.no_grad():
+        assert len(batch["x"]) == 7
+    batch[0] = {"x": torch.ones((), requires_grad=True)}
+    assert batch["x"].requires_grad
+
+
+@given(recipes(), shapes(), st.sampled_from([2, 3]))
+def test_cat_of_alike_batches(recipe, shape, count):
+    batches = [make(recipe, numbers(*shape))] * count
+    assert_agree(
+        lambda: NestedBatch.cat(batches),
+        mock.patch.object(stacking, "_cat_alike", return_value=None),
+    )
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
@@ -73,7 +199,7 @@ def test_writing_one_row(index, like, value, size):
 def test_joins(join, values, as_batches):
     items = [{"sub": {"x": value}} for value in values]
     items = list(map(NestedBatch, items)) if as_batches else items
-    assert_agree(lambda: join(items), mock.patch.object(shortcuts, "SHORTCUTS", {}))
+    assert_agree(lambda: join(items), mock.patch.dict(shortcuts.SHORTCUTS, clear=True))
 
 
 @given(st.lists(VALUES.filter(torch.is_tensor), min_size=1, max_size=3))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path
 from torch.utils.data import default_collate
+from torch.utils.flop_counter import FlopCounterMode
 
 from tdict._arrays import torch_private as private
 
@@ -99,3 +100,26 @@ def test_map_shared():
     first = private.new_shared_storage(8).fill_(3)
     second = private.map_shared(private.shared_descriptor(first), 4)
     assert (second.is_shared(), second.tolist()) == (True, [3] * 4)
+
+
+def test_note_written():
+    x, y = torch.zeros(2), torch.zeros(2)
+    private.note_written([x[:1], y])
+    assert (x._version, y._version) == (1, 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_is_watched():
+    seen = [private.is_watched()]
+
+    def look(x):
+        seen.append(private.is_watched())
+        return x + 1
+
+    torch.vmap(look)(torch.ones(1))
+    torch.jit.trace(look, torch.ones(1), check_trace=False)
+    with FlopCounterMode(display=False):
+        look(0)
+    with torch.autograd.forward_ad.dual_level():
+        look(0)
+    assert seen == [False, True, True, True, True]

@@ -6,14 +6,16 @@ and form.
 """
 
 import ctypes
+import struct
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, float32
 
 from .dtypes import NUMPY_DTYPES
+from .exact import BOUNDS
 from .mapped import file_at
 from .memory import has_address
 
@@ -29,6 +31,10 @@ class Alias:
         # For a dtype that NumPy lacks, no value will match the one that stands in.
         dtype = NUMPY_DTYPES.get(tensor.dtype, np.dtype(f"V{tensor.itemsize}"))
         self.array = np.frombuffer(self.bytes, dtype).reshape(tensor.shape)
+        self.bounds = {} if self.row_shape else BOUNDS.get(dtype, {})
+        # The bytes of a row from its numbers. For a short one, that beats a NumPy cast.
+        is_short = tensor.dtype is float32 and tensor.ndim == 2 and self.row_size <= 128
+        self.pack = struct.Struct(f"{tensor.shape[1]}f").pack if is_short else None
 
 
 class _Memory:

@@ -61,6 +61,10 @@ def file_at(place: int) -> MappedFile | None:
     return file if file is not None and place - file.start < len(file) else None
 
 
+def has_mapped_files() -> bool:
+    return bool(_files[0])
+
+
 def file_of(array: Array) -> MappedFile | None:
     if is_compiling() or not _files[0] or block_of(array) is not None:
         return None

@@ -1,9 +1,7 @@
 """to_ragged and to_padded: between lists, ragged rows and padded arrays."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -25,33 +23,35 @@ from .._kinds.ragged_array import AnyRagged, Ragged, from_offsets, from_uneven
 from .._kinds.uneven import as_uneven, row_join
 from .._tree.admit import as_path
 from .._tree.errors import locate
-from .._tree.kind import as_item, describe, holds_rows, is_mapping, is_none, types_of
+from .._tree.kind import Join, as_item, describe, holds_rows, is_mapping, is_none, types_of
 from .._tree.node import Node, Path, untyped
 from .._tree.sharing import relate
-from .._tree.walk import find, levels, rebuild_with
+from .._tree.walk import find, rebuild_with
 from .pad import Pads
 from .padding import pad_entry
 
 
-def _replace(node: Node, convert: Callable[[Path, Size, Any], object]) -> Node:
-    """`convert` gives None for an entry that stays. Levels that change lose their class."""
+def _replace(node: Node, convert: Callable[[Path, Size, Any], object], copies: bool) -> Node:
+    """`convert` gives None for an entry that stays, and if it `copies`, never a view.
+
+    Levels that change lose their class.
+    """
 
     def on_leaf(path: Path, level: Node, value: object, _: object) -> object:
         new = convert(path, level._shape, value)
         if new is None:
             return value
-        changed.add(path[:-1])
+        made[path] = new
         return new
 
-    changed: set[Path] = set()
+    made: dict[Path, object] = {}
     result = rebuild_with(node, (), on_leaf)
-    for path, level in reversed(list(levels(result))):
-        if not path or (is_mapping(level) and any(p[: len(path)] == path for p in changed)):
-            plain = untyped(level._data, level._shape, bool(path))
-            if not path:
-                return relate(plain, node)
-            find(result, path[:-1])._data[path[-1]] = plain
-    raise AssertionError("the top level comes last")
+    changed = {path[:depth] for path in made for depth in range(1, len(path))}
+    for path in changed:
+        if is_mapping(level := find(result, path)):
+            find(result, path[:-1])._data[path[-1]] = untyped(level._data, level._shape, True)
+    fresh = set(map(id, made.values())) if copies else ()
+    return relate(untyped(result._data, result._shape), node, fresh=fresh)
 
 
 def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
@@ -97,7 +97,7 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
                 return from_uneven(uneven, shape)
         return None
 
-    return _replace(node, convert)
+    return _replace(node, convert, copies=False)
 
 
 def as_flags(node: Node, path: Path) -> Ndarray:
@@ -122,7 +122,7 @@ def _strip(array: Array, flags: Ndarray) -> AnyRagged:
 
 def to_padded(node: Node, pads: Pads) -> Node:
     def convert(path: Path, shape: Size, value: object) -> object:
-        join = dataclasses.replace(row_join(prod(shape)), shape=shape, path=path)
+        join = Join(0, True, "row", (), shape, False, (), path=path)
         if isinstance(value, Ragged):
             padded = pad_entry(value, pads, join)
             return to_library_of(value._values, padded) if is_tensor(padded) else None
@@ -135,4 +135,4 @@ def to_padded(node: Node, pads: Pads) -> Node:
         padded = pad_entry(as_ragged(value, shape), pads, join)
         return to_library_of(value, padded) if is_array(value) and is_tensor(padded) else padded
 
-    return pads.finish(_replace(node, convert))
+    return pads.finish(_replace(node, convert, copies=True))

@@ -26,10 +26,10 @@ from .pad import PadRule, Pads, Side
 
 def real_places(lengths: Ndarray, width: int, left: bool) -> Ndarray:
     """A mask of shape (len(lengths), width) that is true on data."""
-    narrow: type[np.signedinteger[Any]] = np.int16 if width < 2**15 else np.int64
-    steps = np.arange(width, dtype=narrow)
-    steps = steps[::-1].copy() if left else steps
-    return cast(Ndarray, steps < lengths.astype(narrow)[:, None])
+    # Each row is a window on one run of ones beside one of zeros, so it is copied, not computed.
+    runs = bytes(width) + b"\1" * width if left else b"\1" * width + bytes(width)
+    windows: Ndarray = np.ndarray((width + 1, width), bool, runs, 0, (1, 1))
+    return windows[lengths if left else width - lengths]
 
 
 def uneven_rows(rows: Sequence[object] | AnyRagged, rule: PadRule, join: Join) -> Uneven | None:

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
-import torch
 from numpy import ndarray
-from torch import Tensor
+from torch import Tensor, cat, stack
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.dtypes import torch_dtype
@@ -16,7 +15,7 @@ from .._arrays.libraries import Ndarray, to_tensor
 
 def join_tensors(tensors: list[Tensor], dim: int, stacks: bool) -> Tensor | None:
     try:
-        joined = torch.stack(tensors, dim) if stacks else torch.cat(tensors, dim)
+        joined = stack(tensors, dim) if stacks else cat(tensors, dim) if dim else cat(tensors)
     except (TypeError, RuntimeError, IndexError):
         return None
     dtype = joined.dtype
@@ -54,7 +53,7 @@ def stack_later(arrays: Sequence[Any], *, to_torch: bool) -> Pending | None:
     ):
         return None
     if isinstance(first, Tensor):
-        return Pending(shape, first.dtype, lambda out: torch.stack(list(arrays), out=out))
+        return Pending(shape, first.dtype, lambda out: stack(list(arrays), out=out))
     dtype = torch_dtype(first.dtype)
     return Pending(shape, dtype, lambda out: np.stack(arrays, out=out.numpy()), not to_torch)
 

@@ -2,8 +2,11 @@
 
 from collections import UserList
 from collections.abc import Iterable, Sequence
-from typing import cast
+from operator import attrgetter
+from typing import Any, Final, cast
 
+from torch import Size
+from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
 from .._ops.rows import GatheredRows
@@ -141,6 +144,23 @@ def stack(
     return batch
 
 
+# One walk serves all such calls, since it has no options and meets only batches.
+_CAT_WALK: Final = Walk(Along(0, False))
+_shape_of: Final = attrgetter("_shape")
+
+
+def _cat_alike(batches: Sequence[Any]) -> Node | None:
+    """The usual cat, of one class with one batch dimension, at a fraction of the cost to set up."""
+    if is_dynamo_compiling() or not (batches and isinstance(batches[0], Node)):
+        return None
+    try:
+        shapes = list(map(_shape_of, batches))
+        shape = Size((sum([count for (count,) in shapes]),))
+    except (AttributeError, ValueError):
+        return None
+    return _CAT_WALK.join_alike(batches, shapes, shape, ())
+
+
 def cat(
     items: Iterable[object],
     dim: int = 0,
@@ -150,7 +170,12 @@ def cat(
     pads: Pads | None = None,
     constants: Constants = "same",
 ) -> Node:
-    batches = cast(Sequence[Node], listed(items))
+    batches: Sequence[Any] = listed(items)
+    has_options = (
+        dim or fill is not None or declared or pads or (key_mode, constants) != ("same", "same")
+    )
+    if not has_options and (joined := _cat_alike(batches)) is not None:
+        return joined
     types = types_of(batches)
     are_batches = len(types) == 1 and isinstance(batches[0], Node)
     if not (are_batches and all(batch._shape for batch in batches)):

@@ -5,7 +5,6 @@ Samples that are mappings are walked as they are, with no batch made of each one
 
 from collections.abc import Collection, Sequence
 from itertools import chain
-from operator import attrgetter, countOf
 from typing import Any, Final, Literal, Protocol
 
 import torch
@@ -24,7 +23,6 @@ from .shortcuts import Shortcuts
 KeyMode = Literal["same", "intersect", "union"]
 KEY_MODES: Final = ("same", "intersect", "union")
 _STRINGS: Final = frozenset((str,))
-_data_of: Final = attrgetter("_data")
 
 
 class Policy(Protocol):
@@ -190,40 +188,44 @@ class Walk:
         shortcuts, dim, stacks = self.shortcuts, self.policy.dim, self.policy.stacks
         for key, values in data.items():
             try:
-                first, joined = type(values[0]), None
+                first = type(values[0])
                 if first in shortcuts:
                     joined = shortcuts[first](values, dim, stacks)
-                elif shortcuts and KINDS[first].is_mapping:
-                    joined = self._join_alike_levels(values, shapes, shape, (*path, key))
-                data[key] = (
-                    self.join(values, shapes, shape, (*path, key)) if joined is None else joined
-                )
-                if joined is None and cls._schema is not None and any(map(is_none, values)):
-                    cls._schema.check_gaps(key, data[key])
+                else:
+                    joined = (
+                        self.join_alike(values, shapes, shape, (*path, key)) if shortcuts else None
+                    )
+                if joined is None:
+                    joined = self.join(values, shapes, shape, (*path, key))
+                    if cls._schema is not None and any(map(is_none, values)):
+                        cls._schema.check_gaps(key, joined)
+                data[key] = joined
             except Exception as error:
                 locate(error, key)
                 raise
         return data
 
-    def _join_alike_levels(
+    def join_alike(
         self, levels: Sequence[Any], shapes: list[Size], shape: Size, path: Path
     ) -> Node | None:
         """A shortcut for levels of one class, with the same keys and no extra dimensions."""
-        cls = type(levels[0])
-        if countOf(map(type, levels), cls) != len(levels) or len(path) >= MAX_DEPTH:
-            return None
-        if cls is dict and _STRINGS.issuperset(map(type, levels[0])):
-            cls = Node._untyped
+        first = levels[0]
+        cls = type(first)
+        if cls is dict and _STRINGS.issuperset(map(type, first)):
+            entries, cls = [level for level in levels if type(level) is dict], Node._untyped
         elif (
-            issubclass(cls, Node)
-            and not self.policy.takes_samples
-            and levels[0]._shape == shapes[0]
+            isinstance(first, Node)
+            and not (cls._is_struct or self.policy.takes_samples)
+            and first._shape == shapes[0]
         ):
-            levels, self.from_batches = list(map(_data_of, levels)), True
+            entries = [level._data for level in levels if type(level) is cls]
+            self.from_batches = True
         else:
             return None
-        data = self._join_entries(levels, shapes, shape, path, cls)
-        return None if data is None else build(cls, data, shape, True)
+        if len(entries) != len(levels) or len(path) >= MAX_DEPTH:
+            return None
+        data = self._join_entries(entries, shapes, shape, path, cls)
+        return None if data is None else build(cls, data, shape, path != ())
 
     def _check_structs(self, levels: Sequence[object], entries: Sequence[Entries]) -> None:
         first, size = struct_type(levels[0]), len(entries[0])

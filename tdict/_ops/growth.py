@@ -86,7 +86,7 @@ def append_in_room(node: Node, sample: object) -> bool:
     try:
         for column in room.lists:
             STORED[type(column)].first_rows(column, count + 1)
-        if not write_one_row(room.reserve, count, sample):
+        if not write_one_row(room.reserve, count, sample, True):
             _first_rows(room.reserve, count)  # takes the new row off the lists
             return False
         state.pop("_data", None)

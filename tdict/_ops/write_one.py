@@ -3,6 +3,7 @@
 It only recognises writes that are sure to succeed. All else is left to `write`.
 """
 
+from math import hypot
 from typing import Any, Final
 
 import numpy as np
@@ -11,8 +12,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.aliases import Alias, alias_of
-from .._arrays.libraries import Array, is_array
-from .._arrays.mapped import file_of
+from .._arrays.exact import BOUNDS, FLOAT32_LIMIT, WIDENINGS
+from .._arrays.libraries import Array, Ndarray, is_array
+from .._arrays.mapped import file_of, has_mapped_files
 from .._arrays.memory import Spans
 from .._arrays.torch_private import is_watched, note_written
 from .._kinds.cells import Column
@@ -25,41 +27,25 @@ from .._tree.write import Assignment
 _MOST_COPIED: Final = 1 << 17
 _FLOAT32: Final = np.dtype(np.float32)
 _FLOAT64: Final = np.dtype(np.float64)
-_INFINITY: Final = float("inf")
-# Below this, float32 moves no number by 1.
-_EXACT: Final = 2.0**24
 
 
-def _bounds(dtype: np.dtype[Any]) -> dict[type, tuple[float, float]]:
-    """By the type of a number, the range in which `dtype` takes it with no error or warning."""
-    types: list[type] = [bool, np.bool_, int, np.int64, np.int32]
-    if dtype.kind == "b":
-        return dict.fromkeys(types[:2], (0, 1))
-    if dtype.kind != "f":
-        return dict.fromkeys(types, (np.iinfo(dtype).min, np.iinfo(dtype).max))
-    floats = (-_EXACT, _EXACT) if dtype == _FLOAT32 else (-_INFINITY, _INFINITY)
-    return dict.fromkeys(types, (-_EXACT, _EXACT)) | dict.fromkeys(
-        (float, np.float64, np.float32), floats
-    )
+def write_one_row(node: Node, index: int, value: object, is_private: bool = False) -> bool:
+    """Whether the row was written. If not, nothing was.
 
-
-_BOUNDS: Final = {np.dtype(code): _bounds(np.dtype(code)) for code in "?Bbhiqfd"}
-# The pairs of dtypes in which the second holds every value of the first.
-_WIDENINGS: Final = {
-    (a, b) for a in _BOUNDS for b in _BOUNDS if np.can_cast(a, b) and a.itemsize < b.itemsize
-}
-
-
-def write_one_row(node: Node, index: int, value: object) -> bool:
-    """Whether the row was written. If not, nothing was."""
+    `is_private` says that users have only views of the leaves, and so cannot change their form.
+    """
     shape = node._shape
-    if is_dynamo_compiling() or not (shape and -shape[0] <= index < shape[0]) or is_watched():
+    if (
+        is_dynamo_compiling()
+        or not (shape and -(count := shape[0]) <= index < count)
+        or is_watched()
+    ):
         return False
     aliased: list[Tensor] = []
     uncopied: list[Array] = []
     assignments: list[Assignment] = []
     try:
-        if not _plan(node, index % shape[0], value, assignments, aliased, uncopied):
+        if not _plan(node, index % count, value, is_private, assignments, aliased, uncopied):
             return False
     except (LookupError, ValueError, RuntimeError, ArithmeticError):  # which `write` words better
         return False
@@ -77,36 +63,49 @@ def _plan(
     node: Node,
     index: int,
     value: Any,
+    is_private: bool,
     assignments: list[Assignment],
     aliased: list[Tensor],
     uncopied: list[Array],
 ) -> bool:
+    """One long loop, since a call for each leaf would cost a tenth of the write."""
     given = value if type(value) is dict or not isinstance(value, Node) else value._data
-    state, data = node.__dict__, node._data
+    data, aliases, has_files = node._data, None, has_mapped_files()
     if type(given) is not dict or len(given) != len(data):
         return False
-    for group in state.get("_groups", ()):
+    for group in node._groups:
         if group.has_lent or group.borrowed is not None:
             return False
-    aliases: dict[str, Alias | None] = state.get("_aliases") or state.setdefault("_aliases", {})
     for key, target in data.items():
         source = given[key]
-        cls = type(target)
+        cls, form = type(target), type(source)
         if cls is Tensor:
-            alias = aliases.get(key)
+            if aliases is None:
+                aliases = node.__dict__.setdefault("_aliases", {})
+            alias: Alias | None = aliases.get(key)
             if (
                 alias is None
                 or target is not alias.tensor()
                 or alias.address != target.data_ptr()
-                or alias.shape != target.shape
-                or alias.dtype is not target.dtype
                 or target.requires_grad
-                or not target.is_contiguous()
+                or not (
+                    is_private
+                    or (
+                        alias.shape == target.shape
+                        and alias.dtype is target.dtype
+                        and target.is_contiguous()
+                    )
+                )
             ):
                 alias = aliases[key] = alias_of(target)
                 if alias is None:
                     return False
-            if type(source) is Tensor:
+            if form in alias.bounds:
+                low, high = alias.bounds[form]
+                if not low <= source <= high:
+                    return False
+                assignments.append((alias.array, index, source))
+            elif form is Tensor:
                 if not (
                     source.dtype is alias.dtype
                     and source.shape == alias.row_shape
@@ -119,51 +118,58 @@ def _plan(
                 if (size := alias.row_size) > _MOST_COPIED:
                     uncopied.append(source)
                     assignments.append((target, index, source))
-                else:
-                    aliased.append(target)
-                    copy = alias.row_type.from_address(address).raw
-                    assignments.append(
-                        (alias.bytes, slice(index * size, index * size + size), copy)
-                    )
-                continue
+                    continue
+                copy = alias.row_type.from_address(address).raw
+                assignments.append((alias.bytes, slice(start := index * size, start + size), copy))
+            elif form is not ndarray or source.shape != alias.row_shape:
+                return False
+            elif alias.pack and source.dtype is _FLOAT64:
+                numbers, size = source.tolist(), alias.row_size
+                if not hypot(*numbers) < FLOAT32_LIMIT:
+                    return False
+                copy = alias.pack(*numbers)
+                assignments.append((alias.bytes, slice(start := index * size, start + size), copy))
+            else:
+                assignments.append((alias.array, index, _cast(source, alias.array.dtype, uncopied)))
             aliased.append(target)
-            target, row_shape = alias.array, alias.row_shape
         elif cls is ndarray:
-            if not target.flags.carray or (target.base is not None and file_of(target)):
+            if not target.flags.carray or (has_files and file_of(target)):
                 return False
-            row_shape = target.shape[1:]
+            if form is ndarray and source.shape == target.shape[1:]:
+                dtype = target.dtype
+                is_as_is = (
+                    source.dtype is dtype and source.nbytes <= _MOST_COPIED and not dtype.hasobject
+                )
+                source = source.copy() if is_as_is else _cast(source, dtype, uncopied)
+            else:
+                low, high = BOUNDS[target.dtype][form]
+                if target.ndim > 1 or not low <= source <= high:
+                    return False
+            assignments.append((target, index, source))
         elif isinstance(target, Node):
-            if not _plan(target, index, source, assignments, aliased, uncopied):
+            if not _plan(target, index, source, is_private, assignments, aliased, uncopied):
                 return False
-            continue
         elif isinstance(target, Column) and len(target.shape) == 1:
-            cell = source if type(source) in ATOMIC else expose(source)
+            cell = source if form in ATOMIC else expose(source)
             if type(cell) not in ATOMIC and given is not value:
                 return False
             assignments += target.plan((index,), (cell,))
-            continue
-        elif source is target and not holds_rows(target):
-            continue
-        else:
+        elif source is not target or holds_rows(target):
             return False
-
-        dtype = target.dtype
-        if type(source) is ndarray:
-            if source.shape != row_shape:
-                return False
-            own = source.dtype
-            if own is _FLOAT64 and dtype is _FLOAT32:
-                if not vdot(source, source) < _EXACT * _EXACT:
-                    return False
-            elif (own is not dtype or own.hasobject) and (own, dtype) not in _WIDENINGS:
-                return False
-            if own is dtype and source.nbytes > _MOST_COPIED:
-                uncopied.append(source)
-            else:
-                source = source.astype(dtype)
-        else:
-            low, high = _BOUNDS[dtype][type(source)]
-            if row_shape or not low <= source <= high:
-                return False
-        assignments.append((target, index, source))
     return True
+
+
+def _cast(source: Ndarray, dtype: np.dtype[Any], uncopied: list[Array]) -> Ndarray:
+    own = source.dtype
+    if own is dtype and not own.hasobject:
+        if source.nbytes <= _MOST_COPIED:
+            return source.copy()
+        uncopied.append(source)
+        return source
+    if (
+        vdot(source, source) < FLOAT32_LIMIT * FLOAT32_LIMIT
+        if own is _FLOAT64 and dtype is _FLOAT32
+        else (own, dtype) in WIDENINGS
+    ):
+        return source.astype(dtype)
+    raise ValueError("the cast needs a closer look")

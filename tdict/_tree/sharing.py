@@ -6,7 +6,7 @@ borrower moves, so a source never loses its arrays.
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -65,10 +65,18 @@ def unshared(new: object, old: object) -> object:
     return STORED[type(old)].separate(old, None) if new is old else new
 
 
-def relate(result: N, source: Node, convert: Leaf | None = None, *, may_be_view: bool = True) -> N:
+def relate(
+    result: N,
+    source: Node,
+    convert: Leaf | None = None,
+    *,
+    may_be_view: bool = True,
+    fresh: Container[int] = (),
+) -> N:
     """Make `result`, which has the keys of `source`, a view, a copy or partly shared.
 
     `convert` turns one row's object in `source` into that in `result`, if any function does.
+    `fresh` has the ids of values that are known to share nothing.
     """
     pairs, found = [(source, result)], set()
     carried = []  # what is not fresh: its level's entries, its key, and what it came from
@@ -77,6 +85,8 @@ def relate(result: N, source: Node, convert: Leaf | None = None, *, may_be_view:
         for key, old in old_level._data.items():
             if isinstance(old, Node):
                 pairs.append((old, data[key]))
+            elif fresh and id(data[key]) in fresh:
+                found.add("fresh")
             else:
                 found.add(sharing := STORED[type(old)].sharing(old, data[key]))
                 if sharing != "fresh":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any, Final
 
 from numpy import ndarray
@@ -184,15 +185,16 @@ def unbind_first(node: N, nested: bool = False) -> list[N]:
         for row, part in zip(rows, parts, strict=True):
             row[key] = part
     rest, groups = shape[1:], view_groups(node)
-    if len(groups) != 1 or groups[0].levels is not None or not nested or node._is_struct:
+    if len(groups) != 1 or groups[0].levels is not None or node._is_struct:
         return [build_like(node, row, rest, nested, groups) for row in rows]
-    cls, views = type(node), []
-    for row in rows:  # what build_like comes to for most levels, without the call
-        views.append(view := object.__new__(cls))
+    views = list(map(object.__new__, repeat(type(node), len(rows))))
+    for view, row in zip(views, rows, strict=True):  # what build_like comes to, without the call
         state = view.__dict__
         state["_data"] = row
         state["_shape"] = rest
         state["_groups"] = groups
+        if not nested:
+            state["_nested"] = False
     return views
 
 

@@ -1,6 +1,7 @@
 """Prints the benchmark tables: python -m tests.benchmarks [--write] [table ...]"""
 
 import argparse
+import logging
 import os
 import re
 import statistics
@@ -9,11 +10,12 @@ from pathlib import Path
 
 import torch
 
-from . import buffers, chart, core, deferred, gpu, loading, ragged, scale, storage, tables, typed
+from . import buffers, chart, core, gpu, jobs, loading, ragged, scale, storage, tables, typed
 from .timing import measure, report
 
 DOCS = Path(__file__).parents[2] / "docs"
 TIMED = {
+    "jobs": jobs.jobs,
     "core": core.tensors,
     "deepcopy": core.copies,
     "numpy": core.ndarrays,
@@ -24,7 +26,6 @@ TIMED = {
     "buffers": buffers.jobs,
     "compile": buffers.compiled,
     "storage": storage.jobs,
-    "deferred": deferred.jobs,
     "gpu": gpu.jobs,
 }
 OTHERS = {
@@ -32,21 +33,23 @@ OTHERS = {
     "bounds": scale.bounds,
     "leaves": scale.by_leaves,
     "rows": scale.by_rows,
+    "columns": scale.by_column,
+    "larger": jobs.larger,
 }
 
 
 def run(name, write):
     if name in OTHERS:
         return OTHERS[name]()
-    jobs = [measure(job) for job in TIMED[name]()]
-    if not jobs:
+    timed = [measure(job) for job in TIMED[name]()]
+    if not timed:
         return "Not measured: the machine has no GPU."
-    if name != "core":
-        return report(jobs)
+    if name != "jobs":
+        return report(timed)
     if write:
-        chart.draw(jobs, DOCS / "speed.png")
-    mean = statistics.geometric_mean(job.speedup("TensorDict") for job in jobs)
-    return f"{report(jobs)}\n\nGeometric mean over TensorDict: **{mean:.2f}x** (target 2.5x)."
+        chart.draw(timed, DOCS / "speed.png")
+    mean = statistics.geometric_mean(job.speedup(job.fastest_peer) for job in timed)
+    return f"{report(timed)}\n\nGeometric mean over each job's fastest peer: **{mean:.1f}x**."
 
 
 def main():
@@ -61,6 +64,7 @@ def main():
     for name in set(options.tables) - set(TIMED | OTHERS):
         parser.error(f"no table {name!r}")
     os.environ.setdefault("KINETO_LOG_LEVEL", "9")
+    logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     for name in options.tables or TIMED | OTHERS:

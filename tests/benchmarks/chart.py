@@ -1,38 +1,22 @@
-"""The chart of the core table."""
+"""The chart of the whole jobs."""
 
 import matplotlib.pyplot as plt
-from matplotlib.ticker import NullFormatter
 
-from .timing import OURS
-
-PEERS = {
-    "TensorDict": ("#0072b2", "o"),
-    "tianshou": ("#d55e00", "s"),
-    "treetensor": ("#cc79a7", "^"),
-    "optree": ("#009e73", "D"),
-}
+from .timing import OURS, show_time
 
 
 def draw(jobs, path):
-    figure, axes = plt.subplots(figsize=(8, 5.4), layout="constrained")
-    for place, (peer, (colour, marker)) in enumerate(PEERS.items()):
-        shift = 0.14 * (place - 1.5)  # so that equal times do not hide each other
-        points = [
-            (job.speedup(peer), y + shift) for y, job in enumerate(jobs) if peer in job.seconds
-        ]
-        axes.scatter(
-            *zip(*points, strict=True), c=colour, marker=marker, label=peer, zorder=3, alpha=0.9
-        )
-    axes.axvline(1, color="black", label=OURS)
-    axes.set_yticks(range(len(jobs)), [job.name.replace("`", "") for job in jobs])
+    figure, axes = plt.subplots(figsize=(8.5, 3.4), layout="constrained")
+    speedups = [job.speedup(job.fastest_peer) for job in jobs]
+    bars = axes.barh([job.name.replace("`", "") for job in jobs], speedups, 0.6, color="#0072b2")
+    labels = [
+        f"{speedup:.1f}x {job.fastest_peer.strip('`')} ({show_time(job.seconds[OURS])})"
+        for job, speedup in zip(jobs, speedups, strict=True)
+    ]
+    axes.bar_label(bars, labels, padding=4)
+    axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
-    axes.set_xscale("log")
-    ticks = [t for t in (0.5, 1, 2, 5, 10, 20, 50, 100) if t <= axes.get_xlim()[1]]
-    axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set_xlabel("time as a multiple of tdict's (right of the line is slower than tdict)")
-    axes.set_title("256 rows, 12 small tensors, one CPU thread", loc="left")
-    axes.grid(color="#e5e5e5")
+    axes.set_xlim(0, 1.45 * max(speedups))
+    axes.set_xlabel("times as fast as the fastest peer, which is at 1 (and tdict's time)")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=110)

@@ -14,7 +14,8 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from tdict import NestedBatch
 
 from .ragged import as_dataset, as_jagged, as_ragged, entries, padded
-from .timing import OURS, Job
+from .scale import cost
+from .timing import OURS, Job, table
 
 TD = "TensorDict"
 
@@ -142,11 +143,17 @@ def on_policy(scale):
     rollout = NestedBatch(steps[0], ()).new_zeros(length).with_batch_size((length, envs))
     td_rollout = TensorDict(steps[0], [envs]).expand(length, envs).clone()
 
-    def ours():
+    def our_epochs(batch):
+        flat = batch.flatten()
+        return [part for _ in range(4) for part in flat.minibatches(256, shuffle=True)]
+
+    def our_stack():
+        return our_epochs(NestedBatch.stack(steps).with_batch_size((length, envs)))
+
+    def our_writes():
         for t, step in enumerate(steps):
             rollout[t] = step
-        flat = rollout.flatten()
-        return [part for _ in range(4) for part in flat.minibatches(256, shuffle=True)]
+        return our_epochs(rollout)
 
     def epochs(td):
         flat = td.reshape(-1)
@@ -160,9 +167,14 @@ def on_policy(scale):
     def stacked():
         return epochs(torch.stack([TensorDict(step, [envs]) for step in steps]))
 
-    contenders = {OURS: ours, TD: stacked, "TensorDict, by row writes": written}
+    contenders = {
+        OURS: our_stack,
+        TD: stacked,
+        "tdict, by row writes": our_writes,
+        "TensorDict, by row writes": written,
+    }
     results = [(torch.manual_seed(0), run())[1] for run in contenders.values()]
-    assert results[0] == list(map(NestedBatch, results[1])) == list(map(NestedBatch, results[2]))
+    assert all(results[0] == list(map(NestedBatch, result)) for result in results[1:])
     return Job("an on-policy cycle", contenders)
 
 
@@ -222,3 +234,11 @@ JOBS = [write_a_step, append_a_step, off_policy, on_policy, post_training, corpu
 
 def jobs():
     return (make(1) for make in JOBS)
+
+
+def larger():
+    def cell(job):
+        return cost(job.contenders[OURS], job.per)
+
+    rows = [[(job := make(1)).name, cell(job), cell(make(10))] for make in JOBS]
+    return table(["Job", "As above", "Ten times the size"], rows)

@@ -2,6 +2,8 @@
 
 import compileall
 import functools
+import itertools
+import pickle
 import statistics
 import subprocess
 import sys
@@ -14,7 +16,7 @@ import numpy as np
 import torch
 
 import tdict
-from tdict import NestedBatch
+from tdict import NestedBatch, Ragged
 
 from .data import ROWS, mapped, nested, wide
 from .loading import AUDIO, IMAGE, clips, images
@@ -38,10 +40,12 @@ def show_bytes(count):
     return f"{count / 1e6:.3g} MB" if count >= 1e6 else f"{count / 1e3:.3g} kB"
 
 
-def _cost(function):
+def cost(function, per=1):
     calls = max(1, int(0.02 / timeit.timeit(function, number=1)))
-    seconds = statistics.median(timeit.repeat(function, number=calls, repeat=5)) / calls
-    return f"{show_time(seconds)}, {show_bytes(peak_bytes(function))}"
+    seconds = (
+        statistics.median(timeit.repeat(function, "gc.enable()", number=calls, repeat=5)) / calls
+    )
+    return f"{show_time(seconds / per)}, {show_bytes(peak_bytes(function))}"
 
 
 def _operations(tree):
@@ -64,7 +68,7 @@ def _operations(tree):
 def _by_size(trees):
     columns = {}
     for title, build in trees.items():
-        columns[title] = {name: _cost(op) for name, op in _operations(build()).items()}
+        columns[title] = {name: cost(op) for name, op in _operations(build()).items()}
     names = next(iter(columns.values()))
     return table(
         ["Job", *columns], [[n, *(column[n] for column in columns.values())] for n in names]
@@ -80,6 +84,32 @@ def by_rows():
         return {**nested(rows), "name": [str(i) for i in range(rows)]}
 
     return _by_size({f"{n:,} rows": (lambda n=n: tree(n)) for n in (ROWS, 10 * ROWS, 1_000_000)})
+
+
+def _column_jobs(batch, path):
+    order, parts = torch.randperm(batch.numel()), batch.chunk(8)
+    return {
+        "gather 256": lambda: batch[order[:256]],
+        "shuffle": lambda: batch[order],
+        "`clone`": batch.clone,
+        "`cat` of 8": lambda: NestedBatch.cat(parts),
+        "pickle and back": lambda: pickle.loads(pickle.dumps(batch)),
+        "save and load": lambda: (batch.save(path), NestedBatch.load(path)),
+    }
+
+
+def by_column():
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for content, cell in {
+            "strings": lambda i: f"document number {i}",
+            "number lists": lambda i: list(range(i, i + 4 + i % 9)),
+        }.items():
+            for form, count in itertools.product((list, Ragged), (100_000, 1_000_000)):
+                batch = NestedBatch(x=form([cell(i) for i in range(count)]))
+                jobs = _column_jobs(batch, Path(folder, "file"))
+                rows.append([f"{count:,} {content}, `{form.__name__}`", *map(cost, jobs.values())])
+    return table(["Column", *jobs], rows)
 
 
 _HUGE_FILE = """

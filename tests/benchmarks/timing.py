@@ -18,6 +18,12 @@ class Job:
     def speedup(self, name):
         return self.seconds[name] / self.seconds[OURS]
 
+    @property
+    def fastest_peer(self):
+        return min(
+            (name for name in self.seconds if not name.startswith(OURS)), key=self.seconds.get
+        )
+
 
 def _time(function, calls):
     start = time.perf_counter()
