@@ -11,7 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdict import NestedBatch
+from tdict import NestedBatch, Ragged
+from tdict._arrays import segments
 from tdict._join import shortcuts, stacking
 from tdict._kinds import uneven
 from tdict._ops import arithmetic, growth, take, write
@@ -235,3 +236,10 @@ def test_typed_fields(obs, reward):
         lambda: Step(obs=obs, reward=reward),
         mock.patch.object(ArrayRule, "fits_at_once", return_value=False),
     )
+
+
+@given(st.lists(st.text(max_size=9), min_size=1, max_size=8), st.randoms())
+def test_a_ragged_gather_in_blocks(texts, random):
+    batch = NestedBatch(text=Ragged(texts), ids=Ragged([list(map(ord, text)) for text in texts]))
+    rows = random.choices(range(len(texts)), k=10)
+    assert_agree(lambda: batch[rows], mock.patch.object(segments, "_BLOCK", 3))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, Final, Literal, cast
 
 import numpy as np
@@ -16,6 +17,8 @@ REDUCTIONS: Final = ("sum", "mean", "std", "min", "max", "any", "all")
 
 # From this many elements a row, one slice each is faster than an index for every element.
 _LONG_ROW: Final = 512
+# An index takes 8 bytes an element, so a large gather makes it for about this many at a time.
+_BLOCK: Final = 1 << 18
 
 
 def offsets_of(lengths: Ndarray) -> Ndarray:
@@ -48,17 +51,28 @@ class Segments:
     def __init__(self, starts: Ndarray, stops: Ndarray) -> None:
         self.starts, self.stops = starts.reshape(-1), stops.reshape(-1)
         self.offsets = offsets_of(self.stops - self.starts)
-        is_long = self.offsets[-1] > _LONG_ROW * len(self.starts)
-        self._index = None if is_long else element_index(self.starts, self.offsets)
+        self._index: Ndarray | None = None
 
     def are(self, starts: Ndarray, stops: Ndarray) -> bool:
         return (self.starts.tobytes(), self.stops.tobytes()) == (starts.tobytes(), stops.tobytes())
 
     def gather(self, values: Array) -> Array:
-        if self._index is not None:
+        starts, offsets, total = self.starts, self.offsets, int(self.offsets[-1])
+        if total > _LONG_ROW * len(starts):
+            spans = zip(starts.tolist(), self.stops.tolist(), strict=True)
+            return concatenate([values[start:stop] for start, stop in spans])
+        # Each block would cost a device a transfer, and a backward pass a gradient of all the values.
+        if total <= _BLOCK or (
+            isinstance(values, Tensor) and (values.requires_grad or not values.is_cpu)
+        ):
+            if self._index is None:
+                self._index = element_index(starts, offsets)
             return take_elements(values, self._index)
-        spans = zip(self.starts.tolist(), self.stops.tolist(), strict=True)
-        return concatenate([values[start:stop] for start, stop in spans])
+        edges = [*offsets.searchsorted(range(0, total, _BLOCK)), len(starts)]
+        indices = (
+            element_index(starts[a:b], offsets[a : b + 1] - offsets[a]) for a, b in pairwise(edges)
+        )
+        return concatenate([take_elements(values, index) for index in indices])
 
 
 def take_elements(values: Array, index: Ndarray) -> Array:
