@@ -113,8 +113,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     """A mapping of nested tensors, arrays and per-row objects that share a batch size.
 
     `data` is a mapping or an iterable of pairs, and keywords add entries. Without `batch_size`, it
-    is `(n,)` if all arrays and lists have `n` rows, and else `()`. A subclass with annotations is
-    a typed, keyword-only dataclass.
+    is `(n,)` if all arrays and lists have `n` rows, and else `()`. `device` moves the arrays, as
+    `to` does. A subclass with annotations is a typed, keyword-only dataclass.
 
     >>> batch = NestedBatch(obs={"pos": torch.zeros(3, 2)}, name=["a", "b", "c"])
     >>> batch[1:]["name"]
@@ -145,7 +145,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     @classmethod
     def from_dict(cls, data: Mapping[Any, Any], batch_size: BatchSize | None = None) -> Self:
-        """Build from nested mappings. A typed class checks them and converts the nested ones."""
+        """Build from nested mappings. A typed class checks them and converts the nested ones.
+
+        Without `batch_size`, it is inferred as the constructor does. No key is reserved.
+        """
         batch = object.__new__(cls)
         construct(batch, data, batch_size, {}, "built")
         return batch
@@ -156,14 +159,17 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     @classmethod
     def zeros(cls, batch_size: BatchSize, *, device: Device | None = None, **sizes: int) -> Self:
-        """Allocate a typed batch from its specs. Keywords give the sizes of named dimensions."""
+        """Allocate a typed batch of `batch_size` from its specs, with the tensors on `device`.
+
+        Keywords give the sizes of named dimensions.
+        """
         schema = cls._schema
         if schema is None:
             raise TypeError(f"{cls.__name__} has no fields to allocate. Use sample.new_zeros(size)")
         return cast(Self, schema.zeros(as_shape(batch_size), device, sizes))
 
     def new_zeros(self, batch_size: BatchSize) -> Self:
-        """The same structure with other rows: zeros in the arrays, and None in the lists."""
+        """The same structure at another `batch_size`: zeros in arrays, and None in lists."""
         return growth.new_zeros(self, as_shape(batch_size))
 
     @classmethod
@@ -178,6 +184,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         cls, data: Mapping[str, Any], length: int | None = None, *, next_key: str | None = "next"
     ) -> Self:
         """Pair steps with their successors, as views. Entries have `length` rows or one more.
+
+        `length` defaults to the fewest rows in `data`. The successors go under `next_key`; with
+        None, the longer entries are only cut.
 
         >>> steps = NestedBatch.from_rollout({"obs": torch.arange(3), "reward": torch.ones(2)})
         >>> steps["obs"], steps["next", "obs"]
@@ -321,7 +330,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return keys.get(self, as_path(key)) if key in self else default
 
     def pop(self, key: Key, default: Any = MISSING) -> Any:
-        """Remove the entry at a key or path, and return it."""
+        """Remove the entry at a key or path, and return it. If there is none, any `default`."""
         if default is not MISSING and key not in self:
             return default
         return keys.remove(self, as_path(key))
@@ -372,7 +381,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return _untyped(keys.exclude(self, paths, strict))
 
     def rename(self, mapping: Mapping[Any, Key]) -> NestedBatch:
-        """Move entries from old keys or paths to new ones, all at once."""
+        """Move entries all at once, by a `mapping` from old keys or paths to new ones."""
         return _untyped(keys.rename(self, mapping))
 
     def flatten_keys(self, sep: str = ".") -> NestedBatch:
@@ -466,9 +475,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         fill: Fills = None,
         dtype: Dtypes = None,
     ) -> Any:
-        """Join batches or samples along a new batch dimension.
+        """Join batches or samples along a new batch dimension, at `dim`.
 
-        `key_mode` is "same", "intersect" or "union". `list_as_tuple` stacks the samples' lists
+        With `key_mode="same"` all items must have the same keys; "intersect" keeps those that all
+        have, and "union" gives None for the missing ones. `list_as_tuple` stacks the samples' lists
         position by position. `names` gives keys to samples that are plain tuples. `fill` gives,
         by key or path, the value for items that lack that entry or have None. `dtype` gives, in the
         same way, the dtype that an entry is to have.
@@ -521,7 +531,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         constants: Constants = "same",
         **options: Unpack[PadOptions],
     ) -> Any:
-        """Join batches along a batch dimension that they already have.
+        """Join batches along `dim`, a batch dimension that they already have.
 
         `key_mode` and `fill` are as in `stack`. `pad` joins rows of different widths; it,
         `pad_side`, `pad_to_multiple_of` and `mask` are as in `collate`. With `constants="column"`,
@@ -542,17 +552,17 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return split.unbind(self, dim)
 
     def split(self, size_or_sizes: int | Sequence[int], dim: int = 0) -> list[Self]:
-        """Views of one size, the last perhaps shorter, or of the sizes given."""
+        """Views along `dim`: of one size, the last perhaps shorter, or of the sizes given."""
         return split.split(self, size_or_sizes, dim)
 
     def chunk(self, n: int, dim: int = 0) -> list[Self]:
-        """At most `n` views of one size, as `torch.chunk` cuts them."""
+        """At most `n` views of one size along `dim`, as `torch.chunk` cuts them."""
         return split.chunk(self, n, dim)
 
     def tensor_split(
         self, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
     ) -> list[Self]:
-        """That many views, which differ by one row at most. Or views cut at those indices."""
+        """Views along `dim`: that many, which differ by one row at most, or cut at the indices."""
         return split.tensor_split(self, indices_or_sections, dim)
 
     # Collation
@@ -635,7 +645,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return copying.deep_copy(self, memo)
 
     def with_rows(self, index: Index, values: Mapping[str, Any]) -> Self:
-        """A batch with those rows set. Only the leaves that `values` names are copied."""
+        """A batch with the rows at `index` set to `values`, which may leave keys out.
+
+        Only the leaves that it names are copied. Ragged rows may change their length.
+        """
         return copying.with_rows(self, index, values)
 
     def apply(
@@ -664,7 +677,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         with_path: bool = False,
         only: Only = None,
     ) -> Self:
-        """As `apply`, but once all the results are in, writes them into the existing arrays."""
+        """As `apply`, but once all the results are in, writes them into the existing arrays.
+
+        `others`, `with_path` and `only` are as there. Results are cast as in a row write.
+        """
         apply.apply_in_place(self, fn, others, with_path, only)
         return self
 
@@ -677,10 +693,11 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         copy: bool = False,
         memory_format: torch.memory_format | None = None,
     ) -> Self:
-        """Move to a device, or cast the floating leaves, with the arguments of `Tensor.to`.
+        """Move to a `device`, or cast the floating leaves to `dtype`, as `Tensor.to` does.
 
         A device also turns numeric ndarrays into tensors. The data is ready on return, unless
-        `non_blocking`.
+        `non_blocking`. With `copy`, arrays that need no change are copied too. `memory_format` is
+        for the tensors whose number of dimensions it suits.
         """
         return transfer.to(self, args, device, dtype, non_blocking, copy, memory_format)
 
@@ -689,7 +706,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return self.to("cpu")
 
     def cuda(self, device: Device | None = None, non_blocking: bool = False) -> Self:
-        """The same as `to("cuda")`, or to the GPU given."""
+        """The same as `to("cuda")`, or to the GPU `device`. `non_blocking` is as in `to`."""
         return self.to("cuda" if device is None else device, non_blocking=non_blocking)
 
     def detach(self) -> Self:
@@ -733,7 +750,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         extend.extend(self, batch)
 
     def resize_(self, n: int) -> Self:
-        """Set the number of rows. New rows hold zeros, and None in the lists."""
+        """Set the number of rows to `n`. New rows hold zeros, and None in the lists."""
         growth.resize(self, n)
         return self
 
@@ -756,11 +773,14 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def sample_rows(
         self, n: int, *, replacement: bool = True, generator: sampling.Random = None
     ) -> Self:
-        """`n` rows of the first dimension, drawn uniformly."""
+        """`n` rows of the first dimension, drawn uniformly.
+
+        Without `replacement`, no row comes twice. `generator` is torch's or NumPy's.
+        """
         return sampling.sample_rows(self, n, replacement, generator)
 
     def split_episodes(self, done_key: Key) -> list[Self]:
-        """Views that each end at a true flag, and then any unfinished tail."""
+        """Views that each end where the flag at `done_key` is true, and any unfinished tail."""
         return sampling.split_episodes(self, as_path(done_key), find(self, as_path(done_key)))
 
     # Shapes
@@ -774,19 +794,19 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return shapes.reshape(self, unpack_sizes(shape), must_view=True)
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
-        """Merge a run of batch dimensions into one."""
+        """Merge the batch dimensions from `start_dim` to `end_dim`, both included, into one."""
         return shapes.flatten(self, start_dim, end_dim)
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
-        """Split one batch dimension into several."""
+        """Split the batch dimension `dim` into several, of these `sizes`. One may be -1."""
         return shapes.unflatten(self, dim, unpack_sizes(sizes))
 
     def squeeze(self, dim: int | Sequence[int] | None = None) -> Self:
-        """Drop batch dimensions of size 1."""
+        """Drop the batch dimensions of size 1: all of them, or those in `dim`."""
         return shapes.squeeze(self, dim)
 
     def unsqueeze(self, dim: int) -> Self:
-        """Add a batch dimension of size 1."""
+        """Add a batch dimension of size 1, at `dim`."""
         return shapes.unsqueeze(self, dim)
 
     def permute(self, *dims: int | Sequence[int]) -> Self:
@@ -808,11 +828,14 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def repeat_interleave(
         self, repeats: int | Sequence[int] | Tensor, dim: int | None = None
     ) -> Self:
-        """Repeat each row next to itself. Without `dim`, the batch is flattened first."""
+        """Repeat each row next to itself. `repeats` is one count for all, or one for each row.
+
+        Without `dim`, the batch is flattened first.
+        """
         return shapes.repeat_interleave(self, repeats, dim)
 
     def gather(self, dim: int, index: Tensor | Ndarray) -> Self:
-        """Pick rows along `dim`, as `torch.gather` picks elements."""
+        """Pick rows along `dim` by `index`, as `torch.gather` picks elements."""
         return shapes.gather(self, dim, index)
 
     # Arithmetic
@@ -859,7 +882,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return where(self, condition, other)
 
     def reduce(self, op: Reduction, dim: int | Sequence[int] | None = None) -> Self:
-        """The "sum", "mean", "std", "min", "max", "any" or "all" over batch dimensions."""
+        """The "sum", "mean", "std", "min", "max", "any" or "all" over batch dimensions.
+
+        `dim` names one or several, and by default all. Constants are kept.
+        """
         return reductions.reduce(self, op, dim)
 
     # Files
@@ -900,7 +926,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """Open a saved batch or any safetensors file, or only its `keys`.
 
         With `mmap=True` data is read as it is used and writes stay private. With `"r+"` writes
-        reach the file.
+        reach the file. `device` moves the result, as `to` does.
         """
         loaded = loading.load(path, mmap, keys, device)
         batch = cls._adopt(loaded, "loaded") if keys is None else _untyped(loaded)
@@ -908,7 +934,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     @classmethod
     def allocate(cls, path: FilePath, like: Mapping[str, Any], batch_size: BatchSize) -> Self:
-        """Make a sparse file of zeroed rows like one sample, and open it with `mmap="r+"`."""
+        """Make a sparse file of zeroed rows, and open it with `mmap="r+"`.
+
+        `like` is one sample, which gives the keys, dtypes and shapes. `batch_size` gives the rows.
+        """
         sample = cls._adopt(resize_levels(as_batch(like, NO_ROWS), NO_ROWS), "loaded")
         saving.save_zeros(sample, as_shape(batch_size), path)
         return cls.load(path, mmap="r+")
@@ -937,29 +966,44 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def broadcast(
         cls, batch: Mapping[str, Any] | None, src: int = 0, *, group: Group = None
     ) -> Self:
-        """The batch of rank `src`, on every rank. The others may pass None."""
+        """The batch of rank `src`, on every rank. The others may pass None.
+
+        `group` is a process group, by default all ranks. Ranks are global ones.
+        """
         return cls._adopt(collectives.broadcast(batch, src, group), "loaded")
 
     @classmethod
     def scatter(cls, batch: Mapping[str, Any] | None, src: int = 0, *, group: Group = None) -> Self:
-        """This rank's share of the rows of rank `src`'s batch. Shares differ by one row at most."""
+        """This rank's share of the rows of rank `src`'s batch. Shares differ by one row at most.
+
+        `group` is a process group, by default all ranks. Ranks are global ones.
+        """
         return cls._adopt(collectives.scatter(batch, src, group), "loaded")
 
     def send(self, dst: int, *, group: Group = None) -> None:
-        """Send to rank `dst`, which calls `recv`."""
+        """Send to rank `dst`, which calls `recv`.
+
+        `group` is a process group, by default all ranks. Ranks are global ones.
+        """
         collectives.send(self, dst, group)
 
     @classmethod
     def recv(cls, src: int, *, group: Group = None) -> Self:
-        """The batch that rank `src` sends."""
+        """The batch that rank `src` sends.
+
+        `group` is a process group, by default all ranks. Ranks are global ones.
+        """
         return cls._adopt(collectives.recv(src, group), "loaded")
 
     def all_gather(self, *, group: Group = None) -> Self:
-        """The rows of all ranks, in rank order. Samples are stacked."""
+        """The rows of all ranks in `group`, in rank order. Samples are stacked."""
         return self._adopt(collectives.all_gather(self, group), "rebuilt")
 
     def all_reduce(self, op: collectives.ReduceOp = "sum", *, group: Group = None) -> Self:
-        """A new batch of the "sum", "mean", "min" or "max" over all ranks, element by element."""
+        """A new batch of the "sum", "mean", "min" or "max", element by element.
+
+        It is over the ranks in `group`, by default all.
+        """
         return collectives.all_reduce(self, op, group)
 
     # torch and NumPy

@@ -61,7 +61,7 @@ class Segments:
         if total > _LONG_ROW * len(starts):
             spans = zip(starts.tolist(), self.stops.tolist(), strict=True)
             return concatenate([values[start:stop] for start, stop in spans])
-        # Each block would cost a device a transfer, and a backward pass a gradient of all the values.
+        # Each block would cost a device one transfer, and autograd one gradient of all the values.
         if total <= _BLOCK or (
             isinstance(values, Tensor) and (values.requires_grad or not values.is_cpu)
         ):

@@ -19,7 +19,7 @@ from .rowmaps import Gather, Selection, View
 from .write import Assignment, Write
 
 # Below this, copying a source costs less than finding out whether it has to be copied.
-CHEAP_TO_COPY: Final = 1 << 15
+_CHEAP_TO_COPY: Final = 1 << 15
 
 
 def commit(write: Write) -> None:
@@ -101,7 +101,7 @@ def _isolate(sources: list[Array], targets: list[Array]) -> tuple[list[Array], b
     for source in sources:
         block = block_of(source)
         if block is None or block in blocks or None in blocks:
-            is_large = has_address(source) and source.nbytes > CHEAP_TO_COPY
+            is_large = has_address(source) and source.nbytes > _CHEAP_TO_COPY
             written = written or (Spans(targets) if is_large else None)
             if not is_large or written is None or written.unaddressed or written.overlaps(source):
                 source = copy_array(source)
