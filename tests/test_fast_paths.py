@@ -11,11 +11,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdict import NestedBatch, Ragged
+from tdict import NestedBatch, Pad, Ragged
 from tdict._arrays import segments
-from tdict._join import shortcuts, stacking
+from tdict._join import padding, shortcuts, stacking
 from tdict._kinds import uneven
-from tdict._ops import arithmetic, growth, take, write
+from tdict._ops import arithmetic, growth, sampling, take, write
 from tdict._typed.rules import ArrayRule
 
 from .oracle import make, numbers, recipes, shapes
@@ -243,3 +243,36 @@ def test_a_ragged_gather_in_blocks(texts, random):
     batch = NestedBatch(text=Ragged(texts), ids=Ragged([list(map(ord, text)) for text in texts]))
     rows = random.choices(range(len(texts)), k=10)
     assert_agree(lambda: batch[rows], mock.patch.object(segments, "_BLOCK", 3))
+
+
+@given(
+    rows=st.lists(st.lists(st.integers(0, 9), max_size=4), max_size=4),
+    dtype=st.sampled_from([torch.int64, torch.uint16, torch.bool, torch.bfloat16, torch.float32]),
+    pad=st.builds(
+        Pad,
+        st.sampled_from([0, 1, -1, 0.5]),
+        side=st.sampled_from(["left", "right"]),
+        mask=st.booleans(),
+    ),
+)
+def test_padding_ragged_rows(rows, dtype, pad):
+    ragged = Ragged(rows)
+    values = ragged.values.to(dtype).requires_grad_(dtype == torch.float32)
+    batch = NestedBatch(x=ragged.with_values(values))
+
+    def padded():
+        result = batch.to_padded(pad)
+        return result, result["x"].requires_grad
+
+    assert_agree(padded, mock.patch.object(padding, "_pad_packed", return_value=None))
+
+
+@given(recipes(), shapes())
+def test_drawing_rows(recipe, shape):
+    batch = make(recipe, numbers(*shape))
+
+    def drawn():
+        torch.manual_seed(0)
+        return batch.sample_rows(3), list(batch.minibatches(2, shuffle=True))
+
+    assert_agree(drawn, mock.patch.object(sampling, "take_drawn", take.take))

@@ -19,6 +19,7 @@ REDUCTIONS: Final = ("sum", "mean", "std", "min", "max", "any", "all")
 _LONG_ROW: Final = 512
 # An index takes 8 bytes an element, so a large gather makes it for about this many at a time.
 _BLOCK: Final = 1 << 18
+_COUNTING: Final = np.arange(1 << 15)  # enough for most minibatches
 
 
 def offsets_of(lengths: Ndarray) -> Ndarray:
@@ -30,7 +31,7 @@ def offsets_of(lengths: Ndarray) -> Ndarray:
 def element_index(starts: Ndarray, offsets: Ndarray) -> Ndarray:
     """Where each element comes from, if rows that begin at `starts` are to lie at `offsets`."""
     index = (starts - offsets[:-1]).repeat(offsets[1:] - offsets[:-1])
-    index += np.arange(len(index))
+    index += _COUNTING[: len(index)] if len(index) <= len(_COUNTING) else np.arange(len(index))
     return cast(Ndarray, index)
 
 
@@ -53,8 +54,12 @@ class Segments:
         self.offsets = offsets_of(self.stops - self.starts)
         self._index: Ndarray | None = None
 
-    def are(self, starts: Ndarray, stops: Ndarray) -> bool:
-        return (self.starts.tobytes(), self.stops.tobytes()) == (starts.tobytes(), stops.tobytes())
+    def fits(self, starts: Ndarray, stops: Ndarray, size: int) -> bool:
+        """Whether these are the same rows, and lie within `size` elements."""
+        is_same = (
+            self.starts.tobytes() == starts.tobytes() and self.stops.tobytes() == stops.tobytes()
+        )
+        return is_same and (not stops.size or self.stops[self.stops.argmax()] <= size)
 
     def gather(self, values: Array) -> Array:
         starts, offsets, total = self.starts, self.offsets, int(self.offsets[-1])

@@ -125,7 +125,9 @@ def to_padded(node: Node, pads: Pads) -> Node:
         join = Join(0, True, "row", (), shape, False, (), path=path)
         if isinstance(value, Ragged):
             padded = pad_entry(value, pads, join)
-            return to_library_of(value._values, padded) if is_tensor(padded) else None
+            return (
+                to_ndarray(padded) if is_tensor(padded) and not is_tensor(value._values) else padded
+            )
         if isinstance(value, Column):
             cells = value.cells()
             is_open = pads.named(path) or not all(type(cell) is tuple for cell in cells)

@@ -257,7 +257,7 @@ def write_padded(place: Tensor, array: Array, fill: complex | None, left: bool) 
 def _write_lists(rows: UnevenLists, out: Tensor, fill: complex, left: bool) -> None:
     out.fill_(fill)
     flat, trailing = rows.inner, out.shape[1 + len(rows.levels) :]
-    if is_tensor(flat) and len(flat) and flat.shape[1:] != trailing:  # its trailing sizes grow too
+    if is_tensor(flat) and flat.shape[1:] != trailing and len(flat):  # its trailing sizes grow too
         flat = UnevenArrays(flat.unbind(), [flat.shape[1:]] * len(flat), flat.dtype)
     if isinstance(flat, UnevenArrays):
         _write_arrays(flat, padded := out.new_empty((len(flat.arrays), *trailing)), fill, left)
@@ -272,7 +272,8 @@ def _scatter(out: Tensor, places: Ndarray, flat: Tensor) -> None:
             bits = getattr(torch, f"int{8 * out.itemsize}")
             out, flat = out.view(bits), flat.view(bits)
         # NumPy copies whole runs of a mask at once, and does so soonest in one dimension.
-        out.numpy().reshape(places.size, *flat.shape[1:])[places.ravel()] = flat.numpy(force=True)
+        source = flat.numpy(force=True)
+        out.numpy().reshape(places.size, *source.shape[1:])[places.ravel()] = source
     else:
         mask = to_device(torch.from_numpy(places), out.device)
         as_bits(out).masked_scatter_(stretch(mask, out.shape), as_bits(flat))
@@ -292,6 +293,21 @@ def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
     )
 
 
+def _pad_packed(rows: AnyRagged, rule: PadRule) -> tuple[Tensor, Ndarray] | None:
+    """A shortcut for a minibatch of token ids, which has nothing to check. Also gives the mask."""
+    values, shape = rows._values, rows._shape
+    is_simple = rule.dims == (0,) and not (rule.lengths or rule.multiples or rows._dim)
+    if not (is_simple and rows._offsets is not None and len(shape) == 1 and shape[0]):
+        return None
+    if type(values) is not Tensor or values.ndim > 1 or not values.is_cpu:
+        return None
+    lengths, dtype = rows._lengths(), values.dtype
+    places = real_places(lengths, int(lengths[lengths.argmax()]), rule.left)
+    out = values.new_empty(places.shape).fill_(pad_value(rule, dtype))
+    _scatter(out, places, values)
+    return out, places
+
+
 def pad_entry(
     rows: Sequence[object] | AnyRagged, pads: Pads, join: Join, defers: bool = False
 ) -> object:
@@ -299,6 +315,11 @@ def pad_entry(
     rule = pads.named(join.path) or pads.others
     if rule is None:
         return None
+    is_ragged = isinstance(rows, Ragged) and not (defers or join.filled)
+    if is_ragged and (quick := _pad_packed(cast(AnyRagged, rows), rule)) is not None:
+        if rule.mask:
+            pads.masks.append((join.path, rule.mask, torch.from_numpy(quick[1])))
+        return quick[0]
     is_special = not isinstance(rows, Ragged) and has_subclass(types_of(rows))
     if is_special and not rule.is_named and would_lose_attributes(cast(Sequence[object], rows)):
         return None

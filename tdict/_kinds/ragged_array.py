@@ -46,6 +46,7 @@ L = TypeVar("L", Tensor, Ndarray)
 
 # Bytes that are not numbers, so that `to`, `apply` and arithmetic pass text by.
 TEXT: Final = np.dtype("S1")
+OUT_OF_ORDER: Final = "the file is damaged: a ragged row's offsets are out of order"
 
 
 class _ArrayField:
@@ -253,31 +254,36 @@ class Ragged(Generic[R]):
             starts, stops = starts.copy(), stops.copy()  # the file may change after the check
             first, last = starts.view(np.uint64), stops.view(np.uint64)  # negative is then huge
             if np.count_nonzero((first > last) | (last > self._values.shape[0])):
-                raise ValueError("the file is damaged: a ragged row's offsets are out of order")
+                raise ValueError(OUT_OF_ORDER)
         return starts, stops
 
     def _lengths(self) -> Ndarray:
         starts, stops = self._bounds()
         return np.asarray(stops - starts)
 
-    def _run(self) -> slice | None:
-        """The part of `_values` that the rows are, if they lie there in order with no gaps."""
-        starts, stops = (bound.reshape(-1) for bound in self._bounds())
-        if len(starts) > 1 and not (starts[1:] == stops[:-1]).all():
+    def _run(self) -> Ndarray | None:
+        """The rows' offsets in `_values`, if they lie there in order with no gaps."""
+        starts, stops = self._bounds()
+        starts, stops = starts.ravel(), stops.ravel()
+        if starts[1:].tobytes() != stops[:-1].tobytes():
             return None
-        return slice(int(starts[0]), int(stops[-1])) if len(starts) else slice(0)
+        return np.concatenate((starts[:1], stops)) if len(starts) else np.zeros(1, np.int64)
 
     def _packed(self) -> tuple[Array, Ndarray]:
         """The values in order, copied only if need be, and the offsets into them."""
         if self._offsets is not None:
             return self._values, self._offsets
         run = self._run()
-        return self._gathered() if run is None else (self._values[run], offsets_of(self._lengths()))
+        return (
+            self._gathered()
+            if run is None
+            else (self._values[int(run[0]) : int(run[-1])], run - run[0])
+        )
 
     def _gathered(self, known: list[Any] | None = None) -> tuple[Array, Ndarray]:
         """Entries often have the same lengths, so `known` keeps the last one's index."""
-        bounds = self._bounds()
-        segments = known[0] if known and known[0].are(*bounds) else Segments(*bounds)
+        is_known = known and known[0].fits(self._starts, self._stops, self._values.shape[0])
+        segments = known[0] if known and is_known else Segments(*self._bounds())
         if known is not None:
             known[:] = [segments]
         return segments.gather(self._values), segments.offsets

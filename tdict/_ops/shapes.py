@@ -184,7 +184,7 @@ def repeat(node: N, counts: list[int]) -> N:
 
 def repeat_interleave(node: N, repeats: int | Sequence[int] | Tensor, dim: int | None) -> N:
     if dim is None:
-        node, dim = flatten(node, 0, -1), 0
+        node, dim = node if len(node._shape) == 1 else flatten(node, 0, -1), 0
     dim = batch_dim(node, dim)
     size = node._shape[dim]
     counts = torch.as_tensor(repeats, device="cpu")
@@ -192,7 +192,8 @@ def repeat_interleave(node: N, repeats: int | Sequence[int] | Tensor, dim: int |
         raise TypeError(f"expected integer counts, got {describe(repeats)}")
     if counts.shape not in ((), (1,), (size,)) or bool((counts < 0).any()):
         raise ValueError(f"expected one count or {size}, none negative, got {describe(repeats)}")
-    return take(node, (*[ALL] * dim, _arange(size).repeat_interleave(counts.long())))
+    rows = _arange(size).repeat_interleave(counts.long())
+    return take(node, (*[ALL] * dim, rows) if dim else rows)
 
 
 def gather(node: N, dim: int, index: Array) -> N:

@@ -52,7 +52,7 @@ def raw_bytes(array: Array) -> Ndarray:
         return np.empty(0, np.uint8)
     if isinstance(array, Tensor):
         if array.dtype in NUMPY_DTYPES:
-            return raw_bytes(array.numpy(force=True))
+            return array.numpy(force=True).ravel().view(np.uint8)
         dense = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
         return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -95,4 +95,5 @@ def _restore(stored: Outline) -> Array:
         return array
     if not data:
         return torch.empty(shape, dtype=TORCH_BY_NAME[dtype], device="cpu")
-    return torch.frombuffer(bytearray(data), dtype=TORCH_BY_NAME[dtype]).view(shape)
+    flat = torch.frombuffer(bytearray(data), dtype=TORCH_BY_NAME[dtype])
+    return flat if len(shape) == 1 else flat.view(shape)

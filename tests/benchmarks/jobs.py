@@ -15,7 +15,7 @@ from tdict import NestedBatch
 
 from .ragged import as_dataset, as_jagged, as_ragged, entries, padded
 from .scale import cost
-from .timing import OURS, Job, table
+from .timing import FLOOR, OURS, Job, table
 
 TD = "TensorDict"
 
@@ -126,6 +126,19 @@ def off_policy(scale):
         return _each(lambda step: (add(step), sample()), buffers.steps[:50])
 
     contenders = {name: loop(buffers.adders[name], samplers[name]) for name in samplers}
+    leaves = dict(buffers.ours.clone())
+    arrays = {key: leaf.numpy() for key, leaf in leaves.items()}
+
+    def bare_add(step):
+        row = next(buffers.turns) % buffers.size
+        for key, array in arrays.items():
+            array[row] = step[key]
+
+    def bare_sample():
+        rows = torch.randint(buffers.size, (256,))
+        return {key: leaf.index_select(0, rows) for key, leaf in leaves.items()}
+
+    contenders[FLOOR] = loop(bare_add, bare_sample)
     return Job("an off-policy loop", contenders, per=50)
 
 

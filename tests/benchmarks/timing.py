@@ -21,7 +21,8 @@ class Job:
     @property
     def fastest_peer(self):
         return min(
-            (name for name in self.seconds if not name.startswith(OURS)), key=self.seconds.get
+            (name for name in self.seconds if not name.startswith((OURS, FLOOR))),
+            key=self.seconds.get,
         )
 
 
