@@ -306,3 +306,9 @@ def test_padding_equals_the_tokenizers_own(side):
     expected = tokenizer(texts, padding=True, pad_to_multiple_of=8, return_tensors="pt")
     assert_same(dict(batch.exclude(*[f"{key}_mask" for key in pad])), dict(expected))
     assert torch.equal(batch["input_ids_mask"], expected["attention_mask"].bool())
+
+
+@pytest.mark.parametrize("option", [{"include": ["x", "lables"]}, {"exclude": "lables"}])
+def test_a_misspelt_filter_warns(option):
+    with pytest.warns(UserWarning, match="Did you mean 'labels'"):
+        NestedBatch.collate([{"labels": 1, "x": 1}], **option)

@@ -66,8 +66,9 @@ def collate(
         kept = options.filter(items)
         batch = walk.join_level(kept, types if kept is items else types_of(kept))
     walk.check_dtype_keys(batch, options.pads.by_path)
-    options.as_list.warn_of_typos(batch)
-    options.as_ragged.warn_of_typos(batch)
+    if batch._data:  # or else the filters have warned already
+        for matcher in (options.include, options.exclude, options.as_list, options.as_ragged):
+            matcher.warn_of_typos(batch)
     batch = options.pads.finish(batch)
     return settle_in_shared_memory(batch) if collater.in_worker else batch
 

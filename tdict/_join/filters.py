@@ -40,9 +40,8 @@ class Matcher:
         """A key may be absent from some data, so only a near miss is taken for a mistake."""
         for pattern in self._patterns:
             if not any(pattern.match(".".join(path)) for path in self._seen):
-                known = [
-                    name for path, _ in leaves(batch) if not pattern.match(name := ".".join(path))
-                ]
+                paths = {*self._seen, *[path for path, _ in leaves(batch)]}
+                known = [name for name in map(".".join, paths) if not pattern.match(name)]
                 for near in get_close_matches(pattern.pattern, known, 1, 0.8):
                     warn(
                         f"the {self._option} pattern {pattern.pattern!r} matches no key. Did you "

@@ -138,7 +138,7 @@ class Pads:
             if not given.keys() - {...}:
                 raise ValueError(
                     "pad_to_multiple_of needs pad by key, as in pad={'input_ids': 0}, or it would "
-                    "stretch entries of a fixed size too"
+                    "stretch entries of a fixed size too. If that is meant, use Pad(multiple_of=)"
                 )
         if not isinstance(mask, (int, str, np.bool_, type(None))):
             raise TypeError(f"mask is True, or a name for the mask, got {mask!r}")

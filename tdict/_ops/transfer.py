@@ -41,7 +41,7 @@ def _parse_to(args: Sequence[object], device: Any, dtype: Any) -> tuple[Any, Any
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(
             f"to() casts floating entries to a floating dtype, got {dtype}. To cast every entry, "
-            "use batch.apply(lambda x: x.to(dtype))"
+            "use batch.to_torch().apply(lambda x: x.to(dtype))"
         )
     return None if device is None else torch.device(device), dtype, flags
 

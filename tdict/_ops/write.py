@@ -119,8 +119,13 @@ def _check_keys(data: Entries, given: Entries, partial: bool) -> None:
     for key in given:
         if key not in data:
             message = f"the batch has no such key, and a row write adds none. {suggest(key, data)}"
+            if not data:
+                message += ". For a dict whose keys come and go, store a list with one in each row"
             raise locate(KeyError(message), key)
     for key, value in () if partial else data.items():
         if key not in given and holds_rows(value):
-            message = "the value lacks this key. To write only some, use batch.at[index].update()"
+            message = (
+                "the value lacks this key. Add it, or to change only some entries "
+                "of a row that exists, use batch.at[index].update()"
+            )
             raise locate(KeyError(message), key)

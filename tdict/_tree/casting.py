@@ -12,7 +12,7 @@ from .._arrays.layout import is_on_host
 from .._arrays.libraries import Array, Ndarray, is_array, to_device, to_ndarray, to_tensor
 from .kind import describe
 from .node import Path
-from .rounding import check_rounding
+from .rounding import check_rounding, warn_of_overflow
 
 
 def _limits(dtype: DType) -> tuple[int, int]:
@@ -74,13 +74,16 @@ def cast_like(value: object, target: Array, path: Path = ()) -> Array:
         raise _wrong_kind(value, dtype)
     if given == INTEGER and wanted <= INTEGER:
         _check_integers(source, dtype)
-    elif (
-        wanted >= FLOAT
-        and source.dtype is not dtype
-        and source.itemsize >= 8
-        and _is_at_hand(source)
-    ):
-        check_rounding(to_ndarray(source), dtype, path)
+    elif wanted >= FLOAT and source.dtype is not dtype and _is_at_hand(source):
+        if source.itemsize >= 8:
+            check_rounding(to_ndarray(source), dtype, path)
+        elif (
+            given == FLOAT
+            and source.itemsize >= 2
+            and dtype.itemsize <= 2
+            and dtype is not torch.bfloat16
+        ):
+            warn_of_overflow(to_tensor(source), dtype, path)
     if isinstance(target, Tensor):
         return to_device(to_tensor(source), target.device, target.dtype)
     return to_ndarray(source).astype(target.dtype, copy=False)

@@ -40,8 +40,11 @@ def show_some(texts: Iterable[str]) -> str:
 
 
 def locate(error: E, *keys: str) -> E:
-    """Put `keys` in front of the path that `error` reports. Its type stays as it is."""
-    if not keys or torch.compiler.is_dynamo_compiling():
+    """Put `keys` in front of the path that `error` reports. Its type stays as it is.
+
+    A warning that is raised as an error has its path already.
+    """
+    if not keys or isinstance(error, Warning) or torch.compiler.is_dynamo_compiling():
         return error
     inner, args, notes = vars(error).get("_located") or (
         (),

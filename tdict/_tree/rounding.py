@@ -37,12 +37,22 @@ def check_rounding(exact: Ndarray, dtype: DType, path: Path, *, warns: bool = Tr
     rounded = finite.to(torch_dtype(dtype)).to(
         torch.complex128 if family(dtype) == COMPLEX else finite.dtype
     )
-    fix = "Pass dtype={key: torch.float64} to stack or collate, or give the entry a wider dtype"
+    fix = "Give the entry a wider dtype. stack and collate take dtype={key: torch.float64}"
     if not rounded.isfinite().all():
         worst = finite[~rounded.isfinite()][0].item()
         raise ValueError(f"the number {worst} does not fit dtype {dtype}. {fix}")
     if warns and ((rounded - finite).abs() >= 1).any():
         warn(f"rounding to {dtype} moves some values by 1 or more. {fix}", path)
+
+
+def warn_of_overflow(source: Tensor, dtype: DType, path: Path) -> None:
+    """For floats that are narrow already. No error, since a mask of -1e9 may be meant as -inf."""
+    most = torch.finfo(torch_dtype(dtype)).max
+    if source.numel() and source.detach().nan_to_num(0, 0, 0).abs_().max().item() > most:
+        warn(
+            f"some values do not fit dtype {dtype}. Clamp them, or give the entry a wider dtype",
+            path,
+        )
 
 
 def numbers_to_tensor(
