@@ -160,3 +160,25 @@ def test_the_default_backend_trains():
     batch = step(8)
     compiled = torch.autograd.grad(torch.compile(loss, fullgraph=True)(batch), layer.weight)
     torch.testing.assert_close(compiled, torch.autograd.grad(loss(batch), layer.weight))
+
+
+@pytest.mark.parametrize("name", ["read", "slice", "apply"])
+def test_a_batch_that_is_appended_to_between_calls(name):
+    compiled, graphs = compile_counting(PROGRAMS[name])
+    batch = plain(3)
+    for _ in range(20):
+        batch.append(plain(1)[0])
+        assert compiled(batch) == PROGRAMS[name](batch) == compiled(batch)
+    assert len(graphs) <= 4
+
+
+def test_an_entry_set_by_compiled_code_outlasts_the_next_append():
+    def replace(batch):
+        batch["x"] = batch["x"] * 2
+
+    batch = NestedBatch()
+    for _ in range(6):
+        batch.append({"x": 1.0})
+    compile_counting(replace)[0](batch)
+    batch.append({"x": 1.0})
+    assert batch["x"].tolist() == [2] * 6 + [1]

@@ -175,8 +175,6 @@ def test_rows_appended_since_the_last_read_are_seen_everywhere():
             batch.append({"x": float(i)})
         return batch
 
-    total = torch.compile(lambda batch: batch["x"].sum(), backend="eager")
-    assert total(grown()) == 21
     assert pickle.loads(pickle.dumps(grown())) == copy.deepcopy(grown()) == {"x": torch.arange(7.0)}
     batch = grown()
     with torch.no_grad():

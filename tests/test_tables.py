@@ -75,7 +75,12 @@ READERS = {
 def read(request, tmp_path):
     def through_parquet(table):
         pq.write_table(table, tmp_path / "table.parquet", row_group_size=2)
-        return READERS[request.param](tmp_path / "table.parquet")
+        try:
+            return READERS[request.param](tmp_path / "table.parquet")
+        except pa.ArrowInvalid as error:
+            if "Expected all lists to be of size" not in str(error):
+                raise
+            pytest.skip("this pyarrow cannot read back a null list of fixed size")
 
     # This one forgets that lists have a fixed size, and makes floats of the ints in a struct.
     through_parquet.lost = ["point", "meta"] * (request.param == "nullable pandas")

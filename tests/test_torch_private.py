@@ -117,9 +117,22 @@ def test_is_watched():
         return x + 1
 
     torch.vmap(look)(torch.ones(1))
-    torch.jit.trace(look, torch.ones(1), check_trace=False)
+    if hasattr(torch.jit, "trace"):
+        torch.jit.trace(look, torch.ones(1), check_trace=False)
     with FlopCounterMode(display=False):
         look(0)
     with torch.autograd.forward_ad.dual_level():
         look(0)
-    assert seen == [False, True, True, True, True]
+    assert seen == [False] + [True] * (3 + hasattr(torch.jit, "trace"))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers cannot trace a batch")
+def test_untraced_attribute():
+    class Holder:
+        value = private.untraced_attribute(lambda holder: eval("holder.tensor"))
+
+    compiled = torch.compile(lambda holder: holder.value + 1, fullgraph=True, backend="eager")
+    for number in (1.0, 2.0):
+        holder = Holder()
+        holder.tensor = torch.tensor(number)
+        assert compiled(holder) == number + 1

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -37,7 +38,7 @@ def is_watched() -> bool:
 
 _dispatch_modes: Callable[[], object] = torch._C._len_torch_dispatch_stack
 _transforms: Callable[[], object] = torch._C._are_functorch_transforms_active
-_tracer: Callable[[], object] = torch._C._get_tracing_state
+_tracer: Callable[[], object] = getattr(torch._C, "_get_tracing_state", bool)  # going, with jit
 
 
 def new_shared_storage(nbytes: int) -> torch.UntypedStorage:
@@ -104,3 +105,13 @@ def is_called_by_sharding() -> bool:
 def is_pinned(tensor: torch.Tensor) -> bool:
     """Asking CUDA would raise in a forked process, which cannot use pinned memory anyway."""
     return not torch.cuda._is_in_bad_fork() and tensor.is_pinned()
+
+
+def untraced_attribute(getter: Callable[[Any], object]) -> Any:
+    """A property that the compiler and its guards read for real, as they do one written in C."""
+
+    def get(descriptor: object, holder: object, cls: object = None) -> object:
+        return descriptor if holder is None else getter(holder)
+
+    # The compiler traces a `__get__` only if it is a plain function, which the cache hides.
+    return type("Untraced", (), {"__get__": lru_cache(0)(get), "__set__": None})()

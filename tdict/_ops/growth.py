@@ -57,18 +57,19 @@ class Room:
         self.reserve, self.capacity = reserve, reserve._shape[0]
         self.lists = [value for _, value in leaves(reserve) if STORED[type(value)].is_list]
         self.shown: list[object] = []  # the entries as last handed out
+        self.late: Entries | None = None  # those made since the last `append_in_room`
 
     def show(self, count: int) -> Entries:
+        if self.late is not None:
+            return self.late
         if not torch.is_grad_enabled():  # or the views would refuse later writes that have a graph
             with torch.inference_mode(False), torch.enable_grad():
                 return self.show(count)
         rows = _first_rows(self.reserve, count)
-        self.shown = _entries(rows, [])
+        self.shown, self.late = _entries(rows, []), rows._data
         return rows._data
 
     def serves(self, node: Node) -> bool:
-        if "_data" not in node.__dict__:
-            return True
         now = _entries(node, [])
         return len(now) == len(self.shown) and all(map(operator.is_, now, self.shown))
 
@@ -81,7 +82,8 @@ def append_in_room(node: Node, sample: object) -> bool:
         return False
     shape = state["_shape"]
     count = shape[0]
-    if count == room.capacity or ("_data" in state and not room.serves(node)):
+    was_read = "_data" in state or room.late is not None
+    if count == room.capacity or (was_read and not room.serves(node)):
         return False
     try:
         for column in room.lists:
@@ -89,6 +91,7 @@ def append_in_room(node: Node, sample: object) -> bool:
         if not write_one_row(room.reserve, count, sample, True):
             _first_rows(room.reserve, count)  # takes the new row off the lists
             return False
+        room.late = None
         state.pop("_data", None)
         state["_shape"] = Size((count + 1, *shape[1:]) if len(shape) > 1 else (count + 1,))
     except KeyboardInterrupt:
@@ -140,7 +143,7 @@ def grow(node: Node, added: int, fill: Callable[[Node, int], None] | None = None
         if isinstance(error, Exception) and room.shown:  # nothing was written to the spare rows
             node.__dict__["_room"] = room
         raise
-    room.shown = _entries(node, [])
+    room.shown, room.late = _entries(node, []), None
     node.__dict__["_room"] = room
 
 

@@ -131,7 +131,7 @@ def _as_ndarray(value: object, dtype: Any) -> Ndarray:
 def _as_time(cell: Any, dtype: np.dtype[Any]) -> object:
     """From the datetime module, or from pandas, whose nanoseconds NumPy would drop."""
     if cell != cell:
-        return dtype.type("NaT")
+        return dtype.type("NaT", "us")
     is_pandas = hasattr(cell, "asm8") and getattr(cell, "tzinfo", None) is None
     return dtype.type(cell.asm8) if is_pandas else dtype.type(cell, "us")
 

@@ -9,6 +9,7 @@ import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from enum import Enum
 from functools import partial
 from typing import Any, Final, Generic, Literal, TypeVar, cast
 
@@ -136,7 +137,8 @@ class Kind(ABC, Generic[V]):
 
     def clone(self, value: V, memo: Memo | None, depth: int) -> object:
         """With deepcopy's `memo`, parameters stay so, and what is in it is not copied again."""
-        return copy.deepcopy(value, memo)
+        # Python 3.10 would look a member up by a copy of its value.
+        return value if isinstance(value, Enum) else copy.deepcopy(value, memo)
 
     @abstractmethod
     def equal(self, value: V, other: object, depth: int) -> bool:

@@ -3,13 +3,13 @@
 import dataclasses
 import weakref
 from collections.abc import Collection
-from functools import cached_property
 from typing import Any, ClassVar, Final, Literal, Protocol, TypeVar, cast
 
 import torch
 from torch import Size
 from torch.compiler import is_dynamo_compiling
 
+from .._arrays.torch_private import untraced_attribute
 from .kin import ViewGroup
 
 N = TypeVar("N", bound="Node")
@@ -48,6 +48,17 @@ class Declared(Protocol):
 Device = torch.device | str | int
 
 
+class _LateEntries:
+    """Every constructor sets `_data`. `append` takes it away, and leaves the means to make it."""
+
+    def __get__(self, node: Any, cls: object = None) -> object:
+        if node is None:
+            return self
+        if not is_dynamo_compiling():  # whose guards insist that it stays away
+            node.__dict__["_data"] = node._late_data
+        return node._late_data
+
+
 class Node:
     """Stored values by key, and the batch size they share.
 
@@ -68,10 +79,8 @@ class Node:
     # The class for a level that has no type of its own. It is defined far above this module.
     _untyped: ClassVar[type["Node"]]
 
-    @cached_property
-    def _data(self) -> Entries:
-        """Set by every constructor. `append` takes it away, and leaves the means to make it."""
-        return cast(Entries, self._room.show(self._shape[0]))  # type: ignore[attr-defined]
+    _data: Entries = cast(Entries, _LateEntries())
+    _late_data = untraced_attribute(lambda node: node._room.show(node._shape[0]))
 
 
 class Struct(Node):

@@ -21,7 +21,7 @@ class MutableStruct(Struct):
     """A dataclass. It takes in what the user assigns to the instance that a read gave out."""
 
     @property
-    def _data(self) -> Entries:
+    def _data(self) -> Entries:  # type: ignore[override]
         data: Entries = self.__dict__["_data"]
         if "_instance" in self.__dict__:
             instance, seen = self.__dict__["_instance"]
