@@ -32,7 +32,9 @@ def real_places(lengths: Ndarray, width: int, left: bool) -> Ndarray:
     return windows[lengths if left else width - lengths]
 
 
-def uneven_rows(rows: Sequence[object] | AnyRagged, rule: PadRule, join: Join) -> Uneven | None:
+def uneven_rows(
+    rows: Sequence[object] | AnyRagged, types: set[type], rule: PadRule, join: Join
+) -> Uneven | None:
     """The rows, cut if the rule says so. None if they are not sequences of numbers."""
     if isinstance(rows, Ragged):
         if rows._is_text:
@@ -48,10 +50,10 @@ def uneven_rows(rows: Sequence[object] | AnyRagged, rule: PadRule, join: Join) -
             cut_row(row, dict(zip(rule.dims, rule.lengths, strict=True)), rule.truncate)
             for row in rows
         ]
-    uneven = as_uneven(rows, types_of(rows), join)
+    uneven = as_uneven(rows, types if types and not rule.truncate else types_of(rows), join)
     if uneven is not None and rule.truncate and min(rule.dims) < 0:
         return uneven_rows(
-            rows, dataclasses.replace(rule, dims=dims_in(rule, len(uneven.longest))), join
+            rows, types, dataclasses.replace(rule, dims=dims_in(rule, len(uneven.longest))), join
         )
     return uneven
 
@@ -320,10 +322,11 @@ def pad_entry(
         if rule.mask:
             pads.masks.append((join.path, rule.mask, torch.from_numpy(quick[1])))
         return quick[0]
-    is_special = not isinstance(rows, Ragged) and has_subclass(types_of(rows))
+    types = set() if isinstance(rows, Ragged) else types_of(rows)
+    is_special = has_subclass(types)
     if is_special and not rule.is_named and would_lose_attributes(cast(Sequence[object], rows)):
         return None
-    uneven = uneven_rows(rows, rule, join)
+    uneven = uneven_rows(rows, types, rule, join)
     if uneven is None:
         if not rule.is_named:
             return None

@@ -139,15 +139,15 @@ def _from_short_vectors(tensors: Any) -> UnevenLists | None:
     """Token ids, the usual case. One cat checks their ranks and devices faster than Python can."""
     if tensors[0].ndim != 1 or tensors[0].itemsize == 1:
         return None
-    lengths = list(map(Tensor.numel, tensors))
-    if 0 in lengths or max(lengths) >= LARGE_SAMPLE:
+    lengths = np.fromiter(map(Tensor.numel, tensors), np.int64, len(tensors))
+    if not lengths[lengths.argmin()] or lengths[lengths.argmax()] >= LARGE_SAMPLE:
         return None
     try:
         flat = torch.cat(tensors)
     except RuntimeError:
         return None
     is_exact = family(flat.dtype) == INTEGER or all(t.dtype is flat.dtype for t in tensors)
-    return UnevenLists([np.array(lengths)], flat) if is_exact else None
+    return UnevenLists([lengths], flat) if is_exact else None
 
 
 def _as_array(numbers: object, join: Join, model: Array) -> Array | None:

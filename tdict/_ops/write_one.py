@@ -3,6 +3,7 @@
 It only recognises writes that are sure to succeed. All else is left to `write`.
 """
 
+import weakref
 from math import hypot
 from typing import Any, Final
 
@@ -133,7 +134,7 @@ def _plan(
                 assignments.append((alias.array, index, _cast(source, alias.array.dtype, uncopied)))
             aliased.append(target)
         elif cls is ndarray:
-            if not target.flags.carray or (has_files and file_of(target)):
+            if not target.flags.carray or (has_files and _is_in_file(node, key, target)):
                 return False
             if form is ndarray and source.shape == target.shape[1:]:
                 dtype = target.dtype
@@ -173,3 +174,13 @@ def _cast(source: Ndarray, dtype: np.dtype[Any], uncopied: list[Array]) -> Ndarr
     ):
         return source.astype(dtype)
     raise ValueError("the cast needs a closer look")
+
+
+def _is_in_file(node: Node, key: str, array: Ndarray) -> bool:
+    """An ndarray is slow to give its address, so those that lie elsewhere are remembered."""
+    known = node.__dict__.setdefault("_in_memory", {})
+    if key not in known or known[key]() is not array:
+        if file_of(array):
+            return True
+        known[key] = weakref.ref(array)
+    return False

@@ -148,7 +148,9 @@ class Schema:
                 raise MismatchError(ValueError, f"a value that does not fit: {error}") from None
             stored = self.rules[name].conform_stored(stored, check)
             note_holder(stored, node)
-            if not KINDS[type(value)].is_foreign or self.rules[name].holds(value):
+            if stored is not value and (
+                not KINDS[type(value)].is_foreign or self.rules[name].holds(value)
+            ):
                 note_given(node, (name,), value, stored, check.shape)
             return stored
         except MismatchError as mismatch:
