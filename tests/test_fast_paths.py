@@ -15,7 +15,7 @@ from tdict import NestedBatch, Pad, Ragged
 from tdict._arrays import segments
 from tdict._join import padding, shortcuts, stacking
 from tdict._kinds import uneven
-from tdict._ops import arithmetic, growth, sampling, take, write
+from tdict._ops import arithmetic, growth, take, write
 from tdict._typed.rules import ArrayRule
 
 from .oracle import make, numbers, recipes, shapes
@@ -273,4 +273,4 @@ def test_drawing_rows(recipe, shape):
         torch.manual_seed(0)
         return batch.sample_rows(3), list(batch.minibatches(2, shuffle=True))
 
-    assert_agree(drawn, mock.patch.object(sampling, "take_drawn", take.take))
+    assert_agree(drawn, mock.patch.object(take, "_unchecked_gather", return_value=None))

@@ -19,7 +19,6 @@ REDUCTIONS: Final = ("sum", "mean", "std", "min", "max", "any", "all")
 _LONG_ROW: Final = 512
 # An index takes 8 bytes an element, so a large gather makes it for about this many at a time.
 _BLOCK: Final = 1 << 18
-_COUNTING: Final = np.arange(1 << 15)  # enough for most minibatches
 
 
 def offsets_of(lengths: Ndarray) -> Ndarray:
@@ -31,7 +30,7 @@ def offsets_of(lengths: Ndarray) -> Ndarray:
 def element_index(starts: Ndarray, offsets: Ndarray) -> Ndarray:
     """Where each element comes from, if rows that begin at `starts` are to lie at `offsets`."""
     index = (starts - offsets[:-1]).repeat(offsets[1:] - offsets[:-1])
-    index += _COUNTING[: len(index)] if len(index) <= len(_COUNTING) else np.arange(len(index))
+    index += np.arange(len(index))
     return cast(Ndarray, index)
 
 

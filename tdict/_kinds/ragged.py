@@ -59,7 +59,7 @@ from .cells import Column
 from .jagged_array import blank_jagged
 from .lists import checked_cells
 from .promotion import join_arrays
-from .ragged_array import OUT_OF_ORDER, TEXT, AnyRagged, Ragged, from_dense, from_offsets, from_rows
+from .ragged_array import TEXT, AnyRagged, Ragged, from_dense, from_offsets, from_rows
 from .uneven import row_join
 
 _IN_ONE_PROCESS: Final = (
@@ -409,9 +409,10 @@ class RaggedKind(StoredKind[AnyRagged]):
         if shared_storage(offsets) is not None:  # or every result would keep that buffer open
             offsets = offsets.copy()
         ragged = from_offsets(values, offsets, own_shape, blank)
-        ragged._is_checked = not is_file_backed(offsets)
-        if ragged._is_checked and np.count_nonzero(offsets[1:] < offsets[:-1]):
-            raise ValueError(OUT_OF_ORDER)
+        ragged._is_checked = False
+        if not is_file_backed(offsets):
+            ragged._bounds()
+            ragged._is_checked = True
         return ragged
 
 

@@ -46,7 +46,6 @@ L = TypeVar("L", Tensor, Ndarray)
 
 # Bytes that are not numbers, so that `to`, `apply` and arithmetic pass text by.
 TEXT: Final = np.dtype("S1")
-OUT_OF_ORDER: Final = "the file is damaged: a ragged row's offsets are out of order"
 
 
 class _ArrayField:
@@ -254,7 +253,7 @@ class Ragged(Generic[R]):
             starts, stops = starts.copy(), stops.copy()  # the file may change after the check
             first, last = starts.view(np.uint64), stops.view(np.uint64)  # negative is then huge
             if np.count_nonzero((first > last) | (last > self._values.shape[0])):
-                raise ValueError(OUT_OF_ORDER)
+                raise ValueError("the file is damaged: a ragged row's offsets are out of order")
         return starts, stops
 
     def _lengths(self) -> Ndarray:
@@ -282,8 +281,10 @@ class Ragged(Generic[R]):
 
     def _gathered(self, known: list[Any] | None = None) -> tuple[Array, Ndarray]:
         """Entries often have the same lengths, so `known` keeps the last one's index."""
-        is_known = known and known[0].fits(self._starts, self._stops, self._values.shape[0])
-        segments = known[0] if known and is_known else Segments(*self._bounds())
+        if known and known[0].fits(self._starts, self._stops, self._values.shape[0]):
+            segments = known[0]
+        else:
+            segments = Segments(*self._bounds())
         if known is not None:
             known[:] = [segments]
         return segments.gather(self._values), segments.offsets

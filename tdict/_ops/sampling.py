@@ -16,7 +16,7 @@ from .._tree.kind import STORED, describe, expose, has_keys, holds_rows
 from .._tree.node import N, Node, Path
 from .._tree.walk import find
 from .split import cut
-from .take import take, take_drawn
+from .take import take
 
 Random: TypeAlias = "torch.Generator | np.random.Generator | None"
 
@@ -58,10 +58,7 @@ def minibatches(
     else:
         edges = chain(range(0, count + 1, size), [count] * (bool(count % size) and not drop_last))
     spans = itertools.starmap(slice, pairwise(edges))
-    if order is None:
-        return (take(node, span) for span in spans)
-    # The batch may shrink during the epoch.
-    return ((take_drawn if node._shape[0] >= count else take)(node, order[span]) for span in spans)
+    return (take(node, span if order is None else order[span]) for span in spans)
 
 
 def _lengths_by(node: Node, path: Path, size: int) -> Ndarray:
@@ -104,9 +101,7 @@ def sample_rows(node: N, size: int, replacement: bool, generator: Random) -> N:
         raise ValueError(f"cannot sample {size} rows from {count}. {fix}")
     device = _draw_on(generator)
     if replacement:
-        return take_drawn(
-            node, torch.randint(count or 1, (size,), generator=generator, device=device)
-        )
+        return take(node, torch.randint(count or 1, (size,), generator=generator, device=device))
     if size * size < count:
         # A permutation would cost by the batch's size. A repeat in so few draws is unlikely.
         while True:

@@ -51,16 +51,6 @@ def take(node: N, index: Any) -> N:
     return view
 
 
-def take_drawn(node: N, rows: Tensor) -> N:
-    """As `take`, for int64 row numbers that were just drawn, and so need no check."""
-    if rows.is_cpu and not is_dynamo_compiling():
-        try:
-            return gather_rows(node, Gather(node._shape, rows), False)
-        except RuntimeError:
-            pass  # a tensor that only its kind can index
-    return take(node, rows)
-
-
 def _unchecked_gather(node: Node, index: Any) -> Gather | None:
     """A gather that leaves the range check to the first leaf, if that leaf will make one."""
     first: Any = node
