@@ -274,3 +274,9 @@ def test_drawing_rows(recipe, shape):
         return batch.sample_rows(3), list(batch.minibatches(2, shuffle=True))
 
     assert_agree(drawn, mock.patch.object(take, "_unchecked_gather", return_value=None))
+
+
+@pytest.mark.parametrize("dim", [None, 0.0])
+def test_cat_refuses_a_dim_that_is_no_int(dim):
+    with pytest.raises(TypeError):
+        NestedBatch.cat([NestedBatch(x=torch.ones(2))] * 2, dim)

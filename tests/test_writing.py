@@ -324,3 +324,8 @@ def test_overflowing_a_half_warns(value):
         batch[0] = {"x": value}
     batch[1] = {"x": torch.tensor(-torch.inf)}
     assert batch["x"].tolist() == [0, -torch.inf]
+
+
+def test_another_librarys_warning_names_the_key_when_it_is_an_error():
+    with pytest.raises(RuntimeWarning, match=r"^at key 'sub\.x': divide by zero"):
+        NestedBatch(sub={"x": np.zeros(2)}).apply(np.log)

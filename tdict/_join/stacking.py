@@ -171,10 +171,12 @@ def cat(
     constants: Constants = "same",
 ) -> Node:
     batches: Sequence[Any] = listed(items)
-    has_options = (
-        dim or fill is not None or declared or pads or (key_mode, constants) != ("same", "same")
-    )
-    if not has_options and (joined := _cat_alike(batches)) is not None:
+    has_options = fill is not None or declared or pads or (key_mode, constants) != ("same", "same")
+    if (
+        type(dim) is int
+        and not (dim or has_options)
+        and (joined := _cat_alike(batches)) is not None
+    ):
         return joined
     types = types_of(batches)
     are_batches = len(types) == 1 and isinstance(batches[0], Node)

@@ -40,11 +40,8 @@ def show_some(texts: Iterable[str]) -> str:
 
 
 def locate(error: E, *keys: str) -> E:
-    """Put `keys` in front of the path that `error` reports. Its type stays as it is.
-
-    A warning that is raised as an error has its path already.
-    """
-    if not keys or isinstance(error, Warning) or torch.compiler.is_dynamo_compiling():
+    """Put `keys` in front of the path that `error` reports. Its type stays as it is."""
+    if not keys or "_has_whole_path" in vars(error) or torch.compiler.is_dynamo_compiling():
         return error
     inner, args, notes = vars(error).get("_located") or (
         (),
@@ -108,7 +105,10 @@ def warn(message: str, path: Sequence[str] = ()) -> None:
     )
     inside = next(i for i, name in enumerate(callers) if name.partition(".")[0] != "tdict")
     where = f"at key {show_path(path)}: " if path else ""
-    warnings.warn(where + message, UserWarning, stacklevel=inside + 1)
+    warning = UserWarning(where + message)
+    if path:  # for `locate`, in case warnings are errors
+        vars(warning)["_has_whole_path"] = True
+    warnings.warn(warning, stacklevel=inside + 1)
 
 
 def brief(value: object) -> str:
