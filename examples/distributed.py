@@ -26,7 +26,6 @@ def main() -> None:
     if is_first:
         print(dict(zip(scored["name"], scored["score"].tolist(), strict=True)))
         print("mean score:", (totals["score"] / totals["count"]).item())
-    dist.barrier()  # torch 2.6 can hang at exit if gloo is still freeing a collective's tensors
     dist.destroy_process_group()
 
 
