@@ -3,9 +3,9 @@
 from . import _kinds as _kinds  # registers them
 from ._batch import NestedBatch
 from ._interop.register import register_library as _register_library
-from ._join.pad import Pad
+from ._join.pad.options import Pad
 from ._kinds.constant import Const
-from ._kinds.ragged_array import Ragged
+from ._kinds.ragged.array import Ragged
 from ._typed.spec import Spec
 
 __all__ = ["Const", "NestedBatch", "Pad", "Ragged", "Spec"]

@@ -23,25 +23,26 @@ import torch
 from torch import Size, Tensor
 from typing_extensions import Self, Unpack, dataclass_transform
 
-from ._arrays.libraries import Ndarray, is_array, to_ndarray, to_tensor
+from ._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor
 from ._arrays.segments import Reduction
 from ._interop.from_table import TableReader
 from ._interop.functions import call_torch_function
 from ._interop.peers import to_tensordict
 from ._interop.register import register_class
 from ._interop.to_table import to_table
-from ._join import collate, extend, sequences, stacking
-from ._join.dtypes import Dtypes
+from ._join import collate, extend, stacking
+from ._join.casts import Dtypes
+from ._join.collate_options import CollateOptions, Options
+from ._join.fill import Fills
 from ._join.filters import Patterns
-from ._join.gaps import Fills
-from ._join.layouts import to_padded, to_ragged
-from ._join.options import CollateOptions, Options
-from ._join.pad import Padding, PadOptions, Pads
+from ._join.joiner import KeyMode
+from ._join.pad import pad_stack
+from ._join.pad.convert import to_padded, to_ragged
+from ._join.pad.options import Padding, PadOptions, Pads
 from ._join.samples import Constants
-from ._join.walk import KeyMode
 from ._join.where import where
 from ._kinds import containers
-from ._kinds.ragged_array import Ragged
+from ._kinds.ragged.array import Ragged
 from ._ops import (
     apply,
     arithmetic,
@@ -49,13 +50,13 @@ from ._ops import (
     copying,
     devices,
     display,
+    fsdp,
     growth,
     keys,
     reductions,
     rollouts,
     sampling,
     shapes,
-    sharding,
     shared_memory,
     split,
     transfer,
@@ -69,11 +70,11 @@ from ._ops.write import write_rows
 from ._storage import collectives, loading, pickling, saving
 from ._storage.collectives import Group
 from ._storage.saving import FilePath
-from ._tree.admit import as_batch, as_path, as_shape, resize_levels, unpack_sizes
-from ._tree.given import read
+from ._tree.coerce import as_batch, as_path, as_shape, resize_levels, unpack_sizes
+from ._tree.copy_on_write import convert
 from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds, expose, same
 from ._tree.node import NO_ROWS, Device, Node, Origin, Path, replace_contents
-from ._tree.sharing import convert
+from ._tree.table_columns import read
 from ._tree.walk import MISSING, batch_arrays, clone_levels, copy_levels, find, leaves
 from ._typed.declare import declare
 from ._typed.rules import as_class
@@ -604,11 +605,11 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         `value` fills the arrays. `mask_key` names the mask, or is None for no mask. `constants`
         is as in `cat`.
         """
-        return cls._adopt(sequences.pad_stack(batches, value, mask_key, constants), "joined")
+        return cls._adopt(pad_stack.pad_stack(batches, value, mask_key, constants), "joined")
 
     def unpad(self, mask_key: str = "mask") -> list[NestedBatch]:
         """The batches that `pad_stack` joined. `mask_key` names a boolean or 0/1 entry."""
-        return [_untyped(batch) for batch in sequences.unpad(self, mask_key)]
+        return [_untyped(batch) for batch in pad_stack.unpad(self, mask_key)]
 
     def to_ragged(self, *keys: Key, mask: Key | None = None) -> NestedBatch:
         """Turn list columns and jagged tensors into `Ragged`: these, or all that hold numbers.
@@ -1008,7 +1009,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     # torch and NumPy
 
-    _tensors_for_sharding = property(sharding.list_tensors)
+    _tensors_for_sharding = property(fsdp.list_tensors)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -5,8 +5,8 @@ import torch.multiprocessing as mp
 from hypothesis import given
 
 from tdict import Const, NestedBatch
-from tdict._arrays.layout import packed_groups
-from tdict._arrays.libraries import is_bytewise
+from tdict._arrays.backend import is_bytewise
+from tdict._arrays.packing import packed_groups
 from tdict._tree.walk import batch_arrays
 
 from .oracle import arrays_of, everything, make, numbers, recipes, shapes, shares_memory

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from tdict import NestedBatch, Pad, Ragged
 from tdict._arrays import segments
-from tdict._join import padding, shortcuts, stacking
-from tdict._kinds import uneven
+from tdict._join import fast_paths, stacking
+from tdict._join.pad import kernels
+from tdict._kinds.ragged import unpacked
 from tdict._ops import arithmetic, growth, take, write
 from tdict._typed.rules import ArrayRule
 
@@ -198,7 +199,7 @@ def test_cat_of_alike_batches(recipe, shape, count):
 def test_joins(join, values, as_batches):
     items = [{"sub": {"x": value}} for value in values]
     items = list(map(NestedBatch, items)) if as_batches else items
-    assert_agree(lambda: join(items), mock.patch.dict(shortcuts.SHORTCUTS, clear=True))
+    assert_agree(lambda: join(items), mock.patch.dict(fast_paths.SHORTCUTS, clear=True))
 
 
 @given(st.lists(VALUES.filter(torch.is_tensor), min_size=1, max_size=3))
@@ -209,7 +210,7 @@ def test_padding_vectors(values):
     ]
     assert_agree(
         lambda: NestedBatch.collate(samples, pad=0),
-        mock.patch.object(uneven, "_from_short_vectors", return_value=None),
+        mock.patch.object(unpacked, "_from_short_vectors", return_value=None),
     )
 
 
@@ -262,7 +263,7 @@ def test_padding_ragged_rows(rows, dtype, pad):
         result = batch.to_padded(pad)
         return result, result["x"].requires_grad
 
-    assert_agree(padded, mock.patch.object(padding, "_pad_packed", return_value=None))
+    assert_agree(padded, mock.patch.object(kernels, "_pad_packed", return_value=None))
 
 
 @given(recipes(), shapes())

@@ -95,16 +95,16 @@ HOT_LOOPS = {
     "_ops/at.py": {"__getitem__"},
     "_ops/take.py": {"_unchecked_gather", "view_rows", "gather_rows"},
     "_ops/write_one.py": {"_plan"},
-    "_tree/admit.py": {"admit_entries", "check_levels"},
+    "_tree/coerce.py": {"admit_entries", "check_levels"},
     "_tree/walk.py": {"rebuild"},
 }
 OPERATIONS = [
     *(ROOT / "tdict" / "_ops").glob("*.py"),
     *(
         ROOT / "tdict" / "_join" / f"{name}.py"
-        for name in ("walk", "stacking", "extend", "gaps", "where", "sequences")
+        for name in ("joiner", "stacking", "extend", "fill", "where", "pad/pad_stack")
     ),
-    *(ROOT / "tdict" / "_tree" / f"{name}.py" for name in ("walk", "admit", "sharing")),
+    *(ROOT / "tdict" / "_tree" / f"{name}.py" for name in ("walk", "coerce", "copy_on_write")),
     ROOT / "tdict" / "_batch.py",
 ]
 

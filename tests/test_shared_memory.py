@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tdict import NestedBatch, Ragged
-from tdict._arrays import layout
+from tdict._arrays import packing
 
 from .oracle import arrays_of, everything
 
@@ -90,14 +90,14 @@ def test_many_tensors_take_few_descriptors():
 
 @pytest.mark.parametrize("room", [0, 1, 2])
 def test_running_out_of_shared_memory_changes_nothing(room, monkeypatch):
-    allocate, left = layout.new_shared_storage, iter(range(room))
+    allocate, left = packing.new_shared_storage, iter(range(room))
 
     def limited(size):
         if next(left, None) is None:
             raise RuntimeError("unable to allocate shared memory")
         return allocate(size)
 
-    monkeypatch.setattr(layout, "new_shared_storage", limited)
+    monkeypatch.setattr(packing, "new_shared_storage", limited)
     batch = NestedBatch(x=torch.ones(2), y=torch.ones(2), a=(array := np.ones(2)), name=["a", "b"])
     with pytest.raises(RuntimeError, match="unable to allocate"):
         batch.share_memory_()

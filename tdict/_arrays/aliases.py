@@ -15,7 +15,7 @@ import numpy as np
 from torch import Tensor, float32
 
 from .dtypes import NUMPY_DTYPES
-from .exact import BOUNDS
+from .lossless import BOUNDS
 from .mapped import file_at
 from .memory import has_address
 

@@ -10,7 +10,7 @@ from typing import Final
 
 import numpy as np
 
-from .libraries import Array, to_ndarray
+from .backend import Array, to_ndarray
 from .mapped import MappedFile, file_of
 from .memory import address, byte_strides
 

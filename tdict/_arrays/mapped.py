@@ -12,7 +12,7 @@ from typing import Final
 import numpy as np
 from torch.compiler import is_compiling
 
-from .libraries import Array
+from .backend import Array
 from .memory import address, block_of, has_address, shared_storage
 
 # Without it Linux refuses a private mapping that is larger than memory. Named from Python 3.13.

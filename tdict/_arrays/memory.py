@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .libraries import Array, is_dense, owner
+from .backend import Array, is_dense, owner
 from .torch_private import is_transformed
 
 # On others, such as MPS and XLA, data_ptr() is a handle or zero.

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .backend import A, Array, Ndarray, stretch, to_device
 from .dtypes import SIGNED_TWINS
-from .libraries import A, Array, Ndarray, stretch, to_device
 
 Reduction = Literal["sum", "mean", "std", "min", "max", "any", "all"]
 REDUCTIONS: Final = ("sum", "mean", "std", "min", "max", "any", "all")

@@ -8,18 +8,18 @@ from typing import Any, cast
 import numpy as np
 from torch import Size
 
+from .._arrays.backend import Ndarray, is_array, is_numeric, object_array
 from .._arrays.dtypes import FLOAT, family, is_number
-from .._arrays.libraries import Ndarray, is_array, is_numeric, object_array
+from .._join.fill import Fills, Gaps, with_dots_split
 from .._join.filters import Patterns, matcher
-from .._join.gaps import Fills, Gaps, with_dots_split
-from .._kinds.ragged import as_ragged
-from .._kinds.ragged_array import TEXT, AnyRagged, Ragged, from_offsets
-from .._tree.admit import admit_level, nest_paths
+from .._kinds.ragged.array import TEXT, AnyRagged, Ragged, from_offsets
+from .._kinds.ragged.kind import as_ragged
 from .._tree.casting import fill_value
+from .._tree.coerce import admit_level, nest_paths
+from .._tree.copy_on_write import borrow_from_outside
 from .._tree.errors import locate
 from .._tree.kind import clone_value
 from .._tree.node import Entries, Node, Path
-from .._tree.sharing import borrow_from_outside
 from .._tree.walk import MISSING, find
 from .table_sources import arrow, columns_of, plain_form
 

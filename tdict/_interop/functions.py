@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays.libraries import Array, to_tensor
+from .._arrays.backend import Array, to_tensor
 from .._join.stacking import cat, stack
 from .._join.where import where
-from .._ops import moves
+from .._ops import torch_shape_functions
 from .._ops.apply import calculate_with
 from .._tree.kind import describe
 from .._tree.node import Entries, Node
@@ -32,7 +32,7 @@ _SAME_AS_METHODS: Final = [
     "transpose",
     "repeat_interleave",
 ]
-_MOVES: Final = [
+_SHAPE_FUNCTIONS: Final = [
     "flip",
     "roll",
     "narrow",
@@ -95,8 +95,8 @@ def _cat(tensors: Iterable[object], dim: int = 0) -> Node:
 
 _FUNCTIONS: Final[dict[object, Callable[..., object]]] = {
     **{getattr(torch, name): _method(name) for name in _SAME_AS_METHODS},
-    **{getattr(torch, name): getattr(moves, name) for name in _MOVES},
-    torch.moveaxis: moves.movedim,
+    **{getattr(torch, name): getattr(torch_shape_functions, name) for name in _SHAPE_FUNCTIONS},
+    torch.moveaxis: torch_shape_functions.movedim,
     torch.stack: _stack,
     torch.cat: _cat,
     torch.concat: _cat,

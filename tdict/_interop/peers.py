@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from torch import Size
 
-from .._arrays.libraries import is_numeric, to_tensor
+from .._arrays.backend import is_numeric, to_tensor
+from .._join.joiner import Walk
 from .._join.stacking import Along
-from .._join.walk import Walk
-from .._kinds.cells import Column
-from .._kinds.column import collect
+from .._kinds.column.kind import collect
+from .._kinds.column.nested_lists import filled
+from .._kinds.column.storage import Column
 from .._kinds.constant import Const
 from .._kinds.containers import MappingKind
-from .._kinds.lists import filled
-from .._kinds.ragged_array import Ragged
+from .._kinds.ragged.array import Ragged
 from .._ops.keys import to_dict
-from .._tree.admit import admit_level, as_batch, common_rows
+from .._tree.coerce import admit_level, as_batch, common_rows
 from .._tree.errors import locate, require
 from .._tree.kind import KINDS, Join, Visit, expose, holds_rows, library_class, types_of
 from .._tree.node import NO_ROWS, Entries, Node

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Size
 
-from .._arrays.libraries import Ndarray, is_array
+from .._arrays.backend import Ndarray, is_array
 from .._arrays.segments import offsets_of
 from .._arrays.torch_private import MappingKey, is_jagged
-from .._kinds.cells import Column, Own
-from .._kinds.column import admit_list
+from .._kinds.column.kind import admit_list
+from .._kinds.column.nested_lists import nested_shape
+from .._kinds.column.storage import Column, Own
 from .._kinds.constant import Const, Implied
-from .._kinds.lists import nested_shape
-from .._kinds.ragged_array import AnyRagged, Ragged
+from .._kinds.ragged.array import AnyRagged, Ragged
 from .._storage.loading import JsonDecoder
 from .._storage.saving import JsonEncoder
-from .._tree.admit import admit
+from .._tree.coerce import admit
 from .._tree.kind import KINDS, STORED, StoredKind, as_item, expose, has_keys, holds_rows, same
 from .._tree.node import NO_ROWS, Entries, Node, Struct, build, build_like, untyped
 from .._tree.structs import build_struct, same_struct_type, struct_type

@@ -10,9 +10,9 @@ from .._arrays.mapped import MappedFile
 from .._arrays.torch_private import COLLATES, MappingKey, register_pytree_node
 from .._join.stacking import default_collate, stack
 from .._kinds.constant import Const
-from .._kinds.jagged_array import Jagged
-from .._kinds.ragged_array import AnyRagged, Ragged
-from .._ops.sharding import show_to_sharding
+from .._kinds.ragged.array import AnyRagged, Ragged
+from .._kinds.ragged.jagged_array import Jagged
+from .._ops.fsdp import show_to_sharding
 from .._storage.transport import reduce_batch, reduce_mapped_file
 from .._tree.kind import KINDS, register
 from .._tree.node import Node, Struct

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Size
 
 from .._kinds.objects import ObjectKind
-from .._tree.admit import admit
+from .._tree.coerce import admit
 from .._tree.kind import KINDS, library_class
 from .from_table import TableReader
 from .table_sources import COLUMNS, plain_form

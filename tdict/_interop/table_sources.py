@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from .._arrays.libraries import Ndarray, is_masked
+from .._arrays.backend import Ndarray, is_masked
 from .._tree.errors import require
 from .._tree.kind import describe, library_class
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Size
 
-from .._arrays.libraries import Ndarray, is_array, to_ndarray
-from .._kinds.lists import LIST_TYPES, is_flat_list
-from .._kinds.ragged_array import Ragged
-from .._tree.admit import require_rows
+from .._arrays.backend import Ndarray, is_array, to_ndarray
+from .._kinds.column.nested_lists import LIST_TYPES, is_flat_list
+from .._kinds.ragged.array import Ragged
+from .._tree.coerce import require_rows
 from .._tree.errors import locate
 from .._tree.kind import describe, entries_of, expose, has_keys, holds_rows
 from .._tree.node import ATOMIC, Node

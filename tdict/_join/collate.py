@@ -8,18 +8,19 @@ from numpy import ndarray
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from .._arrays.backend import ARRAY_TYPES, has_dims, is_numeric, is_tensor, to_tensor
 from .._arrays.dtypes import is_number_type
-from .._arrays.libraries import ARRAY_TYPES, has_dims, is_numeric, is_tensor, to_tensor
-from .._kinds.cells import Column
-from .._kinds.column import collect
+from .._kinds.column.kind import collect
+from .._kinds.column.nested_lists import LIST_TYPES
+from .._kinds.column.storage import Column
 from .._kinds.constant import Const
-from .._kinds.lists import LIST_TYPES
-from .._kinds.promotion import join_arrays, stack_numbers
-from .._kinds.ragged import join_ragged
-from .._kinds.ragged_array import AnyRagged, Ragged
-from .._kinds.subclasses import has_subclass, like_subclass, would_lose_attributes
-from .._kinds.uneven import Uneven, UnevenLists, as_uneven
+from .._kinds.dense.promotion import join_arrays, stack_numbers
+from .._kinds.dense.subclasses import has_subclass, like_subclass, would_lose_attributes
+from .._kinds.ragged.array import AnyRagged, Ragged
+from .._kinds.ragged.kind import join_ragged
+from .._kinds.ragged.unpacked import Uneven, UnevenLists, as_uneven
 from .._ops.rows import GatheredRows
+from .._tree.copy_on_write import settle_in_shared_memory
 from .._tree.errors import first_unlike, locate
 from .._tree.kind import (
     KINDS,
@@ -35,16 +36,15 @@ from .._tree.kind import (
     types_of,
 )
 from .._tree.node import Entries, Node, Path, build_like, untyped
-from .._tree.sharing import settle_in_shared_memory
 from .._tree.walk import unbind_first
+from .collate_options import Options
 from .custom import CustomCollates
-from .gaps import Layout
-from .options import Options
-from .pad import PadRule, Pads
-from .padding import pad_entry, pad_rows
+from .fast_paths import Shortcuts, shortcuts_for, stack_as_tensor, stack_later
+from .fill import Layout
+from .joiner import Walk
+from .pad.kernels import pad_entry, pad_rows
+from .pad.options import PadRule, Pads
 from .samples import as_samples, listed
-from .shortcuts import Shortcuts, shortcuts_for, stack_as_tensor, stack_later
-from .walk import Walk
 
 _COLLATED: Final = (*ARRAY_TYPES, Column, Const)
 # Equal shapes are the padding that adds nothing.

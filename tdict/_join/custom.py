@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
-from .._arrays.libraries import is_array
+from .._arrays.backend import is_array
 from .._arrays.torch_private import COLLATES
-from .._tree.admit import admit
+from .._tree.coerce import admit
 from .._tree.kind import Join, expose
 from .._tree.node import Node
 from .._tree.walk import levels

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from .._ops.growth import check_top_level, grow
 from .._ops.write import plan_write, write_rows
-from .._tree.admit import as_batch, is_blank, require_rows
+from .._tree.coerce import as_batch, is_blank, require_rows
 from .._tree.commit import commit
 from .._tree.errors import warn
 from .._tree.kind import STORED, describe, entries_of, has_keys, is_none

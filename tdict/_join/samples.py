@@ -4,9 +4,9 @@ from collections import UserList
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from .._arrays.libraries import is_tensor
-from .._kinds.lists import filled
-from .._tree.admit import as_batch, common_rows, infer_shape, resize_levels
+from .._arrays.backend import is_tensor
+from .._kinds.column.nested_lists import filled
+from .._tree.coerce import as_batch, common_rows, infer_shape, resize_levels
 from .._tree.kind import (
     KINDS,
     NOT_A_BATCH,

@@ -10,7 +10,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
 from .._ops.rows import GatheredRows
-from .._tree.admit import as_batch, as_dim, batch_dim, require_rows
+from .._tree.coerce import as_batch, as_dim, batch_dim, require_rows
+from .._tree.copy_on_write import settle_in_shared_memory
 from .._tree.errors import check_choice
 from .._tree.kind import (
     KINDS,
@@ -24,15 +25,14 @@ from .._tree.kind import (
     types_of,
 )
 from .._tree.node import Node, Path
-from .._tree.sharing import settle_in_shared_memory
+from .casts import Dtypes
 from .custom import CustomCollates
-from .dtypes import Dtypes
-from .gaps import Fills, Layout
-from .pad import Pads
+from .fast_paths import shortcuts_for
+from .fill import Fills, Layout
+from .joiner import KeyMode, Walk
+from .pad.cat import cat_padded
+from .pad.options import Pads
 from .samples import Constants, as_batches, as_samples, listed
-from .shortcuts import shortcuts_for
-from .walk import KeyMode, Walk
-from .widths import cat_padded
 
 
 class Along:

@@ -2,13 +2,13 @@
 
 import torch
 
+from .._arrays.backend import allocate_like, is_array, to_tensor
 from .._arrays.dtypes import BOOL, family, is_number
-from .._arrays.libraries import allocate_like, is_array, to_tensor
 from .._ops.apply import calculate_with
 from .._ops.shapes import expand
 from .._ops.take import take
-from .._tree.admit import as_batch
 from .._tree.casting import fill_value
+from .._tree.coerce import as_batch
 from .._tree.kind import as_native, describe
 from .._tree.node import NO_ROWS, N, Node, build_like
 from .stacking import stack

@@ -1,15 +1,8 @@
-"""The kinds of value, one to a file. Importing a file registers its kind."""
+"""The kinds of value that a batch can hold. Importing a kind's module registers it in `KINDS`."""
 
-from . import (  # noqa: F401
-    column,
-    constant,
-    containers,
-    distribution,
-    jagged,
-    level,
-    ndarray,
-    objects,
-    own,
-    ragged,
-    tensor,
-)
+from . import constant, containers, distribution, node, objects  # noqa: F401
+from .column import kind as _column  # noqa: F401
+from .column import sample_object  # noqa: F401
+from .dense import ndarray, tensor  # noqa: F401
+from .ragged import jagged_kind  # noqa: F401
+from .ragged import kind as _ragged  # noqa: F401

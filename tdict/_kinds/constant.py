@@ -5,8 +5,8 @@ from typing import Final, Generic, TypeVar
 
 from torch import Size, Tensor
 
-from .._arrays.libraries import Array
-from .._tree.admit import admit, common_rows
+from .._arrays.backend import Array
+from .._tree.coerce import admit, common_rows
 from .._tree.errors import brief
 from .._tree.kind import (
     KINDS,
@@ -27,8 +27,8 @@ from .._tree.kind import (
     summary,
 )
 from .._tree.rowmaps import RowMap
-from .._tree.write import Write
-from .lists import filled
+from .._tree.write_plan import Write
+from .column.nested_lists import filled
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -10,9 +10,9 @@ from typing import Any, Final
 import numpy as np
 from torch import Size, Tensor
 
+from .._arrays.backend import is_array, is_bytewise, is_numeric
 from .._arrays.dtypes import is_number
-from .._arrays.libraries import is_array, is_bytewise, is_numeric
-from .._tree.admit import admit_entries, admit_level, common_rows, nest_paths
+from .._tree.coerce import admit_entries, admit_level, common_rows, nest_paths
 from .._tree.errors import first_unlike
 from .._tree.kind import (
     KINDS,
@@ -45,12 +45,12 @@ from .._tree.structs import (
     same_struct_type,
     struct_type,
 )
-from .cells import Column
-from .column import admit_list, collect
+from .column.kind import admit_list, collect
+from .column.nested_lists import LIST_TYPES, is_flat_list
+from .column.sample_object import admit_object
+from .column.storage import Column
 from .constant import Const
-from .lists import LIST_TYPES, is_flat_list
 from .objects import ObjectKind
-from .own import admit_object
 
 
 class Container(Kind[V]):

@@ -8,8 +8,8 @@ import torch
 from torch import Size
 from torch.distributions import Distribution
 
-from .._arrays.libraries import is_array, is_tensor, to_tensor
-from .._tree.admit import admit_entries
+from .._arrays.backend import is_array, is_tensor, to_tensor
+from .._tree.coerce import admit_entries
 from .._tree.kind import Memo, Visit, clone_value, map_inside, register, same
 from .._tree.node import Entries
 from .._tree.structs import BUILDERS, assemble, build_struct

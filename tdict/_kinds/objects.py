@@ -10,9 +10,9 @@ from torch import Size
 from .._arrays.dtypes import NUMBER_TYPES
 from .._tree.kind import KINDS, NOT_A_BATCH, Join, Kind, register
 from .._tree.structs import BUILDERS
+from .column.sample_object import admit_object
 from .constant import Const
-from .own import admit_object
-from .promotion import join_dense
+from .dense.promotion import join_dense
 
 
 class ObjectKind(Kind[object]):

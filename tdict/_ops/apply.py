@@ -10,14 +10,15 @@ from numpy import ndarray
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._arrays.backend import copy_array, is_array, is_numeric, is_tensor
 from .._arrays.disk import reserve_disk
 from .._arrays.dtypes import is_number
-from .._arrays.libraries import copy_array, is_array, is_numeric, is_tensor
 from .._arrays.memory import check_writable, may_overlap
 from .._arrays.torch_private import first_size
-from .._tree.admit import admit, as_batch
 from .._tree.casting import cast_like
+from .._tree.coerce import admit, as_batch
 from .._tree.commit import commit, whole_write
+from .._tree.copy_on_write import claim_leaves, relate, unshared
 from .._tree.errors import locate
 from .._tree.kind import (
     KINDS,
@@ -31,7 +32,6 @@ from .._tree.kind import (
     own_arrays,
 )
 from .._tree.node import N, Node, Path, build_like, groups_of, note_holder
-from .._tree.sharing import claim_leaves, relate, unshared
 from .._tree.walk import leaves, rebuild, rebuild_with
 
 Only = type | tuple[type, ...] | None

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._arrays.backend import Array, is_array, is_numeric, is_tensor, to_library_of, to_tensor
 from .._arrays.dtypes import BOOL, FLOAT, INTEGER, family, is_number, number_family
-from .._arrays.libraries import Array, is_array, is_numeric, is_tensor, to_library_of, to_tensor
 from .._arrays.mapped import file_at
 from .._tree.casting import cast_like
+from .._tree.copy_on_write import claim_leaves
 from .._tree.errors import locate
 from .._tree.kind import STORED, arrays_in, as_native, describe, expose, holds_rows, same
 from .._tree.node import Entries, N, Node, build_like
-from .._tree.sharing import claim_leaves
 from .._tree.walk import MISSING, leaves, lookup, rebuild, replace_leaves
 from .apply import apply_in_place, calculate_with
 from .write import write_rows

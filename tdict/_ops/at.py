@@ -5,7 +5,7 @@ from typing import Any, NoReturn, cast
 
 from torch import Tensor
 
-from .._tree.admit import as_path
+from .._tree.coerce import as_path
 from .._tree.index import parse_index
 from .._tree.kind import STORED, expose
 from .._tree.node import Node, Path, Struct

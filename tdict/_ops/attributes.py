@@ -3,9 +3,9 @@
 from typing import Final
 
 from .._tree.errors import suggest
-from .._tree.given import read
 from .._tree.kind import KINDS, expose
 from .._tree.node import Node
+from .._tree.table_columns import read
 from .keys import assign, remove
 
 # The methods of TensorDict, tianshou and verl that people try first.

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from torch.compiler import is_dynamo_compiling
 
-from .._tree.admit import admit_entries, as_shape, infer_shape, resize_levels
+from .._tree.coerce import admit_entries, as_shape, infer_shape, resize_levels
 from .._tree.kind import KINDS, describe, entries_of, has_keys, is_mapping
 from .._tree.node import Entries, Node, Origin, as_view
 from .._tree.walk import copy_levels
-from .sharding import TENSORS, fill_from_tensors, show_to_sharding
+from .fsdp import TENSORS, fill_from_tensors, show_to_sharding
 
 
 def as_entries(data: Any, *, explains: bool = True) -> Entries:

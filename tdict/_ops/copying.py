@@ -1,8 +1,8 @@
 """Copies that share nothing, and copies that share all but a few leaves."""
 
+from .._tree.copy_on_write import relate
 from .._tree.kind import STORED, Memo, entries_of, expose, is_mapping
 from .._tree.node import N, Node, build_like, note_holder
-from .._tree.sharing import relate
 from .._tree.walk import MISSING, clone_levels, rebuild
 from .write import write_rows
 

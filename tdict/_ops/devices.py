@@ -9,14 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._arrays.layout import (
-    Buffer,
-    copy_to_buffers,
-    form_of,
-    is_packable,
-    packed_groups,
-)
-from .._arrays.libraries import (
+from .._arrays.backend import (
     Array,
     copy_array,
     device_of,
@@ -24,9 +17,16 @@ from .._arrays.libraries import (
     is_tensor,
 )
 from .._arrays.memory import is_contiguous
+from .._arrays.packing import (
+    Buffer,
+    copy_to_buffers,
+    form_of,
+    is_packable,
+    packed_groups,
+)
+from .._tree.copy_on_write import convert, relate, with_arrays
 from .._tree.kind import Visit, arrays_in, map_inside, own_arrays
 from .._tree.node import N, Node
-from .._tree.sharing import convert, relate, with_arrays
 from .._tree.walk import batch_arrays, leaves, rebuild
 
 # An array, and its offset in a buffer.

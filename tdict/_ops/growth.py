@@ -11,12 +11,12 @@ from torch.compiler import is_dynamo_compiling
 
 from .._arrays.mapped import is_file_backed
 from .._arrays.memory import shared_storage
-from .._tree.admit import as_int, require_rows
+from .._tree.coerce import as_int, require_rows
 from .._tree.errors import locate
 from .._tree.kind import STORED, Fill, own_arrays
 from .._tree.node import Entries, N, Node, is_nested, replace_contents
 from .._tree.walk import leaves, rebuild
-from .._tree.write import OutOfRoom
+from .._tree.write_plan import OutOfRoom
 from .take import take
 from .write_one import write_one_row
 

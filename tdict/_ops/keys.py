@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Size
 
-from .._tree.admit import admit, admit_entries, as_path, check_levels
+from .._tree.coerce import admit, admit_entries, as_path, check_levels
+from .._tree.copy_on_write import as_view_of_all
 from .._tree.errors import MAX_DEPTH, locate, show_path, too_deep
-from .._tree.given import read
 from .._tree.kind import STORED, describe, entries_of, expose, is_mapping
 from .._tree.node import Entries, Node, Path, Struct, as_view, note_holder, untyped
-from .._tree.sharing import as_view_of_all
 from .._tree.structs import assemble
+from .._tree.table_columns import read
 from .._tree.walk import MISSING, copy_levels, find, lookup
 
 

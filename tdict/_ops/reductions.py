@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Size
 
-from .._arrays.libraries import Array, is_tensor
+from .._arrays.backend import Array, is_tensor
 from .._arrays.segments import REDUCTIONS, Reduction
-from .._tree.admit import batch_dim, require_rows, unpack_sizes
+from .._tree.coerce import batch_dim, require_rows, unpack_sizes
 from .._tree.errors import check_choice
 from .._tree.kind import STORED, describe, holds_rows
 from .._tree.node import N

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
+from .._arrays.backend import Ndarray, has_dims, is_array
 from .._arrays.dtypes import TORCH_DTYPES
-from .._arrays.layout import Pending, is_worth_deferring
-from .._arrays.libraries import Ndarray, has_dims, is_array
-from .._tree.admit import as_int, is_blank, require_rows
+from .._arrays.packing import Pending, is_worth_deferring
+from .._tree.coerce import as_int, is_blank, require_rows
+from .._tree.copy_on_write import settle_in_shared_memory
 from .._tree.index import parse_index
 from .._tree.node import Node
 from .._tree.rowmaps import Gather
-from .._tree.sharing import settle_in_shared_memory
 from .._tree.walk import copy_levels
 from .split import unbind
 from .take import rearrange, take

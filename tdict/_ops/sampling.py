@@ -8,9 +8,9 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from .._arrays.libraries import Ndarray, is_array, to_ndarray, to_tensor
+from .._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor
 from .._arrays.segments import offsets_of
-from .._tree.admit import as_int, as_path, require_rows
+from .._tree.coerce import as_int, as_path, require_rows
 from .._tree.errors import locate
 from .._tree.kind import STORED, describe, expose, has_keys, holds_rows
 from .._tree.node import N, Node, Path

@@ -8,9 +8,9 @@ import torch
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._arrays.backend import Array, Ndarray, is_tensor
 from .._arrays.dtypes import INTEGER, family
-from .._arrays.libraries import Array, Ndarray, is_tensor
-from .._tree.admit import as_dim, batch_dim, unpack_sizes
+from .._tree.coerce import as_dim, batch_dim, unpack_sizes
 from .._tree.kind import describe
 from .._tree.node import N
 from .._tree.rowmaps import ALL, RowMap

@@ -4,13 +4,13 @@ from typing import Final
 
 from torch import UntypedStorage
 
-from .._arrays.layout import Buffer, copy_with_overlaps, is_movable, is_packable
-from .._arrays.libraries import Array, copy_unseen, is_array, is_bytewise, is_tensor, to_tensor
+from .._arrays.backend import Array, copy_unseen, is_array, is_bytewise, is_tensor, to_tensor
 from .._arrays.mapped import file_of
 from .._arrays.memory import Spans, block_of, shared_storage
+from .._arrays.packing import Buffer, copy_with_overlaps, is_movable, is_packable
+from .._tree.copy_on_write import claim_leaves, confine, has_views, relate, with_arrays
 from .._tree.kind import arrays_in, own_arrays
 from .._tree.node import Node, set_groups
-from .._tree.sharing import claim_leaves, confine, has_views, relate, with_arrays
 from .._tree.walk import batch_arrays, find, leaves, levels, replace_leaves
 from .growth import forget_reserve
 

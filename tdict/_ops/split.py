@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from .._arrays.libraries import has_dims
-from .._tree.admit import as_int, batch_dim
+from .._arrays.backend import has_dims
+from .._tree.coerce import as_int, batch_dim
 from .._tree.node import N
 from .._tree.rowmaps import ALL
 from .._tree.walk import unbind_first

@@ -8,13 +8,13 @@ from torch import Size, Tensor, int64
 from torch import bool as torch_bool
 from torch.compiler import is_dynamo_compiling
 
-from .._kinds.ragged_array import Ragged
+from .._kinds.ragged.array import Ragged
+from .._tree.copy_on_write import relate
 from .._tree.errors import locate
 from .._tree.index import parse_index
 from .._tree.kind import STORED
 from .._tree.node import NO_ROWS, N, Node, build_like
 from .._tree.rowmaps import Gather, RowMap, View
-from .._tree.sharing import relate
 from .._tree.walk import move_rows
 
 _new = object.__new__

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from .._arrays.backend import Array, copy_array, is_array, is_tensor, to_tensor
 from .._arrays.dtypes import FLOAT, NUMPY_DTYPES, TORCH_DTYPES, family
-from .._arrays.layout import ALIGNMENT, Buffer, by_size, is_movable
-from .._arrays.libraries import Array, copy_array, is_array, is_tensor, to_tensor
 from .._arrays.memory import ADDRESSED_DEVICES
-from .._arrays.movable import move_object
+from .._arrays.packing import ALIGNMENT, Buffer, by_size, is_movable
+from .._arrays.to_method import move_object
 from .._arrays.torch_private import copy_each
+from .._tree.copy_on_write import convert, relate, with_arrays
 from .._tree.kind import describe, is_numeric_or_moves
 from .._tree.node import N, Node
-from .._tree.sharing import convert, relate, with_arrays
 from .._tree.walk import batch_arrays
 from .devices import Place, move_buffers
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from .._arrays.libraries import is_array
+from .._arrays.backend import is_array
 from .._tree.commit import commit
+from .._tree.copy_on_write import before_write
 from .._tree.errors import locate, suggest
 from .._tree.index import parse_index
 from .._tree.kind import STORED, as_native, describe, entries_of, has_keys, holds_rows, is_mapping
 from .._tree.node import Entries, Node, Path, Struct
-from .._tree.sharing import before_write
 from .._tree.structs import is_built, members_of, struct_type
 from .._tree.walk import find
-from .._tree.write import Lengths, Write
+from .._tree.write_plan import Lengths, Write
 from .write_one import write_one_row
 
 

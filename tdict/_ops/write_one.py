@@ -13,16 +13,16 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.aliases import Alias, alias_of
-from .._arrays.exact import BOUNDS, FLOAT32_LIMIT, WIDENINGS
-from .._arrays.libraries import Array, Ndarray, is_array
+from .._arrays.backend import Array, Ndarray, is_array
+from .._arrays.lossless import BOUNDS, FLOAT32_LIMIT, WIDENINGS
 from .._arrays.mapped import file_of, has_mapped_files
 from .._arrays.memory import Spans
 from .._arrays.torch_private import is_watched, note_written
-from .._kinds.cells import Column
+from .._kinds.column.storage import Column
 from .._tree.commit import assign_all
 from .._tree.kind import expose, holds_rows
 from .._tree.node import ATOMIC, Node
-from .._tree.write import Assignment
+from .._tree.write_plan import Assignment
 
 # Values are copied before any is written, in case they lie in the batch. Larger ones are looked up.
 _MOST_COPIED: Final = 1 << 17

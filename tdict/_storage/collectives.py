@@ -7,18 +7,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._arrays.backend import Array, is_numeric, to_tensor
 from .._arrays.dtypes import BOOL, COMPLEX, FLOAT, family
-from .._arrays.libraries import Array, is_numeric, to_tensor
 from .._join.stacking import cat, stack
 from .._ops.reductions import as_numbers
 from .._ops.split import tensor_split
-from .._tree.admit import as_batch
 from .._tree.casting import cast_like
+from .._tree.coerce import as_batch
 from .._tree.errors import check_choice, locate
 from .._tree.kind import expose, holds_rows, same
 from .._tree.node import NO_ROWS, N, Node, Path
 from .._tree.walk import leaves, lookup, rebuild
-from .parcels import Parcel, wrap_or_report
+from .messages import Parcel, wrap_or_report
 
 Group = Any  # a ProcessGroup or None. Some builds of torch lack the class.
 ReduceOp = Literal["sum", "mean", "min", "max"]

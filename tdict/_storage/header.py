@@ -7,10 +7,10 @@ from typing import Any, BinaryIO, Final
 
 import torch
 
+from .._arrays.backend import Array
 from .._arrays.dtypes import DType
-from .._arrays.layout import Form, nbytes_of
-from .._arrays.libraries import Array
-from .dtypes import TORCH_BY_NAME
+from .._arrays.packing import Form, nbytes_of
+from .dtype_codec import TORCH_BY_NAME
 
 # The safetensors package has the same limit.
 MAX_HEADER: Final = 100_000_000

@@ -9,22 +9,22 @@ import numpy as np
 import torch
 from torch import Size
 
+from .._arrays.backend import Array, Ndarray, is_bytewise
 from .._arrays.disk import sync
 from .._arrays.dtypes import NUMPY_DTYPES
-from .._arrays.layout import Form, nbytes_of
-from .._arrays.libraries import Array, Ndarray, is_bytewise
 from .._arrays.mapped import file_of, map_file
+from .._arrays.packing import Form, nbytes_of
 from .._ops.keys import select
-from .._tree.admit import admit_level, as_batch, as_path
+from .._tree.coerce import admit_level, as_batch, as_path
+from .._tree.copy_on_write import confine
 from .._tree.errors import check_choice, missing_key, show_some, warn
 from .._tree.kind import arrays_in, own_arrays
 from .._tree.node import Device, Entries, Node, Path
-from .._tree.sharing import confine
 from .._tree.structs import BUILDERS
 from .._tree.walk import leaves
-from .dtypes import TORCH_BY_NAME, parse_dtype, raw_bytes
+from .dtype_codec import TORCH_BY_NAME, parse_dtype, raw_bytes
 from .header import Entry, alignment, as_sizes, parse_json, read_header
-from .outline import VERSION, Decoder, Outline
+from .manifest import VERSION, Decoder, Outline
 from .saving import MAX_STRUCT_TYPES, FilePath, is_simple_key
 from .standard import decode_standard
 

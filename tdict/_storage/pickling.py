@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._arrays.backend import Array, is_dense
 from .._arrays.dtypes import SIGNED_TWINS, dtype_name
-from .._arrays.layout import is_on_host
-from .._arrays.libraries import Array, is_dense
 from .._arrays.memory import is_expanded
+from .._arrays.packing import is_on_host
 from .._tree.node import Node, replace_contents
-from .dtypes import TORCH_BY_NAME, describe_dtype, parse_dtype, raw_bytes
-from .outline import VERSION, Decoder, Encoder, Outline
+from .dtype_codec import TORCH_BY_NAME, describe_dtype, parse_dtype, raw_bytes
+from .manifest import VERSION, Decoder, Encoder, Outline
 
 
 def get_state(node: Node, protocol: int = 2) -> dict[str, Outline]:

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 
+from .._arrays.backend import Array, is_bytewise, is_dense
 from .._arrays.dtypes import TORCH_DTYPES, dtype_name
-from .._arrays.layout import Form, is_packable
-from .._arrays.libraries import Array, is_bytewise, is_dense
+from .._arrays.packing import Form, is_packable
 from .._ops.growth import new_zeros
 from .._ops.shapes import expand
 from .._ops.take import take
@@ -24,10 +24,10 @@ from .._tree.kind import describe, expose, holds_rows
 from .._tree.node import Node, Path
 from .._tree.structs import BUILDERS
 from .._tree.walk import leaves, lookup
-from .dtypes import describe_dtype, raw_bytes
+from .atomic_write import replacing
+from .dtype_codec import describe_dtype, raw_bytes
 from .header import CODES, FP4_PAIRS, MAX_DIMS, encode_header, file_offsets
-from .outline import Encoder, Outline
-from .replacing import replacing
+from .manifest import Encoder, Outline
 from .stand_ins import name_struct
 from .standard import encode_standard
 

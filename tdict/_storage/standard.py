@@ -14,7 +14,7 @@ import numpy as np
 
 from .._tree.errors import require
 from .._tree.kind import library_class
-from .outline import Outline
+from .manifest import Outline
 
 _FROM_TEXT: Final[dict[str, Any]] = {
     "path": Path,

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.data import get_worker_info
 
-from .._arrays.layout import Buffer, find_room, form_of, is_on_host
-from .._arrays.libraries import Array, Ndarray, copy_array
+from .._arrays.backend import Array, Ndarray, copy_array
+from .._arrays.buffer_pool import outgoing_buffer
 from .._arrays.mapped import MappedFile, changed_pages, file_of, map_file
 from .._arrays.memory import address, byte_strides, is_contiguous, shared_storage, span
-from .._arrays.recycling import outgoing_buffer
+from .._arrays.packing import Buffer, find_room, form_of, is_on_host
+from .._tree.copy_on_write import confine
 from .._tree.node import Node
-from .._tree.sharing import confine
-from .outline import Decoder, Encoder, Outline
+from .manifest import Decoder, Encoder, Outline
 
 Reduced = tuple[Callable[..., object], tuple[object, ...]]
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from .._arrays.backend import Array, Ndarray, is_array, to_device, to_ndarray, to_tensor
 from .._arrays.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, DType, family, is_number, torch_dtype
-from .._arrays.layout import is_on_host
-from .._arrays.libraries import Array, Ndarray, is_array, to_device, to_ndarray, to_tensor
+from .._arrays.packing import is_on_host
 from .kind import describe
 from .node import Path
 from .rounding import check_rounding, warn_of_overflow

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from .._arrays.backend import Array, copy_array, is_tensor, to_library_of, to_tensor
 from .._arrays.disk import reserve_disk
 from .._arrays.dtypes import SIGNED_TWINS
-from .._arrays.libraries import Array, copy_array, is_tensor, to_library_of, to_tensor
 from .._arrays.mapped import file_of
 from .._arrays.memory import Spans, block_of, has_address
+from .duplicate_rows import rows_to_write
 from .kind import same
 from .node import NO_ROWS
-from .repeats import rows_to_write
 from .rowmaps import Gather, Selection, View
-from .write import Assignment, Write
+from .write_plan import Assignment, Write
 
 # Below this, copying a source costs less than finding out whether it has to be copied.
 _CHEAP_TO_COPY: Final = 1 << 15

@@ -9,10 +9,10 @@ import torch
 from torch import Size, SymInt, Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from .._arrays.backend import Ndarray, to_tensor
 from .._arrays.dtypes import BOOL, INTEGER, family
-from .._arrays.libraries import Ndarray, to_tensor
 from .._arrays.torch_private import is_transformed
-from .admit import as_int, require_rows
+from .coerce import as_int, require_rows
 from .errors import show_path, warn
 from .kind import KINDS, STORED, as_native, describe
 from .node import NO_ROWS, Node

@@ -18,8 +18,7 @@ import torch
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._arrays.dtypes import DType
-from .._arrays.libraries import (
+from .._arrays.backend import (
     Array,
     Ndarray,
     copy_array,
@@ -28,10 +27,11 @@ from .._arrays.libraries import (
     is_numeric,
     stretch,
 )
+from .._arrays.dtypes import DType
 from .errors import MAX_DEPTH, brief, too_deep
 from .node import ATOMIC, NO_ROWS, Entries, Node, Path
 from .rowmaps import RowMap, View
-from .write import Write
+from .write_plan import Write
 
 V = TypeVar("V")
 

@@ -10,7 +10,7 @@ from torch import Size
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.torch_private import untraced_attribute
-from .kin import ViewGroup
+from .view_groups import ViewGroup
 
 N = TypeVar("N", bound="Node")
 

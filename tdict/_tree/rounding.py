@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._arrays.backend import Ndarray, to_tensor
 from .._arrays.dtypes import COMPLEX, NUMPY_DTYPES, DType, family, numbers_dtype, torch_dtype
-from .._arrays.libraries import Ndarray, to_tensor
 from .errors import warn
 from .node import Path
 

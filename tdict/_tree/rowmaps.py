@@ -10,8 +10,8 @@ import torch
 from torch import Size, Tensor
 from torch.compiler import is_compiling
 
+from .._arrays.backend import Array, Ndarray, to_device, to_ndarray, to_tensor
 from .._arrays.dtypes import SIGNED_TWINS
-from .._arrays.libraries import Array, Ndarray, to_device, to_ndarray, to_tensor
 
 ALL: Final = slice(None)
 

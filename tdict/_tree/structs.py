@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from torch import Size
 
-from .admit import admit_entries
+from .coerce import admit_entries
 from .kind import KINDS, has_keys, is_mapping
 from .node import Entries, Struct, build
 from .walk import MISSING

@@ -8,7 +8,7 @@ from typing import Any, Final
 from numpy import ndarray
 from torch import Size, Tensor
 
-from .._arrays.libraries import Array, Ndarray, is_numeric
+from .._arrays.backend import Array, Ndarray, is_numeric
 from .errors import locate, missing_key, show_path
 from .kind import STORED, Memo, Wanted, arrays_in, clone_value, describe, holds_rows
 from .node import Entries, N, Node, Path, build_like, view_groups

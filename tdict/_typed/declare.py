@@ -10,8 +10,8 @@ from typing import Any, Final
 
 from torch import Tensor
 
-from .._tree.given import read
 from .._tree.node import Node
+from .._tree.table_columns import read
 from .hints import Scope
 from .schema import Schema
 

@@ -11,7 +11,7 @@ import numpy as np
 import typing_extensions
 from torch import Tensor
 
-from .._kinds.ragged_array import Ragged
+from .._kinds.ragged.array import Ragged
 from .._tree.errors import MAX_DEPTH
 from .._tree.kind import KINDS
 from .._tree.node import Node

@@ -6,10 +6,10 @@ from typing import cast
 import numpy as np
 from torch import Size, Tensor
 
-from .._arrays.libraries import device_of, is_array, is_numeric, to_ndarray, to_tensor
+from .._arrays.backend import device_of, is_array, is_numeric, to_ndarray, to_tensor
 from .._arrays.torch_private import is_jagged
-from .._kinds.ragged import as_ragged
-from .._kinds.ragged_array import TEXT, AnyRagged, Ragged, from_offsets
+from .._kinds.ragged.array import TEXT, AnyRagged, Ragged, from_offsets
+from .._kinds.ragged.kind import as_ragged
 from .._tree.kind import Visit, describe, holds_rows, map_inside
 from .._tree.node import Device, Path
 from .rules import ArrayRule, Check, MismatchError, Rule, check_spec

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 
+from .._arrays.backend import Array, is_array, is_numeric, is_tensor, to_ndarray, to_tensor
 from .._arrays.dtypes import (
     NUMPY_DTYPES,
     DType,
@@ -17,12 +18,11 @@ from .._arrays.dtypes import (
     is_number_type,
     number_family,
 )
-from .._arrays.libraries import Array, is_array, is_numeric, is_tensor, to_ndarray, to_tensor
-from .._kinds.cells import Column
+from .._kinds.column.nested_lists import LIST_TYPES, filled
+from .._kinds.column.storage import Column
 from .._kinds.constant import NONE, Const
-from .._kinds.lists import LIST_TYPES, filled
-from .._kinds.ragged_array import Ragged
-from .._tree.admit import admit
+from .._kinds.ragged.array import Ragged
+from .._tree.coerce import admit
 from .._tree.errors import locate
 from .._tree.kind import KINDS, as_item, describe, entries_of, expose, is_mapping, is_none
 from .._tree.node import Device, N, Node, Origin, Path, Struct, as_view, build, build_like

@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Size
 
-from .._arrays.libraries import is_array
+from .._arrays.backend import is_array
 from .._arrays.torch_private import run_while_compiling
-from .._kinds.cells import Column
+from .._kinds.column.storage import Column
 from .._kinds.constant import Const
-from .._tree.admit import admit, infer_shape
+from .._tree.coerce import admit, infer_shape
 from .._tree.errors import locate, show_some, suggest
-from .._tree.given import note_given
 from .._tree.kind import KINDS, expose, is_mapping
 from .._tree.node import Device, Entries, Node, Origin, Path, build, note_holder
+from .._tree.table_columns import note_given
 from .hints import Scope, rule_for
 from .rules import Check, MismatchError, Rule, UnionRule
 

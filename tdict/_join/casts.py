@@ -1,0 +1,134 @@
+"""`dtype`: the dtype that an entry is to have, whatever the items hold."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+from torch import Size
+
+from .._arrays.backend import Array, is_numeric, is_tensor, rows_of, to_tensor
+from .._arrays.dtypes import (
+    INTEGER,
+    NUMPY_DTYPES,
+    TORCH_DTYPES,
+    DType,
+    family,
+    is_number,
+    torch_dtype,
+)
+from .._arrays.segments import concatenate
+from .._kinds.column.nested_lists import LIST_TYPES
+from .._kinds.constant import Const
+from .._kinds.ragged.array import Ragged
+from .._kinds.ragged.unpacked import UnevenLists, as_uneven, row_join
+from .._tree.casting import cast_as_asked, fill_value
+from .._tree.coerce import admit, as_path
+from .._tree.kind import Visit, as_item, describe, expose, is_none, map_inside, types_of
+from .._tree.node import Node, Path
+from .._tree.walk import MISSING, find
+from .fill import nearest
+
+Dtypes = Mapping[Any, "torch.dtype | DTypeLike"] | None
+
+
+def _parse(dtype: Any) -> DType:
+    with suppress(TypeError):
+        if isinstance(dtype, torch.dtype):
+            return dtype
+        if dtype is not None and np.dtype(dtype) in TORCH_DTYPES:
+            return cast(DType, np.dtype(dtype))
+    raise TypeError(f"dtype takes a numeric torch or NumPy dtype for each key, got {dtype!r}")
+
+
+class Casts:
+    def __init__(self, dtypes: Dtypes) -> None:
+        if not isinstance(dtypes, Mapping):
+            raise TypeError(
+                f"dtype takes dtypes by key, as in dtype={{'time': torch.float64}}, got {dtypes!r}"
+            )
+        self.by_path = {as_path(key): _parse(dtype) for key, dtype in dtypes.items()}
+
+    def check_keys(self, batch: Node, optional: Collection[Path] = ()) -> None:
+        """`optional` paths, and all that is under them, may be absent."""
+        for path in self.by_path:
+            if any(path[: len(above)] == above for above in optional):
+                continue
+            try:
+                find(batch, path)
+            except KeyError as error:
+                raise KeyError(f"dtype names a key that no item has: {error.args[0]}") from None
+
+    def cast(
+        self, values: Sequence[object], shapes: Sequence[Size], path: Path, noun: str
+    ) -> Sequence[object]:
+        """The values as arrays of their dtype. Under a named level, those that hold numbers."""
+        dtype = nearest(self.by_path, path)
+        if dtype is MISSING:
+            return values
+        items = list(map(as_item, values))
+        if all(map(is_number, items)):
+            with suppress(TypeError, ValueError):  # the loop below says in which item
+                numbers = cast(Array, _cast(items, dtype))
+                return numbers.unbind() if is_tensor(numbers) else rows_of(numbers, numbers.shape)
+        results = []
+        for i, (value, shape) in enumerate(zip(values, shapes, strict=True)):
+            try:
+                result = value if is_none(items[i]) else _cast(items[i], dtype)
+                if result is None and path in self.by_path and not is_none(items[i]):
+                    raise TypeError(
+                        f"dtype= needs numbers, got {describe(value)}. Fix it, or leave the key "
+                        "out of dtype"
+                    )
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"in {noun} {i}, {error}") from None
+            results.append(value if result is None else admit(result, shape) if shape else result)
+        return results
+
+
+def _cast(value: object, dtype: DType) -> object:
+    """None if it is not made of numbers."""
+    if isinstance(value, Ragged) or is_numeric(value):
+        return map_inside(value, Visit(partial(cast_as_asked, dtype=dtype), is_numeric))
+    if isinstance(value, Const):
+        inner = _cast(value.value, dtype)
+        return None if inner is None else type(value)(inner)
+    item = expose(value)
+    if is_number(item):
+        return cast(Array, _cast([item], dtype))[0, ...]
+    if not isinstance(item, (*LIST_TYPES, tuple)):
+        return None
+    if family(dtype) == INTEGER and (integers := _as_integers(item, dtype)) is not None:
+        return integers
+    rows = as_uneven([item], {type(item)}, row_join(1, torch.float64))
+    if isinstance(rows, UnevenLists) and rows.is_regular:
+        array = rows.regular()[0]
+        return cast_as_asked(array if isinstance(dtype, torch.dtype) else array.numpy(), dtype)
+    parts = [_cast(part, dtype) for part in item]
+    return None if any(part is None for part in parts) else parts
+
+
+def _as_integers(numbers: Any, dtype: DType) -> Array | None:
+    """One by one, since a float among them would round the large ones. None if irregular."""
+    if numbers and not all(map(is_number, numbers)):
+        parts = [
+            _as_integers(part, dtype) if isinstance(part, (*LIST_TYPES, tuple)) else None
+            for part in numbers
+        ]
+        if (
+            any(part is None for part in parts)
+            or len({cast(Array, part).shape for part in parts}) > 1
+        ):
+            return None
+        return concatenate([cast(Array, part)[None] for part in parts])
+    is_plain = types_of(numbers) <= {int}
+    whole: Any = (
+        numbers if is_plain else [fill_value(number, dtype, "number") for number in numbers]
+    )
+    for bound in (min(whole, default=0), max(whole, default=0)):
+        fill_value(bound, dtype, "number")
+    array = np.array(whole, NUMPY_DTYPES[torch_dtype(dtype)])
+    return to_tensor(array) if isinstance(dtype, torch.dtype) else array

@@ -1,0 +1,94 @@
+"""The options of collate."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, TypeVar, cast
+
+from .._tree.casting import fill_value
+from .._tree.errors import check_choice, locate, show_some, suggest, warn
+from .._tree.kind import entries_of
+from .casts import Casts, Dtypes
+from .fill import Fills, Gaps
+from .filters import Patterns, filter_keys, matcher
+from .joiner import KEY_MODES, KeyMode
+from .pad.options import Padding, PadOptions, Pads, Side
+from .samples import check_names
+
+S = TypeVar("S")
+
+
+class CollateOptions(PadOptions, total=False):
+    pad: Padding
+    key_mode: KeyMode
+    fill: Fills
+    dtype: Dtypes
+    include: Patterns
+    exclude: Patterns
+    as_list: Patterns
+    as_ragged: Patterns
+    ragged: Literal["list", "error"]
+    names: Sequence[str] | None
+
+
+class Options:
+    """The options of one call of `collate`, checked."""
+
+    def __init__(
+        self,
+        *,
+        pad: Padding = None,
+        pad_side: Side = "right",
+        pad_to_multiple_of: int | None = None,
+        mask: bool | str = False,
+        key_mode: KeyMode = "same",
+        fill: Fills = None,
+        dtype: Dtypes = None,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        as_list: Patterns = None,
+        as_ragged: Patterns = None,
+        ragged: str = "list",
+        names: Sequence[str] | None = None,
+        **unknown: object,
+    ) -> None:
+        for name in unknown:
+            known = suggest(name, CollateOptions.__annotations__, "options")
+            raise TypeError(f"collate has no option {name!r}. {known}")
+        check_choice("ragged", ragged, ("list", "error"))
+        check_choice("key_mode", key_mode, KEY_MODES)
+        self.pads = Pads(pad, pad_side, pad_to_multiple_of, mask)
+        check_names(names)
+        self.key_mode, self.names, self.dtype = key_mode, names, dtype
+        for path, asked in () if dtype is None else Casts(dtype).by_path.items():
+            if path in self.pads.by_path:
+                try:
+                    fill_value(self.pads.by_path[path].value, asked)
+                except ValueError as error:
+                    raise locate(error, *path) from None
+        self.fill = None if fill is None else Gaps(fill).by_path
+        self.keeps_ragged = ragged == "list"
+        self.include = matcher("include", include)
+        self.exclude = matcher("exclude", exclude)
+        self.as_list = matcher("as_list", as_list)
+        self.as_ragged = matcher("as_ragged", as_ragged)
+
+    @staticmethod
+    def check(options: CollateOptions) -> dict[str, Any]:
+        """Options that are known to be good, and can be used again and again."""
+        kept = {k: list(v) if isinstance(v, Iterator) else v for k, v in options.items()}
+        Options(**kept)  # type: ignore[arg-type]
+        return kept
+
+    def filter(self, samples: Sequence[S]) -> Sequence[S]:
+        include, exclude = self.include, self.exclude
+        if not (include.is_given or exclude.is_given):
+            return samples
+        kept = [
+            filter_keys(sample, include, exclude, (), not include.is_given) for sample in samples
+        ]
+        if entries_of(samples[0]) and not any(map(entries_of, kept)):
+            warn(
+                "include and exclude leave no keys. They are regular expressions, matched from the "
+                "start of the dotted path. The keys are: "
+                f"{show_some(map(repr, entries_of(samples[0])))}"
+            )
+        return cast(Sequence[S], kept)

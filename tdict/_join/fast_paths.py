@@ -1,0 +1,73 @@
+"""Quick joins of arrays that are alike. Each gives None where the kinds must have a look."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final
+
+import numpy as np
+from numpy import ndarray
+from torch import Tensor, cat, stack
+from torch.compiler import is_dynamo_compiling
+
+from .._arrays.backend import Ndarray, to_tensor
+from .._arrays.dtypes import torch_dtype
+from .._arrays.packing import Pending, is_worth_deferring
+
+
+def join_tensors(tensors: list[Tensor], dim: int, stacks: bool) -> Tensor | None:
+    try:
+        joined = stack(tensors, dim) if stacks else cat(tensors, dim) if dim else cat(tensors)
+    except (TypeError, RuntimeError, IndexError):
+        return None
+    dtype = joined.dtype
+    if dtype.is_floating_point or dtype.is_complex:
+        for tensor in tensors:  # torch turns integers into floats without a word
+            if tensor.dtype is not dtype:
+                return None
+    return joined
+
+
+def join_ndarrays(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Ndarray | None:
+    dtype = arrays[0].dtype
+    if dim or dtype.kind not in "biufc":
+        return None
+    for array in arrays:
+        if type(array) is not ndarray or array.dtype is not dtype:
+            return None
+    try:
+        return np.array(arrays, dtype) if stacks else np.concatenate(arrays, dtype=dtype)
+    except ValueError:
+        return None
+
+
+def stack_as_tensor(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Tensor | None:
+    joined = join_ndarrays(arrays, dim, stacks)
+    return None if joined is None else to_tensor(joined)
+
+
+def stack_later(arrays: Sequence[Any], *, to_torch: bool) -> Pending | None:
+    """In a DataLoader worker, a large stack waits until its shared buffer exists."""
+    first = arrays[0]
+    shape = (len(arrays), *first.shape)
+    if not is_worth_deferring(arrays, shape) or any(
+        (type(a), a.dtype, a.shape) != (type(first), first.dtype, first.shape) for a in arrays
+    ):
+        return None
+    if isinstance(first, Tensor):
+        return Pending(shape, first.dtype, lambda out: stack(list(arrays), out=out))
+    dtype = torch_dtype(first.dtype)
+    return Pending(shape, dtype, lambda out: np.stack(arrays, out=out.numpy()), not to_torch)
+
+
+Shortcuts = Mapping[type, Callable[[Any, int, bool], object]]
+
+SHORTCUTS: Final[Shortcuts] = {Tensor: join_tensors, ndarray: join_ndarrays}
+IN_WORKER: Final[Shortcuts] = {
+    Tensor: lambda tensors, *how: (
+        stack_later(tensors, to_torch=True) or join_tensors(tensors, *how)
+    ),
+    ndarray: lambda arrays, *how: stack_later(arrays, to_torch=False),
+}
+
+
+def shortcuts_for(in_worker: bool) -> Shortcuts:
+    return {} if is_dynamo_compiling() else IN_WORKER if in_worker else SHORTCUTS

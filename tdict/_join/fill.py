@@ -1,0 +1,138 @@
+"""`fill`: what an item gets where it lacks a key, or has None."""
+
+from collections.abc import Mapping, Sequence, Sized
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from torch import Size
+
+from .._arrays.backend import is_array, is_numeric
+from .._arrays.dtypes import BOOL, family, is_number, numbers_dtype
+from .._ops.shapes import expand
+from .._tree.casting import fill_value
+from .._tree.coerce import admit, as_batch, as_path
+from .._tree.kind import (
+    KINDS,
+    STORED,
+    StoredKind,
+    Visit,
+    as_item,
+    clone_value,
+    describe,
+    expose,
+    holds_rows,
+    is_mapping,
+    is_none,
+    map_inside,
+    types_of,
+)
+from .._tree.node import ATOMIC, NO_ROWS, Entries, Node, Path
+from .._tree.view_groups import T
+from .._tree.walk import MISSING, rebuild
+
+Fills = Mapping[Any, object] | None
+# What the user has said that an entry is to become.
+Layout = Literal["padded", "ragged"] | None
+
+
+def nearest(by_path: Mapping[Path, object], path: Path) -> Any:
+    """The option for the path, or for the nearest level above it. Else MISSING."""
+    above = (path[:depth] for depth in range(len(path), 0, -1))
+    return next((by_path[p] for p in above if p in by_path), MISSING)
+
+
+def with_dots_split(by_path: Mapping[Path, T], levels: Sequence[Entries]) -> dict[Path, T]:
+    """As in `pad`, "a.b" names a nested entry, unless an item has that very key."""
+
+    def split(path: Path) -> Path:
+        parts = tuple(path[0].split("."))
+        is_path = len(parts) > 1 and not any(path[0] in level for level in levels)
+        return (
+            (*parts, *path[1:]) if is_path and any(parts[0] in level for level in levels) else path
+        )
+
+    return {split(path): option for path, option in by_path.items()}
+
+
+class Gaps:
+    def __init__(self, fill: Fills) -> None:
+        if fill is not None and not is_mapping(fill):
+            raise TypeError(
+                f"fill takes values by key, as in fill={{'reward': 0}}, got {describe(fill)}"
+            )
+        self.by_path = {as_path(key): value for key, value in (fill or {}).items()}
+
+    def value_for(self, path: Path) -> object:
+        return nearest(self.by_path, path)
+
+    def keys_under(self, path: Path) -> list[str]:
+        """The keys of the level at `path` that are named, or that lead to a name."""
+        return [p[len(path)] for p in self.by_path if p[: len(path)] == path != p]
+
+    def fill(
+        self, values: Sequence[object], shapes: Sequence[Size], path: Path, layout: Layout
+    ) -> tuple[Sequence[object], dict[int, complex]]:
+        """The values with no gaps, and by position the number that each gap was given."""
+        value = self.value_for(path)
+        gaps = [is_none(as_item(v)) for v in values]
+        if value is MISSING or not any(gaps):
+            return values, {}
+        models = [
+            admit(v, shape) for v, shape, gap in zip(values, shapes, gaps, strict=True) if not gap
+        ]
+        filled = {i: value for i, gap in enumerate(gaps) if gap} if is_number(value) else {}
+        if filled and layout and not (layout == "padded" and models and is_numeric(models[0])):
+            value, models = [], []  # a number has no length
+        ndim = len(shapes[0])
+        fillers = {
+            shape: _filler(value, models, ndim, shape, path in self.by_path)
+            for shape in set(shapes)
+        }
+        return [
+            clone_value(fillers[shape]) if gap else v
+            for v, shape, gap in zip(values, shapes, gaps, strict=True)
+        ], filled
+
+
+def _filler(value: object, models: list[object], ndim: int, shape: Size, is_named: bool) -> object:
+    """`value` for all the rows of `shape`, in the form of the other items' `models`."""
+    model = models[0] if models else None
+    if isinstance(model, Node):  # its own entries are filled in turn
+        gap = admit(None, shape)
+        own = shape + model._shape[ndim:]
+        return rebuild(
+            model, lambda leaf: gap if holds_rows(leaf) else leaf, shape=own, nested=True
+        )
+    if shape and models and not any(map(holds_rows, models)):
+        return admit(value, shape) if type(value) in ATOMIC else _for_all_rows(value, shape)
+    kind = KINDS[type(model)]
+    if isinstance(kind, StoredKind) and kind.joins_first:  # its rows may be of any length
+        is_empty = is_number(value) or (isinstance(value, Sized) and not len(value))
+        if is_empty:
+            return kind.blank(model, ndim, shape, partial(fill_value, 0))
+    items = list(map(as_item, models))
+    if is_number(value) and items:
+        is_flag = isinstance(items[0], (bool, np.bool_)) or (
+            is_numeric(items[0]) and family(items[0].dtype) == BOOL
+        )
+        value = False if is_flag and not is_named else value  # as when one value pads everything
+        if is_numeric(items[0]):
+            return STORED[type(items[0])].blank(items[0], ndim, shape, partial(fill_value, value))
+        if all(map(is_number, items)):
+            number = fill_value(value, numbers_dtype(types_of(items)))
+            return type(items[0])(number) if len(types_of(items)) == 1 else number  # type: ignore[call-arg]
+        if isinstance(items[0], list) and items[0]:
+            return map_inside(items[0], Visit(lambda _: value, is_number, False))
+        if is_named and isinstance(kind, StoredKind) and kind.is_list and shape:
+            return admit(KINDS[type(gap := admit(value, shape))].to_rows(gap, shape), shape)
+        if is_array(items[0]) and items[0].ndim and not is_named:  # of objects or text
+            return STORED[type(items[0])].blank(items[0], ndim, shape, partial(fill_value, 0))
+        is_for_numbers = isinstance(kind, StoredKind) and kind.as_array(model) is not None
+        if not is_named and not (is_for_numbers or is_number(expose(model))):
+            return admit(None, shape)  # a level's number is not meant for its strings
+    return _for_all_rows(value, shape)
+
+
+def _for_all_rows(value: object, shape: Size) -> object:
+    return expand(as_batch({"": value}, NO_ROWS), list(shape))._data[""] if shape else value

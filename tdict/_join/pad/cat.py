@@ -1,0 +1,99 @@
+"""`cat(pad=...)`: one entry of batches whose rows differ in width."""
+
+import dataclasses
+from collections.abc import Sequence
+from itertools import accumulate
+from math import prod
+from typing import cast
+
+import numpy as np
+import torch
+
+from ..._arrays.backend import Array, device_of, is_array, is_numeric, to_library_of
+from ..._arrays.dtypes import torch_dtype
+from ..._kinds.column.kind import collect
+from ..._kinds.dense.promotion import common_dtype, one_library
+from ..._kinds.dense.subclasses import has_subclass, like_subclass
+from ..._kinds.ragged.array import Ragged
+from ..._kinds.ragged.kind import join_ragged
+from ..._tree.errors import first_unlike
+from ..._tree.kind import Join, holds_rows, is_none, types_of
+from ..._tree.rowmaps import ALL
+from .kernels import check_dims, cut_row, dims_in, pad_entry, pad_value, padded_sizes, write_padded
+from .options import PadRule, Pads
+
+
+def cat_padded(values: Sequence[object], pads: Pads, join: Join) -> object:
+    """None if the entry is not one to pad."""
+    rule = cast(PadRule, pads.named(join.path) or pads.others)
+    ndim = len(join.shape)
+    if all(map(is_none, values)) or not (rule.is_named or any(map(holds_rows, values))):
+        return None
+    if all(is_numeric(value) and value.ndim > ndim for value in values):
+        return _cat_blocks(cast(Sequence[Array], values), rule, pads, join)
+    if not rule.is_named and all(map(is_array, values)):
+        return None
+    # Some are lists or ragged, so their rows are joined first, and padded as any others.
+    are_ragged = all(isinstance(value, Ragged) for value in values)
+    rows = join_ragged(values, join) if are_ragged else collect(join).cells()
+    if not rule.is_named and not are_ragged and all(type(row) is tuple for row in rows):
+        return None
+    by_row = dataclasses.replace(join, noun="row", filled=_filled_rows(join))
+    return pad_entry(rows, pads, by_row) if prod(join.shape) else None
+
+
+def _filled_rows(join: Join) -> dict[int, complex]:
+    filled = join.filled or {}
+    items = np.concatenate([np.full(shape, i) for i, shape in enumerate(join.shapes)], join.dim)
+    return {row: filled[i] for row, i in enumerate(items.ravel().tolist()) if i in filled}
+
+
+def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) -> Array:
+    """The rows of one item have one shape, so each item takes one copy."""
+    ndim, types, given = len(join.shape), types_of(blocks), blocks
+    blocks = one_library(blocks, types, join.noun)
+    counted = [i for i, shape in enumerate(join.shapes) if prod(shape)] or [0]
+    ranks = [blocks[i].ndim - ndim for i in counted]
+    if len(set(ranks)) > 1:
+        odd = join.mismatch(blocks, counted[first_unlike(ranks)], counted[0])
+        raise ValueError(f"padding needs the same number of dimensions, but {odd}. Reshape them")
+    dims = [ndim + dim for dim in dims_in(rule, ranks[0])]
+    if rule.truncate:
+        lengths = dict(zip(dims, rule.lengths, strict=True))
+        blocks = [cast(Array, cut_row(block, lengths, rule.truncate)) for block in blocks]
+    by_dim = list(zip(*[blocks[i].shape[ndim:] for i in counted], strict=True))
+
+    def differ(dim: int) -> str:
+        odd, sizes = first_unlike(by_dim[dim]), by_dim[dim]
+        return (
+            f"the rows of item {counted[0]} have size {sizes[0]} "
+            f"and those of item {counted[odd]} have {sizes[odd]}"
+        )
+
+    def longest_in(dim: int) -> str:
+        return f"{join.noun} {counted[by_dim[dim].index(max(by_dim[dim]))]}"
+
+    uneven = {dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1}
+    check_dims(uneven, ranks[0], rule, differ, join.path)
+    shape = (*join.shape, *padded_sizes(list(map(max, by_dim)), rule, longest_in))
+    dtype = torch_dtype(common_dtype(blocks, join, ignore_empty=True))
+    out = torch.empty(shape, dtype=dtype, device=device_of(blocks[0]))
+    spanned = [*range(ndim), *sorted(dims)]
+    mask = out.new_zeros([shape[d] * bool(rule.mask) for d in spanned], dtype=torch.bool)
+    edges = [0, *accumulate(size[join.dim] for size in join.shapes)]
+    for i in counted:
+        rows = (*[ALL] * join.dim, slice(edges[i], edges[i + 1]))
+        if join.filled and i in join.filled:
+            out[rows] = pad_value(dataclasses.replace(rule, value=join.filled[i]), dtype)
+            continue
+        write_padded(out[rows], blocks[i], pad_value(rule, dtype), rule.left)
+        if rule.mask:
+            real = mask.new_ones(()).expand([blocks[i].shape[d] for d in spanned])
+            write_padded(mask[rows], real, None, rule.left)
+    if rule.mask:
+        pads.masks.append((join.path, rule.mask, mask))
+    return (
+        like_subclass(out, given, join.path)
+        if has_subclass(types)
+        else to_library_of(blocks[0], out)
+    )

@@ -1,0 +1,140 @@
+"""to_ragged and to_padded: between lists, ragged rows and padded arrays."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from torch import Size
+
+from ..._arrays.backend import (
+    Array,
+    Ndarray,
+    is_array,
+    is_numeric,
+    is_tensor,
+    to_library_of,
+    to_ndarray,
+)
+from ..._arrays.segments import offsets_of, take_elements
+from ..._kinds.column.storage import Column
+from ..._kinds.ragged.array import AnyRagged, Ragged, from_offsets, from_uneven
+from ..._kinds.ragged.kind import as_ragged
+from ..._kinds.ragged.unpacked import as_uneven, row_join
+from ..._tree.coerce import as_path
+from ..._tree.copy_on_write import relate
+from ..._tree.errors import locate
+from ..._tree.kind import Join, as_item, describe, holds_rows, is_mapping, is_none, types_of
+from ..._tree.node import Node, Path, untyped
+from ..._tree.walk import find, rebuild_with
+from .kernels import pad_entry
+from .options import Pads
+
+
+def _replace(node: Node, convert: Callable[[Path, Size, Any], object], copies: bool) -> Node:
+    """`convert` gives None for an entry that stays, and if it `copies`, never a view.
+
+    Levels that change lose their class.
+    """
+
+    def on_leaf(path: Path, level: Node, value: object, _: object) -> object:
+        new = convert(path, level._shape, value)
+        if new is None:
+            return value
+        made[path] = new
+        return new
+
+    made: dict[Path, object] = {}
+    result = rebuild_with(node, (), on_leaf)
+    changed = {path[:depth] for path in made for depth in range(1, len(path))}
+    for path in changed:
+        if is_mapping(level := find(result, path)):
+            find(result, path[:-1])._data[path[-1]] = untyped(level._data, level._shape, True)
+    fresh = set(map(id, made.values())) if copies else ()
+    return relate(untyped(result._data, result._shape), node, fresh=fresh)
+
+
+def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
+    paths = [as_path(key) for key in keys]
+    for path in paths:
+        find(node, path)
+    mask_path = None if mask_key is None else as_path(mask_key)
+    flags = None if mask_path is None else as_flags(node, mask_path)
+    mask_shape = None if mask_path is None else find(node, mask_path[:-1])._shape
+    if flags is not None and flags.ndim != len(mask_shape or ()) + 1:
+        message = (
+            f"expected a mask with one dimension after the batch size, got shape {flags.shape}"
+        )
+        raise locate(ValueError(message), *mask_path or ())
+
+    def convert(path: Path, shape: Size, value: object) -> object:
+        is_named = path in paths
+        if (paths and not any(path[: len(p)] == p for p in paths)) or (
+            path == mask_path and not is_named
+        ):
+            return None
+        if isinstance(value, Ragged):
+            return value._plain() if is_named or not value._dim else None
+        if flags is not None and isinstance(value, Column) and (cells := value.cells()):
+            lists = as_uneven(cells, types_of(cells), row_join(len(cells)))
+            if lists is not None and not lists.uneven_dims and lists.longest[0] == flags.shape[-1]:
+                value = lists.packed().reshape((*shape, *lists.longest))  # they are padded too
+        if flags is not None and is_numeric(value):
+            if value.shape[: flags.ndim] == flags.shape:
+                return _strip(value, flags)
+            if is_named:
+                raise ValueError(
+                    f"expected a shape that starts with the mask's, {flags.shape}, got "
+                    f"{describe(value)}"
+                )
+        elif is_named:
+            if not holds_rows(value):
+                raise TypeError(f"expected rows, got {describe(value)}. Leave it out")
+            return as_ragged(as_item(value), shape)
+        elif isinstance(value, Column) and (cells := value.cells()):
+            uneven = as_uneven(cells, types_of(cells), row_join(len(cells)))
+            if uneven is not None and uneven.uneven_dims <= {0}:
+                return from_uneven(uneven, shape)
+        return None
+
+    return _replace(node, convert, copies=False)
+
+
+def as_flags(node: Node, path: Path) -> Ndarray:
+    """A boolean or 0/1 entry, on the host."""
+    mask = find(node, path)
+    array = mask
+    if isinstance(mask, Column):  # as a tokenizer gives it
+        with suppress(ValueError):
+            array = np.asarray(mask.rows)
+    flags = to_ndarray(array) if is_numeric(array) else None
+    if flags is None or (flags.dtype != bool and not ((flags == 0) | (flags == 1)).all()):
+        message = f"expected a dense mask of booleans, or of 0 and 1, got {describe(mask)}"
+        raise locate(ValueError(message), *path)
+    return flags.astype(bool, copy=False)
+
+
+def _strip(array: Array, flags: Ndarray) -> AnyRagged:
+    flat = array.reshape((flags.size, *array.shape[flags.ndim :]))
+    values = take_elements(flat, np.flatnonzero(flags))
+    return from_offsets(values, offsets_of(np.asarray(flags.sum(-1))), Size(flags.shape[:-1]))
+
+
+def to_padded(node: Node, pads: Pads) -> Node:
+    def convert(path: Path, shape: Size, value: object) -> object:
+        join = Join(0, True, "row", (), shape, False, (), path=path)
+        if isinstance(value, Ragged):
+            padded = pad_entry(value, pads, join)
+            return (
+                to_ndarray(padded) if is_tensor(padded) and not is_tensor(value._values) else padded
+            )
+        if isinstance(value, Column):
+            cells = value.cells()
+            is_open = pads.named(path) or not all(type(cell) is tuple for cell in cells)
+            return pad_entry(cells, pads, join) if cells and is_open else None
+        if pads.named(path) is None or is_none(value):
+            return None
+        padded = pad_entry(as_ragged(value, shape), pads, join)
+        return to_library_of(value, padded) if is_array(value) and is_tensor(padded) else padded
+
+    return pads.finish(_replace(node, convert, copies=True))

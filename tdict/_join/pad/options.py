@@ -1,0 +1,226 @@
+"""The public `Pad`, and the options that are shorthands for it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, Literal, TypedDict, cast
+
+import numpy as np
+from torch import Tensor
+
+from ..._arrays.backend import is_numeric, to_tensor
+from ..._arrays.dtypes import is_number
+from ..._tree.coerce import as_int, as_path
+from ..._tree.errors import check_choice, locate, show_path, show_some, suggest, warn
+from ..._tree.kind import describe
+from ..._tree.node import Node, Path, Struct, set_groups, untyped
+from ..._tree.walk import leaves
+
+Side = Literal["right", "left"]
+_SIDES: Final = ("right", "left")
+
+
+class _Unsaid(str):
+    """A default that `pad_side` may override."""
+
+
+_RIGHT: Final = cast(Side, _Unsaid("right"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Pad:
+    """How to pad one entry. It goes wherever a fill value goes.
+
+    `value` fills the padding. `dim` is the dimension of one sample that grows, or several; the
+    others must agree. `side` is where the padding goes. They grow to the longest sample's size, or
+    to `length`, and then up to a `multiple_of`; either may have one size for each of `dim`. A
+    sample longer than `length` raises, unless `truncate` names the side to cut. `mask` adds a
+    boolean entry over `dim` that is true on data: `True` calls it `<key>_mask`, or give a name.
+    Unless `required`, the key may be absent from all samples.
+
+    >>> samples = [{"audio": torch.ones(2, 3)}, {"audio": torch.ones(2, 1)}]
+    >>> NestedBatch.collate(samples, pad={"audio": Pad(0.0, dim=-1, mask="real")})["real"]
+    tensor([[ True,  True,  True],
+            [ True, False, False]])
+    """
+
+    value: complex = 0
+    _: dataclasses.KW_ONLY
+    dim: int | Sequence[int] = 0
+    side: Side = _RIGHT
+    length: int | Sequence[int] | None = None
+    multiple_of: int | Sequence[int] | None = None
+    truncate: Side | None = None
+    mask: bool | str = False
+    required: bool = True
+
+    def __post_init__(self) -> None:
+        if not is_number(self.value):
+            raise TypeError(f"Pad takes a number to fill with, got {describe(self.value)}")
+        check_choice("side", self.side, _SIDES)
+        check_choice("truncate", self.truncate, (None, *_SIDES))
+        dims = _sizes("dim", self.dim, None, None)
+        if not dims or len(set(dims)) < len(dims):
+            raise ValueError(f"dim must be one or more distinct dimensions, got {self.dim!r}")
+        _sizes("length", self.length, len(dims), 0)
+        _sizes("multiple_of", self.multiple_of, len(dims), 1)
+        if self.truncate and self.length is None:
+            raise ValueError("truncate names the side to cut, so it needs the length to cut to")
+        if not isinstance(self.mask, (bool, str)) or self.mask == "":
+            raise TypeError(f"mask is True, or a name for the mask, got {self.mask!r}")
+        if type(self.side) is _Unsaid:
+            object.__setattr__(self, "side", "right")
+            object.__setattr__(self, "_follows_pad_side", True)
+
+
+def _sizes(name: str, given: object, count: int | None, least: int | None) -> tuple[int, ...]:
+    """An option as one int for each padded dimension, or none if it is not given."""
+    if given is None and count:
+        return ()
+    try:
+        sizes = tuple(map(as_int, given if isinstance(given, Sequence) else [given] * (count or 1)))
+    except TypeError:
+        raise TypeError(f"{name} must be an int or a sequence of ints, got {given!r}") from None
+    if least is not None and (len(sizes) != count or min(sizes) < least):
+        raise ValueError(f"{name} must be {least} or more, once or for each of dim, got {given!r}")
+    return sizes
+
+
+@dataclasses.dataclass
+class PadRule:
+    """A `Pad` with the shorthands taken in, and each option as one int for each of `dims`."""
+
+    value: complex
+    dims: tuple[int, ...]
+    left: bool
+    lengths: tuple[int, ...]
+    multiples: tuple[int, ...]
+    truncate: Side | None
+    mask: bool | str
+    required: bool
+    is_named: bool  # or else it is for every entry that can be padded
+    grows_all: bool  # as a bare value does. The other options still go by the first dimension.
+
+
+Padding = complex | Pad | Mapping[Any, complex | Pad] | None
+
+
+class PadOptions(TypedDict, total=False):
+    pad_side: Side
+    pad_to_multiple_of: int | None
+    mask: bool | str
+
+
+class Pads:
+    """The padding options of one call, checked."""
+
+    def __init__(
+        self,
+        pad: Padding,
+        pad_side: Side = "right",
+        pad_to_multiple_of: int | None = None,
+        mask: bool | str = False,
+        **unknown: object,
+    ) -> None:
+        for name in unknown:
+            raise TypeError(
+                f"there is no option {name!r}. "
+                f"{suggest(name, PadOptions.__annotations__, 'padding options')}"
+            )
+        if pad is True:
+            warn(
+                "pad is the value to fill with, so pad=True pads with 1. Pass a number, as in pad=0"
+            )
+        check_choice("pad_side", pad_side, _SIDES)
+        given = dict(pad) if isinstance(pad, Mapping) else {} if pad is None else {...: pad}
+        if pad_to_multiple_of is not None:
+            if as_int(pad_to_multiple_of) < 1:
+                raise ValueError(f"pad_to_multiple_of must be positive, got {pad_to_multiple_of}")
+            if not given.keys() - {...}:
+                raise ValueError(
+                    "pad_to_multiple_of needs pad by key, as in pad={'input_ids': 0}, or it would "
+                    "stretch entries of a fixed size too. If that is meant, use Pad(multiple_of=)"
+                )
+        if not isinstance(mask, (int, str, np.bool_, type(None))):
+            raise TypeError(f"mask is True, or a name for the mask, got {mask!r}")
+        if mask and pad is None:
+            raise ValueError("mask=True marks what is not padding, so it needs pad=")
+        self.mask_name = mask if isinstance(mask, str) else None
+
+        def rule(option: object, is_named: bool) -> PadRule:
+            if not (is_number(option) or isinstance(option, Pad)):
+                raise TypeError(
+                    f"pad takes a number or a Pad, or those by key, got {describe(option)}"
+                )
+            pad = option if isinstance(option, Pad) else _BARE
+            dims = (0,) if pad is _BARE else _sizes("dim", pad.dim, None, None)
+            multiple = pad.multiple_of or (pad_to_multiple_of if is_named else None)
+            return PadRule(
+                pad.value if pad is option else cast(complex, option),
+                dims,
+                (pad_side if hasattr(pad, "_follows_pad_side") else pad.side) == "left",
+                _sizes("length", pad.length, len(dims), 0),
+                _sizes("multiple_of", multiple, len(dims), 1),
+                pad.truncate,
+                pad.mask or bool(mask),
+                pad.required,
+                is_named,
+                pad is _BARE,
+            )
+
+        self.others = rule(given.pop(...), False) if ... in given else None
+        self.by_path = {as_path(key): rule(option, True) for key, option in given.items()}
+        self.is_given = pad is not None
+        self.used: set[Path] = set()
+        self.masks: list[tuple[Path, bool | str, Tensor]] = []
+
+    def named(self, path: Path) -> PadRule | None:
+        for key in (path, (".".join(path),)) if self.by_path else ():
+            if key in self.by_path:
+                self.used.add(key)
+                return self.by_path[key]
+        return None
+
+    def finish(self, batch: Node) -> Node:
+        """Check that every key that was named was there, and add the masks."""
+        for path, rule in self.by_path.items():
+            if rule.required and path not in self.used:
+                known = [".".join(leaf) for leaf, _ in leaves(batch)]
+                raise KeyError(
+                    f"pad names {show_path(path)}, which is not an array or list in any sample. "
+                    f"{suggest('.'.join(path), known)}. If it may be absent, use "
+                    "Pad(required=False)"
+                )
+        unnamed = [path for path, name, _ in self.masks if name is True]
+        if self.mask_name and len(unnamed) > 1:
+            warn(
+                f"mask={self.mask_name!r} names one mask, but {show_some(map(show_path, unnamed))} "
+                "were all padded, so each has a <key>_mask. Name one with "
+                f"Pad(mask={self.mask_name!r})"
+            )
+        for path, name, mask in self.masks:
+            is_the_one = name is True and self.mask_name and len(unnamed) == 1
+            batch = _with_mask(batch, path, self.mask_name if is_the_one else name, mask)
+        return batch
+
+
+_BARE: Final = Pad()
+
+
+def _with_mask(level: Node, path: Path, name: object, mask: Tensor) -> Node:
+    data = dict(level._data)
+    if len(path) > 1 and not isinstance(data[path[0]], Struct):
+        try:
+            data[path[0]] = _with_mask(data[path[0]], path[1:], name, mask)
+        except ValueError as error:
+            raise locate(error, path[0]) from None
+    else:  # a tuple has no room, so the mask of a member goes beside it
+        key = name if isinstance(name, str) else "_".join((*path, "mask"))
+        old = data.setdefault(key, mask)
+        if old is not mask and not (
+            is_numeric(old)
+            and old.shape == mask.shape
+            and bool((to_tensor(old).to(mask.device) == mask).all())
+        ):
+            message = "the mask would overwrite this entry. Exclude it, or leave mask off"
+            raise locate(ValueError(message), key)
+    return set_groups(untyped(data, level._shape, level._nested), level._groups)

@@ -1,0 +1,69 @@
+"""Padding whole batches of unequal length into one, and back."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Size
+
+from ..._arrays.backend import is_tensor, to_device
+from ..._arrays.dtypes import BOOL, DType, family
+from ..._ops.growth import new_zeros
+from ..._ops.keys import exclude
+from ..._ops.shapes import reshape
+from ..._ops.take import take
+from ..._tree.casting import fill_value
+from ..._tree.coerce import require_rows
+from ..._tree.errors import locate, missing_key
+from ..._tree.node import Node, untyped
+from ..._tree.walk import batch_arrays, unbind_first
+from ..samples import Constants, as_batches, listed
+from ..stacking import cat
+from .convert import as_flags
+from .kernels import real_places
+
+
+def pad_stack(
+    items: Iterable[object], value: complex, mask_key: str | None, constants: Constants
+) -> Node:
+    batches = as_batches(listed(items), constants)
+    lengths = [require_rows(batch) for batch in batches]
+    places = real_places(np.array(lengths), max(lengths), left=False)
+
+    def fill(dtype: DType) -> complex:
+        return 0 if family(dtype) == BOOL else fill_value(value, dtype)
+
+    # Every place of padding takes the one blank row at the end.
+    joined = cat(batches, constants=constants)
+    joined = cat([joined, new_zeros(joined, Size((1, *joined._shape[1:])), fill)])
+    rows = np.full(places.shape, sum(lengths))
+    rows[places] = np.arange(sum(lengths))
+    padded = reshape(take(joined, rows.reshape(-1)), [*places.shape, *joined._shape[1:]])
+    if mask_key is None:
+        return padded
+    if mask_key in padded._data:
+        raise ValueError(f"the key {mask_key!r} is taken. Pass another mask_key")
+    device = next((a.device for a in batch_arrays(padded) if is_tensor(a)), torch.device("cpu"))
+    mask = to_device(torch.from_numpy(places), device)
+    mask = mask.view(*mask.shape, *[1] * (len(padded._shape) - 2)).expand(padded._shape)
+    return untyped({**padded._data, mask_key: mask.contiguous()}, padded._shape)
+
+
+def unpad(node: Node, mask_key: str) -> list[Node]:
+    if mask_key not in node._data:
+        raise missing_key((mask_key,), node._data)
+    flags, shape = as_flags(node, (mask_key,)), node._shape
+    if len(shape) < 2 or flags.shape != shape:
+        message = (
+            f"expected a mask with the batch size, of two or more dimensions, as pad_stack "
+            f"makes. Got shape {flags.shape} in batch size {tuple(shape)}. To strip the padding "
+            f"that collate adds, use to_ragged(mask={mask_key!r})"
+        )
+        raise locate(ValueError(message), mask_key)
+    steps = flags.any(axis=tuple(range(2, flags.ndim)))
+    rest = exclude(node, [mask_key])
+    sequences = []
+    for row, real in zip(unbind_first(rest), np.asarray(steps), strict=True):
+        length = int(real.sum())
+        sequences.append(take(row, slice(length) if real[:length].all() else real))
+    return sequences

@@ -1,0 +1,322 @@
+"""List columns: one Python object for each row."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from math import prod
+from typing import ClassVar, Final
+
+import numpy as np
+from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..._arrays.backend import (
+    Array,
+    Ndarray,
+    is_array,
+    is_bytewise,
+    is_numeric,
+    rows_of,
+)
+from ..._arrays.dtypes import is_number_type
+from ..._arrays.memory import may_overlap
+from ..._tree.coerce import admit
+from ..._tree.errors import brief
+from ..._tree.kind import (
+    KINDS,
+    NOT_A_BATCH,
+    Fill,
+    Join,
+    Memo,
+    Sharing,
+    StoredKind,
+    Visit,
+    arrays_in,
+    clone_value,
+    copy_arrays_in,
+    expose,
+    holds_rows,
+    map_inside,
+    register,
+    same,
+    summary,
+    types_of,
+)
+from ..._tree.node import ATOMIC, NO_ROWS
+from ..._tree.rounding import numbers_to_tensor
+from ..._tree.rowmaps import RowMap, View, widen
+from ..._tree.write_plan import Write
+from ..dense.base import spread_over
+from .encoding import flatten_cells, unflatten_cells
+from .nested_lists import (
+    LIST_TYPES,
+    Nested,
+    checked_cells,
+    copy_lists,
+    filled,
+    innermost_lists,
+    is_flat_list,
+    join_lists,
+    nest,
+)
+from .proxies import FirstRows, LateCopy, Regrouped, copy_column
+from .storage import Column, ColumnView, OwnView, derived
+
+_IN_ONE_PROCESS: Final = (
+    "the arrays live in shared memory or in a file, which a list column cannot be written "
+    "through to. Leave it out with batch.at[index].update(...), store it as a NumPy string "
+    "array, or clone() the batch first"
+)
+
+
+# By the id of its list, each column that the user has read. A list that comes back, as frameworks
+# and `NestedBatch(**batch)` bring it, is then that column again, and its views still follow.
+_EXPOSED: Final["weakref.WeakValueDictionary[int, Column]"] = weakref.WeakValueDictionary()
+
+
+def admit_list(rows: Nested, shape: Size) -> Column:
+    innermost_lists(rows, shape)
+    known = None if is_dynamo_compiling() else _EXPOSED.get(id(rows))
+    return (
+        known
+        if known is not None and known.shape == shape and known.rows is rows
+        else Column(rows, shape)
+    )
+
+
+class ColumnKind(StoredKind[Column]):
+    tags: tuple[str, ...] = ("column", "flat")
+    is_list = True
+    column_class: ClassVar[type[Column]] = Column
+    view_class: ClassVar[type[ColumnView]] = ColumnView
+
+    def admit(self, value: Column, shape: Size, depth: int) -> object:
+        if shape == value.shape:
+            if shape and type(value) is Column:  # it may come from a file
+                innermost_lists(value.rows, shape)
+            return value
+        if type(value) is Regrouped:
+            return self.admit(value.base, shape, depth)
+        Column(value.rows, shape).peek()  # checks the lists against the new shape
+        return Regrouped(value, shape)
+
+    def count_rows(self, value: Column, depth: int) -> int:
+        return value.shape[0] if value.shape else NOT_A_BATCH
+
+    def expose(self, value: Column) -> object:
+        rows = value.rows
+        if value.shape and not is_dynamo_compiling() and value.exposed != id(rows):
+            _EXPOSED[id(rows)], value.exposed = value, id(rows)
+        return rows
+
+    def describe(self, value: Column) -> str:
+        return f"a list column ({brief(value.rows)})"
+
+    def summary(self, value: Column) -> str:
+        return f"list{list(value.shape)}" if value.shape else summary(value.rows)
+
+    def take(self, value: Column, rows: RowMap) -> object:
+        positions, shape = rows.positions(), rows.shape
+        if len(value.shape) > len(rows.source):
+            extra = value.shape[len(rows.source) :]
+            positions, shape = widen(positions, prod(extra)), shape + extra
+        if rows.is_view:
+            return value.view(positions, shape, rows.index if isinstance(rows, View) else None)
+        return derived(nest(value.get(positions), shape), shape, (value,))
+
+    def unbind(self, value: Column, shape: Size) -> Iterable[object]:
+        if len(value.shape) > 1:
+            return super().unbind(value, shape)
+        return [value.view(range(i, i + 1), NO_ROWS) for i in range(shape[0])]
+
+    def plan_write(self, value: Column, new: object, write: Write) -> None:
+        extra = value.shape[write.ndim :]
+        cells = _cells_for(new, extra, write)
+        if write.from_batch or (is_array(new) and (write.shape or extra)):
+            cells = cells if is_flat_list(cells) else list(map(copy_arrays_in, cells))
+        positions = widen(write.rows.positions(), prod(extra))
+        if not write.rows.is_view:  # a row may be named twice, and then the last value wins
+            last = dict(zip(positions, cells, strict=True))
+            positions, cells = list(last), list(last.values())
+        write.assignments += value.plan(positions, cells)
+        write.lists.append(value.root)
+
+    def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        return collect(join)
+
+    def to_rows(self, value: Column, shape: Size) -> object:
+        return value.snapshot()
+
+    def map_inside(
+        self, value: Column, visit: Visit, others: Sequence[object], depth: int
+    ) -> object:
+        rows = value.peek()
+        mapped = map_inside(rows, visit, list(map(expose, others)), depth)
+        if mapped is rows:
+            return value
+        is_nested = len(value.shape) > 1  # and so may still have inner lists of the source's
+        result = self.column_class(
+            copy_lists(mapped, len(value.shape)) if is_nested else mapped, value.shape
+        )
+        result.owns_cells = value.root.owns_cells and not value.root.stored
+        if not is_dynamo_compiling():
+            result.relate([value.root])
+        return result
+
+    def clone(self, value: Column, memo: Memo | None, depth: int) -> Column:
+        return self.column_class(clone_value(value.peek(), memo, depth), value.shape)
+
+    def equal(self, value: Column, other: object, depth: int) -> bool:
+        return same(value.rows, expose(other), depth)
+
+    def blank(self, value: Column, ndim: int, shape: Size, fill: Fill) -> object:
+        shape = shape + value.shape[ndim:]
+        return Column(filled(None, shape), shape)
+
+    def reserve(self, value: Column, capacity: int) -> Column:
+        return derived(value.snapshot(), value.shape, (value,))  # a list makes its own room
+
+    def first_rows(self, reserve: Column, count: int) -> Column:
+        shape, added = Size((count, *reserve.shape[1:])), count - reserve.shape[0]
+        if added > 0:
+            reserve.checked_rows()
+        # A list that the user has kept must not grow. Copying it after every read would make a
+        # loop that appends and reads quadratic, and only the reference count tells the two apart.
+        if _holders(reserve) > _NO_HOLDERS:
+            reserve._rows = reserve._rows.copy()
+        reserve._rows[min(count, reserve.shape[0]) :] = [
+            filled(None, shape[1:]) for _ in range(added)
+        ]
+        reserve.shape = shape
+        return FirstRows(reserve, shape)
+
+    def as_array(self, value: Column) -> Array | None:
+        cells = value.cells()
+        types = types_of(cells)
+        if types and all(map(is_number_type, types)):
+            return numbers_to_tensor(cells, types).view(value.shape)
+        return None
+
+    def lengths(self, value: Column, shape: Size) -> Ndarray | None:
+        try:
+            return np.fromiter(map(len, value.cells()), np.int64).reshape(shape)  # type: ignore[arg-type]
+        except TypeError:
+            return None
+
+    def spread(self, value: Column, weights: Tensor) -> object:
+        if not arrays_in(value):
+            return value
+        return Column(
+            nest(spread_over(value.cells(), value.shape, weights), value.shape), value.shape
+        )
+
+    def sharing(self, value: Column, result: object) -> Sharing:
+        if not isinstance(result, Column):  # `apply` makes a leaf of one row's array
+            return (
+                "shared" if not value.shape and _is_same_memory(value.peek(), result) else "fresh"
+            )
+        if result is value or result.root is value.root:
+            return "idle"
+        return "shared" if all(map(_is_same_memory, value.cells(), result.cells())) else "fresh"
+
+    def link(
+        self, value: Column, result: object, convert: Callable[[object], object] | None
+    ) -> object:
+        if isinstance(result, Column) and result.root is value.root:
+            return result
+        if convert is None:
+            return None
+        cls = self.view_class if isinstance(result, Column) else OwnView
+        view = cls(value, range(prod(value.shape)), expose(result), value.shape)
+        view.seen, view.convert = value.cells(), convert
+        return view
+
+    def separate(self, value: Column, borrowed: list[Array] | None) -> object:
+        return copy_column(value, self.column_class)
+
+    def map_own_arrays(self, value: Column, fn: Callable[[Array], Array]) -> Column:
+        return value
+
+    def claim(self, value: Column) -> None:
+        value.claim()
+
+    def confine(self, value: Column) -> object:
+        value.root.refusal = _IN_ONE_PROCESS
+        return value
+
+    def encode(self, value: Column, encode: Callable[[object, bool], object]) -> object:
+        flat = flatten_cells(value.cells()) if value.shape else None
+        if flat is None:
+            return ["column", encode(value.peek(), True)]
+        return ["flat", *[encode(part, False) for part in flat]]
+
+    def decode(self, tag: str, parts: list[object], shape: Size) -> Column:
+        if tag == "flat":
+            cells = unflatten_cells(*parts)
+            if len(cells) != prod(shape) or not (cells and shape):
+                raise ValueError(
+                    f"a flat column has {len(cells)} rows in batch size {tuple(shape)}"
+                )
+            return Column(nest(cells, shape), shape)
+        (rows,) = parts
+        column, arrays = Column(rows, shape), arrays_in(rows, is_bytewise)
+        column.owns_cells = len(set(map(id, arrays))) == len(arrays)  # pickle keeps repeats as one
+        return column
+
+
+def _holders(column: Column) -> int:
+    return sys.getrefcount(column._rows)
+
+
+_NO_HOLDERS: Final = _holders(Column([], NO_ROWS))
+
+
+def _is_same_memory(old: object, new: object) -> bool:
+    if old is new:
+        return True
+    ours, theirs = arrays_in(old), arrays_in(new)
+    pairs = zip(ours, theirs, strict=False)
+    return 0 < len(ours) == len(theirs) and all(0 in a.shape or may_overlap(a, b) for a, b in pairs)
+
+
+def _cells_for(new: object, extra: Size, write: Write) -> list[object]:
+    """One object for each of the chosen cells."""
+    shape = write.shape + extra
+    value = (
+        KINDS[type(new)].to_rows(new, NO_ROWS)
+        if write.from_batch and not is_array(new)
+        else expose(new)
+    )
+    if not shape:
+        return [value]
+    if is_array(new) and value is new:
+        if not is_numeric(new):
+            value = new.tolist()
+        elif not write.is_sample:
+            # Ragged data whose shapes happened to agree, so that collate made one array of it.
+            admit(new, shape)
+            return rows_of(new, shape)
+    if not (holds_rows(new) and isinstance(value, LIST_TYPES)) or (write.is_sample and not extra):
+        return [value] * prod(shape)
+    if write.is_sample:
+        return checked_cells(value, extra) * prod(write.shape)
+    return checked_cells(value, shape)
+
+
+def collect(join: Join) -> Column:
+    """The rows of values of any kinds, as one list column."""
+    values, sources = join.given, []
+    if not (join.from_batches or any(join.shapes)):
+        rows = list(values) if ATOMIC.issuperset(map(type, values)) else list(map(expose, values))
+    else:
+        rows = []
+        for value, shape in zip(values, join.shapes, strict=True):
+            if isinstance(value, Column):
+                rows.append(value.snapshot() if value.shape else value.peek())
+                sources += [value] * (type(rows[-1]) not in ATOMIC)
+            else:
+                rows.append(KINDS[type(value)].to_rows(value, shape))
+    return derived(join_lists(rows, join.dim, join.stacks), join.shape, sources)
+
+
+register(ColumnKind(), Column, ColumnView, FirstRows, LateCopy, Regrouped)

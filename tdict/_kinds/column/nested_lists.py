@@ -1,0 +1,95 @@
+"""Lists nested once per batch dimension. A *cell* is what the innermost ones hold for one row."""
+
+from collections import UserList
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from math import prod
+from typing import Any, Final
+
+from ..._tree.kind import describe
+from ..._tree.node import ATOMIC
+
+LIST_TYPES: Final = (list, UserList)
+# As deep as the batch size says, so with no dimensions left it is the cell itself.
+Nested = Any
+
+
+def innermost_lists(rows: Nested, shape: Sequence[int]) -> list[Nested]:
+    """The lists that hold the cells. Raises unless `rows` is nested as `shape` says."""
+    level = [rows]
+    for dim, size in enumerate(shape):
+        if dim:
+            level = list(chain.from_iterable(level))
+        for item in level:
+            if not isinstance(item, LIST_TYPES) or len(item) != size:
+                nesting = f" at depth {dim + 1}" if len(shape) > 1 else ""
+                raise ValueError(
+                    f"expected a list of {size}{nesting} for batch size {tuple(shape)}, got "
+                    f"{describe(item)}. Give one item per row, or wrap a value that is the same "
+                    "for all rows in Const"
+                )
+    return level
+
+
+def nested_shape(rows: Nested, ndim: int) -> tuple[int, ...]:
+    """The sizes of the leading dimensions, `ndim` at most, in which `rows` is regular."""
+    shape: list[int] = []
+    level = [rows]
+    for dim in range(ndim):
+        if dim:
+            level = list(chain.from_iterable(level))
+        if not level or any(
+            not isinstance(x, LIST_TYPES) or len(x) != len(level[0]) for x in level
+        ):
+            break
+        shape.append(len(level[0]))
+    return tuple(shape)
+
+
+def nest(cells: list[Nested], shape: Sequence[int]) -> Nested:
+    """The reverse of `checked_cells`."""
+    if len(shape) < 2:
+        return cells if shape else cells[0]
+    for dim in range(len(shape) - 1, 0, -1):
+        size = shape[dim]
+        cells = [cells[i * size : (i + 1) * size] for i in range(prod(shape[:dim]))]
+    return cells
+
+
+def filled(cell: object, shape: Sequence[int]) -> Nested:
+    return nest([cell] * prod(shape), shape)
+
+
+def copy_lists(rows: Nested, ndim: int) -> Nested:
+    """New lists over the same cells."""
+    if ndim <= 1:
+        return list(rows) if ndim else rows
+    return [copy_lists(row, ndim - 1) for row in rows]
+
+
+def checked_cells(rows: Nested, shape: Sequence[int]) -> list[object]:
+    if len(shape) == 1 and type(rows) is list and len(rows) == shape[0]:
+        return rows.copy()
+    return list(chain.from_iterable(innermost_lists(rows, shape))) if shape else [rows]
+
+
+def places(
+    rows: Nested, shape: Sequence[int], positions: Sequence[int]
+) -> Iterator[tuple[Nested, int]]:
+    """For each cell, counted in C order, the list that holds it and its index there."""
+    holders, offsets = [rows] * len(positions), positions
+    for dim in range(1, len(shape)):
+        width = prod(shape[dim:])
+        holders = [holder[i // width] for holder, i in zip(holders, offsets, strict=True)]
+        offsets = [i % width for i in offsets]
+    return zip(holders, offsets, strict=True)
+
+
+def join_lists(lists: Sequence[Nested], dim: int, stacks: bool) -> Nested:
+    if dim:
+        return [join_lists(rows, dim - 1, stacks) for rows in zip(*lists, strict=True)]
+    return list(lists if stacks else chain.from_iterable(lists))
+
+
+def is_flat_list(value: object) -> bool:
+    return type(value) is list and ATOMIC.issuperset(map(type, value))

@@ -1,0 +1,120 @@
+"""List columns that have no lists of their own, and stand for another column."""
+
+from collections.abc import Sequence
+from math import prod
+
+from torch import Size
+from torch.compiler import is_dynamo_compiling
+
+from ..._tree.rowmaps import widen
+from ..._tree.write_plan import Assignment
+from .nested_lists import Nested, checked_cells, copy_lists, nest
+from .storage import Column, ColumnView, Promise, derived
+
+
+class _Proxy(Column):
+    def __init__(self, base: Column, shape: Size) -> None:
+        self.base, self.shape = base, shape
+
+    @property
+    def source(self) -> Column:
+        return self.base
+
+    @property
+    def root(self) -> Column:
+        return self.source.root
+
+    @property
+    def rows(self) -> Nested:
+        return self.source.rows
+
+    def peek(self) -> Nested:
+        return self.source.peek()
+
+    def get(self, positions: Sequence[int]) -> list[object]:
+        return self.source.get(positions)
+
+    def view(
+        self, positions: Sequence[int], shape: Size, index: int | slice | None = None
+    ) -> ColumnView:
+        return self.source.view(positions, shape, index)
+
+    def checked_rows(self) -> Nested:
+        return self.source.checked_rows()
+
+    def plan(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
+        return self.source.plan(positions, cells)
+
+
+class FirstRows(_Proxy):
+    """What a batch that has grown shows of its reserve: that very list, until it grows again."""
+
+    _view: Column | None = None
+
+    @property
+    def source(self) -> Column:
+        if self._view is None and self.shape != self.base.shape:
+            self._view = self.base.view(range(prod(self.shape)), self.shape)
+        return self._view or self.base
+
+
+class LateCopy(_Proxy):
+    """A copy that compiled code asked for. To make it there, it would guard on every string."""
+
+    _copy: Column | None = None
+
+    def __init__(self, promise: Promise, shape: Size) -> None:
+        self._promise, self.shape = promise, shape
+
+    @property
+    def source(self) -> Column:
+        if self._copy is None:
+            rows = self._promise.column._rows[: self.shape[0]]  # a reserve may have grown
+            self._copy = derived(copy_lists(rows, len(self.shape)), self.shape, [])
+        return self._copy
+
+    def peek(self) -> Nested:
+        is_late = self._copy is None and is_dynamo_compiling()
+        return self._promise.column._rows if is_late else super().peek()
+
+
+def copy_column(column: Column, cls: type[Column]) -> Column:
+    if not is_dynamo_compiling() or not column.shape or type(column) is Regrouped:
+        return derived(column.snapshot(), column.shape, [column], cls)
+    if type(column) is LateCopy and column._copy is None:
+        return LateCopy(column._promise, column.shape)
+    column = column.source if isinstance(column, _Proxy) else column
+    column.peek()  # brings a view up to date
+    column.promise = column.promise or Promise(column)
+    return LateCopy(column.promise, column.shape)
+
+
+class Regrouped(_Proxy):
+    """The lists of `base`, with more or fewer of their levels counted as batch dimensions."""
+
+    def view(
+        self, positions: Sequence[int], shape: Size, index: int | slice | None = None
+    ) -> ColumnView:
+        return Column.view(self, positions, shape)
+
+    def peek(self) -> Nested:
+        return nest(self.get(range(prod(self.shape))), self.shape)
+
+    def get(self, positions: Sequence[int]) -> list[object]:
+        # The base writes into its inner lists, so those never leave as cells.
+        depth = max(len(self.base.shape) - len(self.shape), 0)
+        return [copy_lists(cell, depth) for cell in Column(self.rows, self.shape).get(positions)]
+
+    def plan(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
+        base, inner = self.base, self.base.shape[len(self.shape) :]
+        if inner:
+            parts = [part for cell in cells for part in checked_cells(cell, inner)]
+            return base.plan(widen(positions, prod(inner)), parts)
+        # Here the inner lists are the base's cells, which a copy may share. So they are replaced.
+        inner = self.shape[len(base.shape) :]
+        width = prod(inner)
+        outer = list({position // width for position in positions})
+        rows = dict(zip(outer, [checked_cells(row, inner) for row in base.get(outer)], strict=True))
+        for position, cell in zip(positions, cells, strict=True):
+            rows[position // width][position % width] = cell
+        return base.plan(outer, [nest(row, inner) for row in rows.values()])

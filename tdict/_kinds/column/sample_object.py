@@ -1,0 +1,90 @@
+"""A sample's own number, list or other object.
+
+It is boxed, as a column with no dimensions, so that a write to it shows in the sample's views.
+Unlike a row of a list column, it may become an array in a join.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from torch import Size
+
+from ..._arrays.backend import Array, copy_array, is_array, is_numeric
+from ..._arrays.dtypes import is_number
+from ..._tree.coerce import admit, common_rows
+from ..._tree.kind import STORED, Fill, describe, register
+from ..._tree.node import NO_ROWS
+from ..._tree.rounding import numbers_to_tensor
+from ..._tree.rowmaps import RowMap
+from ..constant import NONE, Implied
+from .kind import ColumnKind
+from .storage import Column, Own, OwnView
+
+
+def admit_object(value: object, shape: Size) -> object:
+    if value is None:
+        return NONE
+    return Implied(value) if shape else Own(value, NO_ROWS)
+
+
+class OwnKind(ColumnKind):
+    tags = ()
+    is_wrapper = True
+    is_list = False
+    column_class, view_class = Own, OwnView
+
+    def admit(self, value: Column, shape: Size, depth: int) -> object:
+        return admit(value.rows, shape, depth) if shape else value
+
+    def count_rows(self, value: Column, depth: int) -> int:
+        return common_rows([value.rows], depth)
+
+    def describe(self, value: Column) -> str:
+        return describe(value.rows)
+
+    def as_item(self, value: Column) -> object:
+        return value.rows
+
+    def as_array(self, value: Column) -> Array | None:
+        """As `stack` would have it."""
+        item = value.rows
+        if is_number(item):
+            return (
+                np.asarray(item)
+                if isinstance(item, np.generic)
+                else numbers_to_tensor([item], [type(item)])[0]
+            )
+        return item if is_numeric(item) else None
+
+    def as_operand(self, value: Column) -> object:
+        array = self.as_array(value)
+        return value if array is None else array
+
+    def _with_rows(self, value: Column) -> object:
+        return (
+            np.asarray(value.rows) if isinstance(value.rows, np.generic) else self.as_operand(value)
+        )
+
+    def take(self, value: Column, rows: RowMap) -> object:
+        if not rows.shape:
+            return value if rows.is_view else self.separate(value, None)
+        array = self._with_rows(value)
+        if not is_array(array):
+            return super().take(value, rows)
+        rows.has_copied = True
+        return STORED[type(array)].take(copy_array(array), rows)
+
+    def blank(self, value: Column, ndim: int, shape: Size, fill: Fill) -> object:
+        if not shape:
+            return self.separate(value, None)
+        array = self._with_rows(value)
+        return STORED[type(array) if is_array(array) else Column].blank(array, ndim, shape, fill)
+
+    def confine(self, value: Column) -> object:
+        return value
+
+    def encode(self, value: Column, encode: Callable[[object, bool], object]) -> object:
+        return encode(value.rows, False)
+
+
+register(OwnKind(), Own, OwnView)

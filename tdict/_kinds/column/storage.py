@@ -1,0 +1,268 @@
+"""Where a list column keeps its cells: in the user's own lists, or as a view of another column."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from math import prod
+from typing import Final
+
+from torch import Size
+from torch.compiler import is_dynamo_compiling
+
+from ..._arrays.backend import copy_unseen, is_bytewise, is_numeric, to_library_of
+from ..._arrays.memory import Spans
+from ..._tree.commit import assign_all
+from ..._tree.kind import Visit, arrays_in, copy_arrays_unseen, map_inside
+from ..._tree.node import ATOMIC
+from ..._tree.view_groups import Related, T
+from ..._tree.write_plan import Assignment
+from .nested_lists import Nested, checked_cells, copy_lists, innermost_lists, nest, places
+
+_ALIASED: Final = (
+    "several rows are one and the same list, as [[x] * n] * m makes them, so the write would "
+    "reach them all. Build each row separately, or clone() the batch first"
+)
+_EXPANDED: Final = "it is expanded, so several of its rows are one. clone() the batch first"
+
+
+def refused(reason: str) -> ValueError:
+    return ValueError(f"cannot write in place to this list column: {reason}")
+
+
+class Column(Related):
+    """One object for each row. Its kin are the columns that may hold the same objects."""
+
+    exposed = 0  # the id of the list that the user last read
+    # Copies that compiled code has promised, and that a write must not reach. See `LateCopy`.
+    promise: "Promise | None" = None
+    # The rest is read only from the root, which is the column that holds the real lists.
+    last_write: object = None  # changes with each write, so that a view knows when to look again
+    refusal: str | None = None
+    has_distinct_lists = False  # checked at the first write
+    # The arrays in the cells may be changed in place only if they came with the list: not those
+    # of a gather or a join, nor those that row writes have stored at the positions in `stored`.
+    owns_cells = True
+    stored: set[int] | None = None
+
+    def __init__(self, rows: Nested, shape: Size) -> None:
+        self._rows = rows
+        self.shape = shape
+
+    @property
+    def root(self) -> "Column":
+        return self
+
+    @property
+    def rows(self) -> Nested:
+        """The list that the user reads."""
+        return self._rows
+
+    def peek(self) -> Nested:
+        """The same, checked, for a caller who will not change it."""
+        if len(self.shape) > 1:
+            innermost_lists(self._rows, self.shape)
+        return self.checked_rows()
+
+    def cells(self) -> list[object]:
+        return checked_cells(self.peek(), self.shape)
+
+    def snapshot(self) -> Nested:
+        """New lists over the same cells."""
+        return copy_lists(self.peek(), len(self.shape))
+
+    def checked_rows(self) -> Nested:
+        rows = self._rows
+        if self.shape and len(rows) != self.shape[0]:  # the user holds the list too
+            innermost_lists(rows, self.shape)
+        return rows
+
+    def get(self, positions: Sequence[int]) -> list[object]:
+        rows, shape = self.checked_rows(), self.shape
+        if not shape:
+            return [rows] * len(positions)
+        if len(shape) == 1:
+            cells = _pick(rows, positions)
+            return cells if type(cells) is list else list(cells)
+        if positions == range(prod(shape)):
+            return checked_cells(rows, shape)
+        return [holder[i] for holder, i in places(rows, shape, positions)]
+
+    def view(
+        self, positions: Sequence[int], shape: Size, index: int | slice | None = None
+    ) -> "ColumnView":
+        """`index` is the same rows, if an index of the first dimension gives them."""
+        return ColumnView(self, positions, self._lists_at(positions, shape, index), shape)
+
+    def _lists_at(self, positions: Sequence[int], shape: Size, index: int | slice | None) -> Nested:
+        # Where it can, a view has the very inner lists, so that even a direct write to one shows.
+        if index is None or len(self.shape) < 2:
+            return nest(self.get(positions), shape)
+        return self.checked_rows()[index]
+
+    def plan(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
+        """What a row write comes to."""
+        if self.refusal:
+            raise refused(self.refusal)
+        if len(self.shape) > 1 and not self.has_distinct_lists:
+            lists = innermost_lists(self._rows, self.shape)
+            if not is_dynamo_compiling() and len(set(map(id, lists))) < len(lists):
+                raise refused(_ALIASED)
+            self.has_distinct_lists = True
+        if self.owns_cells and not ATOMIC.issuperset(map(type, cells)):
+            self.stored = self.stored or set()
+            self.stored.update(positions)
+        return [*self._assignments(positions, cells), (self.__dict__, "last_write", [])]
+
+    def _assignments(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
+        if not self.shape:
+            return [(self.__dict__, "_rows", cell) for cell in cells]
+        if self.promise is not None:
+            self.promise.column, self.promise = (
+                Column(copy_lists(self._rows, len(self.shape)), self.shape),
+                None,
+            )
+        rows = self.checked_rows()
+        if len(self.shape) == 1 and len(positions) == 1:
+            return [(rows, positions[0], cells[0])]
+        if len(self.shape) == 1 and type(positions) is range:
+            return [(rows, slice(positions.start, positions.stop, positions.step), cells)]
+        found: list[Assignment] = []
+        for (holder, i), cell in zip(places(self._rows, self.shape, positions), cells, strict=True):
+            holder[i]  # fails now, not midway, if the user shortened an inner list
+            found.append((holder, i, cell))
+        return found
+
+    def claim(self) -> None:
+        """See that the arrays in these cells are in no other column's."""
+        root = self.root
+        if not arrays_in(self.peek(), is_bytewise):
+            return
+        if not root.owns_cells:
+            root._replace(copy_arrays_unseen)
+            root.leave_kin()
+        elif root.stored:
+            root._replace(copy_arrays_unseen, list(root.stored))
+        root.owns_cells, root.stored = True, None
+        others = [other for other in root.kin or () if other is not root]
+        if others:
+            # Those who took the cells give way, so that the user's own arrays stay in the batch.
+            is_last_time = sum(prod(other.shape) for other in others) >= prod(root.shape)
+            memory = Spans(arrays_in((root if is_last_time else self).peek(), is_bytewise))
+            visit = Visit(lambda a: copy_unseen(a) if memory.overlaps(a) else a, is_bytewise)
+            for other in others:
+                other._replace(lambda cell: map_inside(cell, visit))
+            if is_last_time:
+                root.leave_kin()
+
+    def _replace(
+        self, fn: Callable[[object], object], positions: Sequence[int] | None = None
+    ) -> None:
+        positions = range(prod(self.shape)) if positions is None else positions
+        assign_all(self._assignments(positions, list(map(fn, self.get(positions)))))
+        self.last_write = []
+
+
+@dataclasses.dataclass
+class Promise:
+    column: Column
+
+
+def derived(
+    rows: Nested, shape: Size, sources: Iterable[Column], cls: type[Column] = Column
+) -> Column:
+    column = cls(rows, shape)
+    column.owns_cells = False
+    if not is_dynamo_compiling():
+        column.relate([source.root for source in sources])
+    return column
+
+
+class ColumnView(Column):
+    """The cells at `positions` in `base`, in lists of its own that follow the writes to `base`."""
+
+    # Once the user has had the list: the cells of `base` that it has taken in. Whatever else is
+    # in the list, the user put there, and it stays until its row is written.
+    seen: list[object] | None = None
+    convert: Callable[[object], object] | None = None  # from a cell of `base` to what it shows
+
+    def __init__(self, base: Column, positions: Sequence[int], rows: Nested, shape: Size) -> None:
+        self.base, self.positions, self._rows, self.shape = base, positions, rows, shape
+        self._root = root = base.root
+        self.last_write = root.last_write
+
+    @property
+    def root(self) -> Column:
+        return self._root
+
+    @property
+    def rows(self) -> Nested:
+        self._catch_up()
+        if self.seen is None and self.shape and not is_dynamo_compiling():
+            self.seen = self.cells()
+        return self._rows
+
+    def peek(self) -> Nested:
+        self._catch_up()
+        return super().peek()
+
+    def _in_base(self, positions: Sequence[int]) -> Sequence[int]:
+        return _pick(self.positions, positions)
+
+    def _show(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
+        """What puts cells of `base` in the list."""
+        shown = self._assignments(
+            positions, list(map(self.convert, cells)) if self.convert else cells
+        )
+        seen = () if self.seen is None else zip(positions, cells, strict=True)
+        return shown + [(self.seen, i, cell) for i, cell in seen]
+
+    def _catch_up(self, positions: Sequence[int] | None = None) -> None:
+        last_write = self._root.last_write
+        if self.last_write is not last_write:
+            wanted = range(len(self.positions)) if positions is None else positions
+            now = zip(wanted, self.base.get(self._in_base(wanted)), strict=True)
+            new = {i: cell for i, cell in now if self.seen is None or cell is not self.seen[i]}
+            assign_all(self._show(list(new), list(new.values())))
+            self.last_write = last_write if positions is None else self.last_write
+
+    def get(self, positions: Sequence[int]) -> list[object]:
+        self._catch_up(positions)
+        return super().get(positions)
+
+    def view(
+        self, positions: Sequence[int], shape: Size, index: int | slice | None = None
+    ) -> "ColumnView":
+        self._catch_up(positions)
+        view = ColumnView(
+            self.base, self._in_base(positions), self._lists_at(positions, shape, index), shape
+        )
+        if self.seen is not None:
+            view.seen, view.convert = list(_pick(self.seen, positions)), self.convert
+        return view
+
+    def plan(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
+        if type(self.positions) is not range and not self.has_distinct_lists:
+            if len(set(self.positions)) < len(self.positions):
+                raise refused(_EXPANDED)
+            self.has_distinct_lists = True
+        in_base = self._in_base(positions)
+        if self.convert:  # the base keeps to its own library
+            cells = list(map(_like, self.base.get(in_base), cells))
+        return self.base.plan(in_base, cells) + self._show(positions, cells)
+
+
+def _pick(items: Sequence[T], positions: Sequence[int]) -> Sequence[T]:
+    if type(positions) is range:
+        return items[positions.start : positions.stop : positions.step]
+    return [items[i] for i in positions]
+
+
+def _like(old: object, new: object) -> object:
+    return to_library_of(old, new) if is_numeric(old) and is_numeric(new) else new
+
+
+class Own(Column):
+    """A sample's own object. See `own`."""
+
+
+class OwnView(ColumnView):
+    pass

@@ -1,0 +1,1 @@
+"""Tensors and ndarrays: entries whose rows all have one shape."""

@@ -1,0 +1,124 @@
+"""What tensors and ndarrays have in common as values."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Final, TypeGuard, cast
+
+import numpy as np
+from torch import Size, Tensor
+
+from ..._arrays.backend import (
+    ARRAY_TYPES,
+    A,
+    Array,
+    Ndarray,
+    allocate_like,
+    copy_unseen,
+    is_array,
+    is_numeric,
+    stretch,
+)
+from ..._arrays.dtypes import DType, dtype_name
+from ..._arrays.memory import check_writable, is_expanded, may_overlap
+from ..._arrays.packing import is_movable
+from ..._tree.casting import cast_like
+from ..._tree.kind import (
+    KINDS,
+    NOT_A_BATCH,
+    Fill,
+    Join,
+    Sharing,
+    StoredKind,
+    Visit,
+    describe,
+    expose,
+    holds_rows,
+    map_inside,
+)
+from ..._tree.write_plan import Write
+from .promotion import join_dense
+
+_ABBREVIATIONS: Final = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+
+
+def short_form(dtype: DType, shape: Sequence[object]) -> str:
+    name = dtype_name(dtype)
+    family_name = name.rstrip("0123456789").partition("8_")[0]
+    return f"{_ABBREVIATIONS.get(family_name, family_name)}{name[len(family_name) :]}{list(shape)}"
+
+
+class DenseKind(StoredKind[A]):
+    def admit(self, value: A, shape: Size, depth: int) -> object:
+        if value.shape[: len(shape)] != shape:
+            raise ValueError(
+                f"expected a shape that starts with the batch size {tuple(shape)}, got "
+                f"{describe(value)}. Fix the shape or batch_size, or wrap a value that is the "
+                "same for all rows in Const"
+            )
+        return value
+
+    def count_rows(self, value: A, depth: int) -> int:
+        size = value.shape
+        return size[0] if size else NOT_A_BATCH
+
+    def describe(self, value: A) -> str:
+        usual: dict[type, str] = {Tensor: "a tensor", np.ndarray: "an ndarray"}
+        noun = usual.get(type(value), f"a {type(value).__name__}")
+        return f"{noun} of shape {tuple(value.shape)} and dtype {value.dtype}"
+
+    def is_like(self, other: object, value: A) -> TypeGuard[A]:
+        is_alike = is_array(other) and (value.shape, value.dtype) == (other.shape, other.dtype)
+        return is_alike and KINDS[type(other)] is self
+
+    def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        return join_dense(values, types, join)
+
+    def plan_write(self, value: A, new: object, write: Write) -> None:
+        check_writable(value)
+        if isinstance(new, ARRAY_TYPES):
+            write.add_array(value, cast_like(new, value, write.path))
+        else:
+            write.add_array(value, cast_like(expose(new), value, write.path), not holds_rows(new))
+
+    def blank(self, value: A, ndim: int, shape: Size, fill: Fill) -> object:
+        number = fill(value.dtype) if is_numeric(value) else 0
+        return allocate_like(value, (*shape, *value.shape[ndim:]), number)
+
+    def reserve(self, value: A, capacity: int) -> A:
+        reserve: Any = allocate_like(value, (capacity, *value.shape[1:]))
+        reserve[: len(value)] = value
+        return cast(A, reserve)
+
+    def first_rows(self, reserve: A, count: int) -> A:
+        return cast(A, reserve[:count])
+
+    def as_array(self, value: A) -> Array | None:
+        return value if is_numeric(value) else None
+
+    def lengths(self, value: A, shape: Size) -> Ndarray | None:
+        return np.full(shape, value.shape[len(shape)]) if value.ndim > len(shape) else None
+
+    def sharing(self, value: A, result: object) -> Sharing:
+        if result is value:
+            return "shared" if is_numeric(value) else "idle"
+        if not is_array(result):
+            return "fresh"
+        return "shared" if may_overlap(value, result) else "idle" if 0 in result.shape else "fresh"
+
+    def separate(self, value: A, borrowed: list[Array] | None) -> object:
+        # An expanded array would keep as one the rows that the result's copies hold apart.
+        if borrowed is None or not is_movable(value) or not value.nbytes or is_expanded(value):
+            return copy_unseen(value)
+        borrowed.append(value)
+        return value
+
+    def map_own_arrays(self, value: A, fn: Callable[[Array], Array]) -> object:
+        return fn(value)
+
+
+def spread_over(cells: Iterable[object], shape: Sequence[int], weights: Tensor) -> list[object]:
+    """The cells, with their row's weight in the place of each array."""
+
+    def spread(cell: object, weight: Tensor) -> object:
+        return map_inside(cell, Visit(lambda array: stretch(weight, array.shape), is_numeric))
+
+    return list(map(spread, cells, stretch(weights, shape).reshape(-1)))

@@ -1,0 +1,128 @@
+"""NumPy arrays: of numbers, of text and dates, and of Python objects."""
+
+from collections.abc import Iterable, Sequence
+from typing import cast
+
+import numpy as np
+from torch import Size, Tensor
+
+from ..._arrays.backend import Ndarray, is_bytewise, is_masked, is_numeric, object_array
+from ..._arrays.mapped import is_external
+from ..._arrays.memory import check_writable
+from ..._arrays.packing import is_packable
+from ..._tree.errors import brief
+from ..._tree.kind import (
+    KINDS,
+    Memo,
+    Visit,
+    arrays_in,
+    clone_value,
+    copy_arrays_in,
+    copy_arrays_unseen,
+    expose,
+    holds_rows,
+    register,
+    same,
+)
+from ..._tree.rowmaps import RowMap
+from ..._tree.write_plan import Write
+from ..column.nested_lists import LIST_TYPES, checked_cells
+from .base import DenseKind, short_form, spread_over
+
+
+class NdarrayKind(DenseKind[Ndarray]):
+    def admit(self, value: Ndarray, shape: Size, depth: int) -> object:
+        if type(value) is np.matrix:
+            raise TypeError("a row of an np.matrix is a matrix again. Convert it with np.asarray")
+        return super().admit(value, shape, depth)
+
+    def expose(self, value: Ndarray) -> object:
+        return value if value.ndim or is_numeric(value) else value[()]
+
+    def summary(self, value: Ndarray) -> str:
+        element = self.expose(value)
+        return (
+            f"{short_form(value.dtype, value.shape)} numpy" if element is value else brief(element)
+        )
+
+    def take(self, value: Ndarray, rows: RowMap) -> Ndarray:
+        return rows.array(value)
+
+    def unbind(self, value: Ndarray, shape: Size) -> Iterable[object]:
+        is_quick = value.ndim > 1 and type(value) is np.ndarray
+        return value if is_quick else [value[i, ...] for i in range(shape[0])]
+
+    def map_inside(
+        self, value: Ndarray, visit: Visit, others: Sequence[object], depth: int
+    ) -> object:
+        if value.dtype.kind != "O":
+            return value
+        cells = list(value.flat)
+        paired = [list(other.flat) if isinstance(other, np.ndarray) else other for other in others]
+        mapped = KINDS[list].map_inside(
+            cells, visit, paired if value.ndim else [[o] for o in others], depth
+        )
+        return value if mapped is cells else object_array(cast(list[object], mapped), value.shape)
+
+    def clone(self, value: Ndarray, memo: Memo | None, depth: int) -> Ndarray:
+        if value.dtype.kind != "O":
+            return value.copy("K")
+        return object_array(
+            [clone_value(cell, memo, depth + 1) for cell in value.flat], value.shape
+        )
+
+    def equal(self, value: Ndarray, other: object, depth: int) -> bool:
+        if not self.is_like(other, value):
+            return False
+        if value.dtype.kind == "O":
+            return same(list(value.flat), list(other.flat), depth)
+        return _same_ndarrays(value, other)
+
+    def plan_write(self, value: Ndarray, new: object, write: Write) -> None:
+        if value.dtype.kind != "O":
+            return super().plan_write(value, new, write)
+        check_writable(value)
+        cells = _as_objects(new, (*write.shape, *value.shape[write.ndim :]))
+        source = cast(Ndarray, copy_arrays_in(cells)) if write.from_batch else cells
+        write.add_array(value, source, not holds_rows(new))
+
+    def spread(self, value: Ndarray, weights: Tensor) -> object:
+        if value.dtype.kind != "O":
+            return super().spread(value, weights)
+        return object_array(spread_over(value.flat, value.shape, weights), value.shape)
+
+    def claim(self, value: Ndarray) -> None:
+        # An ndarray cannot note who else holds its objects, so they are copied every time. Those
+        # in a file or in shared memory are meant to be written where they are.
+        if value.dtype.kind == "O" and not all(map(is_external, arrays_in(value, is_bytewise))):
+            check_writable(value)
+            value[...] = copy_arrays_unseen(value)
+
+    def confine(self, value: Ndarray) -> Ndarray:
+        if not is_packable(value):
+            value = value.view()
+            value.flags.writeable = False
+        return value
+
+
+def _as_objects(new: object, shape: tuple[int, ...]) -> Ndarray:
+    if isinstance(new, np.ndarray) and (new.dtype.kind == "O" or shape):
+        return new.astype(object, copy=False)
+    value = expose(new)
+    if shape and isinstance(value, LIST_TYPES) and holds_rows(new):
+        return object_array(checked_cells(value, shape), shape)
+    return object_array([value], ())
+
+
+def _same_ndarrays(first: Ndarray, second: Ndarray) -> bool:
+    if first.dtype.names:
+        return all(same(first[name], second[name]) for name in first.dtype.names)
+    if (is_masked(first) or is_masked(second)) and not np.array_equal(
+        np.ma.getmaskarray(first), np.ma.getmaskarray(second)
+    ):
+        return False
+    matches = (first == second) | ((first != first) & (second != second))
+    return bool(np.all(np.ma.filled(matches, True) if is_masked(matches) else matches))
+
+
+register(NdarrayKind(), np.ndarray)

@@ -1,0 +1,167 @@
+"""Joining arrays and numbers into one array, of a dtype that holds them all."""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._arrays.backend import (
+    ARRAY_TYPES,
+    Array,
+    Ndarray,
+    device_of,
+    is_array,
+    is_masked,
+    is_numeric,
+    to_device,
+    to_tensor,
+)
+from ..._arrays.dtypes import (
+    FLOAT,
+    NUMPY_DTYPES,
+    TORCH_DTYPES,
+    DType,
+    family,
+    is_number,
+    is_number_type,
+    number_family,
+    numbers_dtype,
+    torch_dtype,
+)
+from ..._tree.errors import first_unlike
+from ..._tree.kind import Join
+from ..._tree.rounding import numbers_to_tensor
+
+
+def join_dense(values: Sequence[Any], types: set[type], join: Join) -> Array | None:
+    """None unless the values are all arrays, numbers or NumPy scalars."""
+    if all(issubclass(cls, ARRAY_TYPES) for cls in types):
+        return join_arrays(values, types, join)
+    others = [cls for cls in types if not is_number_type(cls)]
+    if not others or all(is_number(value) or is_numeric(value) for value in values):
+        return stack_numbers(values, types, join)
+    if all(issubclass(cls, (np.generic, np.ndarray)) for cls in types):
+        return join_arrays([np.asarray(value) for value in values], {np.ndarray}, join)
+    return None
+
+
+def common_dtype(arrays: Sequence[Array], join: Join, ignore_empty: bool = False) -> DType:
+    """The dtype that holds all the arrays' values. They are all tensors, or all ndarrays."""
+    dtypes = {array.dtype for array in arrays}
+    if len(dtypes) == 1:
+        return arrays[0].dtype
+    counted = [i for i, a in enumerate(arrays) if not (ignore_empty and 0 in a.shape)] or [0]
+    dtypes = {arrays[i].dtype for i in counted}
+    groups = [_dtype_group(arrays[i].dtype) for i in counted]
+    odd = first_unlike(groups) if len(set(groups)) > 1 else None
+    if odd is None:
+        dtype = _promote(dtypes)
+        if dtype is not None and _dtype_group(dtype) == groups[0]:  # uint64 and int64 make a float
+            return dtype
+        odd = first_unlike([arrays[i].dtype for i in counted])
+    raise TypeError(
+        f"expected dtypes of one kind, but {join.mismatch(arrays, counted[odd], counted[0])}. "
+        "Convert them to one dtype first"
+    )
+
+
+def _dtype_group(dtype: DType) -> object:
+    kind = family(dtype)
+    return getattr(dtype, "kind", None) if kind is None else kind >= FLOAT
+
+
+def _promote(dtypes: Collection[Any]) -> DType | None:
+    try:
+        if all(isinstance(dtype, np.dtype) for dtype in dtypes):
+            return np.result_type(*dtypes)
+        if all(family(dtype) < FLOAT for dtype in dtypes):  # type: ignore[operator]
+            # NumPy knows the wide unsigned integers too.
+            return TORCH_DTYPES[np.result_type(*[NUMPY_DTYPES[dtype] for dtype in dtypes])]
+        return cast(torch.dtype, functools.reduce(torch.promote_types, dtypes))
+    except (TypeError, RuntimeError):
+        return None
+
+
+def one_library(arrays: Sequence[Array], types: Collection[type], noun: str) -> Sequence[Array]:
+    """All ndarrays if they all are, and else all tensors on one device."""
+    if not any(issubclass(cls, Tensor) for cls in types):
+        return arrays
+    first = next(i for i, array in enumerate(arrays) if isinstance(array, Tensor))
+    device = device_of(arrays[first])
+    for i, array in enumerate(arrays):
+        if isinstance(array, Tensor) and array.device != device:
+            raise ValueError(
+                f"expected one device, but {noun} {first} is on {device} and {noun} {i} is on "
+                f"{array.device}. Move them with to()"
+            )
+    return [a if isinstance(a, Tensor) else to_device(to_tensor(a), device) for a in arrays]
+
+
+def join_arrays(arrays: Sequence[Any], types: Collection[type], join: Join) -> Array:
+    arrays, dim, stacks = one_library(arrays, types, join.noun), join.dim, join.stacks
+    dtype = common_dtype(arrays, join)
+    try:
+        if isinstance(arrays[0], Tensor):
+            tensors = [to_tensor(array).to(torch_dtype(dtype)) for array in arrays]
+            return torch.stack(tensors, dim) if stacks else torch.cat(tensors, dim)
+        return _join_ndarrays(arrays, types, dtype, dim, stacks)
+    except (RuntimeError, ValueError):
+        shapes = [a.shape if stacks else (*a.shape[:dim], *a.shape[dim + 1 :]) for a in arrays]
+        if all(shape == shapes[0] for shape in shapes):
+            raise
+        raise ValueError(
+            f"expected equal shapes, but {join.mismatch(arrays, first_unlike(shapes))}. "
+            + (
+                "NestedBatch.collate pads unequal shapes, or keeps them as a list"
+                if stacks
+                else "Pass pad= to cat, or collate their rows"
+            )
+        ) from None
+
+
+def _join_ndarrays(
+    arrays: Sequence[Any], types: Collection[type], dtype: Any, dim: int, stacks: bool
+) -> Ndarray:
+    if types != {np.ndarray} and any(map(is_masked, arrays)):
+        return (np.ma.stack if stacks else np.ma.concatenate)(arrays, dim)
+    if not stacks:
+        return np.concatenate(arrays, dim, dtype=dtype)
+    if dim == 0 and dtype.kind in "biufc":
+        return np.array(arrays, dtype)  # three times as fast as np.stack
+    return np.stack(arrays, dim, dtype=dtype)
+
+
+def stack_numbers(values: Sequence[Any], types: set[type], join: Join) -> Array:
+    """Stack numbers, among which there may be arrays of no dimensions."""
+    number_types = {cls for cls in types if is_number_type(cls)}
+    is_numpy = all(issubclass(cls, (np.generic, np.ndarray)) for cls in types)
+    if number_types == types:
+        if is_numpy and len(types) == 1:
+            return np.array(values)
+        joined = numbers_to_tensor(values, types, None, join.path)
+        return joined.numpy() if is_numpy else joined
+    arrays = [value for value in values if is_array(value)]
+    for i, value in enumerate(values):
+        if is_array(value) and (value.ndim or family(value.dtype) is None):
+            number = next(j for j, other in enumerate(values) if type(other) in number_types)
+            raise ValueError(
+                f"expected equal shapes, but {join.mismatch(values, i, number)}. "
+                "NestedBatch.collate keeps unequal shapes as a list"
+            )
+    tensors = [to_tensor(array) for array in one_library(arrays, types, join.noun)]
+    dtype = torch_dtype(common_dtype(tensors, join))
+    top = max(map(number_family, number_types))
+    if family(dtype) < top:  # type: ignore[operator]
+        dtype = numbers_dtype(number_types)
+    elif family(dtype) == top and (top < FLOAT or not number_types <= {bool, int, float, complex}):
+        dtype = torch_dtype(_promote({dtype, numbers_dtype(number_types)}) or dtype)
+    numbers = [value for value in values if type(value) in number_types]
+    made = iter(
+        to_device(numbers_to_tensor(numbers, number_types, dtype, join.path), tensors[0].device)
+    )
+    rest = iter(tensors)
+    joined = torch.stack([next(rest if is_array(value) else made).to(dtype) for value in values])
+    return joined.numpy() if is_numpy else joined

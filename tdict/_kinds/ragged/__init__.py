@@ -1,0 +1,1 @@
+"""Entries whose rows differ in length: `Ragged`, and the jagged tensors of torch."""

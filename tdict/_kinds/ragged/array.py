@@ -1,0 +1,441 @@
+"""The public `Ragged`: rows of unequal length, held as one array and each row's place in it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from math import prod
+from typing import TYPE_CHECKING, Any, Final, Generic, NoReturn, cast, overload
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+from typing_extensions import TypeVar
+
+from ..._arrays.backend import (
+    Array,
+    Ndarray,
+    is_array,
+    is_numeric,
+    to_device,
+    to_library_of,
+    to_ndarray,
+    to_tensor,
+)
+from ..._arrays.segments import (
+    REDUCTIONS,
+    Reduction,
+    Segments,
+    element_index,
+    offsets_of,
+    reduce_segments,
+)
+from ..._arrays.torch_private import new_jagged
+from ..._tree.coerce import admit
+from ..._tree.errors import check_choice
+from ..._tree.index import parse_index
+from ..._tree.kind import STORED, Join, as_native, describe, expose, same, summary, types_of
+from ..._tree.node import NO_ROWS, untyped
+from ..column.nested_lists import nest
+from .unpacked import Uneven, as_uneven, row_join
+
+# What one row reads as: a tensor, an ndarray or a string.
+R = TypeVar("R", default=Tensor)
+L = TypeVar("L", Tensor, Ndarray)
+
+# Bytes that are not numbers, so that `to`, `apply` and arithmetic pass text by.
+TEXT: Final = np.dtype("S1")
+
+
+class _ArrayField:
+    """Tells type checkers that the arrays are of the rows' library, and ndarrays for text."""
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __get__(self, ragged: Ragged[str], owner: object = None) -> Ndarray: ...
+        @overload
+        def __get__(self, ragged: Ragged[R], owner: object = None) -> R: ...
+        def __get__(self, ragged: object, owner: object = None) -> object: ...
+
+
+class Ragged(Generic[R]):
+    """Rows that share a dtype and a trailing shape, and differ in their first dimension.
+
+    `rows` holds tensors, ndarrays, lists of numbers or strings, or is a jagged tensor. A row may
+    be empty. Strings are held as UTF-8, and their lengths count bytes.
+
+    >>> ids = Ragged([[5, 6, 7], [8]])
+    >>> NestedBatch(ids=ids, reward=torch.ones(2))[[1, 0]]["ids"].values
+    tensor([8, 5, 6, 7])
+    """
+
+    # Row i is _values[_starts[i]:_stops[i]]. Views share `_values`, and rearrange the other two.
+    _values: Array
+    _starts: Ndarray
+    _stops: Ndarray
+    _shape: Size  # of those two
+    _offsets: Ndarray | None = None  # set if the rows are in order, and are all of `_values`
+    _is_checked = True  # False if the places lie in a mapped file, and so are checked as read
+    _refusal: str | None = None  # why a write cannot be allowed
+    _dim: int | None = None  # see `Jagged`
+
+    @overload
+    def __init__(self: Ragged[Tensor], rows: Tensor | Iterable[Tensor]) -> None: ...
+    @overload
+    def __init__(self: Ragged[Ndarray], rows: Iterable[Ndarray]) -> None: ...
+    @overload
+    def __init__(self: Ragged[str], rows: Iterable[str]) -> None: ...
+    @overload
+    def __init__(self: Ragged[Tensor], rows: Iterable[Sequence[object]]) -> None: ...
+    def __init__(self, rows: Iterable[object]) -> None:
+        rows = as_native(rows)
+        if isinstance(rows, (str, bytes, Mapping)) or not isinstance(rows, Iterable):
+            raise TypeError(
+                f"expected a list of rows, got {describe(rows)}. Put one row in a list, or pick "
+                "one key of a mapping"
+            )
+        stored = admit(rows, NO_ROWS) if isinstance(rows, (Tensor, Ragged)) else rows
+        if isinstance(stored, Ragged):
+            source = stored._plain()
+        elif is_numeric(stored) and stored.ndim > 1:
+            source = from_dense(stored, 1)
+        else:
+            source = from_rows(rows if isinstance(rows, list) else list(rows))
+        vars(self).update(vars(source))
+
+    @staticmethod
+    def from_lengths(values: L, lengths: Tensor | Ndarray | Sequence[int]) -> Ragged[L]:
+        """Rows of these `lengths` over `values`, which is not copied.
+
+        `lengths` may have several dimensions, which are then the batch dimensions.
+        """
+        if not (is_numeric(values) and values.ndim):
+            raise TypeError(f"expected an array of numbers for the values, got {describe(values)}")
+        sizes = to_ndarray(lengths) if is_array(lengths) else np.asarray(lengths)
+        if not sizes.ndim or (sizes.size and sizes.dtype.kind not in "iu"):
+            raise TypeError(f"expected an integer length for each row, got {describe(lengths)}")
+        return from_offsets(values, checked_offsets(sizes, len(values)), Size(sizes.shape))
+
+    if TYPE_CHECKING:
+        values = _ArrayField()
+        lengths = _ArrayField()
+        offsets = _ArrayField()
+    else:
+
+        @property
+        def values(self) -> Array:
+            """The rows back to back. It is a copy only in a view that skips or reorders rows."""
+            values = self._values if self._offsets is not None else self._packed()[0]
+            return values.view(np.uint8) if self._is_text else values
+
+        @property
+        def lengths(self) -> Array:
+            """The length of each row, as int64 on the device of the values."""
+            return self._beside_values(self._lengths())
+
+        @property
+        def offsets(self) -> Array:
+            """Where each row starts in `values`, and then where the last one ends."""
+            return self._beside_values(offsets_of(self._lengths()))
+
+    @property
+    def max_length(self) -> int:
+        """The length of the longest row, or 0. It never waits for a GPU."""
+        return int(self._lengths().max(initial=0))
+
+    @overload
+    def positions(self: Ragged[str]) -> Ndarray: ...
+    @overload
+    def positions(self) -> R: ...
+    def positions(self) -> object:
+        """For each element of `values`, its place in its row."""
+        offsets = offsets_of(self._lengths())
+        return self._beside_values(element_index(np.zeros(len(offsets) - 1, np.int64), offsets))
+
+    def with_values(self, values: L) -> Ragged[L]:
+        """The same rows over other `values`, of any dtype and trailing shape."""
+        offsets = self._offsets if self._offsets is not None else offsets_of(self._lengths())
+        if not (is_numeric(values) and values.ndim and len(values) == offsets[-1]):
+            raise ValueError(
+                f"expected an array of {offsets[-1]} elements, one for each in the rows, got "
+                f"{describe(values)}. For other lengths, use Ragged.from_lengths"
+            )
+        return self._over(values, offsets)._plain()
+
+    def reduce(self, op: Reduction) -> R:
+        """The "sum", "mean", "std", "min", "max", "any" or "all" of each row.
+
+        An empty row has the sum 0 and the mean NaN, and no "min" or "max".
+        """
+        check_choice("op", op, REDUCTIONS)
+        values, lengths = self._numbers("reduced"), self._lengths().reshape(-1)
+        if op in ("min", "max") and not lengths.all():
+            raise ValueError(
+                f"row {lengths.argmin()} is empty, and has no {op}. Leave such rows out"
+            )
+        result = reduce_segments(to_tensor(values), lengths, op)
+        return cast(R, to_library_of(values, result.reshape((*self._shape, *values.shape[1:]))))
+
+    def to_jagged(self) -> Tensor:
+        """The rows as one of torch's jagged tensors, over the same values."""
+        if len(self._shape) != 1:
+            raise ValueError(
+                f"a jagged tensor has one batch dimension, and this has {tuple(self._shape)}. "
+                "flatten() the batch first"
+            )
+        return wrap_jagged(to_tensor(self._numbers("a jagged tensor")), self._lengths())
+
+    def tolist(self) -> list[Any]:
+        """The rows as plain Python lists, or as strings."""
+        values = self._packed()[0]
+        items: Any = to_ndarray(values).tobytes() if self._is_text else values.tolist()
+        rows = [items[a:b] for a, b in pairwise(offsets_of(self._lengths()).tolist())]
+        return cast(
+            list[Any], nest(list(map(_decode, rows)) if self._is_text else rows, self._shape)
+        )
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int | np.integer[Any]) -> R: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, index: object) -> Ragged[R]: ...
+    def __getitem__(self, index: object) -> object:
+        """One row, as a view. Or several, by any index that a batch takes."""
+        rows = parse_index(untyped({}, self._shape), index)
+        return expose(STORED[Ragged].take(self, rows))
+
+    def __eq__(self, other: object) -> bool:
+        """Whether lengths, dtypes and values all match. NaN equals NaN."""
+        if not isinstance(other, Ragged):
+            return NotImplemented
+        is_alike = np.array_equal(self._lengths(), other._lengths())
+        return is_alike and same(self._packed()[0], other._packed()[0])
+
+    def __repr__(self) -> str:
+        return summary(self)
+
+    def __getstate__(self) -> object:
+        return untyped({"rows": self}, NO_ROWS).__getstate__()
+
+    def __setstate__(self, state: object) -> None:
+        batch: Any = untyped({}, NO_ROWS)
+        batch.__setstate__(state)
+        vars(self).update(vars(batch._data["rows"]))
+
+    __array_ufunc__ = None
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("a Ragged is not one array. Use its values, or batch.to_padded()")
+
+    @property
+    def _is_text(self) -> bool:
+        return isinstance(self._values, np.ndarray) and self._values.dtype == TEXT
+
+    def _numbers(self, use: str) -> Array:
+        if self._is_text:
+            raise TypeError(f"only numbers can be {use}, and these rows are text")
+        return self._packed()[0]
+
+    def _beside_values(self, array: Ndarray) -> Array:
+        return to_library_of(self._values, array)
+
+    def _bounds(self) -> tuple[Ndarray, Ndarray]:
+        """Every read of `_values` goes by these, so none can be out of bounds."""
+        starts, stops = self._starts, self._stops
+        if not self._is_checked:
+            starts, stops = starts.copy(), stops.copy()  # the file may change after the check
+            first, last = starts.view(np.uint64), stops.view(np.uint64)  # negative is then huge
+            if np.count_nonzero((first > last) | (last > self._values.shape[0])):
+                raise ValueError("the file is damaged: a ragged row's offsets are out of order")
+        return starts, stops
+
+    def _lengths(self) -> Ndarray:
+        starts, stops = self._bounds()
+        return np.asarray(stops - starts)
+
+    def _run(self) -> Ndarray | None:
+        """The rows' offsets in `_values`, if they lie there in order with no gaps."""
+        starts, stops = self._bounds()
+        starts, stops = starts.ravel(), stops.ravel()
+        if starts[1:].tobytes() != stops[:-1].tobytes():
+            return None
+        return np.concatenate((starts[:1], stops)) if len(starts) else np.zeros(1, np.int64)
+
+    def _packed(self) -> tuple[Array, Ndarray]:
+        """The values in order, copied only if need be, and the offsets into them."""
+        if self._offsets is not None:
+            return self._values, self._offsets
+        run = self._run()
+        return (
+            self._gathered()
+            if run is None
+            else (self._values[int(run[0]) : int(run[-1])], run - run[0])
+        )
+
+    def _gathered(self, known: list[Any] | None = None) -> tuple[Array, Ndarray]:
+        """Entries often have the same lengths, so `known` keeps the last one's index."""
+        if known and known[0].fits(self._starts, self._stops, self._values.shape[0]):
+            segments = known[0]
+        else:
+            segments = Segments(*self._bounds())
+        if known is not None:
+            known[:] = [segments]
+        return segments.gather(self._values), segments.offsets
+
+    def _blank(self) -> Ragged[Any]:
+        """One of the same class and settings, whose rows are still to be set."""
+        return object.__new__(Ragged)
+
+    def _plain(self) -> Ragged[Any]:
+        return self
+
+    def _at(self, starts: Ndarray, stops: Ndarray, values: Array | None = None) -> Ragged[Any]:
+        """A view of other rows of the same values, or of the same rows in other `values`."""
+        view = self._blank()
+        view._values = self._values if values is None else values
+        view._starts, view._stops, view._shape = starts, stops, Size(starts.shape)
+        view._is_checked, view._refusal = self._is_checked, self._refusal
+        return view
+
+    def _over(self, values: Array, offsets: Ndarray, shape: Size | None = None) -> Ragged[Any]:
+        """Rows that are all of `values`, in order."""
+        result = from_offsets(
+            values, offsets, self._shape if shape is None else shape, self._blank()
+        )
+        result._is_checked = self._is_checked or offsets is not self._offsets
+        return result
+
+    def _row(self) -> object:
+        """With no dimensions left, the one row that it is."""
+        start, stop = self._bounds()
+        row = self._values[int(start) : int(stop)]
+        return _decode(to_ndarray(row).tobytes()) if self._is_text else row
+
+
+AnyRagged = Ragged[Any]
+
+
+def _decode(text: bytes) -> str:
+    return text.decode(errors="surrogatepass")
+
+
+def checked_offsets(lengths: Ndarray, total: int) -> Ndarray:
+    """The offsets of rows that must add up to `total` elements."""
+    if lengths.size and (lengths.min() < 0 or lengths.max() > total):
+        odd = lengths.min() if lengths.min() < 0 else lengths.max()
+        raise ValueError(f"expected lengths from 0 to the {total} values, got {odd}")
+    offsets = offsets_of(lengths.astype(np.int64, copy=False))
+    if offsets[-1] != total or offsets.min() < 0:  # a sum that overflows turns negative first
+        raise ValueError(f"expected lengths that add up to the {total} values, got {offsets[-1]}")
+    return offsets
+
+
+def from_offsets(
+    values: Array, offsets: Ndarray, shape: Size, into: AnyRagged | None = None
+) -> AnyRagged:
+    ragged: AnyRagged = object.__new__(Ragged) if into is None else into
+    ragged._values, ragged._offsets, ragged._shape = values, offsets, shape
+    ragged._starts, ragged._stops = offsets[:-1], offsets[1:]
+    if len(shape) != 1:
+        ragged._starts, ragged._stops = ragged._starts.reshape(shape), ragged._stops.reshape(shape)
+    return ragged
+
+
+def from_dense(array: Array, ndim: int) -> AnyRagged:
+    """Rows of one length. `ndim` is the number of batch dimensions."""
+    shape, length = Size(array.shape[:ndim]), array.shape[ndim]
+    values = array.reshape((prod(shape) * length, *array.shape[ndim + 1 :]))
+    return from_offsets(values, np.arange(prod(shape) + 1) * length, shape)
+
+
+def from_rows(
+    rows: Sequence[Any], shape: Size | None = None, join: Join | None = None
+) -> AnyRagged:
+    """A copy of `rows`, which are in C order if there is a `shape`."""
+    types, join = types_of(rows), join or row_join(len(rows))
+    shape = Size([len(rows)]) if shape is None else shape
+    if not rows:
+        return from_offsets(_no_values(), np.zeros(1, np.int64), shape)
+    if all(issubclass(cls, str) for cls in types):
+        encoded = [row.encode(errors="surrogatepass") for row in rows]
+        lengths = np.fromiter(map(len, encoded), np.int64, len(rows))
+        return from_offsets(
+            np.frombuffer(bytearray().join(encoded), TEXT), offsets_of(lengths), shape
+        )
+    uneven = as_uneven(rows, types, join)
+    if uneven is None or not uneven.uneven_dims <= {0}:
+        raise _not_ragged(rows, join)
+    return from_uneven(uneven, shape)
+
+
+def from_uneven(rows: Uneven, shape: Size) -> AnyRagged:
+    values = _no_values() if rows.dtype is None and len(rows.longest) == 1 else rows.packed()
+    return from_offsets(values, offsets_of(rows.lengths), shape)
+
+
+def _no_values() -> Tensor:
+    """With no number to go by, ids are the best guess. A join gives such rows no say."""
+    return torch.empty(0, dtype=torch.int64, device="cpu")
+
+
+def _not_ragged(rows: Sequence[object], join: Join) -> Exception:
+    alone = [as_uneven([row], {type(row)}, join) for row in rows]
+    forms = [
+        "text"
+        if isinstance(row, str)
+        else None
+        if one is None or one.uneven_dims
+        else one.longest[1:]
+        for row, one in zip(rows, alone, strict=True)
+    ]
+    rule = (
+        "ragged rows are all strings, or all arrays or lists of numbers that differ only in length"
+    )
+    if None in forms:
+        odd = forms.index(None)
+        inside = ", whose items are not numbers of one shape" * isinstance(rows[odd], (list, tuple))
+        return TypeError(
+            f"{rule}, but {join.noun} {odd} has {describe(rows[odd])}{inside}. Fix it, or keep a "
+            "list"
+        )
+    counted = [i for i, one in enumerate(alone) if one is None or one.longest != (0,)]
+    odd = next(
+        (i for i in counted if forms[i] != forms[counted[0]]),
+        alone.index(next(filter(None, alone))),
+    )
+    return ValueError(
+        f"{rule}. Here {join.mismatch(rows, odd, counted[0])}. Put the dimension that differs "
+        "first, pad them, or keep a list"
+    )
+
+
+# torch takes equal offsets in different tensors for different shapes. So rows of the same lengths
+# get the very same tensor for as long as it lives, and two entries can still be added.
+_JAGGED_OFFSETS: Final[weakref.WeakValueDictionary[object, Tensor]] = weakref.WeakValueDictionary()
+
+
+def wrap_jagged(
+    values: Tensor, lengths: Ndarray, dim: int = 0, offsets: Tensor | None = None
+) -> Tensor:
+    """`dim` is where in a row the ragged dimension goes. In `values` it is first."""
+    if offsets is None:
+        key = values.device, lengths.tobytes()
+        offsets = _JAGGED_OFFSETS.get(key)
+        if offsets is None:
+            with torch.inference_mode(False):  # it may be saved for a later backward pass
+                offsets = _JAGGED_OFFSETS[key] = to_device(
+                    torch.from_numpy(offsets_of(lengths)), values.device
+                )
+    values = values.movedim(0, dim) if dim else values
+    if values.is_cpu and not values.requires_grad:
+        return new_jagged(values, offsets, dim + 1)
+    longest = int(lengths.max(initial=0))  # or attention would wait for the GPU to find it
+    shortest = int(lengths.min(initial=longest))
+    return torch.nested.nested_tensor_from_jagged(values, offsets, None, dim + 1, shortest, longest)

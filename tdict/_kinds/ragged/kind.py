@@ -1,0 +1,501 @@
+"""`Ragged` as a kind of value."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from itertools import chain
+from math import prod
+from typing import Any, Final, cast
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+
+from ..._arrays.backend import (
+    Array,
+    Ndarray,
+    allocate_like,
+    copy_array,
+    copy_unseen,
+    device_of,
+    is_array,
+    is_numeric,
+    is_tensor,
+    stretch,
+    to_device,
+    to_library_of,
+)
+from ..._arrays.dtypes import FLOAT, family
+from ..._arrays.mapped import is_external, is_file_backed
+from ..._arrays.memory import check_writable, is_expanded, may_overlap, shared_storage
+from ..._arrays.segments import as_bits, concatenate, element_index, offsets_of, take_elements
+from ..._arrays.torch_private import is_jagged
+from ..._tree.casting import cast_like
+from ..._tree.coerce import admit
+from ..._tree.errors import first_unlike
+from ..._tree.kind import (
+    NOT_A_BATCH,
+    STORED,
+    Fill,
+    Join,
+    Memo,
+    Sharing,
+    StoredKind,
+    Visit,
+    as_item,
+    clone_value,
+    describe,
+    expose,
+    holds_rows,
+    is_none,
+    map_inside,
+    register,
+    summary,
+    types_of,
+)
+from ..._tree.node import NO_ROWS
+from ..._tree.rowmaps import RowMap
+from ..._tree.write_plan import OutOfRoom, Write
+from ..column.nested_lists import checked_cells
+from ..column.storage import Column
+from ..dense.promotion import join_arrays
+from .array import TEXT, AnyRagged, Ragged, from_dense, from_offsets, from_rows
+from .jagged_array import blank_jagged
+from .unpacked import row_join
+
+_IN_ONE_PROCESS: Final = (
+    "the other entries are shared with another process, which has its own copy of these rows. "
+    "Send rows that lie in one run, such as a slice, or clone() this batch first"
+)
+
+
+class Reserve(Ragged[Any]):
+    """The storage of rows that grow. `_places` and `_values` both have room to spare."""
+
+    _places: Ndarray  # offsets, of which those up to `_rows` are set
+    _rows: int
+    _views = 0  # how many have been taken. After the first, `_values` can no longer be replaced.
+    _model: AnyRagged
+
+
+def as_ragged(value: object, shape: Size, join: Join | None = None) -> AnyRagged:
+    """The rows of any value in a level of batch size `shape`. It may share their memory."""
+    if is_jagged(value):
+        value = admit(value, shape)
+    if isinstance(value, Ragged):
+        return value
+    if is_numeric(value) and value.ndim > len(shape):
+        return from_dense(value, len(shape))
+    if isinstance(value, Column):
+        return from_rows(value.cells(), value.shape, join)
+    if not holds_rows(value):
+        return from_rows([expose(value)] * prod(shape), shape, join)
+    rows = value.tolist() if isinstance(value, np.ndarray) and not is_numeric(value) else value
+    if is_array(rows):
+        raise TypeError(f"expected a sequence in each row, got {describe(value)}. Keep it dense")
+    return from_rows(checked_cells(rows, shape), shape, join)
+
+
+def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
+    model = next((admit(v, NO_ROWS) for v in values if isinstance(v, Ragged) or is_jagged(v)), None)
+    if model is None and not any(join.shapes):
+        return from_rows(list(map(expose, values)), join.shape, join)
+    parts = []
+    for i, (value, shape) in enumerate(zip(values, join.shapes, strict=True)):
+        try:
+            parts.append(_like(model, as_ragged(value, shape, join), value))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"in {join.noun} {i}, {error}") from None
+    model, dim = parts[0] if model is None else model, join.dim
+    rest = [(p._shape if join.stacks else (*p._shape[:dim], *p._shape[dim + 1 :])) for p in parts]
+    if rest.count(rest[0]) != len(rest):
+        raise ValueError(f"expected equal shapes, but {join.mismatch(parts, first_unlike(rest))}")
+    combine = np.stack if join.stacks else np.concatenate
+    if join.stacks and all(part._values is model._values for part in parts):  # rows of one batch
+        starts, stops = (
+            np.stack(bound, dim) for bound in zip(*[p._bounds() for p in parts], strict=True)
+        )
+        return compact(model._at(starts, stops))
+    arrays = [part._packed()[0] for part in parts]
+    lengths = [part._lengths() for part in parts]
+    joined = model._over(
+        _concatenate(arrays, parts, join),
+        offsets_of(sizes := combine(lengths, dim)),
+        Size(sizes.shape),
+    )
+    if not dim:
+        return joined
+    edges = offsets_of(np.array([len(array) for array in arrays]))
+    starts = combine(
+        [
+            (offsets_of(n)[:-1] + edge).reshape(n.shape)
+            for n, edge in zip(lengths, edges, strict=False)
+        ],
+        dim,
+    )
+    return compact(joined._at(starts, starts + sizes))
+
+
+def _like(model: AnyRagged | None, rows: AnyRagged, given: object) -> AnyRagged:
+    """Plain rows have their ragged dimension where `model` shows its own."""
+    dim = model._dim if model is not None else None
+    if dim and is_tensor(given) and not is_jagged(given):
+        return from_dense(given.movedim(len(rows._shape) + dim, len(rows._shape)), len(rows._shape))
+    return rows
+
+
+def _concatenate(arrays: list[Array], parts: list[AnyRagged], join: Join) -> Array:
+    """Rows with no elements have no say, since their dtype may be a guess."""
+    full = [i for i, array in enumerate(arrays) if len(array)]
+    full = full or [max(range(len(arrays)), key=lambda i: arrays[i].ndim)]
+    forms = [(arrays[i].shape[1:], parts[i]._is_text) for i in full]
+    if forms.count(forms[0]) != len(forms):
+        odd = join.mismatch(parts, full[first_unlike(forms)], full[0])
+        raise ValueError(f"expected rows that differ only in length, but {odd}. Pad them first")
+    kept = [arrays[i] for i in full]
+    if len({(type(array), array.dtype, device_of(array)) for array in kept}) == 1:
+        return concatenate(kept)
+    return join_arrays(kept, types_of(kept), dataclasses.replace(join, dim=0, stacks=False))
+
+
+def compact(view: AnyRagged) -> AnyRagged:
+    return view._over(*view._gathered())
+
+
+class RaggedKind(StoredKind[AnyRagged]):
+    tags: tuple[str, ...] = ("ragged",)
+    joins_first = is_public = True
+
+    def admit(self, value: AnyRagged, shape: Size, depth: int) -> object:
+        if value._shape[: len(shape)] == shape:
+            return value
+        if not value._shape:  # one row, whose own dimensions are to be the batch's
+            return admit(value._row(), shape, depth)
+        raise ValueError(
+            f"expected ragged rows for batch size {tuple(shape)}, got {describe(value)}. Give it "
+            "one row for each, or wrap a value that is the same for all rows in Const"
+        )
+
+    def count_rows(self, value: AnyRagged, depth: int) -> int:
+        return value._shape[0] if value._shape else NOT_A_BATCH
+
+    def expose(self, value: AnyRagged) -> object:
+        return value if value._shape else value._row()
+
+    def describe(self, value: AnyRagged) -> str:
+        return self.summary(value)
+
+    def summary(self, value: AnyRagged) -> str:
+        values = value._values
+        sizes = ", ".join(map(str, (*value._shape, "*", *values.shape[1:])))
+        if value._is_text:
+            return f"Ragged(str[{sizes}])"
+        dtype, _, notes = summary(values).partition(str(list(values.shape)))
+        return f"Ragged({dtype}[{sizes}]{notes})"
+
+    def take(self, value: AnyRagged, rows: RowMap) -> AnyRagged:
+        view = value._at(rows.records(value._starts), rows.records(value._stops))
+        return (
+            view
+            if rows.is_view
+            else view._over(*view._gathered(vars(rows).setdefault("segments", [])))
+        )
+
+    def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        cells = chain(values, *[value.cells() for value in values if isinstance(value, Column)])
+        return None if any(map(is_none, cells)) else join_ragged(values, join)
+
+    def map_inside(
+        self, value: AnyRagged, visit: Visit, others: Sequence[object], depth: int
+    ) -> object:
+        if value._is_text and not visit.wants_only_arrays and visit.wanted(""):
+            cells = [
+                checked_cells(as_ragged(v, value._shape).tolist(), value._shape)
+                for v in (value, *others)
+            ]
+            return from_rows(list(map(visit.fn, *cells)), value._shape)
+        if not visit.wanted(value._values):
+            return value
+        values, offsets = value._packed()
+        mapped = map_inside(values, visit, [_paired(value, other) for other in others], depth)
+        if mapped is values:
+            return value
+        if not (is_array(mapped) and mapped.shape[:1] == values.shape[:1]):
+            raise ValueError(
+                f"expected the function to return one result for each of the {len(values)} values "
+                f"of the ragged rows, got {describe(mapped)}. For one result per row, use "
+                "Ragged.reduce"
+            )
+        result = value._over(mapped, offsets)
+        # The values of a view that skips rows were gathered, so sharing cannot be seen later.
+        vars(result)["_would_share"] = value._offsets is None and may_overlap(values, mapped)
+        return result
+
+    def clone(self, value: AnyRagged, memo: Memo | None, depth: int) -> AnyRagged:
+        if value._offsets is None or not value._is_checked:
+            return self.separate(value, None)
+        return value._over(cast(Array, clone_value(value._values, memo)), value._offsets)
+
+    def equal(self, value: AnyRagged, other: object, depth: int) -> bool:
+        return isinstance(other, Ragged) and value == other
+
+    def plan_write(self, value: AnyRagged, new: object, write: Write) -> None:
+        target = value._at(write.rows.records(value._starts), write.rows.records(value._stops))
+        source = _rows_for(target, new, write)
+        values, lengths = source._packed()[0], source._lengths()
+        like = value._values
+        if not len(values):
+            values = like[:0]
+        elif values.shape[1:] != like.shape[1:] or source._is_text != value._is_text:
+            raise ValueError(f"expected rows like those of {describe(value)}, got {describe(new)}")
+        values = cast_like(values, like, write.path)
+        if write.lengths == "new":
+            return _plan_growth(value, values, lengths, write)
+        if write.lengths == "any" and not np.array_equal(lengths, target._lengths()):
+            return _plan_replacement(value, values, lengths, write)
+        _check_writable(value)
+        starts, expected = target._bounds()[0].reshape(-1), target._lengths().reshape(-1)
+        lengths = lengths.reshape(-1)
+        if (lengths != expected).any():
+            odd = int((lengths != expected).argmax())
+            raise ValueError(
+                f"expected a row of length {expected[odd]}, got one of {lengths[odd]}. A ragged "
+                "row is written in place, so for another length use batch = "
+                "batch.with_rows(index, values)"
+            )
+        index = element_index(starts, offsets_of(lengths))
+        if not write.rows.is_view:  # a row may be named twice, and then the last value wins
+            index, last = np.unique(index[::-1], return_index=True)
+            values = take_elements(values, len(values) - 1 - last)
+        write.add_scatter(as_bits(like), to_library_of(like, index), copy_array(as_bits(values)))
+
+    def blank(self, value: AnyRagged, ndim: int, shape: Size, fill: Fill) -> AnyRagged:
+        shape = shape + value._shape[ndim:]
+        values = allocate_like(value._values, (0, *value._values.shape[1:]))
+        return value._over(values, np.zeros(prod(shape) + 1, np.int64), shape)
+
+    def reserve(self, value: AnyRagged, capacity: int) -> AnyRagged:
+        values, offsets = value._packed()
+        reserve = object.__new__(Reserve)
+        reserve._model, reserve._rows = value._blank(), len(offsets) - 1
+        reserve._shape = Size((capacity, *value._shape[1:]))
+        reserve._values = STORED[type(values)].reserve(values, 2 * len(values))
+        reserve._places = STORED[np.ndarray].reserve(
+            offsets_of(value._lengths()), prod(reserve._shape) + 1
+        )
+        return reserve
+
+    def first_rows(self, reserve: AnyRagged, count: int) -> AnyRagged:
+        assert isinstance(reserve, Reserve)
+        shape = Size((count, *reserve._shape[1:]))
+        places, old, reserve._rows = reserve._places[: prod(shape) + 1], reserve._rows, prod(shape)
+        places[old + 1 :] = reserve._places[old]
+        reserve._views += 1
+        view = reserve._model._at(
+            places[:-1].reshape(shape), places[1:].reshape(shape), reserve._values
+        )
+        vars(view)["_reserve"] = reserve
+        return view
+
+    def widen_for(self, value: AnyRagged, shape: Size, new: object, new_shape: Size) -> object:
+        values = value._values
+        if (
+            not is_tensor(values)
+            or (values.dtype, values.ndim) != (torch.int64, 1)
+            or value._lengths().any()
+        ):
+            return None  # its dtype was no guess
+        rows = as_ragged(new if isinstance(new, Ragged) else as_item(new), new_shape)
+        return self.blank(rows, len(rows._shape), value._shape, lambda _: 0)
+
+    def lengths(self, value: AnyRagged, shape: Size) -> Ndarray:
+        return value._lengths()
+
+    def spread(self, value: AnyRagged, weights: Tensor) -> object:
+        if value._is_text:
+            return value
+        lengths = value._lengths()
+        rows = torch.from_numpy(np.arange(lengths.size).repeat(lengths.reshape(-1)))
+        each = stretch(weights, value._shape).reshape(-1)[to_device(rows, weights.device)]
+        return value._over(
+            stretch(each, (len(each), *value._values.shape[1:])), offsets_of(lengths)
+        )
+
+    def map_own_arrays(self, value: AnyRagged, fn: Callable[[Array], Array]) -> AnyRagged:
+        """Only the part that holds these rows, which in a view may be a small one."""
+        if value._offsets is not None:
+            mapped = fn(value._values)
+            return value if mapped is value._values else value._over(mapped, value._offsets)
+        starts, stops = value._bounds()
+        first = int(starts.min()) if starts.size else 0
+        mapped = fn(part := value._values[first : int(stops.max(initial=0))])
+        return (
+            value
+            if mapped is part
+            else value._at(np.asarray(starts - first), np.asarray(stops - first), mapped)
+        )
+
+    def sharing(self, value: AnyRagged, result: object) -> Sharing:
+        if result is value:
+            return "idle" if value._is_text else "shared"
+        return (
+            "shared" if getattr(result, "_would_share", False) else super().sharing(value, result)
+        )
+
+    def link(
+        self, value: AnyRagged, result: object, convert: Callable[[object], object] | None
+    ) -> object:
+        if not getattr(result, "_would_share", False) or value._run() is not None:
+            return result
+        return convert and self.map_own_arrays(value, cast(Callable[[Array], Array], convert))
+
+    def separate(self, value: AnyRagged, borrowed: list[Array] | None) -> AnyRagged:
+        if value._offsets is None and value._run() is None:
+            with torch.enable_grad():
+                return compact(value)
+        if borrowed is not None and not vars(value).get("_reserve"):
+            return cast(AnyRagged, super().separate(value, borrowed))
+        offsets = (
+            value._offsets
+            if value._offsets is not None and value._is_checked
+            else offsets_of(value._lengths())
+        )
+        return value._over(copy_unseen(value._packed()[0]), offsets)
+
+    def confine(self, value: AnyRagged) -> AnyRagged:
+        if len(value._values) and not is_external(value._values):
+            value = value._at(value._starts, value._stops)
+            value._refusal = _IN_ONE_PROCESS
+        return value
+
+    def encode(self, value: AnyRagged, encode: Callable[[object, bool], object]) -> object:
+        values, offsets = value._packed()
+        form = "text" if value._is_text else value._dim
+        parts = (
+            values.view(np.uint8) if isinstance(values, np.ndarray) and form == "text" else values,
+            offsets,
+        )
+        return [
+            "ragged",
+            form,
+            encode(value._shape, False),
+            *[encode(part, False) for part in parts],
+        ]
+
+    def decode(self, tag: str, parts: list[object], shape: Size) -> AnyRagged:
+        form, own_shape, values, offsets = parts
+        is_sound = (
+            isinstance(own_shape, Size) and min(own_shape, default=0) >= 0 and len(own_shape) <= 32
+        )
+        if not (
+            is_sound and is_numeric(values) and values.ndim and isinstance(offsets, np.ndarray)
+        ):
+            raise ValueError("ragged rows need a shape, an array of values and an array of offsets")
+        own_shape = cast(Size, own_shape)
+        if offsets.dtype != np.int64 or offsets.shape != (prod(own_shape) + 1,):
+            raise ValueError("ragged rows need one more int64 offset than there are rows")
+        if (offsets[0], offsets[-1]) != (0, len(values)):
+            raise ValueError(
+                f"the lengths of ragged rows do not add up to their {len(values)} values"
+            )
+        if (
+            form == "text"
+            and isinstance(values, np.ndarray)
+            and (values.dtype, values.ndim) == (np.uint8, 1)
+        ):
+            values, form = values.view(TEXT), None
+        if not (form is None or (type(form) is int and 0 <= form < values.ndim)):
+            raise ValueError(f"{str(form)[:20]!r} is not a known form of ragged rows")
+        blank = None if form is None else blank_jagged(form)
+        if shared_storage(offsets) is not None:  # or every result would keep that buffer open
+            offsets = offsets.copy()
+        ragged = from_offsets(values, offsets, own_shape, blank)
+        ragged._is_checked = False
+        if not is_file_backed(offsets):
+            ragged._bounds()
+            ragged._is_checked = True
+        return ragged
+
+
+def _paired(value: AnyRagged, other: object) -> Array:
+    rows = _like(value, as_ragged(other, value._shape), other)
+    if not np.array_equal(value._lengths(), rows._lengths()):
+        raise ValueError(f"cannot pair ragged rows with {describe(other)}, whose lengths differ")
+    return rows._packed()[0]
+
+
+def _check_writable(value: AnyRagged) -> None:
+    if value._refusal or (
+        value._offsets is None and is_expanded(value._starts) and value._lengths().any()
+    ):
+        reason = value._refusal or "they are expanded, so several are one. clone() the batch first"
+        raise ValueError(f"cannot write in place to these ragged rows: {reason}")
+    check_writable(value._values)
+
+
+def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
+    """`new` as one row for each of `target`'s. It may be one sample, which fills them all."""
+    shape, extra = target._shape, target._shape[len(write.shape) :]
+    given = (
+        admit(new, NO_ROWS)
+        if is_jagged(new)
+        else as_item(new)
+        if not isinstance(new, Ragged)
+        else new
+    )
+    if isinstance(given, Ragged | Column):
+        ndim = len(given._shape if isinstance(given, Ragged) else given.shape)
+    else:
+        ndim = max(_depth(expose(given)) - (0 if target._is_text else target._values.ndim), 0)
+        is_vague = (
+            ndim < len(shape) and holds_rows(given) and write.saw_rows and not write.saw_sample
+        )
+        ndim = len(shape) if is_vague and not is_array(given) else ndim  # its rows may all be empty
+    fills = len(shape) > len(extra) >= ndim and not (write.only_rows and holds_rows(given))
+    floats = torch.float64 if family(target._values.dtype) == FLOAT else None
+    rows = _like(target, as_ragged(given, extra if fills else shape, row_join(0, floats)), given)
+    if rows._shape != (extra if fills else shape):
+        raise ValueError(f"expected ragged rows of shape {tuple(shape)}, got {describe(new)}")
+    if fills and holds_rows(given):
+        write.filled = write.path
+    return rows._at(*[np.broadcast_to(bound, shape) for bound in rows._bounds()]) if fills else rows
+
+
+def _depth(value: object) -> int:
+    if isinstance(value, (list, tuple)):
+        return 1 + _depth(
+            next(
+                (item for item in value if not isinstance(item, list) or item),
+                value[0] if value else None,
+            )
+        )
+    return getattr(value, "ndim", 0)
+
+
+def _plan_growth(value: AnyRagged, values: Array, lengths: Ndarray, write: Write) -> None:
+    reserve: Reserve = vars(value)["_reserve"]
+    first = reserve._rows - lengths.size
+    places = offsets_of(lengths) + reserve._places[first]
+    start, stop = int(places[0]), int(places[-1])
+    if stop > len(reserve._values):
+        if reserve._views > 1:
+            raise OutOfRoom
+        kind = STORED[type(reserve._values)]
+        value._values = reserve._values = kind.reserve(reserve._values[:start], 2 * stop)
+    write.assignments += [
+        (reserve._values, slice(start, stop), values),
+        (reserve._places, slice(first, first + len(places)), places),
+    ]
+
+
+def _plan_replacement(value: AnyRagged, values: Array, lengths: Ndarray, write: Write) -> None:
+    """For rows that nobody else holds yet."""
+    starts, stops = (np.array(bound) for bound in value._bounds())
+    chosen = write.rows.records(np.arange(starts.size).reshape(starts.shape)).reshape(-1)
+    places = offsets_of(lengths) + len(value._values)
+    starts.reshape(-1)[chosen], stops.reshape(-1)[chosen] = places[:-1], places[1:]
+    state = vars(compact(value._at(starts, stops, concatenate([value._values, values]))))
+    state = {name: getattr(type(value), name, None) for name in vars(value)} | state
+    write.assignments += [(vars(value), name, part) for name, part in state.items()]
+
+
+register(RaggedKind(), Ragged, Reserve)

@@ -1,0 +1,236 @@
+"""Rows of numbers whose shapes may differ, read once, to be packed or padded."""
+
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+from operator import attrgetter, itemgetter
+from typing import Any, Final
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+
+from ..._arrays.backend import (
+    ARRAY_TYPES,
+    Array,
+    Ndarray,
+    device_of,
+    is_array,
+    is_numeric,
+    is_tensor,
+    to_library_of,
+    to_tensor,
+)
+from ..._arrays.dtypes import (
+    FLOAT,
+    INTEGER,
+    DType,
+    family,
+    is_number_type,
+    numbers_dtype,
+    torch_dtype,
+)
+from ..._arrays.segments import concatenate
+from ..._tree.errors import MAX_DEPTH, too_deep
+from ..._tree.kind import Join, types_of
+from ..._tree.rounding import numbers_to_tensor
+from ..column.nested_lists import LIST_TYPES
+from ..dense.promotion import common_dtype, one_library
+
+# From this many elements a sample, one copy each is faster than a cat and a masked write.
+LARGE_SAMPLE: Final = 1024
+
+
+class UnevenArrays:
+    """One array for each row."""
+
+    def __init__(
+        self, arrays: Sequence[Array], shapes: Sequence[Sequence[int]], dtype: DType
+    ) -> None:
+        self.arrays, self.shapes = arrays, shapes
+        self.dtype: torch.dtype | None = torch_dtype(dtype)
+        self.device = device_of(arrays[0])
+        distinct = set(shapes)
+        ndim = max(map(len, distinct))
+        by_dim = list(zip(*[shape for shape in distinct if len(shape) == ndim], strict=True))
+        self.longest: tuple[int, ...] = tuple(map(max, by_dim))
+        self.lengths = np.fromiter(map(itemgetter(0), shapes), np.int64, len(shapes))
+        self.uneven_dims = {dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1}
+        if any(len(shape) < ndim for shape in distinct):  # an empty list, which has lost its others
+            self.uneven_dims.add(0)
+        self.is_regular = not self.uneven_dims
+
+    def sizes(self, dim: int) -> Ndarray:
+        return np.array([shape[dim] if dim < len(shape) else 0 for shape in self.shapes])
+
+    def packed(self, start: int = 0, stop: int | None = None) -> Array:
+        """The arrays back to back. They must differ only in their first dimension."""
+        arrays = self.arrays[start:stop]
+        if not self.lengths.all():
+            arrays = [a if len(a) else a.reshape((0, *self.longest[1:])) for a in arrays]
+        return concatenate(arrays)
+
+
+class UnevenLists:
+    """Lists to any depth: the lengths at each depth, and what the innermost lists hold."""
+
+    def __init__(
+        self, levels: list[Ndarray], inner: "Tensor | UnevenArrays", is_typed: bool = True
+    ) -> None:
+        self.levels, self.inner, self.lengths = levels, inner, levels[0]
+        self.dtype = inner.dtype if is_typed else None  # None with not one number to tell it by
+        self.device = inner.device
+        self.longest = tuple(int(n[n.argmax()]) if len(n) else 0 for n in levels)
+        self.uneven_dims = {
+            d
+            for d, lengths in enumerate(levels)
+            if len(lengths) and lengths[lengths.argmin()] < self.longest[d]
+        }
+        # Lists of arrays stay lists unless padding is asked for.
+        self.is_regular = not self.uneven_dims and isinstance(inner, Tensor)
+        if isinstance(inner, Tensor):
+            self.longest += tuple(inner.shape[1:])
+        else:
+            self.longest += inner.longest
+            self.uneven_dims |= {len(levels) + dim for dim in inner.uneven_dims}
+
+    def packed(self) -> Tensor:
+        """The rows back to back. They must differ only in their first dimension."""
+        inner = self.inner if isinstance(self.inner, Tensor) else to_tensor(self.inner.packed())
+        shape = (int(self.lengths.sum()), *self.longest[1:])
+        return inner if inner.shape == shape else inner.reshape(shape)
+
+    def regular(self) -> Tensor:
+        return self.packed().view(len(self.lengths), *self.longest)
+
+
+Uneven = UnevenArrays | UnevenLists
+
+
+def row_join(count: int, floats: torch.dtype | None = None) -> Join:
+    """For `as_uneven`, outside any join."""
+    return Join(0, True, "row", (), Size([count]), False, (), floats)
+
+
+def as_uneven(values: Sequence[Any], types: set[type], join: Join) -> Uneven | None:
+    """None unless the values are numeric, with the same number of dimensions, one or more."""
+    if tuple in types:
+        values = [list(value) if type(value) is tuple else value for value in values]
+        types = types_of(values)
+    if types == {Tensor} and (vectors := _from_short_vectors(values)) is not None:
+        return vectors
+    if _all_are(types, ARRAY_TYPES):
+        return _from_arrays(values, types, join)
+    if _all_are(types, LIST_TYPES):
+        return _from_lists(values, join)
+    if not _all_are(types, (*ARRAY_TYPES, *LIST_TYPES)):
+        return None
+    model = max(filter(is_array, values), key=is_tensor)
+    arrays = [value if is_array(value) else _as_array(value, join, model) for value in values]
+    return None if any(a is None for a in arrays) else _from_arrays(arrays, types_of(arrays), join)
+
+
+def _all_are(types: set[type], bases: tuple[type, ...]) -> bool:
+    return all(issubclass(cls, bases) for cls in types)
+
+
+def _from_short_vectors(tensors: Any) -> UnevenLists | None:
+    """Token ids, the usual case. One cat checks their ranks and devices faster than Python can."""
+    if tensors[0].ndim != 1 or tensors[0].itemsize == 1:
+        return None
+    lengths = np.fromiter(map(Tensor.numel, tensors), np.int64, len(tensors))
+    if not lengths[lengths.argmin()] or lengths[lengths.argmax()] >= LARGE_SAMPLE:
+        return None
+    try:
+        flat = torch.cat(tensors)
+    except RuntimeError:
+        return None
+    is_exact = family(flat.dtype) == INTEGER or all(t.dtype is flat.dtype for t in tensors)
+    return UnevenLists([lengths], flat) if is_exact else None
+
+
+def _as_array(numbers: object, join: Join, model: Array) -> Array | None:
+    lists = _from_lists([numbers], join)
+    return (
+        to_library_of(model, lists.regular()[0]) if lists is not None and lists.is_regular else None
+    )
+
+
+def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> UnevenArrays | None:
+    if types != {Tensor} and not all(map(is_numeric, arrays)):
+        return None
+    shapes = [array.shape for array in arrays]
+    distinct = set(shapes)
+    # An empty list has lost its other dimensions, as in a picture with no boxes.
+    ranks = {len(shape) for shape in distinct if shape != (0,)}
+    if len(ranks) > 1 or 0 in ranks:
+        return None
+    if types != {Tensor} or not all(map(attrgetter("is_cpu"), arrays)):
+        arrays = one_library(arrays, types, join.noun)
+    if not all(issubclass(cls, Tensor) or cls is np.ndarray for cls in types):
+        arrays = [to_tensor(array) for array in arrays]
+    dtype = common_dtype(arrays, join, ignore_empty=True)
+    # Empty ones must not sway the cat, and torch cannot promote its wide unsigned integers.
+    if any(array.dtype is not dtype for array in arrays):
+        arrays = [
+            a.to(torch_dtype(dtype)) if is_tensor(a) else a.astype(dtype, copy=False)
+            for a in arrays
+        ]
+    return UnevenArrays(arrays, shapes, dtype)
+
+
+def _from_lists(lists: Sequence[Any], join: Join) -> UnevenLists | None:
+    levels: list[Ndarray] = []
+    while len(levels) <= MAX_DEPTH:
+        lengths = list(map(len, lists))
+        levels.append(np.array(lengths, np.int64))
+        integers = _as_integers(lists, lengths)
+        if integers is not None:
+            return UnevenLists(levels, integers)
+        types = set(map(type, chain.from_iterable(lists)))
+        if not types:
+            return UnevenLists(levels, torch.empty(0, device="cpu"), is_typed=False)
+        if all(map(is_number_type, types)):
+            dtype = join.floats if family(numbers_dtype(types)) == FLOAT else None
+            return UnevenLists(
+                levels, numbers_to_tensor(_Chained(lists, sum(lengths)), types, dtype, join.path)
+            )
+        items = list(chain.from_iterable(lists))
+        if _all_are(types, ARRAY_TYPES):
+            inner = _from_arrays(items, types, join)
+            return None if inner is None else UnevenLists(levels, inner)
+        if not _all_are(types - {tuple}, LIST_TYPES):
+            return None
+        lists = items
+    raise too_deep()
+
+
+class _Chained(Sequence[Any]):
+    """Several lists as one, without the memory of a list of them all."""
+
+    def __init__(self, lists: Sequence[Any], total: int) -> None:
+        self._lists, self._total = lists, total
+
+    def __len__(self) -> int:
+        return self._total
+
+    def __iter__(self) -> Any:
+        return chain.from_iterable(self._lists)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+
+def _as_integers(lists: Sequence[Any], lengths: list[int]) -> Tensor | None:
+    """Token ids, the usual case. struct converts them fastest, and refuses all but integers."""
+    if type(next(chain.from_iterable(lists), None)) is not int:
+        return None
+    flat = np.empty(sum(lengths), np.int64)
+    memory, offset = flat.data, 0
+    with suppress(struct.error, TypeError):
+        for numbers, length in zip(lists, lengths, strict=True):
+            struct.pack_into(f"{length}q", memory, offset, *numbers)
+            offset += 8 * length
+        return torch.from_numpy(flat)
+    return None

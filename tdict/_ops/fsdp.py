@@ -1,0 +1,76 @@
+"""Showing a batch's tensors to DDP and FSDP, which look only inside builtins and dataclasses.
+
+To them alone, every batch is a dataclass with one field, which lists its tensors. Were it one to
+everybody, `dataclasses.asdict`, `pprint` and Lightning would stop treating it as a mapping.
+"""
+
+import dataclasses
+import functools
+from typing import Any, Final
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._arrays.backend import Array, is_array, is_tensor
+from .._arrays.torch_private import is_called_by_sharding
+from .._tree.copy_on_write import relate, with_arrays
+from .._tree.node import Node, replace_contents
+from .._tree.walk import batch_arrays, leaves
+
+TENSORS: Final = "_tensors_for_sharding"
+_FIELDS: Final = vars(dataclasses.make_dataclass("Tensors", [TENSORS]))["__dataclass_fields__"]
+
+
+class _Fields:
+    def __init__(self, declared: object) -> None:
+        self.declared = declared
+
+    def __get__(self, batch: object, owner: object = None) -> object:
+        if not is_dynamo_compiling() and is_called_by_sharding():
+            return _FIELDS
+        if self.declared is None:
+            raise AttributeError("__dataclass_fields__")
+        return self.declared
+
+
+class _Source:
+    """Hides the batch from the walk that rebuilds the field."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
+def list_tensors(node: Node) -> tuple[_Source, list[Array], list[Tensor]]:
+    """The last are what ragged values are cut from. A backward pass may reach only those."""
+    parts = (
+        part
+        for _, v in leaves(node)
+        if not is_array(v)
+        for part in getattr(v, "__dict__", {}).values()
+    )
+    return (
+        _Source(node),
+        batch_arrays(node, is_tensor),
+        [p for p in parts if is_tensor(p) and p.requires_grad],
+    )
+
+
+def fill_from_tensors(node: Node, listed: Any) -> None:
+    source = listed[0].node
+    replace_contents(node, relate(with_arrays(source, listed[1], is_tensor), source))
+
+
+def show_to_sharding(cls: Any) -> None:
+    fields = vars(cls).get("__dataclass_fields__")
+    if not isinstance(fields, _Fields):
+        cls.__dataclass_fields__ = _Fields(fields or getattr(cls, "__dataclass_fields__", None))
+    own = cls.__init__
+    if own is not Node._untyped.__init__ and not hasattr(own, "__wrapped__"):
+
+        @functools.wraps(own)
+        def __init__(self: Node, /, *args: object, **kwargs: object) -> None:
+            if TENSORS in kwargs:
+                return fill_from_tensors(self, kwargs[TENSORS])
+            own(self, *args, **kwargs)
+
+        cls.__init__ = __init__

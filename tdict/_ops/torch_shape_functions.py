@@ -1,0 +1,93 @@
+"""The shape operations that exist only as torch functions. The arguments have torch's names."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._arrays.backend import is_tensor
+from .._arrays.dtypes import INTEGER, family
+from .._tree.coerce import as_int, batch_dim, unpack_sizes
+from .._tree.kind import describe
+from .._tree.node import N, Node
+from .._tree.rowmaps import ALL
+from .._tree.walk import clone_levels
+from .shapes import expand, permute, repeat, reshape, transpose
+from .split import cut
+from .take import take
+
+Ints = int | Sequence[int]
+
+
+def _distinct_dims(node: Node, dims: Ints) -> list[int]:
+    found = [batch_dim(node, dim) for dim in unpack_sizes([dims])]
+    if len(set(found)) < len(found):
+        raise ValueError(f"expected distinct batch dimensions, got {dims}")
+    return found
+
+
+def _pick(node: N, by_dim: dict[int, Tensor]) -> N:
+    """Always a copy, of these rows along some dimensions and of all along the others."""
+    sizes = enumerate(node._shape)
+    axes = [by_dim[d] if d in by_dim else torch.arange(n, device="cpu") for d, n in sizes]
+    return take(node, torch.meshgrid(*axes, indexing="ij")) if axes else clone_levels(node)
+
+
+def flip(input: N, dims: Ints) -> N:
+    shape = input._shape
+    return _pick(
+        input,
+        {d: torch.arange(shape[d], device="cpu").flip(0) for d in _distinct_dims(input, dims)},
+    )
+
+
+def roll(input: N, shifts: Ints, dims: Ints | None = None) -> N:
+    if dims is None or dims == ():
+        return reshape(roll(reshape(input, [-1]), shifts, 0), list(input._shape))
+    steps, given = unpack_sizes([shifts]), unpack_sizes([dims])
+    if len(steps) != len(given):
+        raise ValueError(f"expected one shift for each of the dimensions {dims}, got {shifts}")
+    by_dim: dict[int, Tensor] = {}
+    for step, dim in zip(steps, [batch_dim(input, dim) for dim in given], strict=True):
+        by_dim[dim] = by_dim.get(dim, torch.arange(input._shape[dim], device="cpu")).roll(step)
+    return _pick(input, by_dim)
+
+
+def narrow(input: N, dim: int, start: int, length: int) -> N:
+    dim, start, length = batch_dim(input, dim), as_int(start), as_int(length)
+    size = input._shape[dim]
+    first = start + size if start < 0 else start
+    if not 0 <= first <= first + length <= size:
+        raise IndexError(
+            f"cannot take {length} rows from row {start}: dimension {dim} has {size}. Ask for fewer"
+        )
+    return cut(input, [first, first + length], dim)[0]
+
+
+def movedim(input: N, source: Ints, destination: Ints) -> N:
+    old, new = _distinct_dims(input, source), _distinct_dims(input, destination)
+    if len(old) != len(new):
+        raise ValueError(f"expected one destination for each of {source}, got {destination}")
+    order = [dim for dim in range(len(input._shape)) if dim not in old]
+    for place, dim in sorted(zip(new, old, strict=True)):
+        order.insert(place, dim)
+    return permute(input, order)
+
+
+def swapaxes(input: N, axis0: int, axis1: int) -> N:
+    return transpose(input, axis0, axis1)
+
+
+def tile(input: N, dims: Ints) -> N:
+    counts = unpack_sizes([dims])
+    return repeat(input, [1] * (len(input._shape) - len(counts)) + counts)
+
+
+def broadcast_to(input: N, size: Ints) -> N:
+    return expand(input, unpack_sizes([size]))
+
+
+def index_select(input: N, dim: int, index: Tensor) -> N:
+    if not is_tensor(index) or index.ndim > 1 or family(index.dtype) != INTEGER:
+        raise TypeError(f"expected a vector of row numbers, got {describe(index)}")
+    return take(input, (*[ALL] * batch_dim(input, dim), index.reshape(-1)))

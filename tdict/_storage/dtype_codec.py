@@ -1,0 +1,58 @@
+"""Dtypes as plain data, and arrays as plain bytes."""
+
+import re
+from typing import Any, Final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays.backend import Array, Ndarray
+from .._arrays.dtypes import NUMPY_DTYPES, dtype_name
+from .._tree.errors import MAX_DEPTH, too_deep
+
+# np.dtype accepts a small language. Stored data gets only the part of it that we write.
+_SIMPLE: Final = re.compile(r"[<>|][biufcSUVMm]\d{1,9}(\[\d{0,9}[a-zA-Z]{1,2}\])?")
+
+TORCH_BY_NAME: Final = {
+    dtype_name(dtype): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not dtype_name(dtype).startswith("q")
+}
+
+
+def describe_dtype(dtype: np.dtype[Any]) -> Any:
+    if dtype.subdtype:
+        return ["subarray", describe_dtype(dtype.subdtype[0]), list(dtype.subdtype[1])]
+    if dtype.names is None or dtype.fields is None:
+        return dtype.str
+    fields = [[n, describe_dtype(dtype.fields[n][0]), dtype.fields[n][1]] for n in dtype.names]
+    return ["fields", fields, dtype.itemsize]
+
+
+def parse_dtype(description: Any, depth: int = 0) -> np.dtype[Any]:
+    if depth > MAX_DEPTH:
+        raise too_deep()
+    match description:
+        case str() if _SIMPLE.fullmatch(description):
+            return np.dtype(description)
+        case ["subarray", base, list(shape)]:
+            return np.dtype((parse_dtype(base, depth + 1), tuple(shape)))
+        case ["fields", list(fields), int(itemsize)]:
+            names, formats, offsets = zip(*fields, strict=True) if fields else ((), (), ())
+            parsed = [parse_dtype(part, depth + 1) for part in formats]
+            layout = {"names": names, "formats": parsed, "offsets": offsets, "itemsize": itemsize}
+            return np.dtype(layout)  # type: ignore[call-overload, no-any-return]
+    raise ValueError(f"{str(description)[:40]!r} is not a known NumPy dtype")
+
+
+def raw_bytes(array: Array) -> Ndarray:
+    """The array's values in C order. It shares memory with a contiguous array on the host."""
+    if not array.nbytes:
+        return np.empty(0, np.uint8)
+    if isinstance(array, Tensor):
+        if array.dtype in NUMPY_DTYPES:
+            return array.numpy(force=True).ravel().view(np.uint8)
+        dense = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

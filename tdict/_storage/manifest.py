@@ -1,0 +1,237 @@
+"""A batch as plain data plus a list of arrays. Pickles, files and messages all carry this.
+
+It is stored data: docs/formats.md describes it, and a change needs a new format version.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, Final
+
+import numpy as np
+from torch import Size, Tensor
+
+from .._arrays.backend import Array, is_bytewise, object_array
+from .._arrays.torch_private import is_jagged
+from .._tree.coerce import admit
+from .._tree.errors import MAX_DEPTH, locate, too_deep
+from .._tree.kind import KINDS, STORED, TAGGED, as_item
+from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
+from .._tree.structs import BUILDERS, assemble, build_struct, is_built, is_struct, members_of
+from .dtype_codec import describe_dtype, parse_dtype
+from .stand_ins import is_stand_in, name_struct, stand_in
+
+# Plain data, and in a pickle any object besides.
+Outline = Any
+
+VERSION: Final = 2
+_SINCE_2: Final = ("ragged", "flat")
+
+_AS_IS: Final = frozenset((str, int, float, bool, type(None)))
+_COLLECTIONS: Final[dict[str, Any]] = {
+    "list": list,
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+}
+_MAPPINGS: Final[dict[str, Any]] = {"dict": dict, "ordered": OrderedDict}
+_TAGS: Final = {cls: tag for tag, cls in (_COLLECTIONS | _MAPPINGS).items()}
+
+
+class Encoder:
+    """Keeps classes and unknown objects as they are, for pickle to deal with."""
+
+    opens_all = False  # or else distributions are left to pickle too
+
+    def __init__(self) -> None:
+        self.arrays: list[Array] = []
+        self.version = 1  # the oldest format that holds all that it has seen
+
+    def level(self, node: Node, path: Path = (), depth: int = 0) -> Outline:
+        entries = {}
+        for key, value in node._data.items():
+            try:
+                entries[key] = self.entry(value, (*path, key), depth + 1)
+            except Exception as error:
+                locate(error, key)
+                raise
+        if isinstance(node, Struct):
+            return [
+                "struct",
+                self.struct_type(node._type, list(entries)),
+                list(node._shape),
+                entries,
+            ]
+        return ["batch", self.batch_type(type(node)), list(node._shape), entries]
+
+    def entry(self, value: object, path: Path, depth: int) -> Outline:
+        if isinstance(value, Node):
+            return self.value(value, path, depth)
+
+        def encode(part: object, is_bulky: bool) -> Outline:
+            return (self.bulky if is_bulky else self.value)(part, path, depth)
+
+        outline = STORED[type(value)].encode(value, encode)
+        if type(outline) is list and outline[0] in _SINCE_2:
+            self.version = 2
+        return outline
+
+    def bulky(self, rows: object, path: Path, depth: int) -> Outline:
+        return self.value(rows, path, depth)
+
+    def value(self, value: Any, path: Path, depth: int) -> Outline:
+        cls = type(value)
+        if cls in _AS_IS:
+            return value
+        if depth > MAX_DEPTH:
+            raise too_deep()
+        if is_jagged(value):
+            value = admit(value, NO_ROWS)
+        if KINDS[type(value)].is_public:
+            return self.entry(value, path, depth)
+        if isinstance(value, Tensor) or (cls in (np.ndarray, np.memmap) and is_bytewise(value)):
+            return self.array(value, path)
+        if isinstance(value, Node):
+            return self.level(value, path, depth)
+
+        def inner(items: Collection[object]) -> list[Outline]:
+            if _AS_IS.issuperset(map(type, items)):
+                return list(items)
+            return [self.value(item, path, depth + 1) for item in items]
+
+        if cls in _TAGS:
+            if cls is not list and cls is not tuple:
+                self.check_hashed(value)
+            values = [inner(value.values())] if isinstance(value, dict) else []
+            return [_TAGS[cls], inner(value), *values]
+        if is_struct(value) or (self.opens_all and is_built(cls)):
+            members = members_of(value)
+            return [
+                "record",
+                self.struct_type(cls, list(members)),
+                list(members),
+                inner(members.values()),
+            ]
+        if cls is np.ndarray and value.dtype.kind in "OT" and not hasattr(value.dtype, "na_object"):
+            tag = "objects" if value.dtype.kind == "O" else "strings"
+            return [tag, list(value.shape), inner(list(value.flat))]
+        if isinstance(value, np.generic) and not value.dtype.hasobject:
+            array = np.asarray(value)
+            return ["scalar", describe_dtype(array.dtype), array.tobytes().hex()]
+        if cls is bytes:
+            return ["bytes", value.hex()]
+        if cls is complex:
+            return ["complex", value.real, value.imag]
+        if cls is Size:
+            return ["size", list(value)]
+        return self.other(value, path, depth)
+
+    def array(self, array: Array, path: Path) -> Outline:
+        self.arrays.append(array)
+        return ["array", len(self.arrays) - 1]
+
+    def other(self, value: object, path: Path, depth: int) -> Outline:
+        return ["pickled", value]
+
+    def check_hashed(self, keys: Iterable[object]) -> None:
+        """A hook for the keys of a dict, or the members of a set."""
+
+    def batch_type(self, cls: type) -> Outline:
+        return None if cls is Node._untyped else cls
+
+    def struct_type(self, cls: type, members: list[str]) -> Outline:
+        self.version = 2 if cls in BUILDERS else self.version
+        return None if cls is tuple else name_struct(cls, members) if is_stand_in(cls) else cls
+
+
+class Decoder:
+    """Trusts its input. The subclass for files does not."""
+
+    def __init__(self, array: Callable[[int], Array]) -> None:
+        self.array = array
+
+    def level(self, outline: Outline, depth: int = 0) -> Node:
+        tag, cls, sizes, entries = outline
+        shape = Size(sizes)
+        data = self.checked(
+            {key: self.entry(value, shape, depth + 1) for key, value in entries.items()}, shape
+        )
+        if tag == "struct":
+            return build_struct(self.struct_type(cls, list(data)), data, shape)
+        return build(self.batch_type(cls), data, shape, depth > 0)
+
+    def entry(self, outline: Outline, shape: Size, depth: int) -> object:
+        match outline:
+            case ["array", int(position)]:
+                array = self.array(position)
+                return admit(array, shape) if is_jagged(array) else array  # as format 1 had them
+            case ["batch" | "struct", _, _, _] if depth <= MAX_DEPTH:
+                return self.level(outline, depth)
+            case [str(tag), *parts] if tag in TAGGED:
+                return TAGGED[tag].decode(
+                    tag, [self.value(part, depth + (tag in _SINCE_2)) for part in parts], shape
+                )
+        return admit(self.value(outline, depth), shape)
+
+    def value(self, outline: Outline, depth: int) -> object:
+        if type(outline) in _AS_IS:
+            return outline
+        if depth > MAX_DEPTH:
+            raise too_deep()
+
+        def inner(items: list[Outline]) -> list[object]:
+            if _AS_IS.issuperset(map(type, items)):
+                return items
+            return [self.value(item, depth + 1) for item in items]
+
+        match outline:
+            case ["array", int(position)]:
+                return self.array(position)
+            case ["ragged", *_]:
+                return as_item(self.entry(outline, NO_ROWS, depth))
+            case ["batch", _, _, _]:
+                return self.level(outline, depth)
+            case ["list" | "tuple" as tag, list(items)]:
+                return _COLLECTIONS[tag](inner(items))
+            case ["set" | "frozenset" as tag, list(items)]:
+                return _COLLECTIONS[tag](self.hashed(inner(items)))
+            case ["dict" | "ordered" as tag, list(keys), list(values)]:
+                return _MAPPINGS[tag](zip(self.hashed(inner(keys)), inner(values), strict=True))
+            case ["record", cls, list(names), list(values)]:
+                return assemble(
+                    self.struct_type(cls, names), dict(zip(names, inner(values), strict=True))
+                )
+            case ["objects", list(shape), list(items)]:
+                return object_array(inner(items), shape)
+            case ["strings", list(shape), list(items)] if all(type(item) is str for item in items):
+                return np.array(items, "T").reshape(shape)
+            case ["scalar", dtype, str(digits)]:
+                return np.frombuffer(bytearray.fromhex(digits), parse_dtype(dtype)).reshape(())[()]
+            case ["bytes", str(digits)]:
+                return bytes.fromhex(digits)
+            case ["complex", float(real), float(imaginary)]:
+                return complex(real, imaginary)
+            case ["size", list(sizes)]:
+                return Size(sizes)
+        return self.other(outline, depth)
+
+    def other(self, outline: Outline, depth: int) -> object:
+        _, value = outline
+        return value
+
+    def checked(self, data: Entries, shape: Size) -> Entries:
+        return data
+
+    def hashed(self, keys: list[object]) -> list[object]:
+        return keys
+
+    def batch_type(self, cls: Outline) -> type[Node]:
+        return Node._untyped if cls is None else cls
+
+    def struct_type(self, cls: Outline, members: list[str]) -> type:
+        return (
+            tuple
+            if cls is None
+            else cls
+            if isinstance(cls, type)
+            else stand_in(*cls, tuple(members))
+        )

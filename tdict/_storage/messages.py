@@ -1,0 +1,96 @@
+"""A batch as one tensor of bytes, for torch.distributed: the packed arrays, then a pickled note."""
+
+import pickle
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._arrays.backend import device_of, is_tensor, to_tensor
+from .._arrays.packing import Buffer, aligned, by_size, bytes_of, form_of, is_packable, lay_out
+from .._tree.node import Node
+from .dtype_codec import raw_bytes
+from .manifest import Decoder, Encoder
+
+_CPU = torch.device("cpu")
+
+
+class Parcel:
+    """`sizes` is the bytes of the arrays and of the note. The receiver needs them first."""
+
+    def __init__(self, sizes: list[int], device: torch.device, room: int = 0) -> None:
+        self.sizes = sizes
+        self.buffer = Buffer.allocate(max(sum(sizes), room), device, for_numpy=device == _CPU)
+        self.data = bytes_of(self.buffer.storage)
+
+    def with_room(self, room: int) -> Tensor:
+        """The bytes, padded to the length that a collective needs from every rank."""
+        if len(self.data) == room:
+            return self.data
+        return torch.cat([self.data, self.data.new_zeros(room - len(self.data))])
+
+    def open(self) -> Node:
+        """The batch, or the error that its sender met."""
+        start, length = self.sizes
+        note = pickle.loads(self.data[start : start + length].cpu().numpy().data)
+        if isinstance(note, Exception):
+            raise note
+        tree, arrays, sections = note
+        for device_type, first, size, places in sections:
+            if device_type == self.data.device.type and 2 * size > len(self.data) - length:
+                buffer = self.buffer
+            else:  # or its arrays would keep all the others alive
+                for_numpy = device_type == "cpu"
+                buffer = Buffer.allocate(size, torch.device(device_type), for_numpy=for_numpy)
+                bytes_of(buffer.storage).copy_(self.data[first : first + size])
+                first = 0
+            for i, form, offset in places:
+                arrays[i] = buffer.cut(form, first + offset)
+        return Decoder(arrays.__getitem__).level(tree)
+
+
+def wrap(node: Node, device: torch.device) -> Parcel:
+    """The arrays go in sections, each of one device's arrays of like size."""
+    encoder = Encoder()
+    tree = encoder.level(node)
+    arrays = encoder.arrays
+    by_device: dict[str, list[int]] = {}
+    for i, array in enumerate(arrays):
+        if is_packable(array):
+            by_device.setdefault(device_of(array).type, []).append(i)
+    sections, end = [], 0
+    for device_type, members in by_device.items():
+        for group in by_size([arrays[i].nbytes for i in members]):
+            chosen = [members[j] for j in group]
+            offsets, size = lay_out([arrays[i].nbytes for i in chosen])
+            places = [(i, form_of(arrays[i]), at) for i, at in zip(chosen, offsets, strict=True)]
+            sections.append((device_type, end, size, places))
+            end += aligned(size)
+    others = [None if is_packable(array) else array for array in arrays]
+    parcel = _with_note((tree, others, sections), end, device)
+    with torch.no_grad():
+        for _, first, _, places in sections:
+            for i, _, offset in places:
+                is_ready = device == _CPU or is_tensor(arrays[i])
+                source = arrays[i] if is_ready else to_tensor(raw_bytes(arrays[i]))
+                parcel.buffer.put(source, first + offset)
+    return parcel
+
+
+def _with_note(note: object, start: int, device: torch.device) -> Parcel:
+    text = bytearray(pickle.dumps(note, pickle.HIGHEST_PROTOCOL))
+    parcel = Parcel([start, len(text)], device)
+    parcel.data[start:] = torch.frombuffer(text, dtype=torch.uint8)
+    return parcel
+
+
+def wrap_or_report(
+    batches: Callable[[], list[Node]], count: int, device: torch.device, rank: int
+) -> tuple[list[Parcel], bool]:
+    """Parcels of the batches, and True. On failure, parcels of the error, so that no rank waits."""
+    try:
+        return [wrap(batch, device) for batch in batches()], True
+    except Exception as error:
+        is_type_error = isinstance(error, (TypeError, AttributeError, pickle.PicklingError))
+        report = (TypeError if is_type_error else ValueError)(f"on rank {rank}: {error}")
+        return [_with_note(report, 0, device)] * count, False
