@@ -25,6 +25,11 @@ def test_the_fixtures_open():
     assert torch.load(FIXTURES / "v2.pt", weights_only=True) == version_2()
 
 
+def test_jagged_rows_pickled_on_their_own_open():
+    rows = pickle.loads((FIXTURES / "v2_jagged.pickle").read_bytes())
+    assert rows.tolist() == [[[0], [0, 1]], [[0, 1, 2], [0, 1, 2, 3]]]
+
+
 @pytest.mark.parametrize(("batch", "version"), [(version_1(), 1), (version_2(), 2)], ids=["1", "2"])
 def test_the_oldest_version_that_serves_is_written(batch, version, tmp_path):
     batch.save(tmp_path / "file")
