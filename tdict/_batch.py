@@ -70,12 +70,12 @@ from ._ops.write import write_rows
 from ._storage import collectives, loading, pickling, saving
 from ._storage.collectives import Group
 from ._storage.saving import FilePath
-from ._tree.coerce import as_batch, as_path, as_shape, resize_levels, unpack_sizes
+from ._tree.coerce import as_batch, as_path, as_shape, unpack_sizes, with_batch_size
 from ._tree.copy_on_write import convert
-from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds, expose, same
+from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds, same, unwrap
 from ._tree.node import NO_ROWS, Device, Node, Origin, Path, replace_contents
 from ._tree.table_columns import read
-from ._tree.walk import MISSING, batch_arrays, clone_levels, copy_levels, find, leaves
+from ._tree.walk import MISSING, batch_arrays, clone_tree, find, leaves, shallow_copy
 from ._typed.declare import declare
 from ._typed.rules import as_class
 
@@ -281,7 +281,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def with_batch_size(self, size: BatchSize) -> Self:
         """The same leaves, with more or fewer of their leading dimensions as batch dimensions."""
-        return resize_levels(self, as_shape(size))
+        return with_batch_size(self, as_shape(size))
 
     # Keys and rows
 
@@ -371,7 +371,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def leaves(self) -> Iterator[tuple[Path, Any]]:
         """Each value that is not a nested batch or a structure, with its path."""
-        return ((path, expose(value)) for path, value in leaves(self))
+        return ((path, unwrap(value)) for path, value in leaves(self))
 
     def select(self, *paths: Key, strict: bool = True) -> NestedBatch:
         """Only these keys and paths. Unless `strict`, they need not exist."""
@@ -633,14 +633,14 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def clone(self) -> Self:
         """A copy that shares nothing mutable. It keeps the autograd graph."""
-        return clone_levels(self)
+        return clone_tree(self)
 
     def copy(self) -> Self:
         """A copy with its own keys and levels, over the same leaves."""
-        return copy_levels(self)
+        return shallow_copy(self)
 
     def __copy__(self) -> Self:
-        return copy_levels(self)
+        return shallow_copy(self)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return copying.deep_copy(self, memo)
@@ -743,7 +743,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def append(self, sample: Mapping[str, Any]) -> None:
         """Add a row, in amortised constant time. An empty batch takes the sample's structure."""
-        if not growth.append_in_room(self, sample):
+        if not growth.append_to_buffer(self, sample):
             extend.append(self, sample)
 
     def extend(self, batch: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
@@ -939,7 +939,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         `like` is one sample, which gives the keys, dtypes and shapes. `batch_size` gives the rows.
         """
-        sample = cls._adopt(resize_levels(as_batch(like, NO_ROWS), NO_ROWS), "loaded")
+        sample = cls._adopt(with_batch_size(as_batch(like, NO_ROWS), NO_ROWS), "loaded")
         saving.save_zeros(sample, as_shape(batch_size), path)
         return cls.load(path, mmap="r+")
 

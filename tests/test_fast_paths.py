@@ -108,7 +108,7 @@ def test_appending_one_row(like, value):
         return result, early._version - version, batch.resize_(7)
 
     fast = outcome(grown)
-    with WITHOUT_ONE_ROW, mock.patch.object(growth, "append_in_room", return_value=False):
+    with WITHOUT_ONE_ROW, mock.patch.object(growth, "append_to_buffer", return_value=False):
         assert fast == outcome(grown)
 
 
@@ -199,7 +199,7 @@ def test_cat_of_alike_batches(recipe, shape, count):
 def test_joins(join, values, as_batches):
     items = [{"sub": {"x": value}} for value in values]
     items = list(map(NestedBatch, items)) if as_batches else items
-    assert_agree(lambda: join(items), mock.patch.dict(fast_paths.SHORTCUTS, clear=True))
+    assert_agree(lambda: join(items), mock.patch.dict(fast_paths.FAST_PATHS, clear=True))
 
 
 @given(st.lists(VALUES.filter(torch.is_tensor), min_size=1, max_size=3))

@@ -95,7 +95,7 @@ HOT_LOOPS = {
     "_ops/at.py": {"__getitem__"},
     "_ops/take.py": {"_unchecked_gather", "view_rows", "gather_rows"},
     "_ops/write_one.py": {"_plan"},
-    "_tree/coerce.py": {"admit_entries", "check_levels"},
+    "_tree/coerce.py": {"coerce_entries", "check_nesting"},
     "_tree/walk.py": {"rebuild"},
 }
 OPERATIONS = [

@@ -388,7 +388,7 @@ def test_holding_a_list_does_not_make_growth_copy_the_arrays(read):
 def test_apply_in_place_looks_at_each_array_a_fixed_number_of_times():
     def lookups(count):
         batch = NestedBatch(cells=[torch.from_numpy(np.zeros(8200 + i)) for i in range(count)])
-        with mock.patch.object(memory, "span", wraps=memory.span) as span:
+        with mock.patch.object(memory, "address_range", wraps=memory.address_range) as span:
             batch.apply_(lambda x: x + 1)
         return span.call_count
 

@@ -102,18 +102,18 @@ def test_map_shared():
     assert (second.is_shared(), second.tolist()) == (True, [3] * 4)
 
 
-def test_note_written():
+def test_increment_version():
     x, y = torch.zeros(2), torch.zeros(2)
-    private.note_written([x[:1], y])
+    private.increment_version([x[:1], y])
     assert (x._version, y._version) == (1, 1)
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_is_watched():
-    seen = [private.is_watched()]
+def test_is_traced():
+    seen = [private.is_traced()]
 
     def look(x):
-        seen.append(private.is_watched())
+        seen.append(private.is_traced())
         return x + 1
 
     torch.vmap(look)(torch.ones(1))

@@ -56,7 +56,7 @@ def copy_array(array: A) -> A:
     return cast(A, array.clone() if isinstance(array, Tensor) else array.copy("K"))
 
 
-def copy_unseen(array: A) -> A:
+def clone_keeping_grad(array: A) -> A:
     """A copy that stands in for its original, and so must keep its graph in any grad mode."""
     if not isinstance(array, Tensor) or is_compiling() or torch.is_grad_enabled():
         return copy_array(array)
@@ -160,6 +160,6 @@ def rows_of(array: Any, shape: Sequence[int]) -> list[object]:
     return [array[(*at, ...)] for at in product(*map(range, shape))]
 
 
-def stretch(weights: Tensor, shape: Sequence[int]) -> Tensor:
+def expand_trailing(weights: Tensor, shape: Sequence[int]) -> Tensor:
     """A view of `weights` with trailing dimensions added, to make up `shape`."""
     return weights[(..., *[None] * (len(shape) - weights.ndim))].expand(shape)

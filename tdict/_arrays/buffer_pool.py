@@ -13,7 +13,7 @@ from torch import UntypedStorage
 from torch.utils.data import get_worker_info
 
 from .backend import Array
-from .packing import Buffer, Pending, form_of
+from .packing import Buffer, DeferredArray, form_of
 from .torch_private import map_shared, new_shared_storage, shared_descriptor
 
 _WORTH_KEEPING: Final = 1 << 20
@@ -28,7 +28,7 @@ class _Lease(Buffer):
         super().__init__(storage)
         self._block = Buffer(block)
 
-    def put(self, array: Array | Pending, offset: int) -> Array:
+    def put(self, array: Array | DeferredArray, offset: int) -> Array:
         if getattr(array, "requires_grad", False):
             return super().put(array, offset)
         # Through the old mapping, whose pages are in place.

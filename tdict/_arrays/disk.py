@@ -80,7 +80,7 @@ def _as_pages(extents: list[Extent], size: int) -> list[Extent]:
 def _claim(file: MappedFile, extents: list[Extent]) -> None:
     wanted = sum(stop - start for start, stop in extents)
     if wanted > _WORTH_ASKING:  # or a claim that is bound to fail would fill the disk first
-        _check_room(file, wanted - _bytes_on_disk(file))
+        _check_free_space(file, wanted - _bytes_on_disk(file))
     if hasattr(os, "posix_fallocate"):
         try:
             for start, stop in extents:
@@ -89,7 +89,7 @@ def _claim(file: MappedFile, extents: list[Extent]) -> None:
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
-    _check_room(file, min(wanted, len(file) - _bytes_on_disk(file)))
+    _check_free_space(file, min(wanted, len(file) - _bytes_on_disk(file)))
 
 
 def _bytes_on_disk(file: MappedFile) -> int:
@@ -98,7 +98,7 @@ def _bytes_on_disk(file: MappedFile) -> int:
     return len(file) if blocks is None else 512 * blocks
 
 
-def _check_room(file: MappedFile, needed: int) -> None:
+def _check_free_space(file: MappedFile, needed: int) -> None:
     if needed > 0 and needed > (free := shutil.disk_usage(file.descriptor).free):
         message = f"No space left: this write needs {needed} more bytes, and the disk has {free}"
         raise OSError(errno.ENOSPC, message, file.path)

@@ -29,7 +29,7 @@ TORCH_DTYPES: Final[dict[object, torch.dtype]] = {
 }
 
 # torch cannot flip, scatter or pickle its newer dtypes, but it can the same bits as integers.
-SIGNED_TWINS: Final = {
+SIGNED_DTYPES: Final = {
     dtype: getattr(torch, f"int{8 * dtype.itemsize}")
     for name, dtype in vars(torch).items()
     if name.startswith(("uint16", "uint32", "uint64", "float8_", "float4_", "complex32"))

@@ -24,6 +24,6 @@ def _bounds(dtype: np.dtype[Any]) -> Bounds:
 # By dtype, and then by the type of a number, the range that is safe.
 BOUNDS: Final = {np.dtype(code): _bounds(np.dtype(code)) for code in "?Bbhiqfd"}
 # The pairs of dtypes in which the second holds every value of the first.
-WIDENINGS: Final = {
+LOSSLESS_CASTS: Final = {
     (a, b) for a in BOUNDS for b in BOUNDS if np.can_cast(a, b) and a.itemsize < b.itemsize
 }

@@ -47,7 +47,7 @@ def is_expanded(array: Array) -> bool:
     return any(size > 1 and not step for size, step in sizes)
 
 
-def span(array: Array) -> tuple[int, int]:
+def address_range(array: Array) -> tuple[int, int]:
     """The range of addresses that the array's elements lie in."""
     start = address(array)
     if is_contiguous(array) or not array.nbytes:
@@ -77,11 +77,11 @@ def may_overlap(first: Array, second: Array) -> bool:
         return block == other_block
     if not (has_address(first) and has_address(second)):
         return False
-    (start, stop), (other_start, other_stop) = span(first), span(second)
+    (start, stop), (other_start, other_stop) = address_range(first), address_range(second)
     return start < other_stop and other_start < stop
 
 
-class Spans:
+class AddressRanges:
     """The memory of some arrays, as sorted ranges of addresses. Those that overlap are merged."""
 
     def __init__(self, arrays: Sequence[Array]) -> None:
@@ -89,7 +89,9 @@ class Spans:
         self.stops: list[int] = []
         self.has_overlaps = False
         self.unaddressed = {id(array) for array in arrays if not has_address(array)}
-        for start, stop in sorted([span(a) for a in arrays if id(a) not in self.unaddressed]):
+        for start, stop in sorted(
+            [address_range(a) for a in arrays if id(a) not in self.unaddressed]
+        ):
             if start < stop and self.stops and start < self.stops[-1]:
                 self.stops[-1], self.has_overlaps = max(stop, self.stops[-1]), True
             elif start < stop:
@@ -98,13 +100,13 @@ class Spans:
 
     def find(self, array: Array) -> int | None:
         """The position of a range that `array` overlaps."""
-        start, stop = span(array) if has_address(array) else (0, 0)
+        start, stop = address_range(array) if has_address(array) else (0, 0)
         i = bisect_right(self.stops, start)
         return i if start < stop and i < len(self.starts) and self.starts[i] < stop else None
 
-    def split(self, places: Collection[int | None]) -> tuple["Spans", "Spans"]:
+    def split(self, places: Collection[int | None]) -> tuple["AddressRanges", "AddressRanges"]:
         """The ranges at `places`, and the rest."""
-        chosen, rest = Spans(()), Spans(())
+        chosen, rest = AddressRanges(()), AddressRanges(())
         for i, (start, stop) in enumerate(zip(self.starts, self.stops, strict=True)):
             part = chosen if i in places else rest
             part.starts.append(start)

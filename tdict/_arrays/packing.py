@@ -17,7 +17,7 @@ from torch import Tensor, UntypedStorage
 from .backend import (
     Array,
     Ndarray,
-    copy_unseen,
+    clone_keeping_grad,
     device_of,
     is_bytewise,
     is_masked,
@@ -26,7 +26,7 @@ from .backend import (
     owner,
 )
 from .dtypes import TORCH_DTYPES, DType
-from .memory import Spans, address, byte_strides, has_address, is_contiguous
+from .memory import AddressRanges, address, byte_strides, has_address, is_contiguous
 from .torch_private import new_shared_storage
 
 # An array without its data: a torch or NumPy dtype, and a shape.
@@ -43,7 +43,7 @@ _WORTH_DEFERRING: Final = 1 << 16
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Pending:
+class DeferredArray:
     """A large result, not computed until its place in a worker's shared buffer is known."""
 
     shape: tuple[int, ...]
@@ -72,7 +72,7 @@ def is_worth_deferring(inputs: Sequence[Array], shape: Sequence[int]) -> bool:
     )
 
 
-def form_of(array: Array | Pending) -> Form:
+def form_of(array: Array | DeferredArray) -> Form:
     return array.dtype, tuple(array.shape)
 
 
@@ -145,12 +145,12 @@ class Buffer:
             return cast(Tensor, tensor.set_(self.storage, offset // size, shape))  # type: ignore[call-overload]
         return tensor.set_(self.storage, offset // size, shape, [s // size for s in strides])
 
-    def put(self, array: Array | Pending, offset: int) -> Array:
+    def put(self, array: Array | DeferredArray, offset: int) -> Array:
         """Copy the array to `offset`, and return the copy."""
         copy = self.cut((array.dtype, array.shape), offset)
         if isinstance(copy, np.ndarray):
             copy[...] = array
-        elif isinstance(array, Pending):
+        elif isinstance(array, DeferredArray):
             array.fill(copy)
             return self.cut(form_of(copy.numpy()), offset) if array.as_ndarray else copy
         else:
@@ -161,7 +161,7 @@ class Buffer:
 Allocate = Callable[[int], Buffer]
 
 
-def find_room(sizes: Sequence[int], allocate: Allocate) -> list[tuple[Buffer, int]]:
+def allocate_slots(sizes: Sequence[int], allocate: Allocate) -> list[tuple[Buffer, int]]:
     """A new buffer and an offset in it for each size."""
     places = {}
     for group in by_size(sizes):
@@ -172,7 +172,7 @@ def find_room(sizes: Sequence[int], allocate: Allocate) -> list[tuple[Buffer, in
 
 
 def copy_to_buffers(arrays: Sequence[Array], allocate: Allocate) -> list[Array]:
-    places = find_room([array.nbytes for array in arrays], allocate)
+    places = allocate_slots([array.nbytes for array in arrays], allocate)
     return [buffer.put(a, offset) for a, (buffer, offset) in zip(arrays, places, strict=True)]
 
 
@@ -188,19 +188,19 @@ def copy_with_overlaps(arrays: Sequence[Array], allocate: Allocate | None = None
 
     Without `allocate`, those that do not overlap share nothing.
     """
-    spans, blocks = Spans(arrays), defaultdict[Any, list[Array]](list)
+    spans, blocks = AddressRanges(arrays), defaultdict[Any, list[Array]](list)
     for array in arrays:
         blocks[spans.find(array)].append(array)
     starts = {i: spans.starts[i] // 16 * 16 for i in blocks}  # so each stays as well aligned
     sizes = [spans.stops[i] - start for i, start in starts.items()]
-    room = iter(find_room(sizes, allocate)) if allocate else None
+    room = iter(allocate_slots(sizes, allocate)) if allocate else None
     copies = {}
     for (i, members), size in zip(blocks.items(), sizes, strict=True):
         first = members[0]
         if room is not None:
             buffer, offset = next(room)
         elif len(members) == 1 and is_contiguous(first):
-            copies[id(first)] = copy_unseen(first)
+            copies[id(first)] = clone_keeping_grad(first)
             continue
         else:
             for_numpy = not all(map(is_tensor, members))

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .backend import A, Array, Ndarray, stretch, to_device
-from .dtypes import SIGNED_TWINS
+from .backend import A, Array, Ndarray, expand_trailing, to_device
+from .dtypes import SIGNED_DTYPES
 
 Reduction = Literal["sum", "mean", "std", "min", "max", "any", "all"]
 REDUCTIONS: Final = ("sum", "mean", "std", "min", "max", "any", "all")
@@ -36,8 +36,8 @@ def element_index(starts: Ndarray, offsets: Ndarray) -> Ndarray:
 
 def as_bits(array: A) -> A:
     """The same memory in a dtype that torch can index with, if it cannot with this one."""
-    if isinstance(array, Tensor) and array.dtype in SIGNED_TWINS and not array.requires_grad:
-        return cast(A, array.view(SIGNED_TWINS[array.dtype]))
+    if isinstance(array, Tensor) and array.dtype in SIGNED_DTYPES and not array.requires_grad:
+        return cast(A, array.view(SIGNED_DTYPES[array.dtype]))
     return array
 
 
@@ -92,7 +92,7 @@ def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
     sizes = to_device(torch.from_numpy(lengths), values.device)
     rows = torch.repeat_interleave(sizes, output_size=len(values))
     shape = (len(lengths), *values.shape[1:])
-    counts = stretch(sizes, shape)
+    counts = expand_trailing(sizes, shape)
 
     def total(terms: Tensor) -> Tensor:
         return terms.new_zeros(shape).index_add(0, rows, terms)
@@ -104,7 +104,7 @@ def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
         terms = values.long() if values.dtype in (torch.uint16, torch.uint32) else values
         # torch shares the gradient with a starting value that ties, and nothing ties with NaN.
         start = terms.new_full(shape, math.nan if terms.is_floating_point() else 0)
-        index = stretch(rows, terms.shape)
+        index = expand_trailing(rows, terms.shape)
         return start.scatter_reduce(0, index, terms, f"a{op}", include_self=False).to(values.dtype)
     is_exact = not (values.is_floating_point() or values.is_complex())
     if op == "sum" and is_exact:

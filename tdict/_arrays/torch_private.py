@@ -28,10 +28,10 @@ copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = torch._f
 
 
 # Tells autograd that the tensors were written to. The public function costs twice as much.
-note_written: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
+increment_version: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
 
 
-def is_watched() -> bool:
+def is_traced() -> bool:
     """Whether a tracer, a transform or forward gradients need to see every call on a tensor."""
     return bool(_dispatch_modes() or _transforms() or _tracer() or forward_ad._current_level >= 0)
 

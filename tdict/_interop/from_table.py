@@ -10,14 +10,14 @@ from torch import Size
 
 from .._arrays.backend import Ndarray, is_array, is_numeric, object_array
 from .._arrays.dtypes import FLOAT, family, is_number
-from .._join.fill import Fills, Gaps, with_dots_split
+from .._join.fill import Fills, FillValues, with_dots_split
 from .._join.filters import Patterns, matcher
 from .._kinds.ragged.array import TEXT, AnyRagged, Ragged, from_offsets
 from .._kinds.ragged.kind import as_ragged
 from .._tree.casting import fill_value
-from .._tree.coerce import admit_level, nest_paths
-from .._tree.copy_on_write import borrow_from_outside
-from .._tree.errors import locate
+from .._tree.coerce import coerce_node, nest_paths
+from .._tree.copy_on_write import copy_before_writing
+from .._tree.errors import add_path
 from .._tree.kind import clone_value
 from .._tree.node import Entries, Node, Path
 from .._tree.walk import MISSING, find
@@ -28,22 +28,22 @@ class TableReader:
     def __init__(
         self, fill: Fills = None, as_ragged: Patterns = None, ragged_paths: Collection[Path] = ()
     ) -> None:
-        self.gaps, self.as_ragged = Gaps(fill), matcher("as_ragged", as_ragged)
+        self.fill_values, self.as_ragged = FillValues(fill), matcher("as_ragged", as_ragged)
         self.ragged_paths = ragged_paths
 
     def read(self, table: object) -> Node:
         columns, count = columns_of(table)
-        self.gaps.by_path = with_dots_split(
-            self.gaps.by_path, [{str(name): None for name, _ in columns}]
+        self.fill_values.by_path = with_dots_split(
+            self.fill_values.by_path, [{str(name): None for name, _ in columns}]
         )
-        batch = admit_level(Node._untyped, self.level(columns, ()), Size([count]))
-        for path in self.gaps.by_path:
+        batch = coerce_node(Node._untyped, self.node(columns, ()), Size([count]))
+        for path in self.fill_values.by_path:
             find(batch, path)
         self.as_ragged.warn_of_typos(batch)
-        borrow_from_outside(batch)
+        copy_before_writing(batch)
         return batch
 
-    def level(self, columns: Iterable[tuple[object, object]], path: Path) -> Entries:
+    def node(self, columns: Iterable[tuple[object, object]], path: Path) -> Entries:
         pairs = []
         for name, column in columns:
             # pandas has a tuple for a column under several headings, and "" for those it lacks.
@@ -54,15 +54,15 @@ class TableReader:
             try:
                 pairs.append((keys, self.column(plain_form(column), (*path, *keys))))
             except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
-                locate(error, *keys)
+                add_path(error, *keys)
                 raise
         return nest_paths(pairs)
 
     def column(self, column: Any, path: Path) -> object:
-        fill = self.gaps.value_for(path)
+        fill = self.fill_values.value_for(path)
         is_ragged = path in self.ragged_paths or self.as_ragged.matches(path)
         if isinstance(column, dict):
-            return self.level(column.items(), path)
+            return self.node(column.items(), path)
         if isinstance(column, np.ndarray):
             value: Any = column
         else:
@@ -72,7 +72,7 @@ class TableReader:
                 else self._of_arrow(column, path, fill, is_ragged)
             )
         if isinstance(value, list) and fill is not MISSING and any(cell is None for cell in value):
-            value = _fill_cells(value, fill, path in self.gaps.by_path)
+            value = _fill_cells(value, fill, path in self.fill_values.by_path)
         elif (
             fill is not MISSING
             and is_numeric(value)
@@ -91,9 +91,9 @@ class TableReader:
     def _of_arrow(self, array: Any, path: Path, fill: object, is_ragged: bool) -> object:
         pa, kind = arrow(), array.type
         if pa.types.is_struct(kind):
-            is_covered = fill is not MISSING or self.gaps.keys_under(path)
+            is_covered = fill is not MISSING or self.fill_values.keys_under(path)
             if is_covered or not array.null_count:
-                return self.level(
+                return self.node(
                     zip([field.name for field in kind], array.flatten(), strict=True), path
                 )
         if pa.types.is_dictionary(kind):
@@ -105,7 +105,7 @@ class TableReader:
                 array.fill_null(fill) if array.null_count and isinstance(fill, str) else array
             )
         if array.null_count and fill is not MISSING:
-            array = _fill_nulls(array, fill, path in self.gaps.by_path)
+            array = _fill_nulls(array, fill, path in self.fill_values.by_path)
         value: object = _dense(array)
         value = _ragged(array) if value is None else value
         return array.to_pylist() if value is None else value

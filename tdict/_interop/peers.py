@@ -8,8 +8,8 @@ import numpy as np
 from torch import Size
 
 from .._arrays.backend import is_numeric, to_tensor
-from .._join.joiner import Walk
-from .._join.stacking import Along
+from .._join.joiner import Joiner
+from .._join.stacking import DefaultPolicy
 from .._kinds.column.kind import collect
 from .._kinds.column.nested_lists import filled
 from .._kinds.column.storage import Column
@@ -17,13 +17,13 @@ from .._kinds.constant import Const
 from .._kinds.containers import MappingKind
 from .._kinds.ragged.array import Ragged
 from .._ops.keys import to_dict
-from .._tree.coerce import admit_level, as_batch, common_rows
-from .._tree.errors import locate, require
-from .._tree.kind import KINDS, Join, Visit, expose, holds_rows, library_class, types_of
+from .._tree.coerce import as_batch, coerce_node, common_rows
+from .._tree.errors import add_path, require
+from .._tree.kind import KINDS, Join, Visit, holds_rows, library_class, types_of, unwrap
 from .._tree.node import NO_ROWS, Entries, Node
 
 
-class _Lenient(Along):
+class _LenientPolicy(DefaultPolicy):
     """Makes a list of what a stack would refuse."""
 
     def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
@@ -55,7 +55,9 @@ def _entries(value: Any) -> Entries:
     if hasattr(value, "tensordicts") and value.tensordicts:
         # A lazy stack hides the keys that some items lack, and raises where their shapes differ.
         items = [as_batch(item, Size(item.batch_size)) for item in value.tensordicts]
-        stacked = Walk(_Lenient(value.stack_dim, True), "union").join_level(items, types_of(items))
+        stacked = Joiner(_LenientPolicy(value.stack_dim, True), "union").join_nodes(
+            items, types_of(items)
+        )
         return stacked._data if len(stacked._shape) > 1 else to_dict(stacked)
     return {key: _unwrap(entry, value.batch_size) for key, entry in value.items()}
 
@@ -74,7 +76,7 @@ def _unwrap(entry: Any, shape: Size) -> object:
 class TensorDictKind(MappingKind):
     is_peer = True
 
-    def own_shape(self, value: Any) -> Size | None:
+    def foreign_batch_size(self, value: Any) -> Size | None:
         # TensorDict's default is no batch size, whatever rows its tensors have.
         if value.batch_size or any(map(_is_non_tensor, value.values())):
             return Size(value.batch_size)
@@ -87,10 +89,10 @@ class TensorDictKind(MappingKind):
     def entries(self, value: Any) -> Entries:
         return _entries(value)
 
-    def admit(self, value: Any, shape: Size, depth: int) -> object:
+    def coerce(self, value: Any, shape: Size, depth: int) -> object:
         own = Size(value.batch_size)
         is_deeper = shape and own[: len(shape)] == shape
-        return admit_level(
+        return coerce_node(
             Node._untyped,
             self.entries(value),
             own if is_deeper or (own and not shape) else shape,
@@ -105,12 +107,12 @@ class TianshouKind(MappingKind):
     is_peer = True
 
     def entries(self, value: Any) -> Entries:
-        return self.open(value)
+        return self.flatten(value)
 
-    def admit(self, value: Any, shape: Size, depth: int) -> object:
-        return super().admit(self.open(value), shape, depth)
+    def coerce(self, value: Any, shape: Size, depth: int) -> object:
+        return super().coerce(self.flatten(value), shape, depth)
 
-    def refill(self, value: Any, contents: Entries) -> object:
+    def unflatten(self, value: Any, contents: Entries) -> object:
         return type(value)(contents)
 
 
@@ -127,11 +129,16 @@ def to_tensordict(node: Node) -> Any:
         if isinstance(value, Node):
             return to_tensordict(value)
         if not holds_rows(value):
-            return tensordict.NonTensorData(expose(value), batch_size=shape)
-        item = expose(value)
+            return tensordict.NonTensorData(unwrap(value), batch_size=shape)
+        item = unwrap(value)
         if is_numeric(item) and not isinstance(value, Column):
             return to_tensor(item)
-        if isinstance(item, Ragged) and len(item._shape) == 1 and not item._is_text and len(item):
+        if (
+            isinstance(item, Ragged)
+            and len(item._batch_shape) == 1
+            and not item._is_text
+            and len(item)
+        ):
             return item.to_jagged()
         rows = (
             item.tolist()
@@ -145,7 +152,7 @@ def to_tensordict(node: Node) -> Any:
         try:
             entries[key] = convert(value)
         except Exception as error:
-            locate(error, key)
+            add_path(error, key)
             raise
     return tensordict.TensorDict(entries, batch_size=shape)
 

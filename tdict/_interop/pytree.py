@@ -11,15 +11,15 @@ from torch import Size
 from .._arrays.backend import Ndarray, is_array
 from .._arrays.segments import offsets_of
 from .._arrays.torch_private import MappingKey, is_jagged
-from .._kinds.column.kind import admit_list
+from .._kinds.column.kind import coerce_list
 from .._kinds.column.nested_lists import nested_shape
-from .._kinds.column.storage import Column, Own
+from .._kinds.column.storage import Column, SampleObject
 from .._kinds.constant import Const, Implied
 from .._kinds.ragged.array import AnyRagged, Ragged
 from .._storage.loading import JsonDecoder
 from .._storage.saving import JsonEncoder
-from .._tree.coerce import admit
-from .._tree.kind import KINDS, STORED, StoredKind, as_item, expose, has_keys, holds_rows, same
+from .._tree.coerce import coerce
+from .._tree.kind import KINDS, STORED, StoredKind, has_keys, holds_rows, same, unbox, unwrap
 from .._tree.node import NO_ROWS, Entries, Node, Struct, build, build_like, untyped
 from .._tree.structs import build_struct, same_struct_type, struct_type
 
@@ -84,8 +84,10 @@ def _constants(fixed: Entries) -> Entries:
 
 
 def _dims_of(value: object) -> Sequence[int]:
-    if isinstance(value, (Node, Ragged)):
+    if isinstance(value, Node):
         return value._shape
+    if isinstance(value, Ragged):
+        return value._batch_shape
     return value.shape[: 1 if is_jagged(value) else None] if is_array(value) else ()
 
 
@@ -95,7 +97,7 @@ def flatten(node: Node) -> tuple[list[object], Context]:
     fixed = {key: _freeze(value, ndim) for key, value in data.items() if not holds_rows(value)}
     keys = [key for key in (data if struct else sorted(data)) if key not in fixed]
     columns = [key for key in keys if not has_keys(data[key]) and STORED[type(data[key])].is_list]
-    children = [expose(data[key]) if key in columns else as_item(data[key]) for key in keys]
+    children = [unwrap(data[key]) if key in columns else unbox(data[key]) for key in keys]
     trailing = len(_dims_of(children[0])) - ndim if keys and keys[0] not in columns else 0
     shape = tuple(node._shape) if columns or not keys else ()
     return children, Context(list(data), keys, columns, fixed, trailing, shape, struct)
@@ -130,13 +132,13 @@ def unflatten(cls: type[Node], values: Iterable[object], context: Context) -> No
     for key in context.order:
         child = _thaw(context.fixed[key], shape) if key in context.fixed else children[key]
         if key in context.columns:
-            child = admit_list(child, shape) if shape else Column(child, shape)
+            child = coerce_list(child, shape) if shape else Column(child, shape)
         elif isinstance(child, Node):
             child = build_like(child, child._data, child._shape, True)
         elif is_jagged(child):
-            child = admit(child, shape)
+            child = coerce(child, shape)
         elif not isinstance(KINDS[type(child)], StoredKind):
-            child = Own(child, NO_ROWS)  # whatever it is, it comes back as it was given
+            child = SampleObject(child, NO_ROWS)  # whatever it is, it comes back as it was given
         data[key] = child
     return build_struct(context.struct, data, shape) if context.struct else build(cls, data, shape)
 
@@ -165,7 +167,7 @@ class RaggedContext:
 
 def flatten_ragged(rows: AnyRagged) -> tuple[list[object], RaggedContext]:
     return [rows._packed()[0]], RaggedContext(
-        rows._blank(), offsets_of(rows._lengths()), rows._shape
+        rows._blank(), offsets_of(rows._lengths()), rows._batch_shape
     )
 
 
@@ -181,7 +183,7 @@ def dump_context(context: Context) -> str:
     """For torch.export.save."""
     encoder = JsonEncoder()
     constants = {key: _thaw(frozen, NO_ROWS) for key, frozen in context.fixed.items()}
-    tree = encoder.level(untyped(constants, NO_ROWS))
+    tree = encoder.node(untyped(constants, NO_ROWS))
     if encoder.arrays:
         raise TypeError("an exported program cannot store a constant array. Pass it as an argument")
     struct = context.struct and [encoder.struct_type(context.struct, context.order)]
@@ -191,7 +193,7 @@ def dump_context(context: Context) -> str:
 def load_context(text: str) -> Context:
     state = json.loads(text)
     decoder = JsonDecoder(().__getitem__)
-    fixed = {key: _freeze(value, 0) for key, value in decoder.level(state["fixed"])._data.items()}
+    fixed = {key: _freeze(value, 0) for key, value in decoder.node(state["fixed"])._data.items()}
     order, keys, columns = state["order"], state["keys"], state["columns"]
     struct = state["struct"] and decoder.struct_type(state["struct"][0], order)
     return Context(order, keys, columns, fixed, state["trailing"], tuple(state["shape"]), struct)

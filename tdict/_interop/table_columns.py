@@ -5,7 +5,7 @@ from typing import Any
 from torch import Size
 
 from .._kinds.objects import ObjectKind
-from .._tree.coerce import admit
+from .._tree.coerce import coerce
 from .._tree.kind import KINDS, library_class
 from .from_table import TableReader
 from .table_sources import COLUMNS, plain_form
@@ -17,10 +17,10 @@ class TableColumnKind(ObjectKind):
     def as_native(self, value: object) -> object:
         return TableReader().column(plain_form(value), ())
 
-    def admit(self, value: Any, shape: Size, depth: int) -> object:
+    def coerce(self, value: Any, shape: Size, depth: int) -> object:
         if not shape or len(value) != shape[0]:
-            return super().admit(value, shape, depth)
-        return admit(self.as_native(value), shape, depth)
+            return super().coerce(value, shape, depth)
+        return coerce(self.as_native(value), shape, depth)
 
     def looks_like_rows(self, value: Any, count: int) -> str | None:
         return f"It has {len(value)} rows and the batch has {count}: give them the same rows"

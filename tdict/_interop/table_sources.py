@@ -51,10 +51,10 @@ def columns_of(table: Any) -> tuple[list[tuple[object, object]], int]:
 
 def _named_index(frame: Any) -> Iterator[tuple[object, object]]:
     for i, name in enumerate(frame.index.names):
-        level = frame.index.get_level_values(i)
-        is_repeat = list(frame.columns).count(name) == 1 and level.equals(type(level)(frame[name]))
+        node = frame.index.get_level_values(i)
+        is_repeat = list(frame.columns).count(name) == 1 and node.equals(type(node)(frame[name]))
         if name is not None and not is_repeat:
-            yield name, level
+            yield name, node
 
 
 def _in_order(dataset: Any, name: str) -> Any:

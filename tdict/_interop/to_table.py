@@ -11,8 +11,8 @@ from .._arrays.backend import Ndarray, is_array, to_ndarray
 from .._kinds.column.nested_lists import LIST_TYPES, is_flat_list
 from .._kinds.ragged.array import Ragged
 from .._tree.coerce import require_rows
-from .._tree.errors import locate
-from .._tree.kind import describe, entries_of, expose, has_keys, holds_rows
+from .._tree.errors import add_path
+from .._tree.kind import describe, entries_of, has_keys, holds_rows, unwrap
 from .._tree.node import ATOMIC, Node
 from .table_sources import arrow
 
@@ -28,19 +28,19 @@ def to_table(node: Node) -> Any:
     return arrow().table(columns or {"": arrow().nulls(count)}).select(list(columns))
 
 
-def _columns(level: Node, count: int) -> dict[str, Any]:
+def _columns(node: Node, count: int) -> dict[str, Any]:
     columns = {}
-    for key, value in level._data.items():
+    for key, value in node._data.items():
         try:
             columns[key] = _column(value, count)
         except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
             if isinstance(value, Node):
-                raise locate(error, key) from None
+                raise add_path(error, key) from None
             message = (
                 f"a table cannot hold {describe(value)} ({error}). "
                 "Convert it, or leave it out with exclude()"
             )
-            raise locate(TypeError(message), key) from None
+            raise add_path(TypeError(message), key) from None
     return columns
 
 
@@ -49,7 +49,7 @@ def _column(value: object, count: int) -> Any:
     if isinstance(value, Node):
         return _struct(_columns(value, count), count)
     if not holds_rows(value):
-        return pa.repeat(pa.scalar(_plain(expose(value))), count)
+        return pa.repeat(pa.scalar(_plain(unwrap(value))), count)
     if isinstance(value, Ragged):
         values, offsets = value._plain()._packed()
         if value._is_text:
@@ -62,8 +62,8 @@ def _column(value: object, count: int) -> Any:
             rows.validate(full=True)
         else:
             rows = pa.LargeListArray.from_arrays(offsets.copy(), _dense(to_ndarray(values)))
-        return _grouped(rows, value._shape)
-    return _dense(to_ndarray(value)) if is_array(value) else _of_cells(expose(value))
+        return _grouped(rows, value._batch_shape)
+    return _dense(to_ndarray(value)) if is_array(value) else _of_cells(unwrap(value))
 
 
 def _of_cells(cells: Sequence[Any]) -> Any:
@@ -136,5 +136,5 @@ def _plain(value: Any) -> Any:
     if isinstance(value, (*LIST_TYPES, Ragged)) or type(value) in (tuple, Size):
         return [_plain(item) for item in value]
     if has_keys(value):
-        return {key: _plain(expose(item)) for key, item in entries_of(value).items()}
+        return {key: _plain(unwrap(item)) for key, item in entries_of(value).items()}
     return value

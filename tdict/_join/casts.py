@@ -24,10 +24,10 @@ from .._arrays.segments import concatenate
 from .._kinds.column.nested_lists import LIST_TYPES
 from .._kinds.constant import Const
 from .._kinds.ragged.array import Ragged
-from .._kinds.ragged.unpacked import UnevenLists, as_uneven, row_join
+from .._kinds.ragged.unpacked import UnpackedLists, as_unpacked, row_join
 from .._tree.casting import cast_as_asked, fill_value
-from .._tree.coerce import admit, as_path
-from .._tree.kind import Visit, as_item, describe, expose, is_none, map_inside, types_of
+from .._tree.coerce import as_path, coerce
+from .._tree.kind import Visit, describe, is_none, map_inside, types_of, unbox, unwrap
 from .._tree.node import Node, Path
 from .._tree.walk import MISSING, find
 from .fill import nearest
@@ -69,7 +69,7 @@ class Casts:
         dtype = nearest(self.by_path, path)
         if dtype is MISSING:
             return values
-        items = list(map(as_item, values))
+        items = list(map(unbox, values))
         if all(map(is_number, items)):
             with suppress(TypeError, ValueError):  # the loop below says in which item
                 numbers = cast(Array, _cast(items, dtype))
@@ -85,7 +85,7 @@ class Casts:
                     )
             except (TypeError, ValueError) as error:
                 raise type(error)(f"in {noun} {i}, {error}") from None
-            results.append(value if result is None else admit(result, shape) if shape else result)
+            results.append(value if result is None else coerce(result, shape) if shape else result)
         return results
 
 
@@ -96,15 +96,15 @@ def _cast(value: object, dtype: DType) -> object:
     if isinstance(value, Const):
         inner = _cast(value.value, dtype)
         return None if inner is None else type(value)(inner)
-    item = expose(value)
+    item = unwrap(value)
     if is_number(item):
         return cast(Array, _cast([item], dtype))[0, ...]
     if not isinstance(item, (*LIST_TYPES, tuple)):
         return None
     if family(dtype) == INTEGER and (integers := _as_integers(item, dtype)) is not None:
         return integers
-    rows = as_uneven([item], {type(item)}, row_join(1, torch.float64))
-    if isinstance(rows, UnevenLists) and rows.is_regular:
+    rows = as_unpacked([item], {type(item)}, row_join(1, torch.float64))
+    if isinstance(rows, UnpackedLists) and rows.is_regular:
         array = rows.regular()[0]
         return cast_as_asked(array if isinstance(dtype, torch.dtype) else array.numpy(), dtype)
     parts = [_cast(part, dtype) for part in item]

@@ -18,30 +18,30 @@ from .._kinds.dense.promotion import join_arrays, stack_numbers
 from .._kinds.dense.subclasses import has_subclass, like_subclass, would_lose_attributes
 from .._kinds.ragged.array import AnyRagged, Ragged
 from .._kinds.ragged.kind import join_ragged
-from .._kinds.ragged.unpacked import Uneven, UnevenLists, as_uneven
+from .._kinds.ragged.unpacked import UnpackedLists, UnpackedRagged, as_unpacked
 from .._ops.rows import GatheredRows
-from .._tree.copy_on_write import settle_in_shared_memory
-from .._tree.errors import first_unlike, locate
+from .._tree.copy_on_write import compute_deferred
+from .._tree.errors import add_path, first_mismatch
 from .._tree.kind import (
     KINDS,
     Join,
     StoredKind,
     Visit,
-    as_item,
     entries_of,
-    expose,
     is_none,
     join_values,
     map_inside,
     types_of,
+    unbox,
+    unwrap,
 )
 from .._tree.node import Entries, Node, Path, build_like, untyped
 from .._tree.walk import unbind_first
 from .collate_options import Options
 from .custom import CustomCollates
-from .fast_paths import Shortcuts, shortcuts_for, stack_as_tensor, stack_later
+from .fast_paths import FastPaths, fast_paths_for, stack_as_tensor, stack_later
 from .fill import Layout
-from .joiner import Walk
+from .joiner import Joiner
 from .pad.kernels import pad_entry, pad_rows
 from .pad.options import PadRule, Pads
 from .samples import as_samples, listed
@@ -54,26 +54,26 @@ _NO_PADDING: Final = cast(PadRule, Pads(0).others)
 def collate(
     samples: Iterable[object], options: Options, ragged_paths: Collection[Path] = ()
 ) -> Node:
-    collater = _Collater(options, ragged_paths)
-    walk = Walk(collater, options.key_mode, options.fill, options.dtype)
+    collater = _CollatePolicy(options, ragged_paths)
+    joiner = Joiner(collater, options.key_mode, options.fill, options.dtype)
     may_be_whole = options.fill is None and not collater.custom.are_basic
     whole = samples._untouched() if type(samples) is GatheredRows and may_be_whole else None
     if whole is not None and len(whole._shape) == 1 and whole._shape[0]:
-        walk.read_paths([whole._data])
-        batch = collater.recollate(walk, options.filter([whole])[0], ())
+        joiner.read_paths([whole._data])
+        batch = collater.recollate(joiner, options.filter([whole])[0], ())
     else:
         items, types = as_samples(listed(samples), options.names)
         kept = options.filter(items)
-        batch = walk.join_level(kept, types if kept is items else types_of(kept))
-    walk.check_dtype_keys(batch, options.pads.by_path)
+        batch = joiner.join_nodes(kept, types if kept is items else types_of(kept))
+    joiner.check_dtype_keys(batch, options.pads.by_path)
     if batch._data:  # or else the filters have warned already
         for matcher in (options.include, options.exclude, options.as_list, options.as_ragged):
             matcher.warn_of_typos(batch)
     batch = options.pads.finish(batch)
-    return settle_in_shared_memory(batch) if collater.in_worker else batch
+    return compute_deferred(batch) if collater.in_worker else batch
 
 
-class _Collater:
+class _CollatePolicy:
     """The policy that makes tensors where it can, and lists where it cannot."""
 
     dim, stacks, takes_samples = 0, True, True
@@ -81,8 +81,8 @@ class _Collater:
     def __init__(self, options: Options, ragged_paths: Collection[Path]) -> None:
         self.options, self.pads, self.ragged_paths = options, options.pads, ragged_paths
         self.in_worker, self.custom = get_worker_info() is not None, CustomCollates()
-        quick = shortcuts_for(self.in_worker)
-        self.shortcuts: Shortcuts = {}
+        quick = fast_paths_for(self.in_worker)
+        self.fast_paths: FastPaths = {}
         if quick and not (
             self.pads.is_given
             or options.as_list.is_given
@@ -90,7 +90,7 @@ class _Collater:
             or ragged_paths
             or self.custom.are_basic
         ):
-            self.shortcuts = (
+            self.fast_paths = (
                 {Tensor: quick[Tensor]} if self.in_worker else {**quick, ndarray: stack_as_tensor}
             )
 
@@ -108,7 +108,7 @@ class _Collater:
         is_dense = is_numeric(value) and (self.pads.others is None or value.ndim == 1)
         return is_dense and not self._is_picked(path)
 
-    def as_levels(
+    def as_nodes(
         self, values: Sequence[object], types: set[type], path: Path
     ) -> Sequence[object] | None:
         if not all(KINDS[cls].has_keys for cls in types) or self.options.as_list.matches(path):
@@ -123,30 +123,30 @@ class _Collater:
             values if not is_sequence and len({len(entries_of(v)) for v in values}) == 1 else None
         )
 
-    def recollate(self, walk: Walk, level: Node, path: Path) -> Node:
+    def recollate(self, joiner: Joiner, node: Node, path: Path) -> Node:
         """Collate the rows of a batch, leaving whole what a stack would only put back."""
         data: Entries = {}
-        shape = level._shape[:1]
-        for key, value in level._data.items():
+        shape = node._shape[:1]
+        for key, value in node._data.items():
             where = (*path, key)
             try:
-                if walk.casts is not None and (is_numeric(value) or isinstance(value, Ragged)):
-                    (value,) = walk.casts.cast([value], [shape], where, "minibatch")
-                if isinstance(value, Node) and self.as_levels([value], {type(value)}, where):
-                    data[key] = self.recollate(walk, value, where)
+                if joiner.casts is not None and (is_numeric(value) or isinstance(value, Ragged)):
+                    (value,) = joiner.casts.cast([value], [shape], where, "minibatch")
+                if isinstance(value, Node) and self.as_nodes([value], {type(value)}, where):
+                    data[key] = self.recollate(joiner, value, where)
                 elif self._only_stacks(value, where):
                     data[key] = to_tensor(value)
                 elif isinstance(value, Ragged) and not self.options.as_list.matches(where):
-                    join = Join(0, True, walk.noun, (), shape, True, (), path=where)
+                    join = Join(0, True, joiner.noun, (), shape, True, (), path=where)
                     data[key] = self._from_ragged(value, join)
                 else:
-                    rows = unbind_first(untyped({key: value}, level._shape))
-                    entries, shapes = walk.unpack(rows, {Node._untyped})
-                    data[key] = walk.join([row[key] for row in entries], shapes, shape, where)
+                    rows = unbind_first(untyped({key: value}, node._shape))
+                    entries, shapes = joiner.unpack(rows, {Node._untyped})
+                    data[key] = joiner.join([row[key] for row in entries], shapes, shape, where)
             except Exception as error:
-                locate(error, key)
+                add_path(error, key)
                 raise
-        return build_like(level, data, shape, bool(path))
+        return build_like(node, data, shape, bool(path))
 
     def _from_ragged(self, rows: AnyRagged, join: Join) -> object:
         stays = self.layout_of(join.path) == "ragged"
@@ -172,7 +172,7 @@ class _Collater:
             if constant is not None:
                 return constant
         if self._is_ragged(path) and not is_padded:
-            return self._from_ragged(join_ragged(list(map(as_item, values)), join), join)
+            return self._from_ragged(join_ragged(list(map(unbox, values)), join), join)
         if any(
             KINDS[cls].joins_first
             or (isinstance(KINDS[cls], StoredKind) and not issubclass(cls, _COLLATED))
@@ -188,7 +188,7 @@ class _Collater:
             or any(issubclass(cls, Const) for cls in types)
             or (np.ndarray in types and not all(map(is_numeric, values)))
         ):
-            values = list(map(expose, values))
+            values = list(map(unwrap, values))
             types = types_of(values)
         return self._join_objects(values, types, join)
 
@@ -209,11 +209,11 @@ class _Collater:
         if pads and (padded := pad_entry(values, self.pads, join, self.in_worker)) is not None:
             return padded
         has_lists = any(issubclass(cls, (*LIST_TYPES, tuple)) for cls in types)
-        rows = as_uneven(values, types, join) if has_lists and not pads else None
+        rows = as_unpacked(values, types, join) if has_lists and not pads else None
         if rows is not None and rows.is_regular and rows.dtype is not None:
             return (
                 rows.regular()
-                if isinstance(rows, UnevenLists)
+                if isinstance(rows, UnpackedLists)
                 else pad_rows(rows, _NO_PADDING, join, self.in_worker)[0]
             )
         if not self.options.keeps_ragged and (is_dense or rows is not None):
@@ -231,11 +231,11 @@ class _Collater:
         return like_subclass(joined, arrays, join.path) if has_subclass(types) else joined
 
 
-def _check_not_ragged(values: Sequence[object], rows: Uneven | None, join: Join) -> None:
-    outlines = [_outline(value) for value in values]
-    if outlines.count(outlines[0]) != len(outlines):
-        problem = join.mismatch(values, first_unlike(outlines))
-    elif isinstance(rows, UnevenLists) and not rows.is_regular and is_tensor(rows.inner):
+def _check_not_ragged(values: Sequence[object], rows: UnpackedRagged | None, join: Join) -> None:
+    manifests = [_manifest(value) for value in values]
+    if manifests.count(manifests[0]) != len(manifests):
+        problem = join.mismatch(values, first_mismatch(manifests))
+    elif isinstance(rows, UnpackedLists) and not rows.is_regular and is_tensor(rows.inner):
         problem = "the lists inside sample 0 differ in length"
     else:
         return
@@ -244,7 +244,7 @@ def _check_not_ragged(values: Sequence[object], rows: Uneven | None, join: Join)
     )
 
 
-def _outline(value: object) -> object:
+def _manifest(value: object) -> object:
     if isinstance(value, (list, tuple)):
-        return [_outline(item) for item in value]
+        return [_manifest(item) for item in value]
     return tuple(getattr(value, "shape", ()))

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeVar, cast
 
 from .._tree.casting import fill_value
-from .._tree.errors import check_choice, locate, show_some, suggest, warn
+from .._tree.errors import add_path, check_choice, show_some, suggest, warn
 from .._tree.kind import entries_of
 from .casts import Casts, Dtypes
-from .fill import Fills, Gaps
+from .fill import Fills, FillValues
 from .filters import Patterns, filter_keys, matcher
 from .joiner import KEY_MODES, KeyMode
 from .pad.options import Padding, PadOptions, Pads, Side
@@ -63,8 +63,8 @@ class Options:
                 try:
                     fill_value(self.pads.by_path[path].value, asked)
                 except ValueError as error:
-                    raise locate(error, *path) from None
-        self.fill = None if fill is None else Gaps(fill).by_path
+                    raise add_path(error, *path) from None
+        self.fill = None if fill is None else FillValues(fill).by_path
         self.keeps_ragged = ragged == "list"
         self.include = matcher("include", include)
         self.exclude = matcher("exclude", exclude)

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .._arrays.backend import is_array
 from .._arrays.torch_private import COLLATES
-from .._tree.coerce import admit
-from .._tree.kind import Join, expose
+from .._tree.coerce import coerce
+from .._tree.kind import Join, unwrap
 from .._tree.node import Node
-from .._tree.walk import levels
+from .._tree.walk import nodes
 
 
 class CustomCollates:
@@ -28,14 +28,14 @@ class CustomCollates:
     def find(self, values: Sequence[object]) -> Callable[..., object] | None:
         if not self.by_type:
             return None
-        cls = type(expose(values[0]))
+        cls = type(unwrap(values[0]))
         base = next((base for base in cls.__mro__ if base in self.by_type), None)
-        if base is None or not all(isinstance(expose(value), base) for value in values):
+        if base is None or not all(isinstance(unwrap(value), base) for value in values):
             return None
         return self.by_type[base]
 
     def apply_to(self, sample: Node) -> bool:
-        values = (v for _, level in levels(sample) for v in level._data.values())
+        values = (v for _, node in nodes(sample) for v in node._data.values())
         return self.are_basic or (
             bool(self.by_type) and any(self.find([v]) for v in values if not is_array(v))
         )
@@ -45,4 +45,4 @@ class CustomCollates:
         collate = self.find(values)
         if collate is None or any(join.shapes):
             return None
-        return admit(collate(list(map(expose, values)), collate_fn_map=COLLATES), join.shape)
+        return coerce(collate(list(map(unwrap, values)), collate_fn_map=COLLATES), join.shape)

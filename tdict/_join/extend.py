@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Iterable
 
-from .._ops.growth import check_top_level, grow
+from .._ops.growth import check_not_nested, grow
 from .._ops.write import plan_write, write_rows
-from .._tree.coerce import as_batch, is_blank, require_rows
+from .._tree.coerce import as_batch, is_empty_batch, require_rows
 from .._tree.commit import commit
 from .._tree.errors import warn
 from .._tree.kind import STORED, describe, entries_of, has_keys, is_none
 from .._tree.node import NO_ROWS, Node, is_nested, replace_contents
-from .._tree.walk import MISSING, copy_levels
+from .._tree.walk import MISSING, shallow_copy
 from .stacking import cat, stack
 
 
 def _start_with(node: Node, rows: Node) -> None:
-    check_top_level(node)
+    check_not_nested(node)
     replace_contents(node, rows)
 
 
@@ -22,24 +22,24 @@ def _add_rows(node: Node, count: int, value: object, fill: Callable[[Node, int],
     try:
         grow(node, count, fill)
     except (TypeError, ValueError):
-        widened = copy_levels(node, is_nested(node))
-        if not _widen(widened, value):
+        promoted = shallow_copy(node, is_nested(node))
+        if not _promote_empty_entries(promoted, value):
             raise
-        grow(widened, count, fill)
-        replace_contents(node, widened)
+        grow(promoted, count, fill)
+        replace_contents(node, promoted)
 
 
-def _widen(level: Node, value: object) -> bool:
+def _promote_empty_entries(node: Node, value: object) -> bool:
     """As in a join, an entry whose rows have all been None or empty has no say in its type."""
     changed, shape = False, value._shape if isinstance(value, Node) else NO_ROWS
     for key, new in entries_of(value).items():
-        old = level._data.get(key, MISSING)
+        old = node._data.get(key, MISSING)
         if isinstance(old, Node):
-            changed |= has_keys(new) and _widen(old, new)
-        elif old is not MISSING and not is_none(new) and (level._schema is None or is_none(old)):
-            wider = STORED[type(old)].widen_for(old, level._shape, new, shape)
-            if wider is not None:
-                level._data[key], changed = wider, True
+            changed |= has_keys(new) and _promote_empty_entries(old, new)
+        elif old is not MISSING and not is_none(new) and (node._schema is None or is_none(old)):
+            promoted = STORED[type(old)].promote_empty(old, node._shape, new, shape)
+            if promoted is not None:
+                node._data[key], changed = promoted, True
     return changed
 
 
@@ -60,7 +60,7 @@ def append(node: Node, sample: object) -> None:
         raise TypeError(
             f"expected a sample to append, as a batch or mapping, got {describe(sample)}"
         )
-    if is_blank(node):
+    if is_empty_batch(node):
         _start_with(node, stack([sample]))
     else:
         _add_rows(node, 1, sample, write_one)
@@ -72,10 +72,10 @@ def extend(node: Node, rows: Iterable[object]) -> None:
         if not samples:
             return
         batch = stack(samples)
-    elif is_blank(batch := as_batch(rows)):
+    elif is_empty_batch(batch := as_batch(rows)):
         return
     count = require_rows(batch)
-    if is_blank(node):
+    if is_empty_batch(node):
         _start_with(node, cat([batch]))
     else:
         _add_rows(

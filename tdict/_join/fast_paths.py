@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._arrays.backend import Ndarray, to_tensor
 from .._arrays.dtypes import torch_dtype
-from .._arrays.packing import Pending, is_worth_deferring
+from .._arrays.packing import DeferredArray, is_worth_deferring
 
 
 def join_tensors(tensors: list[Tensor], dim: int, stacks: bool) -> Tensor | None:
@@ -44,7 +44,7 @@ def stack_as_tensor(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Tensor
     return None if joined is None else to_tensor(joined)
 
 
-def stack_later(arrays: Sequence[Any], *, to_torch: bool) -> Pending | None:
+def stack_later(arrays: Sequence[Any], *, to_torch: bool) -> DeferredArray | None:
     """In a DataLoader worker, a large stack waits until its shared buffer exists."""
     first = arrays[0]
     shape = (len(arrays), *first.shape)
@@ -53,15 +53,15 @@ def stack_later(arrays: Sequence[Any], *, to_torch: bool) -> Pending | None:
     ):
         return None
     if isinstance(first, Tensor):
-        return Pending(shape, first.dtype, lambda out: stack(list(arrays), out=out))
+        return DeferredArray(shape, first.dtype, lambda out: stack(list(arrays), out=out))
     dtype = torch_dtype(first.dtype)
-    return Pending(shape, dtype, lambda out: np.stack(arrays, out=out.numpy()), not to_torch)
+    return DeferredArray(shape, dtype, lambda out: np.stack(arrays, out=out.numpy()), not to_torch)
 
 
-Shortcuts = Mapping[type, Callable[[Any, int, bool], object]]
+FastPaths = Mapping[type, Callable[[Any, int, bool], object]]
 
-SHORTCUTS: Final[Shortcuts] = {Tensor: join_tensors, ndarray: join_ndarrays}
-IN_WORKER: Final[Shortcuts] = {
+FAST_PATHS: Final[FastPaths] = {Tensor: join_tensors, ndarray: join_ndarrays}
+IN_WORKER: Final[FastPaths] = {
     Tensor: lambda tensors, *how: (
         stack_later(tensors, to_torch=True) or join_tensors(tensors, *how)
     ),
@@ -69,5 +69,5 @@ IN_WORKER: Final[Shortcuts] = {
 }
 
 
-def shortcuts_for(in_worker: bool) -> Shortcuts:
-    return {} if is_dynamo_compiling() else IN_WORKER if in_worker else SHORTCUTS
+def fast_paths_for(in_worker: bool) -> FastPaths:
+    return {} if is_dynamo_compiling() else IN_WORKER if in_worker else FAST_PATHS

@@ -11,21 +11,21 @@ from .._arrays.backend import is_array, is_numeric
 from .._arrays.dtypes import BOOL, family, is_number, numbers_dtype
 from .._ops.shapes import expand
 from .._tree.casting import fill_value
-from .._tree.coerce import admit, as_batch, as_path
+from .._tree.coerce import as_batch, as_path, coerce
 from .._tree.kind import (
     KINDS,
     STORED,
     StoredKind,
     Visit,
-    as_item,
     clone_value,
     describe,
-    expose,
     holds_rows,
     is_mapping,
     is_none,
     map_inside,
     types_of,
+    unbox,
+    unwrap,
 )
 from .._tree.node import ATOMIC, NO_ROWS, Entries, Node, Path
 from .._tree.view_groups import T
@@ -42,20 +42,18 @@ def nearest(by_path: Mapping[Path, object], path: Path) -> Any:
     return next((by_path[p] for p in above if p in by_path), MISSING)
 
 
-def with_dots_split(by_path: Mapping[Path, T], levels: Sequence[Entries]) -> dict[Path, T]:
+def with_dots_split(by_path: Mapping[Path, T], nodes: Sequence[Entries]) -> dict[Path, T]:
     """As in `pad`, "a.b" names a nested entry, unless an item has that very key."""
 
     def split(path: Path) -> Path:
         parts = tuple(path[0].split("."))
-        is_path = len(parts) > 1 and not any(path[0] in level for level in levels)
-        return (
-            (*parts, *path[1:]) if is_path and any(parts[0] in level for level in levels) else path
-        )
+        is_path = len(parts) > 1 and not any(path[0] in node for node in nodes)
+        return (*parts, *path[1:]) if is_path and any(parts[0] in node for node in nodes) else path
 
     return {split(path): option for path, option in by_path.items()}
 
 
-class Gaps:
+class FillValues:
     def __init__(self, fill: Fills) -> None:
         if fill is not None and not is_mapping(fill):
             raise TypeError(
@@ -75,11 +73,11 @@ class Gaps:
     ) -> tuple[Sequence[object], dict[int, complex]]:
         """The values with no gaps, and by position the number that each gap was given."""
         value = self.value_for(path)
-        gaps = [is_none(as_item(v)) for v in values]
+        gaps = [is_none(unbox(v)) for v in values]
         if value is MISSING or not any(gaps):
             return values, {}
         models = [
-            admit(v, shape) for v, shape, gap in zip(values, shapes, gaps, strict=True) if not gap
+            coerce(v, shape) for v, shape, gap in zip(values, shapes, gaps, strict=True) if not gap
         ]
         filled = {i: value for i, gap in enumerate(gaps) if gap} if is_number(value) else {}
         if filled and layout and not (layout == "padded" and models and is_numeric(models[0])):
@@ -99,19 +97,19 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
     """`value` for all the rows of `shape`, in the form of the other items' `models`."""
     model = models[0] if models else None
     if isinstance(model, Node):  # its own entries are filled in turn
-        gap = admit(None, shape)
+        gap = coerce(None, shape)
         own = shape + model._shape[ndim:]
         return rebuild(
             model, lambda leaf: gap if holds_rows(leaf) else leaf, shape=own, nested=True
         )
     if shape and models and not any(map(holds_rows, models)):
-        return admit(value, shape) if type(value) in ATOMIC else _for_all_rows(value, shape)
+        return coerce(value, shape) if type(value) in ATOMIC else _for_all_rows(value, shape)
     kind = KINDS[type(model)]
     if isinstance(kind, StoredKind) and kind.joins_first:  # its rows may be of any length
         is_empty = is_number(value) or (isinstance(value, Sized) and not len(value))
         if is_empty:
             return kind.blank(model, ndim, shape, partial(fill_value, 0))
-    items = list(map(as_item, models))
+    items = list(map(unbox, models))
     if is_number(value) and items:
         is_flag = isinstance(items[0], (bool, np.bool_)) or (
             is_numeric(items[0]) and family(items[0].dtype) == BOOL
@@ -125,12 +123,12 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
         if isinstance(items[0], list) and items[0]:
             return map_inside(items[0], Visit(lambda _: value, is_number, False))
         if is_named and isinstance(kind, StoredKind) and kind.is_list and shape:
-            return admit(KINDS[type(gap := admit(value, shape))].to_rows(gap, shape), shape)
+            return coerce(KINDS[type(gap := coerce(value, shape))].to_rows(gap, shape), shape)
         if is_array(items[0]) and items[0].ndim and not is_named:  # of objects or text
             return STORED[type(items[0])].blank(items[0], ndim, shape, partial(fill_value, 0))
         is_for_numbers = isinstance(kind, StoredKind) and kind.as_array(model) is not None
-        if not is_named and not (is_for_numbers or is_number(expose(model))):
-            return admit(None, shape)  # a level's number is not meant for its strings
+        if not is_named and not (is_for_numbers or is_number(unwrap(model))):
+            return coerce(None, shape)  # a level's number is not meant for its strings
     return _for_all_rows(value, shape)
 
 

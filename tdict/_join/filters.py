@@ -57,12 +57,12 @@ def matcher(option: str, patterns: Patterns) -> Matcher:
 
 
 def filter_keys(
-    level: object, include: Matcher, exclude: Matcher, path: Path, included: bool
+    node: object, include: Matcher, exclude: Matcher, path: Path, included: bool
 ) -> object:
-    """`level` without the entries that the filters drop, or itself if they drop none."""
+    """`node` without the entries that the filters drop, or itself if they drop none."""
     if len(path) >= MAX_DEPTH:
         raise too_deep()
-    entries = entries_of(level)
+    entries = entries_of(node)
     kept = {}
     for key, value in entries.items():
         where = (*path, key)
@@ -75,5 +75,5 @@ def filter_keys(
         if is_in:
             kept[key] = value
     if len(kept) == len(entries) and all(kept[key] is entries[key] for key in kept):
-        return level
-    return untyped(kept, level._shape) if isinstance(level, Node) else kept
+        return node
+    return untyped(kept, node._shape) if isinstance(node, Node) else kept

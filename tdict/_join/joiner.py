@@ -10,31 +10,31 @@ from typing import Any, Final, Literal, Protocol
 import torch
 from torch import Size
 
-from .._tree.coerce import admit, as_own
-from .._tree.errors import MAX_DEPTH, check_choice, first_unlike, locate, show_some, too_deep
+from .._tree.coerce import as_sample_value, coerce
+from .._tree.errors import MAX_DEPTH, add_path, check_choice, first_mismatch, show_some, too_deep
 from .._tree.kind import KINDS, Join, entries_of, has_keys, is_none, types_of
 from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
 from .._tree.structs import build_struct, is_struct, same_struct_type, struct_type
 from .._tree.walk import MISSING
 from .casts import Casts, Dtypes
-from .fast_paths import Shortcuts
-from .fill import Fills, Gaps, Layout, with_dots_split
+from .fast_paths import FastPaths
+from .fill import Fills, FillValues, Layout, with_dots_split
 
 KeyMode = Literal["same", "intersect", "union"]
 KEY_MODES: Final = ("same", "intersect", "union")
 _STRINGS: Final = frozenset((str,))
 
 
-class Policy(Protocol):
+class JoinPolicy(Protocol):
     dim: int
     stacks: bool
     takes_samples: bool  # whether each item is one sample, whatever batch size it has
     # By the type of the first value, a quick way to join. It gives None where it does not apply.
-    shortcuts: Shortcuts
+    fast_paths: FastPaths
 
     def layout_of(self, path: Path) -> Layout: ...
 
-    def as_levels(
+    def as_nodes(
         self, values: Sequence[object], types: set[type], path: Path
     ) -> Sequence[object] | None:
         """The values, if they are to be joined key by key."""
@@ -48,39 +48,45 @@ def all_alike(shapes: Sequence[object]) -> bool:
     return shapes.count(shapes[0]) == len(shapes)
 
 
-class Walk:
+class Joiner:
     from_batches = False  # whether any level so far has been a batch
 
     def __init__(
-        self, policy: Policy, key_mode: KeyMode = "same", fill: Fills = None, dtype: Dtypes = None
+        self,
+        policy: JoinPolicy,
+        key_mode: KeyMode = "same",
+        fill: Fills = None,
+        dtype: Dtypes = None,
     ) -> None:
         check_choice("key_mode", key_mode, KEY_MODES)
         self.policy, self.key_mode = policy, key_mode
         self.noun = "sample" if policy.takes_samples else "item"
-        self.gaps = None if fill is None else Gaps(fill)
+        self.fill_values = None if fill is None else FillValues(fill)
         self.casts = None if dtype is None else Casts(dtype)
-        self.shortcuts = policy.shortcuts if fill is None and dtype is None else {}
+        self.fast_paths = policy.fast_paths if fill is None and dtype is None else {}
 
-    def read_paths(self, levels: Sequence[Entries]) -> None:
-        for option in (self.gaps, self.casts):
+    def read_paths(self, nodes: Sequence[Entries]) -> None:
+        for option in (self.fill_values, self.casts):
             if option is not None:
-                option.by_path = with_dots_split(option.by_path, levels)
+                option.by_path = with_dots_split(option.by_path, nodes)
 
     def check_dtype_keys(self, batch: Node, padded: Collection[Path] = ()) -> None:
         if self.casts is not None and self.key_mode == "same":
-            self.casts.check_keys(batch, [*padded, *(self.gaps.by_path if self.gaps else ())])
+            self.casts.check_keys(
+                batch, [*padded, *(self.fill_values.by_path if self.fill_values else ())]
+            )
 
     def join(self, values: Sequence[object], shapes: list[Size], shape: Size, path: Path) -> object:
         """Join what the items hold under one key, in levels of `shapes`, for one of `shape`."""
         policy, casts, filled = self.policy, self.casts, None
-        if self.gaps is not None:
+        if self.fill_values is not None:
             if casts is not None and not any(map(has_keys, values)):  # gaps copy the others' dtype
                 values = casts.cast(values, shapes, path, self.noun)
-            values, filled = self.gaps.fill(values, shapes, path, policy.layout_of(path))
+            values, filled = self.fill_values.fill(values, shapes, path, policy.layout_of(path))
         types = types_of(values)
-        if (levels := policy.as_levels(values, types, path)) is not None:
-            return self.join_level(
-                levels, types if levels is values else types_of(levels), path, shapes
+        if (nodes := policy.as_nodes(values, types, path)) is not None:
+            return self.join_nodes(
+                nodes, types if nodes is values else types_of(nodes), path, shapes
             )
         if casts is not None:
             values = casts.cast(values, shapes, path, self.noun)
@@ -99,9 +105,9 @@ class Walk:
         )
         return policy.join_leaves(values, types, join)
 
-    def join_level(
+    def join_nodes(
         self,
-        levels: Sequence[Any],
+        nodes: Sequence[Any],
         types: set[type],
         path: Path = (),
         outer: list[Size] | None = None,
@@ -109,45 +115,48 @@ class Walk:
         """`outer` is the batch sizes of the levels above, if there are any."""
         if len(path) >= MAX_DEPTH:
             raise too_deep()
-        entries, shapes = self.unpack(levels, types)
-        if not (path or self.shortcuts):
+        entries, shapes = self.unpack(nodes, types)
+        if not (path or self.fast_paths):
             self.read_paths(entries)
         if outer and len(outer[0]) in map(len, shapes):
             shapes = outer  # a level keeps extra batch dimensions only if it has them in all items
-        first, shape = levels[0], self._joined_shape(shapes)
+        first, shape = nodes[0], self._joined_shape(shapes)
         if not all(KINDS[cls].is_mapping for cls in types):
-            self._check_structs(levels, entries)
+            self._check_structs(nodes, entries)
             data = self._join_entries(entries, shapes, shape, path, Struct)
             return build_struct(struct_type(first), data or {}, shape)
         cls = type(first) if len(types) == 1 and isinstance(first, Node) else Node._untyped
-        data = None if self.gaps else self._join_entries(entries, shapes, shape, path, cls)
+        data = None if self.fill_values else self._join_entries(entries, shapes, shape, path, cls)
         if data is None:
             matched = self._match_keys(entries, shapes, path)
-            if not (self.gaps and all(level.keys() == matched[0].keys() for level in entries)):
+            if not (self.fill_values and all(node.keys() == matched[0].keys() for node in entries)):
                 cls = Node._untyped
             data = self._join_entries(matched, shapes, shape, path, cls) or {}
         return build(cls, data, shape, outer is not None)
 
     def unpack(
-        self, levels: Sequence[Any], types: set[type]
+        self, nodes: Sequence[Any], types: set[type]
     ) -> tuple[Sequence[Entries], list[Size]]:
         """Each level's entries, and its batch size."""
-        no_rows = [NO_ROWS] * len(levels)
-        if types == {dict} and all(type(key) is str for key in levels[0]):
-            return levels, no_rows
+        no_rows = [NO_ROWS] * len(nodes)
+        if types == {dict} and all(type(key) is str for key in nodes[0]):
+            return nodes, no_rows
         are_nodes = [issubclass(cls, Node) for cls in types]
         self.from_batches = self.from_batches or any(are_nodes)
         if all(are_nodes):
-            entries, shapes = [level._data for level in levels], [level._shape for level in levels]
+            entries, shapes = [node._data for node in nodes], [node._shape for node in nodes]
         else:
-            entries = list(map(entries_of, levels))
-            shapes = [level._shape if isinstance(level, Node) else NO_ROWS for level in levels]
+            entries = list(map(entries_of, nodes))
+            shapes = [node._shape if isinstance(node, Node) else NO_ROWS for node in nodes]
         if not (self.policy.takes_samples and any(shapes)):
             return entries, shapes
         # Inference took a sequence's length for a batch size, and its name for a constant.
         return [
-            {k: v if isinstance(v, Node) or not shape else as_own(v) for k, v in level.items()}
-            for level, shape in zip(entries, shapes, strict=True)
+            {
+                k: v if isinstance(v, Node) or not shape else as_sample_value(v)
+                for k, v in node.items()
+            }
+            for node, shape in zip(entries, shapes, strict=True)
         ], no_rows
 
     def _joined_shape(self, shapes: list[Size]) -> Size:
@@ -155,7 +164,7 @@ class Walk:
         if not all_alike(shapes):
             rest = [(len(s), *s) if stacks else (len(s), *s[:dim], *s[dim + 1 :]) for s in shapes]
             if not all_alike(rest):
-                odd = first_unlike(rest)
+                odd = first_mismatch(rest)
                 came = f"item 0 has {tuple(first)} and item {odd} has {tuple(shapes[odd])}"
                 raise ValueError(
                     f"expected equal batch sizes, but {came}. Build samples with batch_size=(), "
@@ -182,56 +191,56 @@ class Walk:
             return None
         try:
             for key in data:
-                data[key] = [level[key] for level in entries]
+                data[key] = [node[key] for node in entries]
         except KeyError:
             return None
-        shortcuts, dim, stacks = self.shortcuts, self.policy.dim, self.policy.stacks
+        fast_paths, dim, stacks = self.fast_paths, self.policy.dim, self.policy.stacks
         for key, values in data.items():
             try:
                 first = type(values[0])
-                if first in shortcuts:
-                    joined = shortcuts[first](values, dim, stacks)
+                if first in fast_paths:
+                    joined = fast_paths[first](values, dim, stacks)
                 else:
                     joined = (
-                        self.join_alike(values, shapes, shape, (*path, key)) if shortcuts else None
+                        self.join_alike(values, shapes, shape, (*path, key)) if fast_paths else None
                     )
                 if joined is None:
                     joined = self.join(values, shapes, shape, (*path, key))
                     if cls._schema is not None and any(map(is_none, values)):
-                        cls._schema.check_gaps(key, joined)
+                        cls._schema.check_missing(key, joined)
                 data[key] = joined
             except Exception as error:
-                locate(error, key)
+                add_path(error, key)
                 raise
         return data
 
     def join_alike(
-        self, levels: Sequence[Any], shapes: list[Size], shape: Size, path: Path
+        self, nodes: Sequence[Any], shapes: list[Size], shape: Size, path: Path
     ) -> Node | None:
         """A shortcut for levels of one class, with the same keys and no extra dimensions."""
-        first = levels[0]
+        first = nodes[0]
         cls = type(first)
         if cls is dict and _STRINGS.issuperset(map(type, first)):
-            entries, cls = [level for level in levels if type(level) is dict], Node._untyped
+            entries, cls = [node for node in nodes if type(node) is dict], Node._untyped
         elif (
             isinstance(first, Node)
             and not (cls._is_struct or self.policy.takes_samples)
             and first._shape == shapes[0]
         ):
-            entries = [level._data for level in levels if type(level) is cls]
+            entries = [node._data for node in nodes if type(node) is cls]
             self.from_batches = True
         else:
             return None
-        if len(entries) != len(levels) or len(path) >= MAX_DEPTH:
+        if len(entries) != len(nodes) or len(path) >= MAX_DEPTH:
             return None
         data = self._join_entries(entries, shapes, shape, path, cls)
         return None if data is None else build(cls, data, shape, path != ())
 
-    def _check_structs(self, levels: Sequence[object], entries: Sequence[Entries]) -> None:
-        first, size = struct_type(levels[0]), len(entries[0])
-        for i, level in enumerate(levels):
-            cls = struct_type(level)
-            alike = is_struct(level) and same_struct_type(first, cls)
+    def _check_structs(self, nodes: Sequence[object], entries: Sequence[Entries]) -> None:
+        first, size = struct_type(nodes[0]), len(entries[0])
+        for i, node in enumerate(nodes):
+            cls = struct_type(node)
+            alike = is_struct(node) and same_struct_type(first, cls)
             if (i and not alike) or entries[i].keys() != entries[0].keys():
                 odd = sorted(entries[i].keys() ^ entries[0].keys())
                 members = f", and only one has {show_some(map(repr, odd))}" * bool(alike and odd)
@@ -245,18 +254,18 @@ class Walk:
         self, given: Sequence[Entries], shapes: list[Size], path: Path
     ) -> list[Entries]:
         """The items' entries, cut down or filled out to one set of keys."""
-        entries, gaps = list(map(entries_of, given)), self.gaps
-        named = gaps.keys_under(path) if gaps else []
+        entries, fill_values = list(map(entries_of, given)), self.fill_values
+        named = fill_values.keys_under(path) if fill_values else []
         matched: list[Entries] = [{} for _ in entries]
         for key in dict.fromkeys(chain(*entries, named)):
-            present = [key in level for level in entries]
-            is_filled = gaps is not None and gaps.value_for((*path, key)) is not MISSING
+            present = [key in node for node in entries]
+            is_filled = (
+                fill_values is not None and fill_values.value_for((*path, key)) is not MISSING
+            )
             if self.key_mode == "union" or all(present) or is_filled or key in named:
-                is_level = key in named and not is_filled  # on the way to what is filled
-                for level, kept, shape in zip(entries, matched, shapes, strict=True):
-                    kept[key] = (
-                        level[key] if key in level else admit({} if is_level else None, shape)
-                    )
+                is_node = key in named and not is_filled  # on the way to what is filled
+                for node, kept, shape in zip(entries, matched, shapes, strict=True):
+                    kept[key] = node[key] if key in node else coerce({} if is_node else None, shape)
             elif self.key_mode == "same":
                 name = (*path, key) if path else key
                 message = (
@@ -264,7 +273,7 @@ class Walk:
                     f"{present.index(False)} does not. Give them the same keys, or pass "
                     f'key_mode="intersect" or "union", or fill={{{name!r}: value}}'
                 )
-                raise locate(KeyMismatchError(message), key)
+                raise add_path(KeyMismatchError(message), key)
         return matched
 
 

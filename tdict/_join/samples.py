@@ -6,16 +6,16 @@ from typing import Literal
 
 from .._arrays.backend import is_tensor
 from .._kinds.column.nested_lists import filled
-from .._tree.coerce import as_batch, common_rows, infer_shape, resize_levels
+from .._tree.coerce import as_batch, common_rows, infer_shape, with_batch_size
 from .._tree.kind import (
     KINDS,
     NOT_A_BATCH,
     describe,
     entries_of,
-    expose,
     has_keys,
     is_mapping,
     types_of,
+    unwrap,
 )
 from .._tree.node import Node
 from .._tree.walk import leaves, rebuild
@@ -81,8 +81,10 @@ def _with_scalars_as_columns(sample: Node) -> Node:
         return common_rows([value], 1) == NOT_A_BATCH
 
     shape = infer_shape([value for _, value in leaves(sample) if not is_scalar(value)])
-    spread = rebuild(sample, lambda v: filled(expose(v), shape) if shape and is_scalar(v) else v)
-    return resize_levels(spread, shape)
+    broadcast_rows = rebuild(
+        sample, lambda v: filled(unwrap(v), shape) if shape and is_scalar(v) else v
+    )
+    return with_batch_size(broadcast_rows, shape)
 
 
 def check_names(names: Sequence[str] | None) -> None:

@@ -11,31 +11,31 @@ from torch.utils.data import get_worker_info
 
 from .._ops.rows import GatheredRows
 from .._tree.coerce import as_batch, as_dim, batch_dim, require_rows
-from .._tree.copy_on_write import settle_in_shared_memory
+from .._tree.copy_on_write import compute_deferred
 from .._tree.errors import check_choice
 from .._tree.kind import (
     KINDS,
     NO_KINDS,
     DeclaredKinds,
     Join,
-    as_item,
     holds_rows,
     join_values,
     same,
     types_of,
+    unbox,
 )
 from .._tree.node import Node, Path
 from .casts import Dtypes
 from .custom import CustomCollates
-from .fast_paths import shortcuts_for
+from .fast_paths import fast_paths_for
 from .fill import Fills, Layout
-from .joiner import KeyMode, Walk
+from .joiner import Joiner, KeyMode
 from .pad.cat import cat_padded
 from .pad.options import Pads
 from .samples import Constants, as_batches, as_samples, listed
 
 
-class Along:
+class DefaultPolicy:
     """The policy that leaves every decision to the kinds."""
 
     takes_samples = False
@@ -49,34 +49,34 @@ class Along:
     ) -> None:
         self.dim, self.stacks, self.lists_as_tuples = dim, stacks, lists_as_tuples
         self.declared = declared
-        self.shortcuts = {} if declared else shortcuts_for(False)
+        self.fast_paths = {} if declared else fast_paths_for(False)
 
     def layout_of(self, path: Path) -> Layout:
         return "ragged" if path in self.declared else None
 
-    def as_levels(
+    def as_nodes(
         self, values: Sequence[object], types: set[type], path: Path
     ) -> Sequence[object] | None:
         if self.lists_as_tuples:
             values = [
-                tuple(v) if isinstance(v, (list, UserList)) else v for v in map(as_item, values)
+                tuple(v) if isinstance(v, (list, UserList)) else v for v in map(unbox, values)
             ]
             types = types_of(values)
         return values if all(KINDS[cls].has_keys for cls in types) else None
 
     def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
         kind = self.declared.get(join.path)
-        joined = None if kind is None else kind.join(list(map(as_item, values)), types, join)
+        joined = None if kind is None else kind.join(list(map(unbox, values)), types, join)
         return join_values(values, types, join) if joined is None else joined
 
 
-class _Widening(Along):
+class _PaddingPolicy(DefaultPolicy):
     """For a cat that pads, or that lets constants differ."""
 
     def __init__(self, dim: int, declared: DeclaredKinds, pads: Pads, constants: Constants) -> None:
         super().__init__(dim, False, False, declared)
         self.pads, self.constants = pads, constants
-        self.shortcuts = {} if pads.is_given else self.shortcuts
+        self.fast_paths = {} if pads.is_given else self.fast_paths
 
     def layout_of(self, path: Path) -> Layout:
         return "padded" if self.pads.named(path) else super().layout_of(path)
@@ -93,18 +93,18 @@ class _Widening(Along):
         return super().join_leaves(values, types, join)
 
 
-class _ForTorch(Along):
+class _DefaultCollatePolicy(DefaultPolicy):
     """For default_collate, which may be in a worker, and has its own functions for some types."""
 
     def __init__(self) -> None:
         super().__init__(0, True)
         self.custom, self.in_worker = CustomCollates(), get_worker_info() is not None
-        self.shortcuts = {} if self.custom.are_basic else shortcuts_for(self.in_worker)
+        self.fast_paths = {} if self.custom.are_basic else fast_paths_for(self.in_worker)
 
-    def as_levels(
+    def as_nodes(
         self, values: Sequence[object], types: set[type], path: Path
     ) -> Sequence[object] | None:
-        return None if self.custom.find(values) else super().as_levels(values, types, path)
+        return None if self.custom.find(values) else super().as_nodes(values, types, path)
 
     def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
         joined = self.custom.join(values, join)
@@ -121,8 +121,8 @@ def stack(
     dtype: Dtypes = None,
     declared: DeclaredKinds = NO_KINDS,
 ) -> Node:
-    policy = Along(0, True, list_as_tuple, declared)
-    walk = Walk(policy, key_mode, fill, dtype)
+    policy = DefaultPolicy(0, True, list_as_tuple, declared)
+    joiner = Joiner(policy, key_mode, fill, dtype)
     if (
         type(items) is GatheredRows
         and dim == 0
@@ -139,13 +139,13 @@ def stack(
             samples = [as_batch(sample, first._shape) for sample in samples]
             types = types_of(samples)
     policy.dim = as_dim(dim, len(first._shape) + 1 if isinstance(first, Node) else 1)
-    batch = walk.join_level(samples, types)
-    walk.check_dtype_keys(batch)
+    batch = joiner.join_nodes(samples, types)
+    joiner.check_dtype_keys(batch)
     return batch
 
 
 # One walk serves all such calls, since it has no options and meets only batches.
-_CAT_WALK: Final = Walk(Along(0, False))
+_CAT_JOINER: Final = Joiner(DefaultPolicy(0, False))
 _shape_of: Final = attrgetter("_shape")
 
 
@@ -158,7 +158,7 @@ def _cat_alike(batches: Sequence[Any]) -> Node | None:
         shape = Size((sum([count for (count,) in shapes]),))
     except (AttributeError, ValueError):
         return None
-    return _CAT_WALK.join_alike(batches, shapes, shape, ())
+    return _CAT_JOINER.join_alike(batches, shapes, shape, ())
 
 
 def cat(
@@ -189,17 +189,19 @@ def cat(
         types = types_of(batches)
     dim = batch_dim(batches[0], dim)
     if pads is None and constants == "same":
-        return Walk(Along(dim, False, False, declared), key_mode, fill).join_level(batches, types)
+        return Joiner(DefaultPolicy(dim, False, False, declared), key_mode, fill).join_nodes(
+            batches, types
+        )
     check_choice("constants", constants, ("same", "column"))
-    policy = _Widening(dim, declared, pads or Pads(None), constants)
-    return policy.pads.finish(Walk(policy, key_mode, fill).join_level(batches, types))
+    policy = _PaddingPolicy(dim, declared, pads or Pads(None), constants)
+    return policy.pads.finish(Joiner(policy, key_mode, fill).join_nodes(batches, types))
 
 
 def default_collate(samples: Sequence[object], *, collate_fn_map: object = None) -> Node:
     """What torch's default_collate calls for batches."""
-    policy = _ForTorch()
+    policy = _DefaultCollatePolicy()
     is_whole = type(samples) is GatheredRows and not policy.custom.apply_to(samples[0])
     if is_whole or len(types := types_of(samples)) > 1:
         return stack(samples)
-    joined = Walk(policy).join_level(listed(samples), types)
-    return settle_in_shared_memory(joined) if policy.in_worker else joined
+    joined = Joiner(policy).join_nodes(listed(samples), types)
+    return compute_deferred(joined) if policy.in_worker else joined

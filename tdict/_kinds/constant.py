@@ -6,11 +6,11 @@ from typing import Final, Generic, TypeVar
 from torch import Size, Tensor
 
 from .._arrays.backend import Array
-from .._tree.coerce import admit, common_rows
-from .._tree.errors import brief
+from .._tree.coerce import coerce, common_rows
+from .._tree.errors import short_repr
 from .._tree.kind import (
+    ANY_LENGTH,
     KINDS,
-    NO_SAY,
     Fill,
     Join,
     Memo,
@@ -18,13 +18,13 @@ from .._tree.kind import (
     Visit,
     clone_value,
     describe,
-    expose,
     has_keys,
     is_none,
     map_inside,
     register,
     same,
     summary,
+    unwrap,
 )
 from .._tree.rowmaps import RowMap
 from .._tree.write_plan import Write
@@ -82,22 +82,22 @@ class ConstantKind(StoredKind[Constant]):
     has_rows = False
     tags = ("const", "implied")
 
-    def admit(self, value: Constant, shape: Size, depth: int) -> object:
+    def coerce(self, value: Constant, shape: Size, depth: int) -> object:
         return value
 
     def in_sample(self, value: Constant) -> object:
         return value._value if type(value) is Implied else value
 
-    def expose(self, value: Constant) -> object:
+    def unwrap(self, value: Constant) -> object:
         return value._value
 
-    def as_given(self, value: Constant, shape: Size) -> object:
+    def to_dict_value(self, value: Constant, shape: Size) -> object:
         item = value._value
-        is_safe = shape and not has_keys(item) and common_rows([item], 1) == NO_SAY
+        is_safe = shape and not has_keys(item) and common_rows([item], 1) == ANY_LENGTH
         return item if item is None or is_safe else Const(item)
 
     def describe(self, value: Constant) -> str:
-        return f"the constant {brief(value._value)}"
+        return f"the constant {short_repr(value._value)}"
 
     def summary(self, value: Constant) -> str:
         return "None" if value._value is None else f"Const({summary(value._value)})"
@@ -108,10 +108,10 @@ class ConstantKind(StoredKind[Constant]):
     def unbind(self, value: Constant, shape: Size) -> Iterable[object]:
         return [value] * shape[0]
 
-    def map_own_arrays(self, value: Constant, fn: Callable[[Array], Array]) -> Constant:
+    def map_backing_arrays(self, value: Constant, fn: Callable[[Array], Array]) -> Constant:
         return value
 
-    def spread(self, value: Constant, weights: Tensor) -> Constant:
+    def broadcast_rows(self, value: Constant, weights: Tensor) -> Constant:
         return value
 
     def blank(self, value: Constant, ndim: int, shape: Size, fill: Fill) -> object:
@@ -123,11 +123,11 @@ class ConstantKind(StoredKind[Constant]):
     def first_rows(self, reserve: Constant, count: int) -> Constant:
         return reserve
 
-    def widen_for(self, value: Constant, shape: Size, new: object, new_shape: Size) -> object:
-        return admit(filled(None, shape), shape) if value._value is None else None
+    def promote_empty(self, value: Constant, shape: Size, new: object, new_shape: Size) -> object:
+        return coerce(filled(None, shape), shape) if value._value is None else None
 
     def plan_write(self, value: Constant, new: object, write: Write) -> None:
-        if not same(value._value, expose(new)):
+        if not same(value._value, unwrap(new)):
             raise ValueError(
                 f"expected {describe(value)}, which all rows share, got {describe(new)}. "
                 "Leave it out, or store the entry as a list with one item per row"
@@ -140,7 +140,7 @@ class ConstantKind(StoredKind[Constant]):
         if nones or any(KINDS[cls].has_rows for cls in types):
             return None
         for i, value in enumerate(values):
-            if value is not values[0] and not same(expose(values[0]), expose(value)):
+            if value is not values[0] and not same(unwrap(values[0]), unwrap(value)):
                 raise ValueError(
                     f"a constant must be the same in all {join.noun}s, but "
                     f"{join.mismatch(values, i)}. If it differs by row, build each sample with "
@@ -155,7 +155,7 @@ class ConstantKind(StoredKind[Constant]):
     def map_inside(
         self, value: Constant, visit: Visit, others: Sequence[object], depth: int
     ) -> object:
-        mapped = map_inside(value._value, visit, list(map(expose, others)), depth + 1)
+        mapped = map_inside(value._value, visit, list(map(unwrap, others)), depth + 1)
         return value if mapped is value._value else type(value)(mapped)
 
     def clone(self, value: Constant, memo: Memo | None, depth: int) -> object:

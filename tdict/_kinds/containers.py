@@ -12,8 +12,8 @@ from torch import Size, Tensor
 
 from .._arrays.backend import is_array, is_bytewise, is_numeric
 from .._arrays.dtypes import is_number
-from .._tree.coerce import admit_entries, admit_level, common_rows, nest_paths
-from .._tree.errors import first_unlike
+from .._tree.coerce import coerce_entries, coerce_node, common_rows, nest_paths
+from .._tree.errors import first_mismatch
 from .._tree.kind import (
     KINDS,
     Join,
@@ -24,7 +24,6 @@ from .._tree.kind import (
     clone_value,
     describe,
     entries_of,
-    expose,
     has_keys,
     is_mapping,
     is_none,
@@ -33,21 +32,22 @@ from .._tree.kind import (
     register,
     same,
     types_of,
+    unwrap,
 )
 from .._tree.node import ATOMIC, Entries, Node
 from .._tree.structs import (
-    BUILDERS,
+    REGISTERED_STRUCTS,
     Flatten,
     Unflatten,
-    assemble,
     build_struct,
-    members_of,
+    flatten_struct,
     same_struct_type,
     struct_type,
+    unflatten_struct,
 )
-from .column.kind import admit_list, collect
+from .column.kind import coerce_list, collect
 from .column.nested_lists import LIST_TYPES, is_flat_list
-from .column.sample_object import admit_object
+from .column.sample_object import coerce_object
 from .column.storage import Column
 from .constant import Const
 from .objects import ObjectKind
@@ -57,11 +57,11 @@ class Container(Kind[V]):
     """A kind that is mapped, cloned and compared through what it holds."""
 
     @abstractmethod
-    def open(self, value: V) -> dict[Any, object]:
+    def flatten(self, value: V) -> dict[Any, object]:
         """A new dict of what it holds, by key or position."""
 
     @abstractmethod
-    def refill(self, value: V, contents: dict[Any, object]) -> object:
+    def unflatten(self, value: V, contents: dict[Any, object]) -> object:
         """One like `value` that holds `contents`."""
 
     def is_comparable(self, value: V, other: object) -> bool:
@@ -73,7 +73,7 @@ class Container(Kind[V]):
         )
 
     def map_inside(self, value: V, visit: Visit, others: Sequence[object], depth: int) -> object:
-        contents, changed = self.open(value), False
+        contents, changed = self.flatten(value), False
         paired = [_contents_of(other) for other in others]
         if any(other.keys() != contents.keys() for other in paired):
             raise ValueError(
@@ -84,34 +84,34 @@ class Container(Kind[V]):
             partners = [other[key] for other in paired] if paired else ()
             contents[key] = map_inside(item, visit, partners, depth + 1)
             changed = changed or contents[key] is not item
-        return self.refill(value, contents) if changed else value
+        return self.unflatten(value, contents) if changed else value
 
     def clone(self, value: V, memo: Memo | None, depth: int) -> object:
-        contents = self.open(value)
-        return self.refill(
+        contents = self.flatten(value)
+        return self.unflatten(
             value, {key: clone_value(item, memo, depth + 1) for key, item in contents.items()}
         )
 
     def equal(self, value: V, other: object, depth: int) -> bool:
         if not self.is_comparable(value, other):
             return False
-        ours, theirs = self.open(value), _contents_of(other)
+        ours, theirs = self.flatten(value), _contents_of(other)
         return ours.keys() == theirs.keys() and all(
-            same(expose(item), expose(theirs[key]), depth + 1) for key, item in ours.items()
+            same(unwrap(item), unwrap(theirs[key]), depth + 1) for key, item in ours.items()
         )
 
 
 def _contents_of(value: object) -> dict[Any, object]:
     kind = KINDS[type(value)]
-    return kind.open(value) if isinstance(kind, Container) else {}
+    return kind.flatten(value) if isinstance(kind, Container) else {}
 
 
 List = list[object] | UserList[object]
 
 
 class ListKind(Container[List]):
-    def admit(self, value: List, shape: Size, depth: int) -> object:
-        return admit_list(value, shape) if shape else admit_object(value, shape)
+    def coerce(self, value: List, shape: Size, depth: int) -> object:
+        return coerce_list(value, shape) if shape else coerce_object(value, shape)
 
     def count_rows(self, value: List, depth: int) -> int:
         return len(value)
@@ -119,10 +119,10 @@ class ListKind(Container[List]):
     def summary(self, value: List) -> str:
         return f"list[{len(value)}]"
 
-    def open(self, value: List) -> dict[int, object]:
+    def flatten(self, value: List) -> dict[int, object]:
         return dict(enumerate(value))
 
-    def refill(self, value: List, contents: dict[int, object]) -> object:
+    def unflatten(self, value: List, contents: dict[int, object]) -> object:
         if type(value) is list:
             return list(contents.values())
         result = copy.copy(value)
@@ -163,7 +163,7 @@ class ListKind(Container[List]):
             may_mix = any(isinstance(value, Column) or is_none(value) for value in values)
             if not may_mix and not all(is_object for is_object, _ in groups):
                 raise TypeError(
-                    f"expected one kind, but {join.mismatch(values, first_unlike(groups))}. "
+                    f"expected one kind, but {join.mismatch(values, first_mismatch(groups))}. "
                     "Make them alike, or use NestedBatch.collate to keep them as a list"
                 )
         return collect(join)
@@ -174,7 +174,7 @@ def _is_object_type(cls: type) -> bool:
 
 
 def _is_object(value: object) -> bool:
-    return _is_object_type(type(value)) or (is_array(value) and expose(value) is not value)
+    return _is_object_type(type(value)) or (is_array(value) and unwrap(value) is not value)
 
 
 class Keyed(Container[V]):
@@ -183,25 +183,25 @@ class Keyed(Container[V]):
     has_keys = True
 
     def count_rows(self, value: V, depth: int) -> int:
-        return common_rows(self.open(value).values(), depth + 1)
+        return common_rows(self.flatten(value).values(), depth + 1)
 
 
 class MappingKind(Keyed[Mapping[Any, object]]):
     is_mapping = True
 
-    def admit(self, value: Mapping[Any, object], shape: Size, depth: int) -> object:
-        return admit_level(Node._untyped, value, shape, depth + 1)
+    def coerce(self, value: Mapping[Any, object], shape: Size, depth: int) -> object:
+        return coerce_node(Node._untyped, value, shape, depth + 1)
 
     def entries(self, value: Mapping[Any, object]) -> Entries:
         for key in value:
             if type(key) is not str:
                 return nest_paths(value.items())
-        return value if type(value) is dict else self.open(value)
+        return value if type(value) is dict else self.flatten(value)
 
-    def open(self, value: Mapping[Any, object]) -> dict[Any, object]:
+    def flatten(self, value: Mapping[Any, object]) -> dict[Any, object]:
         return dict(value.items())
 
-    def refill(self, value: Mapping[Any, object], contents: dict[Any, object]) -> object:
+    def unflatten(self, value: Mapping[Any, object], contents: dict[Any, object]) -> object:
         if type(value) is dict or not isinstance(value, MutableMapping):
             return contents
         # A copy of any other mapping may share the dict that it keeps its items in.
@@ -240,19 +240,19 @@ class RecordKind(Keyed[object]):
         is_size = count <= _MOST_SIZES and all(map(is_number, value))
         return None if is_size else "Make it a list"
 
-    def admit(self, value: object, shape: Size, depth: int) -> object:
+    def coerce(self, value: object, shape: Size, depth: int) -> object:
         struct = build_struct(type(value), {}, shape)
-        struct._data.update(admit_entries(struct, members_of(value), shape, depth + 1))
+        struct._data.update(coerce_entries(struct, flatten_struct(value), shape, depth + 1))
         return struct
 
     def entries(self, value: object) -> Entries:
-        return members_of(value)
+        return flatten_struct(value)
 
-    def open(self, value: object) -> Entries:
-        return members_of(value)
+    def flatten(self, value: object) -> Entries:
+        return flatten_struct(value)
 
-    def refill(self, value: object, contents: Entries) -> object:
-        return assemble(type(value), contents)
+    def unflatten(self, value: object, contents: Entries) -> object:
+        return unflatten_struct(type(value), contents)
 
     def is_comparable(self, value: object, other: object) -> bool:
         return super().is_comparable(value, other) and same_struct_type(type(value), type(other))
@@ -268,7 +268,7 @@ def register_type(cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
         raise TypeError(
             f"a batch already knows what to do with a {cls.__name__}. Register a class of your own"
         )
-    BUILDERS[cls] = flatten, unflatten
+    REGISTERED_STRUCTS[cls] = flatten, unflatten
     KINDS[cls] = _RECORD  # but not its subclasses, which `unflatten` would not give back
 
 

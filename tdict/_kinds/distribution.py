@@ -9,10 +9,10 @@ from torch import Size
 from torch.distributions import Distribution
 
 from .._arrays.backend import is_array, is_tensor, to_tensor
-from .._tree.coerce import admit_entries
+from .._tree.coerce import coerce_entries
 from .._tree.kind import Memo, Visit, clone_value, map_inside, register, same
 from .._tree.node import Entries
-from .._tree.structs import BUILDERS, assemble, build_struct
+from .._tree.structs import REGISTERED_STRUCTS, build_struct, unflatten_struct
 from .._tree.walk import MISSING
 from .constant import Const
 from .objects import ObjectKind
@@ -48,9 +48,9 @@ def _unflatten(cls: type[Distribution], members: Entries) -> Distribution:
 
 
 def _can_rebuild(cls: type) -> bool:
-    if cls not in BUILDERS and issubclass(cls, Distribution) and _arguments(cls):
-        BUILDERS[cls] = _flatten, partial(_unflatten, cls)
-    return cls in BUILDERS
+    if cls not in REGISTERED_STRUCTS and issubclass(cls, Distribution) and _arguments(cls):
+        REGISTERED_STRUCTS[cls] = _flatten, partial(_unflatten, cls)
+    return cls in REGISTERED_STRUCTS
 
 
 def _is_rebuilt_whole(value: Distribution) -> bool:
@@ -62,12 +62,12 @@ def _is_rebuilt_whole(value: Distribution) -> bool:
 class DistributionKind(ObjectKind):
     """In a sample or a list it is an object like any other."""
 
-    def registers(self, cls: type) -> bool:
+    def register_struct(self, cls: type) -> bool:
         return _can_rebuild(cls)
 
-    def admit(self, value: Any, shape: Size, depth: int) -> object:
+    def coerce(self, value: Any, shape: Size, depth: int) -> object:
         if not (shape and value.batch_shape[: len(shape)] == shape and _is_rebuilt_whole(value)):
-            return super().admit(value, shape, depth)
+            return super().coerce(value, shape, depth)
         members = {
             name: m
             if isinstance(m, Distribution) or (is_tensor(m) and name != "temperature")
@@ -75,7 +75,7 @@ class DistributionKind(ObjectKind):
             for name, m in _flatten(value).items()
         }
         struct = build_struct(type(value), {}, shape)
-        struct._data.update(admit_entries(struct, members, shape, depth + 1))
+        struct._data.update(coerce_entries(struct, members, shape, depth + 1))
         return struct
 
     def looks_like_rows(self, value: Any, count: int) -> str | None:
@@ -91,12 +91,14 @@ class DistributionKind(ObjectKind):
             return value
         members = _flatten(value)
         mapped = map_inside(members, visit, (), depth + 1)
-        return value if mapped is members else assemble(type(value), mapped)
+        return value if mapped is members else unflatten_struct(type(value), mapped)
 
     def clone(self, value: Any, memo: Memo | None, depth: int) -> object:
         if not _is_rebuilt_whole(value):
             return super().clone(value, memo, depth)
-        return assemble(type(value), cast(Entries, clone_value(_flatten(value), memo, depth + 1)))
+        return unflatten_struct(
+            type(value), cast(Entries, clone_value(_flatten(value), memo, depth + 1))
+        )
 
     def equal(self, value: Any, other: Any, depth: int) -> bool:
         is_alike = type(other) is type(value) and _is_rebuilt_whole(value)

@@ -2,52 +2,52 @@
 
 from torch import Size
 
-from .._tree.coerce import check_levels, common_rows, resize_levels
-from .._tree.kind import KINDS, NO_SAY, NOT_A_BATCH, Memo, expose, is_mapping, register
+from .._tree.coerce import check_nesting, common_rows, with_batch_size
+from .._tree.kind import ANY_LENGTH, KINDS, NOT_A_BATCH, Memo, is_mapping, register, unwrap
 from .._tree.node import Entries, Node, Struct, build_like
-from .._tree.structs import MutableStruct, assemble, struct_type
-from .._tree.walk import clone_levels, unbind_first
+from .._tree.structs import MutableStruct, struct_type, unflatten_struct
+from .._tree.walk import clone_tree, unbind_first
 from .column.nested_lists import nest
 from .containers import Container
 
 
-class LevelKind(Container[Node]):
+class NodeKind(Container[Node]):
     has_keys = True
 
     def count_rows(self, value: Node, depth: int) -> int:
         if value._shape:
             return value._shape[0]
-        return NO_SAY if common_rows(value._data.values(), depth) == NO_SAY else NOT_A_BATCH
+        return ANY_LENGTH if common_rows(value._data.values(), depth) == ANY_LENGTH else NOT_A_BATCH
 
     def entries(self, value: Node) -> Entries:
         return value._data
 
-    def open(self, value: Node) -> Entries:
+    def flatten(self, value: Node) -> Entries:
         return dict(value._data)
 
-    def refill(self, value: Node, contents: Entries) -> object:
+    def unflatten(self, value: Node, contents: Entries) -> object:
         return build_like(value, contents, value._shape, value._nested)
 
     def clone(self, value: Node, memo: Memo | None, depth: int) -> object:
-        return clone_levels(value, memo, depth + 1)
+        return clone_tree(value, memo, depth + 1)
 
     def to_rows(self, value: Node, shape: Size) -> object:
-        rows = [clone_levels(value)]
+        rows = [clone_tree(value)]
         for _ in shape:
-            rows = [row for level in rows for row in unbind_first(level)]
-        return nest(list(map(expose, rows)), shape)
+            rows = [row for node in rows for row in unbind_first(node)]
+        return nest(list(map(unwrap, rows)), shape)
 
 
-class BatchKind(LevelKind):
+class BatchKind(NodeKind):
     is_mapping = True
 
-    def admit(self, value: Node, shape: Size, depth: int) -> object:
+    def coerce(self, value: Node, shape: Size, depth: int) -> object:
         own = value._shape
         if own[: len(shape)] == shape:
-            check_levels(value, depth + 1)
+            check_nesting(value, depth + 1)
             return value
         if own == shape[: len(own)]:
-            return resize_levels(value, shape, depth + 1)
+            return with_batch_size(value, shape, depth + 1)
         raise ValueError(
             f"expected a batch size that starts with {tuple(shape)}, got a batch of size "
             f"{tuple(own)}. Give it the same rows as its parent"
@@ -67,15 +67,15 @@ class BatchKind(LevelKind):
         )
 
 
-class StructKind(LevelKind):
-    def admit(self, value: Node, shape: Size, depth: int) -> object:
-        return resize_levels(value, shape, depth + 1)
+class StructKind(NodeKind):
+    def coerce(self, value: Node, shape: Size, depth: int) -> object:
+        return with_batch_size(value, shape, depth + 1)
 
-    def expose(self, value: Node) -> object:
-        members = {name: expose(member) for name, member in value._data.items()}
+    def unwrap(self, value: Node) -> object:
+        members = {name: unwrap(member) for name, member in value._data.items()}
         if isinstance(value, MutableStruct):
             return value.instance_with(members)
-        return assemble(struct_type(value), members)
+        return unflatten_struct(struct_type(value), members)
 
     def describe(self, value: Node) -> str:
         return f"a {struct_type(value).__name__} of {len(value._data)}"

@@ -9,20 +9,20 @@ from torch import Size
 
 from .._arrays.dtypes import NUMBER_TYPES
 from .._tree.kind import KINDS, NOT_A_BATCH, Join, Kind, register
-from .._tree.structs import BUILDERS
-from .column.sample_object import admit_object
+from .._tree.structs import REGISTERED_STRUCTS
+from .column.sample_object import coerce_object
 from .constant import Const
 from .dense.promotion import join_dense
 
 
 class ObjectKind(Kind[object]):
-    def admit(self, value: object, shape: Size, depth: int) -> object:
-        return admit_object(value, shape)
+    def coerce(self, value: object, shape: Size, depth: int) -> object:
+        return coerce_object(value, shape)
 
     def looks_like_rows(self, value: Any, count: int) -> str | None:
         if count < 2 or isinstance(value, (str, bytes, bytearray, Size, Set, type)):
             return None
-        if not BUILDERS.keys().isdisjoint(type(value).__mro__):
+        if not REGISTERED_STRUCTS.keys().isdisjoint(type(value).__mro__):
             return "Pass its own class to NestedBatch.register_type"
         shape = getattr(value, "shape", None)
         try:

@@ -16,22 +16,22 @@ from .._arrays.dtypes import is_number
 from .._arrays.memory import check_writable, may_overlap
 from .._arrays.torch_private import first_size
 from .._tree.casting import cast_like
-from .._tree.coerce import admit, as_batch
+from .._tree.coerce import as_batch, coerce
 from .._tree.commit import commit, whole_write
-from .._tree.copy_on_write import claim_leaves, relate, unshared
-from .._tree.errors import locate
+from .._tree.copy_on_write import copy_if_unchanged, prepare_in_place, track_sharing
+from .._tree.errors import add_path
 from .._tree.kind import (
     KINDS,
     STORED,
     Visit,
+    backing_arrays,
     clone_value,
     describe,
-    expose,
     holds_rows,
     map_inside,
-    own_arrays,
+    unwrap,
 )
-from .._tree.node import N, Node, Path, build_like, groups_of, note_holder
+from .._tree.node import N, Node, Path, add_parent, build_like, groups_of
 from .._tree.walk import leaves, rebuild, rebuild_with
 
 Only = type | tuple[type, ...] | None
@@ -51,14 +51,14 @@ def apply(
     only: Only = None,
 ) -> N:
     if others or with_path or only is not None or shape is not None or is_dynamo_compiling():
-        return relate(_map(node, fn, others, shape, with_path, only), node)
+        return track_sharing(_map(node, fn, others, shape, with_path, only), node)
     shares: set[bool | str | None] = set()
     result = _map_quickly(node, fn, shares)
     result.__dict__["_nested"] = False
     if shares in _SETTLED:
         return result
     # If `fn` gave only views, the result is one, and `fn` will see the cells written later too.
-    return relate(result, node, partial(map_inside, visit=Visit(fn, is_numeric)))
+    return track_sharing(result, node, partial(map_inside, visit=Visit(fn, is_numeric)))
 
 
 def calculate_with(node: N, fn: Function, others: Sequence[Node] = ()) -> N:
@@ -67,20 +67,20 @@ def calculate_with(node: N, fn: Function, others: Sequence[Node] = ()) -> N:
 
     def on_leaf(value: object, paired: Sequence[object] = ()) -> object:
         if is_numeric(value):
-            return map_inside(value, visit, list(map(expose, paired)))
-        if _is_packaged(value):
-            return unshared(map_inside(value, visit, paired), value)
-        return unshared(_map_leaf(value, visit, paired, node._shape), value)
+            return map_inside(value, visit, list(map(unwrap, paired)))
+        if _wraps_arrays(value):
+            return copy_if_unchanged(map_inside(value, visit, paired), value)
+        return copy_if_unchanged(_map_leaf(value, visit, paired, node._shape), value)
 
     if others:
         return rebuild_with(node, others, lambda _, __, value, paired: on_leaf(value, paired))
     return rebuild(node, on_leaf, fn)
 
 
-def _is_packaged(value: object) -> bool:
+def _wraps_arrays(value: object) -> bool:
     """Whether its rows lie in arrays of its own, but it is not itself an array."""
     kind = STORED[type(value)]
-    return kind.has_rows and not (kind.is_list or kind.is_wrapper or is_array(value))
+    return kind.has_rows and not (kind.is_list or kind.is_boxed or is_array(value))
 
 
 def _visit(fn: Function, only: Only) -> Visit:
@@ -94,27 +94,27 @@ def _map(
 ) -> N:
     visit = _visit(fn, only)
 
-    def on_leaf(path: Path, level: Node, value: object, paired: list[object]) -> object:
+    def on_leaf(path: Path, parent: Node, value: object, paired: list[object]) -> object:
         visit.fn = partial(fn, path) if with_path else fn
-        mapped = _map_leaf(value, visit, paired, level._shape)
-        note_holder(mapped, level)
-        return mapped if shape is None else admit(mapped, shape)
+        mapped = _map_leaf(value, visit, paired, parent._shape)
+        add_parent(mapped, parent)
+        return mapped if shape is None else coerce(mapped, shape)
 
     return rebuild_with(node, list(map(as_batch, others)), on_leaf, shape)
 
 
 def _map_leaf(value: object, visit: Visit, others: Sequence[object], shape: Size) -> object:
     kind = STORED[type(value)]
-    others = list(map(expose, others))
+    others = list(map(unwrap, others))
     if not kind.has_rows:  # a constant is mapped only if `only` picks it as a whole
-        is_picked = not visit.wants_only_arrays and visit.wanted(kind.expose(value))
+        is_picked = not visit.wants_only_arrays and visit.wanted(kind.unwrap(value))
         return kind.map_inside(value, visit, others, 0) if is_picked else value
     if not (kind.is_list and visit.wants_only_arrays and shape) and visit.wanted(
-        exposed := kind.expose(value)
+        unwrapped := kind.unwrap(value)
     ):
-        return _checked(visit.fn(exposed, *others), exposed, shape)
+        return _checked(visit.fn(unwrapped, *others), unwrapped, shape)
     mapped = kind.map_inside(value, visit, others, 0)
-    return value if mapped is value else admit(mapped, shape)
+    return value if mapped is value else coerce(mapped, shape)
 
 
 def _map_quickly(node: N, fn: Function, shares: set[bool | str | None]) -> N:
@@ -156,20 +156,20 @@ def _map_quickly(node: N, fn: Function, shares: set[bool | str | None]) -> N:
             data[key] = _checked(result, value, shape)
             shares.add(None)
         except Exception as error:
-            locate(error, key)
+            add_path(error, key)
             raise
-    if None in shares or len(groups) != 1 or groups[0].levels is not None or type(node)._is_struct:
-        level = build_like(node, data, shape, True, () if False in shares else groups_of(node))
+    if None in shares or len(groups) != 1 or groups[0].nodes is not None or type(node)._is_struct:
+        mapped = build_like(node, data, shape, True, () if False in shares else groups_of(node))
         for value in data.values() if None in shares else ():
-            note_holder(value, level)
-        return level
-    level = _new(type(node))
-    state = level.__dict__
+            add_parent(value, mapped)
+        return mapped
+    mapped = _new(type(node))
+    state = mapped.__dict__
     state["_data"] = data
     state["_shape"] = shape
     if False not in shares:
         state["_groups"] = groups
-    return level
+    return mapped
 
 
 def _checked(result: object, source: object, shape: Size) -> object:
@@ -180,7 +180,7 @@ def _checked(result: object, source: object, shape: Size) -> object:
             f"expected the function to return a shape that starts with {tuple(shape)}, got "
             f"{describe(result)}. Pass the new batch_size= to apply"
         )
-    stored = admit(result, shape)
+    stored = coerce(result, shape)
     if shape and stored is not result and not KINDS[type(stored)].has_rows:
         raise (ValueError if is_number(result) else TypeError)(
             f"expected the function to return rows for batch size {tuple(shape)}, got "
@@ -221,25 +221,25 @@ def apply_in_place(
             write.sources.append(source)
         return target
 
-    def on_leaf(path: Path, level: Node, value: object, paired: list[object]) -> None:
-        is_packaged = _is_packaged(value)
-        call = fn if is_packaged else note
+    def on_leaf(path: Path, parent: Node, value: object, paired: list[object]) -> None:
+        wraps_arrays = _wraps_arrays(value)
+        call = fn if wraps_arrays else note
         visit = _visit(partial(call, path) if with_path else call, only)
-        if not is_packaged:
-            _map_leaf(value, visit, paired, level._shape)
-        elif any(map(visit.wanted, own_arrays(value))) or visit.wanted(expose(value)):
+        if not wraps_arrays:
+            _map_leaf(value, visit, paired, parent._shape)
+        elif any(map(visit.wanted, backing_arrays(value))) or visit.wanted(unwrap(value)):
             # What `fn` gets may have to be gathered, so it is always a copy, and is written back.
             copy = clone_value(value)
             new = (
                 map_inside(copy, visit, paired)
                 if is_arithmetic
-                else _map_leaf(copy, visit, paired, level._shape)
+                else _map_leaf(copy, visit, paired, parent._shape)
             )
             STORED[type(value)].plan_write(value, new, write)
 
     wanted = _visit(fn, only).wanted
-    claim_leaves(node, wanted)
+    prepare_in_place(node, wanted)
     # Now, since `fn` may write by itself.
-    reserve_disk([(a, ()) for _, value in leaves(node) for a in own_arrays(value) if wanted(a)])
+    reserve_disk([(a, ()) for _, value in leaves(node) for a in backing_arrays(value) if wanted(a)])
     rebuild_with(node, list(map(as_batch, others)), on_leaf)
     commit(write)

@@ -12,9 +12,9 @@ from .._arrays.backend import Array, is_array, is_numeric, is_tensor, to_library
 from .._arrays.dtypes import BOOL, FLOAT, INTEGER, family, is_number, number_family
 from .._arrays.mapped import file_at
 from .._tree.casting import cast_like
-from .._tree.copy_on_write import claim_leaves
-from .._tree.errors import locate
-from .._tree.kind import STORED, arrays_in, as_native, describe, expose, holds_rows, same
+from .._tree.copy_on_write import prepare_in_place
+from .._tree.errors import add_path
+from .._tree.kind import STORED, arrays_in, as_native, describe, holds_rows, same, unwrap
 from .._tree.node import Entries, N, Node, build_like
 from .._tree.walk import MISSING, leaves, lookup, rebuild, replace_leaves
 from .apply import apply_in_place, calculate_with
@@ -60,7 +60,7 @@ def _combine(op: Operator, reflected: bool, array: Array, other: Any) -> object:
 
 def _per_row(node: Node, weights: Tensor) -> Node:
     """A batch like `node` in which each element of every array is the weight of its row."""
-    return rebuild(node, lambda value: STORED[type(value)].spread(value, weights))
+    return rebuild(node, lambda value: STORED[type(value)].broadcast_rows(value, weights))
 
 
 def _numbers_as_arrays(node: N) -> N:
@@ -76,10 +76,10 @@ def _check_constants(node: Node, other: Node) -> None:
         if (
             not holds_rows(ours)
             and theirs is not MISSING
-            and not same(expose(ours), expose(theirs))
+            and not same(unwrap(ours), unwrap(theirs))
         ):
             message = f"expected {describe(ours)} in both operands, got {describe(theirs)}"
-            raise locate(ValueError(f"{message}. Leave it out with exclude()"), *path)
+            raise add_path(ValueError(f"{message}. Leave it out with exclude()"), *path)
 
 
 def _as_operand(node: Node, other: object) -> object:
@@ -152,7 +152,7 @@ def calculate_in_place(op: Operator, node: N, other: object) -> N:
     if operand is NotImplemented:
         return cast(N, NotImplemented)
     if not node._shape:
-        claim_leaves(node, is_numeric)
+        prepare_in_place(node, is_numeric)
     target = _numbers_as_arrays(node)
     if isinstance(operand, Node):
         _check_constants(target, operand)
@@ -203,7 +203,7 @@ def _scale_directly(op: Operator, node: Node, number: object) -> bool:
 
 def _collect_floats(node: Node, found: list[Tensor]) -> bool:
     for group in node._groups:
-        if group.has_lent or group.borrowed is not None:
+        if group.has_lazy_copies or group.borrowed is not None:
             return False
     for value in node._data.values():
         if type(value) is Tensor:

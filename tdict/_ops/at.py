@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._tree.coerce import as_path
 from .._tree.index import parse_index
-from .._tree.kind import STORED, expose
+from .._tree.kind import STORED, unwrap
 from .._tree.node import Node, Path, Struct
 from .._tree.walk import find
 from .write import write_rows
@@ -39,7 +39,7 @@ class At:
 class _Proxy:
     _place: tuple[Node, object, Path]  # the batch, the index, and the path to this level
 
-    def _level(self) -> Node:
+    def _node(self) -> Node:
         batch, _, path = self._place
         return cast(Node, find(batch, path))
 
@@ -47,7 +47,7 @@ class _Proxy:
         return (*self._place[2], *as_path(key))
 
     def __len__(self) -> int:
-        return len(self._level()._data)
+        return len(self._node()._data)
 
     def __getitem__(self, key: object) -> Any:
         batch, index, path = self._place
@@ -63,7 +63,7 @@ class _Proxy:
             proxy = _new(TupleProxy if is_tuple else RowProxy)
             proxy.__dict__["_place"] = (batch, index, path)
             return proxy
-        return expose(STORED[type(value)].take(value, rows))
+        return unwrap(STORED[type(value)].take(value, rows))
 
     def __setitem__(self, key: object, value: object) -> None:
         batch, index, _ = self._place
@@ -83,7 +83,7 @@ class _Proxy:
         self[name] = value
 
     def __repr__(self) -> str:
-        return f"<rows of a batch, with the keys {list(self._level()._data)}>"
+        return f"<rows of a batch, with the keys {list(self._node()._data)}>"
 
 
 class RowProxy(_Proxy, Mapping[str, Any]):
@@ -92,7 +92,7 @@ class RowProxy(_Proxy, Mapping[str, Any]):
     __hash__ = None  # type: ignore[assignment]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._level()._data)
+        return iter(self._node()._data)
 
     def update(self, values: Mapping[Any, Any] | None = None, /, **entries: object) -> None:
         """Write some entries, at any depth, and leave the others."""
@@ -106,5 +106,5 @@ class TupleProxy(_Proxy, Sequence[Any]):
 
     def _full_path(self, key: object) -> Path:
         if isinstance(key, int):
-            key = list(self._level()._data)[key]
+            key = list(self._node()._data)[key]
         return super()._full_path(key)

@@ -3,7 +3,7 @@
 from typing import Final
 
 from .._tree.errors import suggest
-from .._tree.kind import KINDS, expose
+from .._tree.kind import KINDS, unwrap
 from .._tree.node import Node
 from .._tree.table_columns import read
 from .keys import assign, remove
@@ -58,7 +58,7 @@ def set_attribute(node: Node, name: str, value: object) -> None:
         old = node._data.get(name)
         # step.field = step.field, as helpers for dataclasses do it, leaves a constant a constant.
         assign(
-            node, (name,), old if not KINDS[type(old)].has_rows and expose(old) is value else value
+            node, (name,), old if not KINDS[type(old)].has_rows and unwrap(old) is value else value
         )
     elif getattr(getattr(cls, name, None), "fset", None) is not None:
         object.__setattr__(node, name, value)

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from torch.compiler import is_dynamo_compiling
 
-from .._tree.coerce import admit_entries, as_shape, infer_shape, resize_levels
+from .._tree.coerce import as_shape, coerce_entries, infer_shape, with_batch_size
 from .._tree.kind import KINDS, describe, entries_of, has_keys, is_mapping
 from .._tree.node import Entries, Node, Origin, as_view
-from .._tree.walk import copy_levels
+from .._tree.walk import shallow_copy
 from .fsdp import TENSORS, fill_from_tensors, show_to_sharding
 
 
@@ -54,14 +54,14 @@ def construct(
     if isinstance(data, Node):
         if shape is None and schema is not None and not isinstance(data, type(node)):
             shape = schema.exact_shape(data._data)
-        source = copy_levels(data) if shape is None else resize_levels(data, shape)
+        source = shallow_copy(data) if shape is None else with_batch_size(data, shape)
         given, shape = {**source._data, **entries}, source._shape
     elif data is not None:
         # A dict's keys are checked along with its values.
         given = data if type(data) is dict and schema is None else as_entries(data)
         given = {**given, **entries} if entries else given
         if shape is None and type(data) is not dict:
-            shape = KINDS[type(data)].own_shape(data)
+            shape = KINDS[type(data)].foreign_batch_size(data)
     if source is not None:
         as_view(node, source)
     if schema is not None:
@@ -70,5 +70,5 @@ def construct(
         return schema.fill(node, given, shape, origin)
     if shape is None:
         shape = infer_shape(given.values())
-    state["_data"] = admit_entries(node, given, shape)
+    state["_data"] = coerce_entries(node, given, shape)
     state["_shape"] = shape

@@ -1,9 +1,9 @@
 """Copies that share nothing, and copies that share all but a few leaves."""
 
-from .._tree.copy_on_write import relate
-from .._tree.kind import STORED, Memo, entries_of, expose, is_mapping
-from .._tree.node import N, Node, build_like, note_holder
-from .._tree.walk import MISSING, clone_levels, rebuild
+from .._tree.copy_on_write import track_sharing
+from .._tree.kind import STORED, Memo, entries_of, is_mapping, unwrap
+from .._tree.node import N, Node, add_parent, build_like
+from .._tree.walk import MISSING, clone_tree, rebuild
 from .write import write_rows
 
 
@@ -11,13 +11,13 @@ def deep_copy(node: N, memo: Memo) -> N:
     kept = {
         key: value
         for key, value in node._data.items()
-        if memo.get(id(item := expose(value)), MISSING) is item
+        if memo.get(id(item := unwrap(value)), MISSING) is item
     }
     rest = {key: value for key, value in node._data.items() if key not in kept}
-    data = {**node._data, **clone_levels(build_like(node, rest, node._shape), memo)._data}
+    data = {**node._data, **clone_tree(build_like(node, rest, node._shape), memo)._data}
     result = build_like(node, data, node._shape)
     for value in kept.values():
-        note_holder(value, result)
+        add_parent(value, result)
     # Lightning casts a dataclass by copying it with its fields kept, and then assigning each.
     result.__dict__["_casting"] = set(kept)
     return result
@@ -27,11 +27,11 @@ def with_rows(node: N, index: object, values: object) -> N:
     result = rebuild(node, lambda value: value)
     _copy_named_leaves(result, values)
     write_rows(result, index, values, partial=True, lengths="any")
-    return relate(result, node, may_be_view=False)
+    return track_sharing(result, node, may_be_view=False)
 
 
-def _copy_named_leaves(level: Node, values: object) -> None:
-    data = level._data
+def _copy_named_leaves(node: Node, values: object) -> None:
+    data = node._data
     # What is not a mapping names every member of a tuple, or else is refused by the write.
     given = entries_of(values) if is_mapping(values) else dict.fromkeys(data)
     for key in given.keys() & data.keys():
@@ -39,4 +39,4 @@ def _copy_named_leaves(level: Node, values: object) -> None:
         if isinstance(value, Node):
             _copy_named_leaves(value, given[key])
         else:
-            data[key] = STORED[type(value)].separate(value, None)
+            data[key] = STORED[type(value)].lazy_copy(value, None)

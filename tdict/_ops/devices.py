@@ -24,8 +24,8 @@ from .._arrays.packing import (
     is_packable,
     packed_groups,
 )
-from .._tree.copy_on_write import convert, relate, with_arrays
-from .._tree.kind import Visit, arrays_in, map_inside, own_arrays
+from .._tree.copy_on_write import convert, track_sharing, with_arrays
+from .._tree.kind import Visit, arrays_in, backing_arrays, map_inside
 from .._tree.node import N, Node
 from .._tree.walk import batch_arrays, leaves, rebuild
 
@@ -34,7 +34,7 @@ Place = tuple[Array, int]
 
 
 def common_device(node: Node) -> torch.device | None:
-    arrays = chain.from_iterable(own_arrays(v) or arrays_in(v) for _, v in leaves(node))
+    arrays = chain.from_iterable(backing_arrays(v) or arrays_in(v) for _, v in leaves(node))
     devices = set(map(attrgetter("device"), filter(is_tensor, arrays)))
     return devices.pop() if len(devices) == 1 else None
 
@@ -52,7 +52,7 @@ def move_buffers(node: N, move: Callable[[Tensor, list[Place]], list[Array] | No
     if not moved:
         return node
     replaced = [moved.get(i, array) for i, array in enumerate(arrays)]
-    return relate(with_arrays(node, replaced, is_bytewise), node)
+    return track_sharing(with_arrays(node, replaced, is_bytewise), node)
 
 
 def on_tensors(node: N, fn: Callable[[Tensor], Tensor]) -> N:

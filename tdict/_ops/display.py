@@ -7,7 +7,7 @@ from .._tree.kind import summary
 from .._tree.node import Node, Struct
 
 _MOST_ENTRIES: Final = 40
-_OPEN_LEVELS: Final = 2
+_OPEN_DEPTH: Final = 2
 
 
 def _title(node: Node, parent: Node | None) -> str:
@@ -55,7 +55,7 @@ def _details(node: Node, parent: Node | None, label: str, depth: int) -> str:
     if hidden:
         rows.append(f'<div style="margin-left:1.1em">... and {hidden} more</div>')
     return (
-        f"<details{' open' * (depth < _OPEN_LEVELS)}>"
+        f"<details{' open' * (depth < _OPEN_DEPTH)}>"
         '<summary style="cursor:pointer;display:list-item">'
         f"{label}{escape(_title(node, parent))}</summary>"
         f'<div style="margin-left:1.1em">{"".join(rows)}</div></details>'

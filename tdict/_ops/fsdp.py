@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._arrays.backend import Array, is_array, is_tensor
 from .._arrays.torch_private import is_called_by_sharding
-from .._tree.copy_on_write import relate, with_arrays
+from .._tree.copy_on_write import track_sharing, with_arrays
 from .._tree.node import Node, replace_contents
 from .._tree.walk import batch_arrays, leaves
 
@@ -57,7 +57,7 @@ def list_tensors(node: Node) -> tuple[_Source, list[Array], list[Tensor]]:
 
 def fill_from_tensors(node: Node, listed: Any) -> None:
     source = listed[0].node
-    replace_contents(node, relate(with_arrays(source, listed[1], is_tensor), source))
+    replace_contents(node, track_sharing(with_arrays(source, listed[1], is_tensor), source))
 
 
 def show_to_sharding(cls: Any) -> None:

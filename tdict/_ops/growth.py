@@ -12,11 +12,11 @@ from torch.compiler import is_dynamo_compiling
 from .._arrays.mapped import is_file_backed
 from .._arrays.memory import shared_storage
 from .._tree.coerce import as_int, require_rows
-from .._tree.errors import locate
-from .._tree.kind import STORED, Fill, own_arrays
+from .._tree.errors import add_path
+from .._tree.kind import STORED, Fill, backing_arrays
 from .._tree.node import Entries, N, Node, is_nested, replace_contents
 from .._tree.walk import leaves, rebuild
-from .._tree.write_plan import OutOfRoom
+from .._tree.write_plan import CapacityError
 from .take import take
 from .write_one import write_one_row
 
@@ -50,23 +50,23 @@ def _entries(node: Node, found: list[object]) -> list[object]:
     return found
 
 
-class Room:
+class GrowthBuffer:
     """The reserve of a batch that has grown. It serves until one of the batch's entries changes."""
 
     def __init__(self, reserve: Node) -> None:
         self.reserve, self.capacity = reserve, reserve._shape[0]
         self.lists = [value for _, value in leaves(reserve) if STORED[type(value)].is_list]
         self.shown: list[object] = []  # the entries as last handed out
-        self.late: Entries | None = None  # those made since the last `append_in_room`
+        self.cached_view: Entries | None = None  # those made since the last `append_to_buffer`
 
     def show(self, count: int) -> Entries:
-        if self.late is not None:
-            return self.late
+        if self.cached_view is not None:
+            return self.cached_view
         if not torch.is_grad_enabled():  # or the views would refuse later writes that have a graph
             with torch.inference_mode(False), torch.enable_grad():
                 return self.show(count)
         rows = _first_rows(self.reserve, count)
-        self.shown, self.late = _entries(rows, []), rows._data
+        self.shown, self.cached_view = _entries(rows, []), rows._data
         return rows._data
 
     def serves(self, node: Node) -> bool:
@@ -74,34 +74,34 @@ class Room:
         return len(now) == len(self.shown) and all(map(operator.is_, now, self.shown))
 
 
-def append_in_room(node: Node, sample: object) -> bool:
+def append_to_buffer(node: Node, sample: object) -> bool:
     """Whether a row was added. New views cost more than the write, so they wait for a read."""
     state = node.__dict__
-    room: Room | None = state.get("_room")
-    if room is None or state["_nested"] or "_holders" in state or is_dynamo_compiling():
+    buffer: GrowthBuffer | None = state.get("_growth_buffer")
+    if buffer is None or state["_nested"] or "_parents" in state or is_dynamo_compiling():
         return False
     shape = state["_shape"]
     count = shape[0]
-    was_read = "_data" in state or room.late is not None
-    if count == room.capacity or (was_read and not room.serves(node)):
+    was_read = "_data" in state or buffer.cached_view is not None
+    if count == buffer.capacity or (was_read and not buffer.serves(node)):
         return False
     try:
-        for column in room.lists:
+        for column in buffer.lists:
             STORED[type(column)].first_rows(column, count + 1)
-        if not write_one_row(room.reserve, count, sample, True):
-            _first_rows(room.reserve, count)  # takes the new row off the lists
+        if not write_one_row(buffer.reserve, count, sample, True):
+            _first_rows(buffer.reserve, count)  # takes the new row off the lists
             return False
-        room.late = None
+        buffer.cached_view = None
         state.pop("_data", None)
         state["_shape"] = Size((count + 1, *shape[1:]) if len(shape) > 1 else (count + 1,))
     except KeyboardInterrupt:
-        _first_rows(room.reserve, node._shape[0])
-        forget_reserve(node)  # a spare row may no longer be blank
+        _first_rows(buffer.reserve, node._shape[0])
+        drop_growth_buffer(node)  # a spare row may no longer be blank
         raise
     return True
 
 
-def check_top_level(node: Node) -> None:
+def check_not_nested(node: Node) -> None:
     if is_nested(node):
         raise ValueError(
             "cannot resize a batch that is nested in another, whose other entries would keep "
@@ -111,45 +111,45 @@ def check_top_level(node: Node) -> None:
 
 def _check_private(node: Node) -> None:
     for path, value in leaves(node):
-        if any(shared_storage(a) is not None or is_file_backed(a) for a in own_arrays(value)):
+        if any(shared_storage(a) is not None or is_file_backed(a) for a in backing_arrays(value)):
             message = (
                 "cannot resize a batch in shared memory or in a file, which would be left "
                 "behind. Resize a clone(), or allocate all the rows first and write into them"
             )
-            raise locate(ValueError(message), *path)
+            raise add_path(ValueError(message), *path)
 
 
 def grow(node: Node, added: int, fill: Callable[[Node, int], None] | None = None) -> None:
     """Add rows of zeros. `fill` gets the longer batch first, and its first new row's number."""
     count = require_rows(node)
     total = count + added
-    if node._nested or node._holders:
-        check_top_level(node)
-    room = forget_reserve(node)
-    if room is None or total > room.capacity or not room.serves(node):
+    if node._nested or node._parents:
+        check_not_nested(node)
+    buffer = drop_growth_buffer(node)
+    if buffer is None or total > buffer.capacity or not buffer.serves(node):
         _check_private(node)
-        room = Room(_reserve_for(node, max(total, 2 * count)))
+        buffer = GrowthBuffer(_reserve_for(node, max(total, 2 * count)))
     try:
-        grown = _first_rows(room.reserve, total)
+        grown = _first_rows(buffer.reserve, total)
         if fill is not None:
             fill(grown, count)
         replace_contents(node, grown)
-    except OutOfRoom:
-        _first_rows(room.reserve, count)
+    except CapacityError:
+        _first_rows(buffer.reserve, count)
         return grow(node, added, fill)  # now that it has no reserve
     except BaseException as error:
         if node._shape[0] == count:
-            _first_rows(room.reserve, count)  # takes the new rows off the lists
-        if isinstance(error, Exception) and room.shown:  # nothing was written to the spare rows
-            node.__dict__["_room"] = room
+            _first_rows(buffer.reserve, count)  # takes the new rows off the lists
+        if isinstance(error, Exception) and buffer.shown:  # nothing was written to the spare rows
+            node.__dict__["_growth_buffer"] = buffer
         raise
-    room.shown, room.late = _entries(node, []), None
-    node.__dict__["_room"] = room
+    buffer.shown, buffer.cached_view = _entries(node, []), None
+    node.__dict__["_growth_buffer"] = buffer
 
 
-def forget_reserve(node: Node) -> Room | None:
+def drop_growth_buffer(node: Node) -> GrowthBuffer | None:
     node._data  # noqa: B018  (which may still have to be made from it)
-    return cast("Room | None", node.__dict__.pop("_room", None))
+    return cast("GrowthBuffer | None", node.__dict__.pop("_growth_buffer", None))
 
 
 def resize(node: Node, count: int) -> None:
@@ -158,8 +158,8 @@ def resize(node: Node, count: int) -> None:
         raise ValueError(f"the number of rows cannot be negative, got {count}")
     if count >= current:
         return grow(node, count - current)
-    check_top_level(node)
+    check_not_nested(node)
     _check_private(node)
     # New storage, so that later rows never overwrite what earlier views still show.
     replace_contents(node, _first_rows(_reserve_for(take(node, slice(count)), count), count))
-    forget_reserve(node)
+    drop_growth_buffer(node)

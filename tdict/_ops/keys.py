@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Size
 
-from .._tree.coerce import admit, admit_entries, as_path, check_levels
+from .._tree.coerce import as_path, check_nesting, coerce, coerce_entries
 from .._tree.copy_on_write import as_view_of_all
-from .._tree.errors import MAX_DEPTH, locate, show_path, too_deep
-from .._tree.kind import STORED, describe, entries_of, expose, is_mapping
-from .._tree.node import Entries, Node, Path, Struct, as_view, note_holder, untyped
-from .._tree.structs import assemble
+from .._tree.errors import MAX_DEPTH, add_path, show_path, too_deep
+from .._tree.kind import STORED, describe, entries_of, is_mapping, unwrap
+from .._tree.node import Entries, Node, Path, Struct, add_parent, as_view, untyped
+from .._tree.structs import unflatten_struct
 from .._tree.table_columns import read
-from .._tree.walk import MISSING, copy_levels, find, lookup
+from .._tree.walk import MISSING, find, lookup, shallow_copy
 
 
 def is_key(key: object) -> bool:
@@ -31,93 +31,93 @@ def get(node: Node, path: Path) -> Any:
     return read(lookup(node, path[:-1]), path[-1])
 
 
-def _admitted(level: Node, given: Entries, path: Path) -> Entries:
-    """The stored forms of new entries for `level`, which lies at `path`."""
+def _coerced(node: Node, given: Entries, path: Path) -> Entries:
+    """The stored forms of new entries for `node`, which lies at `path`."""
     try:
-        if level._schema is None:
-            data = admit_entries(level, given, level._shape, len(path) + 1, path)
+        if node._schema is None:
+            data = coerce_entries(node, given, node._shape, len(path) + 1, path)
         else:
-            data = level._schema.admit(level, given)
+            data = node._schema.coerce(node, given)
     except Exception as error:
-        locate(error, *path)
+        add_path(error, *path)
         raise
     for key, stored in data.items():
         if isinstance(stored, Node):
             try:
-                check_levels(stored, len(path) + 2, level)
+                check_nesting(stored, len(path) + 2, node)
             except ValueError as error:
-                raise locate(error, *path, key) from None
-        if isinstance(level, Struct) and key not in level._data:
-            message = f"a {level._type.__name__} cannot gain members. Replace it whole"
-            raise locate(KeyError(message), *path, key)
+                raise add_path(error, *path, key) from None
+        if isinstance(node, Struct) and key not in node._data:
+            message = f"a {node._type.__name__} cannot gain members. Replace it whole"
+            raise add_path(KeyError(message), *path, key)
     return data
 
 
-def _store(level: Node, entries: Entries) -> None:
-    replaced = [level._data.get(key) for key in entries]
-    level._data.update(entries)
+def _store(node: Node, entries: Entries) -> None:
+    replaced = [node._data.get(key) for key in entries]
+    node._data.update(entries)
     for old in replaced:
-        _release(old, level)
-    expose(level)  # brings a dataclass instance that the user holds up to date
+        _release(old, node)
+    unwrap(node)  # brings a dataclass instance that the user holds up to date
 
 
-def _release(value: object, level: Node) -> None:
+def _release(value: object, node: Node) -> None:
     """A level that has left its batch is a batch of its own."""
     if isinstance(value, Node):
         value.__dict__["_nested"] = False
-        note_holder(value, level)  # in case it is there under another key
+        add_parent(value, node)  # in case it is there under another key
 
 
 def assign(node: Node, path: Path, value: object) -> None:
     if len(path) > MAX_DEPTH:
-        raise locate(too_deep(), *path)
-    level, depth = node, 0
-    while depth < len(path) - 1 and path[depth] in level._data:
-        inner = level._data[path[depth]]
+        raise add_path(too_deep(), *path)
+    parent, depth = node, 0
+    while depth < len(path) - 1 and path[depth] in parent._data:
+        inner = parent._data[path[depth]]
         depth += 1
         if not isinstance(inner, Node):
             raise TypeError(
                 f"cannot set {show_path(path)}: {show_path(path[:depth])} is {describe(inner)}, "
                 "not a nested batch. Delete or replace that entry first"
             )
-        level = inner
+        parent = inner
     for key in reversed(path[depth + 1 :]):
         value = {key: value}
-    _store(level, _admitted(level, {path[depth]: value}, path[:depth]))
+    _store(parent, _coerced(parent, {path[depth]: value}, path[:depth]))
 
 
 def update(node: Node, sources: Iterable[object]) -> None:
     # A rehearsal on a copy finds every error, even between sources, before anything changes.
     sources = list(sources)
-    for target in (copy_levels(node), node) if len(sources) > 1 else (node,):
+    for target in (shallow_copy(node), node) if len(sources) > 1 else (node,):
         for source in sources:
-            for level, entries in _merges(target, source, ()):
-                _store(level, entries)
+            for parent, entries in _merges(target, source, ()):
+                _store(parent, entries)
 
 
-def _merges(level: Node, source: object, path: Path) -> list[tuple[Node, Entries]]:
+def _merges(node: Node, source: object, path: Path) -> list[tuple[Node, Entries]]:
     merges, replaced = [], {}
     for key, value in entries_of(source).items():
-        old = level._data.get(key)
+        old = node._data.get(key)
         if isinstance(old, Node) and is_mapping(value):
             merges += _merges(old, value, (*path, key))
         else:
             replaced[key] = value
-    return [*merges, (level, _admitted(level, replaced, path))]
+    return [*merges, (node, _coerced(node, replaced, path))]
 
 
 def remove(node: Node, path: Path) -> object:
-    value, level = find(node, path), lookup(node, path[:-1])
-    if isinstance(level, Struct):
-        raise TypeError(f"cannot remove {show_path(path)} from its {level._type.__name__}")
-    exposed = read(level, path[-1])  # first, since it may raise
-    del level._data[path[-1]]
-    _release(value, level)
-    return exposed
+    value, parent = find(node, path), lookup(node, path[:-1])
+    if isinstance(parent, Struct):
+        raise TypeError(f"cannot remove {show_path(path)} from its {parent._type.__name__}")
+    unwrapped = read(parent, path[-1])  # first, since it may raise
+    del parent._data[path[-1]]
+    _release(value, parent)
+    return unwrapped
 
 
-def _own_levels(value: object) -> object:
-    return copy_levels(value, True) if isinstance(value, Node) else value
+def _copy_if_node(value: object) -> object:
+    return shallow_copy(value, True) if isinstance(value, Node) else value
 
 
 def _tree_of(node: Node, keys: Iterable[object], strict: bool) -> Entries:
@@ -141,7 +141,7 @@ def select(node: Node, keys: Iterable[object], strict: bool = True) -> Node:
 
 def _select(node: Node, tree: Entries, nested: bool) -> Node:
     data = {
-        key: _own_levels(node._data[key]) if sub is None else _select(node._data[key], sub, True)
+        key: _copy_if_node(node._data[key]) if sub is None else _select(node._data[key], sub, True)
         for key, sub in tree.items()
     }
     return as_view(untyped(data, node._shape, nested), node)
@@ -155,7 +155,7 @@ def _exclude(node: Node, tree: Entries, nested: bool) -> Node:
     data = {}
     for key, value in node._data.items():
         if key not in tree:
-            data[key] = _own_levels(value)
+            data[key] = _copy_if_node(value)
         elif tree[key] is not None:
             data[key] = _exclude(value, tree[key], True)
     return as_view(untyped(data, node._shape, nested), node)
@@ -170,20 +170,20 @@ def _collision(path: Path) -> ValueError:
 def _place(root: Node, path: Path, value: object) -> None:
     """Add an entry to a batch whose levels nobody else holds yet."""
     if len(path) > MAX_DEPTH:
-        raise locate(too_deep(), *path)
-    level = root
+        raise add_path(too_deep(), *path)
+    node = root
     for depth, key in enumerate(path[:-1], 1):
-        inner = level._data.get(key, MISSING)
+        inner = node._data.get(key, MISSING)
         if inner is not MISSING and not is_mapping(inner):
             raise _collision(path[:depth])
-        data, shape = ({}, level._shape) if inner is MISSING else (inner._data, inner._shape)
-        level._data[key] = level = untyped(data, shape, True)
-    if path[-1] in level._data:
+        data, shape = ({}, node._shape) if inner is MISSING else (inner._data, inner._shape)
+        node._data[key] = node = untyped(data, shape, True)
+    if path[-1] in node._data:
         raise _collision(path)
     try:
-        level._data[path[-1]] = admit(_own_levels(value), level._shape, len(path))
+        node._data[path[-1]] = coerce(_copy_if_node(value), node._shape, len(path))
     except ValueError as error:
-        locate(error, *path)
+        add_path(error, *path)
         raise
 
 
@@ -197,10 +197,10 @@ def rename(node: Node, mapping: Mapping[Any, object]) -> Node:
         _place(result, new, find(node, old))
     for parent in {old[:-1] for old, new in moves.items() if old[:-1] == new[:-1]}:
         # An entry that stays in its level keeps its place in the order.
-        level = lookup(result, parent)
+        renamed = lookup(result, parent)
         order = [moves.get((*parent, key), (key,))[-1] for key in lookup(node, parent)._data]
-        ordered = {key: level._data[key] for key in order if key in level._data}
-        level.__dict__["_data"] = {**ordered, **level._data}
+        ordered = {key: renamed._data[key] for key in order if key in renamed._data}
+        renamed.__dict__["_data"] = {**ordered, **renamed._data}
     return as_view_of_all(result, [node])
 
 
@@ -213,14 +213,14 @@ def flatten_keys(node: Node, sep: str) -> Node:
     _check_separator(sep)
     data: Entries = {}
 
-    def visit(level: Node, prefix: str) -> None:
-        for key, value in level._data.items():
+    def visit(parent: Node, prefix: str) -> None:
+        for key, value in parent._data.items():
             if is_mapping(value) and value._data:
                 visit(value, prefix + key + sep)
             elif prefix + key in data:
                 raise _collision((prefix + key,))
             else:
-                data[prefix + key] = _own_levels(value)
+                data[prefix + key] = _copy_if_node(value)
 
     visit(node, "")
     return as_view_of_all(untyped(data, node._shape), [node])
@@ -235,12 +235,16 @@ def unflatten_keys(node: Node, sep: str) -> Node:
 
 
 def to_dict(node: Node) -> Entries:
-    entries = {key: _as_given(value, node._shape) for key, value in node._data.items()}
-    given = (node._given or {}).items()
+    entries = {key: _to_dict_value(value, node._shape) for key, value in node._data.items()}
+    given = (node._table_columns or {}).items()
     return entries | {k: g.original for k, g in given if g.stands_for(node._data.get(k))}
 
 
-def _as_given(value: object, shape: Size) -> object:
+def _to_dict_value(value: object, shape: Size) -> object:
     if isinstance(value, Struct):
-        return assemble(value._type, to_dict(value))
-    return to_dict(value) if isinstance(value, Node) else STORED[type(value)].as_given(value, shape)
+        return unflatten_struct(value._type, to_dict(value))
+    return (
+        to_dict(value)
+        if isinstance(value, Node)
+        else STORED[type(value)].to_dict_value(value, shape)
+    )

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from torch import Size
 
-from .._tree.coerce import admit, admit_level, as_int, common_rows
+from .._tree.coerce import as_int, coerce, coerce_node, common_rows
 from .._tree.copy_on_write import as_view_of_all
-from .._tree.errors import MAX_DEPTH, locate, show_path, too_deep
+from .._tree.errors import MAX_DEPTH, add_path, show_path, too_deep
 from .._tree.kind import describe, entries_of, has_keys, holds_rows, is_mapping
 from .._tree.node import Entries, Node, Path, untyped
 from .._tree.structs import build_struct, is_struct, struct_type
-from .._tree.walk import copy_levels
+from .._tree.walk import shallow_copy
 from .take import take
 
 
@@ -22,10 +22,10 @@ def _row_count(value: object) -> int | None:
     return count if count >= 0 else None
 
 
-def _row_counts(level: object, path: Path) -> Iterator[tuple[Path, int]]:
+def _row_counts(node: object, path: Path) -> Iterator[tuple[Path, int]]:
     if len(path) >= MAX_DEPTH:
-        raise locate(too_deep(), *path)
-    for key, value in entries_of(level).items():
+        raise add_path(too_deep(), *path)
+    for key, value in entries_of(node).items():
         count = _row_count(value)
         if count is not None:
             yield (*path, key), count
@@ -47,23 +47,23 @@ def from_rollout(data: object, length: int | None, next_key: str | None) -> Node
             shortest = show_path(min(counts, key=lambda pair: pair[1])[0])
             origin = f" ({shortest} has {steps})" if length is None else ""
             message = f"expected {steps} or {steps + 1} rows{origin}, got {count}. Trim it first"
-            raise locate(ValueError(message), *path)
+            raise add_path(ValueError(message), *path)
     now, following = _split_steps(data, steps)
     if following and next_key is not None:
         if next_key in now:
             raise ValueError(f"the key {next_key!r} is taken. Pass another next_key")
         now[next_key] = following
-    result = copy_levels(admit_level(Node._untyped, now, Size((steps,))))
+    result = shallow_copy(coerce_node(Node._untyped, now, Size((steps,))))
     return as_view_of_all(result, _batches_in(data))
 
 
-def _split_steps(level: object, steps: int) -> tuple[Entries, Entries]:
+def _split_steps(node: object, steps: int) -> tuple[Entries, Entries]:
     now: Entries = {}
     following: Entries = {}
-    for key, value in entries_of(level).items():
+    for key, value in entries_of(node).items():
         count = _row_count(value)
         if count == steps + 1:
-            stored = admit(value, Size([count]))
+            stored = coerce(value, Size([count]))
             now[key], following[key] = (
                 _part(stored, s, count) for s in (slice(steps), slice(1, None))
             )
@@ -93,13 +93,13 @@ def _part(stored: object, rows: slice, count: int) -> object:
 def _same_container(original: object, entries: Entries, steps: int) -> object:
     if is_mapping(original):
         return entries
-    level = admit_level(Node._untyped, entries, Size((steps,)))
-    return build_struct(struct_type(original), level._data, level._shape)
+    node = coerce_node(Node._untyped, entries, Size((steps,)))
+    return build_struct(struct_type(original), node._data, node._shape)
 
 
-def _batches_in(level: object) -> Iterator[Node]:
-    if isinstance(level, Node):
-        yield level
-    elif has_keys(level):
-        for value in entries_of(level).values():
+def _batches_in(node: object) -> Iterator[Node]:
+    if isinstance(node, Node):
+        yield node
+    elif has_keys(node):
+        for value in entries_of(node).values():
             yield from _batches_in(value)

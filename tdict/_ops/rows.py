@@ -11,13 +11,13 @@ from torch.utils.data import Dataset, get_worker_info
 
 from .._arrays.backend import Ndarray, has_dims, is_array
 from .._arrays.dtypes import TORCH_DTYPES
-from .._arrays.packing import Pending, is_worth_deferring
-from .._tree.coerce import as_int, is_blank, require_rows
-from .._tree.copy_on_write import settle_in_shared_memory
+from .._arrays.packing import DeferredArray, is_worth_deferring
+from .._tree.coerce import as_int, is_empty_batch, require_rows
+from .._tree.copy_on_write import compute_deferred
 from .._tree.index import parse_index
 from .._tree.node import Node
 from .._tree.rowmaps import Gather
-from .._tree.walk import copy_levels
+from .._tree.walk import shallow_copy
 from .split import unbind
 from .take import rearrange, take
 
@@ -31,7 +31,7 @@ class Rows(Sequence[B_co], Dataset[B_co]):
         self._batch = batch
 
     def __len__(self) -> int:
-        return 0 if is_blank(self._batch) else require_rows(self._batch)
+        return 0 if is_empty_batch(self._batch) else require_rows(self._batch)
 
     @overload
     def __getitem__(self, index: SupportsIndex) -> B_co: ...
@@ -55,7 +55,7 @@ class Rows(Sequence[B_co], Dataset[B_co]):
         if not (isinstance(rows, Gather) and rows.readable):
             return GatheredRows(take(batch, index))
         deferred = rearrange(batch, _DeferredGather(rows.source, rows.rows))
-        return GatheredRows(settle_in_shared_memory(deferred))
+        return GatheredRows(compute_deferred(deferred))
 
     def __repr__(self) -> str:
         return f"<rows of a {type(self._batch).__name__} of batch size {list(self._batch._shape)}>"
@@ -71,11 +71,11 @@ class _DeferredGather(Gather):
         shape = (len(self.rows), *tensor.shape[1:])
         if tensor.ndim == 1 or not is_worth_deferring([tensor], shape):
             return super().tensor(tensor)
-        return Pending(
+        return DeferredArray(
             shape, tensor.dtype, lambda out: torch.index_select(tensor, 0, self.rows, out=out)
         )
 
-    def records(self, array: Ndarray) -> Ndarray:
+    def metadata(self, array: Ndarray) -> Ndarray:
         return super().array(array)
 
     def array(self, array: Ndarray) -> Any:
@@ -86,7 +86,7 @@ class _DeferredGather(Gather):
         def fill(out: Tensor) -> None:
             np.take(array, self.host_rows(), 0, out.numpy(), mode="clip")  # "raise" would buffer
 
-        return Pending(shape, TORCH_DTYPES[array.dtype], fill, as_ndarray=True)
+        return DeferredArray(shape, TORCH_DTYPES[array.dtype], fill, as_ndarray=True)
 
 
 class GatheredRows(UserList[B_co], Generic[B_co]):  # type: ignore[type-var]
@@ -132,7 +132,7 @@ class GatheredRows(UserList[B_co], Generic[B_co]):  # type: ignore[type-var]
             return self.data[index]
         if self._first is None:
             first = take(self._batch, 0)
-            self._first = first, copy_levels(first)
+            self._first = first, shallow_copy(first)
         return self._first[0]
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -11,8 +11,8 @@ import torch
 from .._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor
 from .._arrays.segments import offsets_of
 from .._tree.coerce import as_int, as_path, require_rows
-from .._tree.errors import locate
-from .._tree.kind import STORED, describe, expose, has_keys, holds_rows
+from .._tree.errors import add_path
+from .._tree.kind import STORED, describe, has_keys, holds_rows, unwrap
 from .._tree.node import N, Node, Path
 from .._tree.walk import find
 from .split import cut
@@ -72,14 +72,14 @@ def _lengths_by(node: Node, path: Path, size: int) -> Ndarray:
         message = (
             f"by= counts the elements in each row, and {describe(value)} has none. Name a sequence"
         )
-        raise locate(TypeError(message), *path)
+        raise add_path(TypeError(message), *path)
     totals: Ndarray = lengths.sum(tuple(range(1, lengths.ndim)))
     if totals.max(initial=0) > size:
         message = (
             f"row {totals.argmax()} has {totals.max()} elements, and a minibatch holds {size}. "
             "Raise the size, or cut or leave out such rows"
         )
-        raise locate(ValueError(message), *path)
+        raise add_path(ValueError(message), *path)
     return totals
 
 
@@ -119,11 +119,11 @@ def split_episodes(node: N, path: Path, flag_entry: object) -> list[N]:
             "environment apart: [env.split_episodes(key) for env in batch.unbind(1)]"
         )
     if has_keys(flag_entry) or not holds_rows(flag_entry):
-        raise locate(TypeError(f"expected a flag per row, got {describe(flag_entry)}"), *path)
-    done = expose(flag_entry)
+        raise add_path(TypeError(f"expected a flag per row, got {describe(flag_entry)}"), *path)
+    done = unwrap(flag_entry)
     flags = to_tensor(done if is_array(done) else np.asarray(done))
     if flags.numel() != count:
-        raise locate(ValueError(f"expected one flag per row, got {describe(done)}"), *path)
+        raise add_path(ValueError(f"expected one flag per row, got {describe(done)}"), *path)
     ends = [i + 1 for i in flags.reshape(-1).nonzero()[:, 0].tolist()]
     if count and ends[-1:] != [count]:
         ends.append(count)

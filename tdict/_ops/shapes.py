@@ -40,7 +40,7 @@ class _Reshape(RowMap):
             self._note_copy()
         return result
 
-    def records(self, array: Ndarray) -> Ndarray:
+    def metadata(self, array: Ndarray) -> Ndarray:
         return array.reshape((*self.shape, *array.shape[self._ndim :]))
 
     def _note_copy(self) -> None:

@@ -4,22 +4,28 @@ from typing import Final
 
 from torch import UntypedStorage
 
-from .._arrays.backend import Array, copy_unseen, is_array, is_bytewise, is_tensor, to_tensor
+from .._arrays.backend import Array, clone_keeping_grad, is_array, is_bytewise, is_tensor, to_tensor
 from .._arrays.mapped import file_of
-from .._arrays.memory import Spans, block_of, shared_storage
+from .._arrays.memory import AddressRanges, block_of, shared_storage
 from .._arrays.packing import Buffer, copy_with_overlaps, is_movable, is_packable
-from .._tree.copy_on_write import claim_leaves, confine, has_views, relate, with_arrays
-from .._tree.kind import arrays_in, own_arrays
+from .._tree.copy_on_write import (
+    freeze_process_local,
+    has_views,
+    prepare_in_place,
+    track_sharing,
+    with_arrays,
+)
+from .._tree.kind import arrays_in, backing_arrays
 from .._tree.node import Node, set_groups
-from .._tree.walk import batch_arrays, find, leaves, levels, replace_leaves
-from .growth import forget_reserve
+from .._tree.walk import batch_arrays, find, leaves, nodes, replace_leaves
+from .growth import drop_growth_buffer
 
 # A storage that moves in place takes a file descriptor. Any more go to a few buffers.
 _MOST_IN_PLACE: Final = 256
 
 
 def share_memory(node: Node) -> None:
-    claim_leaves(node, is_bytewise)
+    prepare_in_place(node, is_bytewise)
     arrays = batch_arrays(node, is_bytewise)
     private = {id(array): array for array in arrays if _is_private(array)}
     in_place = _movable_in_place(list(private.values()))
@@ -32,19 +38,21 @@ def share_memory(node: Node) -> None:
     # A rehearsal, so that running out of room or of descriptors changes nothing.
     [Buffer.shared(storage.nbytes()) for storage in set(in_place.values())]
 
-    forget_reserve(node)
+    drop_growth_buffer(node)
     for key, array in private.items():
         if key not in copies:
-            copies[key] = to_tensor(copy_unseen(array) if leaves_views else array).share_memory_()
+            copies[key] = to_tensor(
+                clone_keeping_grad(array) if leaves_views else array
+            ).share_memory_()
         elif is_tensor(array) and not leaves_views:
             array.data = to_tensor(copies.pop(key))  # whoever holds this tensor follows
     moved = with_arrays(node, [copies.get(id(array), array) for array in arrays], is_bytewise)
     if leaves_views:
-        moved = relate(moved, node, may_be_view=False)
-        for path, level in levels(moved):
-            set_groups(find(node, path), level._groups)
+        moved = track_sharing(moved, node, may_be_view=False)
+        for path, inner in nodes(moved):
+            set_groups(find(node, path), inner._groups)
     replace_leaves(node, [value for _, value in leaves(moved)])
-    confine(node)
+    freeze_process_local(node)
 
 
 def _is_private(array: Array) -> bool:
@@ -61,8 +69,8 @@ def _movable_in_place(arrays: list[Array]) -> dict[int, UntypedStorage]:
 
 def _has_gathered_rows(node: Node) -> bool:
     """As a ragged view that skips rows has. Its values are a copy already."""
-    homes = Spans([array for _, value in leaves(node) for array in own_arrays(value)])
-    packaged = [value for _, value in leaves(node) if own_arrays(value) and not is_array(value)]
+    homes = AddressRanges([array for _, value in leaves(node) for array in backing_arrays(value)])
+    packaged = [value for _, value in leaves(node) if backing_arrays(value) and not is_array(value)]
     return any(
         len(a) and not homes.overlaps(a) for v in packaged for a in arrays_in(v, is_bytewise)
     )

@@ -9,8 +9,8 @@ from torch import bool as torch_bool
 from torch.compiler import is_dynamo_compiling
 
 from .._kinds.ragged.array import Ragged
-from .._tree.copy_on_write import relate
-from .._tree.errors import locate
+from .._tree.copy_on_write import track_sharing
+from .._tree.errors import add_path
 from .._tree.index import parse_index
 from .._tree.kind import STORED
 from .._tree.node import NO_ROWS, N, Node, build_like
@@ -77,19 +77,19 @@ def _unchecked_gather(node: Node, index: Any) -> Gather | None:
 
 def rearrange(node: N, rows: RowMap) -> N:
     result = move_rows(node, rows)
-    return relate(result, node) if rows.is_view and rows.has_copied else result
+    return track_sharing(result, node) if rows.is_view and rows.has_copied else result
 
 
 def view_rows(node: N, index: int | slice, head: Size) -> N:
     """`head` is what the index leaves of the first dimension. The index is trusted."""
     cls, state = type(node), node.__dict__
     shape, groups = state["_shape"], state.get("_groups", ())
-    if len(groups) != 1 or groups[0].levels is not None or cls._is_struct:
+    if len(groups) != 1 or groups[0].nodes is not None or cls._is_struct:
         rows = View(shape, index, head)
-        level = move_rows(node, rows, True)
+        moved = move_rows(node, rows, True)
         if rows.has_copied:
             raise RuntimeError("not a view")  # `take` starts again
-        return level
+        return moved
     data = node._data.copy()
     for key, value in data.items():
         try:
@@ -102,7 +102,7 @@ def view_rows(node: N, index: int | slice, head: Size) -> N:
             else:
                 data[key] = STORED[type(value)].take(value, View(shape, index, head))
         except Exception as error:
-            locate(error, key)
+            add_path(error, key)
             raise
     view = _new(cls)
     state = view.__dict__
@@ -130,7 +130,7 @@ def gather_rows(node: N, rows: Gather, nested: bool) -> N:
             else:
                 data[key] = STORED[cls].take(value, rows)
         except Exception as error:
-            locate(error, key)
+            add_path(error, key)
             raise
     has_more = len(shape) > len(source)
     return build_like(

@@ -11,7 +11,7 @@ from .._tree.coerce import as_int, batch_dim, unpack_sizes
 from .._tree.kind import describe
 from .._tree.node import N, Node
 from .._tree.rowmaps import ALL
-from .._tree.walk import clone_levels
+from .._tree.walk import clone_tree
 from .shapes import expand, permute, repeat, reshape, transpose
 from .split import cut
 from .take import take
@@ -30,7 +30,7 @@ def _pick(node: N, by_dim: dict[int, Tensor]) -> N:
     """Always a copy, of these rows along some dimensions and of all along the others."""
     sizes = enumerate(node._shape)
     axes = [by_dim[d] if d in by_dim else torch.arange(n, device="cpu") for d, n in sizes]
-    return take(node, torch.meshgrid(*axes, indexing="ij")) if axes else clone_levels(node)
+    return take(node, torch.meshgrid(*axes, indexing="ij")) if axes else clone_tree(node)
 
 
 def flip(input: N, dims: Ints) -> N:

@@ -13,7 +13,7 @@ from .._arrays.memory import ADDRESSED_DEVICES
 from .._arrays.packing import ALIGNMENT, Buffer, by_size, is_movable
 from .._arrays.to_method import move_object
 from .._arrays.torch_private import copy_each
-from .._tree.copy_on_write import convert, relate, with_arrays
+from .._tree.copy_on_write import convert, track_sharing, with_arrays
 from .._tree.kind import describe, is_numeric_or_moves
 from .._tree.node import N, Node
 from .._tree.walk import batch_arrays
@@ -164,7 +164,7 @@ def _fetch_small_leaves(node: N) -> N:
     copy_each(list(map(as_bytes, fetched)), list(parts))
     new = iter(fetched)
     moved = [next(new) if is_small(tensor) else tensor for tensor in everything]
-    return relate(with_arrays(node, moved, is_tensor), node)
+    return track_sharing(with_arrays(node, moved, is_tensor), node)
 
 
 def _in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from .._arrays.backend import is_array
 from .._tree.commit import commit
 from .._tree.copy_on_write import before_write
-from .._tree.errors import locate, suggest
+from .._tree.errors import add_path, suggest
 from .._tree.index import parse_index
 from .._tree.kind import STORED, as_native, describe, entries_of, has_keys, holds_rows, is_mapping
 from .._tree.node import Entries, Node, Path, Struct
-from .._tree.structs import is_built, members_of, struct_type
+from .._tree.structs import flatten_struct, is_registered, struct_type
 from .._tree.walk import find
 from .._tree.write_plan import Lengths, Write
 from .write_one import write_one_row
@@ -56,12 +56,12 @@ def plan_write(
         bool(write.shape),
         (arrays, lists),
     )
-    for level, write.path, new, write.from_batch in arrays + lists:
+    for parent, write.path, new, write.from_batch in arrays + lists:
         try:
-            target = before_write(level, write.path[-1])
+            target = before_write(parent, write.path[-1])
             STORED[type(target)].plan_write(target, new, write)
         except Exception as error:
-            locate(error, *write.path)
+            add_path(error, *write.path)
             raise
     return write
 
@@ -79,30 +79,30 @@ def _pair_up(
     has_rows: bool,
     found: Sequence[list[_Entry]],
 ) -> None:
-    level = holder._data[path[-1]] if path else holder
+    node = holder._data[path[-1]] if path else holder
     value = as_native(value) if has_rows else value
-    if not isinstance(level, Node):
-        return found[not is_array(level)].append((holder, path, value, from_batch))
+    if not isinstance(node, Node):
+        return found[not is_array(node)].append((holder, path, value, from_batch))
     try:
-        given = _entries_for(level, value)
-        if given.keys() != level._data.keys():
-            _check_keys(level._data, given, partial)
+        given = _entries_for(node, value)
+        if given.keys() != node._data.keys():
+            _check_keys(node._data, given, partial)
     except Exception as error:
-        locate(error, *path)
+        add_path(error, *path)
         raise
     from_batch = from_batch or isinstance(value, Node)
     for key, new in given.items():
-        _pair_up(level, (*path, key), new, partial, from_batch, has_rows, found)
+        _pair_up(node, (*path, key), new, partial, from_batch, has_rows, found)
 
 
 def _entries_for(node: Node, value: object) -> Entries:
-    if isinstance(node, Struct) and is_built(node._type) and not is_mapping(value):
+    if isinstance(node, Struct) and is_registered(node._type) and not is_mapping(value):
         if struct_type(value) is not node._type:
             raise TypeError(
                 f"expected a {node._type.__name__}, got {describe(value)}. Replace the whole "
                 "entry, or keep a list"
             )
-        return value._data if isinstance(value, Node) else members_of(value)
+        return value._data if isinstance(value, Node) else flatten_struct(value)
     if has_keys(value) and type(value) is not tuple:
         return entries_of(value)
     if isinstance(node, Struct) and isinstance(value, Sequence) and not isinstance(value, str):
@@ -121,11 +121,11 @@ def _check_keys(data: Entries, given: Entries, partial: bool) -> None:
             message = f"the batch has no such key, and a row write adds none. {suggest(key, data)}"
             if not data:
                 message += ". For a dict whose keys come and go, store a list with one in each row"
-            raise locate(KeyError(message), key)
+            raise add_path(KeyError(message), key)
     for key, value in () if partial else data.items():
         if key not in given and holds_rows(value):
             message = (
                 "the value lacks this key. Add it, or to change only some entries "
                 "of a row that exists, use batch.at[index].update()"
             )
-            raise locate(KeyError(message), key)
+            raise add_path(KeyError(message), key)

@@ -14,13 +14,13 @@ from torch.compiler import is_dynamo_compiling
 
 from .._arrays.aliases import Alias, alias_of
 from .._arrays.backend import Array, Ndarray, is_array
-from .._arrays.lossless import BOUNDS, FLOAT32_LIMIT, WIDENINGS
+from .._arrays.lossless import BOUNDS, FLOAT32_LIMIT, LOSSLESS_CASTS
 from .._arrays.mapped import file_of, has_mapped_files
-from .._arrays.memory import Spans
-from .._arrays.torch_private import is_watched, note_written
+from .._arrays.memory import AddressRanges
+from .._arrays.torch_private import increment_version, is_traced
 from .._kinds.column.storage import Column
 from .._tree.commit import assign_all
-from .._tree.kind import expose, holds_rows
+from .._tree.kind import holds_rows, unwrap
 from .._tree.node import ATOMIC, Node
 from .._tree.write_plan import Assignment
 
@@ -39,7 +39,7 @@ def write_one_row(node: Node, index: int, value: object, is_private: bool = Fals
     if (
         is_dynamo_compiling()
         or not (shape and -(count := shape[0]) <= index < count)
-        or is_watched()
+        or is_traced()
     ):
         return False
     aliased: list[Tensor] = []
@@ -51,11 +51,13 @@ def write_one_row(node: Node, index: int, value: object, is_private: bool = Fals
     except (LookupError, ValueError, RuntimeError, ArithmeticError):  # which `write` words better
         return False
     if uncopied:
-        written = Spans([*aliased, *[holder for holder, _, _ in assignments if is_array(holder)]])
+        written = AddressRanges(
+            [*aliased, *[holder for holder, _, _ in assignments if is_array(holder)]]
+        )
         if any(map(written.overlaps, uncopied)):
             return False
     if aliased:
-        note_written(aliased)
+        increment_version(aliased)
     assign_all(assignments)
     return True
 
@@ -75,7 +77,7 @@ def _plan(
     if type(given) is not dict or len(given) != len(data):
         return False
     for group in node._groups:
-        if group.has_lent or group.borrowed is not None:
+        if group.has_lazy_copies or group.borrowed is not None:
             return False
     for key, target in data.items():
         source = given[key]
@@ -151,7 +153,7 @@ def _plan(
             if not _plan(target, index, source, is_private, assignments, aliased, uncopied):
                 return False
         elif isinstance(target, Column) and len(target.shape) == 1:
-            cell = source if form in ATOMIC else expose(source)
+            cell = source if form in ATOMIC else unwrap(source)
             if type(cell) not in ATOMIC and given is not value:
                 return False
             assignments += target.plan((index,), (cell,))
@@ -170,7 +172,7 @@ def _cast(source: Ndarray, dtype: np.dtype[Any], uncopied: list[Array]) -> Ndarr
     if (
         vdot(source, source) < FLOAT32_LIMIT * FLOAT32_LIMIT
         if own is _FLOAT64 and dtype is _FLOAT32
-        else (own, dtype) in WIDENINGS
+        else (own, dtype) in LOSSLESS_CASTS
     ):
         return source.astype(dtype)
     raise ValueError("the cast needs a closer look")

@@ -14,11 +14,11 @@ from .._ops.reductions import as_numbers
 from .._ops.split import tensor_split
 from .._tree.casting import cast_like
 from .._tree.coerce import as_batch
-from .._tree.errors import check_choice, locate
-from .._tree.kind import expose, holds_rows, same
+from .._tree.errors import add_path, check_choice
+from .._tree.kind import holds_rows, same, unwrap
 from .._tree.node import NO_ROWS, N, Node, Path
 from .._tree.walk import leaves, lookup, rebuild
-from .messages import Parcel, wrap_or_report
+from .messages import Message, wrap_or_report
 
 Group = Any  # a ProcessGroup or None. Some builds of torch lack the class.
 ReduceOp = Literal["sum", "mean", "min", "max"]
@@ -55,15 +55,15 @@ def _pass_on(
 ) -> Node:
     device = _device_for(group)
     if is_sender:
-        (parcel,), is_good = wrap_or_report(lambda: [as_batch(batch)], 1, device, dist.get_rank())
-        move(_sizes(parcel.sizes, device))
-        move(parcel.data)
-        return as_batch(batch) if is_good else parcel.open()
+        (message,), is_good = wrap_or_report(lambda: [as_batch(batch)], 1, device, dist.get_rank())
+        move(_sizes(message.sizes, device))
+        move(message.data)
+        return as_batch(batch) if is_good else message.open()
     sizes = _sizes([0, 0], device)
     move(sizes)
-    parcel = Parcel(sizes.tolist(), device)
-    move(parcel.data)
-    return parcel.open()
+    message = Message(sizes.tolist(), device)
+    move(message.data)
+    return message.open()
 
 
 def broadcast(batch: object, src: int, group: Group) -> Node:
@@ -80,17 +80,17 @@ def recv(src: int, group: Group) -> Node:
 
 def scatter(batch: object, src: int, group: Group) -> Node:
     device, count = _device_for(group), dist.get_world_size(group)
-    parcels: list[Parcel] = []
+    messages: list[Message] = []
     if dist.get_rank() == src:
-        parcels, _ = wrap_or_report(
+        messages, _ = wrap_or_report(
             lambda: tensor_split(as_batch(batch), count, 0), count, device, src
         )
-    table = _sizes([parcel.sizes for parcel in parcels] or [[0, 0]] * count, device)
+    table = _sizes([message.sizes for message in messages] or [[0, 0]] * count, device)
     dist.broadcast(table, src, group)
     sizes = table.tolist()
     room = max(map(sum, sizes))
-    mine = Parcel(sizes[dist.get_rank(group)], device, room)
-    dist.scatter(mine.data, [parcel.with_room(room) for parcel in parcels] or None, src, group)
+    mine = Message(sizes[dist.get_rank(group)], device, room)
+    dist.scatter(mine.data, [message.padded_to(room) for message in messages] or None, src, group)
     return mine.open()
 
 
@@ -102,9 +102,9 @@ def _exchange(make: Callable[[], Node], group: Group) -> list[Node]:
     dist.all_gather(table, _sizes(mine.sizes, device), group)
     sizes = torch.stack(table).tolist()
     room = max(map(sum, sizes))
-    parcels = [Parcel(size, device, room) for size in sizes]
-    dist.all_gather([parcel.data for parcel in parcels], mine.with_room(room), group)
-    return [parcel.open() for parcel in parcels]
+    messages = [Message(size, device, room) for size in sizes]
+    dist.all_gather([message.data for message in messages], mine.padded_to(room), group)
+    return [message.open() for message in messages]
 
 
 def _structure(node: Node, skipped_dims: int) -> dict[Path, str]:
@@ -127,7 +127,7 @@ def _check_agreement(by_rank: Mapping[int, Mapping[Path, object]]) -> None:
                     f"the ranks must agree on the structure, but rank {first} has {one} and rank "
                     f"{rank} has {other}. Give every rank the same keys, dtypes and shapes"
                 )
-                raise locate(ValueError(message), *path)
+                raise add_path(ValueError(message), *path)
 
 
 def all_gather(node: Node, group: Group) -> Node:
@@ -150,7 +150,7 @@ def _summands(node: Node, op: str) -> dict[Path, Array]:
             if holds_rows(value):
                 arrays[path] = as_numbers(value)
         except TypeError as error:
-            raise locate(error, *path) from None
+            raise add_path(error, *path) from None
     return arrays
 
 
@@ -168,13 +168,13 @@ def all_reduce(node: N, op: ReduceOp, group: Group) -> N:
         facts: dict[Path, object] = {
             p: f"dtype {a.dtype} and shape {tuple(a.shape)}" for p, a in _summands(node, op).items()
         }
-        facts |= {p: ("the constant", expose(v)) for p, v in leaves(node) if not holds_rows(v)}
+        facts |= {p: ("the constant", unwrap(v)) for p, v in leaves(node) if not holds_rows(v)}
         facts[()] = f"op={op!r} and batch size {tuple(node._shape)}"
         return as_batch({"facts": [facts]}, NO_ROWS)
 
     summaries = _exchange(summary, group)
     _check_agreement(
-        {rank: expose(batch._data["facts"])[0] for rank, batch in enumerate(summaries)}
+        {rank: unwrap(batch._data["facts"])[0] for rank, batch in enumerate(summaries)}
     )
     device, arrays = _device_for(group), _summands(node, op)
     by_dtype: dict[torch.dtype, dict[Path, Tensor]] = {}
@@ -192,7 +192,7 @@ def all_reduce(node: N, op: ReduceOp, group: Group) -> N:
         try:
             lookup(result, path[:-1])._data[path[-1]] = _as_result(totals[path], array, op)
         except ValueError as error:
-            raise locate(error, *path) from None
+            raise add_path(error, *path) from None
     return result
 
 

@@ -15,16 +15,16 @@ from .._arrays.dtypes import NUMPY_DTYPES
 from .._arrays.mapped import file_of, map_file
 from .._arrays.packing import Form, nbytes_of
 from .._ops.keys import select
-from .._tree.coerce import admit_level, as_batch, as_path
-from .._tree.copy_on_write import confine
+from .._tree.coerce import as_batch, as_path, coerce_node
+from .._tree.copy_on_write import freeze_process_local
 from .._tree.errors import check_choice, missing_key, show_some, warn
-from .._tree.kind import arrays_in, own_arrays
+from .._tree.kind import arrays_in, backing_arrays
 from .._tree.node import Device, Entries, Node, Path
-from .._tree.structs import BUILDERS
+from .._tree.structs import REGISTERED_STRUCTS
 from .._tree.walk import leaves
 from .dtype_codec import TORCH_BY_NAME, parse_dtype, raw_bytes
 from .header import Entry, alignment, as_sizes, parse_json, read_header
-from .manifest import VERSION, Decoder, Outline
+from .manifest import VERSION, Decoder, Manifest
 from .saving import MAX_STRUCT_TYPES, FilePath, is_simple_key
 from .standard import decode_standard
 
@@ -36,28 +36,28 @@ class JsonDecoder(Decoder):
         super().__init__(array)
         self._struct_types: set[tuple[str, ...]] = set()
 
-    def level(self, outline: Outline, depth: int = 0) -> Node:
-        as_sizes(outline[2])
-        return super().level(outline, depth)
+    def node(self, manifest: Manifest, depth: int = 0) -> Node:
+        as_sizes(manifest[2])
+        return super().node(manifest, depth)
 
-    def other(self, outline: Outline, depth: int) -> object:
-        match outline:
+    def other(self, manifest: Manifest, depth: int) -> object:
+        match manifest:
             case ["json", int(position)]:
                 return self.value(parse_json(raw_bytes(self.array(position)).tobytes()), depth)
-        return decode_standard(outline)
+        return decode_standard(manifest)
 
     def checked(self, data: Entries, shape: Size) -> Entries:
-        return admit_level(Node._untyped, data, shape)._data
+        return coerce_node(Node._untyped, data, shape)._data
 
     def hashed(self, keys: list[object]) -> list[object]:
         if not all(map(is_simple_key, keys)):
             raise ValueError("a dict or set has a key that is not a string or a small number")
         return keys
 
-    def batch_type(self, cls: Outline) -> type[Node]:
+    def batch_type(self, cls: Manifest) -> type[Node]:
         return Node._untyped
 
-    def struct_type(self, cls: Outline, members: list[str]) -> type:
+    def struct_type(self, cls: Manifest, members: list[str]) -> type:
         if cls is not None and cls[0] == "registered":
             return _registered(*cls[1:])
         if cls is not None:
@@ -71,7 +71,7 @@ class JsonDecoder(Decoder):
 
 def _registered(module: str, name: str) -> type:
     """Among the classes that this process has registered. A script's module has several names."""
-    named = [cls for cls in reversed(BUILDERS) if cls.__qualname__ == name]
+    named = [cls for cls in reversed(REGISTERED_STRUCTS) if cls.__qualname__ == name]
     if not named:
         raise ValueError(
             f"it holds a {str(name)[:60]!r}. Call NestedBatch.register_type for that class first, "
@@ -90,7 +90,7 @@ class _Reader:
         self.unmapped: list[str] = []
 
     def read(
-        self, name: str, library: str = "torch", dtype: Outline = None, shape: Outline = None
+        self, name: str, library: str = "torch", dtype: Manifest = None, shape: Manifest = None
     ) -> Array:
         if name not in self.unread:
             raise ValueError(f"the array {str(name)[:60]!r} is missing, or is used twice")
@@ -125,7 +125,7 @@ class _Reader:
         return memory
 
 
-def _true_form(stored: Form, library: str, dtype: Outline, shape: Outline) -> Form:
+def _true_form(stored: Form, library: str, dtype: Manifest, shape: Manifest) -> Form:
     if library not in ("torch", "numpy"):
         raise ValueError(f"{str(library)[:20]!r} is not a known kind of array")
     if dtype is None:
@@ -144,11 +144,11 @@ class _UnknownKeyError(Exception):
     """Carries the caller's mistake past the handler for the file's."""
 
 
-def _pruned(outline: Outline, paths: Sequence[Path], at: Path = ()) -> Outline:
+def _pruned(manifest: Manifest, paths: Sequence[Path], at: Path = ()) -> Manifest:
     """The outline with only what `paths` lead to, so that nothing else is read."""
-    if not all(paths) or not isinstance(outline, list) or outline[0] != "batch":
-        return outline
-    *head, entries = outline
+    if not all(paths) or not isinstance(manifest, list) or manifest[0] != "batch":
+        return manifest
+    *head, entries = manifest
     kept = {}
     for key in dict.fromkeys(path[0] for path in paths):
         if key not in entries:
@@ -183,12 +183,12 @@ def _read(file: BinaryIO, size: int, mmap: Mmap, paths: Sequence[Path] | None) -
             f"it is in format version {version[:20]}, and this release of tdict reads up to "
             f"{VERSION}. Upgrade tdict"
         )
-    outline = parse_json(metadata["tdict.outline"])
-    tree, table = outline["tree"], outline["arrays"]
+    manifest = parse_json(metadata["tdict.outline"])
+    tree, table = manifest["tree"], manifest["arrays"]
     if tree[0] != "batch":
         raise ValueError("its outline is not that of a batch")
     decoder = JsonDecoder(lambda position: reader.read(*table[position]))
-    node = decoder.level(tree if paths is None else _pruned(tree, paths))
+    node = decoder.node(tree if paths is None else _pruned(tree, paths))
     if paths is None and reader.unread:
         raise ValueError(f"its outline leaves out the array {next(iter(reader.unread))[:60]!r}")
     try:
@@ -222,13 +222,16 @@ def load(path: FilePath, mmap: Mmap, keys: Iterable[object] | None, device: Devi
         except (LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
             raise ValueError(f"{problem}: its outline is malformed ({error!r:.200})") from None
     if mmap == "r+":
-        confine(node)
+        freeze_process_local(node)
     return node
 
 
 def flush(node: Node) -> None:
     arrays = [
-        a for _, v in leaves(node) for a in own_arrays(v) or arrays_in(v, is_bytewise) if a.nbytes
+        a
+        for _, v in leaves(node)
+        for a in backing_arrays(v) or arrays_in(v, is_bytewise)
+        if a.nbytes
     ]
     files = {id(file): file for file in map(file_of, arrays) if file and file.writes_through}
     if arrays and not files:

@@ -12,16 +12,23 @@ from torch import Size, Tensor
 
 from .._arrays.backend import Array, is_bytewise, object_array
 from .._arrays.torch_private import is_jagged
-from .._tree.coerce import admit
-from .._tree.errors import MAX_DEPTH, locate, too_deep
-from .._tree.kind import KINDS, STORED, TAGGED, as_item
+from .._tree.coerce import coerce
+from .._tree.errors import MAX_DEPTH, add_path, too_deep
+from .._tree.kind import KINDS, STORED, TAGGED, unbox
 from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
-from .._tree.structs import BUILDERS, assemble, build_struct, is_built, is_struct, members_of
+from .._tree.structs import (
+    REGISTERED_STRUCTS,
+    build_struct,
+    flatten_struct,
+    is_registered,
+    is_struct,
+    unflatten_struct,
+)
 from .dtype_codec import describe_dtype, parse_dtype
 from .stand_ins import is_stand_in, name_struct, stand_in
 
 # Plain data, and in a pickle any object besides.
-Outline = Any
+Manifest = Any
 
 VERSION: Final = 2
 _SINCE_2: Final = ("ragged", "flat")
@@ -46,13 +53,13 @@ class Encoder:
         self.arrays: list[Array] = []
         self.version = 1  # the oldest format that holds all that it has seen
 
-    def level(self, node: Node, path: Path = (), depth: int = 0) -> Outline:
+    def node(self, node: Node, path: Path = (), depth: int = 0) -> Manifest:
         entries = {}
         for key, value in node._data.items():
             try:
                 entries[key] = self.entry(value, (*path, key), depth + 1)
             except Exception as error:
-                locate(error, key)
+                add_path(error, key)
                 raise
         if isinstance(node, Struct):
             return [
@@ -63,37 +70,37 @@ class Encoder:
             ]
         return ["batch", self.batch_type(type(node)), list(node._shape), entries]
 
-    def entry(self, value: object, path: Path, depth: int) -> Outline:
+    def entry(self, value: object, path: Path, depth: int) -> Manifest:
         if isinstance(value, Node):
             return self.value(value, path, depth)
 
-        def encode(part: object, is_bulky: bool) -> Outline:
+        def encode(part: object, is_bulky: bool) -> Manifest:
             return (self.bulky if is_bulky else self.value)(part, path, depth)
 
-        outline = STORED[type(value)].encode(value, encode)
-        if type(outline) is list and outline[0] in _SINCE_2:
+        manifest = STORED[type(value)].encode(value, encode)
+        if type(manifest) is list and manifest[0] in _SINCE_2:
             self.version = 2
-        return outline
+        return manifest
 
-    def bulky(self, rows: object, path: Path, depth: int) -> Outline:
+    def bulky(self, rows: object, path: Path, depth: int) -> Manifest:
         return self.value(rows, path, depth)
 
-    def value(self, value: Any, path: Path, depth: int) -> Outline:
+    def value(self, value: Any, path: Path, depth: int) -> Manifest:
         cls = type(value)
         if cls in _AS_IS:
             return value
         if depth > MAX_DEPTH:
             raise too_deep()
         if is_jagged(value):
-            value = admit(value, NO_ROWS)
+            value = coerce(value, NO_ROWS)
         if KINDS[type(value)].is_public:
             return self.entry(value, path, depth)
         if isinstance(value, Tensor) or (cls in (np.ndarray, np.memmap) and is_bytewise(value)):
             return self.array(value, path)
         if isinstance(value, Node):
-            return self.level(value, path, depth)
+            return self.node(value, path, depth)
 
-        def inner(items: Collection[object]) -> list[Outline]:
+        def inner(items: Collection[object]) -> list[Manifest]:
             if _AS_IS.issuperset(map(type, items)):
                 return list(items)
             return [self.value(item, path, depth + 1) for item in items]
@@ -103,8 +110,8 @@ class Encoder:
                 self.check_hashed(value)
             values = [inner(value.values())] if isinstance(value, dict) else []
             return [_TAGS[cls], inner(value), *values]
-        if is_struct(value) or (self.opens_all and is_built(cls)):
-            members = members_of(value)
+        if is_struct(value) or (self.opens_all and is_registered(cls)):
+            members = flatten_struct(value)
             return [
                 "record",
                 self.struct_type(cls, list(members)),
@@ -125,21 +132,21 @@ class Encoder:
             return ["size", list(value)]
         return self.other(value, path, depth)
 
-    def array(self, array: Array, path: Path) -> Outline:
+    def array(self, array: Array, path: Path) -> Manifest:
         self.arrays.append(array)
         return ["array", len(self.arrays) - 1]
 
-    def other(self, value: object, path: Path, depth: int) -> Outline:
+    def other(self, value: object, path: Path, depth: int) -> Manifest:
         return ["pickled", value]
 
     def check_hashed(self, keys: Iterable[object]) -> None:
         """A hook for the keys of a dict, or the members of a set."""
 
-    def batch_type(self, cls: type) -> Outline:
+    def batch_type(self, cls: type) -> Manifest:
         return None if cls is Node._untyped else cls
 
-    def struct_type(self, cls: type, members: list[str]) -> Outline:
-        self.version = 2 if cls in BUILDERS else self.version
+    def struct_type(self, cls: type, members: list[str]) -> Manifest:
+        self.version = 2 if cls in REGISTERED_STRUCTS else self.version
         return None if cls is tuple else name_struct(cls, members) if is_stand_in(cls) else cls
 
 
@@ -149,8 +156,8 @@ class Decoder:
     def __init__(self, array: Callable[[int], Array]) -> None:
         self.array = array
 
-    def level(self, outline: Outline, depth: int = 0) -> Node:
-        tag, cls, sizes, entries = outline
+    def node(self, manifest: Manifest, depth: int = 0) -> Node:
+        tag, cls, sizes, entries = manifest
         shape = Size(sizes)
         data = self.checked(
             {key: self.entry(value, shape, depth + 1) for key, value in entries.items()}, shape
@@ -159,37 +166,37 @@ class Decoder:
             return build_struct(self.struct_type(cls, list(data)), data, shape)
         return build(self.batch_type(cls), data, shape, depth > 0)
 
-    def entry(self, outline: Outline, shape: Size, depth: int) -> object:
-        match outline:
+    def entry(self, manifest: Manifest, shape: Size, depth: int) -> object:
+        match manifest:
             case ["array", int(position)]:
                 array = self.array(position)
-                return admit(array, shape) if is_jagged(array) else array  # as format 1 had them
+                return coerce(array, shape) if is_jagged(array) else array  # as format 1 had them
             case ["batch" | "struct", _, _, _] if depth <= MAX_DEPTH:
-                return self.level(outline, depth)
+                return self.node(manifest, depth)
             case [str(tag), *parts] if tag in TAGGED:
                 return TAGGED[tag].decode(
                     tag, [self.value(part, depth + (tag in _SINCE_2)) for part in parts], shape
                 )
-        return admit(self.value(outline, depth), shape)
+        return coerce(self.value(manifest, depth), shape)
 
-    def value(self, outline: Outline, depth: int) -> object:
-        if type(outline) in _AS_IS:
-            return outline
+    def value(self, manifest: Manifest, depth: int) -> object:
+        if type(manifest) in _AS_IS:
+            return manifest
         if depth > MAX_DEPTH:
             raise too_deep()
 
-        def inner(items: list[Outline]) -> list[object]:
+        def inner(items: list[Manifest]) -> list[object]:
             if _AS_IS.issuperset(map(type, items)):
                 return items
             return [self.value(item, depth + 1) for item in items]
 
-        match outline:
+        match manifest:
             case ["array", int(position)]:
                 return self.array(position)
             case ["ragged", *_]:
-                return as_item(self.entry(outline, NO_ROWS, depth))
+                return unbox(self.entry(manifest, NO_ROWS, depth))
             case ["batch", _, _, _]:
-                return self.level(outline, depth)
+                return self.node(manifest, depth)
             case ["list" | "tuple" as tag, list(items)]:
                 return _COLLECTIONS[tag](inner(items))
             case ["set" | "frozenset" as tag, list(items)]:
@@ -197,7 +204,7 @@ class Decoder:
             case ["dict" | "ordered" as tag, list(keys), list(values)]:
                 return _MAPPINGS[tag](zip(self.hashed(inner(keys)), inner(values), strict=True))
             case ["record", cls, list(names), list(values)]:
-                return assemble(
+                return unflatten_struct(
                     self.struct_type(cls, names), dict(zip(names, inner(values), strict=True))
                 )
             case ["objects", list(shape), list(items)]:
@@ -212,10 +219,10 @@ class Decoder:
                 return complex(real, imaginary)
             case ["size", list(sizes)]:
                 return Size(sizes)
-        return self.other(outline, depth)
+        return self.other(manifest, depth)
 
-    def other(self, outline: Outline, depth: int) -> object:
-        _, value = outline
+    def other(self, manifest: Manifest, depth: int) -> object:
+        _, value = manifest
         return value
 
     def checked(self, data: Entries, shape: Size) -> Entries:
@@ -224,10 +231,10 @@ class Decoder:
     def hashed(self, keys: list[object]) -> list[object]:
         return keys
 
-    def batch_type(self, cls: Outline) -> type[Node]:
+    def batch_type(self, cls: Manifest) -> type[Node]:
         return Node._untyped if cls is None else cls
 
-    def struct_type(self, cls: Outline, members: list[str]) -> type:
+    def struct_type(self, cls: Manifest, members: list[str]) -> type:
         return (
             tuple
             if cls is None

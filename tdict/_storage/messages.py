@@ -15,7 +15,7 @@ from .manifest import Decoder, Encoder
 _CPU = torch.device("cpu")
 
 
-class Parcel:
+class Message:
     """`sizes` is the bytes of the arrays and of the note. The receiver needs them first."""
 
     def __init__(self, sizes: list[int], device: torch.device, room: int = 0) -> None:
@@ -23,7 +23,7 @@ class Parcel:
         self.buffer = Buffer.allocate(max(sum(sizes), room), device, for_numpy=device == _CPU)
         self.data = bytes_of(self.buffer.storage)
 
-    def with_room(self, room: int) -> Tensor:
+    def padded_to(self, room: int) -> Tensor:
         """The bytes, padded to the length that a collective needs from every rank."""
         if len(self.data) == room:
             return self.data
@@ -46,13 +46,13 @@ class Parcel:
                 first = 0
             for i, form, offset in places:
                 arrays[i] = buffer.cut(form, first + offset)
-        return Decoder(arrays.__getitem__).level(tree)
+        return Decoder(arrays.__getitem__).node(tree)
 
 
-def wrap(node: Node, device: torch.device) -> Parcel:
+def wrap(node: Node, device: torch.device) -> Message:
     """The arrays go in sections, each of one device's arrays of like size."""
     encoder = Encoder()
-    tree = encoder.level(node)
+    tree = encoder.node(node)
     arrays = encoder.arrays
     by_device: dict[str, list[int]] = {}
     for i, array in enumerate(arrays):
@@ -67,26 +67,26 @@ def wrap(node: Node, device: torch.device) -> Parcel:
             sections.append((device_type, end, size, places))
             end += aligned(size)
     others = [None if is_packable(array) else array for array in arrays]
-    parcel = _with_note((tree, others, sections), end, device)
+    message = _with_note((tree, others, sections), end, device)
     with torch.no_grad():
         for _, first, _, places in sections:
             for i, _, offset in places:
                 is_ready = device == _CPU or is_tensor(arrays[i])
                 source = arrays[i] if is_ready else to_tensor(raw_bytes(arrays[i]))
-                parcel.buffer.put(source, first + offset)
-    return parcel
+                message.buffer.put(source, first + offset)
+    return message
 
 
-def _with_note(note: object, start: int, device: torch.device) -> Parcel:
+def _with_note(note: object, start: int, device: torch.device) -> Message:
     text = bytearray(pickle.dumps(note, pickle.HIGHEST_PROTOCOL))
-    parcel = Parcel([start, len(text)], device)
-    parcel.data[start:] = torch.frombuffer(text, dtype=torch.uint8)
-    return parcel
+    message = Message([start, len(text)], device)
+    message.data[start:] = torch.frombuffer(text, dtype=torch.uint8)
+    return message
 
 
 def wrap_or_report(
     batches: Callable[[], list[Node]], count: int, device: torch.device, rank: int
-) -> tuple[list[Parcel], bool]:
+) -> tuple[list[Message], bool]:
     """Parcels of the batches, and True. On failure, parcels of the error, so that no rank waits."""
     try:
         return [wrap(batch, device) for batch in batches()], True

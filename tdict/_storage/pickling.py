@@ -7,37 +7,37 @@ import torch
 from torch import Tensor
 
 from .._arrays.backend import Array, is_dense
-from .._arrays.dtypes import SIGNED_TWINS, dtype_name
+from .._arrays.dtypes import SIGNED_DTYPES, dtype_name
 from .._arrays.memory import is_expanded
 from .._arrays.packing import is_on_host
 from .._tree.node import Node, replace_contents
 from .dtype_codec import TORCH_BY_NAME, describe_dtype, parse_dtype, raw_bytes
-from .manifest import VERSION, Decoder, Encoder, Outline
+from .manifest import VERSION, Decoder, Encoder, Manifest
 
 
-def get_state(node: Node, protocol: int = 2) -> dict[str, Outline]:
+def get_state(node: Node, protocol: int = 2) -> dict[str, Manifest]:
     encoder = Encoder()
-    tree = encoder.level(node)
+    tree = encoder.node(node)
     # torch pickles a tensor slowly, and needs to see it only in torch.save, whose protocol is 2.
     store = _store_bytes if encoder.version > 1 and protocol > 3 else _store
     return {"version": encoder.version, "tree": tree, "arrays": list(map(store, encoder.arrays))}
 
 
-def set_state(node: Node, state: dict[str, Outline]) -> None:
+def set_state(node: Node, state: dict[str, Manifest]) -> None:
     if state["version"] > VERSION:
         raise ValueError(
             f"this batch was pickled in format version {state['version']}, and this release of "
             f"tdict reads up to {VERSION}. Upgrade tdict"
         )
     arrays = [_restore(array) for array in state["arrays"]]
-    loaded = Decoder(arrays.__getitem__).level(state["tree"])
+    loaded = Decoder(arrays.__getitem__).node(state["tree"])
     replace_contents(node, loaded)
 
 
-def _store(array: Array) -> Outline:
+def _store(array: Array) -> Manifest:
     if isinstance(array, Tensor):
-        if is_dense(array) and array.dtype in SIGNED_TWINS:
-            bits = array.detach().resolve_conj().view(SIGNED_TWINS[array.dtype])
+        if is_dense(array) and array.dtype in SIGNED_DTYPES:
+            bits = array.detach().resolve_conj().view(SIGNED_DTYPES[array.dtype])
             return ["bits", dtype_name(array.dtype), bits.clone()]
         return _compact(array)
     # A copy: a tensor may share this memory, and torch.save refuses one address with two dtypes.
@@ -49,7 +49,7 @@ def _store(array: Array) -> Outline:
     ]
 
 
-def _store_bytes(array: Array) -> Outline:
+def _store_bytes(array: Array) -> Manifest:
     if not isinstance(array, Tensor):
         return [
             "ndarray bytes",
@@ -80,7 +80,7 @@ def _compact(tensor: Tensor) -> Tensor:
     return copy.requires_grad_(tensor.requires_grad)
 
 
-def _restore(stored: Outline) -> Array:
+def _restore(stored: Manifest) -> Array:
     if isinstance(stored, Tensor):
         return stored
     if stored[0] == "bits":

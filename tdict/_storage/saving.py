@@ -19,15 +19,15 @@ from .._arrays.packing import Form, is_packable
 from .._ops.growth import new_zeros
 from .._ops.shapes import expand
 from .._ops.take import take
-from .._tree.errors import locate
-from .._tree.kind import describe, expose, holds_rows
+from .._tree.errors import add_path
+from .._tree.kind import describe, holds_rows, unwrap
 from .._tree.node import Node, Path
-from .._tree.structs import BUILDERS
+from .._tree.structs import REGISTERED_STRUCTS
 from .._tree.walk import leaves, lookup
 from .atomic_write import replacing
 from .dtype_codec import describe_dtype, raw_bytes
 from .header import CODES, FP4_PAIRS, MAX_DIMS, encode_header, file_offsets
-from .manifest import Encoder, Outline
+from .manifest import Encoder, Manifest
 from .stand_ins import name_struct
 from .standard import encode_standard
 
@@ -53,14 +53,14 @@ class JsonEncoder(Encoder):
         super().__init__()
         self._struct_types: set[tuple[str, ...]] = set()
 
-    def other(self, value: object, path: Path, depth: int) -> Outline:
+    def other(self, value: object, path: Path, depth: int) -> Manifest:
         if isinstance(value, (list, UserList, Mapping)):
             return self.value(
                 dict(value) if isinstance(value, Mapping) else list(value), path, depth
             )
-        if (outline := encode_standard(value)) is not None:
+        if (manifest := encode_standard(value)) is not None:
             self.version = 2
-            return outline
+            return manifest
         raise TypeError(
             f"a file cannot store {describe(value)}. Convert it to strings, numbers, lists, dicts "
             "or plain arrays, leave it out with exclude(), or use torch.save"
@@ -73,11 +73,11 @@ class JsonEncoder(Encoder):
                     f"a file cannot store {describe(key)} as a dict key or in a set. Use a string"
                 )
 
-    def batch_type(self, cls: type) -> Outline:
+    def batch_type(self, cls: type) -> Manifest:
         return None
 
-    def struct_type(self, cls: type, members: list[str]) -> Outline:
-        if cls in BUILDERS:
+    def struct_type(self, cls: type, members: list[str]) -> Manifest:
+        if cls in REGISTERED_STRUCTS:
             self.version = 2
             return ["registered", cls.__module__, cls.__qualname__]
         name = name_struct(cls, members)
@@ -93,7 +93,7 @@ class _FileEncoder(JsonEncoder):
         super().__init__()
         self.names: dict[str, None] = {}
 
-    def array(self, array: Array, path: Path) -> Outline:
+    def array(self, array: Array, path: Path) -> Manifest:
         is_storable = is_dense(array) if isinstance(array, Tensor) else is_packable(array)
         if not is_storable or array.ndim > MAX_DIMS or not array.itemsize:
             raise TypeError(
@@ -107,7 +107,7 @@ class _FileEncoder(JsonEncoder):
         self.names[name] = None
         return super().array(array, path)
 
-    def bulky(self, rows: object, path: Path, depth: int) -> Outline:
+    def bulky(self, rows: object, path: Path, depth: int) -> Manifest:
         # Among the data, so that the header stays small and unwanted columns stay unread.
         text = _to_json(self.value(rows, path, depth))
         return ["json", self.array(np.frombuffer(text.encode(), np.uint8), path)[1]]
@@ -130,7 +130,7 @@ def _stored_as(array: Array) -> tuple[Form, list[object]]:
 def _plan(node: Node) -> tuple[bytes, list[Array], int]:
     """The header, the arrays in the order they follow it, and their size."""
     encoder = _FileEncoder()
-    tree = encoder.level(node)
+    tree = encoder.node(node)
     arrays, names = encoder.arrays, list(encoder.names)
     offsets, total = file_offsets(arrays)
     stored = [_stored_as(array) for array in arrays]
@@ -158,12 +158,12 @@ def save_zeros(sample: Node, shape: Size, path: FilePath) -> None:
     for key, value in leaves(row):
         if holds_rows(value) and not is_bytewise(value):
             message = (
-                f"{describe(expose(lookup(sample, key)))} would make a list column or ragged "
+                f"{describe(unwrap(lookup(sample, key)))} would make a list column or ragged "
                 "rows, which cannot be allocated in a file. "
                 "Give an array of fixed size, such as np.zeros((), 'U32') for text or np.zeros((), "
                 "'M8[ns]') for a time, wrap it in Const, or leave it out"
             )
-            raise locate(TypeError(message), *key)
+            raise add_path(TypeError(message), *key)
     blank = expand(take(row, 0), list(shape))  # takes no memory
     header, arrays, total = _plan(blank)
     offsets, _ = file_offsets(arrays)

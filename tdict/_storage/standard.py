@@ -14,7 +14,7 @@ import numpy as np
 
 from .._tree.errors import require
 from .._tree.kind import library_class
-from .manifest import Outline
+from .manifest import Manifest
 
 _FROM_TEXT: Final[dict[str, Any]] = {
     "path": Path,
@@ -27,7 +27,7 @@ _FROM_TEXT: Final[dict[str, Any]] = {
 _UNITS: Final = ("s", "ms", "us", "ns")
 
 
-def encode_standard(value: Any) -> Outline:
+def encode_standard(value: Any) -> Manifest:
     """None for a value of any other type."""
     cls = type(value)
     if isinstance(value, Enum):
@@ -54,8 +54,8 @@ def encode_standard(value: Any) -> Outline:
     return None
 
 
-def decode_standard(outline: Outline) -> object:
-    match outline:
+def decode_standard(manifest: Manifest) -> object:
+    match manifest:
         case [str(tag), str(text)] if tag in _FROM_TEXT:
             return _FROM_TEXT[tag](text)
         case ["enum", str(module), str(name), str() | int() as member]:
@@ -72,7 +72,7 @@ def decode_standard(outline: Outline) -> object:
             return _pandas().Timedelta(np.timedelta64(count, unit))
         case ["NaT" | "NA" as name]:
             return getattr(_pandas(), name)
-    raise ValueError(f"{str(outline)[:60]} is not a known kind of value")
+    raise ValueError(f"{str(manifest)[:60]} is not a known kind of value")
 
 
 def _pandas() -> Any:

@@ -13,11 +13,11 @@ from torch.utils.data import get_worker_info
 from .._arrays.backend import Array, Ndarray, copy_array
 from .._arrays.buffer_pool import outgoing_buffer
 from .._arrays.mapped import MappedFile, changed_pages, file_of, map_file
-from .._arrays.memory import address, byte_strides, is_contiguous, shared_storage, span
-from .._arrays.packing import Buffer, find_room, form_of, is_on_host
-from .._tree.copy_on_write import confine
+from .._arrays.memory import address, address_range, byte_strides, is_contiguous, shared_storage
+from .._arrays.packing import Buffer, allocate_slots, form_of, is_on_host
+from .._tree.copy_on_write import freeze_process_local
 from .._tree.node import Node
-from .manifest import Decoder, Encoder, Outline
+from .manifest import Decoder, Encoder, Manifest
 
 Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
@@ -28,7 +28,7 @@ _SMALL: Final = 1 << 16
 def reduce_batch(node: Node) -> Reduced:
     """Arrays in shared memory or in a file go by reference, and the rest in new buffers."""
     encoder = Encoder()
-    tree = encoder.level(node)
+    tree = encoder.node(node)
     arrays = encoder.arrays
     places = [_reference(array) for array in arrays]
     is_seen_by_sender = get_worker_info() is None and any(
@@ -36,7 +36,7 @@ def reduce_batch(node: Node) -> Reduced:
         for place in places
     )
     loose = [i for i, place in enumerate(places) if place is None]
-    room = find_room([arrays[i].nbytes for i in loose], _buffer_to_send)
+    room = allocate_slots([arrays[i].nbytes for i in loose], _buffer_to_send)
     for i, (buffer, offset) in zip(loose, room, strict=True):
         buffer.put(arrays[i], offset)
         block = buffer.memory if isinstance(buffer, _Inline) else buffer.storage
@@ -94,7 +94,7 @@ def _reference(array: Array) -> tuple[Any, ...] | None:
     if storage is not None:
         return "buffer", storage, form_of(array), address(array) - storage.data_ptr(), strides
     assert file is not None
-    start, stop = span(array)
+    start, stop = address_range(array)
     changes = {} if file.writes_through else changed_pages(file, start, stop)
     if changes is None or (array.nbytes < _SMALL and not file.writes_through):
         return None
@@ -102,7 +102,7 @@ def _reference(array: Array) -> tuple[Any, ...] | None:
     return "file", file, form_of(array), address(array) - start, strides, extent, changes
 
 
-def _receive(tree: Outline, places: list[tuple[Any, ...]], is_seen_by_sender: bool) -> Node:
+def _receive(tree: Manifest, places: list[tuple[Any, ...]], is_seen_by_sender: bool) -> Node:
     buffers: dict[int, Buffer] = {}
     arrays = []
     for kind, block, *rest in places:
@@ -119,9 +119,9 @@ def _receive(tree: Outline, places: list[tuple[Any, ...]], is_seen_by_sender: bo
             array = buffers[id(block)].cut(*rest)
             # The sender does not see this buffer, so it must not pass for memory that both share.
             arrays.append(copy_array(array) if kind == "copy" and is_seen_by_sender else array)
-    node = Decoder(arrays.__getitem__).level(tree)
+    node = Decoder(arrays.__getitem__).node(tree)
     if is_seen_by_sender:
-        confine(node)
+        freeze_process_local(node)
     return node
 
 

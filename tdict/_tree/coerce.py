@@ -9,10 +9,10 @@ from numpy import ndarray
 from torch import Size, Tensor
 
 from .._arrays.backend import has_dims
-from .errors import MAX_DEPTH, NoRowsError, bad_key, locate, show_path, show_some, too_deep
-from .kind import KINDS, NO_SAY, NOT_A_BATCH, STORED, entries_of, expose, holds_rows
-from .node import ATOMIC, NO_ROWS, Entries, N, Node, Path, as_view, build_like, note_holder
-from .table_columns import note_given
+from .errors import MAX_DEPTH, NoRowsError, add_path, bad_key, show_path, show_some, too_deep
+from .kind import ANY_LENGTH, KINDS, NOT_A_BATCH, STORED, entries_of, holds_rows, unwrap
+from .node import ATOMIC, NO_ROWS, Entries, N, Node, Path, add_parent, as_view, build_like
+from .table_columns import record_original
 from .walk import leaves
 
 
@@ -46,7 +46,7 @@ def as_path(key: object) -> Path:
     raise bad_key(key)
 
 
-class _Level(dict[str, Any]):
+class _PathDict(dict[str, Any]):
     """A level that `nest_paths` made, and so may add to."""
 
 
@@ -55,34 +55,34 @@ def nest_paths(pairs: Iterable[tuple[object, object]]) -> Entries:
     entries: Entries = {}
     for key, value in pairs:
         path = as_path(key)
-        level: Any = entries
+        node: Any = entries
         for part in path[:-1]:
-            level = level.setdefault(part, _Level()) if type(level) in (dict, _Level) else None
-            if type(level) is not _Level:
+            node = node.setdefault(part, _PathDict()) if type(node) in (dict, _PathDict) else None
+            if type(node) is not _PathDict:
                 break
-        if (level is not entries and type(level) is not _Level) or path[-1] in level:
+        if (node is not entries and type(node) is not _PathDict) or path[-1] in node:
             raise ValueError(
                 f"the key {show_path(path)} collides with another entry. Rename or drop one"
             )
-        level[path[-1]] = value
+        node[path[-1]] = value
     return entries
 
 
-def admit(value: object, shape: Size, depth: int = 1) -> Any:
-    return KINDS[type(value)].admit(value, shape, depth)
+def coerce(value: object, shape: Size, depth: int = 1) -> Any:
+    return KINDS[type(value)].coerce(value, shape, depth)
 
 
-def admit_entries(
-    holder: Node, given: Mapping[Any, Any], shape: Size, depth: int = 1, path: Path = ()
+def coerce_entries(
+    parent: Node, given: Mapping[Any, Any], shape: Size, depth: int = 1, path: Path = ()
 ) -> Entries:
-    """The stored forms of `given`, which are to go in `holder`. `path` is for warnings."""
+    """The stored forms of `given`, which are to go in `parent`. `path` is for warnings."""
     if depth > MAX_DEPTH:
         raise too_deep()
     rows = shape[0] if len(shape) == 1 else None
     data = {}
     for key, value in given.items():
         if type(key) is not str:
-            return admit_entries(holder, nest_paths(given.items()), shape, depth, path)
+            return coerce_entries(parent, nest_paths(given.items()), shape, depth, path)
         cls = type(value)
         if (cls is Tensor or cls is ndarray) and rows is not None:
             try:
@@ -94,41 +94,41 @@ def admit_entries(
                 continue
         try:
             if cls is dict:
-                data[key] = admit_level(Node._untyped, value, shape, depth + 1, (*path, key))
+                data[key] = coerce_node(Node._untyped, value, shape, depth + 1, (*path, key))
                 continue
-            data[key] = KINDS[cls].admit(value, shape, depth)
+            data[key] = KINDS[cls].coerce(value, shape, depth)
         except (TypeError, ValueError) as error:
-            locate(error, key)
+            add_path(error, key)
             raise
         if data[key] is value:
-            note_holder(value, holder)
+            add_parent(value, parent)
         elif cls is not list and cls not in ATOMIC:
-            note_given(holder, (*path, key), value, data[key], shape)
+            record_original(parent, (*path, key), value, data[key], shape)
     return data
 
 
-def admit_level(
+def coerce_node(
     cls: type[N], given: Mapping[Any, Any], shape: Size, depth: int = 1, path: Path = ()
 ) -> N:
     node = object.__new__(cls)
     state = node.__dict__
-    state["_data"] = admit_entries(node, given, shape, depth, path)
+    state["_data"] = coerce_entries(node, given, shape, depth, path)
     state["_shape"] = shape
     if depth == 1:
         state["_nested"] = False
     return node
 
 
-def check_levels(node: Node, depth: int, host: Node | None = None) -> None:
+def check_nesting(node: Node, depth: int, host: Node | None = None) -> None:
     """Raise if `node` goes too deep from `depth`, or contains the `host` it is about to join."""
     if depth > MAX_DEPTH or node is host:
         raise too_deep()
     for value in node._data.values():
         if type(value) is not Tensor and isinstance(value, Node):
-            check_levels(value, depth + 1, host)
+            check_nesting(value, depth + 1, host)
 
 
-def resize_levels(node: N, shape: Size, depth: int = 1) -> N:
+def with_batch_size(node: N, shape: Size, depth: int = 1) -> N:
     """A view of the same leaves under another batch size, checked."""
     if depth > MAX_DEPTH:
         raise too_deep()
@@ -138,25 +138,27 @@ def resize_levels(node: N, shape: Size, depth: int = 1) -> N:
             if isinstance(value, Node):
                 has_more = len(value._shape) > len(node._shape)
                 own = value._shape if has_more and value._shape[: len(shape)] == shape else shape
-                data[key] = resize_levels(value, own, depth + 1)
+                data[key] = with_batch_size(value, own, depth + 1)
             else:
-                data[key] = admit(
-                    as_own(value) if node._shape and not shape else value, shape, depth
+                data[key] = coerce(
+                    as_sample_value(value) if node._shape and not shape else value, shape, depth
                 )
         except (TypeError, ValueError) as error:
-            locate(error, key)
+            add_path(error, key)
             raise
     return as_view(build_like(node, data, shape, depth > 1), node)
 
 
-def as_own(value: object) -> object:
+def as_sample_value(value: object) -> object:
     """A stored value of a batch that turns out to be one sample."""
     return STORED[type(value)].in_sample(value)
 
 
 def infer_shape(values: Collection[object]) -> Size:
     rows = common_rows(values, 1)
-    if rows == NO_SAY:  # a table's column beside other rows may be a constant, such as a vocabulary
+    if (
+        rows == ANY_LENGTH
+    ):  # a table's column beside other rows may be a constant, such as a vocabulary
         rows = counts.pop() if len(counts := _foreign_counts(values)) == 1 else rows
     return Size((rows,)) if rows >= 0 else NO_ROWS
 
@@ -175,7 +177,7 @@ def _foreign_counts(values: Iterable[Any]) -> set[int]:
 def common_rows(values: Iterable[Any], depth: int) -> int:
     if depth > MAX_DEPTH:
         return NOT_A_BATCH  # admit_entries will say where
-    rows = NO_SAY
+    rows = ANY_LENGTH
     for value in values:
         cls = type(value)
         own = (
@@ -183,9 +185,9 @@ def common_rows(values: Iterable[Any], depth: int) -> int:
             if cls is dict
             else KINDS[cls].count_rows(value, depth)
         )
-        if own == NOT_A_BATCH or (own != NO_SAY and rows != NO_SAY and own != rows):
+        if own == NOT_A_BATCH or (own != ANY_LENGTH and rows != ANY_LENGTH and own != rows):
             return NOT_A_BATCH
-        rows = rows if own == NO_SAY else own
+        rows = rows if own == ANY_LENGTH else own
     return rows
 
 
@@ -194,13 +196,13 @@ def as_batch(value: object, shape: Size | None = None) -> Node:
     if isinstance(value, Node):
         return value
     entries = entries_of(value)
-    shape = KINDS[type(value)].own_shape(value) if shape is None else shape
-    return admit_level(
+    shape = KINDS[type(value)].foreign_batch_size(value) if shape is None else shape
+    return coerce_node(
         Node._untyped, entries, infer_shape(entries.values()) if shape is None else shape
     )
 
 
-def is_blank(node: Node) -> bool:
+def is_empty_batch(node: Node) -> bool:
     """Whether it is `NestedBatch()`, the natural start for a loop that accumulates."""
     return tuple(node._shape) in ((), (0,)) and not node._data
 
@@ -211,8 +213,8 @@ def require_rows(node: Node) -> int:
         return node._shape[0]
     by_rows: dict[int, list[str]] = {}
     for path, value in leaves(node):
-        rows = common_rows([expose(value)], 1) if holds_rows(value) else NO_SAY
-        if rows != NO_SAY:
+        rows = common_rows([unwrap(value)], 1) if holds_rows(value) else ANY_LENGTH
+        if rows != ANY_LENGTH:
             by_rows.setdefault(rows, []).append(show_path(path))
     counts = "".join(
         f"; {'no' if rows < 0 else rows} rows in {show_some(paths)}"

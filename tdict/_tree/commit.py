@@ -9,9 +9,9 @@ from torch.compiler import is_compiling
 
 from .._arrays.backend import Array, copy_array, is_tensor, to_library_of, to_tensor
 from .._arrays.disk import reserve_disk
-from .._arrays.dtypes import SIGNED_TWINS
+from .._arrays.dtypes import SIGNED_DTYPES
 from .._arrays.mapped import file_of
-from .._arrays.memory import Spans, block_of, has_address
+from .._arrays.memory import AddressRanges, block_of, has_address
 from .duplicate_rows import rows_to_write
 from .kind import same
 from .node import NO_ROWS
@@ -39,11 +39,11 @@ def commit(write: Write) -> None:
         steps = _into_view((None,) * len(write.shape), targets, sources)
     if not (is_one_row or is_compiling()) and len(set(map(id, write.lists))) < len(write.lists):
         _check_cells_agree(write.assignments)
-    if may_conflict and not is_one_row and Spans(targets).has_overlaps:
+    if may_conflict and not is_one_row and AddressRanges(targets).has_overlaps:
         _try_out(steps)
     reserve_disk([(target, [index]) for target, index, _ in write.scatters])
     scattered = [target for target, _, _ in write.scatters]
-    if len(scattered) > 1 and not is_one_row and Spans(scattered).has_overlaps:
+    if len(scattered) > 1 and not is_one_row and AddressRanges(scattered).has_overlaps:
         _try_out(write.scatters)
     assign_all([*steps, *write.scatters, *write.assignments])
 
@@ -102,7 +102,7 @@ def _isolate(sources: list[Array], targets: list[Array]) -> tuple[list[Array], b
         block = block_of(source)
         if block is None or block in blocks or None in blocks:
             is_large = has_address(source) and source.nbytes > _CHEAP_TO_COPY
-            written = written or (Spans(targets) if is_large else None)
+            written = written or (AddressRanges(targets) if is_large else None)
             if not is_large or written is None or written.unaddressed or written.overlaps(source):
                 source = copy_array(source)
         isolated.append(source)
@@ -126,8 +126,8 @@ def _scatter(
     steps: list[Assignment] = []
     indices: dict[object, tuple[object, ...]] = {}
     for target, source in zip(targets, sources, strict=True):
-        if isinstance(target, Tensor) and target.dtype in SIGNED_TWINS:
-            twin = SIGNED_TWINS[target.dtype]
+        if isinstance(target, Tensor) and target.dtype in SIGNED_DTYPES:
+            twin = SIGNED_DTYPES[target.dtype]
             target, source = target.view(twin), to_tensor(source).view(twin)
         if source.ndim > target.ndim - len(rows.source):
             if isinstance(rows, Selection):

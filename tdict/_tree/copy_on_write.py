@@ -15,9 +15,9 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from .._arrays.backend import Array, is_bytewise, is_numeric
 from .._arrays.buffer_pool import outgoing_buffer
 from .._arrays.mapped import is_external
-from .._arrays.memory import Spans
+from .._arrays.memory import AddressRanges
 from .._arrays.packing import (
-    Pending,
+    DeferredArray,
     copy_to_buffers,
     copy_with_overlaps,
     is_movable,
@@ -25,11 +25,11 @@ from .._arrays.packing import (
 )
 from .._arrays.torch_private import never_compiled
 from .commit import assign_all
-from .errors import locate
-from .kind import KINDS, STORED, Visit, Wanted, arrays_in, holds_rows, map_inside, own_arrays
+from .errors import add_path
+from .kind import KINDS, STORED, Visit, Wanted, arrays_in, backing_arrays, holds_rows, map_inside
 from .node import Groups, N, Node, as_view, groups_of, set_groups
-from .view_groups import Kin, ViewGroup
-from .walk import Leaf, batch_arrays, leaves, levels, rebuild, replace_leaves
+from .view_groups import ViewGroup, WeakIdSet
+from .walk import Leaf, batch_arrays, leaves, nodes, rebuild, replace_leaves
 
 
 def convert(
@@ -45,7 +45,7 @@ def convert(
     def on_leaf(value: object) -> object:
         return map_inside(value, row_visit if KINDS[type(value)].has_rows else visit)
 
-    return relate(rebuild(node, on_leaf, fn), node, on_leaf)
+    return track_sharing(rebuild(node, on_leaf, fn), node, on_leaf)
 
 
 def with_arrays(node: N, arrays: Iterable[Array], wanted: Wanted, *, as_copy: bool = False) -> N:
@@ -55,17 +55,17 @@ def with_arrays(node: N, arrays: Iterable[Array], wanted: Wanted, *, as_copy: bo
 
     def on_leaf(value: object) -> object:
         new = map_inside(value, visit)
-        return unshared(new, value) if as_copy else new
+        return copy_if_unchanged(new, value) if as_copy else new
 
     return rebuild(node, on_leaf, visit.fn if wanted is is_bytewise else None)
 
 
-def unshared(new: object, old: object) -> object:
+def copy_if_unchanged(new: object, old: object) -> object:
     """For a result whose arrays are all new: `new`, or a copy if it was only carried along."""
-    return STORED[type(old)].separate(old, None) if new is old else new
+    return STORED[type(old)].lazy_copy(old, None) if new is old else new
 
 
-def relate(
+def track_sharing(
     result: N,
     source: Node,
     convert: Leaf | None = None,
@@ -80,9 +80,9 @@ def relate(
     """
     pairs, found = [(source, result)], set()
     carried = []  # what is not fresh: its level's entries, its key, and what it came from
-    for old_level, level in pairs:  # which grows to hold every level
-        data = level._data
-        for key, old in old_level._data.items():
+    for old_node, node in pairs:  # which grows to hold every level
+        data = node._data
+        for key, old in old_node._data.items():
             if isinstance(old, Node):
                 pairs.append((old, data[key]))
             elif fresh and id(data[key]) in fresh:
@@ -94,43 +94,45 @@ def relate(
     groups: Groups = ()
     if may_be_view and found <= {"shared", "idle"}:
         links = [
-            (data, key, STORED[type(old)].link(old, data[key], convert))
+            (data, key, STORED[type(old)].as_view_of(old, data[key], convert))
             for data, key, old in carried
             if data[key] is not old
         ]
         if all(linked is not None for _, _, linked in links):
             assign_all(links)
-            for old_level, level in pairs:
-                as_view(level, old_level)
+            for old_node, node in pairs:
+                as_view(node, old_node)
             return result
     # Compiled code can keep no records, so there the result is a copy.
     borrowed: list[Array] | None = (
         [] if found & {"shared", "partly"} and not is_compiling() else None
     )
     for data, key, _ in carried:
-        data[key] = STORED[type(data[key])].separate(data[key], borrowed)
+        data[key] = STORED[type(data[key])].lazy_copy(data[key], borrowed)
     if borrowed:
-        groups = (_borrower(borrowed, {g for level, _ in pairs for g in groups_of(level)}),)
-    for _, level in pairs:
-        set_groups(level, groups)
+        groups = (_borrower(borrowed, {g for node, _ in pairs for g in groups_of(node)}),)
+    for _, node in pairs:
+        set_groups(node, groups)
     return result
 
 
 def _borrower(borrowed: list[Array], lenders: set[ViewGroup]) -> ViewGroup:
     group = ViewGroup()
-    group.borrowed, group.levels = Spans(borrowed), Kin()
+    group.borrowed, group.nodes = AddressRanges(borrowed), WeakIdSet()
     group.is_seen_outside = any(map(is_external, borrowed))
-    group.relate(lenders)
+    group.add_reference(lenders)
     for lender in lenders:
-        lender.has_lent = True
+        lender.has_lazy_copies = True
     return group
 
 
-def borrow_from_outside(node: Node) -> ViewGroup:
+def copy_before_writing(node: Node) -> ViewGroup:
     """Make `node` copy its arrays before it writes to them, since they are another library's."""
-    group = _borrower([array for _, value in leaves(node) for array in own_arrays(value)], set())
-    for _, level in levels(node):
-        set_groups(level, (*level._groups, group))
+    group = _borrower(
+        [array for _, value in leaves(node) for array in backing_arrays(value)], set()
+    )
+    for _, inner in nodes(node):
+        set_groups(inner, (*inner._groups, group))
     return group
 
 
@@ -138,51 +140,51 @@ def as_view_of_all(result: N, sources: Iterable[Node]) -> N:
     """For a result whose own levels hold leaves from any level of `sources`."""
     if not is_dynamo_compiling():
         groups = tuple(
-            {g for node in sources for _, level in levels(node) for g in groups_of(level)}
+            {g for node in sources for _, inner in nodes(node) for g in groups_of(inner)}
         )
-        for _, level in levels(result):
-            set_groups(level, groups)
+        for _, inner in nodes(result):
+            set_groups(inner, groups)
     return result
 
 
-def before_write(level: Node, key: str) -> Any:
+def before_write(node: Node, key: str) -> Any:
     """The value under `key`, once a write to it can reach only the level's own views."""
-    for group in level._groups:
-        if group.has_lent or group.borrowed is not None:
-            never_compiled(_settle)(group, level, key)
-    return level._data[key]
+    for group in node._groups:
+        if group.has_lazy_copies or group.borrowed is not None:
+            never_compiled(_copy_on_write)(group, node, key)
+    return node._data[key]
 
 
-def _settle(group: ViewGroup, level: Node, key: str) -> None:
+def _copy_on_write(group: ViewGroup, node: Node, key: str) -> None:
     if group.borrowed is not None:
-        _stop_borrowing(group, group.borrowed, own_arrays(level._data[key]))
-    for other in (group.kin or ()) if group.has_lent else ():
+        _stop_borrowing(group, group.borrowed, backing_arrays(node._data[key]))
+    for other in (group.refs or ()) if group.has_lazy_copies else ():
         if other is not group and other.borrowed is not None:
-            _move_off(other, other.borrowed)
-            other.borrowed = other.levels = None
-            if not other.has_lent:
-                other.leave_kin()
-    group.has_lent = False
+            _unshare(other, other.borrowed)
+            other.borrowed = other.nodes = None
+            if not other.has_lazy_copies:
+                other.drop_references()
+    group.has_lazy_copies = False
 
 
-def _stop_borrowing(group: ViewGroup, borrowed: Spans, arrays: list[Array]) -> None:
+def _stop_borrowing(group: ViewGroup, borrowed: AddressRanges, arrays: list[Array]) -> None:
     written, rest = borrowed.split({borrowed.find(array) for array in arrays})
     if written.starts:
-        _move_off(group, written)
-    group.borrowed, group.levels = (rest, group.levels) if rest.starts else (None, None)
+        _unshare(group, written)
+    group.borrowed, group.nodes = (rest, group.nodes) if rest.starts else (None, None)
 
 
-def _move_off(group: ViewGroup, memory: Spans) -> None:
+def _unshare(group: ViewGroup, memory: AddressRanges) -> None:
     """Give the group's levels copies of their arrays in `memory`."""
     places = [
-        (level._data, key, value)
-        for level in group.levels or ()
-        if group in level._groups
-        for key, value in level._data.items()
+        (node._data, key, value)
+        for node in group.nodes or ()
+        if group in node._groups
+        for key, value in node._data.items()
         if not isinstance(value, Node)
     ]
     with torch.inference_mode(False), torch.enable_grad():  # as in copy_unseen
-        arrays = [array for _, _, value in places for array in own_arrays(value)]
+        arrays = [array for _, _, value in places for array in backing_arrays(value)]
         moving = {id(a): a for a in arrays if is_movable(a) and memory.overlaps(a)}
         copies = dict(zip(moving, copy_with_overlaps([*moving.values()]), strict=True))
         new = iter([copies.get(id(array)) for array in arrays])
@@ -191,48 +193,50 @@ def _move_off(group: ViewGroup, memory: Spans) -> None:
             return array if (copy := next(new)) is None else copy
 
         assign_all(
-            [(data, key, STORED[type(v)].map_own_arrays(v, move)) for data, key, v in places]
+            [(data, key, STORED[type(v)].map_backing_arrays(v, move)) for data, key, v in places]
         )
 
 
-def confine(node: Node) -> None:
+def freeze_process_local(node: Node) -> None:
     """Refuse row writes to Python objects, which others who see the arrays would not see."""
-    replace_leaves(node, [STORED[type(value)].confine(value) for _, value in leaves(node)])
+    replace_leaves(
+        node, [STORED[type(value)].freeze_process_local(value) for _, value in leaves(node)]
+    )
 
 
-def settle_in_shared_memory(node: N) -> N:
+def compute_deferred(node: N) -> N:
     """Compute the pending leaves, if there are any, into shared buffers with all the others."""
 
     def is_sent(value: object) -> bool:
-        return isinstance(value, Pending) or is_on_host(value)
+        return isinstance(value, DeferredArray) or is_on_host(value)
 
-    if not any(isinstance(value, Pending) for _, value in leaves(node)):
+    if not any(isinstance(value, DeferredArray) for _, value in leaves(node)):
         return node
     return with_arrays(node, copy_to_buffers(batch_arrays(node, is_sent), outgoing_buffer), is_sent)
 
 
-def claim_leaves(node: Node, wanted: Wanted) -> None:
+def prepare_in_place(node: Node, wanted: Wanted) -> None:
     """Before the `wanted` arrays change in place, see that only views of `node` share them."""
     for key, value in node._data.items():
         try:
             if isinstance(value, Node):
-                claim_leaves(value, wanted)
+                prepare_in_place(value, wanted)
             elif (
                 wanted(value)
-                or any(map(wanted, own_arrays(value)))
+                or any(map(wanted, backing_arrays(value)))
                 or (holds_rows(value) and arrays_in(value, wanted))
             ):
-                STORED[type(value)].claim(before_write(node, key))
+                STORED[type(value)].ensure_unique_cells(before_write(node, key))
         except ValueError as error:
-            raise locate(error, key) from None
+            raise add_path(error, key) from None
 
 
 def has_views(node: Node) -> bool:
     """Whether any level outside `node` is in one of its groups."""
     held = [
-        (level, list(map(weakref.ref, level.__dict__.pop("_groups", ()))))
-        for _, level in levels(node)
+        (inner, list(map(weakref.ref, inner.__dict__.pop("_groups", ()))))
+        for _, inner in nodes(node)
     ]
-    for level, refs in held:
-        level.__dict__["_groups"] = tuple(group for ref in refs if (group := ref()) is not None)
-    return any(level._groups for level, _ in held)
+    for inner, refs in held:
+        inner.__dict__["_groups"] = tuple(group for ref in refs if (group := ref()) is not None)
+    return any(inner._groups for inner, _ in held)

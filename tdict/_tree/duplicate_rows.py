@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._arrays.backend import Array, device_of, is_tensor, stretch, to_tensor
+from .._arrays.backend import Array, device_of, expand_trailing, is_tensor, to_tensor
 from .._arrays.segments import take_elements
 from .._arrays.torch_private import is_transformed
 from .rowmaps import Gather, Selection
@@ -55,7 +55,7 @@ def _on_device(rows: Gather | Selection, device: torch.device) -> tuple[list[Ten
         chosen = to_tensor(value)[last]
         if not chosen.requires_grad:
             return chosen
-        is_last = stretch(last == torch.arange(len(last), device=device), chosen.shape)
+        is_last = expand_trailing(last == torch.arange(len(last), device=device), chosen.shape)
         return torch.where(is_last, chosen, chosen.detach())  # so its gradient counts once
 
     return axes, keep

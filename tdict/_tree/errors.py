@@ -39,7 +39,7 @@ def show_some(texts: Iterable[str]) -> str:
     return ", ".join(shown) or "none"
 
 
-def locate(error: E, *keys: str) -> E:
+def add_path(error: E, *keys: str) -> E:
     """Put `keys` in front of the path that `error` reports. Its type stays as it is."""
     if not keys or "_has_whole_path" in vars(error) or torch.compiler.is_dynamo_compiling():
         return error
@@ -106,23 +106,23 @@ def warn(message: str, path: Sequence[str] = ()) -> None:
     inside = next(i for i, name in enumerate(callers) if name.partition(".")[0] != "tdict")
     where = f"at key {show_path(path)}: " if path else ""
     warning = UserWarning(where + message)
-    if path:  # for `locate`, in case warnings are errors
+    if path:  # for `add_path`, in case warnings are errors
         vars(warning)["_has_whole_path"] = True
     warnings.warn(warning, stacklevel=inside + 1)
 
 
-def brief(value: object) -> str:
+def short_repr(value: object) -> str:
     """A short repr that reads no array, so it never waits for a device."""
     if type(value) in ATOMIC or isinstance(value, (np.generic, type, Enum)):
         text = repr(value)
         return text if len(text) <= 40 else text[:37] + "..."
     if type(value) is list:
-        shown = [brief(item) if type(item) is not list else "[...]" for item in value[:3]]
+        shown = [short_repr(item) if type(item) is not list else "[...]" for item in value[:3]]
         return "[" + ", ".join(shown + ["..."] * (len(value) > 3)) + "]"
     return f"<{type(value).__name__}>"
 
 
-def first_unlike(features: Sequence[object]) -> int:
+def first_mismatch(features: Sequence[object]) -> int:
     """The position of the first item that differs from item 0."""
     return next(i for i, feature in enumerate(features) if feature != features[0])
 

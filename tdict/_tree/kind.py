@@ -21,14 +21,14 @@ from torch.compiler import is_dynamo_compiling
 from .._arrays.backend import (
     Array,
     Ndarray,
+    clone_keeping_grad,
     copy_array,
-    copy_unseen,
+    expand_trailing,
     is_bytewise,
     is_numeric,
-    stretch,
 )
 from .._arrays.dtypes import DType
-from .errors import MAX_DEPTH, brief, too_deep
+from .errors import MAX_DEPTH, short_repr, too_deep
 from .node import ATOMIC, NO_ROWS, Entries, Node, Path
 from .rowmaps import RowMap, View
 from .write_plan import Write
@@ -36,7 +36,7 @@ from .write_plan import Write
 V = TypeVar("V")
 
 # From `count_rows`: the value suits any batch size, or it allows none but ().
-NO_SAY: Final = -1
+ANY_LENGTH: Final = -1
 NOT_A_BATCH: Final = -2
 
 # From `sharing`: a result shares all of its source's memory, some or none. Or the operation only
@@ -67,7 +67,7 @@ class Join:
     shapes: Sequence[Size]  # the batch size around each value
     shape: Size  # that of the result
     from_batches: bool  # whether the values may be some batch's own, which must stay apart
-    given: Sequence[object]  # the values, before `as_item`
+    originals: Sequence[object]  # the values, before `unbox`
     floats: torch.dtype | None = None  # for Python floats, in place of torch's default
     path: Path = ()  # for warnings
     filled: Mapping[int, complex] | None = None  # by position, the numbers that stand for gaps
@@ -81,7 +81,7 @@ class Kind(ABC, Generic[V]):
 
     has_keys = False  # it is a level, or becomes one
     is_mapping = False  # a level that may gain and lose keys
-    is_wrapper = False  # `as_item` gives something else
+    is_boxed = False  # `unbox` gives something else
     joins_first = False  # it can take in values that other kinds would refuse, or make a list of
     is_public = False  # users hold its stored form, so it may also lie inside a row's object
     has_rows = True  # False if it is the same for all rows
@@ -89,14 +89,14 @@ class Kind(ABC, Generic[V]):
     is_foreign = False  # another library's column, which is stored as what `as_native` gives
 
     @abstractmethod
-    def admit(self, value: V, shape: Size, depth: int) -> object:
+    def coerce(self, value: V, shape: Size, depth: int) -> object:
         """The stored form, for a level of batch size `shape` that is `depth` levels down."""
 
     def count_rows(self, value: V, depth: int) -> int:
         """Its say in inferring a batch size."""
-        return NO_SAY
+        return ANY_LENGTH
 
-    def own_shape(self, value: V) -> Size | None:
+    def foreign_batch_size(self, value: V) -> Size | None:
         """Its batch size, if it is another library's batch."""
         return None
 
@@ -104,8 +104,8 @@ class Kind(ABC, Generic[V]):
         """For a constant beside `count` rows: what to do, if it seems to be meant as rows."""
         return None
 
-    def registers(self, cls: type) -> bool:
-        """Put a class of this kind in `structs.BUILDERS` if it belongs there, and say whether."""
+    def register_struct(self, cls: type) -> bool:
+        """Put a class of this kind in `structs.REGISTERED_STRUCTS` if it belongs there, and say whether."""
         return False
 
     def as_native(self, value: V) -> object:
@@ -116,17 +116,17 @@ class Kind(ABC, Generic[V]):
         """If it `has_keys`. The caller must not change them."""
         raise TypeError(f"expected a batch or a mapping, got {self.describe(value)}")
 
-    def expose(self, value: V) -> object:
+    def unwrap(self, value: V) -> object:
         """What reading its key gives."""
         return value
 
     def describe(self, value: V) -> str:
         """A few words for an error message."""
-        return f"the {type(value).__name__} {brief(value)}"
+        return f"the {type(value).__name__} {short_repr(value)}"
 
     def summary(self, value: V) -> str:
         """Its line in a repr. It must not wait for a device."""
-        return brief(value)
+        return short_repr(value)
 
     def map_inside(self, value: V, visit: Visit, others: Sequence[object], depth: int) -> object:
         """`value` with what it contains mapped, or itself if nothing changed.
@@ -144,7 +144,7 @@ class Kind(ABC, Generic[V]):
     def equal(self, value: V, other: object, depth: int) -> bool:
         """Whether `other`, which may be of any kind, holds the same data."""
 
-    def as_item(self, value: V) -> object:
+    def unbox(self, value: V) -> object:
         """What a join or a typed field takes it for."""
         return value
 
@@ -188,7 +188,7 @@ class StoredKind(Kind[V]):
     def first_rows(self, reserve: V, count: int) -> V:
         """A view of a reserve. Rows that are new to it are blank."""
 
-    def widen_for(self, value: V, shape: Size, new: object, new_shape: Size) -> object:
+    def promote_empty(self, value: V, shape: Size, new: object, new_shape: Size) -> object:
         """If no row has anything in it yet, the same in a form that can take `new`. Else None."""
         return None
 
@@ -204,13 +204,15 @@ class StoredKind(Kind[V]):
         """The form in which it takes part in arithmetic."""
         return value
 
-    def spread(self, value: V, weights: Tensor) -> object:
+    def broadcast_rows(self, value: V, weights: Tensor) -> object:
         """Like `value`, with each element of its arrays replaced by the weight of its row."""
-        return map_inside(value, Visit(lambda array: stretch(weights, array.shape), is_numeric))
+        return map_inside(
+            value, Visit(lambda array: expand_trailing(weights, array.shape), is_numeric)
+        )
 
-    def as_given(self, value: V, shape: Size) -> object:
-        """What `to_dict` gives: a value that `admit` would take back as this one."""
-        return self.expose(value)
+    def to_dict_value(self, value: V, shape: Size) -> object:
+        """What `to_dict` gives: a value that `coerce` would take back as this one."""
+        return self.unwrap(value)
 
     def in_sample(self, value: V) -> object:
         """What it becomes when its batch turns out to be one sample."""
@@ -218,34 +220,34 @@ class StoredKind(Kind[V]):
 
     def sharing(self, value: V, result: object) -> Sharing:
         """How the result of a conversion stands to the value it came from."""
-        pairs = zip(own_arrays(value), own_arrays(result), strict=False)
+        pairs = zip(backing_arrays(value), backing_arrays(result), strict=False)
         found = {STORED[type(old)].sharing(old, new) for old, new in pairs} - {"idle"}
         return "partly" if len(found) > 1 else next(iter(found), "idle")
 
-    def link(self, value: V, result: V, convert: Callable[[object], object] | None) -> object:
+    def as_view_of(self, value: V, result: V, convert: Callable[[object], object] | None) -> object:
         """`result`, which is not fresh, in a form that follows writes to `value`. Or else None."""
         return result
 
-    def separate(self, value: V, borrowed: list[Array] | None) -> object:
+    def lazy_copy(self, value: V, borrowed: list[Array] | None) -> object:
         """A copy that no write reaches. If `borrowed` is a list, arrays may go in it instead."""
-        return self.map_own_arrays(
-            value, lambda a: cast(Array, STORED[type(a)].separate(a, borrowed))
+        return self.map_backing_arrays(
+            value, lambda a: cast(Array, STORED[type(a)].lazy_copy(a, borrowed))
         )
 
     @abstractmethod
-    def map_own_arrays(self, value: V, fn: Callable[[Array], Array]) -> object:
+    def map_backing_arrays(self, value: V, fn: Callable[[Array], Array]) -> object:
         """`value` with `fn` applied to the arrays that a row write goes into."""
 
     def to_rows(self, value: V, shape: Size) -> object:
         """New lists, nested as `shape`, of each row's object. No write to `value` reaches them."""
         if not shape:
-            return expose(clone_value(value))
+            return unwrap(clone_value(value))
         return [STORED[type(row)].to_rows(row, shape[1:]) for row in self.unbind(value, shape)]
 
-    def claim(self, value: V) -> None:
+    def ensure_unique_cells(self, value: V) -> None:
         """Before arrays inside it change in place, see that no copy shares them."""
 
-    def confine(self, value: V) -> object:
+    def freeze_process_local(self, value: V) -> object:
         """A form that refuses the writes that other processes would not see."""
         return value
 
@@ -299,12 +301,12 @@ def register(kind: Kind[Any], *classes: type) -> None:
         KINDS[cls] = KINDS.registered[cls] = kind
 
 
-def expose(value: object) -> Any:
-    return KINDS[type(value)].expose(value)
+def unwrap(value: object) -> Any:
+    return KINDS[type(value)].unwrap(value)
 
 
-def as_item(value: object) -> object:
-    return KINDS[type(value)].as_item(value)
+def unbox(value: object) -> object:
+    return KINDS[type(value)].unbox(value)
 
 
 def as_native(value: object) -> Any:
@@ -321,8 +323,8 @@ def describe(value: object) -> str:
     return KINDS[type(value)].describe(value)
 
 
-def entries_of(level: object) -> Entries:
-    return KINDS[type(level)].entries(level)
+def entries_of(node: object) -> Entries:
+    return KINDS[type(node)].entries(node)
 
 
 def has_keys(value: object) -> bool:
@@ -339,7 +341,7 @@ def is_numeric_or_moves(value: object) -> bool:
 
 
 def is_none(value: object) -> bool:
-    return value is None or (not holds_rows(value) and expose(value) is None)
+    return value is None or (not holds_rows(value) and unwrap(value) is None)
 
 
 def holds_rows(value: object) -> bool:
@@ -390,8 +392,8 @@ def copy_arrays_in(value: object) -> object:
 
 def join_values(values: Sequence[object], types: set[type], join: Join) -> object:
     """Each of the values' kinds is asked in turn. What none of them takes becomes a list."""
-    if any(KINDS[cls].is_wrapper for cls in types):
-        values = list(map(as_item, values))
+    if any(KINDS[cls].is_boxed for cls in types):
+        values = list(map(unbox, values))
         types = types_of(values)
     for cls in sorted(types, key=lambda cls: not KINDS[cls].joins_first):
         if (joined := KINDS[cls].join(values, types, join)) is not None:
@@ -407,12 +409,12 @@ def summary(value: object) -> str:
     return KINDS[type(value)].summary(value)
 
 
-def copy_arrays_unseen(value: object) -> object:
-    return map_inside(value, Visit(copy_unseen, is_bytewise))
+def clone_arrays_keeping_grad(value: object) -> object:
+    return map_inside(value, Visit(clone_keeping_grad, is_bytewise))
 
 
-def own_arrays(value: object) -> list[Array]:
+def backing_arrays(value: object) -> list[Array]:
     found: list[Array] = []
     if not isinstance(value, Node):
-        STORED[type(value)].map_own_arrays(value, partial(note_in, found))
+        STORED[type(value)].map_backing_arrays(value, partial(note_in, found))
     return found

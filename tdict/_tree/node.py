@@ -36,10 +36,10 @@ class Declared(Protocol):
 
     fields: dict[str, dataclasses.Field[Any]]
 
-    def admit(self, node: "Node", entries: Entries) -> Entries: ...
+    def coerce(self, node: "Node", entries: Entries) -> Entries: ...
     def fill(self, node: "Node", given: Entries, shape: Size | None, origin: Origin) -> None: ...
     def exact_shape(self, given: Entries) -> Size | None: ...
-    def check_gaps(self, name: str, value: object) -> None: ...
+    def check_missing(self, name: str, value: object) -> None: ...
     def ragged_paths(self) -> Collection[Path]: ...
     def no_field(self, name: str) -> str: ...
     def zeros(self, shape: Size, device: "Device | None", sizes: dict[str, int]) -> "Node": ...
@@ -48,15 +48,15 @@ class Declared(Protocol):
 Device = torch.device | str | int
 
 
-class _LateEntries:
+class _LazyEntries:
     """Every constructor sets `_data`. `append` takes it away, and leaves the means to make it."""
 
     def __get__(self, node: Any, cls: object = None) -> object:
         if node is None:
             return self
         if not is_dynamo_compiling():  # whose guards insist that it stays away
-            node.__dict__["_data"] = node._late_data
-        return node._late_data
+            node.__dict__["_data"] = node._entries_from_buffer
+        return node._entries_from_buffer
 
 
 class Node:
@@ -69,18 +69,18 @@ class Node:
     _shape: Size
     # Whether it was made as a level of another, as most are. And the batches it was given to.
     _nested: bool = True
-    _holders: tuple["weakref.ref[Node]", ...] = ()
+    _parents: tuple["weakref.ref[Node]", ...] = ()
     # One for each batch that it is a view of, or has views of its own.
     _groups: Groups = ()
     # By key, the columns of other libraries that it was given. See `given`.
-    _given: dict[str, Any] | None = None
+    _table_columns: dict[str, Any] | None = None
     _is_struct: ClassVar[bool] = False
     _schema: ClassVar[Declared | None] = None
     # The class for a level that has no type of its own. It is defined far above this module.
     _untyped: ClassVar[type["Node"]]
 
-    _data: Entries = cast(Entries, _LateEntries())
-    _late_data = untraced_attribute(lambda node: node._room.show(node._shape[0]))
+    _data: Entries = cast(Entries, _LazyEntries())
+    _entries_from_buffer = untraced_attribute(lambda node: node._growth_buffer.show(node._shape[0]))
 
 
 class Struct(Node):
@@ -123,8 +123,8 @@ def build_like(
     if groups:
         state["_groups"] = groups
         for group in groups:
-            if group.levels is not None:
-                group.levels.add(node)
+            if group.nodes is not None:
+                group.nodes.add(node)
     return node
 
 
@@ -138,8 +138,8 @@ def groups_of(node: Node) -> Groups:
 def set_groups(node: N, groups: Groups) -> N:
     node.__dict__["_groups"] = groups
     for group in groups:
-        if group.levels is not None:
-            group.levels.add(node)
+        if group.nodes is not None:
+            group.nodes.add(node)
     return node
 
 
@@ -148,8 +148,8 @@ def view_groups(source: Node) -> Groups:
     return () if is_dynamo_compiling() else source._groups or groups_of(source)
 
 
-def as_view(level: N, source: Node) -> N:
-    return set_groups(level, view_groups(source))
+def as_view(node: N, source: Node) -> N:
+    return set_groups(node, view_groups(source))
 
 
 def replace_contents(node: Node, other: Node) -> None:
@@ -158,24 +158,24 @@ def replace_contents(node: Node, other: Node) -> None:
     set_groups(node, other._groups)
 
 
-def note_holder(value: object, holder: Node) -> None:
-    """If `value` is a batch of the user's, remember that it has been put in `holder`."""
+def add_parent(value: object, parent: Node) -> None:
+    """If `value` is a batch of the user's, remember that it has been put in `parent`."""
     if isinstance(value, Node):
         state = value.__dict__
         if is_dynamo_compiling():
             state["_nested"] = True
         else:
-            others = map(weakref.ref, _holders_of(value)) if "_holders" in state else ()
-            state["_holders"] = (weakref.ref(holder), *others)
+            others = map(weakref.ref, _parents_of(value)) if "_parents" in state else ()
+            state["_parents"] = (weakref.ref(parent), *others)
 
 
-def _holders_of(node: Node) -> list[Node]:
+def _parents_of(node: Node) -> list[Node]:
     """A call that failed, or that only compared, leaves no holder that still has the node."""
-    holders = {id(holder): holder for ref in node._holders if (holder := ref()) is not None}
+    parents = {id(parent): parent for ref in node._parents if (parent := ref()) is not None}
     return [
-        h for h in holders.values() if any(v is node for v in vars(h).get("_data", {}).values())
+        h for h in parents.values() if any(v is node for v in vars(h).get("_data", {}).values())
     ]
 
 
 def is_nested(node: Node) -> bool:
-    return node._nested or any(holder._shape for holder in _holders_of(node))
+    return node._nested or any(parent._shape for parent in _parents_of(node))

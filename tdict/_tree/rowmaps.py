@@ -11,7 +11,7 @@ from torch import Size, Tensor
 from torch.compiler import is_compiling
 
 from .._arrays.backend import Array, Ndarray, to_device, to_ndarray, to_tensor
-from .._arrays.dtypes import SIGNED_TWINS
+from .._arrays.dtypes import SIGNED_DTYPES
 
 ALL: Final = slice(None)
 
@@ -31,7 +31,7 @@ class RowMap(ABC):
     @abstractmethod
     def array(self, array: Ndarray) -> Ndarray: ...
 
-    def records(self, array: Ndarray) -> Ndarray:
+    def metadata(self, array: Ndarray) -> Ndarray:
         """As `array`, for a kind's own records of its rows, which a view may copy freely."""
         return self.array(array)
 
@@ -48,7 +48,7 @@ class RowMap(ABC):
         return flat.tolist()
 
 
-def widen(positions: Sequence[int], width: int) -> Sequence[int]:
+def expand_positions(positions: Sequence[int], width: int) -> Sequence[int]:
     """The positions of the parts of some rows, each of which has `width` parts."""
     if width == 1:
         return positions
@@ -76,7 +76,7 @@ class View(RowMap):
     def positions(self) -> Sequence[int]:
         rows = range(self.source[0])[self.index]
         rows = rows if isinstance(rows, range) else range(rows, rows + 1)
-        return rows if len(self.source) == 1 else widen(rows, prod(self.source[1:]))
+        return rows if len(self.source) == 1 else expand_positions(rows, prod(self.source[1:]))
 
 
 class Gather(RowMap):
@@ -111,7 +111,7 @@ class Gather(RowMap):
 
     def tensor(self, tensor: Tensor) -> Tensor:
         if _needs_twin(tensor):
-            return self.tensor(tensor.view(SIGNED_TWINS[tensor.dtype])).view(tensor.dtype)
+            return self.tensor(tensor.view(SIGNED_DTYPES[tensor.dtype])).view(tensor.dtype)
         if tensor.is_cpu and self.readable:
             return tensor.index_select(0, self.rows)  # much faster, but takes no negative rows
         if tensor.is_cpu and not (self.rows.is_cpu or is_compiling()):
@@ -128,7 +128,7 @@ class Gather(RowMap):
 
     def positions(self) -> Sequence[int]:
         rows = (self.rows if self._host is None and self.rows.is_cpu else self.host_rows()).tolist()
-        return rows if len(self.source) == 1 else widen(rows, prod(self.source[1:]))
+        return rows if len(self.source) == 1 else expand_positions(rows, prod(self.source[1:]))
 
 
 def _from_zero(rows: Ndarray, size: int) -> Ndarray:
@@ -164,7 +164,7 @@ class Selection(RowMap):
 
     def tensor(self, tensor: Tensor) -> Tensor:
         if not self.is_view and _needs_twin(tensor):
-            return self.tensor(tensor.view(SIGNED_TWINS[tensor.dtype])).view(tensor.dtype)
+            return self.tensor(tensor.view(SIGNED_DTYPES[tensor.dtype])).view(tensor.dtype)
         tensor = tensor[self.basic]
         if self.flips:
             tensor = tensor.flip(self.flips)
@@ -190,7 +190,7 @@ class Selection(RowMap):
 
 
 def _needs_twin(tensor: Tensor) -> bool:
-    return tensor.dtype in SIGNED_TWINS and not tensor.requires_grad
+    return tensor.dtype in SIGNED_DTYPES and not tensor.requires_grad
 
 
 def _gathered_shape(viewed: Size, advanced: Sequence[Any]) -> Size:

@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from torch import Size
 
-from .coerce import admit_entries
+from .coerce import coerce_entries
 from .kind import KINDS, has_keys, is_mapping
 from .node import Entries, Struct, build
 from .walk import MISSING
@@ -14,7 +14,7 @@ from .walk import MISSING
 Flatten = Callable[[Any], Mapping[str, Any]]
 Unflatten = Callable[[dict[str, Any]], object]
 # By exact type, for the classes whose instances only their own code can take apart and make.
-BUILDERS: Final[dict[type, tuple[Flatten, Unflatten]]] = {}
+REGISTERED_STRUCTS: Final[dict[type, tuple[Flatten, Unflatten]]] = {}
 
 
 class MutableStruct(Struct):
@@ -25,10 +25,10 @@ class MutableStruct(Struct):
         data: Entries = self.__dict__["_data"]
         if "_instance" in self.__dict__:
             instance, seen = self.__dict__["_instance"]
-            for name, member in members_of(instance).items():
+            for name, member in flatten_struct(instance).items():
                 if seen.get(name, MISSING) is not member:
                     try:
-                        data.update(admit_entries(self, {name: member}, self._shape))
+                        data.update(coerce_entries(self, {name: member}, self._shape))
                     except (TypeError, ValueError):  # reported once, and then undone
                         if name in seen:
                             object.__setattr__(instance, name, seen[name])
@@ -49,13 +49,15 @@ class MutableStruct(Struct):
         return instance
 
 
-def is_built(cls: type) -> bool:
-    return cls in BUILDERS or KINDS[cls].registers(cls)
+def is_registered(cls: type) -> bool:
+    return cls in REGISTERED_STRUCTS or KINDS[cls].register_struct(cls)
 
 
 def _is_plain_dataclass(cls: type) -> bool:
     return (
-        cls not in BUILDERS and hasattr(cls, "__dataclass_fields__") and not issubclass(cls, tuple)
+        cls not in REGISTERED_STRUCTS
+        and hasattr(cls, "__dataclass_fields__")
+        and not issubclass(cls, tuple)
     )
 
 
@@ -74,9 +76,9 @@ def is_struct(value: object) -> bool:
     return has_keys(value) and not is_mapping(value)
 
 
-def members_of(value: Any) -> Entries:
-    if type(value) in BUILDERS:
-        members = BUILDERS[type(value)][0](value)
+def flatten_struct(value: Any) -> Entries:
+    if type(value) in REGISTERED_STRUCTS:
+        members = REGISTERED_STRUCTS[type(value)][0](value)
         if not isinstance(members, Mapping) or not all(type(name) is str for name in members):
             raise TypeError(
                 f"flatten must give a {type(value).__name__}'s members as a dict with string keys"
@@ -90,12 +92,12 @@ def members_of(value: Any) -> Entries:
     return {**members, **getattr(value, "__dict__", {})}
 
 
-def assemble(cls: Any, members: Entries) -> object:
-    """The reverse of `members_of`. It skips `__init__`, which may expect one row's values."""
+def unflatten_struct(cls: Any, members: Entries) -> object:
+    """The reverse of `flatten_struct`. It skips `__init__`, which may expect one row's values."""
     if cls is tuple:
         return tuple(members.values())
-    if is_built(cls):
-        return BUILDERS[cls][1](members)
+    if is_registered(cls):
+        return REGISTERED_STRUCTS[cls][1](members)
     if issubclass(cls, tuple):
         if hasattr(cls, "_make"):
             return cls._make(members.values())

@@ -6,18 +6,18 @@ from typing import Any
 from torch import Size
 from torch.compiler import is_dynamo_compiling
 
-from .copy_on_write import borrow_from_outside
+from .copy_on_write import copy_before_writing
 from .errors import warn
 from .kind import KINDS, holds_rows
 from .node import NO_ROWS, Node, Path, groups_of, set_groups, untyped
 
 
-class Given:
+class TableColumn:
     """Another library's column. Reading its key gives it back, for as long as that is true."""
 
     def __init__(self, original: object, stored: object) -> None:
         self.original, self.parts = original, _parts_of(stored)
-        self.loan = borrow_from_outside(untyped({"": stored}, NO_ROWS))
+        self.loan = copy_before_writing(untyped({"": stored}, NO_ROWS))
 
     def stands_for(self, stored: object) -> bool:
         # A write to an array replaces it by a copy first.
@@ -34,15 +34,15 @@ def _parts_of(stored: object) -> list[object]:
     return [stored, *(part for member in members for part in _parts_of(member))]
 
 
-def read(level: Node, key: str) -> Any:
+def read(node: Node, key: str) -> Any:
     """What the user gets for a key."""
-    value = level._data[key]
-    given = level._given and level._given.get(key)
-    return given.original if given and given.stands_for(value) else KINDS[type(value)].expose(value)
+    value = node._data[key]
+    given = node._table_columns and node._table_columns.get(key)
+    return given.original if given and given.stands_for(value) else KINDS[type(value)].unwrap(value)
 
 
-def note_given(level: Node, path: Path, value: object, stored: object, shape: Size) -> None:
-    """For a `value` that `level` is to hold in another form, as `stored`."""
+def record_original(node: Node, path: Path, value: object, stored: object, shape: Size) -> None:
+    """For a `value` that `node` is to hold in another form, as `stored`."""
     kind = KINDS[type(value)]
     if not shape or is_dynamo_compiling():
         return
@@ -54,7 +54,7 @@ def note_given(level: Node, path: Path, value: object, stored: object, shape: Si
                 path,
             )
     elif kind.is_foreign:
-        given = level.__dict__["_given"] = {**(level._given or {})}
-        old, given[path[-1]] = given.get(path[-1]), Given(value, stored)
-        kept = [group for group in groups_of(level) if old is None or group is not old.loan]
-        set_groups(level, (*kept, given[path[-1]].loan))
+        given = node.__dict__["_table_columns"] = {**(node._table_columns or {})}
+        old, given[path[-1]] = given.get(path[-1]), TableColumn(value, stored)
+        kept = [group for group in groups_of(node) if old is None or group is not old.loan]
+        set_groups(node, (*kept, given[path[-1]].loan))

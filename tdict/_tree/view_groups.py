@@ -6,7 +6,7 @@ from typing import Any, Final, Generic, TypeVar
 
 from typing_extensions import Self
 
-from .._arrays.memory import Spans
+from .._arrays.memory import AddressRanges
 
 
 class _Ref(weakref.ref[Any]):
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _FEW: Final = 256
 
 
-class Kin(Generic[T]):
+class WeakIdSet(Generic[T]):
     """A weak set that is quick to add to, and safe to read while another thread adds."""
 
     def __init__(self) -> None:
@@ -42,47 +42,47 @@ class Kin(Generic[T]):
         return (member for ref in self._refs.copy() if (member := ref()) is not None)
 
 
-class Related:
-    """Something that may share memory with its `kin`, which include itself."""
+class SharedRefs:
+    """Something that may share memory with its `refs`, which include itself."""
 
-    kin: Kin[Self] | None = None
+    refs: WeakIdSet[Self] | None = None
 
-    def relate(self, sources: Iterable[Self]) -> None:
+    def add_reference(self, sources: Iterable[Self]) -> None:
         """Join the kin of all `sources`, which become one."""
         for source in sources:
-            if source.kin is None:
-                source.kin = Kin()
-                source.kin.add(source)
-            if self.kin is None:
-                self.kin = source.kin
-                self.kin.add(self)
-            elif self.kin is not source.kin:
-                smaller, larger = sorted((self.kin, source.kin), key=len)
+            if source.refs is None:
+                source.refs = WeakIdSet()
+                source.refs.add(source)
+            if self.refs is None:
+                self.refs = source.refs
+                self.refs.add(self)
+            elif self.refs is not source.refs:
+                smaller, larger = sorted((self.refs, source.refs), key=len)
                 for member in smaller:
-                    member.kin = larger
+                    member.refs = larger
                     larger.add(member)
 
-    def leave_kin(self) -> None:
-        if self.kin is not None:
-            self.kin.remove(self)
-            self.kin = None
+    def drop_references(self) -> None:
+        if self.refs is not None:
+            self.refs.remove(self)
+            self.refs = None
 
 
-class ViewGroup(Related):
+class ViewGroup(SharedRefs):
     """Levels that are views of one another. Its kin lent it memory, or borrowed some from it."""
 
-    has_lent = False
+    has_lazy_copies = False
     # Only in the group of a partly shared result: that memory, and the levels to move off it.
-    borrowed: Spans | None = None
-    levels: Kin[Any] | None = None
+    borrowed: AddressRanges | None = None
+    nodes: WeakIdSet[Any] | None = None
     is_seen_outside = False  # some of that memory is in a file, or shared with other processes
 
     def __del__(self) -> None:
         """When one side of a loan is gone, the other has nobody left to protect."""
-        if self.kin is not None and len(self.kin) <= _FEW:
-            rest = [group for group in self.kin if group is not self]
+        if self.refs is not None and len(self.refs) <= _FEW:
+            rest = [group for group in self.refs if group is not self]
             if len(rest) == 1 and not rest[0].is_seen_outside:
-                rest[0].borrowed = rest[0].levels = None
+                rest[0].borrowed = rest[0].nodes = None
             if all(group.borrowed is None for group in rest):
                 for group in rest:
-                    group.has_lent, group.kin = False, None
+                    group.has_lazy_copies, group.refs = False, None

@@ -9,7 +9,7 @@ from numpy import ndarray
 from torch import Size, Tensor
 
 from .._arrays.backend import Array, Ndarray, is_numeric
-from .errors import locate, missing_key, show_path
+from .errors import add_path, missing_key, show_path
 from .kind import STORED, Memo, Wanted, arrays_in, clone_value, describe, holds_rows
 from .node import Entries, N, Node, Path, build_like, view_groups
 from .rowmaps import RowMap
@@ -47,7 +47,7 @@ def rebuild(
             else:
                 data[key] = on_leaf(value)
         except Exception as error:
-            locate(error, key)
+            add_path(error, key)
             raise
     return build_like(
         node, data, own if shape is None else shape, nested, view_groups(node) if is_view else ()
@@ -75,7 +75,7 @@ def rebuild_with(
             else:
                 result._data[key] = on_leaf((*path, key), result, value, paired)
         except Exception as error:
-            locate(error, key)
+            add_path(error, key)
             raise
     return result
 
@@ -88,15 +88,15 @@ def _paired(node: Node, other: object, position: int) -> Entries:
         if (key in ours) != (key in theirs) and holds_rows(value):
             problem = "lacks this key" if key in ours else "has this key, but the batch does not"
             message = f"argument {position} {problem}. Give both the same keys with select()"
-            raise locate(KeyError(message), key)
+            raise add_path(KeyError(message), key)
     return theirs
 
 
-def levels(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+def nodes(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
     yield path, node
     for key, value in node._data.items():
         if isinstance(value, Node):
-            yield from levels(value, (*path, key))
+            yield from nodes(value, (*path, key))
 
 
 def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -117,7 +117,7 @@ def _unchanged(value: object) -> object:
     return value
 
 
-def copy_levels(node: N, nested: bool = False) -> N:
+def shallow_copy(node: N, nested: bool = False) -> N:
     """New levels over the same leaves."""
     return rebuild(node, _unchanged, _unchanged, None, None, True, nested)
 
@@ -139,13 +139,13 @@ def find(node: Node, path: Path) -> Any:
     value = lookup(node, path)
     if value is MISSING:
         depth = next(d for d in range(1, len(path) + 1) if lookup(node, path[:d]) is MISSING)
-        holder = lookup(node, path[: depth - 1])
-        if not isinstance(holder, Node):
+        parent = lookup(node, path[: depth - 1])
+        if not isinstance(parent, Node):
             raise KeyError(
-                f"no key {show_path(path)}: {show_path(path[: depth - 1])} is {describe(holder)}, "
+                f"no key {show_path(path)}: {show_path(path[: depth - 1])} is {describe(parent)}, "
                 "which has no keys"
             )
-        raise missing_key(path[:depth], holder._data)
+        raise missing_key(path[:depth], parent._data)
     return value
 
 
@@ -153,7 +153,7 @@ def _clone_ndarray(array: Ndarray) -> object:
     return clone_value(array) if array.dtype.hasobject else array.copy("K")
 
 
-def clone_levels(node: N, memo: Memo | None = None, depth: int = 0) -> N:
+def clone_tree(node: N, memo: Memo | None = None, depth: int = 0) -> N:
     if memo is None and not depth:
         return rebuild(node, clone_value, Tensor.clone, _clone_ndarray)
     return rebuild(node, partial(clone_value, memo=memo, depth=depth))
@@ -175,17 +175,17 @@ def unbind_first(node: N, nested: bool = False) -> list[N]:
     rows = [data.copy() for _ in range(shape[0])]
     for key, value in data.items():
         try:
-            is_level = isinstance(value, Node)
+            is_node = isinstance(value, Node)
             parts = (
-                unbind_first(value, True) if is_level else STORED[type(value)].unbind(value, shape)
+                unbind_first(value, True) if is_node else STORED[type(value)].unbind(value, shape)
             )
         except Exception as error:
-            locate(error, key)
+            add_path(error, key)
             raise
         for row, part in zip(rows, parts, strict=True):
             row[key] = part
     rest, groups = shape[1:], view_groups(node)
-    if len(groups) != 1 or groups[0].levels is not None or node._is_struct:
+    if len(groups) != 1 or groups[0].nodes is not None or node._is_struct:
         return [build_like(node, row, rest, nested, groups) for row in rows]
     views = list(map(object.__new__, repeat(type(node), len(rows))))
     for view, row in zip(views, rows, strict=True):  # what build_like comes to, without the call
@@ -212,5 +212,5 @@ def batch_arrays(node: Node, wanted: Wanted = is_numeric) -> list[Array]:
                     else arrays_in(value, wanted)
                 )
         except ValueError as error:
-            raise locate(error, key) from None
+            raise add_path(error, key) from None
     return found

@@ -11,7 +11,7 @@ Assignment = tuple[Any, Any, Any]
 Lengths = Literal["same", "any", "new"]
 
 
-class OutOfRoom(Exception):
+class CapacityError(Exception):
     """From a plan for new rows that do not fit a reserve. Growth then makes a larger one."""
 
 

@@ -57,14 +57,14 @@ class RaggedRule(Rule):
         return value
 
     def _converted(self, value: AnyRagged) -> AnyRagged:
-        blank = self.zeros(value._shape, device_of(value._values), {})
+        blank = self.zeros(value._batch_shape, device_of(value._values), {})
         if blank is not None and not value._lengths().any():  # its dtype may be a guess
             return blank
         convert = to_ndarray if self.row is np.ndarray else to_tensor
         return cast(AnyRagged, map_inside(value, Visit(convert, is_numeric)))
 
     def exact_shape(self, value: object) -> Size | None:
-        return value._shape if isinstance(value, Ragged) else None
+        return value._batch_shape if isinstance(value, Ragged) else None
 
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> AnyRagged | None:
         if self.row is str:

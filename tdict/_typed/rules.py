@@ -22,9 +22,9 @@ from .._kinds.column.nested_lists import LIST_TYPES, filled
 from .._kinds.column.storage import Column
 from .._kinds.constant import NONE, Const
 from .._kinds.ragged.array import Ragged
-from .._tree.coerce import admit
-from .._tree.errors import locate
-from .._tree.kind import KINDS, as_item, describe, entries_of, expose, is_mapping, is_none
+from .._tree.coerce import coerce
+from .._tree.errors import add_path
+from .._tree.kind import KINDS, describe, entries_of, is_mapping, is_none, unbox, unwrap
 from .._tree.node import Device, N, Node, Origin, Path, Struct, as_view, build, build_like
 from .._tree.structs import build_struct, same_struct_type
 from .spec import Spec, accepts_dtype, dtype_to_allocate
@@ -81,7 +81,7 @@ class Rule:
     def refuse(self, value: object, check: Check) -> object:
         if check.origin == "rebuilt":
             return value
-        shown = expose(value) if isinstance(value, Const) else value
+        shown = unwrap(value) if isinstance(value, Const) else value
         came = describe(shown)
         if isinstance(value, LIST_TYPES):
             came += " in batch size (), which is also inferred when the fields' rows disagree"
@@ -93,16 +93,16 @@ class Rule:
             return value
         cells = _cells_of(value)
         if cells is None:
-            return value if self.holds(expose(value)) else self.refuse(value, check)
+            return value if self.holds(unwrap(value)) else self.refuse(value, check)
         for row, cell in enumerate(cells):
             if not self.holds(cell):
                 raise MismatchError(TypeError, f"a list with {describe(cell)} in row {row}")
         return value
 
     def conform_stored(self, stored: object, check: Check) -> object:
-        item = stored if isinstance(stored, Node) else as_item(stored)
+        item = stored if isinstance(stored, Node) else unbox(stored)
         result = self.conform(item, check)
-        return stored if result is item else admit(result, check.shape)
+        return stored if result is item else coerce(result, check.shape)
 
 
 def _cells_of(value: object) -> Iterable[object] | None:
@@ -330,18 +330,18 @@ class ListRule(Rule):
         return Column(filled(None, shape), shape)
 
 
-def _conform_members(level: Node, rules: Sequence[Rule], check: Check) -> Node:
+def _conform_members(node: Node, rules: Sequence[Rule], check: Check) -> Node:
     data = {}
-    for (key, member), rule in zip(level._data.items(), rules, strict=True):
+    for (key, member), rule in zip(node._data.items(), rules, strict=True):
         try:
             data[key] = rule.conform_stored(member, check)
         except MismatchError as mismatch:
             raise MismatchError(mismatch.error, f"{mismatch.came} at {key!r}") from None
         except (TypeError, ValueError) as error:
-            raise locate(error, key) from None
-    if all(data[key] is member for key, member in level._data.items()):
-        return level
-    return as_view(build_like(level, data, level._shape, True), level)
+            raise add_path(error, key) from None
+    if all(data[key] is member for key, member in node._data.items()):
+        return node
+    return as_view(build_like(node, data, node._shape, True), node)
 
 
 class TupleRule(Rule):
@@ -446,7 +446,7 @@ class UnionRule(Rule):
     def ragged_paths(self) -> list[Path]:
         return self.options[0].ragged_paths() if len(self.options) == 1 else []
 
-    def check_gaps(self) -> None:
+    def check_missing(self) -> None:
         if self.options and all(rule.is_dense for rule in self.options):
             raise TypeError(
                 "some items have this field and others have None, which would make it a list. Say "
@@ -461,7 +461,7 @@ class UnionRule(Rule):
             return value
         has_gaps = isinstance(value, Column) and any(cell is None for cell in value.cells())
         if has_gaps and check.origin == "joined":
-            self.check_gaps()
+            self.check_missing()
         if has_gaps or (isinstance(value, Column) and len(self.options) > 1):
             try:  # the rows may differ in which option they are
                 return self.conform_objects(value, check)

@@ -9,11 +9,11 @@ from .._arrays.backend import is_array
 from .._arrays.torch_private import run_while_compiling
 from .._kinds.column.storage import Column
 from .._kinds.constant import Const
-from .._tree.coerce import admit, infer_shape
-from .._tree.errors import locate, show_some, suggest
-from .._tree.kind import KINDS, expose, is_mapping
-from .._tree.node import Device, Entries, Node, Origin, Path, build, note_holder
-from .._tree.table_columns import note_given
+from .._tree.coerce import coerce, infer_shape
+from .._tree.errors import add_path, show_some, suggest
+from .._tree.kind import KINDS, is_mapping, unwrap
+from .._tree.node import Device, Entries, Node, Origin, Path, add_parent, build
+from .._tree.table_columns import record_original
 from .hints import Scope, rule_for
 from .rules import Check, MismatchError, Rule, UnionRule
 
@@ -122,11 +122,11 @@ class Schema:
             )
         return values, [values[name] for name in self.init_only]
 
-    def check_gaps(self, name: str, value: object) -> None:
+    def check_missing(self, name: str, value: object) -> None:
         """For the result of a join in which some items had None for this field."""
         rule = self._ready().get(name)
         if isinstance(rule, UnionRule) and isinstance(value, Column):
-            rule.check_gaps()
+            rule.check_missing()
 
     def ragged_paths(self) -> list[Path]:
         """The fields, at any depth, that are declared as `Ragged`."""
@@ -143,15 +143,15 @@ class Schema:
             value = Const(value)  # an empty default cannot be a column
         try:
             try:
-                stored = admit(value, check.shape)
+                stored = coerce(value, check.shape)
             except ValueError as error:
                 raise MismatchError(ValueError, f"a value that does not fit: {error}") from None
             stored = self.rules[name].conform_stored(stored, check)
-            note_holder(stored, node)
+            add_parent(stored, node)
             if stored is not value and (
                 not KINDS[type(value)].is_foreign or self.rules[name].holds(value)
             ):
-                note_given(node, (name,), value, stored, check.shape)
+                record_original(node, (name,), value, stored, check.shape)
             return stored
         except MismatchError as mismatch:
             raise mismatch.error(
@@ -159,10 +159,10 @@ class Schema:
                 f"{mismatch.came}. Change the value or the annotation"
             ) from None
         except (TypeError, ValueError) as error:
-            locate(error, name)
+            add_path(error, name)
             raise
 
-    def admit(self, node: Node, entries: Entries) -> Entries:
+    def coerce(self, node: Node, entries: Entries) -> Entries:
         """The stored forms of the fields that are being assigned to `node`."""
         for name in entries:
             if name not in self.fields:
@@ -180,7 +180,7 @@ class Schema:
         data = {}
         for name, value in entries.items():
             # A cast may change a dtype. What it leaves as it was has no more to prove.
-            is_kept = name in casting and value is expose(node._data.get(name))
+            is_kept = name in casting and value is unwrap(node._data.get(name))
             check.origin = "rebuilt" if is_kept else "cast" if name in casting else "assigned"
             data[name] = self._conform(node, name, value, check)
         if casting:

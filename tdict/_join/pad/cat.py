@@ -16,7 +16,7 @@ from ..._kinds.dense.promotion import common_dtype, one_library
 from ..._kinds.dense.subclasses import has_subclass, like_subclass
 from ..._kinds.ragged.array import Ragged
 from ..._kinds.ragged.kind import join_ragged
-from ..._tree.errors import first_unlike
+from ..._tree.errors import first_mismatch
 from ..._tree.kind import Join, holds_rows, is_none, types_of
 from ..._tree.rowmaps import ALL
 from .kernels import check_dims, cut_row, dims_in, pad_entry, pad_value, padded_sizes, write_padded
@@ -55,7 +55,7 @@ def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) 
     counted = [i for i, shape in enumerate(join.shapes) if prod(shape)] or [0]
     ranks = [blocks[i].ndim - ndim for i in counted]
     if len(set(ranks)) > 1:
-        odd = join.mismatch(blocks, counted[first_unlike(ranks)], counted[0])
+        odd = join.mismatch(blocks, counted[first_mismatch(ranks)], counted[0])
         raise ValueError(f"padding needs the same number of dimensions, but {odd}. Reshape them")
     dims = [ndim + dim for dim in dims_in(rule, ranks[0])]
     if rule.truncate:
@@ -64,7 +64,7 @@ def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) 
     by_dim = list(zip(*[blocks[i].shape[ndim:] for i in counted], strict=True))
 
     def differ(dim: int) -> str:
-        odd, sizes = first_unlike(by_dim[dim]), by_dim[dim]
+        odd, sizes = first_mismatch(by_dim[dim]), by_dim[dim]
         return (
             f"the rows of item {counted[0]} have size {sizes[0]} "
             f"and those of item {counted[odd]} have {sizes[odd]}"
@@ -73,8 +73,8 @@ def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) 
     def longest_in(dim: int) -> str:
         return f"{join.noun} {counted[by_dim[dim].index(max(by_dim[dim]))]}"
 
-    uneven = {dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1}
-    check_dims(uneven, ranks[0], rule, differ, join.path)
+    unpacked = {dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1}
+    check_dims(unpacked, ranks[0], rule, differ, join.path)
     shape = (*join.shape, *padded_sizes(list(map(max, by_dim)), rule, longest_in))
     dtype = torch_dtype(common_dtype(blocks, join, ignore_empty=True))
     out = torch.empty(shape, dtype=dtype, device=device_of(blocks[0]))

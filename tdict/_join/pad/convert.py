@@ -18,13 +18,13 @@ from ..._arrays.backend import (
 )
 from ..._arrays.segments import offsets_of, take_elements
 from ..._kinds.column.storage import Column
-from ..._kinds.ragged.array import AnyRagged, Ragged, from_offsets, from_uneven
+from ..._kinds.ragged.array import AnyRagged, Ragged, from_offsets, from_unpacked
 from ..._kinds.ragged.kind import as_ragged
-from ..._kinds.ragged.unpacked import as_uneven, row_join
+from ..._kinds.ragged.unpacked import as_unpacked, row_join
 from ..._tree.coerce import as_path
-from ..._tree.copy_on_write import relate
-from ..._tree.errors import locate
-from ..._tree.kind import Join, as_item, describe, holds_rows, is_mapping, is_none, types_of
+from ..._tree.copy_on_write import track_sharing
+from ..._tree.errors import add_path
+from ..._tree.kind import Join, describe, holds_rows, is_mapping, is_none, types_of, unbox
 from ..._tree.node import Node, Path, untyped
 from ..._tree.walk import find, rebuild_with
 from .kernels import pad_entry
@@ -37,8 +37,8 @@ def _replace(node: Node, convert: Callable[[Path, Size, Any], object], copies: b
     Levels that change lose their class.
     """
 
-    def on_leaf(path: Path, level: Node, value: object, _: object) -> object:
-        new = convert(path, level._shape, value)
+    def on_leaf(path: Path, parent: Node, value: object, _: object) -> object:
+        new = convert(path, parent._shape, value)
         if new is None:
             return value
         made[path] = new
@@ -48,10 +48,10 @@ def _replace(node: Node, convert: Callable[[Path, Size, Any], object], copies: b
     result = rebuild_with(node, (), on_leaf)
     changed = {path[:depth] for path in made for depth in range(1, len(path))}
     for path in changed:
-        if is_mapping(level := find(result, path)):
-            find(result, path[:-1])._data[path[-1]] = untyped(level._data, level._shape, True)
+        if is_mapping(parent := find(result, path)):
+            find(result, path[:-1])._data[path[-1]] = untyped(parent._data, parent._shape, True)
     fresh = set(map(id, made.values())) if copies else ()
-    return relate(untyped(result._data, result._shape), node, fresh=fresh)
+    return track_sharing(untyped(result._data, result._shape), node, fresh=fresh)
 
 
 def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
@@ -65,7 +65,7 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
         message = (
             f"expected a mask with one dimension after the batch size, got shape {flags.shape}"
         )
-        raise locate(ValueError(message), *mask_path or ())
+        raise add_path(ValueError(message), *mask_path or ())
 
     def convert(path: Path, shape: Size, value: object) -> object:
         is_named = path in paths
@@ -76,8 +76,8 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
         if isinstance(value, Ragged):
             return value._plain() if is_named or not value._dim else None
         if flags is not None and isinstance(value, Column) and (cells := value.cells()):
-            lists = as_uneven(cells, types_of(cells), row_join(len(cells)))
-            if lists is not None and not lists.uneven_dims and lists.longest[0] == flags.shape[-1]:
+            lists = as_unpacked(cells, types_of(cells), row_join(len(cells)))
+            if lists is not None and not lists.ragged_dims and lists.longest[0] == flags.shape[-1]:
                 value = lists.packed().reshape((*shape, *lists.longest))  # they are padded too
         if flags is not None and is_numeric(value):
             if value.shape[: flags.ndim] == flags.shape:
@@ -90,11 +90,11 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
         elif is_named:
             if not holds_rows(value):
                 raise TypeError(f"expected rows, got {describe(value)}. Leave it out")
-            return as_ragged(as_item(value), shape)
+            return as_ragged(unbox(value), shape)
         elif isinstance(value, Column) and (cells := value.cells()):
-            uneven = as_uneven(cells, types_of(cells), row_join(len(cells)))
-            if uneven is not None and uneven.uneven_dims <= {0}:
-                return from_uneven(uneven, shape)
+            unpacked = as_unpacked(cells, types_of(cells), row_join(len(cells)))
+            if unpacked is not None and unpacked.ragged_dims <= {0}:
+                return from_unpacked(unpacked, shape)
         return None
 
     return _replace(node, convert, copies=False)
@@ -110,7 +110,7 @@ def as_flags(node: Node, path: Path) -> Ndarray:
     flags = to_ndarray(array) if is_numeric(array) else None
     if flags is None or (flags.dtype != bool and not ((flags == 0) | (flags == 1)).all()):
         message = f"expected a dense mask of booleans, or of 0 and 1, got {describe(mask)}"
-        raise locate(ValueError(message), *path)
+        raise add_path(ValueError(message), *path)
     return flags.astype(bool, copy=False)
 
 

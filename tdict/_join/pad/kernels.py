@@ -9,22 +9,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._arrays.backend import Array, Ndarray, is_array, is_tensor, stretch, to_device, to_tensor
+from ..._arrays.backend import (
+    Array,
+    Ndarray,
+    expand_trailing,
+    is_array,
+    is_tensor,
+    to_device,
+    to_tensor,
+)
 from ..._arrays.dtypes import NUMPY_DTYPES, default_dtype, number_family
-from ..._arrays.packing import Pending, is_worth_deferring
+from ..._arrays.packing import DeferredArray, is_worth_deferring
 from ..._arrays.segments import as_bits
 from ..._kinds.column.nested_lists import LIST_TYPES
 from ..._kinds.dense.subclasses import has_subclass, like_subclass, would_lose_attributes
 from ..._kinds.ragged.array import AnyRagged, Ragged
-from ..._kinds.ragged.unpacked import LARGE_SAMPLE, Uneven, UnevenArrays, UnevenLists, as_uneven
+from ..._kinds.ragged.unpacked import (
+    LARGE_SAMPLE,
+    UnpackedArrays,
+    UnpackedLists,
+    UnpackedRagged,
+    as_unpacked,
+)
 from ..._tree.casting import fill_value
-from ..._tree.errors import first_unlike, warn
-from ..._tree.kind import STORED, Join, describe, expose, types_of
+from ..._tree.errors import first_mismatch, warn
+from ..._tree.kind import STORED, Join, describe, types_of, unwrap
 from ..._tree.node import Path
 from .options import PadRule, Pads, Side
 
 
-def real_places(lengths: Ndarray, width: int, left: bool) -> Ndarray:
+def sequence_mask(lengths: Ndarray, width: int, left: bool) -> Ndarray:
     """A mask of shape (len(lengths), width) that is true on data."""
     # Each row is a window on one run of ones beside one of zeros, so it is copied, not computed.
     runs = bytes(width) + b"\1" * width if left else b"\1" * width + bytes(width)
@@ -32,39 +46,39 @@ def real_places(lengths: Ndarray, width: int, left: bool) -> Ndarray:
     return windows[lengths if left else width - lengths]
 
 
-def uneven_rows(
+def unpacked_rows(
     rows: Sequence[object] | AnyRagged, types: set[type], rule: PadRule, join: Join
-) -> Uneven | None:
+) -> UnpackedRagged | None:
     """The rows, cut if the rule says so. None if they are not sequences of numbers."""
     if isinstance(rows, Ragged):
         if rows._is_text:
             return None
         if not rows._dim and rule.dims in ((0,), (-rows._values.ndim,)):
-            return _uneven_ragged(rows, rule)
+            return _unpack_ragged(rows, rule)
         flat = rows._at(rows._starts.reshape(-1), rows._stops.reshape(-1))
         if not len(flat):
-            return UnevenLists([np.zeros(0, np.int64)], to_tensor(flat._packed()[0]))
-        rows = list(map(expose, STORED[type(flat)].unbind(flat, flat._shape)))
+            return UnpackedLists([np.zeros(0, np.int64)], to_tensor(flat._packed()[0]))
+        rows = list(map(unwrap, STORED[type(flat)].unbind(flat, flat._batch_shape)))
     if rule.truncate and min(rule.dims) >= 0:
         rows = [
             cut_row(row, dict(zip(rule.dims, rule.lengths, strict=True)), rule.truncate)
             for row in rows
         ]
-    uneven = as_uneven(rows, types if types and not rule.truncate else types_of(rows), join)
-    if uneven is not None and rule.truncate and min(rule.dims) < 0:
-        return uneven_rows(
-            rows, types, dataclasses.replace(rule, dims=dims_in(rule, len(uneven.longest))), join
+    unpacked = as_unpacked(rows, types if types and not rule.truncate else types_of(rows), join)
+    if unpacked is not None and rule.truncate and min(rule.dims) < 0:
+        return unpacked_rows(
+            rows, types, dataclasses.replace(rule, dims=dims_in(rule, len(unpacked.longest))), join
         )
-    return uneven
+    return unpacked
 
 
-def _uneven_ragged(rows: AnyRagged, rule: PadRule) -> UnevenLists:
+def _unpack_ragged(rows: AnyRagged, rule: PadRule) -> UnpackedLists:
     if rule.truncate:
         starts, stops = rows._bounds()
         kept = np.minimum(stops - starts, rule.lengths[0])
         starts = starts if rule.truncate == "right" else stops - kept
         rows = rows._at(np.asarray(starts), np.asarray(starts + kept))
-    return UnevenLists([rows._lengths().ravel()], to_tensor(rows._packed()[0]))
+    return UnpackedLists([rows._lengths().ravel()], to_tensor(rows._packed()[0]))
 
 
 def cut_row(row: object, lengths: dict[int, int], side: Side, dim: int = 0) -> object:
@@ -111,30 +125,30 @@ def padded_sizes(
     return sizes
 
 
-def _sizes_in(rows: Uneven, dim: int) -> Ndarray:
+def _sizes_in(rows: UnpackedRagged, dim: int) -> Ndarray:
     """Each row's size in a dimension: its largest, if the lists inside it differ."""
-    if isinstance(rows, UnevenArrays):
+    if isinstance(rows, UnpackedArrays):
         return rows.sizes(dim)
-    if dim < len(rows.levels):
-        sizes = rows.levels[dim]
-    elif isinstance(rows.inner, UnevenArrays):
-        sizes = rows.inner.sizes(dim - len(rows.levels))
+    if dim < len(rows.lengths_by_depth):
+        sizes = rows.lengths_by_depth[dim]
+    elif isinstance(rows.inner, UnpackedArrays):
+        sizes = rows.inner.sizes(dim - len(rows.lengths_by_depth))
     else:
         return np.full(len(rows.lengths), rows.longest[dim])
-    for lengths in reversed(rows.levels[:dim]):
+    for lengths in reversed(rows.lengths_by_depth[:dim]):
         sizes = np.array([part.max(initial=0) for part in np.split(sizes, lengths.cumsum()[:-1])])
     return sizes
 
 
 def check_dims(
-    uneven_dims: set[int],
+    ragged_dims: set[int],
     ndim: int,
     rule: PadRule,
     differ: Callable[[int], str],
     path: Path,
     is_nested: bool = False,
 ) -> None:
-    unasked = sorted(uneven_dims - set(dims_in(rule, ndim)))
+    unasked = sorted(ragged_dims - set(dims_in(rule, ndim)))
     if unasked and not rule.grows_all:
         raise ValueError(
             f"only dim {rule.dims} is to be padded, but {differ(unasked[0])} in dimension "
@@ -144,7 +158,7 @@ def check_dims(
     if (
         unasked
         and (rule.mask or rule.multiples)
-        and not (0 in uneven_dims and (is_nested or not rule.mask))
+        and not (0 in ragged_dims and (is_nested or not rule.mask))
     ):
         warn(
             f"the samples differ in dimension {unasked[0]}, but mask and "
@@ -159,8 +173,8 @@ def pad_value(rule: PadRule, dtype: torch.dtype) -> Any:
 
 
 def pad_rows(
-    rows: Uneven, rule: PadRule, join: Join, defers: bool = False
-) -> tuple[Tensor | Pending, Tensor | None]:
+    rows: UnpackedRagged, rule: PadRule, join: Join, defers: bool = False
+) -> tuple[Tensor | DeferredArray, Tensor | None]:
     """The padded rows and, if the rule asks, their mask. With `defers` a large one is pending."""
     noun = join.noun
 
@@ -172,7 +186,12 @@ def pad_rows(
         return f"{noun} 0 has size {sizes[0]} and {noun} {odd} has {sizes[odd]}"
 
     check_dims(
-        rows.uneven_dims, len(rows.longest), rule, differ, join.path, isinstance(rows, UnevenLists)
+        rows.ragged_dims,
+        len(rows.longest),
+        rule,
+        differ,
+        join.path,
+        isinstance(rows, UnpackedLists),
     )
     sizes = padded_sizes(rows.longest, rule, lambda dim: f"{noun} {_sizes_in(rows, dim).argmax()}")
     shape = (len(rows.lengths), *sizes)
@@ -184,7 +203,7 @@ def pad_rows(
         cast(Tensor, mask)[row] = False
 
     def write(out: Tensor) -> Tensor:
-        if isinstance(rows, UnevenArrays):
+        if isinstance(rows, UnpackedArrays):
             _write_arrays(rows, out, fill, rule.left)
         else:
             _write_lists(rows, out, fill, rule.left)
@@ -192,50 +211,50 @@ def pad_rows(
             out[row] = pad_value(dataclasses.replace(rule, value=number), dtype)
         return out
 
-    inner = rows if isinstance(rows, UnevenArrays) else rows.inner
+    inner = rows if isinstance(rows, UnpackedArrays) else rows.inner
     if defers and is_worth_deferring([inner] if is_tensor(inner) else inner.arrays, shape):
-        return Pending(shape, dtype, write), mask
+        return DeferredArray(shape, dtype, write), mask
     return write(torch.empty(shape, dtype=dtype, device=rows.device)), mask
 
 
-def _mask(rows: Uneven, dims: list[int], sizes: list[int], left: bool) -> Tensor:
+def _mask(rows: UnpackedRagged, dims: list[int], sizes: list[int], left: bool) -> Tensor:
     if (
-        isinstance(rows, UnevenLists)
+        isinstance(rows, UnpackedLists)
         and dims == list(range(len(dims)))
-        and len(dims) <= len(rows.levels)
+        and len(dims) <= len(rows.lengths_by_depth)
     ):
-        places = _places(rows.levels[: len(dims)], sizes, left)
+        places = _places(rows.lengths_by_depth[: len(dims)], sizes, left)
     else:
-        places = real_places(_sizes_in(rows, dims[0]), sizes[dims[0]], left)
+        places = sequence_mask(_sizes_in(rows, dims[0]), sizes[dims[0]], left)
         for dim in dims[1:]:
-            along = real_places(_sizes_in(rows, dim), sizes[dim], left)
+            along = sequence_mask(_sizes_in(rows, dim), sizes[dim], left)
             places = places[..., None] & np.expand_dims(along, tuple(range(1, places.ndim)))
     return to_device(torch.from_numpy(places), rows.device)
 
 
-def _places(levels: list[Ndarray], sizes: Sequence[int], left: bool) -> Ndarray:
-    places = real_places(levels[0], sizes[0], left)
-    for lengths, size in zip(levels[1:], sizes[1:], strict=False):
+def _places(lengths_by_depth: list[Ndarray], sizes: Sequence[int], left: bool) -> Ndarray:
+    places = sequence_mask(lengths_by_depth[0], sizes[0], left)
+    for lengths, size in zip(lengths_by_depth[1:], sizes[1:], strict=False):
         deeper = np.zeros((*places.shape, size), bool)
-        deeper[places] = real_places(lengths, size, left)
+        deeper[places] = sequence_mask(lengths, size, left)
         places = deeper
     return places
 
 
-def _write_arrays(rows: UnevenArrays, out: Tensor, fill: complex, left: bool) -> None:
-    is_one_dim = rows.uneven_dims <= {0} and out.shape[2:] == rows.longest[1:]
+def _write_arrays(rows: UnpackedArrays, out: Tensor, fill: complex, left: bool) -> None:
+    is_one_dim = rows.ragged_dims <= {0} and out.shape[2:] == rows.longest[1:]
     if not is_one_dim or (out.is_cpu and prod(rows.longest) >= LARGE_SAMPLE):
         return _write_each(rows, out, fill, left)
     out.fill_(fill)
     # For one-byte dtypes the mask is as large as the data, so quarters keep the peak down.
     step = -(-len(out) // 4) if out.itemsize == 1 else len(out)
     for start in range(0, len(out), step):
-        places = real_places(rows.lengths[start : start + step], out.shape[1], left)
+        places = sequence_mask(rows.lengths[start : start + step], out.shape[1], left)
         flat = to_tensor(rows.packed(start, start + step))
         _scatter(out[start : start + step], places, flat.to(out.dtype))
 
 
-def _write_each(rows: UnevenArrays, out: Tensor, fill: complex, left: bool) -> None:
+def _write_each(rows: UnpackedArrays, out: Tensor, fill: complex, left: bool) -> None:
     """Large rows are filled only where they have no data, which halves the writing."""
     fills_each = prod(out.shape[1:]) >= 16 * LARGE_SAMPLE
     if not fills_each:
@@ -256,16 +275,16 @@ def write_padded(place: Tensor, array: Array, fill: complex | None, left: bool) 
         place.copy_(to_tensor(array))
 
 
-def _write_lists(rows: UnevenLists, out: Tensor, fill: complex, left: bool) -> None:
+def _write_lists(rows: UnpackedLists, out: Tensor, fill: complex, left: bool) -> None:
     out.fill_(fill)
-    flat, trailing = rows.inner, out.shape[1 + len(rows.levels) :]
+    flat, trailing = rows.inner, out.shape[1 + len(rows.lengths_by_depth) :]
     if is_tensor(flat) and flat.shape[1:] != trailing and len(flat):  # its trailing sizes grow too
-        flat = UnevenArrays(flat.unbind(), [flat.shape[1:]] * len(flat), flat.dtype)
-    if isinstance(flat, UnevenArrays):
+        flat = UnpackedArrays(flat.unbind(), [flat.shape[1:]] * len(flat), flat.dtype)
+    if isinstance(flat, UnpackedArrays):
         _write_arrays(flat, padded := out.new_empty((len(flat.arrays), *trailing)), fill, left)
         flat = padded
     if flat.numel():
-        _scatter(out, _places(rows.levels, out.shape[1:], left), flat)
+        _scatter(out, _places(rows.lengths_by_depth, out.shape[1:], left), flat)
 
 
 def _scatter(out: Tensor, places: Ndarray, flat: Tensor) -> None:
@@ -278,16 +297,16 @@ def _scatter(out: Tensor, places: Ndarray, flat: Tensor) -> None:
         out.numpy().reshape(places.size, *source.shape[1:])[places.ravel()] = source
     else:
         mask = to_device(torch.from_numpy(places), out.device)
-        as_bits(out).masked_scatter_(stretch(mask, out.shape), as_bits(flat))
+        as_bits(out).masked_scatter_(expand_trailing(mask, out.shape), as_bits(flat))
 
 
 def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
-    alone = [as_uneven([value], {type(value)}, join) for value in values]
+    alone = [as_unpacked([value], {type(value)}, join) for value in values]
     ranks = [0 if rows is None else len(rows.longest) for rows in alone]
     if 0 in ranks:
         problem = f"{join.noun} {ranks.index(0)} has {describe(values[ranks.index(0)])}"
     else:
-        problem = join.mismatch(values, first_unlike(ranks) if len(set(ranks)) > 1 else 0)
+        problem = join.mismatch(values, first_mismatch(ranks) if len(set(ranks)) > 1 else 0)
     return ValueError(
         "padding needs arrays or lists of numbers with the same number of dimensions, one or "
         f"more, but {problem}. Fix that {join.noun}, give fill= for None, or take the key out of "
@@ -297,14 +316,14 @@ def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
 
 def _pad_packed(rows: AnyRagged, rule: PadRule) -> tuple[Tensor, Ndarray] | None:
     """A shortcut for a minibatch of token ids, which has nothing to check. Also gives the mask."""
-    values, shape = rows._values, rows._shape
+    values, shape = rows._values, rows._batch_shape
     is_simple = rule.dims == (0,) and not (rule.lengths or rule.multiples or rows._dim)
     if not (is_simple and rows._offsets is not None and len(shape) == 1 and shape[0]):
         return None
     if type(values) is not Tensor or values.ndim > 1 or not values.is_cpu:
         return None
     lengths, dtype = rows._lengths(), values.dtype
-    places = real_places(lengths, int(lengths[lengths.argmax()]), rule.left)
+    places = sequence_mask(lengths, int(lengths[lengths.argmax()]), rule.left)
     out = values.new_empty(places.shape).fill_(pad_value(rule, dtype))
     _scatter(out, places, values)
     return out, places
@@ -326,18 +345,18 @@ def pad_entry(
     is_special = has_subclass(types)
     if is_special and not rule.is_named and would_lose_attributes(cast(Sequence[object], rows)):
         return None
-    uneven = uneven_rows(rows, types, rule, join)
-    if uneven is None:
+    unpacked = unpacked_rows(rows, types, rule, join)
+    if unpacked is None:
         if not rule.is_named:
             return None
         if isinstance(rows, Ragged):
             raise ValueError("text cannot be padded. Tokenise it, or take the key out of pad")
         raise cannot_pad(rows, join)
-    shape = rows._shape if isinstance(rows, Ragged) else join.shape
-    padded, mask = pad_rows(uneven, rule, join, defers and len(shape) == 1 and not is_special)
+    shape = rows._batch_shape if isinstance(rows, Ragged) else join.shape
+    padded, mask = pad_rows(unpacked, rule, join, defers and len(shape) == 1 and not is_special)
     if mask is not None:
         pads.masks.append((join.path, rule.mask, mask.view((*shape, *mask.shape[1:]))))
-    if isinstance(padded, Pending):
+    if isinstance(padded, DeferredArray):
         return padded
     padded = padded if len(shape) == 1 else padded.view((*shape, *padded.shape[1:]))
     return like_subclass(padded, cast(Sequence[object], rows), join.path) if is_special else padded

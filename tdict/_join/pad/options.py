@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._arrays.backend import is_numeric, to_tensor
 from ..._arrays.dtypes import is_number
 from ..._tree.coerce import as_int, as_path
-from ..._tree.errors import check_choice, locate, show_path, show_some, suggest, warn
+from ..._tree.errors import add_path, check_choice, show_path, show_some, suggest, warn
 from ..._tree.kind import describe
 from ..._tree.node import Node, Path, Struct, set_groups, untyped
 from ..._tree.walk import leaves
@@ -206,13 +206,13 @@ class Pads:
 _BARE: Final = Pad()
 
 
-def _with_mask(level: Node, path: Path, name: object, mask: Tensor) -> Node:
-    data = dict(level._data)
+def _with_mask(node: Node, path: Path, name: object, mask: Tensor) -> Node:
+    data = dict(node._data)
     if len(path) > 1 and not isinstance(data[path[0]], Struct):
         try:
             data[path[0]] = _with_mask(data[path[0]], path[1:], name, mask)
         except ValueError as error:
-            raise locate(error, path[0]) from None
+            raise add_path(error, path[0]) from None
     else:  # a tuple has no room, so the mask of a member goes beside it
         key = name if isinstance(name, str) else "_".join((*path, "mask"))
         old = data.setdefault(key, mask)
@@ -222,5 +222,5 @@ def _with_mask(level: Node, path: Path, name: object, mask: Tensor) -> Node:
             and bool((to_tensor(old).to(mask.device) == mask).all())
         ):
             message = "the mask would overwrite this entry. Exclude it, or leave mask off"
-            raise locate(ValueError(message), key)
-    return set_groups(untyped(data, level._shape, level._nested), level._groups)
+            raise add_path(ValueError(message), key)
+    return set_groups(untyped(data, node._shape, node._nested), node._groups)

@@ -14,13 +14,13 @@ from ..._ops.shapes import reshape
 from ..._ops.take import take
 from ..._tree.casting import fill_value
 from ..._tree.coerce import require_rows
-from ..._tree.errors import locate, missing_key
+from ..._tree.errors import add_path, missing_key
 from ..._tree.node import Node, untyped
 from ..._tree.walk import batch_arrays, unbind_first
 from ..samples import Constants, as_batches, listed
 from ..stacking import cat
 from .convert import as_flags
-from .kernels import real_places
+from .kernels import sequence_mask
 
 
 def pad_stack(
@@ -28,7 +28,7 @@ def pad_stack(
 ) -> Node:
     batches = as_batches(listed(items), constants)
     lengths = [require_rows(batch) for batch in batches]
-    places = real_places(np.array(lengths), max(lengths), left=False)
+    places = sequence_mask(np.array(lengths), max(lengths), left=False)
 
     def fill(dtype: DType) -> complex:
         return 0 if family(dtype) == BOOL else fill_value(value, dtype)
@@ -59,7 +59,7 @@ def unpad(node: Node, mask_key: str) -> list[Node]:
             f"makes. Got shape {flags.shape} in batch size {tuple(shape)}. To strip the padding "
             f"that collate adds, use to_ragged(mask={mask_key!r})"
         )
-        raise locate(ValueError(message), mask_key)
+        raise add_path(ValueError(message), mask_key)
     steps = flags.any(axis=tuple(range(2, flags.ndim)))
     rest = exclude(node, [mask_key])
     sequences = []

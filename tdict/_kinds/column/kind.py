@@ -20,8 +20,8 @@ from ..._arrays.backend import (
 )
 from ..._arrays.dtypes import is_number_type
 from ..._arrays.memory import may_overlap
-from ..._tree.coerce import admit
-from ..._tree.errors import brief
+from ..._tree.coerce import coerce
+from ..._tree.errors import short_repr
 from ..._tree.kind import (
     KINDS,
     NOT_A_BATCH,
@@ -34,19 +34,19 @@ from ..._tree.kind import (
     arrays_in,
     clone_value,
     copy_arrays_in,
-    expose,
     holds_rows,
     map_inside,
     register,
     same,
     summary,
     types_of,
+    unwrap,
 )
 from ..._tree.node import ATOMIC, NO_ROWS
 from ..._tree.rounding import numbers_to_tensor
-from ..._tree.rowmaps import RowMap, View, widen
+from ..._tree.rowmaps import RowMap, View, expand_positions
 from ..._tree.write_plan import Write
-from ..dense.base import spread_over
+from ..dense.base import broadcast_to_cells
 from .encoding import flatten_cells, unflatten_cells
 from .nested_lists import (
     LIST_TYPES,
@@ -59,8 +59,8 @@ from .nested_lists import (
     join_lists,
     nest,
 )
-from .proxies import FirstRows, LateCopy, Regrouped, copy_column
-from .storage import Column, ColumnView, OwnView, derived
+from .proxies import DeferredCopy, FirstRows, Regrouped, copy_column
+from .storage import Column, ColumnView, SampleObjectView, derived
 
 _IN_ONE_PROCESS: Final = (
     "the arrays live in shared memory or in a file, which a list column cannot be written "
@@ -71,12 +71,14 @@ _IN_ONE_PROCESS: Final = (
 
 # By the id of its list, each column that the user has read. A list that comes back, as frameworks
 # and `NestedBatch(**batch)` bring it, is then that column again, and its views still follow.
-_EXPOSED: Final["weakref.WeakValueDictionary[int, Column]"] = weakref.WeakValueDictionary()
+_COLUMNS_BY_LIST_ID: Final["weakref.WeakValueDictionary[int, Column]"] = (
+    weakref.WeakValueDictionary()
+)
 
 
-def admit_list(rows: Nested, shape: Size) -> Column:
+def coerce_list(rows: Nested, shape: Size) -> Column:
     innermost_lists(rows, shape)
-    known = None if is_dynamo_compiling() else _EXPOSED.get(id(rows))
+    known = None if is_dynamo_compiling() else _COLUMNS_BY_LIST_ID.get(id(rows))
     return (
         known
         if known is not None and known.shape == shape and known.rows is rows
@@ -90,27 +92,27 @@ class ColumnKind(StoredKind[Column]):
     column_class: ClassVar[type[Column]] = Column
     view_class: ClassVar[type[ColumnView]] = ColumnView
 
-    def admit(self, value: Column, shape: Size, depth: int) -> object:
+    def coerce(self, value: Column, shape: Size, depth: int) -> object:
         if shape == value.shape:
             if shape and type(value) is Column:  # it may come from a file
                 innermost_lists(value.rows, shape)
             return value
         if type(value) is Regrouped:
-            return self.admit(value.base, shape, depth)
+            return self.coerce(value.base, shape, depth)
         Column(value.rows, shape).peek()  # checks the lists against the new shape
         return Regrouped(value, shape)
 
     def count_rows(self, value: Column, depth: int) -> int:
         return value.shape[0] if value.shape else NOT_A_BATCH
 
-    def expose(self, value: Column) -> object:
+    def unwrap(self, value: Column) -> object:
         rows = value.rows
-        if value.shape and not is_dynamo_compiling() and value.exposed != id(rows):
-            _EXPOSED[id(rows)], value.exposed = value, id(rows)
+        if value.shape and not is_dynamo_compiling() and value.read_list_id != id(rows):
+            _COLUMNS_BY_LIST_ID[id(rows)], value.read_list_id = value, id(rows)
         return rows
 
     def describe(self, value: Column) -> str:
-        return f"a list column ({brief(value.rows)})"
+        return f"a list column ({short_repr(value.rows)})"
 
     def summary(self, value: Column) -> str:
         return f"list{list(value.shape)}" if value.shape else summary(value.rows)
@@ -119,7 +121,7 @@ class ColumnKind(StoredKind[Column]):
         positions, shape = rows.positions(), rows.shape
         if len(value.shape) > len(rows.source):
             extra = value.shape[len(rows.source) :]
-            positions, shape = widen(positions, prod(extra)), shape + extra
+            positions, shape = expand_positions(positions, prod(extra)), shape + extra
         if rows.is_view:
             return value.view(positions, shape, rows.index if isinstance(rows, View) else None)
         return derived(nest(value.get(positions), shape), shape, (value,))
@@ -134,7 +136,7 @@ class ColumnKind(StoredKind[Column]):
         cells = _cells_for(new, extra, write)
         if write.from_batch or (is_array(new) and (write.shape or extra)):
             cells = cells if is_flat_list(cells) else list(map(copy_arrays_in, cells))
-        positions = widen(write.rows.positions(), prod(extra))
+        positions = expand_positions(write.rows.positions(), prod(extra))
         if not write.rows.is_view:  # a row may be named twice, and then the last value wins
             last = dict(zip(positions, cells, strict=True))
             positions, cells = list(last), list(last.values())
@@ -151,7 +153,7 @@ class ColumnKind(StoredKind[Column]):
         self, value: Column, visit: Visit, others: Sequence[object], depth: int
     ) -> object:
         rows = value.peek()
-        mapped = map_inside(rows, visit, list(map(expose, others)), depth)
+        mapped = map_inside(rows, visit, list(map(unwrap, others)), depth)
         if mapped is rows:
             return value
         is_nested = len(value.shape) > 1  # and so may still have inner lists of the source's
@@ -160,14 +162,14 @@ class ColumnKind(StoredKind[Column]):
         )
         result.owns_cells = value.root.owns_cells and not value.root.stored
         if not is_dynamo_compiling():
-            result.relate([value.root])
+            result.add_reference([value.root])
         return result
 
     def clone(self, value: Column, memo: Memo | None, depth: int) -> Column:
         return self.column_class(clone_value(value.peek(), memo, depth), value.shape)
 
     def equal(self, value: Column, other: object, depth: int) -> bool:
-        return same(value.rows, expose(other), depth)
+        return same(value.rows, unwrap(other), depth)
 
     def blank(self, value: Column, ndim: int, shape: Size, fill: Fill) -> object:
         shape = shape + value.shape[ndim:]
@@ -182,7 +184,7 @@ class ColumnKind(StoredKind[Column]):
             reserve.checked_rows()
         # A list that the user has kept must not grow. Copying it after every read would make a
         # loop that appends and reads quadratic, and only the reference count tells the two apart.
-        if _holders(reserve) > _NO_HOLDERS:
+        if _list_refcount(reserve) > _UNSHARED_REFCOUNT:
             reserve._rows = reserve._rows.copy()
         reserve._rows[min(count, reserve.shape[0]) :] = [
             filled(None, shape[1:]) for _ in range(added)
@@ -203,11 +205,11 @@ class ColumnKind(StoredKind[Column]):
         except TypeError:
             return None
 
-    def spread(self, value: Column, weights: Tensor) -> object:
+    def broadcast_rows(self, value: Column, weights: Tensor) -> object:
         if not arrays_in(value):
             return value
         return Column(
-            nest(spread_over(value.cells(), value.shape, weights), value.shape), value.shape
+            nest(broadcast_to_cells(value.cells(), value.shape, weights), value.shape), value.shape
         )
 
     def sharing(self, value: Column, result: object) -> Sharing:
@@ -219,29 +221,29 @@ class ColumnKind(StoredKind[Column]):
             return "idle"
         return "shared" if all(map(_is_same_memory, value.cells(), result.cells())) else "fresh"
 
-    def link(
+    def as_view_of(
         self, value: Column, result: object, convert: Callable[[object], object] | None
     ) -> object:
         if isinstance(result, Column) and result.root is value.root:
             return result
         if convert is None:
             return None
-        cls = self.view_class if isinstance(result, Column) else OwnView
-        view = cls(value, range(prod(value.shape)), expose(result), value.shape)
+        cls = self.view_class if isinstance(result, Column) else SampleObjectView
+        view = cls(value, range(prod(value.shape)), unwrap(result), value.shape)
         view.seen, view.convert = value.cells(), convert
         return view
 
-    def separate(self, value: Column, borrowed: list[Array] | None) -> object:
+    def lazy_copy(self, value: Column, borrowed: list[Array] | None) -> object:
         return copy_column(value, self.column_class)
 
-    def map_own_arrays(self, value: Column, fn: Callable[[Array], Array]) -> Column:
+    def map_backing_arrays(self, value: Column, fn: Callable[[Array], Array]) -> Column:
         return value
 
-    def claim(self, value: Column) -> None:
-        value.claim()
+    def ensure_unique_cells(self, value: Column) -> None:
+        value.ensure_unique_cells()
 
-    def confine(self, value: Column) -> object:
-        value.root.refusal = _IN_ONE_PROCESS
+    def freeze_process_local(self, value: Column) -> object:
+        value.root.read_only_reason = _IN_ONE_PROCESS
         return value
 
     def encode(self, value: Column, encode: Callable[[object, bool], object]) -> object:
@@ -264,11 +266,11 @@ class ColumnKind(StoredKind[Column]):
         return column
 
 
-def _holders(column: Column) -> int:
+def _list_refcount(column: Column) -> int:
     return sys.getrefcount(column._rows)
 
 
-_NO_HOLDERS: Final = _holders(Column([], NO_ROWS))
+_UNSHARED_REFCOUNT: Final = _list_refcount(Column([], NO_ROWS))
 
 
 def _is_same_memory(old: object, new: object) -> bool:
@@ -285,7 +287,7 @@ def _cells_for(new: object, extra: Size, write: Write) -> list[object]:
     value = (
         KINDS[type(new)].to_rows(new, NO_ROWS)
         if write.from_batch and not is_array(new)
-        else expose(new)
+        else unwrap(new)
     )
     if not shape:
         return [value]
@@ -294,7 +296,7 @@ def _cells_for(new: object, extra: Size, write: Write) -> list[object]:
             value = new.tolist()
         elif not write.is_sample:
             # Ragged data whose shapes happened to agree, so that collate made one array of it.
-            admit(new, shape)
+            coerce(new, shape)
             return rows_of(new, shape)
     if not (holds_rows(new) and isinstance(value, LIST_TYPES)) or (write.is_sample and not extra):
         return [value] * prod(shape)
@@ -305,9 +307,9 @@ def _cells_for(new: object, extra: Size, write: Write) -> list[object]:
 
 def collect(join: Join) -> Column:
     """The rows of values of any kinds, as one list column."""
-    values, sources = join.given, []
+    values, sources = join.originals, []
     if not (join.from_batches or any(join.shapes)):
-        rows = list(values) if ATOMIC.issuperset(map(type, values)) else list(map(expose, values))
+        rows = list(values) if ATOMIC.issuperset(map(type, values)) else list(map(unwrap, values))
     else:
         rows = []
         for value, shape in zip(values, join.shapes, strict=True):
@@ -319,4 +321,4 @@ def collect(join: Join) -> Column:
     return derived(join_lists(rows, join.dim, join.stacks), join.shape, sources)
 
 
-register(ColumnKind(), Column, ColumnView, FirstRows, LateCopy, Regrouped)
+register(ColumnKind(), Column, ColumnView, FirstRows, DeferredCopy, Regrouped)

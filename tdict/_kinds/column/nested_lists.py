@@ -16,11 +16,11 @@ Nested = Any
 
 def innermost_lists(rows: Nested, shape: Sequence[int]) -> list[Nested]:
     """The lists that hold the cells. Raises unless `rows` is nested as `shape` says."""
-    level = [rows]
+    node = [rows]
     for dim, size in enumerate(shape):
         if dim:
-            level = list(chain.from_iterable(level))
-        for item in level:
+            node = list(chain.from_iterable(node))
+        for item in node:
             if not isinstance(item, LIST_TYPES) or len(item) != size:
                 nesting = f" at depth {dim + 1}" if len(shape) > 1 else ""
                 raise ValueError(
@@ -28,21 +28,19 @@ def innermost_lists(rows: Nested, shape: Sequence[int]) -> list[Nested]:
                     f"{describe(item)}. Give one item per row, or wrap a value that is the same "
                     "for all rows in Const"
                 )
-    return level
+    return node
 
 
 def nested_shape(rows: Nested, ndim: int) -> tuple[int, ...]:
     """The sizes of the leading dimensions, `ndim` at most, in which `rows` is regular."""
     shape: list[int] = []
-    level = [rows]
+    node = [rows]
     for dim in range(ndim):
         if dim:
-            level = list(chain.from_iterable(level))
-        if not level or any(
-            not isinstance(x, LIST_TYPES) or len(x) != len(level[0]) for x in level
-        ):
+            node = list(chain.from_iterable(node))
+        if not node or any(not isinstance(x, LIST_TYPES) or len(x) != len(node[0]) for x in node):
             break
-        shape.append(len(level[0]))
+        shape.append(len(node[0]))
     return tuple(shape)
 
 

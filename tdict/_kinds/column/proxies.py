@@ -6,10 +6,10 @@ from math import prod
 from torch import Size
 from torch.compiler import is_dynamo_compiling
 
-from ..._tree.rowmaps import widen
+from ..._tree.rowmaps import expand_positions
 from ..._tree.write_plan import Assignment
 from .nested_lists import Nested, checked_cells, copy_lists, nest
-from .storage import Column, ColumnView, Promise, derived
+from .storage import Column, ColumnView, CopySource, derived
 
 
 class _Proxy(Column):
@@ -58,35 +58,35 @@ class FirstRows(_Proxy):
         return self._view or self.base
 
 
-class LateCopy(_Proxy):
+class DeferredCopy(_Proxy):
     """A copy that compiled code asked for. To make it there, it would guard on every string."""
 
     _copy: Column | None = None
 
-    def __init__(self, promise: Promise, shape: Size) -> None:
-        self._promise, self.shape = promise, shape
+    def __init__(self, copy_source: CopySource, shape: Size) -> None:
+        self._copy_source, self.shape = copy_source, shape
 
     @property
     def source(self) -> Column:
         if self._copy is None:
-            rows = self._promise.column._rows[: self.shape[0]]  # a reserve may have grown
+            rows = self._copy_source.column._rows[: self.shape[0]]  # a reserve may have grown
             self._copy = derived(copy_lists(rows, len(self.shape)), self.shape, [])
         return self._copy
 
     def peek(self) -> Nested:
-        is_late = self._copy is None and is_dynamo_compiling()
-        return self._promise.column._rows if is_late else super().peek()
+        is_deferred = self._copy is None and is_dynamo_compiling()
+        return self._copy_source.column._rows if is_deferred else super().peek()
 
 
 def copy_column(column: Column, cls: type[Column]) -> Column:
     if not is_dynamo_compiling() or not column.shape or type(column) is Regrouped:
         return derived(column.snapshot(), column.shape, [column], cls)
-    if type(column) is LateCopy and column._copy is None:
-        return LateCopy(column._promise, column.shape)
+    if type(column) is DeferredCopy and column._copy is None:
+        return DeferredCopy(column._copy_source, column.shape)
     column = column.source if isinstance(column, _Proxy) else column
     column.peek()  # brings a view up to date
-    column.promise = column.promise or Promise(column)
-    return LateCopy(column.promise, column.shape)
+    column.copy_source = column.copy_source or CopySource(column)
+    return DeferredCopy(column.copy_source, column.shape)
 
 
 class Regrouped(_Proxy):
@@ -109,7 +109,7 @@ class Regrouped(_Proxy):
         base, inner = self.base, self.base.shape[len(self.shape) :]
         if inner:
             parts = [part for cell in cells for part in checked_cells(cell, inner)]
-            return base.plan(widen(positions, prod(inner)), parts)
+            return base.plan(expand_positions(positions, prod(inner)), parts)
         # Here the inner lists are the base's cells, which a copy may share. So they are replaced.
         inner = self.shape[len(base.shape) :]
         width = prod(inner)

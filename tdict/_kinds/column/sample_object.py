@@ -11,30 +11,30 @@ from torch import Size
 
 from ..._arrays.backend import Array, copy_array, is_array, is_numeric
 from ..._arrays.dtypes import is_number
-from ..._tree.coerce import admit, common_rows
+from ..._tree.coerce import coerce, common_rows
 from ..._tree.kind import STORED, Fill, describe, register
 from ..._tree.node import NO_ROWS
 from ..._tree.rounding import numbers_to_tensor
 from ..._tree.rowmaps import RowMap
 from ..constant import NONE, Implied
 from .kind import ColumnKind
-from .storage import Column, Own, OwnView
+from .storage import Column, SampleObject, SampleObjectView
 
 
-def admit_object(value: object, shape: Size) -> object:
+def coerce_object(value: object, shape: Size) -> object:
     if value is None:
         return NONE
-    return Implied(value) if shape else Own(value, NO_ROWS)
+    return Implied(value) if shape else SampleObject(value, NO_ROWS)
 
 
-class OwnKind(ColumnKind):
+class SampleObjectKind(ColumnKind):
     tags = ()
-    is_wrapper = True
+    is_boxed = True
     is_list = False
-    column_class, view_class = Own, OwnView
+    column_class, view_class = SampleObject, SampleObjectView
 
-    def admit(self, value: Column, shape: Size, depth: int) -> object:
-        return admit(value.rows, shape, depth) if shape else value
+    def coerce(self, value: Column, shape: Size, depth: int) -> object:
+        return coerce(value.rows, shape, depth) if shape else value
 
     def count_rows(self, value: Column, depth: int) -> int:
         return common_rows([value.rows], depth)
@@ -42,7 +42,7 @@ class OwnKind(ColumnKind):
     def describe(self, value: Column) -> str:
         return describe(value.rows)
 
-    def as_item(self, value: Column) -> object:
+    def unbox(self, value: Column) -> object:
         return value.rows
 
     def as_array(self, value: Column) -> Array | None:
@@ -67,7 +67,7 @@ class OwnKind(ColumnKind):
 
     def take(self, value: Column, rows: RowMap) -> object:
         if not rows.shape:
-            return value if rows.is_view else self.separate(value, None)
+            return value if rows.is_view else self.lazy_copy(value, None)
         array = self._with_rows(value)
         if not is_array(array):
             return super().take(value, rows)
@@ -76,15 +76,15 @@ class OwnKind(ColumnKind):
 
     def blank(self, value: Column, ndim: int, shape: Size, fill: Fill) -> object:
         if not shape:
-            return self.separate(value, None)
+            return self.lazy_copy(value, None)
         array = self._with_rows(value)
         return STORED[type(array) if is_array(array) else Column].blank(array, ndim, shape, fill)
 
-    def confine(self, value: Column) -> object:
+    def freeze_process_local(self, value: Column) -> object:
         return value
 
     def encode(self, value: Column, encode: Callable[[object, bool], object]) -> object:
         return encode(value.rows, False)
 
 
-register(OwnKind(), Own, OwnView)
+register(SampleObjectKind(), SampleObject, SampleObjectView)

@@ -8,12 +8,12 @@ from typing import Final
 from torch import Size
 from torch.compiler import is_dynamo_compiling
 
-from ..._arrays.backend import copy_unseen, is_bytewise, is_numeric, to_library_of
-from ..._arrays.memory import Spans
+from ..._arrays.backend import clone_keeping_grad, is_bytewise, is_numeric, to_library_of
+from ..._arrays.memory import AddressRanges
 from ..._tree.commit import assign_all
-from ..._tree.kind import Visit, arrays_in, copy_arrays_unseen, map_inside
+from ..._tree.kind import Visit, arrays_in, clone_arrays_keeping_grad, map_inside
 from ..._tree.node import ATOMIC
-from ..._tree.view_groups import Related, T
+from ..._tree.view_groups import SharedRefs, T
 from ..._tree.write_plan import Assignment
 from .nested_lists import Nested, checked_cells, copy_lists, innermost_lists, nest, places
 
@@ -28,15 +28,15 @@ def refused(reason: str) -> ValueError:
     return ValueError(f"cannot write in place to this list column: {reason}")
 
 
-class Column(Related):
+class Column(SharedRefs):
     """One object for each row. Its kin are the columns that may hold the same objects."""
 
-    exposed = 0  # the id of the list that the user last read
-    # Copies that compiled code has promised, and that a write must not reach. See `LateCopy`.
-    promise: "Promise | None" = None
+    read_list_id = 0  # the id of the list that the user last read
+    # Copies that compiled code has promised, and that a write must not reach. See `DeferredCopy`.
+    copy_source: "CopySource | None" = None
     # The rest is read only from the root, which is the column that holds the real lists.
     last_write: object = None  # changes with each write, so that a view knows when to look again
-    refusal: str | None = None
+    read_only_reason: str | None = None
     has_distinct_lists = False  # checked at the first write
     # The arrays in the cells may be changed in place only if they came with the list: not those
     # of a gather or a join, nor those that row writes have stored at the positions in `stored`.
@@ -100,8 +100,8 @@ class Column(Related):
 
     def plan(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
         """What a row write comes to."""
-        if self.refusal:
-            raise refused(self.refusal)
+        if self.read_only_reason:
+            raise refused(self.read_only_reason)
         if len(self.shape) > 1 and not self.has_distinct_lists:
             lists = innermost_lists(self._rows, self.shape)
             if not is_dynamo_compiling() and len(set(map(id, lists))) < len(lists):
@@ -115,8 +115,8 @@ class Column(Related):
     def _assignments(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
         if not self.shape:
             return [(self.__dict__, "_rows", cell) for cell in cells]
-        if self.promise is not None:
-            self.promise.column, self.promise = (
+        if self.copy_source is not None:
+            self.copy_source.column, self.copy_source = (
                 Column(copy_lists(self._rows, len(self.shape)), self.shape),
                 None,
             )
@@ -131,27 +131,27 @@ class Column(Related):
             found.append((holder, i, cell))
         return found
 
-    def claim(self) -> None:
+    def ensure_unique_cells(self) -> None:
         """See that the arrays in these cells are in no other column's."""
         root = self.root
         if not arrays_in(self.peek(), is_bytewise):
             return
         if not root.owns_cells:
-            root._replace(copy_arrays_unseen)
-            root.leave_kin()
+            root._replace(clone_arrays_keeping_grad)
+            root.drop_references()
         elif root.stored:
-            root._replace(copy_arrays_unseen, list(root.stored))
+            root._replace(clone_arrays_keeping_grad, list(root.stored))
         root.owns_cells, root.stored = True, None
-        others = [other for other in root.kin or () if other is not root]
+        others = [other for other in root.refs or () if other is not root]
         if others:
             # Those who took the cells give way, so that the user's own arrays stay in the batch.
             is_last_time = sum(prod(other.shape) for other in others) >= prod(root.shape)
-            memory = Spans(arrays_in((root if is_last_time else self).peek(), is_bytewise))
-            visit = Visit(lambda a: copy_unseen(a) if memory.overlaps(a) else a, is_bytewise)
+            memory = AddressRanges(arrays_in((root if is_last_time else self).peek(), is_bytewise))
+            visit = Visit(lambda a: clone_keeping_grad(a) if memory.overlaps(a) else a, is_bytewise)
             for other in others:
                 other._replace(lambda cell: map_inside(cell, visit))
             if is_last_time:
-                root.leave_kin()
+                root.drop_references()
 
     def _replace(
         self, fn: Callable[[object], object], positions: Sequence[int] | None = None
@@ -162,7 +162,7 @@ class Column(Related):
 
 
 @dataclasses.dataclass
-class Promise:
+class CopySource:
     column: Column
 
 
@@ -172,7 +172,7 @@ def derived(
     column = cls(rows, shape)
     column.owns_cells = False
     if not is_dynamo_compiling():
-        column.relate([source.root for source in sources])
+        column.add_reference([source.root for source in sources])
     return column
 
 
@@ -260,9 +260,9 @@ def _like(old: object, new: object) -> object:
     return to_library_of(old, new) if is_numeric(old) and is_numeric(new) else new
 
 
-class Own(Column):
+class SampleObject(Column):
     """A sample's own object. See `own`."""
 
 
-class OwnView(ColumnView):
+class SampleObjectView(ColumnView):
     pass

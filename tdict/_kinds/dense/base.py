@@ -12,10 +12,10 @@ from ..._arrays.backend import (
     Array,
     Ndarray,
     allocate_like,
-    copy_unseen,
+    clone_keeping_grad,
+    expand_trailing,
     is_array,
     is_numeric,
-    stretch,
 )
 from ..._arrays.dtypes import DType, dtype_name
 from ..._arrays.memory import check_writable, is_expanded, may_overlap
@@ -30,9 +30,9 @@ from ..._tree.kind import (
     StoredKind,
     Visit,
     describe,
-    expose,
     holds_rows,
     map_inside,
+    unwrap,
 )
 from ..._tree.write_plan import Write
 from .promotion import join_dense
@@ -47,7 +47,7 @@ def short_form(dtype: DType, shape: Sequence[object]) -> str:
 
 
 class DenseKind(StoredKind[A]):
-    def admit(self, value: A, shape: Size, depth: int) -> object:
+    def coerce(self, value: A, shape: Size, depth: int) -> object:
         if value.shape[: len(shape)] != shape:
             raise ValueError(
                 f"expected a shape that starts with the batch size {tuple(shape)}, got "
@@ -77,7 +77,7 @@ class DenseKind(StoredKind[A]):
         if isinstance(new, ARRAY_TYPES):
             write.add_array(value, cast_like(new, value, write.path))
         else:
-            write.add_array(value, cast_like(expose(new), value, write.path), not holds_rows(new))
+            write.add_array(value, cast_like(unwrap(new), value, write.path), not holds_rows(new))
 
     def blank(self, value: A, ndim: int, shape: Size, fill: Fill) -> object:
         number = fill(value.dtype) if is_numeric(value) else 0
@@ -104,21 +104,25 @@ class DenseKind(StoredKind[A]):
             return "fresh"
         return "shared" if may_overlap(value, result) else "idle" if 0 in result.shape else "fresh"
 
-    def separate(self, value: A, borrowed: list[Array] | None) -> object:
+    def lazy_copy(self, value: A, borrowed: list[Array] | None) -> object:
         # An expanded array would keep as one the rows that the result's copies hold apart.
         if borrowed is None or not is_movable(value) or not value.nbytes or is_expanded(value):
-            return copy_unseen(value)
+            return clone_keeping_grad(value)
         borrowed.append(value)
         return value
 
-    def map_own_arrays(self, value: A, fn: Callable[[Array], Array]) -> object:
+    def map_backing_arrays(self, value: A, fn: Callable[[Array], Array]) -> object:
         return fn(value)
 
 
-def spread_over(cells: Iterable[object], shape: Sequence[int], weights: Tensor) -> list[object]:
+def broadcast_to_cells(
+    cells: Iterable[object], shape: Sequence[int], weights: Tensor
+) -> list[object]:
     """The cells, with their row's weight in the place of each array."""
 
-    def spread(cell: object, weight: Tensor) -> object:
-        return map_inside(cell, Visit(lambda array: stretch(weight, array.shape), is_numeric))
+    def broadcast(cell: object, weight: Tensor) -> object:
+        return map_inside(
+            cell, Visit(lambda array: expand_trailing(weight, array.shape), is_numeric)
+        )
 
-    return list(map(spread, cells, stretch(weights, shape).reshape(-1)))
+    return list(map(broadcast, cells, expand_trailing(weights, shape).reshape(-1)))

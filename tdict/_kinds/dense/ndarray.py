@@ -10,39 +10,41 @@ from ..._arrays.backend import Ndarray, is_bytewise, is_masked, is_numeric, obje
 from ..._arrays.mapped import is_external
 from ..._arrays.memory import check_writable
 from ..._arrays.packing import is_packable
-from ..._tree.errors import brief
+from ..._tree.errors import short_repr
 from ..._tree.kind import (
     KINDS,
     Memo,
     Visit,
     arrays_in,
+    clone_arrays_keeping_grad,
     clone_value,
     copy_arrays_in,
-    copy_arrays_unseen,
-    expose,
     holds_rows,
     register,
     same,
+    unwrap,
 )
 from ..._tree.rowmaps import RowMap
 from ..._tree.write_plan import Write
 from ..column.nested_lists import LIST_TYPES, checked_cells
-from .base import DenseKind, short_form, spread_over
+from .base import DenseKind, broadcast_to_cells, short_form
 
 
 class NdarrayKind(DenseKind[Ndarray]):
-    def admit(self, value: Ndarray, shape: Size, depth: int) -> object:
+    def coerce(self, value: Ndarray, shape: Size, depth: int) -> object:
         if type(value) is np.matrix:
             raise TypeError("a row of an np.matrix is a matrix again. Convert it with np.asarray")
-        return super().admit(value, shape, depth)
+        return super().coerce(value, shape, depth)
 
-    def expose(self, value: Ndarray) -> object:
+    def unwrap(self, value: Ndarray) -> object:
         return value if value.ndim or is_numeric(value) else value[()]
 
     def summary(self, value: Ndarray) -> str:
-        element = self.expose(value)
+        element = self.unwrap(value)
         return (
-            f"{short_form(value.dtype, value.shape)} numpy" if element is value else brief(element)
+            f"{short_form(value.dtype, value.shape)} numpy"
+            if element is value
+            else short_repr(element)
         )
 
     def take(self, value: Ndarray, rows: RowMap) -> Ndarray:
@@ -86,19 +88,19 @@ class NdarrayKind(DenseKind[Ndarray]):
         source = cast(Ndarray, copy_arrays_in(cells)) if write.from_batch else cells
         write.add_array(value, source, not holds_rows(new))
 
-    def spread(self, value: Ndarray, weights: Tensor) -> object:
+    def broadcast_rows(self, value: Ndarray, weights: Tensor) -> object:
         if value.dtype.kind != "O":
-            return super().spread(value, weights)
-        return object_array(spread_over(value.flat, value.shape, weights), value.shape)
+            return super().broadcast_rows(value, weights)
+        return object_array(broadcast_to_cells(value.flat, value.shape, weights), value.shape)
 
-    def claim(self, value: Ndarray) -> None:
+    def ensure_unique_cells(self, value: Ndarray) -> None:
         # An ndarray cannot note who else holds its objects, so they are copied every time. Those
         # in a file or in shared memory are meant to be written where they are.
         if value.dtype.kind == "O" and not all(map(is_external, arrays_in(value, is_bytewise))):
             check_writable(value)
-            value[...] = copy_arrays_unseen(value)
+            value[...] = clone_arrays_keeping_grad(value)
 
-    def confine(self, value: Ndarray) -> Ndarray:
+    def freeze_process_local(self, value: Ndarray) -> Ndarray:
         if not is_packable(value):
             value = value.view()
             value.flags.writeable = False
@@ -108,7 +110,7 @@ class NdarrayKind(DenseKind[Ndarray]):
 def _as_objects(new: object, shape: tuple[int, ...]) -> Ndarray:
     if isinstance(new, np.ndarray) and (new.dtype.kind == "O" or shape):
         return new.astype(object, copy=False)
-    value = expose(new)
+    value = unwrap(new)
     if shape and isinstance(value, LIST_TYPES) and holds_rows(new):
         return object_array(checked_cells(value, shape), shape)
     return object_array([value], ())

@@ -31,7 +31,7 @@ from ..._arrays.dtypes import (
     numbers_dtype,
     torch_dtype,
 )
-from ..._tree.errors import first_unlike
+from ..._tree.errors import first_mismatch
 from ..._tree.kind import Join
 from ..._tree.rounding import numbers_to_tensor
 
@@ -56,12 +56,12 @@ def common_dtype(arrays: Sequence[Array], join: Join, ignore_empty: bool = False
     counted = [i for i, a in enumerate(arrays) if not (ignore_empty and 0 in a.shape)] or [0]
     dtypes = {arrays[i].dtype for i in counted}
     groups = [_dtype_group(arrays[i].dtype) for i in counted]
-    odd = first_unlike(groups) if len(set(groups)) > 1 else None
+    odd = first_mismatch(groups) if len(set(groups)) > 1 else None
     if odd is None:
         dtype = _promote(dtypes)
         if dtype is not None and _dtype_group(dtype) == groups[0]:  # uint64 and int64 make a float
             return dtype
-        odd = first_unlike([arrays[i].dtype for i in counted])
+        odd = first_mismatch([arrays[i].dtype for i in counted])
     raise TypeError(
         f"expected dtypes of one kind, but {join.mismatch(arrays, counted[odd], counted[0])}. "
         "Convert them to one dtype first"
@@ -113,7 +113,7 @@ def join_arrays(arrays: Sequence[Any], types: Collection[type], join: Join) -> A
         if all(shape == shapes[0] for shape in shapes):
             raise
         raise ValueError(
-            f"expected equal shapes, but {join.mismatch(arrays, first_unlike(shapes))}. "
+            f"expected equal shapes, but {join.mismatch(arrays, first_mismatch(shapes))}. "
             + (
                 "NestedBatch.collate pads unequal shapes, or keeps them as a list"
                 if stacks

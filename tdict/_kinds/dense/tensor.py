@@ -16,10 +16,10 @@ from .subclasses import has_subclass, like_subclass, would_lose_attributes
 
 
 class TensorKind(DenseKind[Tensor]):
-    def admit(self, value: Tensor, shape: Size, depth: int) -> object:
+    def coerce(self, value: Tensor, shape: Size, depth: int) -> object:
         if shape and value.is_nested:
             raise TypeError("this nested tensor has no shape. Make it with layout=torch.jagged")
-        return super().admit(value, shape, depth) if shape else value
+        return super().coerce(value, shape, depth) if shape else value
 
     def count_rows(self, value: Tensor, depth: int) -> int:
         try:

@@ -32,13 +32,13 @@ from ..._arrays.segments import (
     reduce_segments,
 )
 from ..._arrays.torch_private import new_jagged
-from ..._tree.coerce import admit
+from ..._tree.coerce import coerce
 from ..._tree.errors import check_choice
 from ..._tree.index import parse_index
-from ..._tree.kind import STORED, Join, as_native, describe, expose, same, summary, types_of
+from ..._tree.kind import STORED, Join, as_native, describe, same, summary, types_of, unwrap
 from ..._tree.node import NO_ROWS, untyped
 from ..column.nested_lists import nest
-from .unpacked import Uneven, as_uneven, row_join
+from .unpacked import UnpackedRagged, as_unpacked, row_join
 
 # What one row reads as: a tensor, an ndarray or a string.
 R = TypeVar("R", default=Tensor)
@@ -75,10 +75,10 @@ class Ragged(Generic[R]):
     _values: Array
     _starts: Ndarray
     _stops: Ndarray
-    _shape: Size  # of those two
+    _batch_shape: Size  # of those two
     _offsets: Ndarray | None = None  # set if the rows are in order, and are all of `_values`
     _is_checked = True  # False if the places lie in a mapped file, and so are checked as read
-    _refusal: str | None = None  # why a write cannot be allowed
+    _read_only_reason: str | None = None  # why a write cannot be allowed
     _dim: int | None = None  # see `Jagged`
 
     @overload
@@ -96,7 +96,7 @@ class Ragged(Generic[R]):
                 f"expected a list of rows, got {describe(rows)}. Put one row in a list, or pick "
                 "one key of a mapping"
             )
-        stored = admit(rows, NO_ROWS) if isinstance(rows, (Tensor, Ragged)) else rows
+        stored = coerce(rows, NO_ROWS) if isinstance(rows, (Tensor, Ragged)) else rows
         if isinstance(stored, Ragged):
             source = stored._plain()
         elif is_numeric(stored) and stored.ndim > 1:
@@ -176,13 +176,15 @@ class Ragged(Generic[R]):
                 f"row {lengths.argmin()} is empty, and has no {op}. Leave such rows out"
             )
         result = reduce_segments(to_tensor(values), lengths, op)
-        return cast(R, to_library_of(values, result.reshape((*self._shape, *values.shape[1:]))))
+        return cast(
+            R, to_library_of(values, result.reshape((*self._batch_shape, *values.shape[1:])))
+        )
 
     def to_jagged(self) -> Tensor:
         """The rows as one of torch's jagged tensors, over the same values."""
-        if len(self._shape) != 1:
+        if len(self._batch_shape) != 1:
             raise ValueError(
-                f"a jagged tensor has one batch dimension, and this has {tuple(self._shape)}. "
+                f"a jagged tensor has one batch dimension, and this has {tuple(self._batch_shape)}. "
                 "flatten() the batch first"
             )
         return wrap_jagged(to_tensor(self._numbers("a jagged tensor")), self._lengths())
@@ -193,11 +195,11 @@ class Ragged(Generic[R]):
         items: Any = to_ndarray(values).tobytes() if self._is_text else values.tolist()
         rows = [items[a:b] for a, b in pairwise(offsets_of(self._lengths()).tolist())]
         return cast(
-            list[Any], nest(list(map(_decode, rows)) if self._is_text else rows, self._shape)
+            list[Any], nest(list(map(_decode, rows)) if self._is_text else rows, self._batch_shape)
         )
 
     def __len__(self) -> int:
-        return self._shape[0]
+        return self._batch_shape[0]
 
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
@@ -208,8 +210,8 @@ class Ragged(Generic[R]):
     def __getitem__(self, index: object) -> Ragged[R]: ...
     def __getitem__(self, index: object) -> object:
         """One row, as a view. Or several, by any index that a batch takes."""
-        rows = parse_index(untyped({}, self._shape), index)
-        return expose(STORED[Ragged].take(self, rows))
+        rows = parse_index(untyped({}, self._batch_shape), index)
+        return unwrap(STORED[Ragged].take(self, rows))
 
     def __eq__(self, other: object) -> bool:
         """Whether lengths, dtypes and values all match. NaN equals NaN."""
@@ -300,14 +302,14 @@ class Ragged(Generic[R]):
         """A view of other rows of the same values, or of the same rows in other `values`."""
         view = self._blank()
         view._values = self._values if values is None else values
-        view._starts, view._stops, view._shape = starts, stops, Size(starts.shape)
-        view._is_checked, view._refusal = self._is_checked, self._refusal
+        view._starts, view._stops, view._batch_shape = starts, stops, Size(starts.shape)
+        view._is_checked, view._read_only_reason = self._is_checked, self._read_only_reason
         return view
 
     def _over(self, values: Array, offsets: Ndarray, shape: Size | None = None) -> Ragged[Any]:
         """Rows that are all of `values`, in order."""
         result = from_offsets(
-            values, offsets, self._shape if shape is None else shape, self._blank()
+            values, offsets, self._batch_shape if shape is None else shape, self._blank()
         )
         result._is_checked = self._is_checked or offsets is not self._offsets
         return result
@@ -341,7 +343,7 @@ def from_offsets(
     values: Array, offsets: Ndarray, shape: Size, into: AnyRagged | None = None
 ) -> AnyRagged:
     ragged: AnyRagged = object.__new__(Ragged) if into is None else into
-    ragged._values, ragged._offsets, ragged._shape = values, offsets, shape
+    ragged._values, ragged._offsets, ragged._batch_shape = values, offsets, shape
     ragged._starts, ragged._stops = offsets[:-1], offsets[1:]
     if len(shape) != 1:
         ragged._starts, ragged._stops = ragged._starts.reshape(shape), ragged._stops.reshape(shape)
@@ -369,13 +371,13 @@ def from_rows(
         return from_offsets(
             np.frombuffer(bytearray().join(encoded), TEXT), offsets_of(lengths), shape
         )
-    uneven = as_uneven(rows, types, join)
-    if uneven is None or not uneven.uneven_dims <= {0}:
+    unpacked = as_unpacked(rows, types, join)
+    if unpacked is None or not unpacked.ragged_dims <= {0}:
         raise _not_ragged(rows, join)
-    return from_uneven(uneven, shape)
+    return from_unpacked(unpacked, shape)
 
 
-def from_uneven(rows: Uneven, shape: Size) -> AnyRagged:
+def from_unpacked(rows: UnpackedRagged, shape: Size) -> AnyRagged:
     values = _no_values() if rows.dtype is None and len(rows.longest) == 1 else rows.packed()
     return from_offsets(values, offsets_of(rows.lengths), shape)
 
@@ -386,12 +388,12 @@ def _no_values() -> Tensor:
 
 
 def _not_ragged(rows: Sequence[object], join: Join) -> Exception:
-    alone = [as_uneven([row], {type(row)}, join) for row in rows]
+    alone = [as_unpacked([row], {type(row)}, join) for row in rows]
     forms = [
         "text"
         if isinstance(row, str)
         else None
-        if one is None or one.uneven_dims
+        if one is None or one.ragged_dims
         else one.longest[1:]
         for row, one in zip(rows, alone, strict=True)
     ]

@@ -53,10 +53,10 @@ class Jagged(Ragged[Tensor]):
                 f"Call transpose(1, {self._dim + 1}) on the jagged tensor first"
             )
         plain = Ragged._at(object.__new__(Ragged), self._starts, self._stops, self._values)
-        plain._offsets, plain._is_checked, plain._refusal = (
+        plain._offsets, plain._is_checked, plain._read_only_reason = (
             self._offsets,
             self._is_checked,
-            self._refusal,
+            self._read_only_reason,
         )
         return plain
 
@@ -71,13 +71,13 @@ class Jagged(Ragged[Tensor]):
         row = cast(Array, super()._row())
         return row.movedim(0, self._dim) if is_tensor(row) else np.moveaxis(row, 0, self._dim)
 
-    def exposed(self) -> object:
+    def as_torch(self) -> object:
         """torch's form has just one batch dimension, and no ndarrays."""
         if self._tensor is not None:
             return self._tensor
-        if not self._shape:
+        if not self._batch_shape:
             return self._row()
-        if len(self._shape) > 1 or not is_tensor(self._values):
+        if len(self._batch_shape) > 1 or not is_tensor(self._values):
             return self
         tensor = wrap_jagged(
             cast(Tensor, self._packed()[0]), self._lengths(), self._dim, self._torch_offsets
@@ -99,5 +99,5 @@ def blank_jagged(dim: int) -> Jagged:
 
 def from_jagged(tensor: Tensor) -> Jagged:
     jagged = blank_jagged(ragged_dim(tensor) - 1)
-    jagged._tensor, jagged._shape = tensor, tensor.shape[:1]
+    jagged._tensor, jagged._batch_shape = tensor, tensor.shape[:1]
     return jagged

@@ -6,7 +6,7 @@ from typing import cast
 from torch import Size, Tensor
 
 from ..._arrays.torch_private import is_jagged, is_jagged_type
-from ..._tree.coerce import admit
+from ..._tree.coerce import coerce
 from ..._tree.kind import KINDS, Join, Kind, Memo, register
 from .array import AnyRagged
 from .jagged_array import Jagged, from_jagged
@@ -16,11 +16,11 @@ from .kind import RaggedKind
 class JaggedKind(RaggedKind):
     tags = ()
 
-    def expose(self, value: AnyRagged) -> object:
-        return cast(Jagged, value).exposed()
+    def unwrap(self, value: AnyRagged) -> object:
+        return cast(Jagged, value).as_torch()
 
-    def as_item(self, value: AnyRagged) -> object:
-        return self.expose(value) if len(value._shape) == 1 else value
+    def unbox(self, value: AnyRagged) -> object:
+        return self.unwrap(value) if len(value._batch_shape) == 1 else value
 
     def summary(self, value: AnyRagged) -> str:
         return super().summary(value).replace("Ragged", "jagged")
@@ -31,8 +31,8 @@ class JaggedTensorKind(Kind[Tensor]):
 
     joins_first = True
 
-    def admit(self, value: Tensor, shape: Size, depth: int) -> object:
-        return admit(from_jagged(value), shape, depth)
+    def coerce(self, value: Tensor, shape: Size, depth: int) -> object:
+        return coerce(from_jagged(value), shape, depth)
 
     def count_rows(self, value: Tensor, depth: int) -> int:
         return value.shape[0]

@@ -14,13 +14,13 @@ from ..._arrays.backend import (
     Array,
     Ndarray,
     allocate_like,
+    clone_keeping_grad,
     copy_array,
-    copy_unseen,
     device_of,
+    expand_trailing,
     is_array,
     is_numeric,
     is_tensor,
-    stretch,
     to_device,
     to_library_of,
 )
@@ -30,8 +30,8 @@ from ..._arrays.memory import check_writable, is_expanded, may_overlap, shared_s
 from ..._arrays.segments import as_bits, concatenate, element_index, offsets_of, take_elements
 from ..._arrays.torch_private import is_jagged
 from ..._tree.casting import cast_like
-from ..._tree.coerce import admit
-from ..._tree.errors import first_unlike
+from ..._tree.coerce import coerce
+from ..._tree.errors import first_mismatch
 from ..._tree.kind import (
     NOT_A_BATCH,
     STORED,
@@ -41,20 +41,20 @@ from ..._tree.kind import (
     Sharing,
     StoredKind,
     Visit,
-    as_item,
     clone_value,
     describe,
-    expose,
     holds_rows,
     is_none,
     map_inside,
     register,
     summary,
     types_of,
+    unbox,
+    unwrap,
 )
 from ..._tree.node import NO_ROWS
 from ..._tree.rowmaps import RowMap
-from ..._tree.write_plan import OutOfRoom, Write
+from ..._tree.write_plan import CapacityError, Write
 from ..column.nested_lists import checked_cells
 from ..column.storage import Column
 from ..dense.promotion import join_arrays
@@ -68,7 +68,7 @@ _IN_ONE_PROCESS: Final = (
 )
 
 
-class Reserve(Ragged[Any]):
+class GrowableRagged(Ragged[Any]):
     """The storage of rows that grow. `_places` and `_values` both have room to spare."""
 
     _places: Ndarray  # offsets, of which those up to `_rows` are set
@@ -80,7 +80,7 @@ class Reserve(Ragged[Any]):
 def as_ragged(value: object, shape: Size, join: Join | None = None) -> AnyRagged:
     """The rows of any value in a level of batch size `shape`. It may share their memory."""
     if is_jagged(value):
-        value = admit(value, shape)
+        value = coerce(value, shape)
     if isinstance(value, Ragged):
         return value
     if is_numeric(value) and value.ndim > len(shape):
@@ -88,7 +88,7 @@ def as_ragged(value: object, shape: Size, join: Join | None = None) -> AnyRagged
     if isinstance(value, Column):
         return from_rows(value.cells(), value.shape, join)
     if not holds_rows(value):
-        return from_rows([expose(value)] * prod(shape), shape, join)
+        return from_rows([unwrap(value)] * prod(shape), shape, join)
     rows = value.tolist() if isinstance(value, np.ndarray) and not is_numeric(value) else value
     if is_array(rows):
         raise TypeError(f"expected a sequence in each row, got {describe(value)}. Keep it dense")
@@ -96,9 +96,11 @@ def as_ragged(value: object, shape: Size, join: Join | None = None) -> AnyRagged
 
 
 def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
-    model = next((admit(v, NO_ROWS) for v in values if isinstance(v, Ragged) or is_jagged(v)), None)
+    model = next(
+        (coerce(v, NO_ROWS) for v in values if isinstance(v, Ragged) or is_jagged(v)), None
+    )
     if model is None and not any(join.shapes):
-        return from_rows(list(map(expose, values)), join.shape, join)
+        return from_rows(list(map(unwrap, values)), join.shape, join)
     parts = []
     for i, (value, shape) in enumerate(zip(values, join.shapes, strict=True)):
         try:
@@ -106,9 +108,12 @@ def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
         except (TypeError, ValueError) as error:
             raise type(error)(f"in {join.noun} {i}, {error}") from None
     model, dim = parts[0] if model is None else model, join.dim
-    rest = [(p._shape if join.stacks else (*p._shape[:dim], *p._shape[dim + 1 :])) for p in parts]
+    rest = [
+        (p._batch_shape if join.stacks else (*p._batch_shape[:dim], *p._batch_shape[dim + 1 :]))
+        for p in parts
+    ]
     if rest.count(rest[0]) != len(rest):
-        raise ValueError(f"expected equal shapes, but {join.mismatch(parts, first_unlike(rest))}")
+        raise ValueError(f"expected equal shapes, but {join.mismatch(parts, first_mismatch(rest))}")
     combine = np.stack if join.stacks else np.concatenate
     if join.stacks and all(part._values is model._values for part in parts):  # rows of one batch
         starts, stops = (
@@ -139,7 +144,10 @@ def _like(model: AnyRagged | None, rows: AnyRagged, given: object) -> AnyRagged:
     """Plain rows have their ragged dimension where `model` shows its own."""
     dim = model._dim if model is not None else None
     if dim and is_tensor(given) and not is_jagged(given):
-        return from_dense(given.movedim(len(rows._shape) + dim, len(rows._shape)), len(rows._shape))
+        return from_dense(
+            given.movedim(len(rows._batch_shape) + dim, len(rows._batch_shape)),
+            len(rows._batch_shape),
+        )
     return rows
 
 
@@ -149,7 +157,7 @@ def _concatenate(arrays: list[Array], parts: list[AnyRagged], join: Join) -> Arr
     full = full or [max(range(len(arrays)), key=lambda i: arrays[i].ndim)]
     forms = [(arrays[i].shape[1:], parts[i]._is_text) for i in full]
     if forms.count(forms[0]) != len(forms):
-        odd = join.mismatch(parts, full[first_unlike(forms)], full[0])
+        odd = join.mismatch(parts, full[first_mismatch(forms)], full[0])
         raise ValueError(f"expected rows that differ only in length, but {odd}. Pad them first")
     kept = [arrays[i] for i in full]
     if len({(type(array), array.dtype, device_of(array)) for array in kept}) == 1:
@@ -165,35 +173,35 @@ class RaggedKind(StoredKind[AnyRagged]):
     tags: tuple[str, ...] = ("ragged",)
     joins_first = is_public = True
 
-    def admit(self, value: AnyRagged, shape: Size, depth: int) -> object:
-        if value._shape[: len(shape)] == shape:
+    def coerce(self, value: AnyRagged, shape: Size, depth: int) -> object:
+        if value._batch_shape[: len(shape)] == shape:
             return value
-        if not value._shape:  # one row, whose own dimensions are to be the batch's
-            return admit(value._row(), shape, depth)
+        if not value._batch_shape:  # one row, whose own dimensions are to be the batch's
+            return coerce(value._row(), shape, depth)
         raise ValueError(
             f"expected ragged rows for batch size {tuple(shape)}, got {describe(value)}. Give it "
             "one row for each, or wrap a value that is the same for all rows in Const"
         )
 
     def count_rows(self, value: AnyRagged, depth: int) -> int:
-        return value._shape[0] if value._shape else NOT_A_BATCH
+        return value._batch_shape[0] if value._batch_shape else NOT_A_BATCH
 
-    def expose(self, value: AnyRagged) -> object:
-        return value if value._shape else value._row()
+    def unwrap(self, value: AnyRagged) -> object:
+        return value if value._batch_shape else value._row()
 
     def describe(self, value: AnyRagged) -> str:
         return self.summary(value)
 
     def summary(self, value: AnyRagged) -> str:
         values = value._values
-        sizes = ", ".join(map(str, (*value._shape, "*", *values.shape[1:])))
+        sizes = ", ".join(map(str, (*value._batch_shape, "*", *values.shape[1:])))
         if value._is_text:
             return f"Ragged(str[{sizes}])"
         dtype, _, notes = summary(values).partition(str(list(values.shape)))
         return f"Ragged({dtype}[{sizes}]{notes})"
 
     def take(self, value: AnyRagged, rows: RowMap) -> AnyRagged:
-        view = value._at(rows.records(value._starts), rows.records(value._stops))
+        view = value._at(rows.metadata(value._starts), rows.metadata(value._stops))
         return (
             view
             if rows.is_view
@@ -209,10 +217,10 @@ class RaggedKind(StoredKind[AnyRagged]):
     ) -> object:
         if value._is_text and not visit.wants_only_arrays and visit.wanted(""):
             cells = [
-                checked_cells(as_ragged(v, value._shape).tolist(), value._shape)
+                checked_cells(as_ragged(v, value._batch_shape).tolist(), value._batch_shape)
                 for v in (value, *others)
             ]
-            return from_rows(list(map(visit.fn, *cells)), value._shape)
+            return from_rows(list(map(visit.fn, *cells)), value._batch_shape)
         if not visit.wanted(value._values):
             return value
         values, offsets = value._packed()
@@ -232,14 +240,14 @@ class RaggedKind(StoredKind[AnyRagged]):
 
     def clone(self, value: AnyRagged, memo: Memo | None, depth: int) -> AnyRagged:
         if value._offsets is None or not value._is_checked:
-            return self.separate(value, None)
+            return self.lazy_copy(value, None)
         return value._over(cast(Array, clone_value(value._values, memo)), value._offsets)
 
     def equal(self, value: AnyRagged, other: object, depth: int) -> bool:
         return isinstance(other, Ragged) and value == other
 
     def plan_write(self, value: AnyRagged, new: object, write: Write) -> None:
-        target = value._at(write.rows.records(value._starts), write.rows.records(value._stops))
+        target = value._at(write.rows.metadata(value._starts), write.rows.metadata(value._stops))
         source = _rows_for(target, new, write)
         values, lengths = source._packed()[0], source._lengths()
         like = value._values
@@ -269,24 +277,24 @@ class RaggedKind(StoredKind[AnyRagged]):
         write.add_scatter(as_bits(like), to_library_of(like, index), copy_array(as_bits(values)))
 
     def blank(self, value: AnyRagged, ndim: int, shape: Size, fill: Fill) -> AnyRagged:
-        shape = shape + value._shape[ndim:]
+        shape = shape + value._batch_shape[ndim:]
         values = allocate_like(value._values, (0, *value._values.shape[1:]))
         return value._over(values, np.zeros(prod(shape) + 1, np.int64), shape)
 
     def reserve(self, value: AnyRagged, capacity: int) -> AnyRagged:
         values, offsets = value._packed()
-        reserve = object.__new__(Reserve)
+        reserve = object.__new__(GrowableRagged)
         reserve._model, reserve._rows = value._blank(), len(offsets) - 1
-        reserve._shape = Size((capacity, *value._shape[1:]))
+        reserve._batch_shape = Size((capacity, *value._batch_shape[1:]))
         reserve._values = STORED[type(values)].reserve(values, 2 * len(values))
         reserve._places = STORED[np.ndarray].reserve(
-            offsets_of(value._lengths()), prod(reserve._shape) + 1
+            offsets_of(value._lengths()), prod(reserve._batch_shape) + 1
         )
         return reserve
 
     def first_rows(self, reserve: AnyRagged, count: int) -> AnyRagged:
-        assert isinstance(reserve, Reserve)
-        shape = Size((count, *reserve._shape[1:]))
+        assert isinstance(reserve, GrowableRagged)
+        shape = Size((count, *reserve._batch_shape[1:]))
         places, old, reserve._rows = reserve._places[: prod(shape) + 1], reserve._rows, prod(shape)
         places[old + 1 :] = reserve._places[old]
         reserve._views += 1
@@ -296,7 +304,7 @@ class RaggedKind(StoredKind[AnyRagged]):
         vars(view)["_reserve"] = reserve
         return view
 
-    def widen_for(self, value: AnyRagged, shape: Size, new: object, new_shape: Size) -> object:
+    def promote_empty(self, value: AnyRagged, shape: Size, new: object, new_shape: Size) -> object:
         values = value._values
         if (
             not is_tensor(values)
@@ -304,23 +312,25 @@ class RaggedKind(StoredKind[AnyRagged]):
             or value._lengths().any()
         ):
             return None  # its dtype was no guess
-        rows = as_ragged(new if isinstance(new, Ragged) else as_item(new), new_shape)
-        return self.blank(rows, len(rows._shape), value._shape, lambda _: 0)
+        rows = as_ragged(new if isinstance(new, Ragged) else unbox(new), new_shape)
+        return self.blank(rows, len(rows._batch_shape), value._batch_shape, lambda _: 0)
 
     def lengths(self, value: AnyRagged, shape: Size) -> Ndarray:
         return value._lengths()
 
-    def spread(self, value: AnyRagged, weights: Tensor) -> object:
+    def broadcast_rows(self, value: AnyRagged, weights: Tensor) -> object:
         if value._is_text:
             return value
         lengths = value._lengths()
         rows = torch.from_numpy(np.arange(lengths.size).repeat(lengths.reshape(-1)))
-        each = stretch(weights, value._shape).reshape(-1)[to_device(rows, weights.device)]
+        each = expand_trailing(weights, value._batch_shape).reshape(-1)[
+            to_device(rows, weights.device)
+        ]
         return value._over(
-            stretch(each, (len(each), *value._values.shape[1:])), offsets_of(lengths)
+            expand_trailing(each, (len(each), *value._values.shape[1:])), offsets_of(lengths)
         )
 
-    def map_own_arrays(self, value: AnyRagged, fn: Callable[[Array], Array]) -> AnyRagged:
+    def map_backing_arrays(self, value: AnyRagged, fn: Callable[[Array], Array]) -> AnyRagged:
         """Only the part that holds these rows, which in a view may be a small one."""
         if value._offsets is not None:
             mapped = fn(value._values)
@@ -341,30 +351,30 @@ class RaggedKind(StoredKind[AnyRagged]):
             "shared" if getattr(result, "_would_share", False) else super().sharing(value, result)
         )
 
-    def link(
+    def as_view_of(
         self, value: AnyRagged, result: object, convert: Callable[[object], object] | None
     ) -> object:
         if not getattr(result, "_would_share", False) or value._run() is not None:
             return result
-        return convert and self.map_own_arrays(value, cast(Callable[[Array], Array], convert))
+        return convert and self.map_backing_arrays(value, cast(Callable[[Array], Array], convert))
 
-    def separate(self, value: AnyRagged, borrowed: list[Array] | None) -> AnyRagged:
+    def lazy_copy(self, value: AnyRagged, borrowed: list[Array] | None) -> AnyRagged:
         if value._offsets is None and value._run() is None:
             with torch.enable_grad():
                 return compact(value)
         if borrowed is not None and not vars(value).get("_reserve"):
-            return cast(AnyRagged, super().separate(value, borrowed))
+            return cast(AnyRagged, super().lazy_copy(value, borrowed))
         offsets = (
             value._offsets
             if value._offsets is not None and value._is_checked
             else offsets_of(value._lengths())
         )
-        return value._over(copy_unseen(value._packed()[0]), offsets)
+        return value._over(clone_keeping_grad(value._packed()[0]), offsets)
 
-    def confine(self, value: AnyRagged) -> AnyRagged:
+    def freeze_process_local(self, value: AnyRagged) -> AnyRagged:
         if len(value._values) and not is_external(value._values):
             value = value._at(value._starts, value._stops)
-            value._refusal = _IN_ONE_PROCESS
+            value._read_only_reason = _IN_ONE_PROCESS
         return value
 
     def encode(self, value: AnyRagged, encode: Callable[[object, bool], object]) -> object:
@@ -377,7 +387,7 @@ class RaggedKind(StoredKind[AnyRagged]):
         return [
             "ragged",
             form,
-            encode(value._shape, False),
+            encode(value._batch_shape, False),
             *[encode(part, False) for part in parts],
         ]
 
@@ -417,35 +427,38 @@ class RaggedKind(StoredKind[AnyRagged]):
 
 
 def _paired(value: AnyRagged, other: object) -> Array:
-    rows = _like(value, as_ragged(other, value._shape), other)
+    rows = _like(value, as_ragged(other, value._batch_shape), other)
     if not np.array_equal(value._lengths(), rows._lengths()):
         raise ValueError(f"cannot pair ragged rows with {describe(other)}, whose lengths differ")
     return rows._packed()[0]
 
 
 def _check_writable(value: AnyRagged) -> None:
-    if value._refusal or (
+    if value._read_only_reason or (
         value._offsets is None and is_expanded(value._starts) and value._lengths().any()
     ):
-        reason = value._refusal or "they are expanded, so several are one. clone() the batch first"
+        reason = (
+            value._read_only_reason
+            or "they are expanded, so several are one. clone() the batch first"
+        )
         raise ValueError(f"cannot write in place to these ragged rows: {reason}")
     check_writable(value._values)
 
 
 def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
     """`new` as one row for each of `target`'s. It may be one sample, which fills them all."""
-    shape, extra = target._shape, target._shape[len(write.shape) :]
+    shape, extra = target._batch_shape, target._batch_shape[len(write.shape) :]
     given = (
-        admit(new, NO_ROWS)
+        coerce(new, NO_ROWS)
         if is_jagged(new)
-        else as_item(new)
+        else unbox(new)
         if not isinstance(new, Ragged)
         else new
     )
     if isinstance(given, Ragged | Column):
-        ndim = len(given._shape if isinstance(given, Ragged) else given.shape)
+        ndim = len(given._batch_shape if isinstance(given, Ragged) else given.shape)
     else:
-        ndim = max(_depth(expose(given)) - (0 if target._is_text else target._values.ndim), 0)
+        ndim = max(_depth(unwrap(given)) - (0 if target._is_text else target._values.ndim), 0)
         is_vague = (
             ndim < len(shape) and holds_rows(given) and write.saw_rows and not write.saw_sample
         )
@@ -453,7 +466,7 @@ def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
     fills = len(shape) > len(extra) >= ndim and not (write.only_rows and holds_rows(given))
     floats = torch.float64 if family(target._values.dtype) == FLOAT else None
     rows = _like(target, as_ragged(given, extra if fills else shape, row_join(0, floats)), given)
-    if rows._shape != (extra if fills else shape):
+    if rows._batch_shape != (extra if fills else shape):
         raise ValueError(f"expected ragged rows of shape {tuple(shape)}, got {describe(new)}")
     if fills and holds_rows(given):
         write.filled = write.path
@@ -472,13 +485,13 @@ def _depth(value: object) -> int:
 
 
 def _plan_growth(value: AnyRagged, values: Array, lengths: Ndarray, write: Write) -> None:
-    reserve: Reserve = vars(value)["_reserve"]
+    reserve: GrowableRagged = vars(value)["_reserve"]
     first = reserve._rows - lengths.size
     places = offsets_of(lengths) + reserve._places[first]
     start, stop = int(places[0]), int(places[-1])
     if stop > len(reserve._values):
         if reserve._views > 1:
-            raise OutOfRoom
+            raise CapacityError
         kind = STORED[type(reserve._values)]
         value._values = reserve._values = kind.reserve(reserve._values[:start], 2 * stop)
     write.assignments += [
@@ -490,7 +503,7 @@ def _plan_growth(value: AnyRagged, values: Array, lengths: Ndarray, write: Write
 def _plan_replacement(value: AnyRagged, values: Array, lengths: Ndarray, write: Write) -> None:
     """For rows that nobody else holds yet."""
     starts, stops = (np.array(bound) for bound in value._bounds())
-    chosen = write.rows.records(np.arange(starts.size).reshape(starts.shape)).reshape(-1)
+    chosen = write.rows.metadata(np.arange(starts.size).reshape(starts.shape)).reshape(-1)
     places = offsets_of(lengths) + len(value._values)
     starts.reshape(-1)[chosen], stops.reshape(-1)[chosen] = places[:-1], places[1:]
     state = vars(compact(value._at(starts, stops, concatenate([value._values, values]))))
@@ -498,4 +511,4 @@ def _plan_replacement(value: AnyRagged, values: Array, lengths: Ndarray, write: 
     write.assignments += [(vars(value), name, part) for name, part in state.items()]
 
 
-register(RaggedKind(), Ragged, Reserve)
+register(RaggedKind(), Ragged, GrowableRagged)

@@ -42,7 +42,7 @@ from ..dense.promotion import common_dtype, one_library
 LARGE_SAMPLE: Final = 1024
 
 
-class UnevenArrays:
+class UnpackedArrays:
     """One array for each row."""
 
     def __init__(
@@ -56,10 +56,10 @@ class UnevenArrays:
         by_dim = list(zip(*[shape for shape in distinct if len(shape) == ndim], strict=True))
         self.longest: tuple[int, ...] = tuple(map(max, by_dim))
         self.lengths = np.fromiter(map(itemgetter(0), shapes), np.int64, len(shapes))
-        self.uneven_dims = {dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1}
+        self.ragged_dims = {dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1}
         if any(len(shape) < ndim for shape in distinct):  # an empty list, which has lost its others
-            self.uneven_dims.add(0)
-        self.is_regular = not self.uneven_dims
+            self.ragged_dims.add(0)
+        self.is_regular = not self.ragged_dims
 
     def sizes(self, dim: int) -> Ndarray:
         return np.array([shape[dim] if dim < len(shape) else 0 for shape in self.shapes])
@@ -72,28 +72,35 @@ class UnevenArrays:
         return concatenate(arrays)
 
 
-class UnevenLists:
+class UnpackedLists:
     """Lists to any depth: the lengths at each depth, and what the innermost lists hold."""
 
     def __init__(
-        self, levels: list[Ndarray], inner: "Tensor | UnevenArrays", is_typed: bool = True
+        self,
+        lengths_by_depth: list[Ndarray],
+        inner: "Tensor | UnpackedArrays",
+        is_typed: bool = True,
     ) -> None:
-        self.levels, self.inner, self.lengths = levels, inner, levels[0]
+        self.lengths_by_depth, self.inner, self.lengths = (
+            lengths_by_depth,
+            inner,
+            lengths_by_depth[0],
+        )
         self.dtype = inner.dtype if is_typed else None  # None with not one number to tell it by
         self.device = inner.device
-        self.longest = tuple(int(n[n.argmax()]) if len(n) else 0 for n in levels)
-        self.uneven_dims = {
+        self.longest = tuple(int(n[n.argmax()]) if len(n) else 0 for n in lengths_by_depth)
+        self.ragged_dims = {
             d
-            for d, lengths in enumerate(levels)
+            for d, lengths in enumerate(lengths_by_depth)
             if len(lengths) and lengths[lengths.argmin()] < self.longest[d]
         }
         # Lists of arrays stay lists unless padding is asked for.
-        self.is_regular = not self.uneven_dims and isinstance(inner, Tensor)
+        self.is_regular = not self.ragged_dims and isinstance(inner, Tensor)
         if isinstance(inner, Tensor):
             self.longest += tuple(inner.shape[1:])
         else:
             self.longest += inner.longest
-            self.uneven_dims |= {len(levels) + dim for dim in inner.uneven_dims}
+            self.ragged_dims |= {len(lengths_by_depth) + dim for dim in inner.ragged_dims}
 
     def packed(self) -> Tensor:
         """The rows back to back. They must differ only in their first dimension."""
@@ -105,15 +112,15 @@ class UnevenLists:
         return self.packed().view(len(self.lengths), *self.longest)
 
 
-Uneven = UnevenArrays | UnevenLists
+UnpackedRagged = UnpackedArrays | UnpackedLists
 
 
 def row_join(count: int, floats: torch.dtype | None = None) -> Join:
-    """For `as_uneven`, outside any join."""
+    """For `as_unpacked`, outside any join."""
     return Join(0, True, "row", (), Size([count]), False, (), floats)
 
 
-def as_uneven(values: Sequence[Any], types: set[type], join: Join) -> Uneven | None:
+def as_unpacked(values: Sequence[Any], types: set[type], join: Join) -> UnpackedRagged | None:
     """None unless the values are numeric, with the same number of dimensions, one or more."""
     if tuple in types:
         values = [list(value) if type(value) is tuple else value for value in values]
@@ -135,7 +142,7 @@ def _all_are(types: set[type], bases: tuple[type, ...]) -> bool:
     return all(issubclass(cls, bases) for cls in types)
 
 
-def _from_short_vectors(tensors: Any) -> UnevenLists | None:
+def _from_short_vectors(tensors: Any) -> UnpackedLists | None:
     """Token ids, the usual case. One cat checks their ranks and devices faster than Python can."""
     if tensors[0].ndim != 1 or tensors[0].itemsize == 1:
         return None
@@ -147,7 +154,7 @@ def _from_short_vectors(tensors: Any) -> UnevenLists | None:
     except RuntimeError:
         return None
     is_exact = family(flat.dtype) == INTEGER or all(t.dtype is flat.dtype for t in tensors)
-    return UnevenLists([lengths], flat) if is_exact else None
+    return UnpackedLists([lengths], flat) if is_exact else None
 
 
 def _as_array(numbers: object, join: Join, model: Array) -> Array | None:
@@ -157,7 +164,7 @@ def _as_array(numbers: object, join: Join, model: Array) -> Array | None:
     )
 
 
-def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> UnevenArrays | None:
+def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> UnpackedArrays | None:
     if types != {Tensor} and not all(map(is_numeric, arrays)):
         return None
     shapes = [array.shape for array in arrays]
@@ -177,29 +184,30 @@ def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> UnevenA
             a.to(torch_dtype(dtype)) if is_tensor(a) else a.astype(dtype, copy=False)
             for a in arrays
         ]
-    return UnevenArrays(arrays, shapes, dtype)
+    return UnpackedArrays(arrays, shapes, dtype)
 
 
-def _from_lists(lists: Sequence[Any], join: Join) -> UnevenLists | None:
-    levels: list[Ndarray] = []
-    while len(levels) <= MAX_DEPTH:
+def _from_lists(lists: Sequence[Any], join: Join) -> UnpackedLists | None:
+    lengths_by_depth: list[Ndarray] = []
+    while len(lengths_by_depth) <= MAX_DEPTH:
         lengths = list(map(len, lists))
-        levels.append(np.array(lengths, np.int64))
+        lengths_by_depth.append(np.array(lengths, np.int64))
         integers = _as_integers(lists, lengths)
         if integers is not None:
-            return UnevenLists(levels, integers)
+            return UnpackedLists(lengths_by_depth, integers)
         types = set(map(type, chain.from_iterable(lists)))
         if not types:
-            return UnevenLists(levels, torch.empty(0, device="cpu"), is_typed=False)
+            return UnpackedLists(lengths_by_depth, torch.empty(0, device="cpu"), is_typed=False)
         if all(map(is_number_type, types)):
             dtype = join.floats if family(numbers_dtype(types)) == FLOAT else None
-            return UnevenLists(
-                levels, numbers_to_tensor(_Chained(lists, sum(lengths)), types, dtype, join.path)
+            return UnpackedLists(
+                lengths_by_depth,
+                numbers_to_tensor(_Chained(lists, sum(lengths)), types, dtype, join.path),
             )
         items = list(chain.from_iterable(lists))
         if _all_are(types, ARRAY_TYPES):
             inner = _from_arrays(items, types, join)
-            return None if inner is None else UnevenLists(levels, inner)
+            return None if inner is None else UnpackedLists(lengths_by_depth, inner)
         if not _all_are(types - {tuple}, LIST_TYPES):
             return None
         lists = items
