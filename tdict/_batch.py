@@ -5,14 +5,7 @@ from __future__ import annotations
 import copyreg
 import dataclasses
 import operator
-from collections.abc import (
-    Callable,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from math import prod
 from types import EllipsisType

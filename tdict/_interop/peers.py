@@ -133,12 +133,7 @@ def to_tensordict(node: Node) -> Any:
         item = unwrap(value)
         if is_numeric(item) and not isinstance(value, Column):
             return to_tensor(item)
-        if (
-            isinstance(item, Ragged)
-            and len(item._batch_shape) == 1
-            and not item._is_text
-            and len(item)
-        ):
+        if isinstance(item, Ragged) and len(item._size) == 1 and not item._is_text and len(item):
             return item.to_jagged()
         rows = (
             item.tolist()

@@ -87,7 +87,7 @@ def _dims_of(value: object) -> Sequence[int]:
     if isinstance(value, Node):
         return value._shape
     if isinstance(value, Ragged):
-        return value._batch_shape
+        return value._size
     return value.shape[: 1 if is_jagged(value) else None] if is_array(value) else ()
 
 
@@ -167,7 +167,7 @@ class RaggedContext:
 
 def flatten_ragged(rows: AnyRagged) -> tuple[list[object], RaggedContext]:
     return [rows._packed()[0]], RaggedContext(
-        rows._blank(), offsets_of(rows._lengths()), rows._batch_shape
+        rows._new_like(), offsets_of(rows._lengths()), rows._size
     )
 
 
@@ -175,7 +175,7 @@ def unflatten_ragged(children: Iterable[object], context: RaggedContext) -> obje
     """What no longer has one element for each of the rows' stands by itself."""
     (values,) = children
     if is_array(values) and values.shape[:1] == (context.offsets[-1],):
-        return context.blank._over(values, context.offsets, context.shape)
+        return context.blank._with_packed(values, context.offsets, context.shape)
     return values
 
 

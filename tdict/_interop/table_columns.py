@@ -14,13 +14,13 @@ from .table_sources import COLUMNS, plain_form
 class TableColumnKind(ObjectKind):
     is_foreign = True
 
-    def as_native(self, value: object) -> object:
+    def read_table_column(self, value: object) -> object:
         return TableReader().column(plain_form(value), ())
 
     def coerce(self, value: Any, shape: Size, depth: int) -> object:
         if not shape or len(value) != shape[0]:
             return super().coerce(value, shape, depth)
-        return coerce(self.as_native(value), shape, depth)
+        return coerce(self.read_table_column(value), shape, depth)
 
     def looks_like_rows(self, value: Any, count: int) -> str | None:
         return f"It has {len(value)} rows and the batch has {count}: give them the same rows"

@@ -51,7 +51,7 @@ def _column(value: object, count: int) -> Any:
     if not holds_rows(value):
         return pa.repeat(pa.scalar(_plain(unwrap(value))), count)
     if isinstance(value, Ragged):
-        values, offsets = value._plain()._packed()
+        values, offsets = value._as_plain()._packed()
         if value._is_text:
             buffers = [
                 None,
@@ -62,7 +62,7 @@ def _column(value: object, count: int) -> Any:
             rows.validate(full=True)
         else:
             rows = pa.LargeListArray.from_arrays(offsets.copy(), _dense(to_ndarray(values)))
-        return _grouped(rows, value._batch_shape)
+        return _grouped(rows, value._size)
     return _dense(to_ndarray(value)) if is_array(value) else _of_cells(unwrap(value))
 
 

@@ -153,7 +153,7 @@ class _CollatePolicy:
         padded = None if stays else pad_entry(rows, self.pads, join, self.in_worker)
         if padded is not None:
             return padded
-        return map_inside(rows._plain() if stays else rows, Visit(to_tensor, is_numeric))
+        return map_inside(rows._as_plain() if stays else rows, Visit(to_tensor, is_numeric))
 
     def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
         path = join.path

@@ -9,13 +9,13 @@ from .._ops.shapes import expand
 from .._ops.take import take
 from .._tree.casting import fill_value
 from .._tree.coerce import as_batch
-from .._tree.kind import as_native, describe
+from .._tree.kind import describe, read_table_column
 from .._tree.node import NO_ROWS, N, Node, build_like
 from .stacking import stack
 
 
 def where(node: N, condition: object, other: object) -> N:
-    shape, condition = node._shape, as_native(condition)
+    shape, condition = node._shape, read_table_column(condition)
     flags = (
         to_tensor(condition) if is_array(condition) else torch.as_tensor(condition, device="cpu")
     )

@@ -85,7 +85,7 @@ class ConstantKind(StoredKind[Constant]):
     def coerce(self, value: Constant, shape: Size, depth: int) -> object:
         return value
 
-    def in_sample(self, value: Constant) -> object:
+    def for_sample(self, value: Constant) -> object:
         return value._value if type(value) is Implied else value
 
     def unwrap(self, value: Constant) -> object:

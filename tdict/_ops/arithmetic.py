@@ -14,7 +14,7 @@ from .._arrays.mapped import file_at
 from .._tree.casting import cast_like
 from .._tree.copy_on_write import prepare_in_place
 from .._tree.errors import add_path
-from .._tree.kind import STORED, arrays_in, as_native, describe, holds_rows, same, unwrap
+from .._tree.kind import STORED, arrays_in, describe, holds_rows, read_table_column, same, unwrap
 from .._tree.node import Entries, N, Node, build_like
 from .._tree.walk import MISSING, leaves, lookup, rebuild, replace_leaves
 from .apply import apply_in_place, calculate_with
@@ -84,7 +84,7 @@ def _check_constants(node: Node, other: Node) -> None:
 
 def _as_operand(node: Node, other: object) -> object:
     """A number, a batch to pair by key, or NotImplemented."""
-    shape, other = node._shape, as_native(other)
+    shape, other = node._shape, read_table_column(other)
     if is_number(other):
         return other.item() if isinstance(other, np.generic) else other
     if isinstance(other, Node):

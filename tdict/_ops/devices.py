@@ -9,21 +9,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._arrays.backend import (
-    Array,
-    copy_array,
-    device_of,
-    is_bytewise,
-    is_tensor,
-)
+from .._arrays.backend import Array, copy_array, device_of, is_bytewise, is_tensor
 from .._arrays.memory import is_contiguous
-from .._arrays.packing import (
-    Buffer,
-    copy_to_buffers,
-    form_of,
-    is_packable,
-    packed_groups,
-)
+from .._arrays.packing import Buffer, copy_to_buffers, form_of, is_packable, packed_groups
 from .._tree.copy_on_write import convert, track_sharing, with_arrays
 from .._tree.kind import Visit, arrays_in, backing_arrays, map_inside
 from .._tree.node import N, Node

@@ -36,12 +36,7 @@ def _draw_on(generator: torch.Generator | None) -> torch.device | str:
 
 
 def minibatches(
-    node: N,
-    size: int,
-    shuffle: bool,
-    drop_last: bool,
-    generator: Random,
-    by: object,
+    node: N, size: int, shuffle: bool, drop_last: bool, generator: Random, by: object
 ) -> Iterator[N]:
     count, size, generator = require_rows(node), as_int(size), _for_torch(generator)
     if size < 1:

@@ -7,7 +7,15 @@ from .._tree.commit import commit
 from .._tree.copy_on_write import before_write
 from .._tree.errors import add_path, suggest
 from .._tree.index import parse_index
-from .._tree.kind import STORED, as_native, describe, entries_of, has_keys, holds_rows, is_mapping
+from .._tree.kind import (
+    STORED,
+    describe,
+    entries_of,
+    has_keys,
+    holds_rows,
+    is_mapping,
+    read_table_column,
+)
 from .._tree.node import Entries, Node, Path, Struct
 from .._tree.structs import flatten_struct, is_registered, struct_type
 from .._tree.walk import find
@@ -80,7 +88,7 @@ def _pair_up(
     found: Sequence[list[_Entry]],
 ) -> None:
     node = holder._data[path[-1]] if path else holder
-    value = as_native(value) if has_rows else value
+    value = read_table_column(value) if has_rows else value
     if not isinstance(node, Node):
         return found[not is_array(node)].append((holder, path, value, from_batch))
     try:

@@ -59,12 +59,7 @@ def _store_bytes(array: Array) -> Manifest:
         ]
     if type(array) is not Tensor or array.requires_grad or not is_on_host(array) or vars(array):
         return _store(array)
-    return [
-        "tensor bytes",
-        dtype_name(array.dtype),
-        list(array.shape),
-        raw_bytes(array).tobytes(),
-    ]
+    return ["tensor bytes", dtype_name(array.dtype), list(array.shape), raw_bytes(array).tobytes()]
 
 
 def _compact(tensor: Tensor) -> Tensor:

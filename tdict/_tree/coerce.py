@@ -151,7 +151,7 @@ def with_batch_size(node: N, shape: Size, depth: int = 1) -> N:
 
 def as_sample_value(value: object) -> object:
     """A stored value of a batch that turns out to be one sample."""
-    return STORED[type(value)].in_sample(value)
+    return STORED[type(value)].for_sample(value)
 
 
 def infer_shape(values: Collection[object]) -> Size:

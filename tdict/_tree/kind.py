@@ -86,7 +86,9 @@ class Kind(ABC, Generic[V]):
     is_public = False  # users hold its stored form, so it may also lie inside a row's object
     has_rows = True  # False if it is the same for all rows
     is_peer = False  # another library's batch, which is stored as a level
-    is_foreign = False  # another library's column, which is stored as what `as_native` gives
+    is_foreign = (
+        False  # another library's column, which is stored as what `read_table_column` gives
+    )
 
     @abstractmethod
     def coerce(self, value: V, shape: Size, depth: int) -> object:
@@ -108,7 +110,7 @@ class Kind(ABC, Generic[V]):
         """Put a class of this kind in `structs.REGISTERED_STRUCTS` if it belongs there, and say whether."""
         return False
 
-    def as_native(self, value: V) -> object:
+    def read_table_column(self, value: V) -> object:
         """If it `is_foreign`, the array, list or dict that it stands for."""
         return value
 
@@ -214,7 +216,7 @@ class StoredKind(Kind[V]):
         """What `to_dict` gives: a value that `coerce` would take back as this one."""
         return self.unwrap(value)
 
-    def in_sample(self, value: V) -> object:
+    def for_sample(self, value: V) -> object:
         """What it becomes when its batch turns out to be one sample."""
         return value
 
@@ -309,8 +311,8 @@ def unbox(value: object) -> object:
     return KINDS[type(value)].unbox(value)
 
 
-def as_native(value: object) -> Any:
-    return KINDS[type(value)].as_native(value)
+def read_table_column(value: object) -> Any:
+    return KINDS[type(value)].read_table_column(value)
 
 
 def library_class(cls: type, names: Collection[str]) -> str | None:

@@ -34,7 +34,7 @@ class RaggedRule(Rule):
         # One row of it reads as a plain array or string, so a sample may give it as that.
         is_row = not check.shape and (isinstance(value, str) or (is_numeric(value) and value.ndim))
         if is_row or is_jagged(value) or (check.origin == "joined" and holds_rows(value)):
-            value = as_ragged(value, check.shape)._plain()
+            value = as_ragged(value, check.shape)._as_plain()
         if not isinstance(value, Ragged):
             return self.refuse(value, check)
         if check.origin == "joined":
@@ -57,14 +57,14 @@ class RaggedRule(Rule):
         return value
 
     def _converted(self, value: AnyRagged) -> AnyRagged:
-        blank = self.zeros(value._batch_shape, device_of(value._values), {})
+        blank = self.zeros(value._size, device_of(value._values), {})
         if blank is not None and not value._lengths().any():  # its dtype may be a guess
             return blank
         convert = to_ndarray if self.row is np.ndarray else to_tensor
         return cast(AnyRagged, map_inside(value, Visit(convert, is_numeric)))
 
     def exact_shape(self, value: object) -> Size | None:
-        return value._batch_shape if isinstance(value, Ragged) else None
+        return value._size if isinstance(value, Ragged) else None
 
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> AnyRagged | None:
         if self.row is str:

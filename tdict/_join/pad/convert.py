@@ -74,7 +74,7 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
         ):
             return None
         if isinstance(value, Ragged):
-            return value._plain() if is_named or not value._dim else None
+            return value._as_plain() if is_named or not value._dim else None
         if flags is not None and isinstance(value, Column) and (cells := value.cells()):
             lists = as_unpacked(cells, types_of(cells), row_join(len(cells)))
             if lists is not None and not lists.ragged_dims and lists.longest[0] == flags.shape[-1]:

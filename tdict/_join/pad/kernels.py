@@ -55,10 +55,10 @@ def unpacked_rows(
             return None
         if not rows._dim and rule.dims in ((0,), (-rows._values.ndim,)):
             return _unpack_ragged(rows, rule)
-        flat = rows._at(rows._starts.reshape(-1), rows._stops.reshape(-1))
+        flat = rows._view(rows._starts.reshape(-1), rows._stops.reshape(-1))
         if not len(flat):
             return UnpackedLists([np.zeros(0, np.int64)], to_tensor(flat._packed()[0]))
-        rows = list(map(unwrap, STORED[type(flat)].unbind(flat, flat._batch_shape)))
+        rows = list(map(unwrap, STORED[type(flat)].unbind(flat, flat._size)))
     if rule.truncate and min(rule.dims) >= 0:
         rows = [
             cut_row(row, dict(zip(rule.dims, rule.lengths, strict=True)), rule.truncate)
@@ -77,7 +77,7 @@ def _unpack_ragged(rows: AnyRagged, rule: PadRule) -> UnpackedLists:
         starts, stops = rows._bounds()
         kept = np.minimum(stops - starts, rule.lengths[0])
         starts = starts if rule.truncate == "right" else stops - kept
-        rows = rows._at(np.asarray(starts), np.asarray(starts + kept))
+        rows = rows._view(np.asarray(starts), np.asarray(starts + kept))
     return UnpackedLists([rows._lengths().ravel()], to_tensor(rows._packed()[0]))
 
 
@@ -316,7 +316,7 @@ def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
 
 def _pad_packed(rows: AnyRagged, rule: PadRule) -> tuple[Tensor, Ndarray] | None:
     """A shortcut for a minibatch of token ids, which has nothing to check. Also gives the mask."""
-    values, shape = rows._values, rows._batch_shape
+    values, shape = rows._values, rows._size
     is_simple = rule.dims == (0,) and not (rule.lengths or rule.multiples or rows._dim)
     if not (is_simple and rows._offsets is not None and len(shape) == 1 and shape[0]):
         return None
@@ -352,7 +352,7 @@ def pad_entry(
         if isinstance(rows, Ragged):
             raise ValueError("text cannot be padded. Tokenise it, or take the key out of pad")
         raise cannot_pad(rows, join)
-    shape = rows._batch_shape if isinstance(rows, Ragged) else join.shape
+    shape = rows._size if isinstance(rows, Ragged) else join.shape
     padded, mask = pad_rows(unpacked, rule, join, defers and len(shape) == 1 and not is_special)
     if mask is not None:
         pads.masks.append((join.path, rule.mask, mask.view((*shape, *mask.shape[1:]))))

@@ -10,14 +10,7 @@ import numpy as np
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..._arrays.backend import (
-    Array,
-    Ndarray,
-    is_array,
-    is_bytewise,
-    is_numeric,
-    rows_of,
-)
+from ..._arrays.backend import Array, Ndarray, is_array, is_bytewise, is_numeric, rows_of
 from ..._arrays.dtypes import is_number_type
 from ..._arrays.memory import may_overlap
 from ..._tree.coerce import coerce

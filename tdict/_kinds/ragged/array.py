@@ -35,7 +35,7 @@ from ..._arrays.torch_private import new_jagged
 from ..._tree.coerce import coerce
 from ..._tree.errors import check_choice
 from ..._tree.index import parse_index
-from ..._tree.kind import STORED, Join, as_native, describe, same, summary, types_of, unwrap
+from ..._tree.kind import STORED, Join, describe, read_table_column, same, summary, types_of, unwrap
 from ..._tree.node import NO_ROWS, untyped
 from ..column.nested_lists import nest
 from .unpacked import UnpackedRagged, as_unpacked, row_join
@@ -75,7 +75,7 @@ class Ragged(Generic[R]):
     _values: Array
     _starts: Ndarray
     _stops: Ndarray
-    _batch_shape: Size  # of those two
+    _size: Size  # of those two
     _offsets: Ndarray | None = None  # set if the rows are in order, and are all of `_values`
     _is_checked = True  # False if the places lie in a mapped file, and so are checked as read
     _read_only_reason: str | None = None  # why a write cannot be allowed
@@ -90,7 +90,7 @@ class Ragged(Generic[R]):
     @overload
     def __init__(self: Ragged[Tensor], rows: Iterable[Sequence[object]]) -> None: ...
     def __init__(self, rows: Iterable[object]) -> None:
-        rows = as_native(rows)
+        rows = read_table_column(rows)
         if isinstance(rows, (str, bytes, Mapping)) or not isinstance(rows, Iterable):
             raise TypeError(
                 f"expected a list of rows, got {describe(rows)}. Put one row in a list, or pick "
@@ -98,7 +98,7 @@ class Ragged(Generic[R]):
             )
         stored = coerce(rows, NO_ROWS) if isinstance(rows, (Tensor, Ragged)) else rows
         if isinstance(stored, Ragged):
-            source = stored._plain()
+            source = stored._as_plain()
         elif is_numeric(stored) and stored.ndim > 1:
             source = from_dense(stored, 1)
         else:
@@ -133,12 +133,12 @@ class Ragged(Generic[R]):
         @property
         def lengths(self) -> Array:
             """The length of each row, as int64 on the device of the values."""
-            return self._beside_values(self._lengths())
+            return self._to_values_device(self._lengths())
 
         @property
         def offsets(self) -> Array:
             """Where each row starts in `values`, and then where the last one ends."""
-            return self._beside_values(offsets_of(self._lengths()))
+            return self._to_values_device(offsets_of(self._lengths()))
 
     @property
     def max_length(self) -> int:
@@ -152,7 +152,7 @@ class Ragged(Generic[R]):
     def positions(self) -> object:
         """For each element of `values`, its place in its row."""
         offsets = offsets_of(self._lengths())
-        return self._beside_values(element_index(np.zeros(len(offsets) - 1, np.int64), offsets))
+        return self._to_values_device(element_index(np.zeros(len(offsets) - 1, np.int64), offsets))
 
     def with_values(self, values: L) -> Ragged[L]:
         """The same rows over other `values`, of any dtype and trailing shape."""
@@ -162,7 +162,7 @@ class Ragged(Generic[R]):
                 f"expected an array of {offsets[-1]} elements, one for each in the rows, got "
                 f"{describe(values)}. For other lengths, use Ragged.from_lengths"
             )
-        return self._over(values, offsets)._plain()
+        return self._with_packed(values, offsets)._as_plain()
 
     def reduce(self, op: Reduction) -> R:
         """The "sum", "mean", "std", "min", "max", "any" or "all" of each row.
@@ -176,15 +176,13 @@ class Ragged(Generic[R]):
                 f"row {lengths.argmin()} is empty, and has no {op}. Leave such rows out"
             )
         result = reduce_segments(to_tensor(values), lengths, op)
-        return cast(
-            R, to_library_of(values, result.reshape((*self._batch_shape, *values.shape[1:])))
-        )
+        return cast(R, to_library_of(values, result.reshape((*self._size, *values.shape[1:]))))
 
     def to_jagged(self) -> Tensor:
         """The rows as one of torch's jagged tensors, over the same values."""
-        if len(self._batch_shape) != 1:
+        if len(self._size) != 1:
             raise ValueError(
-                f"a jagged tensor has one batch dimension, and this has {tuple(self._batch_shape)}. "
+                f"a jagged tensor has one batch dimension, and this has {tuple(self._size)}. "
                 "flatten() the batch first"
             )
         return wrap_jagged(to_tensor(self._numbers("a jagged tensor")), self._lengths())
@@ -195,11 +193,11 @@ class Ragged(Generic[R]):
         items: Any = to_ndarray(values).tobytes() if self._is_text else values.tolist()
         rows = [items[a:b] for a, b in pairwise(offsets_of(self._lengths()).tolist())]
         return cast(
-            list[Any], nest(list(map(_decode, rows)) if self._is_text else rows, self._batch_shape)
+            list[Any], nest(list(map(_decode, rows)) if self._is_text else rows, self._size)
         )
 
     def __len__(self) -> int:
-        return self._batch_shape[0]
+        return self._size[0]
 
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
@@ -210,7 +208,7 @@ class Ragged(Generic[R]):
     def __getitem__(self, index: object) -> Ragged[R]: ...
     def __getitem__(self, index: object) -> object:
         """One row, as a view. Or several, by any index that a batch takes."""
-        rows = parse_index(untyped({}, self._batch_shape), index)
+        rows = parse_index(untyped({}, self._size), index)
         return unwrap(STORED[Ragged].take(self, rows))
 
     def __eq__(self, other: object) -> bool:
@@ -245,7 +243,7 @@ class Ragged(Generic[R]):
             raise TypeError(f"only numbers can be {use}, and these rows are text")
         return self._packed()[0]
 
-    def _beside_values(self, array: Ndarray) -> Array:
+    def _to_values_device(self, array: Ndarray) -> Array:
         return to_library_of(self._values, array)
 
     def _bounds(self) -> tuple[Ndarray, Ndarray]:
@@ -262,7 +260,7 @@ class Ragged(Generic[R]):
         starts, stops = self._bounds()
         return np.asarray(stops - starts)
 
-    def _run(self) -> Ndarray | None:
+    def _contiguous_offsets(self) -> Ndarray | None:
         """The rows' offsets in `_values`, if they lie there in order with no gaps."""
         starts, stops = self._bounds()
         starts, stops = starts.ravel(), stops.ravel()
@@ -274,7 +272,7 @@ class Ragged(Generic[R]):
         """The values in order, copied only if need be, and the offsets into them."""
         if self._offsets is not None:
             return self._values, self._offsets
-        run = self._run()
+        run = self._contiguous_offsets()
         return (
             self._gathered()
             if run is None
@@ -291,25 +289,27 @@ class Ragged(Generic[R]):
             known[:] = [segments]
         return segments.gather(self._values), segments.offsets
 
-    def _blank(self) -> Ragged[Any]:
+    def _new_like(self) -> Ragged[Any]:
         """One of the same class and settings, whose rows are still to be set."""
         return object.__new__(Ragged)
 
-    def _plain(self) -> Ragged[Any]:
+    def _as_plain(self) -> Ragged[Any]:
         return self
 
-    def _at(self, starts: Ndarray, stops: Ndarray, values: Array | None = None) -> Ragged[Any]:
+    def _view(self, starts: Ndarray, stops: Ndarray, values: Array | None = None) -> Ragged[Any]:
         """A view of other rows of the same values, or of the same rows in other `values`."""
-        view = self._blank()
+        view = self._new_like()
         view._values = self._values if values is None else values
-        view._starts, view._stops, view._batch_shape = starts, stops, Size(starts.shape)
+        view._starts, view._stops, view._size = starts, stops, Size(starts.shape)
         view._is_checked, view._read_only_reason = self._is_checked, self._read_only_reason
         return view
 
-    def _over(self, values: Array, offsets: Ndarray, shape: Size | None = None) -> Ragged[Any]:
+    def _with_packed(
+        self, values: Array, offsets: Ndarray, shape: Size | None = None
+    ) -> Ragged[Any]:
         """Rows that are all of `values`, in order."""
         result = from_offsets(
-            values, offsets, self._batch_shape if shape is None else shape, self._blank()
+            values, offsets, self._size if shape is None else shape, self._new_like()
         )
         result._is_checked = self._is_checked or offsets is not self._offsets
         return result
@@ -343,7 +343,7 @@ def from_offsets(
     values: Array, offsets: Ndarray, shape: Size, into: AnyRagged | None = None
 ) -> AnyRagged:
     ragged: AnyRagged = object.__new__(Ragged) if into is None else into
-    ragged._values, ragged._offsets, ragged._batch_shape = values, offsets, shape
+    ragged._values, ragged._offsets, ragged._size = values, offsets, shape
     ragged._starts, ragged._stops = offsets[:-1], offsets[1:]
     if len(shape) != 1:
         ragged._starts, ragged._stops = ragged._starts.reshape(shape), ragged._stops.reshape(shape)

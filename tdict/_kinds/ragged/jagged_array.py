@@ -43,16 +43,16 @@ class Jagged(Ragged[Tensor]):
         self._values  # noqa: B018  (which may find that it is packed)
         return super()._packed()
 
-    def _blank(self) -> AnyRagged:
+    def _new_like(self) -> AnyRagged:
         return blank_jagged(self._dim)
 
-    def _plain(self) -> AnyRagged:
+    def _as_plain(self) -> AnyRagged:
         if self._dim:
             raise ValueError(
                 f"Ragged rows differ in their first dimension, and these in dimension {self._dim}. "
                 f"Call transpose(1, {self._dim + 1}) on the jagged tensor first"
             )
-        plain = Ragged._at(object.__new__(Ragged), self._starts, self._stops, self._values)
+        plain = Ragged._view(object.__new__(Ragged), self._starts, self._stops, self._values)
         plain._offsets, plain._is_checked, plain._read_only_reason = (
             self._offsets,
             self._is_checked,
@@ -60,8 +60,8 @@ class Jagged(Ragged[Tensor]):
         )
         return plain
 
-    def _over(self, values: Array, offsets: Ndarray, shape: Size | None = None) -> AnyRagged:
-        result = cast(Jagged, super()._over(values, offsets, shape))
+    def _with_packed(self, values: Array, offsets: Ndarray, shape: Size | None = None) -> AnyRagged:
+        result = cast(Jagged, super()._with_packed(values, offsets, shape))
         theirs = self._torch_offsets
         if offsets is self._offsets and theirs is not None and theirs.device == device_of(values):
             result._torch_offsets = theirs
@@ -75,14 +75,16 @@ class Jagged(Ragged[Tensor]):
         """torch's form has just one batch dimension, and no ndarrays."""
         if self._tensor is not None:
             return self._tensor
-        if not self._batch_shape:
+        if not self._size:
             return self._row()
-        if len(self._batch_shape) > 1 or not is_tensor(self._values):
+        if len(self._size) > 1 or not is_tensor(self._values):
             return self
         tensor = wrap_jagged(
             cast(Tensor, self._packed()[0]), self._lengths(), self._dim, self._torch_offsets
         )
-        if torch.is_grad_enabled() and (self._offsets is not None or self._run() is not None):
+        if torch.is_grad_enabled() and (
+            self._offsets is not None or self._contiguous_offsets() is not None
+        ):
             self._tensor = tensor  # a view, and so never out of date
         return tensor
 
@@ -99,5 +101,5 @@ def blank_jagged(dim: int) -> Jagged:
 
 def from_jagged(tensor: Tensor) -> Jagged:
     jagged = blank_jagged(ragged_dim(tensor) - 1)
-    jagged._tensor, jagged._batch_shape = tensor, tensor.shape[:1]
+    jagged._tensor, jagged._size = tensor, tensor.shape[:1]
     return jagged

@@ -20,7 +20,7 @@ class JaggedKind(RaggedKind):
         return cast(Jagged, value).as_torch()
 
     def unbox(self, value: AnyRagged) -> object:
-        return self.unwrap(value) if len(value._batch_shape) == 1 else value
+        return self.unwrap(value) if len(value._size) == 1 else value
 
     def summary(self, value: AnyRagged) -> str:
         return super().summary(value).replace("Ragged", "jagged")

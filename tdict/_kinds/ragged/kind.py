@@ -74,7 +74,7 @@ class GrowableRagged(Ragged[Any]):
     _places: Ndarray  # offsets, of which those up to `_rows` are set
     _rows: int
     _views = 0  # how many have been taken. After the first, `_values` can no longer be replaced.
-    _model: AnyRagged
+    _template: AnyRagged
 
 
 def as_ragged(value: object, shape: Size, join: Join | None = None) -> AnyRagged:
@@ -108,10 +108,7 @@ def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
         except (TypeError, ValueError) as error:
             raise type(error)(f"in {join.noun} {i}, {error}") from None
     model, dim = parts[0] if model is None else model, join.dim
-    rest = [
-        (p._batch_shape if join.stacks else (*p._batch_shape[:dim], *p._batch_shape[dim + 1 :]))
-        for p in parts
-    ]
+    rest = [(p._size if join.stacks else (*p._size[:dim], *p._size[dim + 1 :])) for p in parts]
     if rest.count(rest[0]) != len(rest):
         raise ValueError(f"expected equal shapes, but {join.mismatch(parts, first_mismatch(rest))}")
     combine = np.stack if join.stacks else np.concatenate
@@ -119,10 +116,10 @@ def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
         starts, stops = (
             np.stack(bound, dim) for bound in zip(*[p._bounds() for p in parts], strict=True)
         )
-        return compact(model._at(starts, stops))
+        return compact(model._view(starts, stops))
     arrays = [part._packed()[0] for part in parts]
     lengths = [part._lengths() for part in parts]
-    joined = model._over(
+    joined = model._with_packed(
         _concatenate(arrays, parts, join),
         offsets_of(sizes := combine(lengths, dim)),
         Size(sizes.shape),
@@ -137,17 +134,14 @@ def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
         ],
         dim,
     )
-    return compact(joined._at(starts, starts + sizes))
+    return compact(joined._view(starts, starts + sizes))
 
 
 def _like(model: AnyRagged | None, rows: AnyRagged, given: object) -> AnyRagged:
     """Plain rows have their ragged dimension where `model` shows its own."""
     dim = model._dim if model is not None else None
     if dim and is_tensor(given) and not is_jagged(given):
-        return from_dense(
-            given.movedim(len(rows._batch_shape) + dim, len(rows._batch_shape)),
-            len(rows._batch_shape),
-        )
+        return from_dense(given.movedim(len(rows._size) + dim, len(rows._size)), len(rows._size))
     return rows
 
 
@@ -166,7 +160,7 @@ def _concatenate(arrays: list[Array], parts: list[AnyRagged], join: Join) -> Arr
 
 
 def compact(view: AnyRagged) -> AnyRagged:
-    return view._over(*view._gathered())
+    return view._with_packed(*view._gathered())
 
 
 class RaggedKind(StoredKind[AnyRagged]):
@@ -174,9 +168,9 @@ class RaggedKind(StoredKind[AnyRagged]):
     joins_first = is_public = True
 
     def coerce(self, value: AnyRagged, shape: Size, depth: int) -> object:
-        if value._batch_shape[: len(shape)] == shape:
+        if value._size[: len(shape)] == shape:
             return value
-        if not value._batch_shape:  # one row, whose own dimensions are to be the batch's
+        if not value._size:  # one row, whose own dimensions are to be the batch's
             return coerce(value._row(), shape, depth)
         raise ValueError(
             f"expected ragged rows for batch size {tuple(shape)}, got {describe(value)}. Give it "
@@ -184,28 +178,28 @@ class RaggedKind(StoredKind[AnyRagged]):
         )
 
     def count_rows(self, value: AnyRagged, depth: int) -> int:
-        return value._batch_shape[0] if value._batch_shape else NOT_A_BATCH
+        return value._size[0] if value._size else NOT_A_BATCH
 
     def unwrap(self, value: AnyRagged) -> object:
-        return value if value._batch_shape else value._row()
+        return value if value._size else value._row()
 
     def describe(self, value: AnyRagged) -> str:
         return self.summary(value)
 
     def summary(self, value: AnyRagged) -> str:
         values = value._values
-        sizes = ", ".join(map(str, (*value._batch_shape, "*", *values.shape[1:])))
+        sizes = ", ".join(map(str, (*value._size, "*", *values.shape[1:])))
         if value._is_text:
             return f"Ragged(str[{sizes}])"
         dtype, _, notes = summary(values).partition(str(list(values.shape)))
         return f"Ragged({dtype}[{sizes}]{notes})"
 
     def take(self, value: AnyRagged, rows: RowMap) -> AnyRagged:
-        view = value._at(rows.metadata(value._starts), rows.metadata(value._stops))
+        view = value._view(rows.metadata(value._starts), rows.metadata(value._stops))
         return (
             view
             if rows.is_view
-            else view._over(*view._gathered(vars(rows).setdefault("segments", [])))
+            else view._with_packed(*view._gathered(vars(rows).setdefault("segments", [])))
         )
 
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
@@ -217,10 +211,10 @@ class RaggedKind(StoredKind[AnyRagged]):
     ) -> object:
         if value._is_text and not visit.wants_only_arrays and visit.wanted(""):
             cells = [
-                checked_cells(as_ragged(v, value._batch_shape).tolist(), value._batch_shape)
+                checked_cells(as_ragged(v, value._size).tolist(), value._size)
                 for v in (value, *others)
             ]
-            return from_rows(list(map(visit.fn, *cells)), value._batch_shape)
+            return from_rows(list(map(visit.fn, *cells)), value._size)
         if not visit.wanted(value._values):
             return value
         values, offsets = value._packed()
@@ -233,7 +227,7 @@ class RaggedKind(StoredKind[AnyRagged]):
                 f"of the ragged rows, got {describe(mapped)}. For one result per row, use "
                 "Ragged.reduce"
             )
-        result = value._over(mapped, offsets)
+        result = value._with_packed(mapped, offsets)
         # The values of a view that skips rows were gathered, so sharing cannot be seen later.
         vars(result)["_would_share"] = value._offsets is None and may_overlap(values, mapped)
         return result
@@ -241,13 +235,13 @@ class RaggedKind(StoredKind[AnyRagged]):
     def clone(self, value: AnyRagged, memo: Memo | None, depth: int) -> AnyRagged:
         if value._offsets is None or not value._is_checked:
             return self.lazy_copy(value, None)
-        return value._over(cast(Array, clone_value(value._values, memo)), value._offsets)
+        return value._with_packed(cast(Array, clone_value(value._values, memo)), value._offsets)
 
     def equal(self, value: AnyRagged, other: object, depth: int) -> bool:
         return isinstance(other, Ragged) and value == other
 
     def plan_write(self, value: AnyRagged, new: object, write: Write) -> None:
-        target = value._at(write.rows.metadata(value._starts), write.rows.metadata(value._stops))
+        target = value._view(write.rows.metadata(value._starts), write.rows.metadata(value._stops))
         source = _rows_for(target, new, write)
         values, lengths = source._packed()[0], source._lengths()
         like = value._values
@@ -277,28 +271,28 @@ class RaggedKind(StoredKind[AnyRagged]):
         write.add_scatter(as_bits(like), to_library_of(like, index), copy_array(as_bits(values)))
 
     def blank(self, value: AnyRagged, ndim: int, shape: Size, fill: Fill) -> AnyRagged:
-        shape = shape + value._batch_shape[ndim:]
+        shape = shape + value._size[ndim:]
         values = allocate_like(value._values, (0, *value._values.shape[1:]))
-        return value._over(values, np.zeros(prod(shape) + 1, np.int64), shape)
+        return value._with_packed(values, np.zeros(prod(shape) + 1, np.int64), shape)
 
     def reserve(self, value: AnyRagged, capacity: int) -> AnyRagged:
         values, offsets = value._packed()
         reserve = object.__new__(GrowableRagged)
-        reserve._model, reserve._rows = value._blank(), len(offsets) - 1
-        reserve._batch_shape = Size((capacity, *value._batch_shape[1:]))
+        reserve._template, reserve._rows = value._new_like(), len(offsets) - 1
+        reserve._size = Size((capacity, *value._size[1:]))
         reserve._values = STORED[type(values)].reserve(values, 2 * len(values))
         reserve._places = STORED[np.ndarray].reserve(
-            offsets_of(value._lengths()), prod(reserve._batch_shape) + 1
+            offsets_of(value._lengths()), prod(reserve._size) + 1
         )
         return reserve
 
     def first_rows(self, reserve: AnyRagged, count: int) -> AnyRagged:
         assert isinstance(reserve, GrowableRagged)
-        shape = Size((count, *reserve._batch_shape[1:]))
+        shape = Size((count, *reserve._size[1:]))
         places, old, reserve._rows = reserve._places[: prod(shape) + 1], reserve._rows, prod(shape)
         places[old + 1 :] = reserve._places[old]
         reserve._views += 1
-        view = reserve._model._at(
+        view = reserve._template._view(
             places[:-1].reshape(shape), places[1:].reshape(shape), reserve._values
         )
         vars(view)["_reserve"] = reserve
@@ -313,7 +307,7 @@ class RaggedKind(StoredKind[AnyRagged]):
         ):
             return None  # its dtype was no guess
         rows = as_ragged(new if isinstance(new, Ragged) else unbox(new), new_shape)
-        return self.blank(rows, len(rows._batch_shape), value._batch_shape, lambda _: 0)
+        return self.blank(rows, len(rows._size), value._size, lambda _: 0)
 
     def lengths(self, value: AnyRagged, shape: Size) -> Ndarray:
         return value._lengths()
@@ -323,10 +317,8 @@ class RaggedKind(StoredKind[AnyRagged]):
             return value
         lengths = value._lengths()
         rows = torch.from_numpy(np.arange(lengths.size).repeat(lengths.reshape(-1)))
-        each = expand_trailing(weights, value._batch_shape).reshape(-1)[
-            to_device(rows, weights.device)
-        ]
-        return value._over(
+        each = expand_trailing(weights, value._size).reshape(-1)[to_device(rows, weights.device)]
+        return value._with_packed(
             expand_trailing(each, (len(each), *value._values.shape[1:])), offsets_of(lengths)
         )
 
@@ -334,14 +326,14 @@ class RaggedKind(StoredKind[AnyRagged]):
         """Only the part that holds these rows, which in a view may be a small one."""
         if value._offsets is not None:
             mapped = fn(value._values)
-            return value if mapped is value._values else value._over(mapped, value._offsets)
+            return value if mapped is value._values else value._with_packed(mapped, value._offsets)
         starts, stops = value._bounds()
         first = int(starts.min()) if starts.size else 0
         mapped = fn(part := value._values[first : int(stops.max(initial=0))])
         return (
             value
             if mapped is part
-            else value._at(np.asarray(starts - first), np.asarray(stops - first), mapped)
+            else value._view(np.asarray(starts - first), np.asarray(stops - first), mapped)
         )
 
     def sharing(self, value: AnyRagged, result: object) -> Sharing:
@@ -354,12 +346,12 @@ class RaggedKind(StoredKind[AnyRagged]):
     def as_view_of(
         self, value: AnyRagged, result: object, convert: Callable[[object], object] | None
     ) -> object:
-        if not getattr(result, "_would_share", False) or value._run() is not None:
+        if not getattr(result, "_would_share", False) or value._contiguous_offsets() is not None:
             return result
         return convert and self.map_backing_arrays(value, cast(Callable[[Array], Array], convert))
 
     def lazy_copy(self, value: AnyRagged, borrowed: list[Array] | None) -> AnyRagged:
-        if value._offsets is None and value._run() is None:
+        if value._offsets is None and value._contiguous_offsets() is None:
             with torch.enable_grad():
                 return compact(value)
         if borrowed is not None and not vars(value).get("_reserve"):
@@ -369,11 +361,11 @@ class RaggedKind(StoredKind[AnyRagged]):
             if value._offsets is not None and value._is_checked
             else offsets_of(value._lengths())
         )
-        return value._over(clone_keeping_grad(value._packed()[0]), offsets)
+        return value._with_packed(clone_keeping_grad(value._packed()[0]), offsets)
 
     def freeze_process_local(self, value: AnyRagged) -> AnyRagged:
         if len(value._values) and not is_external(value._values):
-            value = value._at(value._starts, value._stops)
+            value = value._view(value._starts, value._stops)
             value._read_only_reason = _IN_ONE_PROCESS
         return value
 
@@ -387,7 +379,7 @@ class RaggedKind(StoredKind[AnyRagged]):
         return [
             "ragged",
             form,
-            encode(value._batch_shape, False),
+            encode(value._size, False),
             *[encode(part, False) for part in parts],
         ]
 
@@ -427,7 +419,7 @@ class RaggedKind(StoredKind[AnyRagged]):
 
 
 def _paired(value: AnyRagged, other: object) -> Array:
-    rows = _like(value, as_ragged(other, value._batch_shape), other)
+    rows = _like(value, as_ragged(other, value._size), other)
     if not np.array_equal(value._lengths(), rows._lengths()):
         raise ValueError(f"cannot pair ragged rows with {describe(other)}, whose lengths differ")
     return rows._packed()[0]
@@ -447,7 +439,7 @@ def _check_writable(value: AnyRagged) -> None:
 
 def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
     """`new` as one row for each of `target`'s. It may be one sample, which fills them all."""
-    shape, extra = target._batch_shape, target._batch_shape[len(write.shape) :]
+    shape, extra = target._size, target._size[len(write.shape) :]
     given = (
         coerce(new, NO_ROWS)
         if is_jagged(new)
@@ -456,7 +448,7 @@ def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
         else new
     )
     if isinstance(given, Ragged | Column):
-        ndim = len(given._batch_shape if isinstance(given, Ragged) else given.shape)
+        ndim = len(given._size if isinstance(given, Ragged) else given.shape)
     else:
         ndim = max(_depth(unwrap(given)) - (0 if target._is_text else target._values.ndim), 0)
         is_vague = (
@@ -466,11 +458,13 @@ def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
     fills = len(shape) > len(extra) >= ndim and not (write.only_rows and holds_rows(given))
     floats = torch.float64 if family(target._values.dtype) == FLOAT else None
     rows = _like(target, as_ragged(given, extra if fills else shape, row_join(0, floats)), given)
-    if rows._batch_shape != (extra if fills else shape):
+    if rows._size != (extra if fills else shape):
         raise ValueError(f"expected ragged rows of shape {tuple(shape)}, got {describe(new)}")
     if fills and holds_rows(given):
         write.filled = write.path
-    return rows._at(*[np.broadcast_to(bound, shape) for bound in rows._bounds()]) if fills else rows
+    return (
+        rows._view(*[np.broadcast_to(bound, shape) for bound in rows._bounds()]) if fills else rows
+    )
 
 
 def _depth(value: object) -> int:
@@ -506,7 +500,7 @@ def _plan_replacement(value: AnyRagged, values: Array, lengths: Ndarray, write: 
     chosen = write.rows.metadata(np.arange(starts.size).reshape(starts.shape)).reshape(-1)
     places = offsets_of(lengths) + len(value._values)
     starts.reshape(-1)[chosen], stops.reshape(-1)[chosen] = places[:-1], places[1:]
-    state = vars(compact(value._at(starts, stops, concatenate([value._values, values]))))
+    state = vars(compact(value._view(starts, stops, concatenate([value._values, values]))))
     state = {name: getattr(type(value), name, None) for name in vars(value)} | state
     write.assignments += [(vars(value), name, part) for name, part in state.items()]
 
