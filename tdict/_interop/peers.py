@@ -15,6 +15,7 @@ from .._kinds.column.nested_lists import filled
 from .._kinds.column.storage import Column
 from .._kinds.constant import Const
 from .._kinds.containers import MappingKind
+from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._ops.keys import to_dict
 from .._tree.coerce import as_batch, coerce_node, common_rows
@@ -74,7 +75,7 @@ def _unwrap(entry: Any, shape: Size) -> object:
 
 
 class TensorDictKind(MappingKind):
-    is_peer = True
+    is_foreign = True
 
     def foreign_batch_size(self, value: Any) -> Size | None:
         # TensorDict's default is no batch size, whatever rows its tensors have.
@@ -104,7 +105,7 @@ class TensorDictKind(MappingKind):
 
 
 class TianshouKind(MappingKind):
-    is_peer = True
+    is_foreign = True
 
     def entries(self, value: Any) -> Entries:
         return self.flatten(value)
@@ -133,7 +134,12 @@ def to_tensordict(node: Node) -> Any:
         item = unwrap(value)
         if is_numeric(item) and not isinstance(value, Column):
             return to_tensor(item)
-        if isinstance(item, Ragged) and len(item._size) == 1 and not item._is_text and len(item):
+        if (
+            isinstance(item, Ragged)
+            and len(access.batch_size_of(item)) == 1
+            and not access.is_text(item)
+            and len(item)
+        ):
             return item.to_jagged()
         rows = (
             item.tolist()

@@ -1,21 +1,19 @@
 """Batches as pytree nodes, for tree_map, vmap, grad, export and DDP."""
 
-import dataclasses
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Size
 
-from .._arrays.backend import Ndarray, is_array
-from .._arrays.segments import offsets_of
+from .._arrays.backend import is_array
 from .._arrays.torch_private import MappingKey, is_jagged
 from .._kinds.column.kind import coerce_list
 from .._kinds.column.nested_lists import nested_shape
 from .._kinds.column.storage import Column, SampleObject
 from .._kinds.constant import Const, Implied
-from .._kinds.ragged.array import AnyRagged, Ragged
+from .._kinds.ragged import access
+from .._kinds.ragged.array import Ragged
 from .._storage.loading import JsonDecoder
 from .._storage.saving import JsonEncoder
 from .._tree.coerce import coerce
@@ -87,7 +85,7 @@ def _dims_of(value: object) -> Sequence[int]:
     if isinstance(value, Node):
         return value._shape
     if isinstance(value, Ragged):
-        return value._size
+        return access.batch_size_of(value)
     return value.shape[: 1 if is_jagged(value) else None] if is_array(value) else ()
 
 
@@ -141,42 +139,6 @@ def unflatten(cls: type[Node], values: Iterable[object], context: Context) -> No
             child = SampleObject(child, NO_ROWS)  # whatever it is, it comes back as it was given
         data[key] = child
     return build_struct(context.struct, data, shape) if context.struct else build(cls, data, shape)
-
-
-@dataclasses.dataclass(eq=False)
-class RaggedContext:
-    """The rows' places. The values are the one child."""
-
-    blank: AnyRagged
-    offsets: Ndarray
-    shape: Size
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, RaggedContext)
-            and self.shape == other.shape
-            and np.array_equal(self.offsets, other.offsets)
-        )
-
-    def __hash__(self) -> int:
-        return hash(self.shape)
-
-    def __repr__(self) -> str:
-        return f"rows of lengths {np.diff(self.offsets)}"
-
-
-def flatten_ragged(rows: AnyRagged) -> tuple[list[object], RaggedContext]:
-    return [rows._packed()[0]], RaggedContext(
-        rows._new_like(), offsets_of(rows._lengths()), rows._size
-    )
-
-
-def unflatten_ragged(children: Iterable[object], context: RaggedContext) -> object:
-    """What no longer has one element for each of the rows' stands by itself."""
-    (values,) = children
-    if is_array(values) and values.shape[:1] == (context.offsets[-1],):
-        return context.blank._with_packed(values, context.offsets, context.shape)
-    return values
 
 
 def dump_context(context: Context) -> str:

@@ -12,6 +12,7 @@ from .._join.stacking import default_collate, stack
 from .._kinds.constant import Const
 from .._kinds.ragged.array import AnyRagged, Ragged
 from .._kinds.ragged.jagged_array import Jagged
+from .._kinds.ragged.pytree import flatten_ragged, unflatten_ragged
 from .._ops.fsdp import show_to_sharding
 from .._storage.transport import reduce_batch, reduce_mapped_file
 from .._tree.kind import KINDS, register
@@ -36,7 +37,7 @@ def _register_pytree(cls: type[Node], name: str) -> None:
 
 
 def _ragged_with_keys(rows: AnyRagged) -> tuple[list[tuple[Any, object]], object]:
-    (values,), context = pytree.flatten_ragged(rows)
+    (values,), context = flatten_ragged(rows)
     return [(MappingKey("values"), values)], context
 
 
@@ -73,9 +74,6 @@ def register_library(untyped_class: type[Node]) -> None:
     _allow_in_weights_only(Ragged)
     for cls in (Ragged, Jagged):
         register_pytree_node(
-            cls,
-            pytree.flatten_ragged,
-            pytree.unflatten_ragged,
-            flatten_with_keys_fn=_ragged_with_keys,
+            cls, flatten_ragged, unflatten_ragged, flatten_with_keys_fn=_ragged_with_keys
         )
     COLLATES[Ragged] = lambda rows, **_: stack([{"rows": row} for row in rows])._data["rows"]

@@ -9,6 +9,7 @@ from torch import Size
 
 from .._arrays.backend import Ndarray, is_array, to_ndarray
 from .._kinds.column.nested_lists import LIST_TYPES, is_flat_list
+from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._tree.coerce import require_rows
 from .._tree.errors import add_path
@@ -51,8 +52,8 @@ def _column(value: object, count: int) -> Any:
     if not holds_rows(value):
         return pa.repeat(pa.scalar(_plain(unwrap(value))), count)
     if isinstance(value, Ragged):
-        values, offsets = value._as_plain()._packed()
-        if value._is_text:
+        values, offsets = access.packed(access.as_plain(value))
+        if access.is_text(value):
             buffers = [
                 None,
                 pa.py_buffer(offsets.copy()),
@@ -62,7 +63,7 @@ def _column(value: object, count: int) -> Any:
             rows.validate(full=True)
         else:
             rows = pa.LargeListArray.from_arrays(offsets.copy(), _dense(to_ndarray(values)))
-        return _grouped(rows, value._size)
+        return _grouped(rows, access.batch_size_of(value))
     return _dense(to_ndarray(value)) if is_array(value) else _of_cells(unwrap(value))
 
 

@@ -16,6 +16,7 @@ from .._kinds.column.storage import Column
 from .._kinds.constant import Const
 from .._kinds.dense.promotion import join_arrays, stack_numbers
 from .._kinds.dense.subclasses import has_subclass, like_subclass, would_lose_attributes
+from .._kinds.ragged import access
 from .._kinds.ragged.array import AnyRagged, Ragged
 from .._kinds.ragged.kind import join_ragged
 from .._kinds.ragged.unpacked import UnpackedLists, UnpackedRagged, as_unpacked
@@ -153,7 +154,7 @@ class _CollatePolicy:
         padded = None if stays else pad_entry(rows, self.pads, join, self.in_worker)
         if padded is not None:
             return padded
-        return map_inside(rows._as_plain() if stays else rows, Visit(to_tensor, is_numeric))
+        return map_inside(access.as_plain(rows) if stays else rows, Visit(to_tensor, is_numeric))
 
     def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
         path = join.path
@@ -174,7 +175,7 @@ class _CollatePolicy:
         if self._is_ragged(path) and not is_padded:
             return self._from_ragged(join_ragged(list(map(unbox, values)), join), join)
         if any(
-            KINDS[cls].joins_first
+            KINDS[cls].is_ragged
             or (isinstance(KINDS[cls], StoredKind) and not issubclass(cls, _COLLATED))
             for cls in types
         ):

@@ -105,7 +105,7 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
     if shape and models and not any(map(holds_rows, models)):
         return coerce(value, shape) if type(value) in ATOMIC else _for_all_rows(value, shape)
     kind = KINDS[type(model)]
-    if isinstance(kind, StoredKind) and kind.joins_first:  # its rows may be of any length
+    if isinstance(kind, StoredKind) and kind.is_ragged:  # its rows may be of any length
         is_empty = is_number(value) or (isinstance(value, Sized) and not len(value))
         if is_empty:
             return kind.blank(model, ndim, shape, partial(fill_value, 0))

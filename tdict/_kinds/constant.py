@@ -164,8 +164,8 @@ class ConstantKind(StoredKind[Constant]):
     def equal(self, value: Constant, other: object, depth: int) -> bool:
         return isinstance(other, Const) and same(value._value, other._value, depth + 1)
 
-    def encode(self, value: Constant, encode: Callable[[object, bool], object]) -> object:
-        return ["implied" if type(value) is Implied else "const", encode(value._value, False)]
+    def encode(self, value: Constant, encode: Callable[..., object]) -> object:
+        return ["implied" if type(value) is Implied else "const", encode(value._value)]
 
     def decode(self, tag: str, parts: list[object], shape: Size) -> Constant:
         (value,) = parts

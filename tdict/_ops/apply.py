@@ -21,8 +21,13 @@ from .._tree.commit import commit, whole_write
 from .._tree.copy_on_write import copy_if_unchanged, prepare_in_place, track_sharing
 from .._tree.errors import add_path
 from .._tree.kind import (
+    COPY,
     KINDS,
+    PARTIAL_VIEW,
     STORED,
+    UNCHANGED,
+    VIEW,
+    Sharing,
     Visit,
     backing_arrays,
     clone_value,
@@ -39,7 +44,7 @@ Function = Callable[..., object]
 
 _new = object.__new__
 # What `_map_quickly` may find that leaves its result a view or a copy as it stands.
-_SETTLED: Final = ({True}, {False}, {True, "idle"})
+_VIEW_OR_COPY: Final = ({VIEW}, {COPY}, {VIEW, UNCHANGED})
 
 
 def apply(
@@ -52,13 +57,13 @@ def apply(
 ) -> N:
     if others or with_path or only is not None or shape is not None or is_dynamo_compiling():
         return track_sharing(_map(node, fn, others, shape, with_path, only), node)
-    shares: set[bool | str | None] = set()
+    shares: set[Sharing] = set()
     result = _map_quickly(node, fn, shares)
     result.__dict__["_nested"] = False
-    if shares in _SETTLED:
+    if shares in _VIEW_OR_COPY:
         return result
     # If `fn` gave only views, the result is one, and `fn` will see the cells written later too.
-    return track_sharing(result, node, partial(map_inside, visit=Visit(fn, is_numeric)))
+    return track_sharing(result, node, Visit(fn, is_numeric))
 
 
 def calculate_with(node: N, fn: Function, others: Sequence[Node] = ()) -> N:
@@ -117,7 +122,7 @@ def _map_leaf(value: object, visit: Visit, others: Sequence[object], shape: Size
     return value if mapped is value else coerce(mapped, shape)
 
 
-def _map_quickly(node: N, fn: Function, shares: set[bool | str | None]) -> N:
+def _map_quickly(node: N, fn: Function, shares: set[Sharing]) -> N:
     """`_map` for a function of one array and no options, with arrays spelled out.
 
     `shares` gets whether each result shares its input's memory, "idle" for a value that was only
@@ -133,7 +138,8 @@ def _map_quickly(node: N, fn: Function, shares: set[bool | str | None]) -> N:
                     first_size(result) == rows or result.shape[: len(shape)] == shape
                 ):
                     try:
-                        shares.add(result.untyped_storage() is value.untyped_storage())
+                        is_view = result.untyped_storage() is value.untyped_storage()
+                        shares.add(VIEW if is_view else COPY)
                         continue
                     except NotImplementedError:  # sparse, or wrapped by vmap
                         pass
@@ -146,28 +152,35 @@ def _map_quickly(node: N, fn: Function, shares: set[bool | str | None]) -> N:
                     (result.ndim and len(result) == rows) or result.shape[: len(shape)] == shape
                 ):
                     base = value if result is value else result.base
-                    shares.add(base is value or (base is not None and may_overlap(value, result)))
+                    is_view = base is value or (base is not None and may_overlap(value, result))
+                    shares.add(VIEW if is_view else COPY)
                     continue
             else:
                 data[key] = _map_leaf(value, Visit(fn, is_numeric), (), shape)
                 if holds_rows(value):
-                    shares.add("idle" if data[key] is value and not is_numeric(value) else None)
+                    is_unchanged = data[key] is value and not is_numeric(value)
+                    shares.add(UNCHANGED if is_unchanged else PARTIAL_VIEW)
                 continue
             data[key] = _checked(result, value, shape)
-            shares.add(None)
+            shares.add(PARTIAL_VIEW)
         except Exception as error:
             add_path(error, key)
             raise
-    if None in shares or len(groups) != 1 or groups[0].nodes is not None or type(node)._is_struct:
-        mapped = build_like(node, data, shape, True, () if False in shares else groups_of(node))
-        for value in data.values() if None in shares else ():
+    if (
+        PARTIAL_VIEW in shares
+        or len(groups) != 1
+        or groups[0].nodes is not None
+        or type(node)._is_struct
+    ):
+        mapped = build_like(node, data, shape, True, () if COPY in shares else groups_of(node))
+        for value in data.values() if PARTIAL_VIEW in shares else ():
             add_parent(value, mapped)
         return mapped
     mapped = _new(type(node))
     state = mapped.__dict__
     state["_data"] = data
     state["_shape"] = shape
-    if False not in shares:
+    if COPY not in shares:
         state["_groups"] = groups
     return mapped
 

@@ -65,9 +65,12 @@ def _per_row(node: Node, weights: Tensor) -> Node:
 
 def _numbers_as_arrays(node: N) -> N:
     """A sample's numbers take part as they would after a stack, as in a sum of metrics."""
-    if node._shape:
-        return node
-    return rebuild(node, lambda value: STORED[type(value)].as_operand(value), is_view=True)
+    return node if node._shape else rebuild(node, _number_as_array, is_view=True)
+
+
+def _number_as_array(value: object) -> object:
+    kind = STORED[type(value)]
+    return array if kind.is_boxed and (array := kind.as_array(value)) is not None else value
 
 
 def _check_constants(node: Node, other: Node) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from torch.compiler import is_dynamo_compiling
 
 from .._tree.coerce import as_shape, coerce_entries, infer_shape, with_batch_size
-from .._tree.kind import KINDS, describe, entries_of, has_keys, is_mapping
+from .._tree.kind import KINDS, describe, entries_of, has_keys, is_mapping, is_table_column
 from .._tree.node import Entries, Node, Origin, as_view
 from .._tree.walk import shallow_copy
 from .fsdp import TENSORS, fill_from_tensors, show_to_sharding
@@ -30,7 +30,7 @@ def as_entries(data: Any, *, explains: bool = True) -> Entries:
 
 def _checked_pair(item: object, data: object) -> object:
     """`dict` would take a sample or a column of two values for a key and its value."""
-    if is_mapping(item) or isinstance(item, np.void) or KINDS[type(item)].is_foreign:
+    if is_mapping(item) or isinstance(item, np.void) or is_table_column(item):
         raise _not_entries(data)
     return item
 

@@ -8,6 +8,7 @@ from torch import Size, Tensor, int64
 from torch import bool as torch_bool
 from torch.compiler import is_dynamo_compiling
 
+from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._tree.copy_on_write import track_sharing
 from .._tree.errors import add_path
@@ -56,7 +57,7 @@ def _unchecked_gather(node: Node, index: Any) -> Gather | None:
     first: Any = node
     while isinstance(first, Node):
         first = next(iter(first._data.values()), None)
-    first = first._starts if isinstance(first, Ragged) else first
+    first = access.row_starts(first) if isinstance(first, Ragged) else first
     if not (type(first) is ndarray or (type(first) is Tensor and first.is_cpu)) or 0 in first.shape:
         return None
     cls = type(index)

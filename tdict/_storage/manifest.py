@@ -74,7 +74,7 @@ class Encoder:
         if isinstance(value, Node):
             return self.value(value, path, depth)
 
-        def encode(part: object, is_bulky: bool) -> Manifest:
+        def encode(part: object, *, is_bulky: bool = False) -> Manifest:
             return (self.bulky if is_bulky else self.value)(part, path, depth)
 
         manifest = STORED[type(value)].encode(value, encode)
@@ -93,7 +93,7 @@ class Encoder:
             raise too_deep()
         if is_jagged(value):
             value = coerce(value, NO_ROWS)
-        if KINDS[type(value)].is_public:
+        if KINDS[type(value)].is_ragged:
             return self.entry(value, path, depth)
         if isinstance(value, Tensor) or (cls in (np.ndarray, np.memmap) and is_bytewise(value)):
             return self.array(value, path)

@@ -10,7 +10,16 @@ from torch import Size, Tensor
 
 from .._arrays.backend import has_dims
 from .errors import MAX_DEPTH, NoRowsError, add_path, bad_key, show_path, show_some, too_deep
-from .kind import ANY_LENGTH, KINDS, NOT_A_BATCH, STORED, entries_of, holds_rows, unwrap
+from .kind import (
+    ANY_LENGTH,
+    KINDS,
+    NOT_A_BATCH,
+    STORED,
+    entries_of,
+    holds_rows,
+    is_table_column,
+    unwrap,
+)
 from .node import ATOMIC, NO_ROWS, Entries, N, Node, Path, add_parent, as_view, build_like
 from .table_columns import record_original
 from .walk import leaves
@@ -167,7 +176,7 @@ def _foreign_counts(values: Iterable[Any]) -> set[int]:
     counts = set()
     for value in values:
         kind = KINDS[type(value)]
-        if kind.is_foreign:
+        if is_table_column(value):
             counts.add(len(value))
         elif kind.has_keys:
             counts |= _foreign_counts(kind.entries(value).values())

@@ -26,10 +26,23 @@ from .._arrays.packing import (
 from .._arrays.torch_private import never_compiled
 from .commit import assign_all
 from .errors import add_path
-from .kind import KINDS, STORED, Visit, Wanted, arrays_in, backing_arrays, holds_rows, map_inside
+from .kind import (
+    COPY,
+    KINDS,
+    PARTIAL_VIEW,
+    STORED,
+    UNCHANGED,
+    VIEW,
+    Visit,
+    Wanted,
+    arrays_in,
+    backing_arrays,
+    holds_rows,
+    map_inside,
+)
 from .node import Groups, N, Node, as_view, groups_of, set_groups
 from .view_groups import ViewGroup, WeakIdSet
-from .walk import Leaf, batch_arrays, leaves, nodes, rebuild, replace_leaves
+from .walk import batch_arrays, leaves, nodes, rebuild, replace_leaves
 
 
 def convert(
@@ -45,7 +58,7 @@ def convert(
     def on_leaf(value: object) -> object:
         return map_inside(value, row_visit if KINDS[type(value)].has_rows else visit)
 
-    return track_sharing(rebuild(node, on_leaf, fn), node, on_leaf)
+    return track_sharing(rebuild(node, on_leaf, fn), node, row_visit)
 
 
 def with_arrays(node: N, arrays: Iterable[Array], wanted: Wanted, *, as_copy: bool = False) -> N:
@@ -68,7 +81,7 @@ def copy_if_unchanged(new: object, old: object) -> object:
 def track_sharing(
     result: N,
     source: Node,
-    convert: Leaf | None = None,
+    visit: Visit | None = None,
     *,
     may_be_view: bool = True,
     fresh: Container[int] = (),
@@ -86,15 +99,15 @@ def track_sharing(
             if isinstance(old, Node):
                 pairs.append((old, data[key]))
             elif fresh and id(data[key]) in fresh:
-                found.add("fresh")
+                found.add(COPY)
             else:
                 found.add(sharing := STORED[type(old)].sharing(old, data[key]))
-                if sharing != "fresh":
+                if sharing != COPY:
                     carried.append((data, key, old))
     groups: Groups = ()
-    if may_be_view and found <= {"shared", "idle"}:
+    if may_be_view and found <= {VIEW, UNCHANGED}:
         links = [
-            (data, key, STORED[type(old)].as_view_of(old, data[key], convert))
+            (data, key, STORED[type(old)].as_view_of(old, data[key], visit))
             for data, key, old in carried
             if data[key] is not old
         ]
@@ -105,7 +118,7 @@ def track_sharing(
             return result
     # Compiled code can keep no records, so there the result is a copy.
     borrowed: list[Array] | None = (
-        [] if found & {"shared", "partly"} and not is_compiling() else None
+        [] if found & {VIEW, PARTIAL_VIEW} and not is_compiling() else None
     )
     for data, key, _ in carried:
         data[key] = STORED[type(data[key])].lazy_copy(data[key], borrowed)

@@ -14,7 +14,7 @@ from .._arrays.dtypes import BOOL, INTEGER, family
 from .._arrays.torch_private import is_transformed
 from .coerce import as_int, require_rows
 from .errors import show_path, warn
-from .kind import KINDS, STORED, describe, read_table_column
+from .kind import STORED, describe, is_table_column, read_table_column
 from .node import NO_ROWS, Node
 from .rowmaps import ALL, Gather, Selection, View
 from .walk import leaves
@@ -96,7 +96,7 @@ def _normalise(part: object) -> Part:
         return torch.tensor(bool(part), device="cpu")
     elif isinstance(part, (list, tuple, range, np.ndarray)):
         part = _index_tensor(part)
-    elif not isinstance(part, (int, slice)) and KINDS[type(part)].is_foreign:
+    elif not isinstance(part, (int, slice)) and is_table_column(part):
         rows = read_table_column(part)
         if isinstance(rows, list) and None in rows:
             raise ValueError(

@@ -9,6 +9,7 @@ import torch
 from torch import Size
 from torch.compiler import is_dynamo_compiling
 
+from .._arrays.aliases import Alias
 from .._arrays.torch_private import untraced_attribute
 from .view_groups import ViewGroup
 
@@ -74,6 +75,10 @@ class Node:
     _groups: Groups = ()
     # By key, the columns of other libraries that it was given. See `given`.
     _table_columns: dict[str, Any] | None = None
+    _growth_buffer: Any = None
+    _aliases: dict[str, Alias | None] | None = None
+    _in_memory: "dict[str, weakref.ref[Any]] | None" = None
+    _casting: set[str] | None = None
     _is_struct: ClassVar[bool] = False
     _schema: ClassVar[Declared | None] = None
     # The class for a level that has no type of its own. It is defined far above this module.

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 
 from .._arrays.backend import Array, Ndarray, to_device, to_ndarray, to_tensor
 from .._arrays.dtypes import SIGNED_DTYPES
+from .._arrays.segments import Segments
 
 ALL: Final = slice(None)
 
@@ -24,6 +25,7 @@ class RowMap(ABC):
     is_view = False
     # Set when some value of a view had to be copied, which leaves the result partly shared.
     has_copied = False
+    segments: Segments | None = None  # a cache, for ragged entries with the same lengths
 
     @abstractmethod
     def tensor(self, tensor: Tensor) -> Tensor: ...

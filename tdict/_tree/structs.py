@@ -20,11 +20,14 @@ REGISTERED_STRUCTS: Final[dict[type, tuple[Flatten, Unflatten]]] = {}
 class MutableStruct(Struct):
     """A dataclass. It takes in what the user assigns to the instance that a read gave out."""
 
+    # The instance that reads give out, and its members as they were last seen.
+    _instance: tuple[object, Entries] | None = None
+
     @property
     def _data(self) -> Entries:  # type: ignore[override]
         data: Entries = self.__dict__["_data"]
-        if "_instance" in self.__dict__:
-            instance, seen = self.__dict__["_instance"]
+        if self._instance is not None:
+            instance, seen = self._instance
             for name, member in flatten_struct(instance).items():
                 if seen.get(name, MISSING) is not member:
                     try:
@@ -40,9 +43,9 @@ class MutableStruct(Struct):
 
     def instance_with(self, members: Entries) -> object:
         """Always the same instance, so that an assignment to it is never lost."""
-        if "_instance" not in self.__dict__:
-            self.__dict__["_instance"] = (object.__new__(self._type), {})
-        instance, seen = self.__dict__["_instance"]
+        if self._instance is None:
+            self._instance = (object.__new__(self._type), {})
+        instance, seen = self._instance
         for name, member in members.items():
             object.__setattr__(instance, name, member)
         seen.update(members)

@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .copy_on_write import copy_before_writing
 from .errors import warn
-from .kind import KINDS, holds_rows
+from .kind import KINDS, holds_rows, is_table_column
 from .node import NO_ROWS, Node, Path, groups_of, set_groups, untyped
 
 
@@ -53,7 +53,7 @@ def record_original(node: Node, path: Path, value: object, stored: object, shape
                 f"indexing leaves it as it is. {fix}, or wrap it in Const",
                 path,
             )
-    elif kind.is_foreign:
+    elif is_table_column(value):
         given = node.__dict__["_table_columns"] = {**(node._table_columns or {})}
         old, given[path[-1]] = given.get(path[-1]), TableColumn(value, stored)
         kept = [group for group in groups_of(node) if old is None or group is not old.loan]

@@ -124,7 +124,7 @@ def _rule_for_class(cls: type, args: tuple[Any, ...], spec: Spec | None, inner: 
     if issubclass(cls, Ragged):
         row = (get_origin(args[0]) or args[0]) if args else None
         return RaggedRule(row if row in (Tensor, np.ndarray, str) else None, spec)
-    if KINDS[cls].is_foreign or KINDS[cls].is_peer:  # stored in another form, of many kinds
+    if KINDS[cls].is_foreign:  # stored in another form, of many kinds
         return Rule()
     if issubclass(cls, Node):
         return BatchRule(cls)

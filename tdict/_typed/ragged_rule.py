@@ -8,6 +8,7 @@ from torch import Size, Tensor
 
 from .._arrays.backend import device_of, is_array, is_numeric, to_ndarray, to_tensor
 from .._arrays.torch_private import is_jagged
+from .._kinds.ragged import access
 from .._kinds.ragged.array import TEXT, AnyRagged, Ragged, from_offsets
 from .._kinds.ragged.kind import as_ragged
 from .._tree.kind import Visit, describe, holds_rows, map_inside
@@ -34,17 +35,17 @@ class RaggedRule(Rule):
         # One row of it reads as a plain array or string, so a sample may give it as that.
         is_row = not check.shape and (isinstance(value, str) or (is_numeric(value) and value.ndim))
         if is_row or is_jagged(value) or (check.origin == "joined" and holds_rows(value)):
-            value = as_ragged(value, check.shape)._as_plain()
+            value = access.as_plain(as_ragged(value, check.shape))
         if not isinstance(value, Ragged):
             return self.refuse(value, check)
         if check.origin == "joined":
             value = self._converted(value)
-        values = value._values
+        values = access.storage_of(value)
         if check.origin != "rebuilt":
             is_right = self.row is None or (
-                value._is_text
+                access.is_text(value)
                 if self.row is str
-                else isinstance(values, self.row) and not value._is_text
+                else isinstance(values, self.row) and not access.is_text(value)
             )
             if not is_right or not (
                 check.origin == "cast"
@@ -57,14 +58,14 @@ class RaggedRule(Rule):
         return value
 
     def _converted(self, value: AnyRagged) -> AnyRagged:
-        blank = self.zeros(value._size, device_of(value._values), {})
-        if blank is not None and not value._lengths().any():  # its dtype may be a guess
+        blank = self.zeros(access.batch_size_of(value), device_of(access.storage_of(value)), {})
+        if blank is not None and not access.lengths_of(value).any():  # its dtype may be a guess
             return blank
         convert = to_ndarray if self.row is np.ndarray else to_tensor
         return cast(AnyRagged, map_inside(value, Visit(convert, is_numeric)))
 
     def exact_shape(self, value: object) -> Size | None:
-        return value._size if isinstance(value, Ragged) else None
+        return access.batch_size_of(value) if isinstance(value, Ragged) else None
 
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> AnyRagged | None:
         if self.row is str:

@@ -21,6 +21,7 @@ from .._arrays.dtypes import (
 from .._kinds.column.nested_lists import LIST_TYPES, filled
 from .._kinds.column.storage import Column
 from .._kinds.constant import NONE, Const
+from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._tree.coerce import coerce
 from .._tree.errors import add_path
@@ -138,7 +139,11 @@ class ArrayRule(Rule):
         if check.origin == "joined" and is_numeric(value):
             value = self._converted(value)
         array = value._value if isinstance(value, Const) else value
-        if isinstance(array, Ragged) and array._dim is not None and is_tensor(array._values):
+        if (
+            isinstance(array, Ragged)
+            and access.jagged_dim(array) is not None
+            and is_tensor(access.storage_of(array))
+        ):
             return value  # a jagged tensor's rows, in a shape that torch has no form for
         if not isinstance(array, self.cls):
             if isinstance(array, np.generic) and self.cls is np.ndarray and not check.shape:

@@ -11,7 +11,7 @@ from .._kinds.column.storage import Column
 from .._kinds.constant import Const
 from .._tree.coerce import coerce, infer_shape
 from .._tree.errors import add_path, show_some, suggest
-from .._tree.kind import KINDS, is_mapping, unwrap
+from .._tree.kind import is_mapping, is_table_column, unwrap
 from .._tree.node import Device, Entries, Node, Origin, Path, add_parent, build
 from .._tree.table_columns import record_original
 from .hints import Scope, rule_for
@@ -149,7 +149,7 @@ class Schema:
             stored = self.rules[name].conform_stored(stored, check)
             add_parent(stored, node)
             if stored is not value and (
-                not KINDS[type(value)].is_foreign or self.rules[name].holds(value)
+                not is_table_column(value) or self.rules[name].holds(value)
             ):
                 record_original(node, (name,), value, stored, check.shape)
             return stored
@@ -168,7 +168,7 @@ class Schema:
             if name not in self.fields:
                 raise KeyError(self.no_field(name))
         rules = self._ready()
-        casting = node.__dict__.get("_casting", ())
+        casting = node._casting or set()
         check = Check(node._shape, "rebuilt")
         for name, value in node._data.items():
             if name not in entries and is_array(value) and name in rules:

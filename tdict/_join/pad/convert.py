@@ -18,6 +18,7 @@ from ..._arrays.backend import (
 )
 from ..._arrays.segments import offsets_of, take_elements
 from ..._kinds.column.storage import Column
+from ..._kinds.ragged import access
 from ..._kinds.ragged.array import AnyRagged, Ragged, from_offsets, from_unpacked
 from ..._kinds.ragged.kind import as_ragged
 from ..._kinds.ragged.unpacked import as_unpacked, row_join
@@ -74,7 +75,7 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
         ):
             return None
         if isinstance(value, Ragged):
-            return value._as_plain() if is_named or not value._dim else None
+            return access.as_plain(value) if is_named or not access.jagged_dim(value) else None
         if flags is not None and isinstance(value, Column) and (cells := value.cells()):
             lists = as_unpacked(cells, types_of(cells), row_join(len(cells)))
             if lists is not None and not lists.ragged_dims and lists.longest[0] == flags.shape[-1]:
@@ -126,7 +127,9 @@ def to_padded(node: Node, pads: Pads) -> Node:
         if isinstance(value, Ragged):
             padded = pad_entry(value, pads, join)
             return (
-                to_ndarray(padded) if is_tensor(padded) and not is_tensor(value._values) else padded
+                to_ndarray(padded)
+                if is_tensor(padded) and not is_tensor(access.storage_of(value))
+                else padded
             )
         if isinstance(value, Column):
             cells = value.cells()

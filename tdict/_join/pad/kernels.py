@@ -23,6 +23,7 @@ from ..._arrays.packing import DeferredArray, is_worth_deferring
 from ..._arrays.segments import as_bits
 from ..._kinds.column.nested_lists import LIST_TYPES
 from ..._kinds.dense.subclasses import has_subclass, like_subclass, would_lose_attributes
+from ..._kinds.ragged import access
 from ..._kinds.ragged.array import AnyRagged, Ragged
 from ..._kinds.ragged.unpacked import (
     LARGE_SAMPLE,
@@ -51,14 +52,14 @@ def unpacked_rows(
 ) -> UnpackedRagged | None:
     """The rows, cut if the rule says so. None if they are not sequences of numbers."""
     if isinstance(rows, Ragged):
-        if rows._is_text:
+        if access.is_text(rows):
             return None
-        if not rows._dim and rule.dims in ((0,), (-rows._values.ndim,)):
+        if not access.jagged_dim(rows) and rule.dims in ((0,), (-access.storage_of(rows).ndim,)):
             return _unpack_ragged(rows, rule)
-        flat = rows._view(rows._starts.reshape(-1), rows._stops.reshape(-1))
+        flat = access.flatten_rows(rows)
         if not len(flat):
-            return UnpackedLists([np.zeros(0, np.int64)], to_tensor(flat._packed()[0]))
-        rows = list(map(unwrap, STORED[type(flat)].unbind(flat, flat._size)))
+            return UnpackedLists([np.zeros(0, np.int64)], to_tensor(access.packed(flat)[0]))
+        rows = list(map(unwrap, STORED[type(flat)].unbind(flat, access.batch_size_of(flat))))
     if rule.truncate and min(rule.dims) >= 0:
         rows = [
             cut_row(row, dict(zip(rule.dims, rule.lengths, strict=True)), rule.truncate)
@@ -74,11 +75,8 @@ def unpacked_rows(
 
 def _unpack_ragged(rows: AnyRagged, rule: PadRule) -> UnpackedLists:
     if rule.truncate:
-        starts, stops = rows._bounds()
-        kept = np.minimum(stops - starts, rule.lengths[0])
-        starts = starts if rule.truncate == "right" else stops - kept
-        rows = rows._view(np.asarray(starts), np.asarray(starts + kept))
-    return UnpackedLists([rows._lengths().ravel()], to_tensor(rows._packed()[0]))
+        rows = access.truncate_rows(rows, rule.lengths[0], keep_start=rule.truncate == "right")
+    return UnpackedLists([access.lengths_of(rows).ravel()], to_tensor(access.packed(rows)[0]))
 
 
 def cut_row(row: object, lengths: dict[int, int], side: Side, dim: int = 0) -> object:
@@ -316,13 +314,15 @@ def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
 
 def _pad_packed(rows: AnyRagged, rule: PadRule) -> tuple[Tensor, Ndarray] | None:
     """A shortcut for a minibatch of token ids, which has nothing to check. Also gives the mask."""
-    values, shape = rows._values, rows._size
-    is_simple = rule.dims == (0,) and not (rule.lengths or rule.multiples or rows._dim)
-    if not (is_simple and rows._offsets is not None and len(shape) == 1 and shape[0]):
+    values, shape = access.storage_of(rows), access.batch_size_of(rows)
+    is_simple = rule.dims == (0,) and not (
+        rule.lengths or rule.multiples or access.jagged_dim(rows)
+    )
+    if not (is_simple and access.is_packed(rows) and len(shape) == 1 and shape[0]):
         return None
     if type(values) is not Tensor or values.ndim > 1 or not values.is_cpu:
         return None
-    lengths, dtype = rows._lengths(), values.dtype
+    lengths, dtype = access.lengths_of(rows), values.dtype
     places = sequence_mask(lengths, int(lengths[lengths.argmax()]), rule.left)
     out = values.new_empty(places.shape).fill_(pad_value(rule, dtype))
     _scatter(out, places, values)
@@ -352,7 +352,7 @@ def pad_entry(
         if isinstance(rows, Ragged):
             raise ValueError("text cannot be padded. Tokenise it, or take the key out of pad")
         raise cannot_pad(rows, join)
-    shape = rows._size if isinstance(rows, Ragged) else join.shape
+    shape = access.batch_size_of(rows) if isinstance(rows, Ragged) else join.shape
     padded, mask = pad_rows(unpacked, rule, join, defers and len(shape) == 1 and not is_special)
     if mask is not None:
         pads.masks.append((join.path, rule.mask, mask.view((*shape, *mask.shape[1:]))))

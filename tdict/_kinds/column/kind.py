@@ -16,8 +16,11 @@ from ..._arrays.memory import may_overlap
 from ..._tree.coerce import coerce
 from ..._tree.errors import short_repr
 from ..._tree.kind import (
+    COPY,
     KINDS,
     NOT_A_BATCH,
+    UNCHANGED,
+    VIEW,
     Fill,
     Join,
     Memo,
@@ -207,26 +210,22 @@ class ColumnKind(StoredKind[Column]):
 
     def sharing(self, value: Column, result: object) -> Sharing:
         if not isinstance(result, Column):  # `apply` makes a leaf of one row's array
-            return (
-                "shared" if not value.shape and _is_same_memory(value.peek(), result) else "fresh"
-            )
+            return VIEW if not value.shape and _is_same_memory(value.peek(), result) else COPY
         if result is value or result.root is value.root:
-            return "idle"
-        return "shared" if all(map(_is_same_memory, value.cells(), result.cells())) else "fresh"
+            return UNCHANGED
+        return VIEW if all(map(_is_same_memory, value.cells(), result.cells())) else COPY
 
-    def as_view_of(
-        self, value: Column, result: object, convert: Callable[[object], object] | None
-    ) -> object:
+    def as_view_of(self, value: Column, result: object, visit: Visit | None) -> object:
         if isinstance(result, Column) and result.root is value.root:
             return result
-        if convert is None:
+        if visit is None:
             return None
         cls = self.view_class if isinstance(result, Column) else SampleObjectView
         view = cls(value, range(prod(value.shape)), unwrap(result), value.shape)
-        view.seen, view.convert = value.cells(), convert
+        view.seen, view.convert = value.cells(), lambda cell: map_inside(cell, visit)
         return view
 
-    def lazy_copy(self, value: Column, borrowed: list[Array] | None) -> object:
+    def lazy_copy(self, value: Column, shared: list[Array] | None) -> object:
         return copy_column(value, self.column_class)
 
     def map_backing_arrays(self, value: Column, fn: Callable[[Array], Array]) -> Column:
@@ -239,11 +238,11 @@ class ColumnKind(StoredKind[Column]):
         value.root.read_only_reason = _IN_ONE_PROCESS
         return value
 
-    def encode(self, value: Column, encode: Callable[[object, bool], object]) -> object:
+    def encode(self, value: Column, encode: Callable[..., object]) -> object:
         flat = flatten_cells(value.cells()) if value.shape else None
         if flat is None:
-            return ["column", encode(value.peek(), True)]
-        return ["flat", *[encode(part, False) for part in flat]]
+            return ["column", encode(value.peek(), is_bulky=True)]
+        return ["flat", *[encode(part) for part in flat]]
 
     def decode(self, tag: str, parts: list[object], shape: Size) -> Column:
         if tag == "flat":

@@ -56,14 +56,11 @@ class SampleObjectKind(ColumnKind):
             )
         return item if is_numeric(item) else None
 
-    def as_operand(self, value: Column) -> object:
-        array = self.as_array(value)
-        return value if array is None else array
-
     def _with_rows(self, value: Column) -> object:
-        return (
-            np.asarray(value.rows) if isinstance(value.rows, np.generic) else self.as_operand(value)
+        array = (
+            np.asarray(value.rows) if isinstance(value.rows, np.generic) else self.as_array(value)
         )
+        return value if array is None else array
 
     def take(self, value: Column, rows: RowMap) -> object:
         if not rows.shape:
@@ -83,8 +80,8 @@ class SampleObjectKind(ColumnKind):
     def freeze_process_local(self, value: Column) -> object:
         return value
 
-    def encode(self, value: Column, encode: Callable[[object, bool], object]) -> object:
-        return encode(value.rows, False)
+    def encode(self, value: Column, encode: Callable[..., object]) -> object:
+        return encode(value.rows)
 
 
 register(SampleObjectKind(), SampleObject, SampleObjectView)

@@ -22,8 +22,11 @@ from ..._arrays.memory import check_writable, is_expanded, may_overlap
 from ..._arrays.packing import is_movable
 from ..._tree.casting import cast_like
 from ..._tree.kind import (
+    COPY,
     KINDS,
     NOT_A_BATCH,
+    UNCHANGED,
+    VIEW,
     Fill,
     Join,
     Sharing,
@@ -99,16 +102,16 @@ class DenseKind(StoredKind[A]):
 
     def sharing(self, value: A, result: object) -> Sharing:
         if result is value:
-            return "shared" if is_numeric(value) else "idle"
+            return VIEW if is_numeric(value) else UNCHANGED
         if not is_array(result):
-            return "fresh"
-        return "shared" if may_overlap(value, result) else "idle" if 0 in result.shape else "fresh"
+            return COPY
+        return VIEW if may_overlap(value, result) else UNCHANGED if 0 in result.shape else COPY
 
-    def lazy_copy(self, value: A, borrowed: list[Array] | None) -> object:
+    def lazy_copy(self, value: A, shared: list[Array] | None) -> object:
         # An expanded array would keep as one the rows that the result's copies hold apart.
-        if borrowed is None or not is_movable(value) or not value.nbytes or is_expanded(value):
+        if shared is None or not is_movable(value) or not value.nbytes or is_expanded(value):
             return clone_keeping_grad(value)
-        borrowed.append(value)
+        shared.append(value)
         return value
 
     def map_backing_arrays(self, value: A, fn: Callable[[Array], Array]) -> object:

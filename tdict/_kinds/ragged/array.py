@@ -37,6 +37,7 @@ from ..._tree.errors import check_choice
 from ..._tree.index import parse_index
 from ..._tree.kind import STORED, Join, describe, read_table_column, same, summary, types_of, unwrap
 from ..._tree.node import NO_ROWS, untyped
+from ..._tree.rowmaps import RowMap
 from ..column.nested_lists import nest
 from .unpacked import UnpackedRagged, as_unpacked, row_join
 
@@ -80,6 +81,8 @@ class Ragged(Generic[R]):
     _is_checked = True  # False if the places lie in a mapped file, and so are checked as read
     _read_only_reason: str | None = None  # why a write cannot be allowed
     _dim: int | None = None  # see `Jagged`
+    _would_share = False  # a conversion gave a view of values that first had to be gathered
+    _reserve: Any = None  # the `GrowableRagged` that these are the first rows of
 
     @overload
     def __init__(self: Ragged[Tensor], rows: Tensor | Iterable[Tensor]) -> None: ...
@@ -279,14 +282,16 @@ class Ragged(Generic[R]):
             else (self._values[int(run[0]) : int(run[-1])], run - run[0])
         )
 
-    def _gathered(self, known: list[Any] | None = None) -> tuple[Array, Ndarray]:
-        """Entries often have the same lengths, so `known` keeps the last one's index."""
-        if known and known[0].fits(self._starts, self._stops, self._values.shape[0]):
-            segments = known[0]
-        else:
+    def _gathered(self, rows: RowMap | None = None) -> tuple[Array, Ndarray]:
+        """Return a copy of the rows, back to back, and the offsets into it.
+
+        A batch's entries often have the same lengths, so the element index is cached on `rows`.
+        """
+        segments = rows and rows.segments
+        if not (segments and segments.fits(self._starts, self._stops, self._values.shape[0])):
             segments = Segments(*self._bounds())
-        if known is not None:
-            known[:] = [segments]
+        if rows is not None:
+            rows.segments = segments
         return segments.gather(self._values), segments.offsets
 
     def _new_like(self) -> Ragged[Any]:

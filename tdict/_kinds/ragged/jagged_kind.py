@@ -29,7 +29,7 @@ class JaggedKind(RaggedKind):
 class JaggedTensorKind(Kind[Tensor]):
     """The tensor as it is given, or as it lies in a list or a constant."""
 
-    joins_first = True
+    is_ragged = True
 
     def coerce(self, value: Tensor, shape: Size, depth: int) -> object:
         return coerce(from_jagged(value), shape, depth)

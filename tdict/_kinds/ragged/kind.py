@@ -35,6 +35,8 @@ from ..._tree.errors import first_mismatch
 from ..._tree.kind import (
     NOT_A_BATCH,
     STORED,
+    UNCHANGED,
+    VIEW,
     Fill,
     Join,
     Memo,
@@ -165,7 +167,7 @@ def compact(view: AnyRagged) -> AnyRagged:
 
 class RaggedKind(StoredKind[AnyRagged]):
     tags: tuple[str, ...] = ("ragged",)
-    joins_first = is_public = True
+    is_ragged = True
 
     def coerce(self, value: AnyRagged, shape: Size, depth: int) -> object:
         if value._size[: len(shape)] == shape:
@@ -196,11 +198,7 @@ class RaggedKind(StoredKind[AnyRagged]):
 
     def take(self, value: AnyRagged, rows: RowMap) -> AnyRagged:
         view = value._view(rows.metadata(value._starts), rows.metadata(value._stops))
-        return (
-            view
-            if rows.is_view
-            else view._with_packed(*view._gathered(vars(rows).setdefault("segments", [])))
-        )
+        return view if rows.is_view else view._with_packed(*view._gathered(rows))
 
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
         cells = chain(values, *[value.cells() for value in values if isinstance(value, Column)])
@@ -229,7 +227,7 @@ class RaggedKind(StoredKind[AnyRagged]):
             )
         result = value._with_packed(mapped, offsets)
         # The values of a view that skips rows were gathered, so sharing cannot be seen later.
-        vars(result)["_would_share"] = value._offsets is None and may_overlap(values, mapped)
+        result._would_share = value._offsets is None and may_overlap(values, mapped)
         return result
 
     def clone(self, value: AnyRagged, memo: Memo | None, depth: int) -> AnyRagged:
@@ -295,7 +293,7 @@ class RaggedKind(StoredKind[AnyRagged]):
         view = reserve._template._view(
             places[:-1].reshape(shape), places[1:].reshape(shape), reserve._values
         )
-        vars(view)["_reserve"] = reserve
+        view._reserve = reserve
         return view
 
     def promote_empty(self, value: AnyRagged, shape: Size, new: object, new_shape: Size) -> object:
@@ -338,24 +336,20 @@ class RaggedKind(StoredKind[AnyRagged]):
 
     def sharing(self, value: AnyRagged, result: object) -> Sharing:
         if result is value:
-            return "idle" if value._is_text else "shared"
-        return (
-            "shared" if getattr(result, "_would_share", False) else super().sharing(value, result)
-        )
+            return UNCHANGED if value._is_text else VIEW
+        return VIEW if _would_share(result) else super().sharing(value, result)
 
-    def as_view_of(
-        self, value: AnyRagged, result: object, convert: Callable[[object], object] | None
-    ) -> object:
-        if not getattr(result, "_would_share", False) or value._contiguous_offsets() is not None:
+    def as_view_of(self, value: AnyRagged, result: object, visit: Visit | None) -> object:
+        if not _would_share(result) or value._contiguous_offsets() is not None:
             return result
-        return convert and self.map_backing_arrays(value, cast(Callable[[Array], Array], convert))
+        return visit and self.map_backing_arrays(value, lambda array: map_inside(array, visit))
 
-    def lazy_copy(self, value: AnyRagged, borrowed: list[Array] | None) -> AnyRagged:
+    def lazy_copy(self, value: AnyRagged, shared: list[Array] | None) -> AnyRagged:
         if value._offsets is None and value._contiguous_offsets() is None:
             with torch.enable_grad():
                 return compact(value)
-        if borrowed is not None and not vars(value).get("_reserve"):
-            return cast(AnyRagged, super().lazy_copy(value, borrowed))
+        if shared is not None and value._reserve is None:
+            return cast(AnyRagged, super().lazy_copy(value, shared))
         offsets = (
             value._offsets
             if value._offsets is not None and value._is_checked
@@ -369,19 +363,14 @@ class RaggedKind(StoredKind[AnyRagged]):
             value._read_only_reason = _IN_ONE_PROCESS
         return value
 
-    def encode(self, value: AnyRagged, encode: Callable[[object, bool], object]) -> object:
+    def encode(self, value: AnyRagged, encode: Callable[..., object]) -> object:
         values, offsets = value._packed()
         form = "text" if value._is_text else value._dim
         parts = (
             values.view(np.uint8) if isinstance(values, np.ndarray) and form == "text" else values,
             offsets,
         )
-        return [
-            "ragged",
-            form,
-            encode(value._size, False),
-            *[encode(part, False) for part in parts],
-        ]
+        return ["ragged", form, encode(value._size), *[encode(part) for part in parts]]
 
     def decode(self, tag: str, parts: list[object], shape: Size) -> AnyRagged:
         form, own_shape, values, offsets = parts
@@ -416,6 +405,10 @@ class RaggedKind(StoredKind[AnyRagged]):
             ragged._bounds()
             ragged._is_checked = True
         return ragged
+
+
+def _would_share(result: object) -> bool:
+    return isinstance(result, Ragged) and result._would_share
 
 
 def _paired(value: AnyRagged, other: object) -> Array:
@@ -479,7 +472,7 @@ def _depth(value: object) -> int:
 
 
 def _plan_growth(value: AnyRagged, values: Array, lengths: Ndarray, write: Write) -> None:
-    reserve: GrowableRagged = vars(value)["_reserve"]
+    reserve: GrowableRagged = value._reserve
     first = reserve._rows - lengths.size
     places = offsets_of(lengths) + reserve._places[first]
     start, stop = int(places[0]), int(places[-1])
