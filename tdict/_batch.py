@@ -64,9 +64,9 @@ from ._storage import collectives, loading, pickling, saving
 from ._storage.collectives import Group
 from ._storage.saving import FilePath
 from ._tree.coerce import as_batch, as_path, as_shape, unpack_sizes, with_batch_size
-from ._tree.copy_on_write import convert
 from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds, same, unwrap
 from ._tree.node import NO_ROWS, Device, Node, Origin, Path, replace_contents
+from ._tree.sharing import convert, share_with_module
 from ._tree.table_columns import read
 from ._tree.walk import MISSING, batch_arrays, clone_tree, find, leaves, shallow_copy
 from ._typed.declare import declare
@@ -169,9 +169,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     @classmethod
     def from_module(cls, module: torch.nn.Module) -> Self:
         """A module's parameters and buffers by dotted name, for `torch.func.functional_call`."""
-        return cls.from_dict(
-            {**dict(module.named_parameters()), **dict(module.named_buffers())}, ()
-        )
+        tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+        return share_with_module(cls.from_dict(tensors, ()))
 
     @classmethod
     def from_rollout(

@@ -104,7 +104,10 @@ OPERATIONS = [
         ROOT / "tdict" / "_join" / f"{name}.py"
         for name in ("joiner", "stacking", "extend", "fill", "where", "pad/pad_stack")
     ),
-    *(ROOT / "tdict" / "_tree" / f"{name}.py" for name in ("walk", "coerce", "copy_on_write")),
+    *(
+        ROOT / "tdict" / "_tree" / f"{name}.py"
+        for name in ("walk", "coerce", "sharing", "copy_on_write")
+    ),
     ROOT / "tdict" / "_batch.py",
 ]
 

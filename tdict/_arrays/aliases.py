@@ -8,8 +8,6 @@ and form.
 import ctypes
 import struct
 import weakref
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from torch import Tensor, float32
@@ -22,7 +20,8 @@ from .memory import has_address
 
 class Alias:
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor: Callable[[], Any] = weakref.ref(tensor)
+        self.storage = weakref.ref(tensor.untyped_storage())  # swap_tensors forbids one to a tensor
+        self.end = _end_of(tensor)
         self.address = tensor.data_ptr()
         self.shape, self.dtype = tensor.shape, tensor.dtype
         self.row_shape, self.row_size = tuple(tensor.shape[1:]), tensor.nbytes // len(tensor)
@@ -47,4 +46,11 @@ def alias_of(tensor: Tensor) -> Alias | None:
     is_plain = has_address(tensor) and tensor.is_cpu and tensor.is_contiguous() and tensor.numel()
     if not is_plain or tensor.requires_grad or tensor.is_inference() or tensor.is_complex():
         return None
-    return None if tensor.is_neg() or file_at(tensor.data_ptr()) else Alias(tensor)
+    is_allocated = _end_of(tensor) <= tensor.untyped_storage().nbytes()
+    is_special = tensor.is_neg() or file_at(tensor.data_ptr())
+    return Alias(tensor) if is_allocated and not is_special else None
+
+
+def _end_of(tensor: Tensor) -> int:
+    """Return how many bytes the storage of a contiguous tensor must have."""
+    return int(tensor.storage_offset()) * tensor.itemsize + tensor.nbytes

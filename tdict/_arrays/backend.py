@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from itertools import product
+from mmap import mmap
 from typing import Any, Final, TypeGuard, TypeVar, cast
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -20,6 +22,8 @@ A = TypeVar("A", bound=Array)
 
 _CPU: Final = torch.device("cpu")
 ARRAY_TYPES: Final = (Tensor, np.ndarray)
+# Those that `to_tensor` has put over an `np.memmap`. A storage does not say what it lies in.
+MAPPED_STORAGES: Final[WeakSet[torch.UntypedStorage]] = WeakSet()
 
 
 def is_array(value: object) -> TypeIs[Array]:
@@ -62,6 +66,11 @@ def clone_keeping_grad(array: A) -> A:
         return copy_array(array)
     with torch.inference_mode(False), torch.enable_grad():
         return copy_array(array)
+
+
+def detach_array(array: A) -> A:
+    """Return a tensor outside the autograd graph, or an ndarray as it is."""
+    return cast(A, array.detach()) if isinstance(array, Tensor) else array
 
 
 def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -120,6 +129,8 @@ def to_tensor(array: Array) -> Tensor:
         array = np.array(array, dtype=native, order="C")
     tensor = torch.from_numpy(array if array.dtype is native else array.view(native))
     holder = owner(array)
+    if type(holder) is mmap:
+        MAPPED_STORAGES.add(tensor.untyped_storage())
     if isinstance(holder, Tensor) and tensor.numel() and (holder.is_shared() or is_pinned(holder)):
         # Only by its own storage is shared memory sent, or a pinned block held for a queued copy.
         storage = holder.untyped_storage()

@@ -1,19 +1,23 @@
 """Where an array's bytes lie."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Final
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.nn import Parameter
 
 from .backend import Array, is_dense, owner
 from .torch_private import is_transformed
 
 # On others, such as MPS and XLA, data_ptr() is a handle or zero.
 ADDRESSED_DEVICES: Final = ("cpu", "cuda", "xpu")
+# A view of a freed storage has only its offset for an address. Few real addresses are this low.
+LOW_ADDRESS: Final = 1 << 40
+FREED: Final = "the tensor's storage has been freed. Allocate it again, or replace the entry"
 _GUARDED: Final = "autograd forbids it for this tensor"
 _FOR_GUARDED: Final = "Write under torch.no_grad(), since a write to a clone would not reach it"
 
@@ -104,15 +108,6 @@ class AddressRanges:
         i = bisect_right(self.stops, start)
         return i if start < stop and i < len(self.starts) and self.starts[i] < stop else None
 
-    def split(self, places: Collection[int | None]) -> tuple["AddressRanges", "AddressRanges"]:
-        """The ranges at `places`, and the rest."""
-        chosen, rest = AddressRanges(()), AddressRanges(())
-        for i, (start, stop) in enumerate(zip(self.starts, self.stops, strict=True)):
-            part = chosen if i in places else rest
-            part.starts.append(start)
-            part.stops.append(stop)
-        return chosen, rest
-
     def overlaps(self, array: Array) -> bool:
         return id(array) in self.unaddressed or self.find(array) is not None
 
@@ -123,6 +118,16 @@ def shared_storage(array: Array) -> torch.UntypedStorage | None:
     if isinstance(holder, Tensor) and holder.is_cpu and has_address(holder) and holder.is_shared():
         return holder.untyped_storage()
     return None
+
+
+def is_freed(array: object) -> bool:
+    """Return whether `array` is a tensor whose storage was resized to nothing, as FSDP does."""
+    if type(array) not in (Tensor, Parameter) or is_compiling():
+        return False
+    try:
+        return not array.untyped_storage().nbytes() and array.numel() > 0  # type: ignore[attr-defined]
+    except NotImplementedError:  # sparse, or wrapped by vmap
+        return False
 
 
 def check_writable(array: Array) -> None:
@@ -143,6 +148,8 @@ def _why_not_writable(tensor: Tensor) -> str | None:
         return f"the tensor's layout is {tensor.layout}"
     if torch.compiler.is_compiling():
         return None
+    if is_freed(tensor):
+        raise ValueError(FREED)
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         return "the tensor was made in inference mode"
     if tensor.requires_grad and torch.is_grad_enabled():

@@ -16,10 +16,10 @@ from .._kinds.ragged.array import TEXT, AnyRagged, Ragged, from_offsets
 from .._kinds.ragged.kind import as_ragged
 from .._tree.casting import fill_value
 from .._tree.coerce import coerce_node, nest_paths
-from .._tree.copy_on_write import copy_before_writing
 from .._tree.errors import add_path
 from .._tree.kind import clone_value
 from .._tree.node import Entries, Node, Path
+from .._tree.sharing import share_with_table
 from .._tree.walk import MISSING, find
 from .table_sources import arrow, columns_of, plain_form
 
@@ -40,7 +40,7 @@ class TableReader:
         for path in self.fill_values.by_path:
             find(batch, path)
         self.as_ragged.warn_of_typos(batch)
-        copy_before_writing(batch)
+        share_with_table(batch, batch._data.values())
         return batch
 
     def node(self, columns: Iterable[tuple[object, object]], path: Path) -> Entries:

@@ -21,7 +21,6 @@ from .._kinds.ragged.array import AnyRagged, Ragged
 from .._kinds.ragged.kind import join_ragged
 from .._kinds.ragged.unpacked import UnpackedLists, UnpackedRagged, as_unpacked
 from .._ops.rows import GatheredRows
-from .._tree.copy_on_write import compute_deferred
 from .._tree.errors import add_path, first_mismatch
 from .._tree.kind import (
     KINDS,
@@ -37,6 +36,7 @@ from .._tree.kind import (
     unwrap,
 )
 from .._tree.node import Entries, Node, Path, build_like, untyped
+from .._tree.sharing import compute_deferred
 from .._tree.walk import unbind_first
 from .collate_options import Options
 from .custom import CustomCollates

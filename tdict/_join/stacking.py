@@ -11,7 +11,6 @@ from torch.utils.data import get_worker_info
 
 from .._ops.rows import GatheredRows
 from .._tree.coerce import as_batch, as_dim, batch_dim, require_rows
-from .._tree.copy_on_write import compute_deferred
 from .._tree.errors import check_choice
 from .._tree.kind import (
     KINDS,
@@ -25,6 +24,7 @@ from .._tree.kind import (
     unbox,
 )
 from .._tree.node import Node, Path
+from .._tree.sharing import compute_deferred
 from .casts import Dtypes
 from .custom import CustomCollates
 from .fast_paths import fast_paths_for

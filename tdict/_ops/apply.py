@@ -18,7 +18,7 @@ from .._arrays.torch_private import first_size
 from .._tree.casting import cast_like
 from .._tree.coerce import as_batch, coerce
 from .._tree.commit import commit, whole_write
-from .._tree.copy_on_write import copy_if_unchanged, prepare_in_place, track_sharing
+from .._tree.copy_on_write import is_lazy_copy
 from .._tree.errors import add_path
 from .._tree.kind import (
     COPY,
@@ -37,6 +37,7 @@ from .._tree.kind import (
     unwrap,
 )
 from .._tree.node import N, Node, Path, add_parent, build_like, groups_of
+from .._tree.sharing import copy_if_unchanged, prepare_in_place, track_sharing
 from .._tree.walk import leaves, rebuild, rebuild_with
 
 Only = type | tuple[type, ...] | None
@@ -169,7 +170,7 @@ def _map_quickly(node: N, fn: Function, shares: set[Sharing]) -> N:
     if (
         PARTIAL_VIEW in shares
         or len(groups) != 1
-        or groups[0].nodes is not None
+        or (groups[0].nodes is not None and is_lazy_copy(groups[0]))
         or type(node)._is_struct
     ):
         mapped = build_like(node, data, shape, True, () if COPY in shares else groups_of(node))

@@ -11,11 +11,13 @@ from torch import Tensor
 from .._arrays.backend import Array, is_array, is_numeric, is_tensor, to_library_of, to_tensor
 from .._arrays.dtypes import BOOL, FLOAT, INTEGER, family, is_number, number_family
 from .._arrays.mapped import file_at
+from .._arrays.memory import LOW_ADDRESS, is_freed
 from .._tree.casting import cast_like
-from .._tree.copy_on_write import prepare_in_place
+from .._tree.copy_on_write import is_shared
 from .._tree.errors import add_path
 from .._tree.kind import STORED, arrays_in, describe, holds_rows, read_table_column, same, unwrap
 from .._tree.node import Entries, N, Node, build_like
+from .._tree.sharing import prepare_in_place
 from .._tree.walk import MISSING, leaves, lookup, rebuild, replace_leaves
 from .apply import apply_in_place, calculate_with
 from .write import write_rows
@@ -193,6 +195,8 @@ def _scale_directly(op: Operator, node: Node, number: object) -> bool:
         spans = sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors])
     except RuntimeError:  # sparse, or wrapped by vmap
         return False
+    if spans and spans[0][0] < LOW_ADDRESS and any(map(is_freed, tensors)):
+        return False
     for start, size in spans:
         if start < end or file_at(start) is not None:
             return False
@@ -206,7 +210,7 @@ def _scale_directly(op: Operator, node: Node, number: object) -> bool:
 
 def _collect_floats(node: Node, found: list[Tensor]) -> bool:
     for group in node._groups:
-        if group.has_lazy_copies or group.borrowed is not None:
+        if (group.has_lazy_copies or group.nodes is not None) and is_shared(group):
             return False
     for value in node._data.values():
         if type(value) is Tensor:

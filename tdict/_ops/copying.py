@@ -1,8 +1,8 @@
 """Copies that share nothing, and copies that share all but a few leaves."""
 
-from .._tree.copy_on_write import track_sharing
 from .._tree.kind import STORED, Memo, entries_of, is_mapping, unwrap
 from .._tree.node import N, Node, add_parent, build_like
+from .._tree.sharing import track_sharing
 from .._tree.walk import MISSING, clone_tree, rebuild
 from .write import write_rows
 

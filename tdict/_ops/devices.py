@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._arrays.backend import Array, copy_array, device_of, is_bytewise, is_tensor
+from .._arrays.backend import Array, copy_array, detach_array, device_of, is_bytewise, is_tensor
 from .._arrays.memory import is_contiguous
 from .._arrays.packing import Buffer, copy_to_buffers, form_of, is_packable, packed_groups
-from .._tree.copy_on_write import convert, track_sharing, with_arrays
 from .._tree.kind import Visit, arrays_in, backing_arrays, map_inside
 from .._tree.node import N, Node
+from .._tree.sharing import convert, track_sharing, with_arrays
 from .._tree.walk import batch_arrays, leaves, rebuild
 
 # An array, and its offset in a buffer.
@@ -84,4 +84,4 @@ def pack(node: N) -> N:
 def detach(node: N) -> N:
     if is_compiling():  # which cannot see that the results share their memory
         return rebuild(node, partial(map_inside, visit=Visit(Tensor.detach, is_tensor)))
-    return on_tensors(node, Tensor.detach)
+    return convert(node, detach_array)

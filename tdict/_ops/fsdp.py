@@ -13,8 +13,8 @@ from torch.compiler import is_dynamo_compiling
 
 from .._arrays.backend import Array, is_array, is_tensor
 from .._arrays.torch_private import is_called_by_sharding
-from .._tree.copy_on_write import track_sharing, with_arrays
 from .._tree.node import Node, replace_contents
+from .._tree.sharing import track_sharing, with_arrays
 from .._tree.walk import batch_arrays, leaves
 
 TENSORS: Final = "_tensors_for_sharding"

@@ -1,16 +1,18 @@
 """Allocating rows, and growing the first dimension in place."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import compress
 from operator import itemgetter
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Size
 from torch.compiler import is_dynamo_compiling
 
+from .._arrays.backend import is_tensor
 from .._arrays.mapped import is_file_backed
-from .._arrays.memory import shared_storage
+from .._arrays.memory import has_address, shared_storage
 from .._tree.coerce import as_int, require_rows
 from .._tree.errors import add_path
 from .._tree.kind import STORED, Fill, backing_arrays
@@ -50,6 +52,12 @@ def _entries(node: Node, found: list[object]) -> list[object]:
     return found
 
 
+def _layouts(tensors: Iterable[Any]) -> list[object]:
+    if is_dynamo_compiling():
+        return []
+    return [(t.data_ptr(), t.stride(), t.is_contiguous(), t.dtype) for t in tensors]
+
+
 class GrowthBuffer:
     """The reserve of a batch that has grown. It serves until one of the batch's entries changes."""
 
@@ -58,6 +66,10 @@ class GrowthBuffer:
         self.lists = [value for _, value in leaves(reserve) if STORED[type(value)].is_list]
         self.shown: list[object] = []  # the entries as last handed out
         self.cached_view: Entries | None = None  # those made since the last `append_to_buffer`
+        stored = _entries(reserve, [])
+        self._is_tensor = [is_tensor(value) and has_address(value) for value in stored]
+        self._tensors = list(compress(stored, self._is_tensor))
+        self._layouts: list[object] = []
 
     def show(self, count: int) -> Entries:
         if self.cached_view is not None:
@@ -71,7 +83,13 @@ class GrowthBuffer:
 
     def serves(self, node: Node) -> bool:
         now = _entries(node, [])
-        return len(now) == len(self.shown) and all(map(operator.is_, now, self.shown))
+        if len(now) != len(self.shown) or not all(map(operator.is_, now, self.shown)):
+            return False
+        # `.data =` and `set_` change a tensor but keep its identity. `share_memory_` moves both.
+        layouts = _layouts(compress(now, self._is_tensor))
+        if layouts != self._layouts:
+            self._layouts = _layouts(self._tensors)
+        return layouts == self._layouts
 
 
 def append_to_buffer(node: Node, sample: object) -> bool:

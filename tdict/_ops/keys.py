@@ -6,10 +6,10 @@ from typing import Any
 from torch import Size
 
 from .._tree.coerce import as_path, check_nesting, coerce, coerce_entries
-from .._tree.copy_on_write import as_view_of_all
 from .._tree.errors import MAX_DEPTH, add_path, show_path, too_deep
 from .._tree.kind import STORED, describe, entries_of, is_mapping, unwrap
 from .._tree.node import Entries, Node, Path, Struct, add_parent, as_view, untyped
+from .._tree.sharing import as_view_of_all
 from .._tree.structs import unflatten_struct
 from .._tree.table_columns import read
 from .._tree.walk import MISSING, find, lookup, shallow_copy

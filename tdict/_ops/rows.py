@@ -13,10 +13,10 @@ from .._arrays.backend import Ndarray, has_dims, is_array
 from .._arrays.dtypes import TORCH_DTYPES
 from .._arrays.packing import DeferredArray, is_worth_deferring
 from .._tree.coerce import as_int, is_empty_batch, require_rows
-from .._tree.copy_on_write import compute_deferred
 from .._tree.index import parse_index
 from .._tree.node import Node
 from .._tree.rowmaps import Gather
+from .._tree.sharing import compute_deferred
 from .._tree.walk import shallow_copy
 from .split import unbind
 from .take import rearrange, take

@@ -10,12 +10,13 @@ from torch.compiler import is_dynamo_compiling
 
 from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
-from .._tree.copy_on_write import track_sharing
+from .._tree.copy_on_write import is_lazy_copy
 from .._tree.errors import add_path
 from .._tree.index import parse_index
 from .._tree.kind import STORED
 from .._tree.node import NO_ROWS, N, Node, build_like
 from .._tree.rowmaps import Gather, RowMap, View
+from .._tree.sharing import track_sharing
 from .._tree.walk import move_rows
 
 _new = object.__new__
@@ -85,7 +86,11 @@ def view_rows(node: N, index: int | slice, head: Size) -> N:
     """`head` is what the index leaves of the first dimension. The index is trusted."""
     cls, state = type(node), node.__dict__
     shape, groups = state["_shape"], state.get("_groups", ())
-    if len(groups) != 1 or groups[0].nodes is not None or cls._is_struct:
+    if (
+        len(groups) != 1
+        or (groups[0].nodes is not None and is_lazy_copy(groups[0]))
+        or cls._is_struct
+    ):
         rows = View(shape, index, head)
         moved = move_rows(node, rows, True)
         if rows.has_copied:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .._arrays.backend import is_array
 from .._tree.commit import commit
-from .._tree.copy_on_write import before_write
+from .._tree.copy_on_write import copy_on_write
 from .._tree.errors import add_path, suggest
 from .._tree.index import parse_index
 from .._tree.kind import (
@@ -64,9 +64,10 @@ def plan_write(
         bool(write.shape),
         (arrays, lists),
     )
+    copy_on_write([(parent, path[-1]) for parent, path, _, _ in arrays + lists])
     for parent, write.path, new, write.from_batch in arrays + lists:
         try:
-            target = before_write(parent, write.path[-1])
+            target = parent._data[write.path[-1]]
             STORED[type(target)].plan_write(target, new, write)
         except Exception as error:
             add_path(error, *write.path)

@@ -16,10 +16,11 @@ from .._arrays.aliases import Alias, alias_of
 from .._arrays.backend import Array, Ndarray, is_array
 from .._arrays.lossless import BOUNDS, FLOAT32_LIMIT, LOSSLESS_CASTS
 from .._arrays.mapped import file_of, has_mapped_files
-from .._arrays.memory import AddressRanges
+from .._arrays.memory import LOW_ADDRESS, AddressRanges, is_freed
 from .._arrays.torch_private import increment_version, is_traced
 from .._kinds.column.storage import Column
 from .._tree.commit import assign_all
+from .._tree.copy_on_write import is_shared
 from .._tree.kind import holds_rows, unwrap
 from .._tree.node import ATOMIC, Node
 from .._tree.write_plan import Assignment
@@ -77,7 +78,7 @@ def _plan(
     if type(given) is not dict or len(given) != len(data):
         return False
     for group in node._groups:
-        if group.has_lazy_copies or group.borrowed is not None:
+        if (group.has_lazy_copies or group.nodes is not None) and is_shared(group):
             return False
     for key, target in data.items():
         source = given[key]
@@ -88,8 +89,9 @@ def _plan(
             alias: Alias | None = aliases.get(key)
             if (
                 alias is None
-                or target is not alias.tensor()
                 or alias.address != target.data_ptr()
+                or (storage := alias.storage()) is None
+                or storage.nbytes() < alias.end
                 or target.requires_grad
                 or not (
                     is_private
@@ -116,6 +118,7 @@ def _plan(
                     and source.is_contiguous()
                     and not (source.requires_grad or source.is_neg())
                     and (address := source.data_ptr())
+                    and (address > LOW_ADDRESS or not is_freed(source))
                 ):
                     return False
                 if (size := alias.row_size) > _MOST_COPIED:

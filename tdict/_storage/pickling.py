@@ -13,6 +13,7 @@ from .._arrays.packing import is_on_host
 from .._tree.node import Node, replace_contents
 from .dtype_codec import TORCH_BY_NAME, describe_dtype, parse_dtype, raw_bytes
 from .manifest import VERSION, Decoder, Encoder, Manifest
+from .relink import relink
 
 
 def get_state(node: Node, protocol: int = 2) -> dict[str, Manifest]:
@@ -32,6 +33,7 @@ def set_state(node: Node, state: dict[str, Manifest]) -> None:
     arrays = [_restore(array) for array in state["arrays"]]
     loaded = Decoder(arrays.__getitem__).node(state["tree"])
     replace_contents(node, loaded)
+    relink(node, [array for array in state["arrays"] if isinstance(array, Tensor)])
 
 
 def _store(array: Array) -> Manifest:

@@ -15,8 +15,8 @@ from .._arrays.buffer_pool import outgoing_buffer
 from .._arrays.mapped import MappedFile, changed_pages, file_of, map_file
 from .._arrays.memory import address, address_range, byte_strides, is_contiguous, shared_storage
 from .._arrays.packing import Buffer, allocate_slots, form_of, is_on_host
-from .._tree.copy_on_write import freeze_process_local
 from .._tree.node import Node
+from .._tree.sharing import freeze_process_local
 from .manifest import Decoder, Encoder, Manifest
 
 Reduced = tuple[Callable[..., object], tuple[object, ...]]

@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 
 from .._arrays.backend import Array, Ndarray, is_array, to_device, to_ndarray, to_tensor
 from .._arrays.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, DType, family, is_number, torch_dtype
+from .._arrays.memory import FREED, is_freed
 from .._arrays.packing import is_on_host
 from .kind import describe
 from .node import Path
@@ -57,6 +58,8 @@ def _wrong_kind(value: object, dtype: DType) -> TypeError:
 def cast_like(value: object, target: Array, path: Path = ()) -> Array:
     """`value` as an array of the same library, dtype and device as `target`."""
     dtype = target.dtype
+    if is_freed(value):  # torch would crash
+        raise ValueError(FREED)
     if type(value) is np.ndarray and value.dtype is dtype:
         return value
     wanted = family(dtype)

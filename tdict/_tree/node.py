@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._arrays.aliases import Alias
 from .._arrays.torch_private import untraced_attribute
-from .view_groups import ViewGroup
+from .view_groups import ViewGroup, WeakIdSet
 
 N = TypeVar("N", bound="Node")
 
@@ -70,7 +70,7 @@ class Node:
     _shape: Size
     # Whether it was made as a level of another, as most are. And the batches it was given to.
     _nested: bool = True
-    _parents: tuple["weakref.ref[Node]", ...] = ()
+    _parents: WeakIdSet[Any] | None = None
     # One for each batch that it is a view of, or has views of its own.
     _groups: Groups = ()
     # By key, the columns of other libraries that it was given. See `given`.
@@ -128,8 +128,8 @@ def build_like(
     if groups:
         state["_groups"] = groups
         for group in groups:
-            if group.nodes is not None:
-                group.nodes.add(node)
+            if (members := group.nodes) is not None:
+                members.add(node)
     return node
 
 
@@ -143,8 +143,8 @@ def groups_of(node: Node) -> Groups:
 def set_groups(node: N, groups: Groups) -> N:
     node.__dict__["_groups"] = groups
     for group in groups:
-        if group.nodes is not None:
-            group.nodes.add(node)
+        if (members := group.nodes) is not None:
+            members.add(node)
     return node
 
 
@@ -170,17 +170,13 @@ def add_parent(value: object, parent: Node) -> None:
         if is_dynamo_compiling():
             state["_nested"] = True
         else:
-            others = map(weakref.ref, _parents_of(value)) if "_parents" in state else ()
-            state["_parents"] = (weakref.ref(parent), *others)
-
-
-def _parents_of(node: Node) -> list[Node]:
-    """A call that failed, or that only compared, leaves no holder that still has the node."""
-    parents = {id(parent): parent for ref in node._parents if (parent := ref()) is not None}
-    return [
-        h for h in parents.values() if any(v is node for v in vars(h).get("_data", {}).values())
-    ]
+            state.setdefault("_parents", WeakIdSet()).add(parent)
 
 
 def is_nested(node: Node) -> bool:
-    return node._nested or any(parent._shape for parent in _parents_of(node))
+    """Return whether `node` is an entry of a batch that has rows, and so must not be resized."""
+    # A call that failed, or that only compared, may have left a parent that lacks the node.
+    return node._nested or any(
+        any(value is node for value in vars(parent).get("_data", {}).values()) and parent._shape
+        for parent in node._parents or ()
+    )

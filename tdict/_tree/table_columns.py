@@ -6,10 +6,10 @@ from typing import Any
 from torch import Size
 from torch.compiler import is_dynamo_compiling
 
-from .copy_on_write import copy_before_writing
 from .errors import warn
 from .kind import KINDS, holds_rows, is_table_column
-from .node import NO_ROWS, Node, Path, groups_of, set_groups, untyped
+from .node import Node, Path
+from .sharing import share_with_table
 
 
 class TableColumn:
@@ -17,7 +17,6 @@ class TableColumn:
 
     def __init__(self, original: object, stored: object) -> None:
         self.original, self.parts = original, _parts_of(stored)
-        self.loan = copy_before_writing(untyped({"": stored}, NO_ROWS))
 
     def stands_for(self, stored: object) -> bool:
         # A write to an array replaces it by a copy first.
@@ -54,7 +53,5 @@ def record_original(node: Node, path: Path, value: object, stored: object, shape
                 path,
             )
     elif is_table_column(value):
-        given = node.__dict__["_table_columns"] = {**(node._table_columns or {})}
-        old, given[path[-1]] = given.get(path[-1]), TableColumn(value, stored)
-        kept = [group for group in groups_of(node) if old is None or group is not old.loan]
-        set_groups(node, (*kept, given[path[-1]].loan))
+        vars(node).setdefault("_table_columns", {})[path[-1]] = TableColumn(value, stored)
+        share_with_table(node, [stored])

@@ -1,54 +1,53 @@
-"""Weak records of who may share memory with whom. `sharing` acts on them."""
+"""Weak records of which objects may share memory. `copy_on_write` acts on them.
+
+Nothing here runs when an object is freed, except that its weak reference is dropped. Whether
+memory is still shared is decided when a write needs to know.
+"""
 
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, Final, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from typing_extensions import Self
 
-from .._arrays.memory import AddressRanges
-
-
-class _Ref(weakref.ref[Any]):
-    """Compared by identity, since a batch has no hash."""
-
-    __slots__ = ()
-    __hash__ = object.__hash__
-    __eq__ = object.__eq__
-
-
 T = TypeVar("T")
-
-# Among more kin, a look at them all as each one goes would be quadratic. A write settles those.
-_FEW: Final = 256
 
 
 class WeakIdSet(Generic[T]):
-    """A weak set that is quick to add to, and safe to read while another thread adds."""
+    """A weak set by identity, for objects without a hash. Any thread may add while others read."""
 
     def __init__(self) -> None:
-        self._refs: set[_Ref] = set()
+        self._refs: dict[int, weakref.ref[T]] = {}
 
     def add(self, member: T) -> None:
-        self._refs.add(_Ref(member, self._refs.discard))
+        """Add `member`, until it is freed."""
+        key = id(member)
+        self._refs[key] = weakref.ref(member, partial(self._refs.pop, key))
 
-    def remove(self, member: object) -> None:
-        self._refs.difference_update([ref for ref in self._refs.copy() if ref() is member])
+    def discard(self, member: object) -> None:
+        """Remove `member` if it is in the set."""
+        self._refs.pop(id(member), None)
 
     def __len__(self) -> int:
         return len(self._refs)
 
     def __iter__(self) -> Iterator[T]:
-        return (member for ref in self._refs.copy() if (member := ref()) is not None)
+        return (member for ref in self._refs.copy().values() if (member := ref()) is not None)
 
 
 class SharedRefs:
-    """Something that may share memory with its `refs`, which include itself."""
+    """A base class for objects that may share memory with others of their class.
+
+    Attributes:
+        refs: All the objects that this one may share with, and itself. They all hold the same set.
+            It is None until there are any.
+    """
 
     refs: WeakIdSet[Self] | None = None
 
     def add_reference(self, sources: Iterable[Self]) -> None:
-        """Join the kin of all `sources`, which become one."""
+        """Record that this object may share memory with `sources`, by merging their `refs`."""
         for source in sources:
             if source.refs is None:
                 source.refs = WeakIdSet()
@@ -62,27 +61,33 @@ class SharedRefs:
                     member.refs = larger
                     larger.add(member)
 
+    def has_references(self) -> bool:
+        """Return whether any other object in `refs` is alive."""
+        return len(self.refs or ()) > 1
+
     def drop_references(self) -> None:
+        """Record that this object no longer shares memory with any other."""
         if self.refs is not None:
-            self.refs.remove(self)
+            self.refs.discard(self)
             self.refs = None
 
 
 class ViewGroup(SharedRefs):
-    """Levels that are views of one another. Its kin lent it memory, or borrowed some from it."""
+    """The identity that a node and all its views have in common.
+
+    A lazy copy starts a new group, which holds a reference to the groups of its source.
+
+    Attributes:
+        has_lazy_copies: A lazy copy was made of this group since its last write.
+        nodes: In a lazy copy, all the nodes of the group, so that they can get their own arrays
+            together. None in any other group.
+        shared_allocations: In a lazy copy, the blocks of memory that it has not copied yet. They
+            are held as objects and not as addresses, because torch can move a storage.
+        has_other_owner: The memory belongs to something other than a batch, such as a module or a
+            table. A lazy copy of it then copies on write even when its source batch is gone.
+    """
 
     has_lazy_copies = False
-    # Only in the group of a partly shared result: that memory, and the levels to move off it.
-    borrowed: AddressRanges | None = None
     nodes: WeakIdSet[Any] | None = None
-    is_seen_outside = False  # some of that memory is in a file, or shared with other processes
-
-    def __del__(self) -> None:
-        """When one side of a loan is gone, the other has nobody left to protect."""
-        if self.refs is not None and len(self.refs) <= _FEW:
-            rest = [group for group in self.refs if group is not self]
-            if len(rest) == 1 and not rest[0].is_seen_outside:
-                rest[0].borrowed = rest[0].nodes = None
-            if all(group.borrowed is None for group in rest):
-                for group in rest:
-                    group.has_lazy_copies, group.refs = False, None
+    shared_allocations: WeakIdSet[Any] | None = None
+    has_other_owner = False

@@ -9,6 +9,7 @@ from numpy import ndarray
 from torch import Size, Tensor
 
 from .._arrays.backend import Array, Ndarray, is_numeric
+from .copy_on_write import is_lazy_copy
 from .errors import add_path, missing_key, show_path
 from .kind import STORED, Memo, Wanted, arrays_in, clone_value, describe, holds_rows
 from .node import Entries, N, Node, Path, build_like, view_groups
@@ -185,7 +186,11 @@ def unbind_first(node: N, nested: bool = False) -> list[N]:
         for row, part in zip(rows, parts, strict=True):
             row[key] = part
     rest, groups = shape[1:], view_groups(node)
-    if len(groups) != 1 or groups[0].nodes is not None or node._is_struct:
+    if (
+        len(groups) != 1
+        or (groups[0].nodes is not None and is_lazy_copy(groups[0]))
+        or node._is_struct
+    ):
         return [build_like(node, row, rest, nested, groups) for row in rows]
     views = list(map(object.__new__, repeat(type(node), len(rows))))
     for view, row in zip(views, rows, strict=True):  # what build_like comes to, without the call

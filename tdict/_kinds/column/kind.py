@@ -43,6 +43,7 @@ from ..._tree.rounding import numbers_to_tensor
 from ..._tree.rowmaps import RowMap, View, expand_positions
 from ..._tree.write_plan import Write
 from ..dense.base import broadcast_to_cells
+from .conversions import add_conversion
 from .encoding import flatten_cells, unflatten_cells
 from .nested_lists import (
     LIST_TYPES,
@@ -222,7 +223,12 @@ class ColumnKind(StoredKind[Column]):
             return None
         cls = self.view_class if isinstance(result, Column) else SampleObjectView
         view = cls(value, range(prod(value.shape)), unwrap(result), value.shape)
-        view.seen, view.convert = value.cells(), lambda cell: map_inside(cell, visit)
+        view.seen, view.conversions = value.cells(), ((visit, 1),)
+        if isinstance(value, ColumnView) and value.conversions:
+            # Follow the same base, or `batch = batch.detach()` in a loop would keep every step.
+            view.base, view.positions = value.base, value.positions
+            view.seen = value.seen and value.seen.copy()
+            view.conversions = add_conversion(value.conversions, visit)
         return view
 
     def lazy_copy(self, value: Column, shared: list[Array] | None) -> object:

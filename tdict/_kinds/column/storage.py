@@ -15,6 +15,7 @@ from ..._tree.kind import Visit, arrays_in, clone_arrays_keeping_grad, map_insid
 from ..._tree.node import ATOMIC
 from ..._tree.view_groups import SharedRefs, T
 from ..._tree.write_plan import Assignment
+from .conversions import Conversions, convert_cells
 from .nested_lists import Nested, checked_cells, copy_lists, innermost_lists, nest, places
 
 _ALIASED: Final = (
@@ -182,7 +183,7 @@ class ColumnView(Column):
     # Once the user has had the list: the cells of `base` that it has taken in. Whatever else is
     # in the list, the user put there, and it stays until its row is written.
     seen: list[object] | None = None
-    convert: Callable[[object], object] | None = None  # from a cell of `base` to what it shows
+    conversions: Conversions = ()
 
     def __init__(self, base: Column, positions: Sequence[int], rows: Nested, shape: Size) -> None:
         self.base, self.positions, self._rows, self.shape = base, positions, rows, shape
@@ -209,9 +210,7 @@ class ColumnView(Column):
 
     def _show(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
         """What puts cells of `base` in the list."""
-        shown = self._assignments(
-            positions, list(map(self.convert, cells)) if self.convert else cells
-        )
+        shown = self._assignments(positions, convert_cells(cells, self.conversions))
         seen = () if self.seen is None else zip(positions, cells, strict=True)
         return shown + [(self.seen, i, cell) for i, cell in seen]
 
@@ -236,7 +235,7 @@ class ColumnView(Column):
             self.base, self._in_base(positions), self._lists_at(positions, shape, index), shape
         )
         if self.seen is not None:
-            view.seen, view.convert = list(_pick(self.seen, positions)), self.convert
+            view.seen, view.conversions = list(_pick(self.seen, positions)), self.conversions
         return view
 
     def plan(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
@@ -245,7 +244,7 @@ class ColumnView(Column):
                 raise refused(_EXPANDED)
             self.has_distinct_lists = True
         in_base = self._in_base(positions)
-        if self.convert:  # the base keeps to its own library
+        if self.conversions:  # the base keeps to its own library
             cells = list(map(_like, self.base.get(in_base), cells))
         return self.base.plan(in_base, cells) + self._show(positions, cells)
 

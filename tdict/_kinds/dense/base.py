@@ -18,7 +18,7 @@ from ..._arrays.backend import (
     is_numeric,
 )
 from ..._arrays.dtypes import DType, dtype_name
-from ..._arrays.memory import check_writable, is_expanded, may_overlap
+from ..._arrays.memory import check_writable, is_expanded, may_overlap, shared_storage
 from ..._arrays.packing import is_movable
 from ..._tree.casting import cast_like
 from ..._tree.kind import (
@@ -110,6 +110,8 @@ class DenseKind(StoredKind[A]):
     def lazy_copy(self, value: A, shared: list[Array] | None) -> object:
         # An expanded array would keep as one the rows that the result's copies hold apart.
         if shared is None or not is_movable(value) or not value.nbytes or is_expanded(value):
+            return clone_keeping_grad(value)
+        if shared_storage(value) is not None:  # another process would write without telling us
             return clone_keeping_grad(value)
         shared.append(value)
         return value

@@ -1,0 +1,204 @@
+"""Deciding whether the result of a conversion is a view, a copy or a lazy copy, and recording it.
+
+A view joins its source's `ViewGroup`. A result that shares only some arrays becomes a lazy copy,
+in a new group. `copy_on_write` then keeps a write to either side from reaching the other.
+"""
+
+import weakref
+from collections.abc import Callable, Container, Iterable
+from typing import Any
+
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from .._arrays.backend import Array, is_bytewise, is_numeric
+from .._arrays.buffer_pool import outgoing_buffer
+from .._arrays.packing import DeferredArray, copy_to_buffers, is_movable, is_on_host
+from .commit import assign_all
+from .copy_on_write import add_shared_arrays, copy_on_write, start_lazy_copy
+from .errors import add_path
+from .kind import (
+    COPY,
+    KINDS,
+    PARTIAL_VIEW,
+    STORED,
+    UNCHANGED,
+    VIEW,
+    Visit,
+    Wanted,
+    arrays_in,
+    backing_arrays,
+    holds_rows,
+    map_inside,
+)
+from .node import NO_ROWS, Groups, N, Node, as_view, groups_of, set_groups, untyped, view_groups
+from .view_groups import ViewGroup
+from .walk import batch_arrays, leaves, nodes, rebuild, replace_leaves
+
+
+def convert(
+    node: N, fn: Callable[[Any], Any], wanted: Wanted = is_numeric, in_rows: Wanted | None = None
+) -> N:
+    """Apply `fn` to each array, those in lists and constants too. Results are trusted.
+
+    Outside constants, `in_rows` takes the place of `wanted`.
+    """
+    visit = Visit(fn, wanted)
+    row_visit = visit if in_rows is None else Visit(fn, in_rows)
+
+    def on_leaf(value: object) -> object:
+        return map_inside(value, row_visit if KINDS[type(value)].has_rows else visit)
+
+    return track_sharing(rebuild(node, on_leaf, fn), node, row_visit)
+
+
+def with_arrays(node: N, arrays: Iterable[Array], wanted: Wanted, *, as_copy: bool = False) -> N:
+    """New levels, with `arrays` in the places of those that `batch_arrays` listed."""
+    remaining = iter(arrays)
+    visit = Visit(lambda _: next(remaining), wanted)
+
+    def on_leaf(value: object) -> object:
+        new = map_inside(value, visit)
+        return copy_if_unchanged(new, value) if as_copy else new
+
+    return rebuild(node, on_leaf, visit.fn if wanted is is_bytewise else None)
+
+
+def copy_if_unchanged(new: object, old: object) -> object:
+    """For a result whose arrays are all new: `new`, or a copy if it was only carried along."""
+    return STORED[type(old)].lazy_copy(old, None) if new is old else new
+
+
+def track_sharing(
+    result: N,
+    source: Node,
+    visit: Visit | None = None,
+    *,
+    may_be_view: bool = True,
+    fresh: Container[int] = (),
+) -> N:
+    """Make `result`, which has the keys of `source`, a view, a copy or partly shared.
+
+    `convert` turns one row's object in `source` into that in `result`, if any function does.
+    `fresh` has the ids of values that are known to share nothing.
+    """
+    pairs, found = [(source, result)], set()
+    carried = []  # what is not fresh: its level's entries, its key, and what it came from
+    for old_node, node in pairs:  # which grows to hold every level
+        data = node._data
+        for key, old in old_node._data.items():
+            if isinstance(old, Node):
+                pairs.append((old, data[key]))
+            elif fresh and id(data[key]) in fresh:
+                found.add(COPY)
+            else:
+                found.add(sharing := STORED[type(old)].sharing(old, data[key]))
+                if sharing != COPY:
+                    carried.append((data, key, old))
+    groups: Groups = ()
+    if may_be_view and found <= {VIEW, UNCHANGED}:
+        links = [
+            (data, key, STORED[type(old)].as_view_of(old, data[key], visit))
+            for data, key, old in carried
+            if data[key] is not old
+        ]
+        if all(linked is not None for _, _, linked in links):
+            assign_all(links)
+            for old_node, node in pairs:
+                as_view(node, old_node)
+            return result
+    # Compiled code can keep no records, so there the result is a copy.
+    shared: list[Array] | None = [] if found & {VIEW, PARTIAL_VIEW} and not is_compiling() else None
+    for data, key, _ in carried:
+        data[key] = STORED[type(data[key])].lazy_copy(data[key], shared)
+    if shared:
+        groups = (start_lazy_copy(shared, {g for node, _ in pairs for g in groups_of(node)}),)
+    for _, node in pairs:
+        set_groups(node, groups)
+    return result
+
+
+def share_with_table(node: Node, values: Iterable[object]) -> None:
+    """Make `node` copy the arrays of its `values` before it writes to them: a table owns them."""
+    holder = untyped({str(i): value for i, value in enumerate(values)}, NO_ROWS)
+    arrays = [a for _, leaf in leaves(holder) for a in backing_arrays(leaf) if is_movable(a)]
+    if arrays:
+        group = next((group for group in node._groups if group.has_other_owner), ViewGroup())
+        group.has_other_owner = True
+        add_shared_arrays(group, arrays)
+        for inner in (node, *[inner for path, inner in nodes(holder) if path]):
+            set_groups(inner, tuple(dict.fromkeys((*inner._groups, group))))
+
+
+def share_with_module(node: N) -> N:
+    """Record that a module owns the tensors of `node`, so that no lazy copy writes to them."""
+    for group in view_groups(node):
+        group.has_other_owner = True
+    return node
+
+
+def as_view_of_all(result: N, sources: Iterable[Node]) -> N:
+    """For a result whose own levels hold leaves from any level of `sources`."""
+    if not is_dynamo_compiling():
+        groups = tuple(
+            {g for node in sources for _, inner in nodes(node) for g in groups_of(inner)}
+        )
+        for _, inner in nodes(result):
+            set_groups(inner, groups)
+    return result
+
+
+def freeze_process_local(node: Node) -> None:
+    """Refuse row writes to Python objects, which others who see the arrays would not see."""
+    replace_leaves(
+        node, [STORED[type(value)].freeze_process_local(value) for _, value in leaves(node)]
+    )
+
+
+def compute_deferred(node: N) -> N:
+    """Compute the pending leaves, if there are any, into shared buffers with all the others."""
+
+    def is_sent(value: object) -> bool:
+        return isinstance(value, DeferredArray) or is_on_host(value)
+
+    if not any(isinstance(value, DeferredArray) for _, value in leaves(node)):
+        return node
+    return with_arrays(node, copy_to_buffers(batch_arrays(node, is_sent), outgoing_buffer), is_sent)
+
+
+def prepare_in_place(node: Node, wanted: Wanted) -> None:
+    """Make sure that only views of `node` share its `wanted` arrays, which are about to change."""
+    targets = []
+    for path, inner in nodes(node):
+        for key, value in inner._data.items():
+            try:
+                if not isinstance(value, Node) and _has_wanted_rows(value, wanted):
+                    targets.append((inner, key, path))
+            except ValueError as error:
+                raise add_path(error, *path, key) from None
+    copy_on_write([(inner, key) for inner, key, _ in targets])
+    for inner, key, path in targets:
+        try:
+            STORED[type(value := inner._data[key])].ensure_unique_cells(value)
+        except ValueError as error:
+            raise add_path(error, *path, key) from None
+
+
+def _has_wanted_rows(leaf: object, wanted: Wanted) -> bool:
+    is_wanted = wanted(leaf) or any(map(wanted, backing_arrays(leaf)))
+    return is_wanted or (holds_rows(leaf) and bool(arrays_in(leaf, wanted)))
+
+
+def has_views(node: Node) -> bool:
+    """Return whether any node outside `node` is in one of its groups.
+
+    Groups do not list their members, which keeps views cheap. So this lets go of the groups, and
+    sees which of them survive. Call `prepare_in_place` first, or a lazy copy would be forgotten.
+    """
+    is_owned = any(group.has_other_owner for _, inner in nodes(node) for group in inner._groups)
+    held = [(n, list(map(weakref.ref, vars(n).pop("_groups", ())))) for _, n in nodes(node)]
+    for inner, refs in held:
+        vars(inner)["_groups"] = tuple(group for ref in refs if (group := ref()) is not None)
+    found = any(inner._groups for inner, _ in held)
+    if is_owned:
+        share_with_module(node)
+    return found
