@@ -4,13 +4,13 @@ import argparse
 import logging
 import os
 import re
-import statistics
 import warnings
 from pathlib import Path
 
 import torch
 
-from . import buffers, chart, core, gpu, jobs, loading, ragged, scale, storage, tables, typed
+from . import buffers, core, gpu, jobs, loading, ragged, scale, storage, tables, typed
+from .jobs import chart, summary
 from .timing import measure, report
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -48,8 +48,7 @@ def run(name, write):
         return report(timed)
     if write:
         chart.draw(timed, DOCS / "speed.png")
-    mean = statistics.geometric_mean(job.speedup(job.fastest_peer) for job in timed)
-    return f"{report(timed)}\n\nGeometric mean over each job's fastest peer: **{mean:.1f}x**."
+    return summary.report(timed)
 
 
 def main():

@@ -39,13 +39,23 @@ def as_jagged(lengths, values):
     return {key: torch.nested.nested_tensor_from_jagged(x, offsets) for key, x in values.items()}
 
 
-def as_dataset(lengths, values, folder):
-    """Saved and opened again, so that it is mapped."""
+def as_arrow(lengths, values):
     offsets = np.append(0, lengths.cumsum(0)).astype(np.int32)
     columns = {key: pa.ListArray.from_arrays(offsets, x.numpy()) for key, x in values.items()}
+    return pa.table(columns)
+
+
+def as_dataset(lengths, values, folder):
+    """Saved and opened again, so that it is mapped."""
     datasets.disable_progress_bars()
-    datasets.Dataset(pa.table(columns)).save_to_disk(folder)
+    datasets.Dataset(as_arrow(lengths, values)).save_to_disk(folder)
     return datasets.load_from_disk(folder).with_format("torch")
+
+
+def element_indices(starts, lengths):
+    """Return the index of every element of the rows with these starts and lengths."""
+    ends = lengths.cumsum()
+    return (starts - ends + lengths).repeat(lengths) + np.arange(ends[-1])
 
 
 def padded(columns):
@@ -67,8 +77,7 @@ def _operations():
     def floor():
         starts = offsets[index.numpy()]
         lengths = offsets[index.numpy() + 1] - starts
-        ends = lengths.cumsum()
-        places = torch.from_numpy((starts - ends + lengths).repeat(lengths) + np.arange(ends[-1]))
+        places = torch.from_numpy(element_indices(starts, lengths))
         return {key: x.index_select(0, places) for key, x in values.items()}
 
     def job(name, operation, others=None):

@@ -4,7 +4,7 @@ import gc
 import time
 from dataclasses import dataclass, field
 
-OURS, FLOOR = "tdict", "floor"
+OURS, FLOOR, BY_HAND = "tdict", "floor", "by hand"
 
 
 @dataclass
@@ -19,9 +19,9 @@ class Job:
         return self.seconds[name] / self.seconds[OURS]
 
     @property
-    def fastest_peer(self):
+    def fastest_library(self):
         return min(
-            (name for name in self.seconds if not name.startswith((OURS, FLOOR))),
+            (name for name in self.seconds if not name.startswith((OURS, FLOOR, BY_HAND))),
             key=self.seconds.get,
         )
 
@@ -72,7 +72,7 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def _cell(job, name):
+def show_cell(job, name):
     if name not in job.seconds:
         return ""
     return show_time(job.seconds[name]) + f" ({job.speedup(name):.2f}x)" * (name != OURS)
@@ -84,11 +84,11 @@ def report(jobs):
         rows = [
             [
                 job.name,
-                _cell(job, OURS),
-                "; ".join(f"{name} {_cell(job, name)}" for name in job.seconds if name != OURS),
+                show_cell(job, OURS),
+                "; ".join(f"{name} {show_cell(job, name)}" for name in job.seconds if name != OURS),
             ]
             for job in jobs
         ]
         return table(["Job", OURS, "Others"], rows)
-    rows = [[job.name, *[_cell(job, name) for name in names]] for job in jobs]
+    rows = [[job.name, *[show_cell(job, name) for name in names]] for job in jobs]
     return table(["Job", *names], rows)

@@ -1,0 +1,120 @@
+"""An epoch of shuffled, padded minibatches of tensors over a memory-mapped corpus.
+
+Each contender saves the corpus at `path`, maps it, and returns a function that starts an epoch.
+"""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from tdict import NestedBatch
+
+from ..ragged import as_arrow, as_dataset, as_ragged, element_indices, entries
+from ..timing import BY_HAND, OURS, Job
+
+MINIBATCH = 256
+
+
+def _shuffled_rows(count):
+    order = np.random.default_rng().permutation(count)
+    return (order[start : start + MINIBATCH] for start in range(0, count, MINIBATCH))
+
+
+def _pad(lengths, values):
+    """Pad each entry's concatenated rows with zeros. One mask serves all the entries."""
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    padded = {}
+    for key, elements in values.items():
+        array = np.zeros(mask.shape, elements.dtype)
+        array[mask] = elements
+        padded[key] = torch.from_numpy(array)
+    return padded
+
+
+def _pad_arrow(columns):
+    """Pad list arrays with NumPy, which is faster than `list_slice` and `fill_null`."""
+    lengths = np.diff(columns["ids"].offsets.to_numpy())
+    return _pad(lengths, {key: column.values.to_numpy() for key, column in columns.items()})
+
+
+def with_tdict(lengths, values, path):
+    as_ragged(lengths, values).save(path)
+    corpus = NestedBatch.load(path, mmap=True)
+    return lambda: (part.to_padded(0) for part in corpus.minibatches(MINIBATCH, shuffle=True))
+
+
+def with_pyarrow(lengths, values, path):
+    table = as_arrow(lengths, values)
+    with pa.ipc.new_file(str(path), table.schema) as writer:
+        writer.write_table(table)  # as one record batch, from which `take` is fastest
+    corpus = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
+
+    def epoch():
+        for rows in _shuffled_rows(len(corpus)):
+            part = corpus.take(rows)
+            yield _pad_arrow({key: part[key] for key in values})
+
+    return epoch
+
+
+def with_datasets(lengths, values, path):
+    corpus = as_dataset(lengths, values, path).with_format("arrow")
+
+    def epoch():
+        for rows in _shuffled_rows(len(corpus)):  # faster than `shuffle().iter()`
+            part = corpus[rows.tolist()]
+            yield _pad_arrow({key: part[key].combine_chunks() for key in values})
+
+    return epoch
+
+
+def by_hand(lengths, values, path):
+    def mapped(name, array):
+        np.save(path / f"{name}.npy", array)
+        return np.asarray(np.load(path / f"{name}.npy", mmap_mode="r"))
+
+    path.mkdir()
+    offsets = mapped("offsets", np.append(0, lengths.cumsum(0)))
+    corpus = {key: mapped(key, x.numpy()) for key, x in values.items()}
+
+    def epoch():
+        for rows in _shuffled_rows(len(offsets) - 1):
+            starts = offsets[rows]
+            lengths = offsets[rows + 1] - starts
+            elements = element_indices(starts, lengths)
+            yield _pad(lengths, {key: x.take(elements) for key, x in corpus.items()})
+
+    return epoch
+
+
+PEERS = {"pyarrow": with_pyarrow, "`datasets`": with_datasets, BY_HAND: by_hand}
+
+
+def _fingerprints(part):
+    """Return a number for each padded row that depends on its values and on their positions."""
+    weights = torch.arange(1, part["ids"].shape[1] + 1)
+    return ((part["ids"] + part["logp"].view(torch.int32)) * weights).sum(1).tolist()
+
+
+def corpus_epoch(scale, peers):
+    folder = tempfile.TemporaryDirectory()
+    lengths, values = entries(50_000 * scale)
+    makers = {OURS: with_tdict} | (PEERS if peers else {})
+    epochs = {
+        name: make(lengths, values, Path(folder.name, make.__name__))
+        for name, make in makers.items()
+    }
+    found = [
+        sorted(x for part in epoch() for x in _fingerprints(part)) for epoch in epochs.values()
+    ]
+    assert len(found[0]) == len(lengths)
+    assert all(rows == found[0] for rows in found)
+
+    def drain(epoch, keep_alive=folder):
+        return lambda: sum(1 for _ in epoch())
+
+    contenders = {name: drain(epoch) for name, epoch in epochs.items()}
+    return Job("a padded epoch over a mapped corpus", contenders, rounds=9)
