@@ -64,10 +64,11 @@ from ._storage import collectives, loading, pickling, saving
 from ._storage.collectives import Group
 from ._storage.saving import FilePath
 from ._tree.coerce import as_batch, as_path, as_shape, unpack_sizes, with_batch_size
-from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds, same, unwrap
+from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds
 from ._tree.node import NO_ROWS, Device, Node, Origin, Path, replace_contents
 from ._tree.sharing import convert, share_with_module
 from ._tree.table_columns import read
+from ._tree.values import same, unwrap
 from ._tree.walk import MISSING, batch_arrays, clone_tree, find, leaves, shallow_copy
 from ._typed.declare import declare
 from ._typed.rules import as_class

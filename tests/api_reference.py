@@ -73,8 +73,8 @@ def render():
     )
     parts = [
         section("_batch.py", "NestedBatch", "batch"),
-        section("_kinds/ragged_array.py", "Ragged", "ragged"),
-        section("_join/pad.py", "Pad", "pad"),
+        section("_kinds/ragged/array.py", "Ragged", "ragged"),
+        section("_join/pad/options.py", "Pad", "pad"),
         section("_kinds/constant.py", "Const", "const"),
         section("_typed/spec.py", "Spec", "spec"),
     ]

@@ -17,9 +17,9 @@ from .._kinds.ragged.kind import as_ragged
 from .._tree.casting import fill_value
 from .._tree.coerce import coerce_node, nest_paths
 from .._tree.errors import add_path
-from .._tree.kind import clone_value
 from .._tree.node import Entries, Node, Path
 from .._tree.sharing import share_with_table
+from .._tree.values import clone_value
 from .._tree.walk import MISSING, find
 from .table_sources import arrow, columns_of, plain_form
 

@@ -12,8 +12,8 @@ from .._join.stacking import cat, stack
 from .._join.where import where
 from .._ops import torch_shape_functions
 from .._ops.apply import calculate_with
-from .._tree.kind import describe
 from .._tree.node import Entries, Node
+from .._tree.values import describe
 
 _SAME_AS_METHODS: Final = [
     "unbind",

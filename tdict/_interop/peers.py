@@ -20,8 +20,9 @@ from .._kinds.ragged.array import Ragged
 from .._ops.keys import to_dict
 from .._tree.coerce import as_batch, coerce_node, common_rows
 from .._tree.errors import add_path, require
-from .._tree.kind import KINDS, Join, Visit, holds_rows, library_class, types_of, unwrap
+from .._tree.kind import KINDS, Join, Visit, library_class
 from .._tree.node import NO_ROWS, Entries, Node
+from .._tree.values import holds_rows, types_of, unwrap
 
 
 class _LenientPolicy(DefaultPolicy):

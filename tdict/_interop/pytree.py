@@ -17,9 +17,11 @@ from .._kinds.ragged.array import Ragged
 from .._storage.loading import JsonDecoder
 from .._storage.saving import JsonEncoder
 from .._tree.coerce import coerce
-from .._tree.kind import KINDS, STORED, StoredKind, has_keys, holds_rows, same, unbox, unwrap
+from .._tree.kind import KINDS
 from .._tree.node import NO_ROWS, Entries, Node, Struct, build, build_like, untyped
+from .._tree.stored_kind import STORED, StoredKind
 from .._tree.structs import build_struct, same_struct_type, struct_type
+from .._tree.values import has_keys, holds_rows, same, unbox, unwrap
 
 
 class Context(NamedTuple):

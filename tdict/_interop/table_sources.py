@@ -11,7 +11,8 @@ import numpy as np
 
 from .._arrays.backend import Ndarray, is_masked
 from .._tree.errors import require
-from .._tree.kind import describe, library_class
+from .._tree.kind import library_class
+from .._tree.values import describe
 
 PANDAS_COLUMNS: Final = frozenset(("pandas.Series", "pandas.Index", "pandas.ExtensionArray"))
 ARROW_COLUMNS: Final = frozenset(("pyarrow.Array", "pyarrow.ChunkedArray"))

@@ -13,8 +13,8 @@ from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._tree.coerce import require_rows
 from .._tree.errors import add_path
-from .._tree.kind import describe, entries_of, has_keys, holds_rows, unwrap
 from .._tree.node import ATOMIC, Node
+from .._tree.values import describe, entries_of, has_keys, holds_rows, unwrap
 from .table_sources import arrow
 
 

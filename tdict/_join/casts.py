@@ -27,8 +27,9 @@ from .._kinds.ragged.array import Ragged
 from .._kinds.ragged.unpacked import UnpackedLists, as_unpacked, row_join
 from .._tree.casting import cast_as_asked, fill_value
 from .._tree.coerce import as_path, coerce
-from .._tree.kind import Visit, describe, is_none, map_inside, types_of, unbox, unwrap
+from .._tree.kind import Visit
 from .._tree.node import Node, Path
+from .._tree.values import describe, is_none, map_inside, types_of, unbox, unwrap
 from .._tree.walk import MISSING, find
 from .fill import nearest
 

@@ -22,21 +22,11 @@ from .._kinds.ragged.kind import join_ragged
 from .._kinds.ragged.unpacked import UnpackedLists, UnpackedRagged, as_unpacked
 from .._ops.rows import GatheredRows
 from .._tree.errors import add_path, first_mismatch
-from .._tree.kind import (
-    KINDS,
-    Join,
-    StoredKind,
-    Visit,
-    entries_of,
-    is_none,
-    join_values,
-    map_inside,
-    types_of,
-    unbox,
-    unwrap,
-)
+from .._tree.kind import KINDS, Join, Visit
 from .._tree.node import Entries, Node, Path, build_like, untyped
 from .._tree.sharing import compute_deferred
+from .._tree.stored_kind import StoredKind
+from .._tree.values import entries_of, is_none, join_values, map_inside, types_of, unbox, unwrap
 from .._tree.walk import unbind_first
 from .collate_options import Options
 from .custom import CustomCollates

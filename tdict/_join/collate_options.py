@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from .._tree.casting import fill_value
 from .._tree.errors import add_path, check_choice, show_some, suggest, warn
-from .._tree.kind import entries_of
+from .._tree.values import entries_of
 from .casts import Casts, Dtypes
 from .fill import Fills, FillValues
 from .filters import Patterns, filter_keys, matcher

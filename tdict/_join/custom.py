@@ -8,8 +8,9 @@ from torch import Tensor
 from .._arrays.backend import is_array
 from .._arrays.torch_private import COLLATES
 from .._tree.coerce import coerce
-from .._tree.kind import Join, unwrap
+from .._tree.kind import Join
 from .._tree.node import Node
+from .._tree.values import unwrap
 from .._tree.walk import nodes
 
 

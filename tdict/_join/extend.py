@@ -7,8 +7,9 @@ from .._ops.write import plan_write, write_rows
 from .._tree.coerce import as_batch, is_empty_batch, require_rows
 from .._tree.commit import commit
 from .._tree.errors import warn
-from .._tree.kind import STORED, describe, entries_of, has_keys, is_none
 from .._tree.node import NO_ROWS, Node, is_nested, replace_contents
+from .._tree.stored_kind import STORED
+from .._tree.values import describe, entries_of, has_keys, is_none
 from .._tree.walk import MISSING, shallow_copy
 from .stacking import cat, stack
 

@@ -12,11 +12,10 @@ from .._arrays.dtypes import BOOL, family, is_number, numbers_dtype
 from .._ops.shapes import expand
 from .._tree.casting import fill_value
 from .._tree.coerce import as_batch, as_path, coerce
-from .._tree.kind import (
-    KINDS,
-    STORED,
-    StoredKind,
-    Visit,
+from .._tree.kind import KINDS, Visit
+from .._tree.node import ATOMIC, NO_ROWS, Entries, Node, Path
+from .._tree.stored_kind import STORED, StoredKind
+from .._tree.values import (
     clone_value,
     describe,
     holds_rows,
@@ -27,7 +26,6 @@ from .._tree.kind import (
     unbox,
     unwrap,
 )
-from .._tree.node import ATOMIC, NO_ROWS, Entries, Node, Path
 from .._tree.view_groups import T
 from .._tree.walk import MISSING, rebuild
 

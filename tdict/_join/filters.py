@@ -6,8 +6,8 @@ from difflib import get_close_matches
 from typing import Final
 
 from .._tree.errors import MAX_DEPTH, too_deep, warn
-from .._tree.kind import entries_of, is_mapping
 from .._tree.node import Node, Path, untyped
+from .._tree.values import entries_of, is_mapping
 from .._tree.walk import leaves
 
 Pattern = str | re.Pattern[str]

@@ -12,9 +12,10 @@ from torch import Size
 
 from .._tree.coerce import as_sample_value, coerce
 from .._tree.errors import MAX_DEPTH, add_path, check_choice, first_mismatch, show_some, too_deep
-from .._tree.kind import KINDS, Join, entries_of, has_keys, is_none, types_of
+from .._tree.kind import KINDS, Join
 from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
 from .._tree.structs import build_struct, is_struct, same_struct_type, struct_type
+from .._tree.values import entries_of, has_keys, is_none, types_of
 from .._tree.walk import MISSING
 from .casts import Casts, Dtypes
 from .fast_paths import FastPaths

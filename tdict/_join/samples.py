@@ -7,17 +7,9 @@ from typing import Literal
 from .._arrays.backend import is_tensor
 from .._kinds.column.nested_lists import filled
 from .._tree.coerce import as_batch, common_rows, infer_shape, with_batch_size
-from .._tree.kind import (
-    KINDS,
-    NOT_A_BATCH,
-    describe,
-    entries_of,
-    has_keys,
-    is_mapping,
-    types_of,
-    unwrap,
-)
+from .._tree.kind import KINDS, NOT_A_BATCH
 from .._tree.node import Node
+from .._tree.values import describe, entries_of, has_keys, is_mapping, types_of, unwrap
 from .._tree.walk import leaves, rebuild
 
 # What a join does with constants that differ.

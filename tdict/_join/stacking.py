@@ -12,19 +12,10 @@ from torch.utils.data import get_worker_info
 from .._ops.rows import GatheredRows
 from .._tree.coerce import as_batch, as_dim, batch_dim, require_rows
 from .._tree.errors import check_choice
-from .._tree.kind import (
-    KINDS,
-    NO_KINDS,
-    DeclaredKinds,
-    Join,
-    holds_rows,
-    join_values,
-    same,
-    types_of,
-    unbox,
-)
+from .._tree.kind import KINDS, NO_KINDS, DeclaredKinds, Join
 from .._tree.node import Node, Path
 from .._tree.sharing import compute_deferred
+from .._tree.values import holds_rows, join_values, same, types_of, unbox
 from .casts import Dtypes
 from .custom import CustomCollates
 from .fast_paths import fast_paths_for

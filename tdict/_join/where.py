@@ -9,8 +9,8 @@ from .._ops.shapes import expand
 from .._ops.take import take
 from .._tree.casting import fill_value
 from .._tree.coerce import as_batch
-from .._tree.kind import describe, read_table_column
 from .._tree.node import NO_ROWS, N, Node, build_like
+from .._tree.values import describe, read_table_column
 from .stacking import stack
 
 

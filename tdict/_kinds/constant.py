@@ -8,25 +8,19 @@ from torch import Size, Tensor
 from .._arrays.backend import Array
 from .._tree.coerce import coerce, common_rows
 from .._tree.errors import short_repr
-from .._tree.kind import (
-    ANY_LENGTH,
-    KINDS,
-    Fill,
-    Join,
-    Memo,
-    StoredKind,
-    Visit,
+from .._tree.kind import ANY_LENGTH, KINDS, Join, Memo, Visit, register
+from .._tree.rowmaps import RowMap
+from .._tree.stored_kind import Fill, StoredKind
+from .._tree.values import (
     clone_value,
     describe,
     has_keys,
     is_none,
     map_inside,
-    register,
     same,
     summary,
     unwrap,
 )
-from .._tree.rowmaps import RowMap
 from .._tree.write_plan import Write
 from .column.nested_lists import filled
 

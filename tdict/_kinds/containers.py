@@ -14,26 +14,7 @@ from .._arrays.backend import is_array, is_bytewise, is_numeric
 from .._arrays.dtypes import is_number
 from .._tree.coerce import coerce_entries, coerce_node, common_rows, nest_paths
 from .._tree.errors import first_mismatch
-from .._tree.kind import (
-    KINDS,
-    Join,
-    Kind,
-    Memo,
-    V,
-    Visit,
-    clone_value,
-    describe,
-    entries_of,
-    has_keys,
-    is_mapping,
-    is_none,
-    is_numeric_or_moves,
-    map_inside,
-    register,
-    same,
-    types_of,
-    unwrap,
-)
+from .._tree.kind import KINDS, Join, Kind, Memo, V, Visit, register
 from .._tree.node import ATOMIC, Entries, Node
 from .._tree.structs import (
     REGISTERED_STRUCTS,
@@ -44,6 +25,19 @@ from .._tree.structs import (
     same_struct_type,
     struct_type,
     unflatten_struct,
+)
+from .._tree.values import (
+    clone_value,
+    describe,
+    entries_of,
+    has_keys,
+    is_mapping,
+    is_none,
+    is_numeric_or_moves,
+    map_inside,
+    same,
+    types_of,
+    unwrap,
 )
 from .column.kind import coerce_list, collect
 from .column.nested_lists import LIST_TYPES, is_flat_list

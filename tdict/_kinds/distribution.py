@@ -10,9 +10,10 @@ from torch.distributions import Distribution
 
 from .._arrays.backend import is_array, is_tensor, to_tensor
 from .._tree.coerce import coerce_entries
-from .._tree.kind import Memo, Visit, clone_value, map_inside, register, same
+from .._tree.kind import Memo, Visit, register
 from .._tree.node import Entries
 from .._tree.structs import REGISTERED_STRUCTS, build_struct, unflatten_struct
+from .._tree.values import clone_value, map_inside, same
 from .._tree.walk import MISSING
 from .constant import Const
 from .objects import ObjectKind

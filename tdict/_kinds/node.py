@@ -3,9 +3,10 @@
 from torch import Size
 
 from .._tree.coerce import check_nesting, common_rows, with_batch_size
-from .._tree.kind import ANY_LENGTH, KINDS, NOT_A_BATCH, Memo, is_mapping, register, unwrap
+from .._tree.kind import ANY_LENGTH, KINDS, NOT_A_BATCH, Memo, register
 from .._tree.node import Entries, Node, Struct, build_like
 from .._tree.structs import MutableStruct, struct_type, unflatten_struct
+from .._tree.values import is_mapping, unwrap
 from .._tree.walk import clone_tree, unbind_first
 from .column.nested_lists import nest
 from .containers import Container

@@ -20,24 +20,11 @@ from .._tree.coerce import as_batch, coerce
 from .._tree.commit import commit, whole_write
 from .._tree.copy_on_write import is_lazy_copy
 from .._tree.errors import add_path
-from .._tree.kind import (
-    COPY,
-    KINDS,
-    PARTIAL_VIEW,
-    STORED,
-    UNCHANGED,
-    VIEW,
-    Sharing,
-    Visit,
-    backing_arrays,
-    clone_value,
-    describe,
-    holds_rows,
-    map_inside,
-    unwrap,
-)
+from .._tree.kind import KINDS, Visit
 from .._tree.node import N, Node, Path, add_parent, build_like, groups_of
 from .._tree.sharing import copy_if_unchanged, prepare_in_place, track_sharing
+from .._tree.stored_kind import COPY, PARTIAL_VIEW, STORED, UNCHANGED, VIEW, Sharing, backing_arrays
+from .._tree.values import clone_value, describe, holds_rows, map_inside, unwrap
 from .._tree.walk import leaves, rebuild, rebuild_with
 
 Only = type | tuple[type, ...] | None

@@ -15,9 +15,10 @@ from .._arrays.memory import LOW_ADDRESS, is_freed
 from .._tree.casting import cast_like
 from .._tree.copy_on_write import is_shared
 from .._tree.errors import add_path
-from .._tree.kind import STORED, arrays_in, describe, holds_rows, read_table_column, same, unwrap
 from .._tree.node import Entries, N, Node, build_like
 from .._tree.sharing import prepare_in_place
+from .._tree.stored_kind import STORED
+from .._tree.values import arrays_in, describe, holds_rows, read_table_column, same, unwrap
 from .._tree.walk import MISSING, leaves, lookup, rebuild, replace_leaves
 from .apply import apply_in_place, calculate_with
 from .write import write_rows

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from .._tree.coerce import as_path
 from .._tree.index import parse_index
-from .._tree.kind import STORED, unwrap
 from .._tree.node import Node, Path, Struct
+from .._tree.stored_kind import STORED
+from .._tree.values import unwrap
 from .._tree.walk import find
 from .write import write_rows
 

@@ -3,9 +3,10 @@
 from typing import Final
 
 from .._tree.errors import suggest
-from .._tree.kind import KINDS, unwrap
+from .._tree.kind import KINDS
 from .._tree.node import Node
 from .._tree.table_columns import read
+from .._tree.values import unwrap
 from .keys import assign, remove
 
 # The methods of TensorDict, tianshou and verl that people try first.

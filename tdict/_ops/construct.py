@@ -6,8 +6,9 @@ import numpy as np
 from torch.compiler import is_dynamo_compiling
 
 from .._tree.coerce import as_shape, coerce_entries, infer_shape, with_batch_size
-from .._tree.kind import KINDS, describe, entries_of, has_keys, is_mapping, is_table_column
+from .._tree.kind import KINDS
 from .._tree.node import Entries, Node, Origin, as_view
+from .._tree.values import describe, entries_of, has_keys, is_mapping, is_table_column
 from .._tree.walk import shallow_copy
 from .fsdp import TENSORS, fill_from_tensors, show_to_sharding
 

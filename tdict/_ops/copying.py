@@ -1,8 +1,10 @@
 """Copies that share nothing, and copies that share all but a few leaves."""
 
-from .._tree.kind import STORED, Memo, entries_of, is_mapping, unwrap
+from .._tree.kind import Memo
 from .._tree.node import N, Node, add_parent, build_like
 from .._tree.sharing import track_sharing
+from .._tree.stored_kind import STORED
+from .._tree.values import entries_of, is_mapping, unwrap
 from .._tree.walk import MISSING, clone_tree, rebuild
 from .write import write_rows
 

@@ -12,9 +12,11 @@ from torch.compiler import is_compiling
 from .._arrays.backend import Array, copy_array, detach_array, device_of, is_bytewise, is_tensor
 from .._arrays.memory import is_contiguous
 from .._arrays.packing import Buffer, copy_to_buffers, form_of, is_packable, packed_groups
-from .._tree.kind import Visit, arrays_in, backing_arrays, map_inside
+from .._tree.kind import Visit
 from .._tree.node import N, Node
 from .._tree.sharing import convert, track_sharing, with_arrays
+from .._tree.stored_kind import backing_arrays
+from .._tree.values import arrays_in, map_inside
 from .._tree.walk import batch_arrays, leaves, rebuild
 
 # An array, and its offset in a buffer.

@@ -3,8 +3,8 @@
 from html import escape
 from typing import Final
 
-from .._tree.kind import summary
 from .._tree.node import Node, Struct
+from .._tree.values import summary
 
 _MOST_ENTRIES: Final = 40
 _OPEN_DEPTH: Final = 2

@@ -15,8 +15,8 @@ from .._arrays.mapped import is_file_backed
 from .._arrays.memory import has_address, shared_storage
 from .._tree.coerce import as_int, require_rows
 from .._tree.errors import add_path
-from .._tree.kind import STORED, Fill, backing_arrays
 from .._tree.node import Entries, N, Node, is_nested, replace_contents
+from .._tree.stored_kind import STORED, Fill, backing_arrays
 from .._tree.walk import leaves, rebuild
 from .._tree.write_plan import CapacityError
 from .take import take

@@ -7,11 +7,12 @@ from torch import Size
 
 from .._tree.coerce import as_path, check_nesting, coerce, coerce_entries
 from .._tree.errors import MAX_DEPTH, add_path, show_path, too_deep
-from .._tree.kind import STORED, describe, entries_of, is_mapping, unwrap
 from .._tree.node import Entries, Node, Path, Struct, add_parent, as_view, untyped
 from .._tree.sharing import as_view_of_all
+from .._tree.stored_kind import STORED
 from .._tree.structs import unflatten_struct
 from .._tree.table_columns import read
+from .._tree.values import describe, entries_of, is_mapping, unwrap
 from .._tree.walk import MISSING, find, lookup, shallow_copy
 
 

@@ -10,8 +10,9 @@ from .._arrays.backend import Array, is_tensor
 from .._arrays.segments import REDUCTIONS, Reduction
 from .._tree.coerce import batch_dim, require_rows, unpack_sizes
 from .._tree.errors import check_choice
-from .._tree.kind import STORED, describe, holds_rows
 from .._tree.node import N
+from .._tree.stored_kind import STORED
+from .._tree.values import describe, holds_rows
 from .._tree.walk import rebuild
 
 

@@ -6,10 +6,10 @@ from torch import Size
 
 from .._tree.coerce import as_int, coerce, coerce_node, common_rows
 from .._tree.errors import MAX_DEPTH, add_path, show_path, too_deep
-from .._tree.kind import describe, entries_of, has_keys, holds_rows, is_mapping
 from .._tree.node import Entries, Node, Path, untyped
 from .._tree.sharing import as_view_of_all
 from .._tree.structs import build_struct, is_struct, struct_type
+from .._tree.values import describe, entries_of, has_keys, holds_rows, is_mapping
 from .._tree.walk import shallow_copy
 from .take import take
 

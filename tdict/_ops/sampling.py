@@ -12,8 +12,9 @@ from .._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor
 from .._arrays.segments import offsets_of
 from .._tree.coerce import as_int, as_path, require_rows
 from .._tree.errors import add_path
-from .._tree.kind import STORED, describe, has_keys, holds_rows, unwrap
 from .._tree.node import N, Node, Path
+from .._tree.stored_kind import STORED
+from .._tree.values import describe, has_keys, holds_rows, unwrap
 from .._tree.walk import find
 from .split import cut
 from .take import take

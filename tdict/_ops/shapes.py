@@ -11,9 +11,9 @@ from torch.compiler import is_dynamo_compiling
 from .._arrays.backend import Array, Ndarray, is_tensor
 from .._arrays.dtypes import INTEGER, family
 from .._tree.coerce import as_dim, batch_dim, unpack_sizes
-from .._tree.kind import describe
 from .._tree.node import N
 from .._tree.rowmaps import ALL, RowMap
+from .._tree.values import describe
 from .take import rearrange, take
 
 

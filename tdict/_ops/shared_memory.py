@@ -8,7 +8,6 @@ from .._arrays.backend import Array, clone_keeping_grad, is_array, is_bytewise, 
 from .._arrays.mapped import file_of
 from .._arrays.memory import AddressRanges, block_of, shared_storage
 from .._arrays.packing import Buffer, copy_with_overlaps, is_movable, is_packable
-from .._tree.kind import arrays_in, backing_arrays
 from .._tree.node import Node, set_groups
 from .._tree.sharing import (
     freeze_process_local,
@@ -17,6 +16,8 @@ from .._tree.sharing import (
     track_sharing,
     with_arrays,
 )
+from .._tree.stored_kind import backing_arrays
+from .._tree.values import arrays_in
 from .._tree.walk import batch_arrays, find, leaves, nodes, replace_leaves
 from .growth import drop_growth_buffer
 

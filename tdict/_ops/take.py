@@ -13,10 +13,10 @@ from .._kinds.ragged.array import Ragged
 from .._tree.copy_on_write import is_lazy_copy
 from .._tree.errors import add_path
 from .._tree.index import parse_index
-from .._tree.kind import STORED
 from .._tree.node import NO_ROWS, N, Node, build_like
 from .._tree.rowmaps import Gather, RowMap, View
 from .._tree.sharing import track_sharing
+from .._tree.stored_kind import STORED
 from .._tree.walk import move_rows
 
 _new = object.__new__

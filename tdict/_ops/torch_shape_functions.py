@@ -8,9 +8,9 @@ from torch import Tensor
 from .._arrays.backend import is_tensor
 from .._arrays.dtypes import INTEGER, family
 from .._tree.coerce import as_int, batch_dim, unpack_sizes
-from .._tree.kind import describe
 from .._tree.node import N, Node
 from .._tree.rowmaps import ALL
+from .._tree.values import describe
 from .._tree.walk import clone_tree
 from .shapes import expand, permute, repeat, reshape, transpose
 from .split import cut

@@ -13,9 +13,9 @@ from .._arrays.memory import ADDRESSED_DEVICES
 from .._arrays.packing import ALIGNMENT, Buffer, by_size, is_movable
 from .._arrays.to_method import move_object
 from .._arrays.torch_private import copy_each
-from .._tree.kind import describe, is_numeric_or_moves
 from .._tree.node import N, Node
 from .._tree.sharing import convert, track_sharing, with_arrays
+from .._tree.values import describe, is_numeric_or_moves
 from .._tree.walk import batch_arrays
 from .devices import Place, move_buffers
 

@@ -7,17 +7,10 @@ from .._tree.commit import commit
 from .._tree.copy_on_write import copy_on_write
 from .._tree.errors import add_path, suggest
 from .._tree.index import parse_index
-from .._tree.kind import (
-    STORED,
-    describe,
-    entries_of,
-    has_keys,
-    holds_rows,
-    is_mapping,
-    read_table_column,
-)
 from .._tree.node import Entries, Node, Path, Struct
+from .._tree.stored_kind import STORED
 from .._tree.structs import flatten_struct, is_registered, struct_type
+from .._tree.values import describe, entries_of, has_keys, holds_rows, is_mapping, read_table_column
 from .._tree.walk import find
 from .._tree.write_plan import Lengths, Write
 from .write_one import write_one_row

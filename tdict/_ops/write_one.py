@@ -21,8 +21,8 @@ from .._arrays.torch_private import increment_version, is_traced
 from .._kinds.column.storage import Column
 from .._tree.commit import assign_all
 from .._tree.copy_on_write import is_shared
-from .._tree.kind import holds_rows, unwrap
 from .._tree.node import ATOMIC, Node
+from .._tree.values import holds_rows, unwrap
 from .._tree.write_plan import Assignment
 
 # Values are copied before any is written, in case they lie in the batch. Larger ones are looked up.

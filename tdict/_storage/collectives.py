@@ -15,8 +15,8 @@ from .._ops.split import tensor_split
 from .._tree.casting import cast_like
 from .._tree.coerce import as_batch
 from .._tree.errors import add_path, check_choice
-from .._tree.kind import holds_rows, same, unwrap
 from .._tree.node import NO_ROWS, N, Node, Path
+from .._tree.values import holds_rows, same, unwrap
 from .._tree.walk import leaves, lookup, rebuild
 from .messages import Message, wrap_or_report
 

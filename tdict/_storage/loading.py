@@ -17,10 +17,11 @@ from .._arrays.packing import Form, nbytes_of
 from .._ops.keys import select
 from .._tree.coerce import as_batch, as_path, coerce_node
 from .._tree.errors import check_choice, missing_key, show_some, warn
-from .._tree.kind import arrays_in, backing_arrays
 from .._tree.node import Device, Entries, Node, Path
 from .._tree.sharing import freeze_process_local
+from .._tree.stored_kind import backing_arrays
 from .._tree.structs import REGISTERED_STRUCTS
+from .._tree.values import arrays_in
 from .._tree.walk import leaves
 from .dtype_codec import TORCH_BY_NAME, parse_dtype, raw_bytes
 from .header import Entry, alignment, as_sizes, parse_json, read_header

@@ -14,8 +14,9 @@ from .._arrays.backend import Array, is_bytewise, object_array
 from .._arrays.torch_private import is_jagged
 from .._tree.coerce import coerce
 from .._tree.errors import MAX_DEPTH, add_path, too_deep
-from .._tree.kind import KINDS, STORED, TAGGED, unbox
+from .._tree.kind import KINDS
 from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
+from .._tree.stored_kind import STORED, TAGGED
 from .._tree.structs import (
     REGISTERED_STRUCTS,
     build_struct,
@@ -24,6 +25,7 @@ from .._tree.structs import (
     is_struct,
     unflatten_struct,
 )
+from .._tree.values import unbox
 from .dtype_codec import describe_dtype, parse_dtype
 from .stand_ins import is_stand_in, name_struct, stand_in
 

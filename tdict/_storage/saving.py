@@ -20,9 +20,9 @@ from .._ops.growth import new_zeros
 from .._ops.shapes import expand
 from .._ops.take import take
 from .._tree.errors import add_path
-from .._tree.kind import describe, holds_rows, unwrap
 from .._tree.node import Node, Path
 from .._tree.structs import REGISTERED_STRUCTS
+from .._tree.values import describe, holds_rows, unwrap
 from .._tree.walk import leaves, lookup
 from .atomic_write import replacing
 from .dtype_codec import describe_dtype, raw_bytes

@@ -11,9 +11,9 @@ from .._arrays.backend import Array, Ndarray, is_array, to_device, to_ndarray, t
 from .._arrays.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, DType, family, is_number, torch_dtype
 from .._arrays.memory import FREED, is_freed
 from .._arrays.packing import is_on_host
-from .kind import describe
 from .node import Path
 from .rounding import check_rounding, warn_of_overflow
+from .values import describe
 
 
 def _limits(dtype: DType) -> tuple[int, int]:

@@ -10,18 +10,11 @@ from torch import Size, Tensor
 
 from .._arrays.backend import has_dims
 from .errors import MAX_DEPTH, NoRowsError, add_path, bad_key, show_path, show_some, too_deep
-from .kind import (
-    ANY_LENGTH,
-    KINDS,
-    NOT_A_BATCH,
-    STORED,
-    entries_of,
-    holds_rows,
-    is_table_column,
-    unwrap,
-)
+from .kind import ANY_LENGTH, KINDS, NOT_A_BATCH
 from .node import ATOMIC, NO_ROWS, Entries, N, Node, Path, add_parent, as_view, build_like
+from .stored_kind import STORED
 from .table_columns import record_original
+from .values import entries_of, holds_rows, is_table_column, unwrap
 from .walk import leaves
 
 

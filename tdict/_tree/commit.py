@@ -13,9 +13,9 @@ from .._arrays.dtypes import SIGNED_DTYPES
 from .._arrays.mapped import file_of
 from .._arrays.memory import AddressRanges, block_of, has_address
 from .duplicate_rows import rows_to_write
-from .kind import same
 from .node import NO_ROWS
 from .rowmaps import Gather, Selection, View
+from .values import same
 from .write_plan import Assignment, Write
 
 # Below this, copying a source costs less than finding out whether it has to be copied.

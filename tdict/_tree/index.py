@@ -14,9 +14,10 @@ from .._arrays.dtypes import BOOL, INTEGER, family
 from .._arrays.torch_private import is_transformed
 from .coerce import as_int, require_rows
 from .errors import show_path, warn
-from .kind import STORED, describe, is_table_column, read_table_column
 from .node import NO_ROWS, Node
 from .rowmaps import ALL, Gather, Selection, View
+from .stored_kind import STORED
+from .values import describe, is_table_column, read_table_column
 from .walk import leaves
 
 # One dimension of an index. A tensor holds int64 or bool.

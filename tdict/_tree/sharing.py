@@ -16,21 +16,10 @@ from .._arrays.packing import DeferredArray, copy_to_buffers, is_movable, is_on_
 from .commit import assign_all
 from .copy_on_write import add_shared_arrays, copy_on_write, start_lazy_copy
 from .errors import add_path
-from .kind import (
-    COPY,
-    KINDS,
-    PARTIAL_VIEW,
-    STORED,
-    UNCHANGED,
-    VIEW,
-    Visit,
-    Wanted,
-    arrays_in,
-    backing_arrays,
-    holds_rows,
-    map_inside,
-)
+from .kind import KINDS, Visit, Wanted
 from .node import NO_ROWS, Groups, N, Node, as_view, groups_of, set_groups, untyped, view_groups
+from .stored_kind import COPY, PARTIAL_VIEW, STORED, UNCHANGED, VIEW, backing_arrays
+from .values import arrays_in, holds_rows, map_inside
 from .view_groups import ViewGroup
 from .walk import batch_arrays, leaves, nodes, rebuild, replace_leaves
 

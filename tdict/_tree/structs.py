@@ -7,8 +7,9 @@ from typing import Any, Final
 from torch import Size
 
 from .coerce import coerce_entries
-from .kind import KINDS, has_keys, is_mapping
+from .kind import KINDS
 from .node import Entries, Struct, build
+from .values import has_keys, is_mapping
 from .walk import MISSING
 
 Flatten = Callable[[Any], Mapping[str, Any]]

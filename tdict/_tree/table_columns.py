@@ -7,9 +7,10 @@ from torch import Size
 from torch.compiler import is_dynamo_compiling
 
 from .errors import warn
-from .kind import KINDS, holds_rows, is_table_column
+from .kind import KINDS
 from .node import Node, Path
 from .sharing import share_with_table
+from .values import holds_rows, is_table_column
 
 
 class TableColumn:

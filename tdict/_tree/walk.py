@@ -11,9 +11,11 @@ from torch import Size, Tensor
 from .._arrays.backend import Array, Ndarray, is_numeric
 from .copy_on_write import is_lazy_copy
 from .errors import add_path, missing_key, show_path
-from .kind import STORED, Memo, Wanted, arrays_in, clone_value, describe, holds_rows
+from .kind import Memo, Wanted
 from .node import Entries, N, Node, Path, build_like, view_groups
 from .rowmaps import RowMap
+from .stored_kind import STORED
+from .values import arrays_in, clone_value, describe, holds_rows
 
 Leaf = Callable[[Any], object]
 

@@ -11,8 +11,9 @@ from .._arrays.torch_private import is_jagged
 from .._kinds.ragged import access
 from .._kinds.ragged.array import TEXT, AnyRagged, Ragged, from_offsets
 from .._kinds.ragged.kind import as_ragged
-from .._tree.kind import Visit, describe, holds_rows, map_inside
+from .._tree.kind import Visit
 from .._tree.node import Device, Path
+from .._tree.values import describe, holds_rows, map_inside
 from .rules import ArrayRule, Check, MismatchError, Rule, check_spec
 from .spec import Spec, accepts_dtype
 

@@ -25,9 +25,10 @@ from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._tree.coerce import coerce
 from .._tree.errors import add_path
-from .._tree.kind import KINDS, describe, entries_of, is_mapping, is_none, unbox, unwrap
+from .._tree.kind import KINDS
 from .._tree.node import Device, N, Node, Origin, Path, Struct, as_view, build, build_like
 from .._tree.structs import build_struct, same_struct_type
+from .._tree.values import describe, entries_of, is_mapping, is_none, unbox, unwrap
 from .spec import Spec, accepts_dtype, dtype_to_allocate
 
 _NUMBER_TYPES: Final = (bool, int, float, complex)

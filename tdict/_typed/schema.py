@@ -11,9 +11,9 @@ from .._kinds.column.storage import Column
 from .._kinds.constant import Const
 from .._tree.coerce import coerce, infer_shape
 from .._tree.errors import add_path, show_some, suggest
-from .._tree.kind import is_mapping, is_table_column, unwrap
 from .._tree.node import Device, Entries, Node, Origin, Path, add_parent, build
 from .._tree.table_columns import record_original
+from .._tree.values import is_mapping, is_table_column, unwrap
 from .hints import Scope, rule_for
 from .rules import Check, MismatchError, Rule, UnionRule
 

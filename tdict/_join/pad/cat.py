@@ -17,8 +17,9 @@ from ..._kinds.dense.subclasses import has_subclass, like_subclass
 from ..._kinds.ragged.array import Ragged
 from ..._kinds.ragged.kind import join_ragged
 from ..._tree.errors import first_mismatch
-from ..._tree.kind import Join, holds_rows, is_none, types_of
+from ..._tree.kind import Join
 from ..._tree.rowmaps import ALL
+from ..._tree.values import holds_rows, is_none, types_of
 from .kernels import check_dims, cut_row, dims_in, pad_entry, pad_value, padded_sizes, write_padded
 from .options import PadRule, Pads
 

@@ -24,9 +24,10 @@ from ..._kinds.ragged.kind import as_ragged
 from ..._kinds.ragged.unpacked import as_unpacked, row_join
 from ..._tree.coerce import as_path
 from ..._tree.errors import add_path
-from ..._tree.kind import Join, describe, holds_rows, is_mapping, is_none, types_of, unbox
+from ..._tree.kind import Join
 from ..._tree.node import Node, Path, untyped
 from ..._tree.sharing import track_sharing
+from ..._tree.values import describe, holds_rows, is_mapping, is_none, types_of, unbox
 from ..._tree.walk import find, rebuild_with
 from .kernels import pad_entry
 from .options import Pads

@@ -34,8 +34,10 @@ from ..._kinds.ragged.unpacked import (
 )
 from ..._tree.casting import fill_value
 from ..._tree.errors import first_mismatch, warn
-from ..._tree.kind import STORED, Join, describe, types_of, unwrap
+from ..._tree.kind import Join
 from ..._tree.node import Path
+from ..._tree.stored_kind import STORED
+from ..._tree.values import describe, types_of, unwrap
 from .options import PadRule, Pads, Side
 
 

@@ -11,8 +11,8 @@ from ..._arrays.backend import is_numeric, to_tensor
 from ..._arrays.dtypes import is_number
 from ..._tree.coerce import as_int, as_path
 from ..._tree.errors import add_path, check_choice, show_path, show_some, suggest, warn
-from ..._tree.kind import describe
 from ..._tree.node import Node, Path, Struct, set_groups, untyped
+from ..._tree.values import describe
 from ..._tree.walk import leaves
 
 Side = Literal["right", "left"]

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from types import FunctionType
 
 from ..._arrays.backend import detach_array
-from ..._tree.kind import Visit, map_inside
+from ..._tree.kind import Visit
+from ..._tree.values import map_inside
 
 # In order, each conversion and how many times in a row it was applied.
 Conversions = tuple[tuple[Visit, int], ...]

@@ -12,7 +12,7 @@ from ..._arrays.backend import Array, Ndarray, is_numeric, is_tensor
 from ..._arrays.mapped import is_external
 from ..._arrays.packing import is_on_host
 from ..._arrays.torch_private import first_size
-from ..._tree.kind import types_of
+from ..._tree.values import types_of
 from ..ragged.array import checked_offsets
 
 

@@ -15,32 +15,22 @@ from ..._arrays.dtypes import is_number_type
 from ..._arrays.memory import may_overlap
 from ..._tree.coerce import coerce
 from ..._tree.errors import short_repr
-from ..._tree.kind import (
-    COPY,
-    KINDS,
-    NOT_A_BATCH,
-    UNCHANGED,
-    VIEW,
-    Fill,
-    Join,
-    Memo,
-    Sharing,
-    StoredKind,
-    Visit,
+from ..._tree.kind import KINDS, NOT_A_BATCH, Join, Memo, Visit, register
+from ..._tree.node import ATOMIC, NO_ROWS
+from ..._tree.rounding import numbers_to_tensor
+from ..._tree.rowmaps import RowMap, View, expand_positions
+from ..._tree.stored_kind import COPY, UNCHANGED, VIEW, Fill, Sharing, StoredKind
+from ..._tree.values import (
     arrays_in,
     clone_value,
     copy_arrays_in,
     holds_rows,
     map_inside,
-    register,
     same,
     summary,
     types_of,
     unwrap,
 )
-from ..._tree.node import ATOMIC, NO_ROWS
-from ..._tree.rounding import numbers_to_tensor
-from ..._tree.rowmaps import RowMap, View, expand_positions
 from ..._tree.write_plan import Write
 from ..dense.base import broadcast_to_cells
 from .conversions import add_conversion

@@ -6,8 +6,8 @@ from itertools import chain
 from math import prod
 from typing import Any, Final
 
-from ..._tree.kind import describe
 from ..._tree.node import ATOMIC
+from ..._tree.values import describe
 
 LIST_TYPES: Final = (list, UserList)
 # As deep as the batch size says, so with no dimensions left it is the cell itself.

@@ -12,10 +12,12 @@ from torch import Size
 from ..._arrays.backend import Array, copy_array, is_array, is_numeric
 from ..._arrays.dtypes import is_number
 from ..._tree.coerce import coerce, common_rows
-from ..._tree.kind import STORED, Fill, describe, register
+from ..._tree.kind import register
 from ..._tree.node import NO_ROWS
 from ..._tree.rounding import numbers_to_tensor
 from ..._tree.rowmaps import RowMap
+from ..._tree.stored_kind import STORED, Fill
+from ..._tree.values import describe
 from ..constant import NONE, Implied
 from .kind import ColumnKind
 from .storage import Column, SampleObject, SampleObjectView

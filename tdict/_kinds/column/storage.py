@@ -11,8 +11,9 @@ from torch.compiler import is_dynamo_compiling
 from ..._arrays.backend import clone_keeping_grad, is_bytewise, is_numeric, to_library_of
 from ..._arrays.memory import AddressRanges
 from ..._tree.commit import assign_all
-from ..._tree.kind import Visit, arrays_in, clone_arrays_keeping_grad, map_inside
+from ..._tree.kind import Visit
 from ..._tree.node import ATOMIC
+from ..._tree.values import arrays_in, clone_arrays_keeping_grad, map_inside
 from ..._tree.view_groups import SharedRefs, T
 from ..._tree.write_plan import Assignment
 from .conversions import Conversions, convert_cells

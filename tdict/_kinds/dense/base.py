@@ -21,22 +21,9 @@ from ..._arrays.dtypes import DType, dtype_name
 from ..._arrays.memory import check_writable, is_expanded, may_overlap, shared_storage
 from ..._arrays.packing import is_movable
 from ..._tree.casting import cast_like
-from ..._tree.kind import (
-    COPY,
-    KINDS,
-    NOT_A_BATCH,
-    UNCHANGED,
-    VIEW,
-    Fill,
-    Join,
-    Sharing,
-    StoredKind,
-    Visit,
-    describe,
-    holds_rows,
-    map_inside,
-    unwrap,
-)
+from ..._tree.kind import KINDS, NOT_A_BATCH, Join, Visit
+from ..._tree.stored_kind import COPY, UNCHANGED, VIEW, Fill, Sharing, StoredKind
+from ..._tree.values import describe, holds_rows, map_inside, unwrap
 from ..._tree.write_plan import Write
 from .promotion import join_dense
 

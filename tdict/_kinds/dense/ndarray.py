@@ -11,20 +11,17 @@ from ..._arrays.mapped import is_external
 from ..._arrays.memory import check_writable
 from ..._arrays.packing import is_packable
 from ..._tree.errors import short_repr
-from ..._tree.kind import (
-    KINDS,
-    Memo,
-    Visit,
+from ..._tree.kind import KINDS, Memo, Visit, register
+from ..._tree.rowmaps import RowMap
+from ..._tree.values import (
     arrays_in,
     clone_arrays_keeping_grad,
     clone_value,
     copy_arrays_in,
     holds_rows,
-    register,
     same,
     unwrap,
 )
-from ..._tree.rowmaps import RowMap
 from ..._tree.write_plan import Write
 from ..column.nested_lists import LIST_TYPES, checked_cells
 from .base import DenseKind, broadcast_to_cells, short_form

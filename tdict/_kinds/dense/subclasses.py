@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..._arrays.backend import is_tensor
 from ..._tree.errors import warn
-from ..._tree.kind import same
 from ..._tree.node import Path
+from ..._tree.values import same
 
 
 def has_subclass(types: Collection[type]) -> bool:

@@ -35,9 +35,11 @@ from ..._arrays.torch_private import new_jagged
 from ..._tree.coerce import coerce
 from ..._tree.errors import check_choice
 from ..._tree.index import parse_index
-from ..._tree.kind import STORED, Join, describe, read_table_column, same, summary, types_of, unwrap
+from ..._tree.kind import Join
 from ..._tree.node import NO_ROWS, untyped
 from ..._tree.rowmaps import RowMap
+from ..._tree.stored_kind import STORED
+from ..._tree.values import describe, read_table_column, same, summary, types_of, unwrap
 from ..column.nested_lists import nest
 from .unpacked import UnpackedRagged, as_unpacked, row_join
 

@@ -32,30 +32,21 @@ from ..._arrays.torch_private import is_jagged
 from ..._tree.casting import cast_like
 from ..._tree.coerce import coerce
 from ..._tree.errors import first_mismatch
-from ..._tree.kind import (
-    NOT_A_BATCH,
-    STORED,
-    UNCHANGED,
-    VIEW,
-    Fill,
-    Join,
-    Memo,
-    Sharing,
-    StoredKind,
-    Visit,
+from ..._tree.kind import NOT_A_BATCH, Join, Memo, Visit, register
+from ..._tree.node import NO_ROWS
+from ..._tree.rowmaps import RowMap
+from ..._tree.stored_kind import STORED, UNCHANGED, VIEW, Fill, Sharing, StoredKind
+from ..._tree.values import (
     clone_value,
     describe,
     holds_rows,
     is_none,
     map_inside,
-    register,
     summary,
     types_of,
     unbox,
     unwrap,
 )
-from ..._tree.node import NO_ROWS
-from ..._tree.rowmaps import RowMap
 from ..._tree.write_plan import CapacityError, Write
 from ..column.nested_lists import checked_cells
 from ..column.storage import Column

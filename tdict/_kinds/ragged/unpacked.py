@@ -33,8 +33,9 @@ from ..._arrays.dtypes import (
 )
 from ..._arrays.segments import concatenate
 from ..._tree.errors import MAX_DEPTH, too_deep
-from ..._tree.kind import Join, types_of
+from ..._tree.kind import Join
 from ..._tree.rounding import numbers_to_tensor
+from ..._tree.values import types_of
 from ..column.nested_lists import LIST_TYPES
 from ..dense.promotion import common_dtype, one_library
 
