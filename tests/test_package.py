@@ -48,6 +48,55 @@ def test_imports_point_one_way():
     assert set(TopologicalSorter(graph).static_order()) == set(graph)
 
 
+def names_imported_by_others():
+    """The pairs of a module and a name in it, whether imported or read from the module."""
+    found = set()
+    for path in SOURCES:
+        tree, modules = ast.parse(path.read_text("utf-8")), {}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+                for alias in node.names:
+                    found.add((name_of(base / "__init__" if base.is_dir() else base), alias.name))
+                    modules[alias.asname or alias.name] = name_of(base / alias.name)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in modules:
+                found.add((modules[node.value.id], node.attr))
+    return found
+
+
+IMPORTED = names_imported_by_others()
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: "/".join(name_of(path)))
+def test_modules_classes_and_shared_functions_have_docstrings(path):
+    """ruff asks for none in a private module, and nearly all of ours are private."""
+    tree = ast.parse(path.read_text("utf-8"))
+    needed = [tree, *(node for node in ast.walk(tree) if isinstance(node, ast.ClassDef))]
+    needed += [
+        node
+        for node in tree.body
+        if isinstance(node, ast.FunctionDef)
+        and (not node.name.startswith("_") or (name_of(path), node.name) in IMPORTED)
+    ]
+    assert not [getattr(node, "name", "module") for node in needed if not ast.get_docstring(node)]
+
+
+def test_only_the_ragged_folder_touches_raggeds_private_members():
+    members = {*vars(tdict.Ragged), *tdict.Ragged.__annotations__}
+    private = {name for name in members if name.startswith("_") and not name.endswith("__")}
+    assert {"_values", "_packed"} <= private
+    assert not [
+        (name_of(path), node.attr)
+        for path in SOURCES
+        if path.parent.name != "ragged"
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Attribute)
+        and node.attr in private
+        and getattr(node.value, "id", None) != "self"
+    ]
+
+
 def test_only_five_names_are_public():
     assert [name for name in dir(tdict) if not name.startswith("_")] == tdict.__all__
     assert tdict.__all__ == ["Const", "NestedBatch", "Pad", "Ragged", "Spec"]
