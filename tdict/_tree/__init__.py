@@ -1,1 +1,1 @@
-"""The node, the walks, row maps and writes. Kinds plug in here, and none is named here."""
+"""Nodes, walks, row maps, writes and sharing. Kinds plug in here, and none is named here."""

@@ -1,10 +1,10 @@
-"""Fitting a value to the dtype of an array, with no loss beyond the rounding of floats."""
+"""Casting a value to the dtype of an array, with no loss beyond the rounding of floats."""
 
 from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, bfloat16
 from torch.compiler import is_compiling
 
 from .._arrays.backend import Array, Ndarray, is_array, to_device, to_ndarray, to_tensor
@@ -17,6 +17,7 @@ from .values import describe
 
 
 def _limits(dtype: DType) -> tuple[int, int]:
+    """Return the least and the greatest value of a boolean or integer dtype."""
     if family(dtype) == BOOL:
         return 0, 1
     info = torch.iinfo(dtype) if isinstance(dtype, torch.dtype) else np.iinfo(dtype)
@@ -33,22 +34,20 @@ def _check_range(low: int, high: int, dtype: DType) -> None:
 
 
 def _check_integers(source: Array, dtype: DType) -> None:
+    """Raise if some integer in `source` does not fit `dtype`."""
     (low, high), (least, most) = _limits(source.dtype), _limits(dtype)
-    if (
-        (low < least or high > most)
-        and 0 not in source.shape
-        and not getattr(source, "is_meta", False)
-    ):
+    has_values = 0 not in source.shape and not getattr(source, "is_meta", False)
+    if (low < least or high > most) and has_values:
         host = to_ndarray(source)
         _check_range(int(host.min()), int(host.max()), dtype)
 
 
-def _is_at_hand(array: Array) -> bool:
-    """Whether its values can be read without waiting for a device or breaking a graph."""
+def _is_readable(array: Array) -> bool:
+    """Return whether the values can be read without waiting for a device or breaking a graph."""
     return not is_compiling() and is_on_host(array)
 
 
-def _wrong_kind(value: object, dtype: DType) -> TypeError:
+def _does_not_fit(value: object, dtype: DType) -> TypeError:
     return TypeError(
         f"expected values that fit dtype {dtype}, got {describe(value)}. Convert the value "
         "first, or replace the whole entry with one of another dtype"
@@ -56,36 +55,34 @@ def _wrong_kind(value: object, dtype: DType) -> TypeError:
 
 
 def cast_like(value: object, target: Array, path: Path = ()) -> Array:
-    """`value` as an array of the same library, dtype and device as `target`."""
+    """Return `value` as an array of the same library, dtype and device as `target`.
+
+    Raise if that would change a value by more than a float's rounding. `path` is for warnings.
+    """
     dtype = target.dtype
     if is_freed(value):  # torch would crash
         raise ValueError(FREED)
     if type(value) is np.ndarray and value.dtype is dtype:
         return value
     wanted = family(dtype)
-    given_as = value
+    plain = value
     if type(value) is int and wanted is not None:
         if wanted <= INTEGER:
             _check_range(value, value, dtype)
         else:
-            given_as = float(value)
-    source = value if is_array(value) else _as_ndarray(given_as, dtype)
+            plain = float(value)
+    source = value if is_array(value) else _as_ndarray(plain, dtype)
     if wanted is None:
         return _cast_non_numeric(value, to_ndarray(source), cast(Ndarray, target).dtype)
-    given = family(source.dtype)
-    if given is None or (given >= FLOAT and given > wanted and 0 not in source.shape):
-        raise _wrong_kind(value, dtype)
-    if given == INTEGER and wanted <= INTEGER:
+    found = family(source.dtype)
+    if found is None or (found >= FLOAT and found > wanted and 0 not in source.shape):
+        raise _does_not_fit(value, dtype)
+    if found == INTEGER and wanted <= INTEGER:
         _check_integers(source, dtype)
-    elif wanted >= FLOAT and source.dtype is not dtype and _is_at_hand(source):
+    elif wanted >= FLOAT and source.dtype is not dtype and _is_readable(source):
         if source.itemsize >= 8:
             check_rounding(to_ndarray(source), dtype, path)
-        elif (
-            given == FLOAT
-            and source.itemsize >= 2
-            and dtype.itemsize <= 2
-            and dtype is not torch.bfloat16
-        ):
+        elif found == FLOAT and dtype.itemsize <= 2 <= source.itemsize and dtype is not bfloat16:
             warn_of_overflow(to_tensor(source), dtype, path)
     if isinstance(target, Tensor):
         return to_device(to_tensor(source), target.device, target.dtype)
@@ -93,13 +90,17 @@ def cast_like(value: object, target: Array, path: Path = ()) -> Array:
 
 
 def cast_as_asked(array: Array, dtype: DType) -> Array:
-    """For a dtype that the user named. Floats may round, and whole ones may become integers."""
-    given, wanted = family(array.dtype), cast(int, family(dtype))
-    if given is None or (given == COMPLEX and wanted != COMPLEX):
-        raise _wrong_kind(array, dtype)
-    if given == INTEGER and wanted <= INTEGER:
+    """Return `array` in a dtype that the user named.
+
+    This is less strict than `cast_like`: floats round without a warning, and whole floats may
+    become integers.
+    """
+    found, wanted = family(array.dtype), cast(int, family(dtype))
+    if found is None or (found == COMPLEX and wanted != COMPLEX):
+        raise _does_not_fit(array, dtype)
+    if found == INTEGER and wanted <= INTEGER:
         _check_integers(array, dtype)
-    elif given == FLOAT and wanted <= INTEGER and 0 not in array.shape:
+    elif found == FLOAT and wanted <= INTEGER and 0 not in array.shape:
         host = to_ndarray(array)
         is_whole = np.isfinite(host) & (host == np.trunc(host))
         if not is_whole.all():
@@ -108,7 +109,7 @@ def cast_as_asked(array: Array, dtype: DType) -> Array:
                 "float"
             )
         _check_range(int(host.min()), int(host.max()), dtype)
-    elif wanted >= FLOAT and array.itemsize > dtype.itemsize and _is_at_hand(array):
+    elif wanted >= FLOAT and array.itemsize > dtype.itemsize and _is_readable(array):
         check_rounding(to_ndarray(array), dtype, (), warns=False)
     if isinstance(array, Tensor) or isinstance(dtype, torch.dtype):
         return to_tensor(array).to(torch_dtype(dtype))
@@ -116,23 +117,24 @@ def cast_as_asked(array: Array, dtype: DType) -> Array:
 
 
 def _as_ndarray(value: object, dtype: Any) -> Ndarray:
+    """Return a Python value as an ndarray, for casting to `dtype` afterwards."""
     try:
         if getattr(dtype, "names", None):
             return np.asarray(value, dtype)
         array = np.asarray(value)
     except (ValueError, RuntimeError):
-        raise _wrong_kind(value, dtype) from None
+        raise _does_not_fit(value, dtype) from None
     if array.dtype.kind in "US" and type(value) not in (str, bytes):
         # NumPy turns the numbers in a mixed list into text, and an enum into its name.
         text, cells = str if array.dtype.kind == "U" else bytes, np.asarray(value, object).ravel()
         if not all(isinstance(cell, text) for cell in cells):
-            raise _wrong_kind(value, dtype)
+            raise _does_not_fit(value, dtype)
         return np.array([cell[:] for cell in cells], text).reshape(array.shape)
     return array
 
 
 def _as_time(cell: Any, dtype: np.dtype[Any]) -> object:
-    """From the datetime module, or from pandas, whose nanoseconds NumPy would drop."""
+    """Convert a `datetime` or pandas time to NumPy's. NumPy itself drops pandas' nanoseconds."""
     if cell != cell:
         return dtype.type("NaT", "us")
     is_pandas = hasattr(cell, "asm8") and getattr(cell, "tzinfo", None) is None
@@ -140,13 +142,14 @@ def _as_time(cell: Any, dtype: np.dtype[Any]) -> object:
 
 
 def _cast_non_numeric(value: object, source: Ndarray, dtype: np.dtype[Any]) -> Ndarray:
+    """Cast text or times to `dtype`, and raise if any would be cut short."""
     if source.dtype == dtype or not source.size:
         return source.astype(dtype, copy=False)
     kinds = source.dtype.kind + dtype.kind
     if kinds in ("OM", "Om") and all(hasattr(cell, "resolution") for cell in source.flat):
         source = np.array([_as_time(cell, dtype) for cell in source.flat]).reshape(source.shape)
     elif kinds not in ("UU", "UT", "TU", "TT", "SS", "MM", "mm"):
-        raise _wrong_kind(value, dtype)
+        raise _does_not_fit(value, dtype)
     result = source.astype(dtype)
     lost = (result.astype(source.dtype) != source) & (source == source)
     if lost.any():
@@ -158,21 +161,21 @@ def _cast_non_numeric(value: object, source: Ndarray, dtype: np.dtype[Any]) -> N
 
 
 def fill_value(value: object, dtype: DType, noun: str = "fill value") -> complex:
-    """`value` as a Python number that `dtype` can hold."""
+    """Return `value` as a Python number, or raise if `dtype` cannot hold it. Errors say `noun`."""
     if type(value) is int and not value:
         return 0
     if not is_number(value):
         raise TypeError(f"expected a number to fill with, got {describe(value)}")
     number: Any = value.item() if isinstance(value, np.generic) else value
-    kind = family(dtype)
-    if kind is not None and kind <= INTEGER:
+    wanted = family(dtype)
+    if wanted is not None and wanted <= INTEGER:
         least, most = _limits(dtype)
         fits = not isinstance(number, complex) and least <= number <= most and number % 1 == 0
         number = int(number) if fits else number
     else:
         info = torch.finfo(dtype) if isinstance(dtype, torch.dtype) else np.finfo(dtype)
         fits = not float(info.max) < abs(number) < float("inf")
-        fits = fits and (kind != FLOAT or not isinstance(number, complex))
+        fits = fits and (wanted != FLOAT or not isinstance(number, complex))
     if not fits:
         raise ValueError(
             f"dtype {dtype} cannot hold the {noun} {value!r}. Choose a value that fits, or "

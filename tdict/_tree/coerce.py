@@ -1,4 +1,4 @@
-"""The check on entry: turns what the user gave into stored values that fit a batch size."""
+"""The checks on entry, which turn a user's keys, sizes and values into their stored forms."""
 
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -19,13 +19,15 @@ from .walk import leaves
 
 
 def as_int(value: Any) -> int:
+    """Return `value` as an int, or raise TypeError. A symbolic size stays symbolic."""
     # operator.index would fix a size that the compiler is keeping symbolic.
     return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)  # type: ignore[return-value]
 
 
 def as_shape(size: Any) -> Size:
+    """Return a `batch_size` argument, which is an int or a sequence of ints, as a `Size`."""
     if type(size) is tuple and not size:
-        return NO_ROWS  # one object, which stack can then compare by identity
+        return NO_ROWS  # always the same object, so that stack can compare sizes by identity
     only = size[0] if type(size) in (tuple, list, Size) and len(size) == 1 else size
     if type(only) is int and only >= 0:
         return Size((only,))
@@ -41,6 +43,7 @@ def as_shape(size: Any) -> Size:
 
 
 def as_path(key: object) -> Path:
+    """Return a key, which is a string or a tuple of strings, as a tuple of plain strings."""
     if isinstance(key, str):
         return (str.__str__(key),) if type(key) is not str else (key,)
     if isinstance(key, tuple) and key and all(isinstance(part, str) for part in key):
@@ -49,11 +52,14 @@ def as_path(key: object) -> Path:
 
 
 class _PathDict(dict[str, Any]):
-    """A level that `nest_paths` made, and so may add to."""
+    """A dict that `nest_paths` made, and may add to. The user's dicts are never changed."""
 
 
 def nest_paths(pairs: Iterable[tuple[object, object]]) -> Entries:
-    """Entries under plain string keys, from pairs whose keys may be paths."""
+    """Return nested dicts for pairs of a key and a value, where a key may be a path.
+
+    nest_paths([(("a", "b"), 1), ("c", 2)]) == {"a": {"b": 1}, "c": 2}
+    """
     entries: Entries = {}
     for key, value in pairs:
         path = as_path(key)
@@ -71,25 +77,29 @@ def nest_paths(pairs: Iterable[tuple[object, object]]) -> Entries:
 
 
 def coerce(value: object, shape: Size, depth: int = 1) -> Any:
+    """Check that `value` fits the batch size `shape`, and return the form to store."""
     return KINDS[type(value)].coerce(value, shape, depth)
 
 
 def coerce_entries(
-    parent: Node, given: Mapping[Any, Any], shape: Size, depth: int = 1, path: Path = ()
+    parent: Node, values: Mapping[Any, Any], shape: Size, depth: int = 1, path: Path = ()
 ) -> Entries:
-    """The stored forms of `given`, which are to go in `parent`. `path` is for warnings."""
+    """Coerce each of `values`, and return the entries for the caller to put in `parent`.
+
+    `path` is the path of `parent`, which warnings show. Errors get their paths from `add_path`.
+    """
     if depth > MAX_DEPTH:
         raise too_deep()
     rows = shape[0] if len(shape) == 1 else None
     data = {}
-    for key, value in given.items():
+    for key, value in values.items():
         if type(key) is not str:
-            return coerce_entries(parent, nest_paths(given.items()), shape, depth, path)
+            return coerce_entries(parent, nest_paths(values.items()), shape, depth, path)
         cls = type(value)
         if (cls is Tensor or cls is ndarray) and rows is not None:
             try:
                 size = value.shape
-            except RuntimeError:  # a nested tensor, which its kind explains
+            except RuntimeError:  # a nested tensor has no shape, so leave it to its kind
                 size = ()
             if size and size[0] == rows:
                 data[key] = value
@@ -110,11 +120,12 @@ def coerce_entries(
 
 
 def coerce_node(
-    cls: type[N], given: Mapping[Any, Any], shape: Size, depth: int = 1, path: Path = ()
+    cls: type[N], values: Mapping[Any, Any], shape: Size, depth: int = 1, path: Path = ()
 ) -> N:
+    """Return a new `cls` of batch size `shape` that holds `values`, after coercing them."""
     node = object.__new__(cls)
     state = node.__dict__
-    state["_data"] = coerce_entries(node, given, shape, depth, path)
+    state["_data"] = coerce_entries(node, values, shape, depth, path)
     state["_shape"] = shape
     if depth == 1:
         state["_nested"] = False
@@ -122,7 +133,7 @@ def coerce_node(
 
 
 def check_nesting(node: Node, depth: int, host: Node | None = None) -> None:
-    """Raise if `node` goes too deep from `depth`, or contains the `host` it is about to join."""
+    """Raise if `node` is nested too deeply, or contains `host`, which it is about to be put in."""
     if depth > MAX_DEPTH or node is host:
         raise too_deep()
     for value in node._data.values():
@@ -131,7 +142,7 @@ def check_nesting(node: Node, depth: int, host: Node | None = None) -> None:
 
 
 def with_batch_size(node: N, shape: Size, depth: int = 1) -> N:
-    """A view of the same leaves under another batch size, checked."""
+    """Return a view of `node` under the batch size `shape`, after checking every leaf."""
     if depth > MAX_DEPTH:
         raise too_deep()
     data = {}
@@ -139,12 +150,11 @@ def with_batch_size(node: N, shape: Size, depth: int = 1) -> N:
         try:
             if isinstance(value, Node):
                 has_more = len(value._shape) > len(node._shape)
-                own = value._shape if has_more and value._shape[: len(shape)] == shape else shape
-                data[key] = with_batch_size(value, own, depth + 1)
+                inner = value._shape if has_more and value._shape[: len(shape)] == shape else shape
+                data[key] = with_batch_size(value, inner, depth + 1)
             else:
-                data[key] = coerce(
-                    as_sample_value(value) if node._shape and not shape else value, shape, depth
-                )
+                leaf = as_sample_value(value) if node._shape and not shape else value
+                data[key] = coerce(leaf, shape, depth)
         except (TypeError, ValueError) as error:
             add_path(error, key)
             raise
@@ -152,65 +162,68 @@ def with_batch_size(node: N, shape: Size, depth: int = 1) -> N:
 
 
 def as_sample_value(value: object) -> object:
-    """A stored value of a batch that turns out to be one sample."""
+    """Return the value to store when its batch is reinterpreted as one sample."""
     return STORED[type(value)].for_sample(value)
 
 
 def infer_shape(values: Collection[object]) -> Size:
+    """Return `(n,)` if all `values` that have rows have `n` of them, and otherwise `()`."""
     rows = common_rows(values, 1)
-    if (
-        rows == ANY_LENGTH
-    ):  # a table's column beside other rows may be a constant, such as a vocabulary
-        rows = counts.pop() if len(counts := _foreign_counts(values)) == 1 else rows
+    # Table columns count last: beside other rows, one may be a constant, such as a vocabulary.
+    if rows == ANY_LENGTH and len(lengths := _table_column_lengths(values)) == 1:
+        rows = lengths.pop()
     return Size((rows,)) if rows >= 0 else NO_ROWS
 
 
-def _foreign_counts(values: Iterable[Any]) -> set[int]:
+def _table_column_lengths(values: Iterable[Any]) -> set[int]:
     counts = set()
     for value in values:
         kind = KINDS[type(value)]
         if is_table_column(value):
             counts.add(len(value))
         elif kind.has_keys:
-            counts |= _foreign_counts(kind.entries(value).values())
+            counts |= _table_column_lengths(kind.entries(value).values())
     return counts
 
 
 def common_rows(values: Iterable[Any], depth: int) -> int:
+    """Return the number of rows that all `values` share, or `ANY_LENGTH` or `NOT_A_BATCH`."""
     if depth > MAX_DEPTH:
-        return NOT_A_BATCH  # admit_entries will say where
+        return NOT_A_BATCH  # `coerce_entries` will raise, with the path
     rows = ANY_LENGTH
     for value in values:
         cls = type(value)
-        own = (
-            common_rows(value.values(), depth + 1)
-            if cls is dict
-            else KINDS[cls].count_rows(value, depth)
-        )
-        if own == NOT_A_BATCH or (own != ANY_LENGTH and rows != ANY_LENGTH and own != rows):
+        if cls is dict:
+            count = common_rows(value.values(), depth + 1)
+        else:
+            count = KINDS[cls].count_rows(value, depth)
+        if count == NOT_A_BATCH or (count != ANY_LENGTH and rows != ANY_LENGTH and count != rows):
             return NOT_A_BATCH
-        rows = rows if own == ANY_LENGTH else own
+        rows = rows if count == ANY_LENGTH else count
     return rows
 
 
 def as_batch(value: object, shape: Size | None = None) -> Node:
-    """`value` if it is a batch, else a batch made from it, of size `shape` or an inferred one."""
+    """Return `value` if it is a batch, and otherwise a new batch of its entries.
+
+    The new batch has the size `shape`. By default, its size is the one that `value` declares or
+    else an inferred one.
+    """
     if isinstance(value, Node):
         return value
     entries = entries_of(value)
     shape = KINDS[type(value)].foreign_batch_size(value) if shape is None else shape
-    return coerce_node(
-        Node._untyped, entries, infer_shape(entries.values()) if shape is None else shape
-    )
+    shape = infer_shape(entries.values()) if shape is None else shape
+    return coerce_node(Node._untyped, entries, shape)
 
 
 def is_empty_batch(node: Node) -> bool:
-    """Whether it is `NestedBatch()`, the natural start for a loop that accumulates."""
+    """Return whether `node` is `NestedBatch()`, with which a loop of appends usually starts."""
     return tuple(node._shape) in ((), (0,)) and not node._data
 
 
 def require_rows(node: Node) -> int:
-    """The size of the first batch dimension. For a sample, an error that says why it is one."""
+    """Return the number of rows. For a sample, raise an error that says why it has none."""
     if node._shape:
         return node._shape[0]
     by_rows: dict[int, list[str]] = {}
@@ -230,6 +243,7 @@ def require_rows(node: Node) -> int:
 
 
 def as_dim(dim: int, ndim: int) -> int:
+    """Return `dim` counted from zero, or raise IndexError if it is not one of `ndim` dimensions."""
     dim = as_int(dim)
     if not -ndim <= dim < ndim:
         raise IndexError(
@@ -240,12 +254,13 @@ def as_dim(dim: int, ndim: int) -> int:
 
 
 def batch_dim(node: Node, dim: int) -> int:
+    """Return `dim` counted from zero, or raise if it is not a batch dimension of `node`."""
     require_rows(node)
     return as_dim(dim, len(node._shape))
 
 
 def unpack_sizes(sizes: Sequence[Any]) -> list[int]:
-    """Both of torch's forms: f(2, 3) and f((2, 3))."""
+    """Return the ints of a `*sizes` argument, called as either `f(2, 3)` or `f((2, 3))`."""
     if len(sizes) == 1 and isinstance(sizes[0], (list, tuple)):
         sizes = sizes[0]
     return [size if type(size) is int else as_int(size) for size in sizes]

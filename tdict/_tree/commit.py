@@ -1,4 +1,4 @@
-"""Making the assignments of a planned write, as if all at once."""
+"""Committing a planned write, so that it acts as if all its assignments happened at once."""
 
 from collections.abc import Sequence
 from typing import Any, Final
@@ -18,15 +18,17 @@ from .rowmaps import Gather, Selection, View
 from .values import same
 from .write_plan import Assignment, Write
 
-# Below this, copying a source costs less than finding out whether it has to be copied.
+# Below this many bytes, copying a source costs less than finding out whether it has to be copied.
 _CHEAP_TO_COPY: Final = 1 << 15
+_EVERYTHING: Final = Selection(NO_ROWS, (), (), ())
 
 
 def commit(write: Write) -> None:
+    """Carry out `write`. Every check that can fail comes before the first lasting change."""
     rows, targets = write.rows, write.targets
     # One row cannot give an element two values, even where entries overlap.
     is_one_row = isinstance(rows, View) and not isinstance(rows.index, slice)
-    sources, may_conflict = _isolate(write.sources, targets)
+    sources, may_conflict = _copy_overlapping_sources(write.sources, targets)
     if isinstance(rows, View):
         steps = _into_view((rows.index,), targets, sources)
     elif isinstance(rows, Selection) and rows.is_view:
@@ -40,15 +42,16 @@ def commit(write: Write) -> None:
     if not (is_one_row or is_compiling()) and len(set(map(id, write.lists))) < len(write.lists):
         _check_cells_agree(write.assignments)
     if may_conflict and not is_one_row and AddressRanges(targets).has_overlaps:
-        _try_out(steps)
+        _check_no_conflict(steps)
     reserve_disk([(target, [index]) for target, index, _ in write.scatters])
     scattered = [target for target, _, _ in write.scatters]
     if len(scattered) > 1 and not is_one_row and AddressRanges(scattered).has_overlaps:
-        _try_out(write.scatters)
+        _check_no_conflict(write.scatters)
     assign_all([*steps, *write.scatters, *write.assignments])
 
 
 def assign_all(assignments: Sequence[Assignment]) -> None:
+    """Run `holder[index] = value` for each assignment. Ctrl-C does not stop it half way."""
     try:
         for holder, index, value in assignments:
             holder[index] = value
@@ -66,20 +69,21 @@ def _conflict() -> ValueError:
 
 
 def _check_cells_agree(assignments: Sequence[Assignment]) -> None:
+    """Raise if two assignments put different objects in the same cell of a list."""
     first: dict[tuple[int, int], object] = {}
     for holder, index, new in assignments:
         if type(holder) is not dict:
-            cells = (
-                zip(range(len(holder))[index], new, strict=True)
-                if type(index) is slice
-                else [(index, new)]
-            )
+            rows = range(len(holder))[index] if type(index) is slice else [index]
+            cells = zip(rows, new if type(index) is slice else [new], strict=True)
             if not all(same(first.setdefault((id(holder), i), cell), cell) for i, cell in cells):
                 raise _conflict()
 
 
-def _try_out(steps: Sequence[Assignment]) -> None:
-    """Raise unless each target, of which some overlap, would end up holding its source."""
+def _check_no_conflict(steps: Sequence[Assignment]) -> None:
+    """Raise if `steps` give one element two values, through targets that overlap.
+
+    This makes the assignments, reads them back, and then restores the old values.
+    """
     with torch.no_grad():
         before = [(target, index, copy_array(target[index])) for target, index, _ in steps]
         try:
@@ -93,11 +97,16 @@ def _try_out(steps: Sequence[Assignment]) -> None:
             assign_all(before)
 
 
-def _isolate(sources: list[Array], targets: list[Array]) -> tuple[list[Array], bool]:
-    """`sources`, with copies of those that a write might change. And may targets overlap?"""
+def _copy_overlapping_sources(
+    sources: list[Array], targets: list[Array]
+) -> tuple[list[Array], bool]:
+    """Copy each source that a write to `targets` might change before it is read.
+
+    Return the sources to use, and whether the targets might overlap one another.
+    """
     if is_compiling():
         return [copy_array(source) for source in sources], False
-    blocks, written, isolated = set(map(block_of, targets)), None, []
+    blocks, written, safe = set(map(block_of, targets)), None, []
     for source in sources:
         block = block_of(source)
         if block is None or block in blocks or None in blocks:
@@ -105,30 +114,32 @@ def _isolate(sources: list[Array], targets: list[Array]) -> tuple[list[Array], b
             written = written or (AddressRanges(targets) if is_large else None)
             if not is_large or written is None or written.unaddressed or written.overlaps(source):
                 source = copy_array(source)
-        isolated.append(source)
-    return isolated, len(targets) > 1 and (None in blocks or len(blocks) < len(targets))
+        safe.append(source)
+    return safe, len(targets) > 1 and (None in blocks or len(blocks) < len(targets))
 
 
 def _into_view(
     index: tuple[object, ...], targets: list[Array], sources: list[Array]
 ) -> list[Assignment]:
+    """Return the assignments for an index of ints and slices."""
     whole: Any = (*index, ...)  # so that NumPy reads a source as rows, and never as one element
     reserve_disk([(target[whole], ()) for target in targets if file_of(target) is not None])
-    bare = index[0] if len(index) == 1 else index  # which torch parses faster
+    bare = index[0] if len(index) == 1 else index  # torch parses this faster than a tuple
     return [(t, bare if is_tensor(t) else whole, s) for t, s in zip(targets, sources, strict=True)]
 
 
 def _scatter(
     rows: Gather | Selection, targets: list[Array], sources: list[Array]
 ) -> list[Assignment]:
+    """Return the assignments for an index that has arrays, masks or backward slices."""
     axes, kept = rows_to_write(rows, targets)
     reserve_disk([(target, axes) for target in targets])
     steps: list[Assignment] = []
     indices: dict[object, tuple[object, ...]] = {}
     for target, source in zip(targets, sources, strict=True):
         if isinstance(target, Tensor) and target.dtype in SIGNED_DTYPES:
-            twin = SIGNED_DTYPES[target.dtype]
-            target, source = target.view(twin), to_tensor(source).view(twin)
+            signed = SIGNED_DTYPES[target.dtype]
+            target, source = target.view(signed), to_tensor(source).view(signed)
         if source.ndim > target.ndim - len(rows.source):
             if isinstance(rows, Selection):
                 source = source.reshape((rows.shape.numel(), *target.shape[len(axes) :]))
@@ -141,8 +152,5 @@ def _scatter(
 
 
 def whole_write() -> Write:
-    """A write to all the rows of its targets, whatever their batch size."""
+    """Return an empty plan that writes to all the rows of its targets, whatever their shape."""
     return Write(_EVERYTHING)
-
-
-_EVERYTHING: Final = Selection(NO_ROWS, (), (), ())

@@ -116,7 +116,7 @@ def _unshare(group: ViewGroup, targets: Sequence[Target] | None = None) -> None:
         return
     for node, _ in targets or ():  # a view may have been given a shared entry after it was made
         set_groups(node, node._groups)
-    with torch.inference_mode(False), torch.enable_grad():  # the copies must keep their graphs
+    with torch.inference_mode(mode=False), torch.enable_grad():  # so copies keep their graphs
         leaves = _leaves_of(group)
         arrays = [array for *_, leaf in leaves for array in backing_arrays(leaf)]
         moving, staying = _only_shared(group, arrays), []

@@ -1,4 +1,8 @@
-"""Rows that a write names twice. The last value wins, where torch might choose for each leaf."""
+"""Writes whose index names a row twice.
+
+The last value must win in every leaf. Left to itself, torch may pick another for each leaf, which
+would mix rows.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,14 +17,17 @@ from .._arrays.segments import take_elements
 from .._arrays.torch_private import is_transformed
 from .rowmaps import Gather, Selection
 
-# From a value's rows to those that are written.
+# Takes the rows of a value, and returns those that are to be written.
 Keep = Callable[[Array], Array]
 
 
 def rows_to_write(
     rows: Gather | Selection, targets: Sequence[Array]
 ) -> tuple[list[Tensor], Keep | None]:
-    """The row numbers in each dimension, and what a value must go through to match them."""
+    """Return the row numbers to write in each batch dimension, and a function for the values.
+
+    The function picks the rows of a value that belong to those numbers. It is None if all do.
+    """
     if isinstance(rows, Gather) and (is_compiling() or is_transformed(rows.rows)):
         return [rows.rows], None
     parts = [rows.rows] if isinstance(rows, Gather) else filter(is_tensor, rows.advanced)
@@ -37,7 +44,10 @@ def rows_to_write(
 
 
 def _on_device(rows: Gather | Selection, device: torch.device) -> tuple[list[Tensor], Keep]:
-    """Dropping the repeats would mean waiting for their number. So each gets the last value."""
+    """Do as `rows_to_write` does, without waiting for the device.
+
+    Counting the duplicates would wait. So they stay in the index, and each gets the last value.
+    """
     if isinstance(rows, Gather):
         axes = [rows.rows]
     else:

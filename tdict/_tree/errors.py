@@ -1,4 +1,8 @@
-"""Error text. A walk adds each key on its way out, so a call that succeeds builds no paths."""
+"""The text of errors and warnings.
+
+A walk adds each key to an error as the error passes through it. So a call that succeeds spends no
+time on building paths.
+"""
 
 import importlib
 import sys
@@ -21,10 +25,11 @@ _MOST_SHOWN = 12
 
 
 class NoRowsError(IndexError, ValueError):
-    """A row operation met a sample: a bad index to one caller, a bad shape to another."""
+    """A row operation was called on a sample. Some callers catch IndexError, others ValueError."""
 
 
 def show_path(path: Sequence[str]) -> str:
+    """Return a path as it is quoted in messages, such as `'obs.image'`."""
     if len(path) > _MOST_SHOWN:
         return repr(".".join(path[:6]) + " ... " + ".".join(path[-2:]))
     if len(path) > 1 and any("." in key for key in path):
@@ -33,6 +38,7 @@ def show_path(path: Sequence[str]) -> str:
 
 
 def show_some(texts: Iterable[str]) -> str:
+    """Join `texts` with commas, and cut a long list short with "and 5 more"."""
     shown = list(texts)
     if len(shown) > _MOST_SHOWN:
         shown[_MOST_SHOWN:] = [f"and {len(shown) - _MOST_SHOWN} more"]
@@ -40,14 +46,16 @@ def show_some(texts: Iterable[str]) -> str:
 
 
 def add_path(error: E, *keys: str) -> E:
-    """Put `keys` in front of the path that `error` reports. Its type stays as it is."""
+    """Put `keys` in front of the key path that `error` reports, and return `error`.
+
+    The error may be of any class, even the user's, and keeps it. So the state is kept in the
+    instance's `__dict__`: `_located` has the path so far and the original arguments and notes, and
+    `_has_whole_path` marks a warning that already names its path.
+    """
     if not keys or "_has_whole_path" in vars(error) or torch.compiler.is_dynamo_compiling():
         return error
-    inner, args, notes = vars(error).get("_located") or (
-        (),
-        error.args,
-        getattr(error, "__notes__", []),
-    )
+    without_path = ((), error.args, getattr(error, "__notes__", []))
+    inner, args, notes = vars(error).get("_located", without_path)
     path = (*keys, *inner)
     vars(error)["_located"] = (path, args, notes)
     where = f"at key {show_path(path)}"
@@ -60,6 +68,7 @@ def add_path(error: E, *keys: str) -> E:
 
 
 def suggest(name: str, known: Iterable[str], noun: str = "keys") -> str:
+    """Return a sentence that lists the `known` names, and points to the one nearest `name`."""
     names = list(known)
     nearest = get_close_matches(name, names, n=1)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
@@ -67,6 +76,7 @@ def suggest(name: str, known: Iterable[str], noun: str = "keys") -> str:
 
 
 def missing_key(path: Sequence[str], known: Iterable[str]) -> KeyError:
+    """Return the error for a `path` whose last key is not among the `known` keys of its node."""
     names, parts = list(known), path[-1].split(".")
     if parts[0] in names:
         return KeyError(f"no key {show_path(path)}. A path is a tuple: {(*path[:-1], *parts)!r}")
@@ -74,6 +84,7 @@ def missing_key(path: Sequence[str], known: Iterable[str]) -> KeyError:
 
 
 def bad_key(key: object) -> TypeError:
+    """Return the error for a key that is neither a string nor a tuple of strings."""
     fixes: dict[type, str] = {
         list: "Pass several keys one by one",
         tuple: "For rows of an entry, use batch[key][i]",
@@ -85,6 +96,7 @@ def bad_key(key: object) -> TypeError:
 
 
 def too_deep() -> ValueError:
+    """Return the error for a value that is nested too deeply or contains itself."""
     return ValueError(
         f"the value is nested more than {MAX_DEPTH} levels deep, or contains itself. "
         "Flatten it or break the cycle"
@@ -92,17 +104,20 @@ def too_deep() -> ValueError:
 
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    """Raise ValueError unless `value`, the argument called `name`, is one of `choices`."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {show_some(map(repr, choices))}, got {value!r}")
 
 
 def warn(message: str, path: Sequence[str] = ()) -> None:
-    """A UserWarning that points at the user's line. It shows once if its text never varies."""
+    """Issue a UserWarning that points at the user's line, and names `path` if there is one.
+
+    Python shows each distinct text once for each line, so keep varying numbers out of `message`.
+    """
     if torch.compiler.is_dynamo_compiling():
         return
-    callers = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+    stack = traceback.walk_stack(sys._getframe())
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in stack)
     inside = next(i for i, name in enumerate(callers) if name.partition(".")[0] != "tdict")
     where = f"at key {show_path(path)}: " if path else ""
     warning = UserWarning(where + message)
@@ -112,7 +127,7 @@ def warn(message: str, path: Sequence[str] = ()) -> None:
 
 
 def short_repr(value: object) -> str:
-    """A short repr that reads no array, so it never waits for a device."""
+    """Return a short repr of `value`. It reads no array, so it never waits for a device."""
     if type(value) in ATOMIC or isinstance(value, (np.generic, type, Enum)):
         text = repr(value)
         return text if len(text) <= 40 else text[:37] + "..."
@@ -123,12 +138,12 @@ def short_repr(value: object) -> str:
 
 
 def first_mismatch(features: Sequence[object]) -> int:
-    """The position of the first item that differs from item 0."""
+    """Return the position of the first feature that differs from feature 0. There must be one."""
     return next(i for i, feature in enumerate(features) if feature != features[0])
 
 
 def require(module: str, extra: str | None = None) -> Any:
-    """An optional dependency."""
+    """Import an optional dependency, or raise an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Parsing an index, once, into a row map."""
+"""Parsing a user's index into a row map, which all the leaves then share."""
 
 from collections.abc import Sequence
 from types import EllipsisType
@@ -25,6 +25,7 @@ Part = int | slice | EllipsisType | Tensor | None
 
 
 def out_of_range(index: int, shape: Size, dim: int = 0) -> IndexError:
+    """Return the error for an `index` that is outside dimension `dim` of the batch size `shape`."""
     size = shape[dim]
     fix = f"Use {-size} to {size - 1}" if size else "That dimension is empty"
     return IndexError(
@@ -33,7 +34,7 @@ def out_of_range(index: int, shape: Size, dim: int = 0) -> IndexError:
 
 
 def slice_head(index: slice, size: int) -> Size:
-    """The shape that a forward slice leaves of one dimension."""
+    """Return `(n,)`, where `n` is the number of rows that a forward slice takes out of `size`."""
     # range() would fix a symbolic size, and so compile again for each new one.
     if (
         is_dynamo_compiling()
@@ -46,6 +47,10 @@ def slice_head(index: slice, size: int) -> Size:
 
 
 def parse_index(node: Node, index: object, *, to_write: bool = False) -> View | Gather | Selection:
+    """Check `index` against the batch size of `node`, and return its row map.
+
+    `to_write` turns the warning for a suspicious index into an error.
+    """
     shape = node._shape
     if shape and (type(index) is bool or (type(index) is tuple and bool in map(type, index))):
         _check_lone_bool(node, to_write)
@@ -70,6 +75,7 @@ def parse_index(node: Node, index: object, *, to_write: bool = False) -> View | 
 
 
 def _check_lone_bool(node: Node, to_write: bool) -> None:
+    """Warn or raise for an index of one bool, which probably came from comparing a list column."""
     for path, value in leaves(node):
         if STORED[type(value)].is_list:
             message = (
@@ -83,11 +89,12 @@ def _check_lone_bool(node: Node, to_write: bool) -> None:
 
 
 def _is_readable(rows: Tensor) -> bool:
-    """Whether its values can be checked without waiting for a device or breaking a graph."""
+    """Return whether the values can be read without waiting for a device or breaking a graph."""
     return not is_compiling() and rows.is_cpu and not is_transformed(rows)
 
 
 def _normalise(part: object) -> Part:
+    """Convert one dimension of an index to a `Part`."""
     if isinstance(part, Tensor):
         if part.dtype == torch.int64 and part.ndim:
             return part
@@ -106,10 +113,10 @@ def _normalise(part: object) -> Part:
         part = _index_tensor(rows)
     else:
         return _normalise_basic(part)
-    kind = family(part.dtype)
-    if kind == BOOL:
+    found = family(part.dtype)
+    if found == BOOL:
         return part
-    if kind != INTEGER:
+    if found != INTEGER:
         raise _bad_index(part)
     if part.dtype == torch.uint8 and part.ndim:
         raise TypeError(
@@ -155,6 +162,7 @@ def _bad_index(part: object) -> TypeError:
 
 
 def _in_range(rows: Tensor, shape: Size, dim: int) -> Tensor:
+    """Check row numbers against dimension `dim`, and return them counted from zero."""
     if not rows.numel():
         return rows
     least, most = torch.aminmax(rows)
@@ -165,6 +173,7 @@ def _in_range(rows: Tensor, shape: Size, dim: int) -> Tensor:
 
 
 def _mask_rows(mask: Tensor, shape: Size, dim: int) -> tuple[Tensor, ...]:
+    """Return row numbers for each dimension of a mask that starts at dimension `dim`."""
     expected = shape[dim : dim + mask.ndim]
     if mask.shape != expected:
         raise IndexError(
@@ -181,6 +190,7 @@ def _dims_used(part: Part) -> int:
 
 
 def _parse_parts(node: Node, parts: list[Part]) -> Selection:
+    """Return the row map for any index. `Selection` explains its three steps."""
     shape = node._shape
     used = sum(_dims_used(part) for part in parts)
     if used > len(shape):

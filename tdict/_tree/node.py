@@ -1,4 +1,4 @@
-"""One level of a batch, and its unchecked constructors."""
+"""`Node`, the stored form of a batch, and the functions that build one without any checks."""
 
 import dataclasses
 import weakref
@@ -16,24 +16,29 @@ from .view_groups import ViewGroup, WeakIdSet
 N = TypeVar("N", bound="Node")
 
 Path = tuple[str, ...]
-# Values of any kind, by key. `KINDS` says what can be done with each.
-Entries = dict[str, Any]
-
+Entries = dict[str, Any]  # values of any kind, by key
 Groups = tuple[ViewGroup, ...]
+Device = torch.device | str | int
 
 NO_ROWS: Final = Size(())
-# Immutable, with nothing inside to visit.
+# The types that are immutable, and have nothing inside to visit.
 ATOMIC: Final[frozenset[type]] = frozenset((str, bytes, int, float, bool, complex, type(None)))
 
-# How a typed batch came to be. "built" is by keywords or from_dict, and "assigned" is one field.
-# "cast" is one field by a framework, which may change its dtype, and "rebuilt" is all of them by
-# one, which may change types too. "joined" is by a stack or collate of samples, whose arrays may
-# be of the other library. "loaded" is from bytes.
 Origin = Literal["built", "assigned", "cast", "rebuilt", "joined", "loaded"]
 
 
 class Declared(Protocol):
-    """What the layers below `_typed` need from a typed class. `Schema` explains each member."""
+    """What the layers below `_typed` need from a typed class. `Schema` explains each member.
+
+    An `Origin` says how the fields were obtained, which decides how strictly they are checked:
+
+        "built"     from keywords or `from_dict`.
+        "assigned"  the user set one field.
+        "cast"      a framework set one field, and may have changed its dtype.
+        "rebuilt"   a framework replaced all fields, and may have changed their types too.
+        "joined"    by `stack` or `collate`, from samples whose arrays may be of the other library.
+        "loaded"    from a pickle, a file or a message.
+    """
 
     fields: dict[str, dataclasses.Field[Any]]
 
@@ -43,37 +48,54 @@ class Declared(Protocol):
     def check_missing(self, name: str, value: object) -> None: ...
     def ragged_paths(self) -> Collection[Path]: ...
     def no_field(self, name: str) -> str: ...
-    def zeros(self, shape: Size, device: "Device | None", sizes: dict[str, int]) -> "Node": ...
-
-
-Device = torch.device | str | int
+    def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> "Node": ...
 
 
 class _LazyEntries:
-    """Every constructor sets `_data`. `append` takes it away, and leaves the means to make it."""
+    """The class's fallback for `Node._data`, which builds the entries after an `append`.
+
+    `append` deletes the instance's `_data`, so that a loop of appends makes no views. The next read
+    lands here, and gets views of the growth buffer.
+    """
 
     def __get__(self, node: Any, cls: object = None) -> object:
         if node is None:
             return self
-        if not is_dynamo_compiling():  # whose guards insist that it stays away
+        if not is_dynamo_compiling():  # dynamo guards on `_data` being absent
             node.__dict__["_data"] = node._entries_from_buffer
         return node._entries_from_buffer
 
 
 class Node:
-    """Stored values by key, and the batch size they share.
+    """A batch or a nested batch as it is stored: values by key, and the batch size they share.
 
-    The state lives in `__dict__`: the public class overrides `__setattr__`, and that is the
-    fastest way past it that torch.compile traces.
+    Code sets these attributes through `node.__dict__`. `NestedBatch.__setattr__` sets entries, and
+    `__dict__` is the fastest way past it that torch.compile can trace. Most nodes never set the
+    optional attributes, and read the class's defaults.
+
+    Attributes:
+        _data: The stored values by key. Each one fits `_shape`.
+        _shape: The batch size.
+        _nested: The node was made as an entry of another node. It must then not be resized.
+        _parents: The batches that the user has put this batch in. See `is_nested`.
+        _groups: The view groups that the node belongs to. See `view_groups.py`.
+        _table_columns: By key, a `TableColumn` for each entry that was given as a table column.
+        _growth_buffer: The `GrowthBuffer` of a batch that has been appended to. See
+            `_ops/growth.py`.
+        _aliases: By key, the NumPy aliases that one-row writes go through. See `_ops/write_one.py`.
+        _in_memory: By key, the arrays that a one-row write has found not to be mapped from a file.
+        _casting: The fields that `deepcopy` was told to keep, and that have not been assigned
+            since. Lightning casts a batch that way, so an assignment may change their dtype.
+        _is_struct: The node stands for a tuple, a dataclass or a registered type.
+        _schema: The rules of a typed class, or None.
+        _untyped: `NestedBatch` itself, which this layer cannot import.
+        _entries_from_buffer: Builds `_data` from the growth buffer, out of the compiler's sight.
     """
 
     _shape: Size
-    # Whether it was made as a level of another, as most are. And the batches it was given to.
     _nested: bool = True
     _parents: WeakIdSet[Any] | None = None
-    # One for each batch that it is a view of, or has views of its own.
     _groups: Groups = ()
-    # By key, the columns of other libraries that it was given. See `given`.
     _table_columns: dict[str, Any] | None = None
     _growth_buffer: Any = None
     _aliases: dict[str, Alias | None] | None = None
@@ -81,7 +103,6 @@ class Node:
     _casting: set[str] | None = None
     _is_struct: ClassVar[bool] = False
     _schema: ClassVar[Declared | None] = None
-    # The class for a level that has no type of its own. It is defined far above this module.
     _untyped: ClassVar[type["Node"]]
 
     _data: Entries = cast(Entries, _LazyEntries())
@@ -89,7 +110,11 @@ class Node:
 
 
 class Struct(Node):
-    """A tuple or dataclass instance in a batch. As a node, it gets every operation for free."""
+    """A tuple, dataclass instance or registered type in a batch, stored as a node of its members.
+
+    Attributes:
+        _type: The class that the user gets back.
+    """
 
     _is_struct = True
     _type: type
@@ -99,6 +124,7 @@ _new = object.__new__
 
 
 def build(cls: type[N], data: Entries, shape: Size, nested: bool = False) -> N:
+    """Return a new `cls` that holds `data`, without checks. See `Node._nested` for `nested`."""
     node = _new(cls)
     state = node.__dict__
     state["_data"] = data
@@ -109,13 +135,17 @@ def build(cls: type[N], data: Entries, shape: Size, nested: bool = False) -> N:
 
 
 def untyped(data: Entries, shape: Size, nested: bool = False) -> Node:
+    """Return a new plain `NestedBatch` that holds `data`, without checks."""
     return build(Node._untyped, data, shape, nested)
 
 
 def build_like(
     model: N, data: Entries, shape: Size, nested: bool = False, groups: Groups = ()
 ) -> N:
-    """A level of the same class as `model`, which is how subclasses survive every operation."""
+    """Return a new node of the same class as `model`, in the view groups `groups`.
+
+    Operations build their results with this, which is how subclasses survive them.
+    """
     cls = type(model)
     node = _new(cls)
     state = node.__dict__
@@ -134,13 +164,14 @@ def build_like(
 
 
 def groups_of(node: Node) -> Groups:
-    """Many batches never have a view, so the first group is made only when it is asked for."""
+    """Return the view groups of `node`. The first is made here, as many batches never need one."""
     if not node._groups:
         node.__dict__["_groups"] = (ViewGroup(),)
     return node._groups
 
 
 def set_groups(node: N, groups: Groups) -> N:
+    """Make `node` a member of `groups` and of no others, and return it."""
     node.__dict__["_groups"] = groups
     for group in groups:
         if (members := group.nodes) is not None:
@@ -149,11 +180,12 @@ def set_groups(node: N, groups: Groups) -> N:
 
 
 def view_groups(source: Node) -> Groups:
-    """The groups for a view of `source`. Compiled code keeps no such records."""
+    """Return the groups for a new view of `source`. Compiled code keeps no such records."""
     return () if is_dynamo_compiling() else source._groups or groups_of(source)
 
 
 def as_view(node: N, source: Node) -> N:
+    """Record that `node` is a view of `source`, and return `node`."""
     return set_groups(node, view_groups(source))
 
 
@@ -164,7 +196,7 @@ def replace_contents(node: Node, other: Node) -> None:
 
 
 def add_parent(value: object, parent: Node) -> None:
-    """If `value` is a batch of the user's, remember that it has been put in `parent`."""
+    """Record that `value` has been put in `parent`, if `value` is a batch."""
     if isinstance(value, Node):
         state = value.__dict__
         if is_dynamo_compiling():

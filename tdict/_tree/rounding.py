@@ -1,4 +1,4 @@
-"""Python numbers as tensors, and the check that a narrower float still holds a value."""
+"""Converting Python numbers to tensors, and checking that a narrower float holds a value."""
 
 from collections.abc import Collection, Sequence
 from functools import cache
@@ -16,13 +16,16 @@ from .node import Path
 
 @cache
 def _safe_square(dtype: DType) -> float:
-    """The square of the size below which rounding moves no value by 1."""
+    """Return the square of the magnitude below which rounding to `dtype` moves no value by 1."""
     info = torch.finfo(dtype) if isinstance(dtype, torch.dtype) else np.finfo(dtype)
     return min(2 / float(info.eps), float(info.max)) ** 2
 
 
 def _is_small(values: Ndarray, dtype: DType) -> bool:
-    """The quickest test that NumPy has. NaN fails it."""
+    """Return True if all `values` surely round to `dtype` well. False means "look closer".
+
+    It compares the sum of squares, which is the quickest test that NumPy has. NaN gives False.
+    """
     return bool(np.vdot(values, values).real < _safe_square(dtype))
 
 
@@ -34,9 +37,8 @@ def check_rounding(exact: Ndarray, dtype: DType, path: Path, *, warns: bool = Tr
     if _is_small(wide, dtype):
         return
     finite = to_tensor(wide[np.isfinite(wide)])
-    rounded = finite.to(torch_dtype(dtype)).to(
-        torch.complex128 if family(dtype) == COMPLEX else finite.dtype
-    )
+    compared_as = torch.complex128 if family(dtype) == COMPLEX else finite.dtype
+    rounded = finite.to(torch_dtype(dtype)).to(compared_as)
     fix = "Give the entry a wider dtype. stack and collate take dtype={key: torch.float64}"
     if not rounded.isfinite().all():
         worst = finite[~rounded.isfinite()][0].item()
@@ -46,13 +48,14 @@ def check_rounding(exact: Ndarray, dtype: DType, path: Path, *, warns: bool = Tr
 
 
 def warn_of_overflow(source: Tensor, dtype: DType, path: Path) -> None:
-    """For floats that are narrow already. No error, since a mask of -1e9 may be meant as -inf."""
+    """Warn if casting floats of at most 32 bits to `dtype` would make some infinite.
+
+    This is no error, because a mask of -1e9 may well be meant as -inf.
+    """
     most = torch.finfo(torch_dtype(dtype)).max
     if source.numel() and source.detach().nan_to_num(0, 0, 0).abs_().max().item() > most:
-        warn(
-            f"some values do not fit dtype {dtype}. Clamp them, or give the entry a wider dtype",
-            path,
-        )
+        fix = "Clamp them, or give the entry a wider dtype"
+        warn(f"some values do not fit dtype {dtype}. {fix}", path)
 
 
 def numbers_to_tensor(
@@ -61,6 +64,10 @@ def numbers_to_tensor(
     dtype: torch.dtype | None = None,
     path: Path = (),
 ) -> Tensor:
+    """Return `numbers` as a 1-D tensor, and raise or warn as `check_rounding` does.
+
+    `types` is the set of their types, from which `dtype` is inferred by default.
+    """
     dtype = dtype or numbers_dtype(types)
     if torch.compiler.is_dynamo_compiling():
         return torch.tensor(numbers, dtype=dtype)
@@ -70,13 +77,8 @@ def numbers_to_tensor(
         with np.errstate(over="ignore"):
             if _is_small(narrow := _read(numbers, dtype), dtype):
                 return torch.from_numpy(narrow)
-    wide = (
-        torch.float64
-        if dtype.is_floating_point
-        else torch.complex128
-        if dtype.is_complex
-        else dtype
-    )
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    wide = (torch.complex128 if dtype.is_complex else torch.float64) if is_inexact else dtype
     exact = _read(numbers, wide)
     if wide is dtype:
         return torch.from_numpy(exact)

@@ -18,32 +18,44 @@ ALL: Final = slice(None)
 
 
 class RowMap(ABC):
-    """Takes the leading dimensions of a value from the batch size `source` to `shape`."""
+    """An operation on rows: it maps a value's leading dimensions from `source` to `shape`.
+
+    A subclass says what happens to a tensor and to an ndarray. Other kinds apply that to their own
+    arrays, or ask for `positions`.
+
+    Attributes:
+        source: The batch size before.
+        shape: The batch size after.
+        is_view: The results share memory with the source.
+        has_copied: A kind could not make a view, and copied. The result is then a lazy copy.
+        segments: A cache, so that ragged entries with the same lengths work out their rows once.
+    """
 
     source: Size
     shape: Size
     is_view = False
-    # Set when some value of a view had to be copied, which leaves the result partly shared.
     has_copied = False
-    segments: Segments | None = None  # a cache, for ragged entries with the same lengths
+    segments: Segments | None = None
 
     @abstractmethod
-    def tensor(self, tensor: Tensor) -> Tensor: ...
+    def tensor(self, tensor: Tensor) -> Tensor:
+        """Return the chosen rows of a tensor."""
 
     @abstractmethod
-    def array(self, array: Ndarray) -> Ndarray: ...
+    def array(self, array: Ndarray) -> Ndarray:
+        """Return the chosen rows of an ndarray."""
 
     def metadata(self, array: Ndarray) -> Ndarray:
-        """As `array`, for a kind's own records of its rows, which a view may copy freely."""
+        """Do as `array` does, for bookkeeping such as offsets, which even a view may copy."""
         return self.array(array)
 
     def coordinates(self) -> list[Ndarray]:
-        """For each source dimension, where each row of the result comes from."""
+        """Return, for each source dimension, the index that each row of the result comes from."""
         grids = np.indices(tuple(self.source), np.int64, sparse=True)
         return [self.array(np.broadcast_to(grid, self.source)).reshape(-1) for grid in grids]
 
     def positions(self) -> Sequence[int]:
-        """The same as single numbers, which count the source's rows in C order."""
+        """Return the position in the source of each row of the result."""
         flat = np.zeros(self.shape.numel(), np.int64)
         for size, axis in zip(self.source, self.coordinates(), strict=True):
             flat = flat * size + axis
@@ -51,7 +63,10 @@ class RowMap(ABC):
 
 
 def expand_positions(positions: Sequence[int], width: int) -> Sequence[int]:
-    """The positions of the parts of some rows, each of which has `width` parts."""
+    """Return the positions of the cells of some rows, where each row has `width` cells.
+
+    expand_positions([0, 2], 3) == [0, 1, 2, 6, 7, 8]
+    """
     if width == 1:
         return positions
     if isinstance(positions, range) and positions.step == 1:
@@ -60,7 +75,7 @@ def expand_positions(positions: Sequence[int], width: int) -> Sequence[int]:
 
 
 class View(RowMap):
-    """An int or a forward slice on the first dimension."""
+    """An int or a forward slice on the first dimension. `head` is what it leaves of that one."""
 
     is_view = True
 
@@ -82,13 +97,19 @@ class View(RowMap):
 
 
 class Gather(RowMap):
-    """Rows of the first dimension, by a tensor or an ndarray of int64 row numbers."""
+    """Rows of the first dimension, picked by a tensor or an ndarray of int64 row numbers.
 
-    # Each form of the row numbers is made when a leaf first needs it.
+    Attributes:
+        readable: The row numbers are on the host, in range and not negative. It is False if they
+            are on a device or being traced.
+        _tensor: The row numbers as a tensor. Each form is made when a leaf first needs it.
+        _host: The row numbers as an ndarray.
+        _on_device: The row numbers on the device of the last leaf that needed them there.
+    """
+
     _tensor: Tensor | None = None
     _host: Ndarray | None = None
     _on_device: Tensor | None = None
-    # False for row numbers on a device or being traced, whose values nothing may look at.
     readable = True
 
     def __init__(self, source: Size, rows: Array) -> None:
@@ -101,18 +122,20 @@ class Gather(RowMap):
 
     @property
     def rows(self) -> Tensor:
+        """The row numbers as a tensor."""
         if self._tensor is None:
             self._tensor = to_tensor(self.host_rows())
         return self._tensor
 
     def host_rows(self) -> Ndarray:
+        """Return the row numbers as an ndarray, counted from zero. This may wait for a device."""
         if self._host is None:
             rows = self.rows.numpy(force=True)
             self._host = rows if self.readable else _from_zero(rows, self.source[0])
         return self._host
 
     def tensor(self, tensor: Tensor) -> Tensor:
-        if _needs_twin(tensor):
+        if _needs_signed_view(tensor):
             return self.tensor(tensor.view(SIGNED_DTYPES[tensor.dtype])).view(tensor.dtype)
         if tensor.is_cpu and self.readable:
             return tensor.index_select(0, self.rows)  # much faster, but takes no negative rows
@@ -134,7 +157,7 @@ class Gather(RowMap):
 
 
 def _from_zero(rows: Ndarray, size: int) -> Ndarray:
-    """Row numbers that have come from a device, checked now that they can be."""
+    """Check row numbers that have come from a device, and return them counted from zero."""
     if rows.size and not -size <= rows.min() <= rows.max() < size:
         raise IndexError(f"an index is out of range for {size} rows. Use {-size} to {size - 1}")
     return np.where(rows < 0, rows + size, rows)
@@ -143,8 +166,14 @@ def _from_zero(rows: Ndarray, size: int) -> Ndarray:
 class Selection(RowMap):
     """Any index, as three steps: a view, some flips, and a gather by integer arrays.
 
-    NumPy and torch place dimensions differently when ints and arrays share one index. With the
-    ints in a step of their own, the two agree.
+    NumPy and torch place dimensions differently when ints and arrays share one index. With the ints
+    in a step of their own, the two agree.
+
+    Attributes:
+        basic: The first step's index, of ints, forward slices and None.
+        flips: The dimensions that the second step reverses, as torch has no backward slices.
+        advanced: The third step's index, of tensors and full slices. It is empty if there are no
+            tensors.
     """
 
     def __init__(
@@ -165,7 +194,7 @@ class Selection(RowMap):
         self.shape = _gathered_shape(viewed, self.advanced) if gathers else viewed
 
     def tensor(self, tensor: Tensor) -> Tensor:
-        if not self.is_view and _needs_twin(tensor):
+        if not self.is_view and _needs_signed_view(tensor):
             return self.tensor(tensor.view(SIGNED_DTYPES[tensor.dtype])).view(tensor.dtype)
         tensor = tensor[self.basic]
         if self.flips:
@@ -191,11 +220,13 @@ class Selection(RowMap):
         return array.copy() if self.flips else array
 
 
-def _needs_twin(tensor: Tensor) -> bool:
+def _needs_signed_view(tensor: Tensor) -> bool:
+    """Return whether `tensor` has a dtype that torch can index only when viewed as signed."""
     return tensor.dtype in SIGNED_DTYPES and not tensor.requires_grad
 
 
 def _gathered_shape(viewed: Size, advanced: Sequence[Any]) -> Size:
+    """Return the shape that indexing a tensor of shape `viewed` by `advanced` gives."""
     dims = [dim for dim, part in enumerate(advanced) if isinstance(part, Tensor)]
     shapes = [advanced[dim].shape for dim in dims]
     gathered = shapes[0]

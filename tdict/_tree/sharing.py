@@ -27,9 +27,11 @@ from .walk import batch_arrays, leaves, nodes, rebuild, replace_leaves
 def convert(
     node: N, fn: Callable[[Any], Any], wanted: Wanted = is_numeric, in_rows: Wanted | None = None
 ) -> N:
-    """Apply `fn` to each array, those in lists and constants too. Results are trusted.
+    """Return `node` with `fn` applied to each array, and record what the result shares with it.
 
-    Outside constants, `in_rows` takes the place of `wanted`.
+    `fn` also gets the arrays inside lists and constants. Its results are not checked, so it must
+    keep the rows. `wanted` picks the arrays. If `in_rows` is given, it picks them outside
+    constants.
     """
     visit = Visit(fn, wanted)
     row_visit = visit if in_rows is None else Visit(fn, in_rows)
@@ -41,7 +43,10 @@ def convert(
 
 
 def with_arrays(node: N, arrays: Iterable[Array], wanted: Wanted, *, as_copy: bool = False) -> N:
-    """New levels, with `arrays` in the places of those that `batch_arrays` listed."""
+    """Return new nodes in which `arrays` replace those that `batch_arrays(node, wanted)` listed.
+
+    With `as_copy`, leaves that hold no such array are copied too. No sharing is recorded.
+    """
     remaining = iter(arrays)
     visit = Visit(lambda _: next(remaining), wanted)
 
@@ -53,7 +58,7 @@ def with_arrays(node: N, arrays: Iterable[Array], wanted: Wanted, *, as_copy: bo
 
 
 def copy_if_unchanged(new: object, old: object) -> object:
-    """For a result whose arrays are all new: `new`, or a copy if it was only carried along."""
+    """Return `new`, or a copy of `old` if a conversion passed that leaf through unchanged."""
     return STORED[type(old)].lazy_copy(old, None) if new is old else new
 
 
@@ -63,21 +68,27 @@ def track_sharing(
     visit: Visit | None = None,
     *,
     may_be_view: bool = True,
-    fresh: Container[int] = (),
+    copied: Container[int] = (),
 ) -> N:
-    """Make `result`, which has the keys of `source`, a view, a copy or partly shared.
+    """Find out what `result` shares with `source`, and make it a view, a copy or a lazy copy.
 
-    `convert` turns one row's object in `source` into that in `result`, if any function does.
-    `fresh` has the ids of values that are known to share nothing.
+    Args:
+        result: New nodes that have all the keys of `source`. They are changed in place, and
+            returned.
+        source: The batch that `result` was computed from.
+        visit: The conversion that made `result`, if it can be applied again to a single cell. A
+            view of a list column uses it for rows that are written later.
+        may_be_view: False makes the result a lazy copy even if it shares everything.
+        copied: The ids of the values in `result` that are known to share nothing.
     """
     pairs, found = [(source, result)], set()
-    carried = []  # what is not fresh: its level's entries, its key, and what it came from
-    for old_node, node in pairs:  # which grows to hold every level
+    carried = []  # the values that are not copies: the dict, the key and the source's value
+    for old_node, node in pairs:  # the loop appends the nested nodes to `pairs`
         data = node._data
         for key, old in old_node._data.items():
             if isinstance(old, Node):
                 pairs.append((old, data[key]))
-            elif fresh and id(data[key]) in fresh:
+            elif copied and id(data[key]) in copied:
                 found.add(COPY)
             else:
                 found.add(sharing := STORED[type(old)].sharing(old, data[key]))
@@ -126,7 +137,10 @@ def share_with_module(node: N) -> N:
 
 
 def as_view_of_all(result: N, sources: Iterable[Node]) -> N:
-    """For a result whose own levels hold leaves from any level of `sources`."""
+    """Record every node of `result` as a view of every node of `sources`, and return it.
+
+    This is for results whose leaves have moved between nodes, as in `flatten_keys`.
+    """
     if not is_dynamo_compiling():
         groups = tuple(
             {g for node in sources for _, inner in nodes(node) for g in groups_of(inner)}
@@ -137,14 +151,18 @@ def as_view_of_all(result: N, sources: Iterable[Node]) -> N:
 
 
 def freeze_process_local(node: Node) -> None:
-    """Refuse row writes to Python objects, which others who see the arrays would not see."""
+    """Make the Python objects of `node` read-only, as other processes would not see a write."""
     replace_leaves(
         node, [STORED[type(value)].freeze_process_local(value) for _, value in leaves(node)]
     )
 
 
 def compute_deferred(node: N) -> N:
-    """Compute the pending leaves, if there are any, into shared buffers with all the others."""
+    """Return `node` with its deferred arrays computed straight into a shared-memory buffer.
+
+    The other host arrays are copied into the same buffer. Without deferred arrays, return `node`
+    itself.
+    """
 
     def is_sent(value: object) -> bool:
         return isinstance(value, DeferredArray) or is_on_host(value)

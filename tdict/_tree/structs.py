@@ -1,4 +1,4 @@
-"""Tuples, dataclass instances and registered types: taking them apart and putting them together."""
+"""Flattening and unflattening structures: tuples, dataclass instances and registered types."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -14,14 +14,20 @@ from .walk import MISSING
 
 Flatten = Callable[[Any], Mapping[str, Any]]
 Unflatten = Callable[[dict[str, Any]], object]
-# By exact type, for the classes whose instances only their own code can take apart and make.
+# By exact type, the functions that flatten and unflatten a registered class.
 REGISTERED_STRUCTS: Final[dict[type, tuple[Flatten, Unflatten]]] = {}
 
 
 class MutableStruct(Struct):
-    """A dataclass. It takes in what the user assigns to the instance that a read gave out."""
+    """The node for a dataclass instance, to which the user may assign: `batch["box"].low = x`.
 
-    # The instance that reads give out, and its members as they were last seen.
+    Every read of the entry gives out the same instance. Whenever `_data` is read, members that the
+    user has replaced on that instance are coerced and stored.
+
+    Attributes:
+        _instance: That instance, and its members as they were last seen.
+    """
+
     _instance: tuple[object, Entries] | None = None
 
     @property
@@ -33,7 +39,7 @@ class MutableStruct(Struct):
                 if seen.get(name, MISSING) is not member:
                     try:
                         data.update(coerce_entries(self, {name: member}, self._shape))
-                    except (TypeError, ValueError):  # reported once, and then undone
+                    except (TypeError, ValueError):  # undo it, so that it is reported once
                         if name in seen:
                             object.__setattr__(instance, name, seen[name])
                         else:
@@ -43,7 +49,7 @@ class MutableStruct(Struct):
         return data
 
     def instance_with(self, members: Entries) -> object:
-        """Always the same instance, so that an assignment to it is never lost."""
+        """Return the instance that reads give out, after setting `members` on it."""
         if self._instance is None:
             self._instance = (object.__new__(self._type), {})
         instance, seen = self._instance
@@ -54,33 +60,34 @@ class MutableStruct(Struct):
 
 
 def is_registered(cls: type) -> bool:
+    """Return whether `cls` has its own flatten functions. A kind may register them now."""
     return cls in REGISTERED_STRUCTS or KINDS[cls].register_struct(cls)
 
 
 def _is_plain_dataclass(cls: type) -> bool:
-    return (
-        cls not in REGISTERED_STRUCTS
-        and hasattr(cls, "__dataclass_fields__")
-        and not issubclass(cls, tuple)
-    )
+    is_dataclass = hasattr(cls, "__dataclass_fields__") and not issubclass(cls, tuple)
+    return is_dataclass and cls not in REGISTERED_STRUCTS
 
 
 def build_struct(cls: type, data: Entries, shape: Size) -> Struct:
-    struct = build(MutableStruct if _is_plain_dataclass(cls) else Struct, data, shape, True)
+    """Return the node for an instance of `cls` whose stored members are `data`, without checks."""
+    struct = build(MutableStruct if _is_plain_dataclass(cls) else Struct, data, shape, nested=True)
     struct._type = cls
     return struct
 
 
 def struct_type(value: object) -> type:
+    """Return the user's class of a structure, whether it is stored as a node or not."""
     return value._type if isinstance(value, Struct) else type(value)
 
 
 def is_struct(value: object) -> bool:
-    """Whether it is a structure, as stored or as given."""
+    """Return whether `value` is a structure, whether it is stored as a node or not."""
     return has_keys(value) and not is_mapping(value)
 
 
 def flatten_struct(value: Any) -> Entries:
+    """Return a structure's members by name. Those of a plain tuple are "0", "1" and so on."""
     if type(value) in REGISTERED_STRUCTS:
         members = REGISTERED_STRUCTS[type(value)][0](value)
         if not isinstance(members, Mapping) or not all(type(name) is str for name in members):
@@ -97,7 +104,10 @@ def flatten_struct(value: Any) -> Entries:
 
 
 def unflatten_struct(cls: Any, members: Entries) -> object:
-    """The reverse of `flatten_struct`. It skips `__init__`, which may expect one row's values."""
+    """Return an instance of `cls` that has `members`. This reverses `flatten_struct`.
+
+    A dataclass's `__init__` is not called, because it may expect the values of one row.
+    """
     if cls is tuple:
         return tuple(members.values())
     if is_registered(cls):
@@ -119,7 +129,7 @@ def unflatten_struct(cls: Any, members: Entries) -> object:
 
 
 def same_struct_type(first: type, second: type) -> bool:
-    """By name, so that a stand-in made by `load` matches the class it stands for."""
+    """Return whether two classes match. Names are enough, so that a stand-in matches its class."""
     return first is second or (
         first.__name__ == second.__name__ and issubclass(first, tuple) == issubclass(second, tuple)
     )

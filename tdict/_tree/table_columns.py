@@ -1,4 +1,8 @@
-"""What a level remembers of the values it was given, and what it says of those it cannot index."""
+"""Entries that were given as pandas, polars or Arrow columns.
+
+Such an entry is stored as arrays or lists. Reading its key returns the user's own column, until the
+entry is written to.
+"""
 
 import operator
 from typing import Any
@@ -14,13 +18,19 @@ from .values import holds_rows, is_table_column
 
 
 class TableColumn:
-    """Another library's column. Reading its key gives it back, for as long as that is true."""
+    """The table column that an entry was made from.
+
+    Attributes:
+        original: The user's column.
+        parts: The stored value that was made from it, and all the values nested in that.
+    """
 
     def __init__(self, original: object, stored: object) -> None:
         self.original, self.parts = original, _parts_of(stored)
 
     def stands_for(self, stored: object) -> bool:
-        # A write to an array replaces it by a copy first.
+        """Return whether `stored` is still the unchanged value that was made from the column."""
+        # A write to an array shows as a new object, because it is copied first.
         parts = _parts_of(stored)
         return (
             len(parts) == len(self.parts)
@@ -35,14 +45,19 @@ def _parts_of(stored: object) -> list[object]:
 
 
 def read(node: Node, key: str) -> Any:
-    """What the user gets for a key."""
+    """Return what `node[key]` gives the user: the original table column, or the unwrapped value."""
     value = node._data[key]
-    given = node._table_columns and node._table_columns.get(key)
-    return given.original if given and given.stands_for(value) else KINDS[type(value)].unwrap(value)
+    column = node._table_columns and node._table_columns.get(key)
+    if column and column.stands_for(value):
+        return column.original
+    return KINDS[type(value)].unwrap(value)
 
 
 def record_original(node: Node, path: Path, value: object, stored: object, shape: Size) -> None:
-    """For a `value` that `node` is to hold in another form, as `stored`."""
+    """Record `value` if it is a table column that `node` is about to hold as `stored`.
+
+    If `value` became a constant although it looks like rows, warn.
+    """
     kind = KINDS[type(value)]
     if not shape or is_dynamo_compiling():
         return

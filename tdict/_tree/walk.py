@@ -1,4 +1,4 @@
-"""The walks. Only they know about classes, nesting, and the key paths in errors."""
+"""Recursive walks over a batch. They handle classes, nesting and the key paths in errors."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -29,12 +29,19 @@ def rebuild(
     is_view: bool = False,
     nested: bool = False,
 ) -> N:
-    """New levels like those of `node`, with `on_leaf` applied to all else.
+    """Return a new tree of nodes like `node`, with each leaf replaced by `on_leaf(leaf)`.
 
-    `on_tensor` and `on_ndarray` may give the same results sooner. `shape` is the batch size of the
-    result, if it is a new one. Levels with more batch dimensions than `node` keep those.
+    Args:
+        node: The batch. Each new node has the class of the node that it replaces.
+        on_leaf: Gets each stored leaf, and returns the one to store. The result is not checked.
+        on_tensor: A faster equivalent of `on_leaf` for exactly `torch.Tensor`.
+        on_ndarray: A faster equivalent of `on_leaf` for exactly `np.ndarray`.
+        shape: The result's batch size, if it changes. A nested batch that has more batch dimensions
+            than `node` keeps its extra ones.
+        is_view: Record the result as a view of `node`.
+        nested: The result will be an entry of another node.
     """
-    data, own = node._data.copy(), node._shape
+    data, old_shape = node._data.copy(), node._shape
     for key, value in data.items():
         try:
             cls = type(value)
@@ -44,17 +51,16 @@ def rebuild(
                 data[key] = on_ndarray(value)
             elif isinstance(value, Node):
                 inner = shape
-                if shape is not None and len(value._shape) > len(own):
-                    inner = shape + value._shape[len(own) :]
-                data[key] = rebuild(value, on_leaf, on_tensor, on_ndarray, inner, is_view, True)
+                if shape is not None and len(value._shape) > len(old_shape):
+                    inner = shape + value._shape[len(old_shape) :]
+                data[key] = rebuild(value, on_leaf, on_tensor, on_ndarray, inner, is_view, True)  # noqa: FBT003
             else:
                 data[key] = on_leaf(value)
         except Exception as error:
             add_path(error, key)
             raise
-    return build_like(
-        node, data, own if shape is None else shape, nested, view_groups(node) if is_view else ()
-    )
+    groups = view_groups(node) if is_view else ()
+    return build_like(node, data, old_shape if shape is None else shape, nested, groups)
 
 
 def rebuild_with(
@@ -64,9 +70,10 @@ def rebuild_with(
     shape: Size | None = None,
     path: Path = (),
 ) -> N:
-    """As `rebuild`, beside other batches with the same keys. They may lack constants.
+    """Do as `rebuild` does, while walking `others`, which must have the same keys.
 
-    `on_leaf` gets the path, the new level, the value and its partners. All levels get `shape`.
+    The others may lack constants. Each leaf becomes `on_leaf(path, new_node, leaf, other_leaves)`.
+    If `shape` is given, every new node gets that batch size.
     """
     partners = [_paired(node, other, position) for position, other in enumerate(others, 1)]
     result = build_like(node, {}, node._shape if shape is None else shape, bool(path))
@@ -84,6 +91,7 @@ def rebuild_with(
 
 
 def _paired(node: Node, other: object, position: int) -> Entries:
+    """Return the entries of argument number `position`, after matching its keys to `node`'s."""
     if not isinstance(other, Node):
         raise TypeError(f"expected a nested batch in argument {position}, got {describe(other)}")
     ours, theirs = node._data, other._data
@@ -96,6 +104,7 @@ def _paired(node: Node, other: object, position: int) -> Entries:
 
 
 def nodes(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    """Yield the path and the node of `node` and of each node inside it, parents first."""
     yield path, node
     for key, value in node._data.items():
         if isinstance(value, Node):
@@ -103,6 +112,7 @@ def nodes(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
 
 
 def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield the path and the stored value of each leaf, depth first."""
     for key, value in node._data.items():
         if isinstance(value, Node):
             yield from leaves(value, (*path, key))
@@ -111,7 +121,7 @@ def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def replace_leaves(node: Node, new: Iterable[object]) -> None:
-    """Put `new` in the places of what `leaves` gives."""
+    """Replace the leaves of `node` in place by `new`, which is in the order of `leaves`."""
     for (path, _), value in zip(list(leaves(node)), new, strict=True):
         find(node, path[:-1])._data[path[-1]] = value
 
@@ -121,15 +131,15 @@ def _unchanged(value: object) -> object:
 
 
 def shallow_copy(node: N, nested: bool = False) -> N:
-    """New levels over the same leaves."""
-    return rebuild(node, _unchanged, _unchanged, None, None, True, nested)
+    """Return a view that has new nodes and the same leaves."""
+    return rebuild(node, _unchanged, _unchanged, is_view=True, nested=nested)
 
 
 MISSING: Final[Any] = object()
 
 
 def lookup(node: Node, path: Path) -> Any:
-    """The stored value, or MISSING."""
+    """Return the stored value at `path`, or `MISSING`."""
     value: Any = node
     for key in path:
         if not isinstance(value, Node) or key not in value._data:
@@ -139,6 +149,7 @@ def lookup(node: Node, path: Path) -> Any:
 
 
 def find(node: Node, path: Path) -> Any:
+    """Return the stored value at `path`, or raise a KeyError that names the missing key."""
     value = lookup(node, path)
     if value is MISSING:
         depth = next(d for d in range(1, len(path) + 1) if lookup(node, path[:d]) is MISSING)
@@ -157,45 +168,46 @@ def _clone_ndarray(array: Ndarray) -> object:
 
 
 def clone_tree(node: N, memo: Memo | None = None, depth: int = 0) -> N:
+    """Return a deep copy of `node`. See `Kind.clone` for `memo`."""
     if memo is None and not depth:
         return rebuild(node, clone_value, Tensor.clone, _clone_ndarray)
     return rebuild(node, partial(clone_value, memo=memo, depth=depth))
 
 
 def move_rows(node: N, rows: RowMap, nested: bool = False) -> N:
+    """Return a batch of the rows that `rows` picks, by applying it to every leaf."""
+
     def take(value: object) -> object:
         return STORED[type(value)].take(value, rows)
 
     try:
         return rebuild(node, take, rows.tensor, rows.array, rows.shape, rows.is_view, nested)
     except RuntimeError:
-        pass  # a sparse tensor, which only its kind can index. Any other error comes again.
+        pass  # only a sparse tensor's kind can index it. Any other error is raised again below.
     return rebuild(node, take, None, None, rows.shape, rows.is_view, nested)
 
 
 def unbind_first(node: N, nested: bool = False) -> list[N]:
+    """Return a view of each row of the first batch dimension."""
     data, shape = node._data, node._shape
     rows = [data.copy() for _ in range(shape[0])]
     for key, value in data.items():
         try:
-            is_node = isinstance(value, Node)
-            parts = (
-                unbind_first(value, True) if is_node else STORED[type(value)].unbind(value, shape)
-            )
+            if isinstance(value, Node):
+                parts: Iterable[object] = unbind_first(value, nested=True)
+            else:
+                parts = STORED[type(value)].unbind(value, shape)
         except Exception as error:
             add_path(error, key)
             raise
         for row, part in zip(rows, parts, strict=True):
             row[key] = part
     rest, groups = shape[1:], view_groups(node)
-    if (
-        len(groups) != 1
-        or (groups[0].nodes is not None and is_lazy_copy(groups[0]))
-        or node._is_struct
-    ):
+    is_plain = len(groups) == 1 and not node._is_struct
+    if not is_plain or (groups[0].nodes is not None and is_lazy_copy(groups[0])):
         return [build_like(node, row, rest, nested, groups) for row in rows]
     views = list(map(object.__new__, repeat(type(node), len(rows))))
-    for view, row in zip(views, rows, strict=True):  # what build_like comes to, without the call
+    for view, row in zip(views, rows, strict=True):  # `build_like`, inlined for speed
         state = view.__dict__
         state["_data"] = row
         state["_shape"] = rest
@@ -206,18 +218,16 @@ def unbind_first(node: N, nested: bool = False) -> list[N]:
 
 
 def batch_arrays(node: Node, wanted: Wanted = is_numeric) -> list[Array]:
-    """The arrays that a conversion would visit, in the same order."""
+    """Return the `wanted` arrays of a batch, in the order in which `convert` visits them."""
     found: list[Array] = []
     for key, value in node._data.items():
         try:
             if wanted(value):
                 found.append(value)
+            elif isinstance(value, Node):
+                found += batch_arrays(value, wanted)
             else:
-                found += (
-                    batch_arrays(value, wanted)
-                    if isinstance(value, Node)
-                    else arrays_in(value, wanted)
-                )
+                found += arrays_in(value, wanted)
         except ValueError as error:
             raise add_path(error, key) from None
     return found

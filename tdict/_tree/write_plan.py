@@ -6,27 +6,43 @@ from .._arrays.backend import Array
 from .node import Path
 from .rowmaps import Gather, Selection, View
 
-# `holder[index] = value`, known to succeed.
+# The parts of a `holder[index] = value` that is known to succeed.
 Assignment = tuple[Any, Any, Any]
 Lengths = Literal["same", "any", "new"]
 
 
 class CapacityError(Exception):
-    """From a plan for new rows that do not fit a reserve. Growth then makes a larger one."""
+    """New rows do not fit a reserve. `append` catches this, and makes a larger reserve."""
 
 
 class Write:
-    """The assignments that one write comes to."""
+    """The assignments that one row write consists of.
 
-    only_rows = False  # the value is a batch, so no entry of it may fill several rows
-    from_batch = False  # the entry in hand is some batch's own, and must stay apart from it
-    # For kinds whose rows have lengths: whether a write must keep those. In "any" the target is a
-    # copy that nobody else holds yet, and in "new" the rows are the last ones of a reserve.
+    Attributes:
+        rows: The rows to write.
+        shape: The batch size of those rows.
+        ndim: The number of batch dimensions of the batch that is written to.
+        targets: The arrays to write to, at `rows`.
+        sources: The new data for each of `targets`.
+        scatters: Assignments to arrays, for which a kind has worked out its own index.
+        assignments: Assignments to Python lists and dicts.
+        lists: The root of each list column that is written to. Two entries may share one.
+        lengths: What a write may do to the lengths of ragged rows. "same" keeps them. "any" may
+            change them, as the target is a copy that nobody else holds yet. "new" sets them, as the
+            rows are the last ones of a reserve.
+        only_rows: The value is a batch with rows, so none of its entries may be broadcast.
+        saw_rows: Some array of the value had one row for each selected row.
+        saw_sample: Some array of the value was a single row, to be broadcast.
+        filled: The path of such an array, unless it was marked as a constant.
+        path: The path of the entry that is being planned.
+        from_batch: That entry's new value comes out of a batch, so arrays in its cells must be
+            copied.
+    """
+
+    only_rows = from_batch = saw_rows = saw_sample = False
     lengths: Lengths = "same"
-    saw_rows = False
-    saw_sample = False
-    path: Path = ()  # of the entry in hand
-    filled: Path | None = None  # of an entry whose one row, not marked as constant, fills them all
+    path: Path = ()
+    filled: Path | None = None
 
     def __init__(self, rows: View | Gather | Selection) -> None:
         self.rows, self.shape, self.ndim = rows, rows.shape, len(rows.source)
@@ -34,19 +50,22 @@ class Write:
         self.sources: list[Array] = []
         self.scatters: list[Assignment] = []
         self.assignments: list[Assignment] = []
-        self.lists: list[object] = []  # that they go to in the end, one for each entry
+        self.lists: list[object] = []
 
     @property
     def is_sample(self) -> bool:
-        """Whether the arrays so far say that the value is one sample."""
+        """Whether the arrays that were planned so far show that the value is one sample."""
         return self.saw_sample and not (self.saw_rows or self.only_rows)
 
     def add_scatter(self, target: Array, index: Array, source: Array) -> None:
-        """For a kind that works out its own index. `source` must be a copy."""
+        """Plan `target[index] = source`. `source` must be a copy: nothing checks for overlap."""
         self.scatters.append((target, index, source))
 
     def add_array(self, target: Array, source: Array, is_constant: bool = False) -> None:
-        """`source` has the library and dtype of `target`."""
+        """Plan to write `source` to the selected rows of `target`, or raise if its shape is wrong.
+
+        `source` must already have the library and the dtype of `target`.
+        """
         trailing = tuple(target.shape[self.ndim :])
         full = (*self.shape, *trailing)
         if source.shape == full:
@@ -55,9 +74,8 @@ class Write:
             self.saw_sample = True
             self.filled = self.filled if is_constant else self.path
         else:
-            or_sample = f", or {trailing} to fill them all" * bool(
-                self.shape and not self.only_rows
-            )
+            may_fill = bool(self.shape) and not self.only_rows
+            or_sample = f", or {trailing} to fill them all" * may_fill
             fix = ". A batch fills several rows only if it has batch_size=()" * self.only_rows
             is_sequence = trailing and source.ndim in (len(full), len(trailing))
             ragged = ". Rows that differ in length need a Ragged entry" * bool(is_sequence)

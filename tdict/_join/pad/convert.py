@@ -53,7 +53,7 @@ def _replace(node: Node, convert: Callable[[Path, Size, Any], object], copies: b
         if is_mapping(parent := find(result, path)):
             find(result, path[:-1])._data[path[-1]] = untyped(parent._data, parent._shape, True)
     fresh = set(map(id, made.values())) if copies else ()
-    return track_sharing(untyped(result._data, result._shape), node, fresh=fresh)
+    return track_sharing(untyped(result._data, result._shape), node, copied=fresh)
 
 
 def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
