@@ -2,16 +2,22 @@
 
 Beside each batch is a model: an ndarray of `Row` objects. A view's model holds the very same
 objects, and a copy's holds new ones. After each step, every batch must hold what its model says.
+
+Some batches start from a DataFrame or from a module's buffers, and those owners are checked too.
+Batches are dropped at random, some into reference cycles, which only a random step collects.
 """
 
 import copy
 import dataclasses
+import gc
+import io
 import pickle
 import random
 import sys
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import torch
 
 from tdict import Const, NestedBatch, Ragged
@@ -19,6 +25,8 @@ from tdict import Const, NestedBatch, Ragged
 from .oracle import Box, Pair
 
 POOL, MOST_ROWS, STEPS_PER_PROGRAM = 7, 24, 40
+SHAPES = [(4,), (5,), (3, 2), (2, 2, 2)]
+OWNED = ("int", "float")  # the entries that come from a table or a module
 
 
 @dataclasses.dataclass
@@ -136,7 +144,8 @@ class Program:
         self.random = random.Random(seed)
         self.numbers = iter(range(10**6))
         self.pool, self.log = [], []
-        self.add(*self.fresh(self.random.choice([(4,), (5,), (3, 2), (2, 2, 2)])))
+        self.owners = []  # each a table or a module's buffers, and the rows that it must hold
+        self.random.choice([self.step_start, self.step_start_table, self.step_start_module])(None)
 
     def fresh(self, shape):
         rows = each(lambda _: Row(next(self.numbers)), np.empty(shape))
@@ -187,6 +196,32 @@ class Program:
         )
 
     # The steps. Each takes one live batch.
+
+    def step_start(self, _):
+        self.add(*self.fresh(self.random.choice(SHAPES)))
+
+    def step_start_table(self, _):
+        """No write ever reaches the table."""
+        rest, rows = self.fresh((4,))
+        table = pd.DataFrame({key: rest[key].numpy().copy() for key in OWNED})
+        if self.random.random() < 0.5:
+            batch = NestedBatch.from_table(table)
+        else:
+            batch = NestedBatch(dict(table.items()))
+        batch.update(rest.exclude(*OWNED).clone())
+        self.owners.append((table, rows))
+        self.add(batch, rows)
+
+    def step_start_module(self, _):
+        """A write reaches the module through this batch and its views, and through nothing else."""
+        rest, rows = self.fresh(self.random.choice(SHAPES))
+        module = torch.nn.Module()
+        for key in OWNED:
+            module._buffers[key] = rest[key].clone()
+        batch = NestedBatch.from_module(module).with_batch_size(rows.shape)
+        batch.update(rest.exclude(*OWNED).clone())
+        self.owners.append((module._buffers, rows))
+        self.add(batch, rows, Live(batch, rows))
 
     def step_view(self, live):
         index = self.basic_index(live.rows.shape)
@@ -261,6 +296,13 @@ class Program:
     def step_copy(self, live):
         copier = self.random.choice([NestedBatch.clone, lambda b: pickle.loads(pickle.dumps(b))])
         self.add(copier(live.batch), live.rows)
+
+    def step_pickle_together(self, _):
+        """They may share tensors, but never lists, so each must come back as a copy."""
+        chosen = self.random.sample(self.pool, min(3, len(self.pool)))
+        reload = self.random.choice([lambda x: pickle.loads(pickle.dumps(x)), through_torch_save])
+        for batch, live in zip(reload([live.batch for live in chosen]), chosen, strict=True):
+            self.add(batch, live.rows)
 
     def step_calculate(self, live):
         if live.rows.ndim:  # in a sample, the result would hold plain arrays and not cells
@@ -357,6 +399,19 @@ class Program:
         if len(self.pool) > 1:
             self.pool = [other for other in self.pool if other is not live]
 
+    def step_forget_in_cycle(self, live):
+        """The batch stays alive, out of reach, until the next collection."""
+        cycle = [live.batch]
+        cycle.append(cycle)
+        self.step_forget(live)
+
+    def step_keep_only_a_conversion(self, live):
+        self.step_convert(live)
+        self.step_forget(live)
+
+    def step_collect_garbage(self, _):
+        gc.collect()
+
     def run(self, counts):
         steps = [name for name in dir(self) if name.startswith("step_")]
         for _ in range(STEPS_PER_PROGRAM):
@@ -366,6 +421,16 @@ class Program:
             counts[name] += 1
             for live in self.pool:
                 check(live.batch, live.rows, live.reads_lists)
+            del live  # so that forgetting a batch frees it
+            for owner, rows in self.owners:
+                for key in OWNED:
+                    assert owner[key].tolist() == each(value, rows).tolist(), f"an owner's {key}"
+
+
+def through_torch_save(batches):
+    torch.save(batches, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=False)
 
 
 def pick(rows, index):
@@ -374,12 +439,19 @@ def pick(rows, index):
 
 def run(steps, first_seed=0):
     counts = Counter()
-    for seed in range(first_seed, first_seed + steps // STEPS_PER_PROGRAM):
-        program = Program(seed)
-        try:
-            program.run(counts)
-        except Exception as error:
-            raise AssertionError(f"seed {seed} failed after {program.log}") from error
+    gc.freeze()  # a collection then skips all that was imported, and is quick
+    gc.disable()  # a program's own steps decide when, so that a seed repeats
+    try:
+        for seed in range(first_seed, first_seed + steps // STEPS_PER_PROGRAM):
+            gc.collect()
+            program = Program(seed)
+            try:
+                program.run(counts)
+            except Exception as error:
+                raise AssertionError(f"seed {seed} failed after {program.log}") from error
+    finally:
+        gc.enable()
+        gc.unfreeze()
     return counts
 
 
