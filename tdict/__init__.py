@@ -1,6 +1,6 @@
 """Nested tensors, arrays and per-row objects that are indexed, joined and moved as one batch."""
 
-from . import _kinds as _kinds  # registers them
+from . import _kinds as _kinds  # importing the package registers the built-in kinds
 from ._batch import NestedBatch
 from ._interop.register import register_library as _register_library
 from ._join.pad.options import Pad

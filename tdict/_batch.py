@@ -1,4 +1,8 @@
-"""The public class: signatures, docstrings and argument handling. The work is done elsewhere."""
+"""The public class, `NestedBatch`: its signatures, docstrings and argument handling.
+
+Each method calls a function in a lower module, which does the work. docs/api.md is generated from
+the docstrings and section comments here, by `python -m tests.api_reference`.
+"""
 
 from __future__ import annotations
 
@@ -84,7 +88,7 @@ Operand = complex | Tensor | Ndarray | np.number[Any]
 
 
 class _BatchSizeField:
-    """Tells type checkers that batch_size goes in as ints and comes out as a torch.Size."""
+    """Tells type checkers that `batch_size` is passed as ints and is read as a `torch.Size`."""
 
     if TYPE_CHECKING:
 
@@ -93,6 +97,8 @@ class _BatchSizeField:
 
 
 class _DeviceField:
+    """Tells type checkers that `device` is passed in any form and is read as a `torch.device`."""
+
     if TYPE_CHECKING:
 
         def __get__(self, batch: object, owner: object = None) -> torch.device | None: ...
@@ -107,9 +113,9 @@ class _Dataclass:
 class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     """A mapping of nested tensors, arrays and per-row objects that share a batch size.
 
-    `data` is a mapping or an iterable of pairs, and keywords add entries. Without `batch_size`, it
-    is `(n,)` if all arrays and lists have `n` rows, and else `()`. `device` moves the arrays, as
-    `to` does. A subclass with annotations is a typed, keyword-only dataclass.
+    `data` is a mapping or an iterable of pairs, and keywords add entries. The default `batch_size`
+    is `(n,)` if all arrays and lists have `n` rows, and `()` otherwise. `device` moves the arrays,
+    as `to` does. A subclass with annotations is a typed batch, which is a keyword-only dataclass.
 
     >>> batch = NestedBatch(obs={"pos": torch.zeros(3, 2)}, name=["a", "b", "c"])
     >>> batch[1:]["name"]
@@ -140,23 +146,27 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     @classmethod
     def from_dict(cls, data: Mapping[Any, Any], batch_size: BatchSize | None = None) -> Self:
-        """Build from nested mappings. A typed class checks them and converts the nested ones.
+        """Build a batch from nested mappings, in which any string may be a key.
 
-        Without `batch_size`, it is inferred as the constructor does. No key is reserved.
+        The default `batch_size` is inferred as in the constructor. A typed class checks the
+        entries, and converts nested mappings to the classes that its fields declare.
         """
         batch = object.__new__(cls)
         construct(batch, data, batch_size, {}, "built")
         return batch
 
     def to_dict(self) -> dict[str, Any]:
-        """Nested dicts over the same leaves. Constants that would be read as rows get a `Const`."""
+        """Return nested dicts that hold the same leaves, without copying them.
+
+        A constant is wrapped in `Const` if the constructor would otherwise read it as rows.
+        """
         return keys.to_dict(self)
 
     @classmethod
     def zeros(cls, batch_size: BatchSize, *, device: Device | None = None, **sizes: int) -> Self:
-        """Allocate a typed batch of `batch_size` from its specs, with the tensors on `device`.
+        """Allocate a typed batch of zeros from its fields' specs, with the tensors on `device`.
 
-        Keywords give the sizes of named dimensions.
+        `batch_size` gives the rows, and keywords give the sizes of the specs' named dimensions.
         """
         schema = cls._schema
         if schema is None:
@@ -164,12 +174,18 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return cast(Self, schema.zeros(as_shape(batch_size), device, sizes))
 
     def new_zeros(self, batch_size: BatchSize) -> Self:
-        """The same structure at another `batch_size`: zeros in arrays, and None in lists."""
+        """Return a batch with the same keys and dtypes, and `batch_size` new rows.
+
+        Arrays hold zeros, list columns hold None, and ragged rows are empty.
+        """
         return growth.new_zeros(self, as_shape(batch_size))
 
     @classmethod
     def from_module(cls, module: torch.nn.Module) -> Self:
-        """A module's parameters and buffers by dotted name, for `torch.func.functional_call`."""
+        """Return a module's parameters and buffers, without copying them, under dotted names.
+
+        The batch size is `()`. The names are those that `torch.func.functional_call` takes.
+        """
         tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
         return share_with_module(cls.from_dict(tensors, ()))
 
@@ -177,10 +193,11 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def from_rollout(
         cls, data: Mapping[str, Any], length: int | None = None, *, next_key: str | None = "next"
     ) -> Self:
-        """Pair steps with their successors, as views. Entries have `length` rows or one more.
+        """Return a view that pairs each step of a rollout with the next step.
 
-        `length` defaults to the fewest rows in `data`. The successors go under `next_key`; with
-        None, the longer entries are only cut.
+        Each entry of `data` has `length` or `length + 1` rows. By default, `length` is the fewest
+        rows that any entry has. A longer entry keeps its first `length` rows, and its last `length`
+        rows go under `next_key`. With `next_key=None`, a longer entry only loses its last row.
 
         >>> steps = NestedBatch.from_rollout({"obs": torch.arange(3), "reward": torch.ones(2)})
         >>> steps["obs"], steps["next", "obs"]
@@ -190,20 +207,24 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     @classmethod
     def from_table(cls, table: object, *, fill: Fills = None, as_ragged: Patterns = None) -> Self:
-        """The rows of a pandas or polars frame, an Arrow table, a Dataset or a structured ndarray.
+        """Build a batch from the rows of a table.
 
-        Numbers become ndarrays, with no copy where the source allows, and strings lists. `fill`
-        gives, by column or path, the value for its gaps. `as_ragged` takes regular expressions for
-        the string columns that are to be a `Ragged`, which is much faster than a list.
+        `table` is a pandas or polars frame, an Arrow table, a `datasets.Dataset` or a structured
+        ndarray. Numbers become ndarrays, with no copy where the source allows. Strings become
+        lists.
+
+        `fill` maps a column's name or path to the value that replaces its nulls. `as_ragged` takes
+        regular expressions. A string column that matches becomes a `Ragged`, which is much faster
+        than a list.
         """
         return cls._adopt(TableReader(fill, as_ragged, cls._declared_kinds()).read(table), "joined")
 
     def to_table(self) -> Any:
-        """A copy as a `pyarrow.Table`. Constants are repeated for each row."""
+        """Return a copy as a `pyarrow.Table`. Constants are repeated for each row."""
         return to_table(self)
 
     def to_tensordict(self) -> Any:
-        """A `TensorDict` over the same tensors. `NestedBatch(td)` is the way back."""
+        """Return a `TensorDict` that shares the tensors. `NestedBatch(td)` converts it back."""
         return to_tensordict(self)
 
     @staticmethod
@@ -212,9 +233,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         flatten: Callable[[T], Mapping[str, Any]],
         unflatten: Callable[[dict[str, Any]], T],
     ) -> None:
-        """Make instances of exactly `cls` structures, whose members follow their rows.
+        """Treat instances of `cls` as structures, whose members are indexed with the batch's rows.
 
-        `flatten(instance)` gives the members by name, and `unflatten(members)` an instance.
+        `flatten(instance)` returns the members by name, and `unflatten(members)` builds an
+        instance. Subclasses of `cls` must be registered separately.
 
         >>> class Boxes:
         ...     def __init__(self, corners): self.corners = corners
@@ -230,6 +252,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     @classmethod
     def _declared_kinds(cls) -> DeclaredKinds:
+        """Return, by path, the kind that a join must produce for each `Ragged` field."""
         return (
             NO_KINDS
             if cls._schema is None
@@ -265,15 +288,18 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     @property
     def nbytes(self) -> int:
-        """The size of the elements of all arrays, ragged ones included."""
+        """The total size in bytes of the elements of all arrays, ragged ones included."""
         return sum(prod(array.shape) * array.itemsize for array in batch_arrays(self, is_array))
 
     def numel(self) -> int:
-        """The number of rows, over all batch dimensions."""
+        """Return the number of rows, over all batch dimensions."""
         return prod(self._shape)
 
     def with_batch_size(self, size: BatchSize) -> Self:
-        """The same leaves, with more or fewer of their leading dimensions as batch dimensions."""
+        """Return a view with the batch size `size`. The leaves keep their shapes.
+
+        This changes only how many of their leading dimensions count as batch dimensions.
+        """
         return with_batch_size(self, as_shape(size))
 
     # Keys and rows
@@ -283,7 +309,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     @overload
     def __getitem__(self, key: Index) -> Self: ...
     def __getitem__(self, key: Any) -> Any:
-        """An entry, by a string or a tuple of strings. Rows, by any index that a tensor takes."""
+        """Return the entry at a key or path, or the rows at any index that a tensor takes."""
         cls = type(key)
         if cls is str:
             try:
@@ -313,18 +339,21 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return reversed(self._data)
 
     def __len__(self) -> int:
-        """The number of top-level keys. For rows, see `rows`."""
+        """Return the number of top-level keys. To count rows, use `len(batch.rows)`."""
         return len(self._data)
 
     def __contains__(self, key: object) -> bool:
         return key in self._data if type(key) is str else keys.contains(self, key)
 
     def get(self, key: Key, default: Any = None) -> Any:
-        """The entry at a key or path, or `default`."""
+        """Return the entry at a key or path, or `default` if there is none."""
         return keys.get(self, as_path(key)) if key in self else default
 
     def pop(self, key: Key, default: Any = MISSING) -> Any:
-        """Remove the entry at a key or path, and return it. If there is none, any `default`."""
+        """Remove the entry at a key or path, and return it.
+
+        If there is no such entry, return `default` if it was passed, or else raise KeyError.
+        """
         if default is not MISSING and key not in self:
             return default
         return keys.remove(self, as_path(key))
@@ -337,18 +366,18 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return key, keys.remove(self, (key,))
 
     def setdefault(self, key: Key, default: Any = None) -> Any:
-        """The entry at a key or path, which is first set to `default` if there is none."""
+        """Return the entry at a key or path. If there is none, set it to `default` first."""
         if key not in self:
             keys.assign(self, as_path(key), default)
         return self[key]
 
     def update(self, other: Any = (), /, **entries: Any) -> None:
-        """Set several entries, all or none. Nested batches are merged."""
+        """Set several entries, and merge nested batches. If any entry is refused, none is set."""
         keys.update(
             self, [source for source in (as_entries(other, explains=False), entries) if source]
         )
 
-    if not TYPE_CHECKING:  # or the checkers would accept any misspelled field
+    if not TYPE_CHECKING:  # type checkers would otherwise accept any misspelled field
 
         def __getattr__(self, name: str) -> Any:
             return attributes.get_attribute(self, name)
@@ -363,37 +392,43 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return sorted({*super().__dir__(), *filter(str.isidentifier, self._data)})
 
     def leaves(self) -> Iterator[tuple[Path, Any]]:
-        """Each value that is not a nested batch or a structure, with its path."""
+        """Yield the path and value of each entry that is not a nested batch or a structure."""
         return ((path, unwrap(value)) for path, value in leaves(self))
 
     def select(self, *paths: Key, strict: bool = True) -> NestedBatch:
-        """Only these keys and paths. Unless `strict`, they need not exist."""
+        """Return a view with only these keys and paths. Missing ones raise if `strict`."""
         return _untyped(keys.select(self, paths, strict))
 
     def exclude(self, *paths: Key, strict: bool = True) -> NestedBatch:
-        """All but these keys and paths. Unless `strict`, they need not exist."""
+        """Return a view without these keys and paths. Missing ones raise if `strict`."""
         return _untyped(keys.exclude(self, paths, strict))
 
     def rename(self, mapping: Mapping[Any, Key]) -> NestedBatch:
-        """Move entries all at once, by a `mapping` from old keys or paths to new ones."""
+        """Return a view with entries moved, by a `mapping` from old keys or paths to new ones.
+
+        All entries move at once, so two keys can be swapped.
+        """
         return _untyped(keys.rename(self, mapping))
 
     def flatten_keys(self, sep: str = ".") -> NestedBatch:
-        """One level, whose keys are the paths joined by `sep`."""
+        """Return a view with the entries of nested batches at the top, under joined keys.
+
+        `sep` goes between the parts of each path. An empty nested batch stays as it is.
+        """
         return _untyped(keys.flatten_keys(self, sep))
 
     def unflatten_keys(self, sep: str = ".") -> NestedBatch:
-        """Nested levels, from keys split at `sep`."""
+        """Return a view in which each key is split at `sep` into a path of nested batches."""
         return _untyped(keys.unflatten_keys(self, sep))
 
     @property
     def rows(self) -> Rows[Self]:
-        """The first dimension as a Sequence, which is also a Dataset."""
+        """The rows of the first dimension, as a `Sequence` that is also a torch `Dataset`."""
         return Rows(self)
 
     @property
     def at(self) -> At:
-        """`at[index]` reads and writes single entries of those rows, in place.
+        """A proxy whose `at[index][key]` reads or writes one entry of some rows, in place.
 
         >>> batch = NestedBatch(reward=torch.ones(3), name=["a", "b", "c"])
         >>> batch.at[1:].reward = 0.0
@@ -403,12 +438,13 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return At(self)
 
     def __getitems__(self, indices: object) -> NoReturn:
+        """Raise TypeError. A DataLoader calls this if it is given a batch as its dataset."""
         raise TypeError(
             "a DataLoader would count this batch's keys as its rows. Use DataLoader(batch.rows)"
         )
 
     def __eq__(self, other: object) -> bool:
-        """Whether keys, batch size, dtypes and values all match. NaN equals NaN."""
+        """Return whether the keys, batch size, dtypes and values all match. NaN equals NaN."""
         if not isinstance(other, Mapping):
             return NotImplemented
         try:
@@ -471,11 +507,13 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     ) -> Any:
         """Join batches or samples along a new batch dimension, at `dim`.
 
-        With `key_mode="same"` all items must have the same keys; "intersect" keeps those that all
-        have, and "union" gives None for the missing ones. `list_as_tuple` stacks the samples' lists
-        position by position. `names` gives keys to samples that are plain tuples. `fill` gives,
-        by key or path, the value for items that lack that entry or have None. `dtype` gives, in the
-        same way, the dtype that an entry is to have.
+        `key_mode` handles items whose keys differ: "same" raises, "intersect" keeps the keys that
+        all items have, and "union" keeps every key, with None where an item lacks it.
+        `list_as_tuple` stacks the samples' lists position by position. `names` gives keys to
+        samples that are plain tuples.
+
+        `fill` maps a key or path to the value for items that lack that entry or have None. `dtype`
+        maps a key or path to the dtype of the joined entry.
 
         >>> NestedBatch.stack([{"x": 1, "name": "a"}, {"x": 2, "name": "b"}]).to_dict()
         {'x': tensor([1, 2]), 'name': ['a', 'b']}
@@ -527,9 +565,12 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     ) -> Any:
         """Join batches along `dim`, a batch dimension that they already have.
 
-        `key_mode` and `fill` are as in `stack`. `pad` joins rows of different widths; it,
-        `pad_side`, `pad_to_multiple_of` and `mask` are as in `collate`. With `constants="column"`,
-        constants that differ become a list column, and so does a lone number beside an item's rows.
+        `key_mode` and `fill` are as in `stack`. `pad` joins rows of different widths. `pad`,
+        `pad_side`, `pad_to_multiple_of` and `mask` are as in `collate`.
+
+        Constants that differ between items raise, unless `constants="column"` makes them a list
+        column. That option also turns a single number beside an item's rows, such as a loss, into a
+        list column.
 
         >>> outputs = [{"ids": torch.ones(1, n, dtype=int), "loss": n / 2} for n in (1, 2)]
         >>> NestedBatch.cat(outputs, pad=0, constants="column").to_dict()
@@ -542,21 +583,28 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         )
 
     def unbind(self, dim: int = 0) -> list[Self]:
-        """The rows along `dim`, as views. `stack` puts them back."""
+        """Return one view for each position along `dim`. `stack` joins them again."""
         return split.unbind(self, dim)
 
     def split(self, size_or_sizes: int | Sequence[int], dim: int = 0) -> list[Self]:
-        """Views along `dim`: of one size, the last perhaps shorter, or of the sizes given."""
+        """Return views along `dim`, as `torch.split` does.
+
+        `size_or_sizes` is the size of each view, or one size for all but a shorter last view.
+        """
         return split.split(self, size_or_sizes, dim)
 
     def chunk(self, n: int, dim: int = 0) -> list[Self]:
-        """At most `n` views of one size along `dim`, as `torch.chunk` cuts them."""
+        """Return at most `n` views along `dim`, as `torch.chunk` does. The last may be shorter."""
         return split.chunk(self, n, dim)
 
     def tensor_split(
         self, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
     ) -> list[Self]:
-        """Views along `dim`: that many, which differ by one row at most, or cut at the indices."""
+        """Return views along `dim`, as `torch.tensor_split` does.
+
+        An int gives that many views, whose sizes differ by one at most. A sequence gives the
+        indices to cut at.
+        """
         return split.tensor_split(self, indices_or_sections, dim)
 
     # Collation
@@ -565,11 +613,13 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def collate(cls, samples: Iterable[object], **options: Unpack[CollateOptions]) -> Self:
         """Join samples for a model: pad if asked, else make a tensor, else keep a list.
 
-        `pad` is a fill value or a `Pad`, or those by key. `pad_side`, `pad_to_multiple_of` and
-        `mask` set those options for all padded keys. `key_mode`, `fill`, `dtype` and `names` are as
-        in `stack`. `include` and `exclude` choose keys by regular expressions on the dotted path;
-        `as_list` and `as_ragged` choose those that must be a list or a `Ragged`. With
-        `ragged="error"`, unequal shapes raise and do not become a list.
+        `pad` is a pad value, a `Pad`, or a mapping from keys to either. `pad_side`,
+        `pad_to_multiple_of` and `mask` set those options for all padded keys. `key_mode`, `fill`,
+        `dtype` and `names` are as in `stack`.
+
+        `include` and `exclude` choose keys by regular expressions on the dotted path. In the same
+        way, `as_list` and `as_ragged` choose the entries that must be a list or a `Ragged`. With
+        `ragged="error"`, unequal shapes raise instead of becoming a list.
 
         >>> NestedBatch.collate([{"ids": [1, 2]}, {"ids": [3]}], pad={"ids": 0})["ids"]
         tensor([[1, 2],
@@ -581,7 +631,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     @classmethod
     def collator(cls, **options: Unpack[CollateOptions]) -> Callable[[Iterable[object]], Self]:
-        """`collate` with these options, as a picklable `collate_fn`."""
+        """Return a picklable `collate_fn` that calls `collate` with these options."""
         return partial(cls.collate, **Options.check(options))
 
     @classmethod
@@ -593,21 +643,23 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         *,
         constants: Constants = "same",
     ) -> Self:
-        """Pad batches of unequal length to size `(n, longest)`, with a mask of the real rows.
+        """Pad batches of unequal length, and stack them to size `(n, longest)`.
 
-        `value` fills the arrays. `mask_key` names the mask, or is None for no mask. `constants`
-        is as in `cat`.
+        `value` is the pad value for arrays. The result has a mask under `mask_key` that is false on
+        padding; pass None for no mask. `constants` is as in `cat`.
         """
         return cls._adopt(pad_stack.pad_stack(batches, value, mask_key, constants), "joined")
 
     def unpad(self, mask_key: str = "mask") -> list[NestedBatch]:
-        """The batches that `pad_stack` joined. `mask_key` names a boolean or 0/1 entry."""
+        """Return the batches that `pad_stack` joined. `mask_key` names a boolean or 0/1 entry."""
         return [_untyped(batch) for batch in pad_stack.unpad(self, mask_key)]
 
     def to_ragged(self, *keys: Key, mask: Key | None = None) -> NestedBatch:
-        """Turn list columns and jagged tensors into `Ragged`: these, or all that hold numbers.
+        """Return a batch in which list columns and jagged tensors have become `Ragged`.
 
-        With `mask`, the key of a boolean or 0/1 entry, dense entries lose their padding too.
+        `keys` names the entries to convert, by default all that hold sequences of numbers. `mask`
+        is the key of a boolean or 0/1 entry. With a mask, dense entries are converted too, and lose
+        the elements where the mask is false.
 
         >>> ids = torch.tensor([[0, 7], [8, 9]])
         >>> NestedBatch(ids=ids, real=ids > 0).to_ragged("ids", mask="real")["ids"].tolist()
@@ -616,7 +668,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return _untyped(to_ragged(self, keys, mask))
 
     def to_padded(self, pad: Padding = 0, **options: Unpack[PadOptions]) -> NestedBatch:
-        """Pad ragged entries and list columns of numbers into dense arrays.
+        """Return a batch with ragged entries and list columns of numbers padded to dense arrays.
 
         `pad`, `pad_side`, `pad_to_multiple_of` and `mask` are as in `collate`.
         """
@@ -625,11 +677,11 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     # Copying and mapping
 
     def clone(self) -> Self:
-        """A copy that shares nothing mutable. It keeps the autograd graph."""
+        """Return a copy that shares nothing mutable. The autograd graph is kept."""
         return clone_tree(self)
 
     def copy(self) -> Self:
-        """A copy with its own keys and levels, over the same leaves."""
+        """Return a shallow copy, which has its own keys and nested batches but the same leaves."""
         return shallow_copy(self)
 
     def __copy__(self) -> Self:
@@ -639,9 +691,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return copying.deep_copy(self, memo)
 
     def with_rows(self, index: Index, values: Mapping[str, Any]) -> Self:
-        """A batch with the rows at `index` set to `values`, which may leave keys out.
+        """Return a batch with the rows at `index` set to `values`, and leave this one unchanged.
 
-        Only the leaves that it names are copied. Ragged rows may change their length.
+        `values` may leave keys out, and only the leaves that it names are copied. Ragged rows may
+        change their length.
         """
         return copying.with_rows(self, index, values)
 
@@ -655,8 +708,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     ) -> Self:
         """Map `fn` over the tensors and numeric ndarrays, or over the values of type `only`.
 
-        `fn` gets the path first if `with_path`, then the value, then that of each of `others` under
-        the same key. Its results must fit the batch size, or the new `batch_size`.
+        `fn` is called as `fn(value, *other_values)`, with the value that each of `others` has under
+        the same key. With `with_path`, the path comes first. The results must fit the batch size,
+        or the new `batch_size` if one is passed.
 
         >>> NestedBatch(x=torch.ones(2), name=["a", "b"]).apply(lambda x: x * 2).to_dict()
         {'x': tensor([2., 2.]), 'name': ['a', 'b']}
@@ -671,9 +725,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         with_path: bool = False,
         only: Only = None,
     ) -> Self:
-        """As `apply`, but once all the results are in, writes them into the existing arrays.
+        """Map `fn` as `apply` does, and write the results into the existing arrays.
 
-        `others`, `with_path` and `only` are as there. Results are cast as in a row write.
+        Nothing is written until all results are computed. They are cast as in a row write.
+        `others`, `with_path` and `only` are as in `apply`.
         """
         apply.apply_in_place(self, fn, others, with_path, only)
         return self
@@ -690,29 +745,32 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """Move to a `device`, or cast the floating leaves to `dtype`, as `Tensor.to` does.
 
         A device also turns numeric ndarrays into tensors. The data is ready on return, unless
-        `non_blocking`. With `copy`, arrays that need no change are copied too. `memory_format` is
-        for the tensors whose number of dimensions it suits.
+        `non_blocking` is set. With `copy`, arrays that need no change are copied too.
+        `memory_format` applies only to tensors with a number of dimensions that it supports.
         """
         return transfer.to(self, args, device, dtype, non_blocking, copy, memory_format)
 
     def cpu(self) -> Self:
-        """The same as `to("cpu")`."""
+        """Return `to("cpu")`."""
         return self.to("cpu")
 
     def cuda(self, device: Device | None = None, non_blocking: bool = False) -> Self:
-        """The same as `to("cuda")`, or to the GPU `device`. `non_blocking` is as in `to`."""
+        """Return `to("cuda")`, or move to the GPU `device`. `non_blocking` is as in `to`."""
         return self.to("cuda" if device is None else device, non_blocking=non_blocking)
 
     def detach(self) -> Self:
-        """The same data, outside the autograd graph."""
+        """Return the same data, detached from the autograd graph."""
         return devices.detach(self)
 
     def contiguous(self) -> Self:
-        """Every array in C order, copied only if it was not."""
+        """Return a batch with every array in C order. Arrays already in C order are not copied."""
         return devices.contiguous(self)
 
     def pin_memory(self) -> Self:
-        """The tensors in page-locked memory. A packed batch is pinned buffer by buffer."""
+        """Return a batch with the tensors in page-locked memory.
+
+        A packed batch is pinned one buffer at a time, rather than one leaf at a time.
+        """
         return devices.pin_memory(self)
 
     def share_memory_(self) -> Self:
@@ -721,21 +779,30 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return self
 
     def numpy(self) -> Self:
-        """Tensors as ndarrays, detached and on the host, sharing memory where they can."""
+        """Return a batch with ndarrays in place of tensors, sharing memory where possible.
+
+        Tensors are first detached and moved to the host.
+        """
         return convert(self, to_ndarray)
 
     def to_torch(self) -> Self:
-        """Numeric ndarrays as tensors, sharing memory where they can."""
+        """Return a batch with tensors for the numeric ndarrays, sharing memory where possible."""
         return convert(self, to_tensor)
 
     def pack(self) -> Self:
-        """A copy whose arrays of like size share a buffer, which is pinned or moved as one."""
+        """Return a copy in which arrays of similar size share one buffer.
+
+        Each buffer is then pinned or moved in a single transfer.
+        """
         return devices.pack(self)
 
     # Buffers
 
     def append(self, sample: Mapping[str, Any]) -> None:
-        """Add a row, in amortised constant time. An empty batch takes the sample's structure."""
+        """Add a row, in amortised constant time.
+
+        An empty batch takes its keys, dtypes and shapes from the first `sample`.
+        """
         if not growth.append_to_buffer(self, sample):
             extend.append(self, sample)
 
@@ -744,7 +811,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         extend.extend(self, batch)
 
     def resize_(self, n: int) -> Self:
-        """Set the number of rows to `n`. New rows hold zeros, and None in the lists."""
+        """Set the number of rows to `n`. New rows hold zeros in arrays, and None in lists."""
         growth.resize(self, n)
         return self
 
@@ -757,34 +824,38 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         generator: sampling.Random = None,
         by: Key | None = None,
     ) -> Iterator[Self]:
-        """One pass over the first dimension, `size` rows at a time.
+        """Iterate once over the first dimension, `size` rows at a time.
 
-        With `by`, `size` counts the elements of that entry instead, such as its tokens. `shuffle`
-        draws a new order from `generator`. `drop_last` leaves out a last one that is not full.
+        `by` is the key of an entry with a sequence in each row. With `by`, `size` limits the total
+        length of those sequences instead, such as the number of tokens. `shuffle` draws a new order
+        from `generator`. `drop_last` leaves out the last minibatch if it is not full.
         """
         return sampling.minibatches(self, size, shuffle, drop_last, generator, by)
 
     def sample_rows(
         self, n: int, *, replacement: bool = True, generator: sampling.Random = None
     ) -> Self:
-        """`n` rows of the first dimension, drawn uniformly.
+        """Return `n` rows of the first dimension, drawn uniformly at random.
 
-        Without `replacement`, no row comes twice. `generator` is torch's or NumPy's.
+        With `replacement=False`, no row is drawn twice. `generator` is a torch or NumPy generator.
         """
         return sampling.sample_rows(self, n, replacement, generator)
 
     def split_episodes(self, done_key: Key) -> list[Self]:
-        """Views that each end where the flag at `done_key` is true, and any unfinished tail."""
+        """Return one view per episode. An episode ends at a row whose `done_key` entry is true.
+
+        Any rows after the last such row form a final, unfinished episode.
+        """
         return sampling.split_episodes(self, as_path(done_key), find(self, as_path(done_key)))
 
     # Shapes
 
     def reshape(self, *shape: BatchSize) -> Self:
-        """The same rows in other batch dimensions. One size may be -1."""
+        """Return the same rows with the batch size `shape`. One size may be -1."""
         return shapes.reshape(self, unpack_sizes(shape))
 
     def view(self, *shape: BatchSize) -> Self:
-        """As `reshape`, but raises if an array would have to be copied."""
+        """Reshape as `reshape` does, but raise if an array would have to be copied."""
         return shapes.reshape(self, unpack_sizes(shape), must_view=True)
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
@@ -792,7 +863,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return shapes.flatten(self, start_dim, end_dim)
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
-        """Split the batch dimension `dim` into several, of these `sizes`. One may be -1."""
+        """Split the batch dimension `dim` into several, of these `sizes`. One size may be -1."""
         return shapes.unflatten(self, dim, unpack_sizes(sizes))
 
     def squeeze(self, dim: int | Sequence[int] | None = None) -> Self:
@@ -835,7 +906,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     # Arithmetic
 
     def __add__(self, other: NestedBatch | Operand) -> Self:
-        """With a number, a batch, or one value per row. Also `- * /`, and all four in place."""
+        """Add a number, a batch, or one value per row. `- * /` and in-place forms work alike."""
         return arithmetic.calculate(operator.add, self, other)
 
     def __sub__(self, other: NestedBatch | Operand) -> Self:
@@ -872,20 +943,26 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return arithmetic.calculate_in_place(operator.truediv, self, other)
 
     def where(self, condition: Tensor | Ndarray, other: Mapping[str, Any] | complex) -> Self:
-        """These rows where `condition` holds, and elsewhere `other`: a batch, sample or number."""
+        """Return this batch's rows where `condition` is true, and those of `other` elsewhere.
+
+        `other` is a batch, a sample or a number.
+        """
         return where(self, condition, other)
 
     def reduce(self, op: Reduction, dim: int | Sequence[int] | None = None) -> Self:
-        """The "sum", "mean", "std", "min", "max", "any" or "all" over batch dimensions.
+        """Reduce each entry over the batch dimensions in `dim`, by default all of them.
 
-        `dim` names one or several, and by default all. Constants are kept.
+        `op` is "sum", "mean", "std", "min", "max", "any" or "all". Constants are kept.
         """
         return reductions.reduce(self, op, dim)
 
     # Files
 
     def save(self, path: FilePath) -> None:
-        """Write one safetensors file. Until it is whole and on disk, the old one stays."""
+        """Write one safetensors file. An existing file is replaced only once the write is done.
+
+        The new file is on disk when this returns.
+        """
         saving.save(self, path)
 
     @overload
@@ -917,10 +994,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         keys: Iterable[Key] | None = None,
         device: Device | None = None,
     ) -> Any:
-        """Open a saved batch or any safetensors file, or only its `keys`.
+        """Open a saved batch or any safetensors file. With `keys`, read only those entries.
 
-        With `mmap=True` data is read as it is used and writes stay private. With `"r+"` writes
-        reach the file. `device` moves the result, as `to` does.
+        With `mmap=True`, data is read as it is used, and writes do not reach the file. With
+        `mmap="r+"`, they do. `device` moves the result, as `to` does.
         """
         loaded = loading.load(path, mmap, keys, device)
         batch = cls._adopt(loaded, "loaded") if keys is None else _untyped(loaded)
@@ -945,7 +1022,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             type(self).__getstate__ is not NestedBatch.__getstate__
             or type(self).__reduce__ is not object.__reduce__
         ):
-            return super().__reduce_ex__(protocol)  # a subclass has its own way
+            return super().__reduce_ex__(protocol)  # a subclass has customised its pickling
         return copyreg.__newobj__, (type(self),), pickling.get_state(self, int(protocol))  # type: ignore[attr-defined]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -960,55 +1037,59 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def broadcast(
         cls, batch: Mapping[str, Any] | None, src: int = 0, *, group: Group = None
     ) -> Self:
-        """The batch of rank `src`, on every rank. The others may pass None.
+        """Return the batch of rank `src` on every rank. The other ranks may pass None.
 
-        `group` is a process group, by default all ranks. Ranks are global ones.
+        `group` is a process group, by default all ranks. `src` is a global rank, not one in
+        `group`.
         """
         return cls._adopt(collectives.broadcast(batch, src, group), "loaded")
 
     @classmethod
     def scatter(cls, batch: Mapping[str, Any] | None, src: int = 0, *, group: Group = None) -> Self:
-        """This rank's share of the rows of rank `src`'s batch. Shares differ by one row at most.
+        """Split the rows of rank `src`'s batch among the ranks, and return this rank's share.
 
-        `group` is a process group, by default all ranks. Ranks are global ones.
+        Shares differ by one row at most. The other ranks may pass None. `group` is a process group,
+        by default all ranks. `src` is a global rank, not one in `group`.
         """
         return cls._adopt(collectives.scatter(batch, src, group), "loaded")
 
     def send(self, dst: int, *, group: Group = None) -> None:
-        """Send to rank `dst`, which calls `recv`.
+        """Send this batch to rank `dst`, which calls `recv`.
 
-        `group` is a process group, by default all ranks. Ranks are global ones.
+        `group` is a process group, by default all ranks. `dst` is a global rank, not one in
+        `group`.
         """
         collectives.send(self, dst, group)
 
     @classmethod
     def recv(cls, src: int, *, group: Group = None) -> Self:
-        """The batch that rank `src` sends.
+        """Return the batch that rank `src` sends.
 
-        `group` is a process group, by default all ranks. Ranks are global ones.
+        `group` is a process group, by default all ranks. `src` is a global rank, not one in
+        `group`.
         """
         return cls._adopt(collectives.recv(src, group), "loaded")
 
     def all_gather(self, *, group: Group = None) -> Self:
-        """The rows of all ranks in `group`, in rank order. Samples are stacked."""
+        """Return the rows of all ranks in `group`, in rank order. Samples are stacked."""
         return self._adopt(collectives.all_gather(self, group), "rebuilt")
 
     def all_reduce(self, op: collectives.ReduceOp = "sum", *, group: Group = None) -> Self:
-        """A new batch of the "sum", "mean", "min" or "max", element by element.
+        """Return a new batch that combines the batches of all ranks, element by element.
 
-        It is over the ranks in `group`, by default all.
+        `op` is "sum", "mean", "min" or "max". `group` is a process group, by default all ranks.
         """
         return collectives.all_reduce(self, op, group)
 
     # torch and NumPy
 
-    _tensors_for_sharding = property(fsdp.list_tensors)
+    _tensors_for_sharding = property(fsdp.list_tensors)  # how DDP and FSDP find the tensors
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return call_torch_function(func, args, kwargs)
 
-    __array_ufunc__ = None  # so that ndarray + batch comes to __radd__
+    __array_ufunc__ = None  # makes NumPy defer, so that ndarray + batch calls __radd__
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
@@ -1018,9 +1099,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
 
 def _untyped(node: Node) -> NestedBatch:
-    """The modules below cannot name the class that they build."""
+    """Narrow `node` to `NestedBatch` for type checkers. Lower modules cannot import the class."""
     assert isinstance(node, NestedBatch)
     return node
 
 
-Node._untyped = NestedBatch
+Node._untyped = NestedBatch  # lets lower modules build a batch without importing this one
