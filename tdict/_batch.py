@@ -69,7 +69,7 @@ from ._storage.collectives import Group
 from ._storage.saving import FilePath
 from ._tree.coerce import as_batch, as_path, as_shape, unpack_sizes, with_batch_size
 from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds
-from ._tree.node import NO_ROWS, Device, Node, Origin, Path, replace_contents
+from ._tree.node import NO_ROWS, Device, Node, Path, replace_contents
 from ._tree.sharing import convert, share_with_module
 from ._tree.table_columns import read
 from ._tree.values import same, unwrap
@@ -203,7 +203,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         >>> steps["obs"], steps["next", "obs"]
         (tensor([0, 1]), tensor([1, 2]))
         """
-        return cls._adopt(rollouts.from_rollout(data, length, next_key), "built")
+        return as_class(cls, rollouts.from_rollout(data, length, next_key), "built")
 
     @classmethod
     def from_table(cls, table: object, *, fill: Fills = None, as_ragged: Patterns = None) -> Self:
@@ -217,7 +217,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         regular expressions. A string column that matches becomes a `Ragged`, which is much faster
         than a list.
         """
-        return cls._adopt(TableReader(fill, as_ragged, cls._declared_kinds()).read(table), "joined")
+        reader = TableReader(fill, as_ragged, cls._declared_kinds())
+        return as_class(cls, reader.read(table), "joined")
 
     def to_table(self) -> Any:
         """Return a copy as a `pyarrow.Table`. Constants are repeated for each row."""
@@ -247,17 +248,11 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         containers.register_type(cls, flatten, unflatten)
 
     @classmethod
-    def _adopt(cls, node: Node, origin: Origin) -> Self:
-        return as_class(cls, node, origin)
-
-    @classmethod
     def _declared_kinds(cls) -> DeclaredKinds:
         """Return, by path, the kind that a join must produce for each `Ragged` field."""
-        return (
-            NO_KINDS
-            if cls._schema is None
-            else dict.fromkeys(cls._schema.ragged_paths(), KINDS[Ragged])
-        )
+        if cls._schema is None:
+            return NO_KINDS
+        return dict.fromkeys(cls._schema.ragged_paths(), KINDS[Ragged])
 
     # Size and place
 
@@ -373,9 +368,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def update(self, other: Any = (), /, **entries: Any) -> None:
         """Set several entries, and merge nested batches. If any entry is refused, none is set."""
-        keys.update(
-            self, [source for source in (as_entries(other, explains=False), entries) if source]
-        )
+        sources = (as_entries(other, explains=False), entries)
+        keys.update(self, [source for source in sources if source])
 
     if not TYPE_CHECKING:  # type checkers would otherwise accept any misspelled field
 
@@ -518,12 +512,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         >>> NestedBatch.stack([{"x": 1, "name": "a"}, {"x": 2, "name": "b"}]).to_dict()
         {'x': tensor([1, 2]), 'name': ['a', 'b']}
         """
-        return cls._adopt(
-            stacking.stack(
-                items, dim, key_mode, list_as_tuple, names, fill, dtype, cls._declared_kinds()
-            ),
-            "joined",
-        )
+        declared = cls._declared_kinds()
+        joined = stacking.stack(items, dim, key_mode, list_as_tuple, names, fill, dtype, declared)
+        return as_class(cls, joined, "joined")
 
     @overload
     @classmethod
@@ -577,10 +568,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         {'ids': tensor([[1, 0], [1, 1]]), 'loss': [0.5, 1.0]}
         """
         pads = Pads(pad, **options) if pad is not None or options else None
-        return cls._adopt(
-            stacking.cat(items, dim, key_mode, fill, cls._declared_kinds(), pads, constants),
-            "joined",
-        )
+        joined = stacking.cat(items, dim, key_mode, fill, cls._declared_kinds(), pads, constants)
+        return as_class(cls, joined, "joined")
 
     def unbind(self, dim: int = 0) -> list[Self]:
         """Return one view for each position along `dim`. `stack` joins them again."""
@@ -625,9 +614,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         tensor([[1, 2],
                 [3, 0]])
         """
-        return cls._adopt(
-            collate.collate(samples, Options(**options), cls._declared_kinds()), "joined"
-        )
+        joined = collate.collate(samples, Options(**options), cls._declared_kinds())
+        return as_class(cls, joined, "joined")
 
     @classmethod
     def collator(cls, **options: Unpack[CollateOptions]) -> Callable[[Iterable[object]], Self]:
@@ -648,7 +636,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         `value` is the pad value for arrays. The result has a mask under `mask_key` that is false on
         padding; pass None for no mask. `constants` is as in `cat`.
         """
-        return cls._adopt(pad_stack.pad_stack(batches, value, mask_key, constants), "joined")
+        return as_class(cls, pad_stack.pad_stack(batches, value, mask_key, constants), "joined")
 
     def unpad(self, mask_key: str = "mask") -> list[NestedBatch]:
         """Return the batches that `pad_stack` joined. `mask_key` names a boolean or 0/1 entry."""
@@ -1000,7 +988,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         `mmap="r+"`, they do. `device` moves the result, as `to` does.
         """
         loaded = loading.load(path, mmap, keys, device)
-        batch = cls._adopt(loaded, "loaded") if keys is None else _untyped(loaded)
+        batch = as_class(cls, loaded, "loaded") if keys is None else _untyped(loaded)
         return batch if device is None else batch.to(device)
 
     @classmethod
@@ -1009,7 +997,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         `like` is one sample, which gives the keys, dtypes and shapes. `batch_size` gives the rows.
         """
-        sample = cls._adopt(with_batch_size(as_batch(like, NO_ROWS), NO_ROWS), "loaded")
+        sample = as_class(cls, with_batch_size(as_batch(like, NO_ROWS), NO_ROWS), "loaded")
         saving.save_zeros(sample, as_shape(batch_size), path)
         return cls.load(path, mmap="r+")
 
@@ -1042,7 +1030,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         `group` is a process group, by default all ranks. `src` is a global rank, not one in
         `group`.
         """
-        return cls._adopt(collectives.broadcast(batch, src, group), "loaded")
+        return as_class(cls, collectives.broadcast(batch, src, group), "loaded")
 
     @classmethod
     def scatter(cls, batch: Mapping[str, Any] | None, src: int = 0, *, group: Group = None) -> Self:
@@ -1051,7 +1039,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Shares differ by one row at most. The other ranks may pass None. `group` is a process group,
         by default all ranks. `src` is a global rank, not one in `group`.
         """
-        return cls._adopt(collectives.scatter(batch, src, group), "loaded")
+        return as_class(cls, collectives.scatter(batch, src, group), "loaded")
 
     def send(self, dst: int, *, group: Group = None) -> None:
         """Send this batch to rank `dst`, which calls `recv`.
@@ -1068,11 +1056,11 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         `group` is a process group, by default all ranks. `src` is a global rank, not one in
         `group`.
         """
-        return cls._adopt(collectives.recv(src, group), "loaded")
+        return as_class(cls, collectives.recv(src, group), "loaded")
 
     def all_gather(self, *, group: Group = None) -> Self:
         """Return the rows of all ranks in `group`, in rank order. Samples are stacked."""
-        return self._adopt(collectives.all_gather(self, group), "rebuilt")
+        return as_class(type(self), collectives.all_gather(self, group), "rebuilt")
 
     def all_reduce(self, op: collectives.ReduceOp = "sum", *, group: Group = None) -> Self:
         """Return a new batch that combines the batches of all ranks, element by element.
