@@ -89,18 +89,18 @@ class TableReader:
         return value
 
     def _of_arrow(self, array: Any, path: Path, fill: object, is_ragged: bool) -> object:
-        pa, kind = arrow(), array.type
-        if pa.types.is_struct(kind):
+        pa, dtype = arrow(), array.type
+        if pa.types.is_struct(dtype):
             is_covered = fill is not MISSING or self.fill_values.keys_under(path)
             if is_covered or not array.null_count:
                 return self.node(
-                    zip([field.name for field in kind], array.flatten(), strict=True), path
+                    zip([field.name for field in dtype], array.flatten(), strict=True), path
                 )
-        if pa.types.is_dictionary(kind):
+        if pa.types.is_dictionary(dtype):
             if not is_ragged:
                 return _categories(array)
-            array, kind = array.dictionary_decode(), kind.value_type
-        if is_ragged and str(kind) in ("string", "large_string", "string_view"):
+            array, dtype = array.dictionary_decode(), dtype.value_type
+        if is_ragged and str(dtype) in ("string", "large_string", "string_view"):
             return _text(
                 array.fill_null(fill) if array.null_count and isinstance(fill, str) else array
             )
@@ -123,51 +123,51 @@ def _fill_cells(cells: list[object], fill: object, is_named: bool) -> list[objec
 
 
 def _fill_nulls(array: Any, fill: Any, is_named: bool) -> Any:
-    pa, kind = arrow(), array.type
-    if pa.types.is_null(kind):
+    pa, dtype = arrow(), array.type
+    if pa.types.is_null(dtype):
         return pa.repeat(fill, len(array))
-    if pa.types.is_boolean(kind):
+    if pa.types.is_boolean(dtype):
         return array.fill_null(bool(fill_value(fill if is_named else False, np.dtype(bool))))
-    if pa.types.is_integer(kind):
+    if pa.types.is_integer(dtype):
         return array.fill_null(fill_value(fill, array[:0].to_numpy(zero_copy_only=False).dtype))
-    if pa.types.is_timestamp(kind) and not is_number(fill):
+    if pa.types.is_timestamp(dtype) and not is_number(fill):
         return array.fill_null(fill)
-    if _is_list(kind) or pa.types.is_fixed_size_list(kind):
+    if _is_list(dtype) or pa.types.is_fixed_size_list(dtype):
         return (
-            array.fill_null(pa.scalar(_list_of(fill, kind), kind))
-            if is_named or _holds_numbers(kind)
+            array.fill_null(pa.scalar(_list_of(fill, dtype), dtype))
+            if is_named or _holds_numbers(dtype)
             else array
         )
     return array
 
 
-def _list_of(fill: Any, kind: Any) -> object:
+def _list_of(fill: Any, dtype: Any) -> object:
     """A number has no length, so among lists of any length it stands for an empty one."""
     if not is_number(fill):
         return fill.tolist() if is_array(fill) else fill
-    if arrow().types.is_fixed_size_list(kind):
-        return [_list_of(fill, kind.value_type)] * kind.list_size
-    return [] if _is_list(kind) else fill
+    if arrow().types.is_fixed_size_list(dtype):
+        return [_list_of(fill, dtype.value_type)] * dtype.list_size
+    return [] if _is_list(dtype) else fill
 
 
-def _is_list(kind: Any) -> bool:
-    return str(kind).startswith(("list<", "large_list<", "list_view<", "large_list_view<"))
+def _is_list(dtype: Any) -> bool:
+    return str(dtype).startswith(("list<", "large_list<", "list_view<", "large_list_view<"))
 
 
-def _holds_numbers(kind: Any) -> bool:
+def _holds_numbers(dtype: Any) -> bool:
     types = arrow().types
-    if _is_list(kind) or types.is_fixed_size_list(kind):
-        return _holds_numbers(kind.value_type)
-    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+    if _is_list(dtype) or types.is_fixed_size_list(dtype):
+        return _holds_numbers(dtype.value_type)
+    return bool(types.is_integer(dtype) or types.is_floating(dtype) or types.is_boolean(dtype))
 
 
 def _dense(array: Any) -> Ndarray | None:
-    types, kind = arrow().types, array.type
-    if array.null_count and not types.is_floating(kind):
+    types, dtype = arrow().types, array.type
+    if array.null_count and not types.is_floating(dtype):
         return None
-    if hasattr(kind, "permutation"):  # Arrow's tensors
+    if hasattr(dtype, "permutation"):  # Arrow's tensors
         return cast(Ndarray, array.to_numpy_ndarray()) if len(array) else None
-    shape = (kind.list_size,) if types.is_fixed_size_list(kind) else getattr(kind, "shape", None)
+    shape = (dtype.list_size,) if types.is_fixed_size_list(dtype) else getattr(dtype, "shape", None)
     if shape is not None and None not in shape:  # also the Array2D of datasets
         array, count = getattr(array, "storage", array), len(array)
         for _ in shape:
@@ -179,8 +179,8 @@ def _dense(array: Any) -> Ndarray | None:
             if inner is not None and is_whole
             else None
         )
-    is_naive_time = types.is_timestamp(kind) and kind.tz is None
-    if is_naive_time or (_holds_numbers(kind) and not _is_list(kind)):
+    is_naive_time = types.is_timestamp(dtype) and dtype.tz is None
+    if is_naive_time or (_holds_numbers(dtype) and not _is_list(dtype)):
         return cast(Ndarray, array.to_numpy(zero_copy_only=False))
     return None
 
@@ -200,13 +200,13 @@ def _text(array: Any) -> AnyRagged:
         )
     array = array.cast(arrow().large_string())  # which widens the offsets, and shares the text
     _, offsets, data = array.buffers()
-    places = (
+    edges = (
         np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
         if len(array)
         else np.zeros(1, np.int64)
     )
-    values = np.frombuffer(memoryview(data or b"").toreadonly(), TEXT)[places[0] : places[-1]]
-    return from_offsets(values, places - places[0], Size([len(array)]))
+    values = np.frombuffer(memoryview(data or b"").toreadonly(), TEXT)[edges[0] : edges[-1]]
+    return from_offsets(values, edges - edges[0], Size([len(array)]))
 
 
 def _categories(array: Any) -> list[object]:

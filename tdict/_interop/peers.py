@@ -92,12 +92,12 @@ class TensorDictKind(MappingKind):
         return _entries(value)
 
     def coerce(self, value: Any, shape: Size, depth: int) -> object:
-        own = Size(value.batch_size)
-        is_deeper = shape and own[: len(shape)] == shape
+        declared = Size(value.batch_size)
+        is_deeper = shape and declared[: len(shape)] == shape
         return coerce_node(
             Node._untyped,
             self.entries(value),
-            own if is_deeper or (own and not shape) else shape,
+            declared if is_deeper or (declared and not shape) else shape,
             depth + 1,
         )
 

@@ -52,10 +52,12 @@ def columns_of(table: Any) -> tuple[list[tuple[object, object]], int]:
 
 def _named_index(frame: Any) -> Iterator[tuple[object, object]]:
     for i, name in enumerate(frame.index.names):
-        node = frame.index.get_level_values(i)
-        is_repeat = list(frame.columns).count(name) == 1 and node.equals(type(node)(frame[name]))
+        values = frame.index.get_level_values(i)
+        is_repeat = list(frame.columns).count(name) == 1 and values.equals(
+            type(values)(frame[name])
+        )
         if name is not None and not is_repeat:
-            yield name, node
+            yield name, values
 
 
 def _in_order(dataset: Any, name: str) -> Any:
@@ -92,10 +94,10 @@ def _of_arrow(column: Any) -> Any:
 def _of_ndarray(array: Ndarray) -> Any:
     if array.dtype.names:
         return {name: array[name] for name in array.dtype.names}
-    has_gaps = is_masked(array) or (array.dtype.kind == "M" and np.isnat(array).any())
-    if has_gaps and array.ndim == 1 and array.dtype.kind in "biufM":
+    has_missing = is_masked(array) or (array.dtype.kind == "M" and np.isnat(array).any())
+    if has_missing and array.ndim == 1 and array.dtype.kind in "biufM":
         return arrow().array(array, from_pandas=True)
-    if has_gaps or array.dtype.kind not in "biufcM":
+    if has_missing or array.dtype.kind not in "biufcM":
         return array.tolist()
     view = array.view()
     view.flags.writeable = False  # as Arrow's are, so that no write reaches the table
@@ -111,8 +113,8 @@ def _of_pandas(column: Any) -> Any:
         if "pandas." not in str(array.type):
             return array
     cells = column.tolist()
-    gaps = [False] * len(cells) if getattr(column, "nlevels", 1) > 1 else column.isna()
-    return [None if gap else cell for cell, gap in zip(cells, gaps, strict=True)]
+    missing = [False] * len(cells) if getattr(column, "nlevels", 1) > 1 else column.isna()
+    return [None if is_missing else cell for cell, is_missing in zip(cells, missing, strict=True)]
 
 
 def _of_datasets(column: Any) -> Any:

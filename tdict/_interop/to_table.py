@@ -114,8 +114,8 @@ def _grouped(flat: Any, shape: Sequence[int]) -> Any:
     """With lists of a fixed size for each dimension but the first."""
     pa = arrow()
     for dim in range(len(shape) - 1, 0, -1):
-        kind = pa.list_(flat.type, shape[dim])
-        flat = pa.Array.from_buffers(kind, prod(shape[:dim]), [None], children=[flat])
+        list_type = pa.list_(flat.type, shape[dim])
+        flat = pa.Array.from_buffers(list_type, prod(shape[:dim]), [None], children=[flat])
     return flat
 
 

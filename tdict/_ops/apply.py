@@ -200,17 +200,17 @@ def apply_in_place(
 ) -> None:
     write = whole_write()
 
-    def note(*arguments: object) -> object:
+    def plan_array(*arguments: object) -> object:
         target = arguments[with_path]
         if not is_array(target):
             raise TypeError(f"only arrays can be written into, not {describe(target)}. Use apply()")
         check_writable(target)
         # The graph may save fn's input, which the write would then spoil.
-        keeps = torch.is_grad_enabled() and any(
+        has_graph = torch.is_grad_enabled() and any(
             getattr(v, "requires_grad", False) for v in arguments
         )
-        given = copy_array(target) if keeps and is_tensor(target) else target
-        result = fn(*arguments[:with_path], given, *arguments[with_path + 1 :])
+        argument = copy_array(target) if has_graph and is_tensor(target) else target
+        result = fn(*arguments[:with_path], argument, *arguments[with_path + 1 :])
         if result is not target:
             source = cast_like(result, target)
             if source.shape != target.shape:
@@ -224,7 +224,7 @@ def apply_in_place(
 
     def on_leaf(path: Path, parent: Node, value: object, paired: list[object]) -> None:
         wraps_arrays = _wraps_arrays(value)
-        call = fn if wraps_arrays else note
+        call = fn if wraps_arrays else plan_array
         visit = _visit(partial(call, path) if with_path else call, only)
         if not wraps_arrays:
             _map_leaf(value, visit, paired, parent._shape)

@@ -98,8 +98,8 @@ class RowProxy(_Proxy, Mapping[str, Any]):
     def update(self, values: Mapping[Any, Any] | None = None, /, **entries: object) -> None:
         """Write some entries, at any depth, and leave the others."""
         batch, index, path = self._place
-        given = {**(values or {}), **entries} if entries or values is None else values
-        write_rows(batch, index, given, partial=True, path=path)
+        updates = {**(values or {}), **entries} if entries or values is None else values
+        write_rows(batch, index, updates, partial=True, path=path)
 
 
 class TupleProxy(_Proxy, Sequence[Any]):

@@ -46,9 +46,9 @@ def get_attribute(node: Node, name: str) -> object:
         raise AttributeError(f"{type(node).__name__}.{name} is not set, or was removed")
     if hasattr(type(node), name):
         return object.__getattribute__(node, name)  # a property failed: show its own error
-    ours = f"For the method of that name, write {_SPELLINGS[name]}. " if name in _SPELLINGS else ""
+    hint = f"For the method of that name, write {_SPELLINGS[name]}. " if name in _SPELLINGS else ""
     raise AttributeError(
-        f"{type(node).__name__} has no key {name!r}. {ours}{suggest(name, node._data)}"
+        f"{type(node).__name__} has no key {name!r}. {hint}{suggest(name, node._data)}"
     )
 
 

@@ -51,16 +51,16 @@ def construct(
     state = node.__dict__
     state["_nested"] = False
     shape = None if batch_size is None else as_shape(batch_size)
-    schema, given, source = node._schema, entries, None
+    schema, values, source = node._schema, entries, None
     if isinstance(data, Node):
         if shape is None and schema is not None and not isinstance(data, type(node)):
             shape = schema.exact_shape(data._data)
         source = shallow_copy(data) if shape is None else with_batch_size(data, shape)
-        given, shape = {**source._data, **entries}, source._shape
+        values, shape = {**source._data, **entries}, source._shape
     elif data is not None:
         # A dict's keys are checked along with its values.
-        given = data if type(data) is dict and schema is None else as_entries(data)
-        given = {**given, **entries} if entries else given
+        values = data if type(data) is dict and schema is None else as_entries(data)
+        values = {**values, **entries} if entries else values
         if shape is None and type(data) is not dict:
             shape = KINDS[type(data)].foreign_batch_size(data)
     if source is not None:
@@ -68,8 +68,8 @@ def construct(
     if schema is not None:
         if not is_dynamo_compiling() and type(vars(type(node)).get("__dataclass_fields__")) is dict:
             show_to_sharding(type(node))  # which a redundant @dataclass has undone
-        return schema.fill(node, given, shape, origin)
+        return schema.fill(node, values, shape, origin)
     if shape is None:
-        shape = infer_shape(given.values())
-    state["_data"] = coerce_entries(node, given, shape)
+        shape = infer_shape(values.values())
+    state["_data"] = coerce_entries(node, values, shape)
     state["_shape"] = shape

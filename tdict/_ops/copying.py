@@ -35,10 +35,10 @@ def with_rows(node: N, index: object, values: object) -> N:
 def _copy_named_leaves(node: Node, values: object) -> None:
     data = node._data
     # What is not a mapping names every member of a tuple, or else is refused by the write.
-    given = entries_of(values) if is_mapping(values) else dict.fromkeys(data)
-    for key in given.keys() & data.keys():
+    named = entries_of(values) if is_mapping(values) else dict.fromkeys(data)
+    for key in named.keys() & data.keys():
         value = data[key]
         if isinstance(value, Node):
-            _copy_named_leaves(value, given[key])
+            _copy_named_leaves(value, named[key])
         else:
             data[key] = STORED[type(value)].lazy_copy(value, None)

@@ -74,11 +74,11 @@ def pack(node: N) -> N:
             by_device.setdefault(device_of(array), []).append(i)
         else:
             arrays[i] = copy_array(array)
-    for device, places in by_device.items():
-        for_numpy = not all(is_tensor(arrays[i]) for i in places)
+    for device, indices in by_device.items():
+        for_numpy = not all(is_tensor(arrays[i]) for i in indices)
         allocate = partial(Buffer.allocate, device=device, for_numpy=for_numpy)
-        copies = copy_to_buffers([arrays[i] for i in places], allocate)
-        for i, copy in zip(places, copies, strict=True):
+        copies = copy_to_buffers([arrays[i] for i in indices], allocate)
+        for i, copy in zip(indices, copies, strict=True):
             arrays[i] = copy
     return with_arrays(node, arrays, is_bytewise, as_copy=True)
 

@@ -64,13 +64,13 @@ def show_to_sharding(cls: Any) -> None:
     fields = vars(cls).get("__dataclass_fields__")
     if not isinstance(fields, _Fields):
         cls.__dataclass_fields__ = _Fields(fields or getattr(cls, "__dataclass_fields__", None))
-    own = cls.__init__
-    if own is not Node._untyped.__init__ and not hasattr(own, "__wrapped__"):
+    original = cls.__init__
+    if original is not Node._untyped.__init__ and not hasattr(original, "__wrapped__"):
 
-        @functools.wraps(own)
+        @functools.wraps(original)
         def __init__(self: Node, /, *args: object, **kwargs: object) -> None:
             if TENSORS in kwargs:
                 return fill_from_tensors(self, kwargs[TENSORS])
-            own(self, *args, **kwargs)
+            original(self, *args, **kwargs)
 
         cls.__init__ = __init__

@@ -42,13 +42,13 @@ def _first_rows(reserve: N, count: int) -> N:
     return rebuild(reserve, first, itemgetter(slice(count)), None, shape, True)
 
 
-def _entries(node: Node, found: list[object]) -> list[object]:
+def _snapshot(node: Node, found: list[object]) -> list[object]:
     data = node._data
     found += data
     found += data.values()
     for value in data.values():
         if isinstance(value, Node):
-            _entries(value, found)
+            _snapshot(value, found)
     return found
 
 
@@ -64,9 +64,9 @@ class GrowthBuffer:
     def __init__(self, reserve: Node) -> None:
         self.reserve, self.capacity = reserve, reserve._shape[0]
         self.lists = [value for _, value in leaves(reserve) if STORED[type(value)].is_list]
-        self.shown: list[object] = []  # the entries as last handed out
+        self.snapshot: list[object] = []  # the entries as last handed out
         self.cached_view: Entries | None = None  # those made since the last `append_to_buffer`
-        stored = _entries(reserve, [])
+        stored = _snapshot(reserve, [])
         self._is_tensor = [is_tensor(value) and has_address(value) for value in stored]
         self._tensors = list(compress(stored, self._is_tensor))
         self._layouts: list[object] = []
@@ -78,12 +78,12 @@ class GrowthBuffer:
             with torch.inference_mode(False), torch.enable_grad():
                 return self.show(count)
         rows = _first_rows(self.reserve, count)
-        self.shown, self.cached_view = _entries(rows, []), rows._data
+        self.snapshot, self.cached_view = _snapshot(rows, []), rows._data
         return rows._data
 
-    def serves(self, node: Node) -> bool:
-        now = _entries(node, [])
-        if len(now) != len(self.shown) or not all(map(operator.is_, now, self.shown)):
+    def is_valid_for(self, node: Node) -> bool:
+        now = _snapshot(node, [])
+        if len(now) != len(self.snapshot) or not all(map(operator.is_, now, self.snapshot)):
             return False
         # `.data =` and `set_` change a tensor but keep its identity. `share_memory_` moves both.
         layouts = _layouts(compress(now, self._is_tensor))
@@ -101,7 +101,7 @@ def append_to_buffer(node: Node, sample: object) -> bool:
     shape = state["_shape"]
     count = shape[0]
     was_read = "_data" in state or buffer.cached_view is not None
-    if count == buffer.capacity or (was_read and not buffer.serves(node)):
+    if count == buffer.capacity or (was_read and not buffer.is_valid_for(node)):
         return False
     try:
         for column in buffer.lists:
@@ -144,7 +144,7 @@ def grow(node: Node, added: int, fill: Callable[[Node, int], None] | None = None
     if node._nested or node._parents:
         check_not_nested(node)
     buffer = drop_growth_buffer(node)
-    if buffer is None or total > buffer.capacity or not buffer.serves(node):
+    if buffer is None or total > buffer.capacity or not buffer.is_valid_for(node):
         _check_private(node)
         buffer = GrowthBuffer(_reserve_for(node, max(total, 2 * count)))
     try:
@@ -158,10 +158,12 @@ def grow(node: Node, added: int, fill: Callable[[Node, int], None] | None = None
     except BaseException as error:
         if node._shape[0] == count:
             _first_rows(buffer.reserve, count)  # takes the new rows off the lists
-        if isinstance(error, Exception) and buffer.shown:  # nothing was written to the spare rows
+        if (
+            isinstance(error, Exception) and buffer.snapshot
+        ):  # nothing was written to the spare rows
             node.__dict__["_growth_buffer"] = buffer
         raise
-    buffer.shown, buffer.cached_view = _entries(node, []), None
+    buffer.snapshot, buffer.cached_view = _snapshot(node, []), None
     node.__dict__["_growth_buffer"] = buffer
 
 

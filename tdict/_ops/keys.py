@@ -32,13 +32,13 @@ def get(node: Node, path: Path) -> Any:
     return read(lookup(node, path[:-1]), path[-1])
 
 
-def _coerced(node: Node, given: Entries, path: Path) -> Entries:
+def _coerced(node: Node, entries: Entries, path: Path) -> Entries:
     """The stored forms of new entries for `node`, which lies at `path`."""
     try:
         if node._schema is None:
-            data = coerce_entries(node, given, node._shape, len(path) + 1, path)
+            data = coerce_entries(node, entries, node._shape, len(path) + 1, path)
         else:
-            data = node._schema.coerce(node, given)
+            data = node._schema.coerce(node, entries)
     except Exception as error:
         add_path(error, *path)
         raise
@@ -121,7 +121,7 @@ def _copy_if_node(value: object) -> object:
     return shallow_copy(value, True) if isinstance(value, Node) else value
 
 
-def _tree_of(node: Node, keys: Iterable[object], strict: bool) -> Entries:
+def _path_tree(node: Node, keys: Iterable[object], strict: bool) -> Entries:
     """The paths as nested dicts, with None where one ends."""
     tree: Entries = {}
     for key in keys:
@@ -137,7 +137,7 @@ def _tree_of(node: Node, keys: Iterable[object], strict: bool) -> Entries:
 
 
 def select(node: Node, keys: Iterable[object], strict: bool = True) -> Node:
-    return _select(node, _tree_of(node, keys, strict), False)
+    return _select(node, _path_tree(node, keys, strict), False)
 
 
 def _select(node: Node, tree: Entries, nested: bool) -> Node:
@@ -149,7 +149,7 @@ def _select(node: Node, tree: Entries, nested: bool) -> Node:
 
 
 def exclude(node: Node, keys: Iterable[object], strict: bool = True) -> Node:
-    return _exclude(node, _tree_of(node, keys, strict), False)
+    return _exclude(node, _path_tree(node, keys, strict), False)
 
 
 def _exclude(node: Node, tree: Entries, nested: bool) -> Node:
@@ -168,7 +168,7 @@ def _collision(path: Path) -> ValueError:
     )
 
 
-def _place(root: Node, path: Path, value: object) -> None:
+def _insert(root: Node, path: Path, value: object) -> None:
     """Add an entry to a batch whose levels nobody else holds yet."""
     if len(path) > MAX_DEPTH:
         raise add_path(too_deep(), *path)
@@ -195,7 +195,7 @@ def rename(node: Node, mapping: Mapping[Any, object]) -> Node:
             raise ValueError(f"cannot rename both {show_path(old)} and a level above it at once")
     result = exclude(node, moves)
     for old, new in moves.items():
-        _place(result, new, find(node, old))
+        _insert(result, new, find(node, old))
     for parent in {old[:-1] for old, new in moves.items() if old[:-1] == new[:-1]}:
         # An entry that stays in its level keeps its place in the order.
         renamed = lookup(result, parent)
@@ -231,14 +231,14 @@ def unflatten_keys(node: Node, sep: str) -> Node:
     _check_separator(sep)
     result = untyped({}, node._shape)
     for key, value in node._data.items():
-        _place(result, tuple(key.split(sep)), value)
+        _insert(result, tuple(key.split(sep)), value)
     return as_view_of_all(result, [node])
 
 
 def to_dict(node: Node) -> Entries:
     entries = {key: _to_dict_value(value, node._shape) for key, value in node._data.items()}
-    given = (node._table_columns or {}).items()
-    return entries | {k: g.original for k, g in given if g.stands_for(node._data.get(k))}
+    columns = (node._table_columns or {}).items()
+    return entries | {k: c.original for k, c in columns if c.stands_for(node._data.get(k))}
 
 
 def _to_dict_value(value: object, shape: Size) -> object:

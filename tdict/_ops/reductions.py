@@ -40,13 +40,13 @@ def reduce(node: N, op: Reduction, dim: int | Sequence[int] | None) -> N:
     check_choice("op", op, REDUCTIONS)
     require_rows(node)
     shape = node._shape
-    given = range(len(shape)) if dim is None else unpack_sizes([dim])
-    dims = tuple(batch_dim(node, d) for d in given)
+    requested = range(len(shape)) if dim is None else unpack_sizes([dim])
+    dims = tuple(batch_dim(node, d) for d in requested)
     if not dims or len(set(dims)) != len(dims):
         raise ValueError(f"expected one or more distinct batch dimensions, got {dim}")
     if op in ("min", "max") and any(shape[d] == 0 for d in dims):
         raise ValueError(f"cannot take the {op} of no rows: the batch size is {tuple(shape)}")
-    left = Size([size for d, size in enumerate(shape) if d not in dims])
+    kept = Size([size for d, size in enumerate(shape) if d not in dims])
     return rebuild(
-        node, lambda v: _reduce_array(as_numbers(v), op, dims) if holds_rows(v) else v, shape=left
+        node, lambda v: _reduce_array(as_numbers(v), op, dims) if holds_rows(v) else v, shape=kept
     )

@@ -65,16 +65,18 @@ def _split_steps(node: object, steps: int) -> tuple[Entries, Entries]:
         if count == steps + 1:
             stored = coerce(value, Size([count]))
             now[key], following[key] = (
-                _part(stored, s, count) for s in (slice(steps), slice(1, None))
+                _slice_rows(stored, s, count) for s in (slice(steps), slice(1, None))
             )
         elif count is None and has_keys(value):
             inner, inner_following = _split_steps(value, steps)
             now[key] = _same_container(value, inner, steps)
             if inner_following:
-                whole = all(k in inner_following or not _has_rows(v) for k, v in inner.items())
+                is_complete = all(
+                    k in inner_following or not _has_rows(v) for k, v in inner.items()
+                )
                 following[key] = (
                     _same_container(value, {**inner, **inner_following}, steps)
-                    if whole and is_struct(value)
+                    if is_complete and is_struct(value)
                     else inner_following
                 )
         else:
@@ -86,7 +88,7 @@ def _has_rows(value: object) -> bool:
     return any(_row_counts({"": value}, ()))
 
 
-def _part(stored: object, rows: slice, count: int) -> object:
+def _slice_rows(stored: object, rows: slice, count: int) -> object:
     return take(untyped({"": stored}, Size([count])), rows)._data[""]
 
 

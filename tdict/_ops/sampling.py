@@ -22,7 +22,7 @@ from .take import take
 Random: TypeAlias = "torch.Generator | np.random.Generator | None"
 
 
-def _for_torch(generator: Random) -> torch.Generator | None:
+def _torch_generator(generator: Random) -> torch.Generator | None:
     if generator is None or isinstance(generator, torch.Generator):
         return generator
     if isinstance(generator, np.random.Generator):
@@ -32,25 +32,27 @@ def _for_torch(generator: Random) -> torch.Generator | None:
     )
 
 
-def _draw_on(generator: torch.Generator | None) -> torch.device | str:
+def _device_of(generator: torch.Generator | None) -> torch.device | str:
     return "cpu" if generator is None else generator.device
 
 
 def minibatches(
     node: N, size: int, shuffle: bool, drop_last: bool, generator: Random, by: object
 ) -> Iterator[N]:
-    count, size, generator = require_rows(node), as_int(size), _for_torch(generator)
+    count, size, generator = require_rows(node), as_int(size), _torch_generator(generator)
     if size < 1:
         raise ValueError(f"the size of a minibatch must be positive, got {size}")
     order = (
-        torch.randperm(count, generator=generator, device=_draw_on(generator)).cpu()
+        torch.randperm(count, generator=generator, device=_device_of(generator)).cpu()
         if shuffle
         else None
     )
     edges: Iterable[int]
     if by is not None:
         lengths = _lengths_by(node, as_path(by), size)
-        edges = _fill_up(lengths if order is None else lengths[to_ndarray(order)], size, drop_last)
+        edges = _edges_by_length(
+            lengths if order is None else lengths[to_ndarray(order)], size, drop_last
+        )
     else:
         edges = chain(range(0, count + 1, size), [count] * (bool(count % size) and not drop_last))
     spans = itertools.starmap(slice, pairwise(edges))
@@ -79,7 +81,7 @@ def _lengths_by(node: Node, path: Path, size: int) -> Ndarray:
     return totals
 
 
-def _fill_up(lengths: Ndarray, size: int, drop_last: bool) -> list[int]:
+def _edges_by_length(lengths: Ndarray, size: int, drop_last: bool) -> list[int]:
     """The edges of runs of rows, each as long as `size` elements allow."""
     offsets, edges = offsets_of(lengths), [0]
     while edges[-1] < len(lengths):
@@ -91,11 +93,11 @@ def _fill_up(lengths: Ndarray, size: int, drop_last: bool) -> list[int]:
 
 
 def sample_rows(node: N, size: int, replacement: bool, generator: Random) -> N:
-    count, size, generator = require_rows(node), as_int(size), _for_torch(generator)
+    count, size, generator = require_rows(node), as_int(size), _torch_generator(generator)
     if size < 0 or (size > count and not (replacement and count)):
         fix = "Add rows first" if replacement else "Ask for fewer, or pass replacement=True"
         raise ValueError(f"cannot sample {size} rows from {count}. {fix}")
-    device = _draw_on(generator)
+    device = _device_of(generator)
     if replacement:
         return take(node, torch.randint(count or 1, (size,), generator=generator, device=device))
     if size * size < count:

@@ -83,7 +83,7 @@ class _Expand(RowMap):
         return np.broadcast_to(array, (*self.shape, *array.shape[len(self.source) :]), subok=True)
 
 
-def _fill_in(sizes: list[int], old: Sequence[int]) -> list[int]:
+def _infer_sizes(sizes: list[int], old: Sequence[int]) -> list[int]:
     total = prod(old)
     known = prod([size for size in sizes if size != -1])
     unknown = sum([1 for size in sizes if size == -1])
@@ -99,7 +99,7 @@ def _fill_in(sizes: list[int], old: Sequence[int]) -> list[int]:
 
 
 def reshape(node: N, sizes: list[int], *, must_view: bool = False) -> N:
-    return rearrange(node, _Reshape(node._shape, _fill_in(sizes, node._shape), must_view))
+    return rearrange(node, _Reshape(node._shape, _infer_sizes(sizes, node._shape), must_view))
 
 
 def flatten(node: N, start: int, end: int) -> N:
@@ -112,13 +112,13 @@ def flatten(node: N, start: int, end: int) -> N:
 
 def unflatten(node: N, dim: int, sizes: list[int]) -> N:
     dim, shape = batch_dim(node, dim), node._shape
-    return reshape(node, [*shape[:dim], *_fill_in(sizes, [shape[dim]]), *shape[dim + 1 :]])
+    return reshape(node, [*shape[:dim], *_infer_sizes(sizes, [shape[dim]]), *shape[dim + 1 :]])
 
 
 def squeeze(node: N, dim: int | Sequence[int] | None) -> N:
     shape = node._shape
-    given = range(len(shape)) if dim is None else unpack_sizes([dim])
-    dims = [as_dim(d, len(shape) or 1) for d in given]
+    requested = range(len(shape)) if dim is None else unpack_sizes([dim])
+    dims = [as_dim(d, len(shape) or 1) for d in requested]
     return reshape(node, [size for d, size in enumerate(shape) if size != 1 or d not in dims])
 
 

@@ -32,8 +32,8 @@ def share_memory(node: Node) -> None:
     in_place = _movable_in_place(list(private.values()))
     to_copy = [a for key, a in private.items() if key not in in_place and is_movable(a)]
     # A copy would tear the views taken so far, so the batch leaves them with all the old arrays.
-    leaves_views = bool(to_copy or _has_gathered_rows(node)) and has_views(node)
-    if leaves_views:
+    detaches_views = bool(to_copy or _has_gathered_rows(node)) and has_views(node)
+    if detaches_views:
         in_place, to_copy = {}, list(filter(is_movable, private.values()))
     copies = dict(zip(map(id, to_copy), copy_with_overlaps(to_copy, Buffer.shared), strict=True))
     # A rehearsal, so that running out of room or of descriptors changes nothing.
@@ -43,12 +43,12 @@ def share_memory(node: Node) -> None:
     for key, array in private.items():
         if key not in copies:
             copies[key] = to_tensor(
-                clone_keeping_grad(array) if leaves_views else array
+                clone_keeping_grad(array) if detaches_views else array
             ).share_memory_()
-        elif is_tensor(array) and not leaves_views:
+        elif is_tensor(array) and not detaches_views:
             array.data = to_tensor(copies.pop(key))  # whoever holds this tensor follows
     moved = with_arrays(node, [copies.get(id(array), array) for array in arrays], is_bytewise)
-    if leaves_views:
+    if detaches_views:
         moved = track_sharing(moved, node, may_be_view=False)
         for path, inner in nodes(moved):
             set_groups(find(node, path), inner._groups)
@@ -70,8 +70,8 @@ def _movable_in_place(arrays: list[Array]) -> dict[int, UntypedStorage]:
 
 def _has_gathered_rows(node: Node) -> bool:
     """As a ragged view that skips rows has. Its values are a copy already."""
-    homes = AddressRanges([array for _, value in leaves(node) for array in backing_arrays(value)])
-    packaged = [value for _, value in leaves(node) if backing_arrays(value) and not is_array(value)]
+    backing = AddressRanges([array for _, value in leaves(node) for array in backing_arrays(value)])
+    wrappers = [value for _, value in leaves(node) if backing_arrays(value) and not is_array(value)]
     return any(
-        len(a) and not homes.overlaps(a) for v in packaged for a in arrays_in(v, is_bytewise)
+        len(a) and not backing.overlaps(a) for v in wrappers for a in arrays_in(v, is_bytewise)
     )

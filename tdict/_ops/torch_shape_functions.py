@@ -44,11 +44,11 @@ def flip(input: N, dims: Ints) -> N:
 def roll(input: N, shifts: Ints, dims: Ints | None = None) -> N:
     if dims is None or dims == ():
         return reshape(roll(reshape(input, [-1]), shifts, 0), list(input._shape))
-    steps, given = unpack_sizes([shifts]), unpack_sizes([dims])
-    if len(steps) != len(given):
+    steps, requested = unpack_sizes([shifts]), unpack_sizes([dims])
+    if len(steps) != len(requested):
         raise ValueError(f"expected one shift for each of the dimensions {dims}, got {shifts}")
     by_dim: dict[int, Tensor] = {}
-    for step, dim in zip(steps, [batch_dim(input, dim) for dim in given], strict=True):
+    for step, dim in zip(steps, [batch_dim(input, dim) for dim in requested], strict=True):
         by_dim[dim] = by_dim.get(dim, torch.arange(input._shape[dim], device="cpu")).roll(step)
     return _pick(input, by_dim)
 

@@ -89,7 +89,7 @@ class _Move:
         self.target = None if device is None else device.type
         self.only_moves = dtype is None and memory_format is None and not copy
 
-    def _is_queued(self, source: Tensor) -> bool:
+    def _choose_async(self, source: Tensor) -> bool:
         """Not on the way back unless the user asks, since torch would pin the result."""
         if self.non_blocking or self.target != "cuda" or not source.is_cpu or is_compiling():
             return self.non_blocking
@@ -113,20 +113,22 @@ class _Move:
             )
         if self.memory_format is not None:
             array = _in_format(array, self.memory_format)
-        return array.to(self.device, dtype, self._is_queued(array), self.copy)
+        return array.to(self.device, dtype, self._choose_async(array), self.copy)
 
     def buffer(self, data: Tensor, places: list[Place]) -> list[Array] | None:
         if data.device.type == self.target and self.device.index in (None, data.device.index):
             return None
         # Otherwise a leaf would be unaligned, or hold on to much that it does not need.
-        may_stay = (
+        keeps_buffer = (
             self.only_moves
             and not any(offset % ALIGNMENT for _, offset in places)
             and len(by_size([array.nbytes for array, _ in places])) == 1
         )
-        if self.target == "cpu" and self.non_blocking and not may_stay:
+        if self.target == "cpu" and self.non_blocking and not keeps_buffer:
             return None  # a copy that is still under way cannot be taken apart
-        buffer = Buffer(data.to(self.device, non_blocking=self._is_queued(data)).untyped_storage())
+        buffer = Buffer(
+            data.to(self.device, non_blocking=self._choose_async(data)).untyped_storage()
+        )
 
         def cut(array: Array, offset: int) -> Array:
             dtype = TORCH_DTYPES.get(array.dtype, array.dtype)
@@ -134,7 +136,7 @@ class _Move:
                 return array
             part = buffer.cut((dtype, array.shape), offset)
             is_cast = family(dtype) == FLOAT and self.dtype not in (None, dtype)
-            return part if may_stay or is_cast or self.copy else copy_array(part)
+            return part if keeps_buffer or is_cast or self.copy else copy_array(part)
 
         return [cut(*place) for place in places]
 
@@ -149,8 +151,8 @@ def _is_on_host(node: Node) -> bool:
 
 def _fetch_small_leaves(node: N) -> N:
     def is_small(tensor: Tensor) -> bool:
-        is_loose = not (tensor.is_cpu or tensor.requires_grad) and is_movable(tensor)
-        return is_loose and tensor.is_contiguous() and 0 < tensor.nbytes <= _FETCHED_TOGETHER
+        is_plain = not (tensor.is_cpu or tensor.requires_grad) and is_movable(tensor)
+        return is_plain and tensor.is_contiguous() and 0 < tensor.nbytes <= _FETCHED_TOGETHER
 
     def as_bytes(tensor: Tensor) -> Tensor:
         return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -73,7 +73,7 @@ _Entry = tuple[Node, Path, object, bool]
 
 
 def _pair_up(
-    holder: Node,
+    parent: Node,
     path: Path,
     value: object,
     partial: bool,
@@ -81,19 +81,19 @@ def _pair_up(
     has_rows: bool,
     found: Sequence[list[_Entry]],
 ) -> None:
-    node = holder._data[path[-1]] if path else holder
+    node = parent._data[path[-1]] if path else parent
     value = read_table_column(value) if has_rows else value
     if not isinstance(node, Node):
-        return found[not is_array(node)].append((holder, path, value, from_batch))
+        return found[not is_array(node)].append((parent, path, value, from_batch))
     try:
-        given = _entries_for(node, value)
-        if given.keys() != node._data.keys():
-            _check_keys(node._data, given, partial)
+        sources = _entries_for(node, value)
+        if sources.keys() != node._data.keys():
+            _check_keys(node._data, sources, partial)
     except Exception as error:
         add_path(error, *path)
         raise
     from_batch = from_batch or isinstance(value, Node)
-    for key, new in given.items():
+    for key, new in sources.items():
         _pair_up(node, (*path, key), new, partial, from_batch, has_rows, found)
 
 
@@ -117,15 +117,15 @@ def _entries_for(node: Node, value: object) -> Entries:
     )
 
 
-def _check_keys(data: Entries, given: Entries, partial: bool) -> None:
-    for key in given:
+def _check_keys(data: Entries, sources: Entries, partial: bool) -> None:
+    for key in sources:
         if key not in data:
             message = f"the batch has no such key, and a row write adds none. {suggest(key, data)}"
             if not data:
                 message += ". For a dict whose keys come and go, store a list with one in each row"
             raise add_path(KeyError(message), key)
     for key, value in () if partial else data.items():
-        if key not in given and holds_rows(value):
+        if key not in sources and holds_rows(value):
             message = (
                 "the value lacks this key. Add it, or to change only some entries "
                 "of a row that exists, use batch.at[index].update()"

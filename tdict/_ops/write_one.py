@@ -73,16 +73,16 @@ def _plan(
     uncopied: list[Array],
 ) -> bool:
     """One long loop, since a call for each leaf would cost a tenth of the write."""
-    given = value if type(value) is dict or not isinstance(value, Node) else value._data
+    sources = value if type(value) is dict or not isinstance(value, Node) else value._data
     data, aliases, has_files = node._data, None, has_mapped_files()
-    if type(given) is not dict or len(given) != len(data):
+    if type(sources) is not dict or len(sources) != len(data):
         return False
     for group in node._groups:
         if (group.has_lazy_copies or group.nodes is not None) and is_shared(group):
             return False
     for key, target in data.items():
-        source = given[key]
-        cls, form = type(target), type(source)
+        source = sources[key]
+        cls, source_cls = type(target), type(source)
         if cls is Tensor:
             if aliases is None:
                 aliases = node.__dict__.setdefault("_aliases", {})
@@ -105,12 +105,12 @@ def _plan(
                 alias = aliases[key] = alias_of(target)
                 if alias is None:
                     return False
-            if form in alias.bounds:
-                low, high = alias.bounds[form]
+            if source_cls in alias.bounds:
+                low, high = alias.bounds[source_cls]
                 if not low <= source <= high:
                     return False
                 assignments.append((alias.array, index, source))
-            elif form is Tensor:
+            elif source_cls is Tensor:
                 if not (
                     source.dtype is alias.dtype
                     and source.shape == alias.row_shape
@@ -127,7 +127,7 @@ def _plan(
                     continue
                 copy = alias.row_type.from_address(address).raw
                 assignments.append((alias.bytes, slice(start := index * size, start + size), copy))
-            elif form is not ndarray or source.shape != alias.row_shape:
+            elif source_cls is not ndarray or source.shape != alias.row_shape:
                 return False
             elif alias.pack and source.dtype is _FLOAT64:
                 numbers, size = source.tolist(), alias.row_size
@@ -141,14 +141,14 @@ def _plan(
         elif cls is ndarray:
             if not target.flags.carray or (has_files and _is_in_file(node, key, target)):
                 return False
-            if form is ndarray and source.shape == target.shape[1:]:
+            if source_cls is ndarray and source.shape == target.shape[1:]:
                 dtype = target.dtype
                 is_as_is = (
                     source.dtype is dtype and source.nbytes <= _MOST_COPIED and not dtype.hasobject
                 )
                 source = source.copy() if is_as_is else _cast(source, dtype, uncopied)
             else:
-                low, high = BOUNDS[target.dtype][form]
+                low, high = BOUNDS[target.dtype][source_cls]
                 if target.ndim > 1 or not low <= source <= high:
                     return False
             assignments.append((target, index, source))
@@ -156,8 +156,8 @@ def _plan(
             if not _plan(target, index, source, is_private, assignments, aliased, uncopied):
                 return False
         elif isinstance(target, Column) and len(target.shape) == 1:
-            cell = source if form in ATOMIC else unwrap(source)
-            if type(cell) not in ATOMIC and given is not value:
+            cell = source if source_cls in ATOMIC else unwrap(source)
+            if type(cell) not in ATOMIC and sources is not value:
                 return False
             assignments += target.plan((index,), (cell,))
         elif source is not target or holds_rows(target):
@@ -166,16 +166,16 @@ def _plan(
 
 
 def _cast(source: Ndarray, dtype: np.dtype[Any], uncopied: list[Array]) -> Ndarray:
-    own = source.dtype
-    if own is dtype and not own.hasobject:
+    source_dtype = source.dtype
+    if source_dtype is dtype and not source_dtype.hasobject:
         if source.nbytes <= _MOST_COPIED:
             return source.copy()
         uncopied.append(source)
         return source
     if (
         vdot(source, source) < FLOAT32_LIMIT * FLOAT32_LIMIT
-        if own is _FLOAT64 and dtype is _FLOAT32
-        else (own, dtype) in LOSSLESS_CASTS
+        if source_dtype is _FLOAT64 and dtype is _FLOAT32
+        else (source_dtype, dtype) in LOSSLESS_CASTS
     ):
         return source.astype(dtype)
     raise ValueError("the cast needs a closer look")
