@@ -63,14 +63,9 @@ class TableReader:
         is_ragged = path in self.ragged_paths or self.as_ragged.matches(path)
         if isinstance(column, dict):
             return self.node(column.items(), path)
-        if isinstance(column, np.ndarray):
-            value: Any = column
-        else:
-            value = (
-                column
-                if isinstance(column, list)
-                else self._of_arrow(column, path, fill, is_ragged)
-            )
+        value: Any = column
+        if not isinstance(column, (np.ndarray, list)):
+            value = self._of_arrow(column, path, fill, is_ragged)
         if isinstance(value, list) and fill is not MISSING and any(cell is None for cell in value):
             value = _fill_cells(value, fill, path in self.fill_values.by_path)
         elif (
@@ -79,11 +74,8 @@ class TableReader:
             and family(value.dtype) == FLOAT
             and np.isnan(value).any()
         ):
-            value = np.where(
-                np.isnan(value),
-                np.array(fill_value(fill, value.dtype), cast(Any, value.dtype)),
-                value,
-            )
+            filler = np.array(fill_value(fill, value.dtype), cast(Any, value.dtype))
+            value = np.where(np.isnan(value), filler, value)
         if is_ragged and not isinstance(value, dict):
             return as_ragged(value, Size([len(value)]))
         return value
@@ -132,12 +124,9 @@ def _fill_nulls(array: Any, fill: Any, is_named: bool) -> Any:
         return array.fill_null(fill_value(fill, array[:0].to_numpy(zero_copy_only=False).dtype))
     if pa.types.is_timestamp(dtype) and not is_number(fill):
         return array.fill_null(fill)
-    if _is_list(dtype) or pa.types.is_fixed_size_list(dtype):
-        return (
-            array.fill_null(pa.scalar(_list_of(fill, dtype), dtype))
-            if is_named or _holds_numbers(dtype)
-            else array
-        )
+    is_list = _is_list(dtype) or pa.types.is_fixed_size_list(dtype)
+    if is_list and (is_named or _holds_numbers(dtype)):
+        return array.fill_null(pa.scalar(_list_of(fill, dtype), dtype))
     return array
 
 
@@ -173,12 +162,9 @@ def _dense(array: Any) -> Ndarray | None:
         for _ in shape:
             array = array.flatten()
         inner = _dense(array)
-        is_whole = inner is not None and len(inner) == count * prod(shape)
-        return (
-            inner.reshape(count, *shape, *inner.shape[1:])
-            if inner is not None and is_whole
-            else None
-        )
+        if inner is None or len(inner) != count * prod(shape):
+            return None
+        return inner.reshape(count, *shape, *inner.shape[1:])
     is_naive_time = types.is_timestamp(dtype) and dtype.tz is None
     if is_naive_time or (_holds_numbers(dtype) and not _is_list(dtype)):
         return cast(Ndarray, array.to_numpy(zero_copy_only=False))

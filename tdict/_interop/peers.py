@@ -57,7 +57,7 @@ def _entries(value: Any) -> Entries:
     if hasattr(value, "tensordicts") and value.tensordicts:
         # A lazy stack hides the keys that some items lack, and raises where their shapes differ.
         items = [as_batch(item, Size(item.batch_size)) for item in value.tensordicts]
-        stacked = Joiner(_LenientPolicy(value.stack_dim, True), "union").join_nodes(
+        stacked = Joiner(_LenientPolicy(value.stack_dim, stacks=True), "union").join_nodes(
             items, types_of(items)
         )
         return stacked._data if len(stacked._shape) > 1 else to_dict(stacked)

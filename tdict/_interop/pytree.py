@@ -76,7 +76,7 @@ def _thaw(frozen: tuple[Any, ...], shape: Size) -> object:
     members, cls, struct, extra = frozen
     data = {key: _thaw(member, shape) for key, member in members.items()}
     shape = Size((*shape, *extra))
-    return build_struct(struct, data, shape) if struct else build(cls, data, shape, True)
+    return build_struct(struct, data, shape) if struct else build(cls, data, shape, nested=True)
 
 
 def _constants(fixed: Entries) -> Entries:
@@ -134,7 +134,7 @@ def unflatten(cls: type[Node], values: Iterable[object], context: Context) -> No
         if key in context.columns:
             child = coerce_list(child, shape) if shape else Column(child, shape)
         elif isinstance(child, Node):
-            child = build_like(child, child._data, child._shape, True)
+            child = build_like(child, child._data, child._shape, nested=True)
         elif is_jagged(child):
             child = coerce(child, shape)
         elif not isinstance(KINDS[type(child)], StoredKind):

@@ -81,12 +81,8 @@ def _of_cells(cells: Sequence[Any]) -> Any:
     if getattr(array.type, "unit", None) == "us" and any(
         getattr(c, "nanosecond", 0) or getattr(c, "nanoseconds", 0) for c in cells
     ):
-        return pa.array(
-            plain,
-            pa.timestamp("ns", array.type.tz)
-            if pa.types.is_timestamp(array.type)
-            else pa.duration("ns"),
-        )
+        is_time = pa.types.is_timestamp(array.type)
+        return pa.array(plain, pa.timestamp("ns", array.type.tz) if is_time else pa.duration("ns"))
     return array
 
 
@@ -127,13 +123,9 @@ def _plain(value: Any) -> Any:
         return value.item()  # Arrow cannot mix it with Python's
     if is_array(value):
         array = to_ndarray(value)
-        return (
-            array.copy()
-            if array.ndim == 1
-            else _plain(list(array))
-            if array.ndim
-            else _plain(array[()])
-        )
+        if array.ndim == 1:
+            return array.copy()
+        return _plain(list(array) if array.ndim else array[()])
     if isinstance(value, (*LIST_TYPES, Ragged)) or type(value) in (tuple, Size):
         return [_plain(item) for item in value]
     if has_keys(value):

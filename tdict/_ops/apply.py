@@ -77,9 +77,9 @@ def _wraps_arrays(value: object) -> bool:
 
 
 def _visit(fn: Function, only: Only) -> Visit:
-    return (
-        Visit(fn, is_numeric) if only is None else Visit(fn, lambda v: isinstance(v, only), False)
-    )
+    if only is None:
+        return Visit(fn, is_numeric)
+    return Visit(fn, lambda value: isinstance(value, only), wants_only_arrays=False)
 
 
 def _map(
@@ -160,7 +160,8 @@ def _map_quickly(node: N, fn: Function, shares: set[Sharing]) -> N:
         or (groups[0].nodes is not None and is_lazy_copy(groups[0]))
         or type(node)._is_struct
     ):
-        mapped = build_like(node, data, shape, True, () if COPY in shares else groups_of(node))
+        groups = () if COPY in shares else groups_of(node)
+        mapped = build_like(node, data, shape, nested=True, groups=groups)
         for value in data.values() if PARTIAL_VIEW in shares else ():
             add_parent(value, mapped)
         return mapped
@@ -193,9 +194,9 @@ def _checked(result: object, source: object, shape: Size) -> object:
 def apply_in_place(
     node: Node,
     fn: Function,
-    others: Sequence[object],
-    with_path: bool,
-    only: Only,
+    others: Sequence[object] = (),
+    with_path: bool = False,
+    only: Only = None,
     is_arithmetic: bool = False,
 ) -> None:
     write = whole_write()

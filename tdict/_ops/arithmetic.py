@@ -35,7 +35,7 @@ _IN_PLACE: Final[dict[Operator, Operator]] = {
 _FULL_FLOATS: Final = (torch.float32, torch.float64)
 
 
-def _combine(op: Operator, reflected: bool, array: Array, other: Any) -> object:
+def _combine(op: Operator, array: Array, other: Any, reflected: bool = False) -> object:
     if is_number(other):
         theirs: int | None = number_family(type(other))
     elif is_numeric(other):
@@ -123,7 +123,7 @@ def _pair_floats(op: Operator, node: N, other: Node, nested: bool = False) -> N 
                 return None
             data[key] = op(value, paired)
         elif isinstance(value, Node) and isinstance(paired, Node):
-            data[key] = _pair_floats(op, value, paired, True)
+            data[key] = _pair_floats(op, value, paired, nested=True)
             if data[key] is None:
                 return None
         else:
@@ -143,14 +143,12 @@ def calculate(op: Operator, node: N, other: object, *, reflected: bool = False) 
     if operand is NotImplemented:
         return cast(N, NotImplemented)
     if not isinstance(operand, Node):
-        return calculate_with(node, lambda array: _combine(op, reflected, array, operand))
+        return calculate_with(node, lambda array: _combine(op, array, operand, reflected))
     result = None if reflected else _pair_floats(op, node, operand)
     if result is not None:
         return result
     _check_constants(node, operand)
-    return calculate_with(
-        node, lambda array, paired: _combine(op, reflected, array, paired), [operand]
-    )
+    return calculate_with(node, lambda a, b: _combine(op, a, b, reflected), [operand])
 
 
 def calculate_in_place(op: Operator, node: N, other: object) -> N:
@@ -162,9 +160,9 @@ def calculate_in_place(op: Operator, node: N, other: object) -> N:
     target = _numbers_as_arrays(node)
     if isinstance(operand, Node):
         _check_constants(target, operand)
-        apply_in_place(target, lambda a, b: _combine(op, False, a, b), [operand], False, None, True)
+        apply_in_place(target, lambda a, b: _combine(op, a, b), [operand], is_arithmetic=True)
     elif not _scale_directly(op, target, operand):
-        apply_in_place(target, lambda a: _combine(op, False, a, operand), (), False, None, True)
+        apply_in_place(target, lambda a: _combine(op, a, operand), is_arithmetic=True)
     if target is not node:
         _store_numbers(node, target)
     return node

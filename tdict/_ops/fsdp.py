@@ -42,17 +42,10 @@ class _Source:
 
 def list_tensors(node: Node) -> tuple[_Source, list[Array], list[Tensor]]:
     """The last are what ragged values are cut from. A backward pass may reach only those."""
-    parts = (
-        part
-        for _, v in leaves(node)
-        if not is_array(v)
-        for part in getattr(v, "__dict__", {}).values()
-    )
-    return (
-        _Source(node),
-        batch_arrays(node, is_tensor),
-        [p for p in parts if is_tensor(p) and p.requires_grad],
-    )
+    tensors = batch_arrays(node, is_tensor)
+    wrappers = [leaf for _, leaf in leaves(node) if not is_array(leaf)]
+    parts = [part for leaf in wrappers for part in getattr(leaf, "__dict__", {}).values()]
+    return _Source(node), tensors, [p for p in parts if is_tensor(p) and p.requires_grad]
 
 
 def fill_from_tensors(node: Node, listed: Any) -> None:

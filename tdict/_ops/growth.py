@@ -39,7 +39,7 @@ def _first_rows(reserve: N, count: int) -> N:
         return STORED[type(value)].first_rows(value, count)
 
     shape = Size((count, *reserve._shape[1:]))
-    return rebuild(reserve, first, itemgetter(slice(count)), None, shape, True)
+    return rebuild(reserve, first, itemgetter(slice(count)), shape=shape, is_view=True)
 
 
 def _snapshot(node: Node, found: list[object]) -> list[object]:
@@ -75,7 +75,7 @@ class GrowthBuffer:
         if self.cached_view is not None:
             return self.cached_view
         if not torch.is_grad_enabled():  # or the views would refuse later writes that have a graph
-            with torch.inference_mode(False), torch.enable_grad():
+            with torch.inference_mode(mode=False), torch.enable_grad():
                 return self.show(count)
         rows = _first_rows(self.reserve, count)
         self.snapshot, self.cached_view = _snapshot(rows, []), rows._data
@@ -106,7 +106,7 @@ def append_to_buffer(node: Node, sample: object) -> bool:
     try:
         for column in buffer.lists:
             STORED[type(column)].first_rows(column, count + 1)
-        if not write_one_row(buffer.reserve, count, sample, True):
+        if not write_one_row(buffer.reserve, count, sample, is_private=True):
             _first_rows(buffer.reserve, count)  # takes the new row off the lists
             return False
         buffer.cached_view = None
@@ -158,9 +158,7 @@ def grow(node: Node, added: int, fill: Callable[[Node, int], None] | None = None
     except BaseException as error:
         if node._shape[0] == count:
             _first_rows(buffer.reserve, count)  # takes the new rows off the lists
-        if (
-            isinstance(error, Exception) and buffer.snapshot
-        ):  # nothing was written to the spare rows
+        if isinstance(error, Exception) and buffer.snapshot:  # the spare rows are still blank
             node.__dict__["_growth_buffer"] = buffer
         raise
     buffer.snapshot, buffer.cached_view = _snapshot(node, []), None

@@ -118,7 +118,7 @@ def remove(node: Node, path: Path) -> object:
 
 
 def _copy_if_node(value: object) -> object:
-    return shallow_copy(value, True) if isinstance(value, Node) else value
+    return shallow_copy(value, nested=True) if isinstance(value, Node) else value
 
 
 def _path_tree(node: Node, keys: Iterable[object], strict: bool) -> Entries:
@@ -137,28 +137,28 @@ def _path_tree(node: Node, keys: Iterable[object], strict: bool) -> Entries:
 
 
 def select(node: Node, keys: Iterable[object], strict: bool = True) -> Node:
-    return _select(node, _path_tree(node, keys, strict), False)
+    return _select(node, _path_tree(node, keys, strict))
 
 
-def _select(node: Node, tree: Entries, nested: bool) -> Node:
-    data = {
-        key: _copy_if_node(node._data[key]) if sub is None else _select(node._data[key], sub, True)
-        for key, sub in tree.items()
-    }
+def _select(node: Node, tree: Entries, nested: bool = False) -> Node:
+    data = {}
+    for key, branch in tree.items():
+        value = node._data[key]
+        data[key] = _copy_if_node(value) if branch is None else _select(value, branch, nested=True)
     return as_view(untyped(data, node._shape, nested), node)
 
 
 def exclude(node: Node, keys: Iterable[object], strict: bool = True) -> Node:
-    return _exclude(node, _path_tree(node, keys, strict), False)
+    return _exclude(node, _path_tree(node, keys, strict))
 
 
-def _exclude(node: Node, tree: Entries, nested: bool) -> Node:
+def _exclude(node: Node, tree: Entries, nested: bool = False) -> Node:
     data = {}
     for key, value in node._data.items():
         if key not in tree:
             data[key] = _copy_if_node(value)
         elif tree[key] is not None:
-            data[key] = _exclude(value, tree[key], True)
+            data[key] = _exclude(value, tree[key], nested=True)
     return as_view(untyped(data, node._shape, nested), node)
 
 
@@ -178,7 +178,7 @@ def _insert(root: Node, path: Path, value: object) -> None:
         if inner is not MISSING and not is_mapping(inner):
             raise _collision(path[:depth])
         data, shape = ({}, node._shape) if inner is MISSING else (inner._data, inner._shape)
-        node._data[key] = node = untyped(data, shape, True)
+        node._data[key] = node = untyped(data, shape, nested=True)
     if path[-1] in node._data:
         raise _collision(path)
     try:
@@ -244,8 +244,6 @@ def to_dict(node: Node) -> Entries:
 def _to_dict_value(value: object, shape: Size) -> object:
     if isinstance(value, Struct):
         return unflatten_struct(value._type, to_dict(value))
-    return (
-        to_dict(value)
-        if isinstance(value, Node)
-        else STORED[type(value)].to_dict_value(value, shape)
-    )
+    if isinstance(value, Node):
+        return to_dict(value)
+    return STORED[type(value)].to_dict_value(value, shape)

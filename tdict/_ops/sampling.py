@@ -1,8 +1,7 @@
 """Drawing rows for training: minibatches, random samples and whole episodes."""
 
-import itertools
 from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise
+from itertools import chain, pairwise, starmap
 from typing import TypeAlias
 
 import numpy as np
@@ -55,7 +54,7 @@ def minibatches(
         )
     else:
         edges = chain(range(0, count + 1, size), [count] * (bool(count % size) and not drop_last))
-    spans = itertools.starmap(slice, pairwise(edges))
+    spans = starmap(slice, pairwise(edges))
     return (take(node, span if order is None else order[span]) for span in spans)
 
 

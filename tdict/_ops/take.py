@@ -41,7 +41,7 @@ def take(node: N, index: Any) -> N:
     else:
         if (rows := _unchecked_gather(node, index)) is not None:
             try:
-                return gather_rows(node, rows, False)
+                return gather_rows(node, rows)
             except (IndexError, RuntimeError):
                 pass  # negative rows, or an error that the full parse words better
         return rearrange(node, parse_index(node, index))
@@ -92,7 +92,7 @@ def view_rows(node: N, index: int | slice, head: Size) -> N:
         or cls._is_struct
     ):
         rows = View(shape, index, head)
-        moved = move_rows(node, rows, True)
+        moved = move_rows(node, rows, nested=True)
         if rows.has_copied:
             raise RuntimeError("not a view")  # `take` starts again
         return moved
@@ -118,7 +118,7 @@ def view_rows(node: N, index: int | slice, head: Size) -> N:
     return view
 
 
-def gather_rows(node: N, rows: Gather, nested: bool) -> N:
+def gather_rows(node: N, rows: Gather, nested: bool = False) -> N:
     shape, source = node._shape, rows.source
     index = None
     data = node._data.copy()
@@ -132,7 +132,7 @@ def gather_rows(node: N, rows: Gather, nested: bool) -> N:
             elif cls is ndarray:
                 data[key] = rows.array(value)
             elif isinstance(value, Node):
-                data[key] = gather_rows(value, rows, True)
+                data[key] = gather_rows(value, rows, True)  # noqa: FBT003
             else:
                 data[key] = STORED[cls].take(value, rows)
         except Exception as error:

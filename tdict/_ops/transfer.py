@@ -126,9 +126,8 @@ class _Move:
         )
         if self.target == "cpu" and self.non_blocking and not keeps_buffer:
             return None  # a copy that is still under way cannot be taken apart
-        buffer = Buffer(
-            data.to(self.device, non_blocking=self._choose_async(data)).untyped_storage()
-        )
+        moved = data.to(self.device, non_blocking=self._choose_async(data))
+        buffer = Buffer(moved.untyped_storage())
 
         def cut(array: Array, offset: int) -> Array:
             dtype = TORCH_DTYPES.get(array.dtype, array.dtype)

@@ -48,15 +48,8 @@ def plan_write(
     # Whether a list is one row's object or those of several depends on what the arrays say.
     arrays: list[_Entry] = []
     lists: list[_Entry] = []
-    _pair_up(
-        find(node, path[:-1]),
-        path,
-        value,
-        partial,
-        isinstance(value, Node),
-        bool(write.shape),
-        (arrays, lists),
-    )
+    parent, from_batch = find(node, path[:-1]), isinstance(value, Node)
+    _pair_up(parent, path, value, partial, from_batch, bool(write.shape), (arrays, lists))
     copy_on_write([(parent, path[-1]) for parent, path, _, _ in arrays + lists])
     for parent, write.path, new, write.from_batch in arrays + lists:
         try:
