@@ -1,1 +1,1 @@
-"""What torch needs to know to treat a batch as one of its own containers."""
+"""Working with other libraries: torch's functions and pytrees, tables, and other batch types."""

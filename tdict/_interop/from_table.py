@@ -1,4 +1,4 @@
-"""A table as a batch. pyarrow does the converting, and this decides into what."""
+"""Reading a table as a batch. This module chooses each column's form, and pyarrow converts it."""
 
 from collections.abc import Collection, Iterable
 from decimal import Decimal
@@ -25,6 +25,14 @@ from .table_sources import arrow, columns_of, plain_form
 
 
 class TableReader:
+    """Converts tables and their columns, with the options of `NestedBatch.from_table`.
+
+    Attributes:
+        fill_values: By path, the values that replace nulls and NaN.
+        as_ragged: Matches the paths of the columns that the user wants as a `Ragged`.
+        ragged_paths: The paths that a typed class declares to be ragged.
+    """
+
     def __init__(
         self, fill: Fills = None, as_ragged: Patterns = None, ragged_paths: Collection[Path] = ()
     ) -> None:
@@ -32,6 +40,7 @@ class TableReader:
         self.ragged_paths = ragged_paths
 
     def read(self, table: object) -> Node:
+        """Return `table` as an untyped batch, which copies a shared array before writing to it."""
         columns, count = columns_of(table)
         self.fill_values.by_path = with_dots_split(
             self.fill_values.by_path, [{str(name): None for name, _ in columns}]
@@ -44,9 +53,10 @@ class TableReader:
         return batch
 
     def node(self, columns: Iterable[tuple[object, object]], path: Path) -> Entries:
+        """Return the entries for the `(name, column)` pairs of a table or of a struct."""
         pairs = []
         for name, column in columns:
-            # pandas has a tuple for a column under several headings, and "" for those it lacks.
+            # pandas names a column under several headings by a tuple, with "" for unused headings.
             keys = (
                 tuple(str(part) for part in name if part != "") if isinstance(name, tuple) else ()
             )
@@ -59,6 +69,10 @@ class TableReader:
         return nest_paths(pairs)
 
     def column(self, column: Any, path: Path) -> object:
+        """Convert a result of `plain_form` to an ndarray, list, dict or `Ragged`, and fill it.
+
+        `path` is the column's path in the batch, by which its options are looked up.
+        """
         fill = self.fill_values.value_for(path)
         is_ragged = path in self.ragged_paths or self.as_ragged.matches(path)
         if isinstance(column, dict):
@@ -81,6 +95,7 @@ class TableReader:
         return value
 
     def _of_arrow(self, array: Any, path: Path, fill: object, is_ragged: bool) -> object:
+        """Convert an Arrow array, falling back to a list of Python objects."""
         pa, dtype = arrow(), array.type
         if pa.types.is_struct(dtype):
             is_covered = fill is not MISSING or self.fill_values.keys_under(path)
@@ -104,17 +119,27 @@ class TableReader:
 
 
 def _fill_cells(cells: list[object], fill: object, is_named: bool) -> list[object]:
+    """Return `cells` with a copy of `fill` in place of each None.
+
+    `is_named` says that the user gave `fill` for this very column, and not for a struct above it. A
+    number for a column of other objects raises if `is_named`, and is ignored otherwise.
+    """
     model = next((cell for cell in cells if cell is not None), fill)
     if is_number(fill) and not is_number(model) and not isinstance(model, Decimal):
         if is_named:
             raise TypeError(
                 f"fill gives a number for a column of {type(model).__name__}. Give one of those"
             )
-        return cells  # a level's number is not meant for its strings
+        return cells  # a number given for a whole struct is not meant for its strings
     return [clone_value(fill) if cell is None else cell for cell in cells]
 
 
 def _fill_nulls(array: Any, fill: Any, is_named: bool) -> Any:
+    """Return an Arrow array with `fill` in place of its nulls, or unchanged for other types.
+
+    `is_named` is as in `_fill_cells`. Without it, booleans are filled with False, and lists are
+    filled only if they hold numbers.
+    """
     pa, dtype = arrow(), array.type
     if pa.types.is_null(dtype):
         return pa.repeat(fill, len(array))
@@ -131,7 +156,11 @@ def _fill_nulls(array: Any, fill: Any, is_named: bool) -> Any:
 
 
 def _list_of(fill: Any, dtype: Any) -> object:
-    """A number has no length, so among lists of any length it stands for an empty one."""
+    """Return the Python value that `fill` stands for in a column of the Arrow type `dtype`.
+
+    A number is repeated to fill a list of fixed size. Among lists of any length, a number stands
+    for an empty list, since it has no length.
+    """
     if not is_number(fill):
         return fill.tolist() if is_array(fill) else fill
     if arrow().types.is_fixed_size_list(dtype):
@@ -140,10 +169,12 @@ def _list_of(fill: Any, dtype: Any) -> object:
 
 
 def _is_list(dtype: Any) -> bool:
+    """Return whether `dtype` is an Arrow type for lists that may differ in length."""
     return str(dtype).startswith(("list<", "large_list<", "list_view<", "large_list_view<"))
 
 
 def _holds_numbers(dtype: Any) -> bool:
+    """Return whether an Arrow type is integer, floating or boolean, or nested lists of those."""
     types = arrow().types
     if _is_list(dtype) or types.is_fixed_size_list(dtype):
         return _holds_numbers(dtype.value_type)
@@ -151,6 +182,7 @@ def _holds_numbers(dtype: Any) -> bool:
 
 
 def _dense(array: Any) -> Ndarray | None:
+    """Return an Arrow array as one ndarray, or None if its type or its nulls rule that out."""
     types, dtype = arrow().types, array.type
     if array.null_count and not types.is_floating(dtype):
         return None
@@ -172,6 +204,7 @@ def _dense(array: Any) -> Ndarray | None:
 
 
 def _ragged(array: Any) -> AnyRagged | None:
+    """Return an Arrow array of lists of numbers as a `Ragged`, or None if it is anything else."""
     if array.null_count or not (_is_list(array.type) and _holds_numbers(array.type)):
         return None
     values = _dense(array.flatten())
@@ -179,12 +212,13 @@ def _ragged(array: Any) -> AnyRagged | None:
 
 
 def _text(array: Any) -> AnyRagged:
+    """Return an Arrow array of strings as a `Ragged` of text that shares the array's bytes."""
     if array.null_count:
         row = array.is_null().index(True).as_py()
         raise ValueError(
             f'row {row} is missing, and ragged text has no None. Pass fill={{key: ""}}'
         )
-    array = array.cast(arrow().large_string())  # which widens the offsets, and shares the text
+    array = array.cast(arrow().large_string())  # widens the offsets, but does not copy the text
     _, offsets, data = array.buffers()
     edges = (
         np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
@@ -196,7 +230,7 @@ def _text(array: Any) -> AnyRagged:
 
 
 def _categories(array: Any) -> list[object]:
-    """Each name is made once, and its rows share it."""
+    """Return an Arrow dictionary array as a list. Rows of one category share one object."""
     names = [*array.dictionary.to_pylist(), None]
     codes = array.indices.cast("int64").fill_null(len(names) - 1).to_numpy()
     return object_array(names, [len(names)])[codes].tolist()  # type: ignore[no-any-return]

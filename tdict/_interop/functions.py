@@ -1,4 +1,4 @@
-"""The torch functions that take a batch. Each goes to the method of the same meaning."""
+"""The torch functions that accept a batch, and the batch operation that each of them calls."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final
@@ -42,7 +42,7 @@ _SHAPE_FUNCTIONS: Final = [
     "broadcast_to",
     "index_select",
 ]
-# Where torch's name for an argument is not the method's.
+# torch's names for arguments, and the methods' names for them.
 _RENAMED: Final = {
     "split_size_or_sections": "size_or_sizes",
     "chunks": "n",
@@ -53,6 +53,8 @@ _RENAMED: Final = {
 
 
 def _method(name: str) -> Callable[..., object]:
+    """Return a function that takes the arguments of `torch.<name>`, and calls that method."""
+
     def call(*args: object, **kwargs: object) -> object:
         batch, *rest = (kwargs.pop("input"), *args) if "input" in kwargs else args
         if not isinstance(batch, Node):
@@ -68,6 +70,11 @@ def _method(name: str) -> Callable[..., object]:
 def _like(
     torch_fn: Callable[..., Tensor], numpy_fn: Callable[..., object]
 ) -> Callable[..., object]:
+    """Return the batch version of a function such as `torch.zeros_like`.
+
+    An ndarray goes to `numpy_fn`, unless there are keyword options, which only `torch_fn` takes.
+    """
+
     def call(input: Node, **options: Any) -> Node:
         def make(array: Array) -> object:
             if isinstance(array, np.ndarray) and not options:
@@ -108,6 +115,7 @@ _FUNCTIONS: Final[dict[object, Callable[..., object]]] = {
 
 
 def call_torch_function(function: object, args: Sequence[object], kwargs: Entries | None) -> object:
+    """Run the torch `function` on batches, or raise TypeError if it does not accept them."""
     if function not in _FUNCTIONS:
         name = getattr(function, "__name__", function)
         raise TypeError(

@@ -1,4 +1,7 @@
-"""TensorDict and tianshou's Batch, which become levels. They are recognised by name."""
+"""Converting from TensorDict and tianshou's `Batch`, and back to TensorDict.
+
+Both types become nodes. They are recognised by name, so that neither library is imported for it.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -26,7 +29,7 @@ from .._tree.values import holds_rows, types_of, unwrap
 
 
 class _LenientPolicy(DefaultPolicy):
-    """Makes a list of what a stack would refuse."""
+    """A stacking policy that makes a list column of the leaves that cannot be stacked."""
 
     def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
         try:
@@ -46,8 +49,9 @@ def _is_non_tensor(value: object) -> bool:
 
 
 def _entries(value: Any) -> Entries:
+    """Return the entries of a TensorDict, a tensorclass or a lazy stack of TensorDicts."""
     if getattr(type(value), "_is_tensorclass", False):
-        stored = _entries(value._tensordict)  # which lacks the fields that are None
+        stored = _entries(value._tensordict)  # this lacks the fields that are None
         rest = {
             f.name: getattr(value, f.name)
             for f in dataclasses.fields(value)
@@ -65,21 +69,31 @@ def _entries(value: Any) -> Entries:
 
 
 def _unwrap(entry: Any, shape: Size) -> object:
+    """Convert a TensorDict's non-tensor entry to a list or a constant. Leave any other entry.
+
+    `shape` is the TensorDict's batch size.
+    """
     if not _is_non_tensor(entry):
         return entry
     if hasattr(entry, "tensordicts"):
         return entry.tolist()
     if 0 in shape and isinstance(entry.data, list) and not entry.data:  # a stack cannot be empty
         return filled(None, shape)
-    # In a sample it is a row of a list, so that a dict stays an object.
+    # In a sample the value becomes a cell, so that a dict does not turn into a nested batch.
     return Const(entry.data) if shape or entry.data is None else Column(entry.data, NO_ROWS)
 
 
 class TensorDictKind(MappingKind):
+    """The kind of TensorDicts and tensorclasses, which are stored as untyped nodes."""
+
     is_foreign = True
 
     def foreign_batch_size(self, value: Any) -> Size | None:
-        # TensorDict's default is no batch size, whatever rows its tensors have.
+        """Return the declared batch size, or None if the size should be inferred.
+
+        TensorDict's default is `()`, whatever rows its tensors have. So `()` counts as declared
+        only if there is a non-tensor entry.
+        """
         if value.batch_size or any(map(_is_non_tensor, value.values())):
             return Size(value.batch_size)
         return None
@@ -92,6 +106,7 @@ class TensorDictKind(MappingKind):
         return _entries(value)
 
     def coerce(self, value: Any, shape: Size, depth: int) -> object:
+        """Return a node of size `shape`, or of the TensorDict's size if that extends `shape`."""
         declared = Size(value.batch_size)
         is_deeper = shape and declared[: len(shape)] == shape
         return coerce_node(
@@ -106,6 +121,8 @@ class TensorDictKind(MappingKind):
 
 
 class TianshouKind(MappingKind):
+    """The kind of tianshou's `Batch`, which is read as a mapping and stored as an untyped node."""
+
     is_foreign = True
 
     def entries(self, value: Any) -> Entries:
@@ -119,6 +136,11 @@ class TianshouKind(MappingKind):
 
 
 def to_tensordict(node: Node) -> Any:
+    """Return `node` as a TensorDict over the same tensors.
+
+    Numeric ndarrays become tensors. A non-empty `Ragged` of numbers with one batch dimension
+    becomes a jagged tensor. Constants become `NonTensorData`, and other rows a `NonTensorStack`.
+    """
     tensordict = require("tensordict", "tensordict")
     shape = node._shape
 

@@ -25,19 +25,31 @@ from .._tree.values import has_keys, holds_rows, same, unbox, unwrap
 
 
 class Context(NamedTuple):
-    """All of a level but its children. Contexts that differ only in order or in sizes are equal.
+    """All that a pytree keeps of a node besides its children.
 
-    A batch size would be wrong inside vmap. So this keeps how many dimensions of the first child
-    are not batch dimensions, and the rest is read from the children that come back. It is a tuple
-    of plain data because strict export must be able to treat it as a constant.
+    Two contexts are equal if their `keys`, structure types and constants are. So sizes, and the
+    order of a batch's entries, may differ.
+
+    A stored batch size would be wrong inside vmap. So `unflatten` reads the batch size from the
+    children that come back, with the help of `trailing`. This is a tuple of plain data because
+    strict export must be able to treat it as a constant.
+
+    Attributes:
+        order: All keys, in the node's order.
+        keys: The keys of the children. A batch's are sorted, so that two trees pair up by key.
+        columns: The keys of the children that are list columns.
+        fixed: The constants, and the nodes that hold only constants, as `_freeze` gives them.
+        trailing: How many dimensions of the first child are not batch dimensions.
+        shape: The batch size if there are list columns or no children, and otherwise `()`.
+        struct: The user's type if the node is a structure, and otherwise None.
     """
 
     order: list[str]
-    keys: list[str]  # of the children, sorted, so that two trees pair up by key
+    keys: list[str]
     columns: list[str]
-    fixed: Entries  # constants and levels of constants, as `_freeze` gives them
+    fixed: Entries
     trailing: int
-    shape: tuple[int, ...]  # kept only where the children cannot tell it
+    shape: tuple[int, ...]
     struct: type | None
 
     def __eq__(self, other: object) -> bool:
@@ -59,6 +71,11 @@ class Context(NamedTuple):
 
 
 def _freeze(value: Any, ndim: int) -> tuple[Any, ...]:
+    """Return a constant, or a node of constants, as a tuple of plain data.
+
+    A constant gives `(value, is_implied)`. A node gives its frozen members, its class, its
+    structure type or None, and the sizes of its batch dimensions after the first `ndim`.
+    """
     if not isinstance(value, Node):
         return value._value, type(value) is Implied
     members = {key: _freeze(member, ndim) for key, member in value._data.items()}
@@ -71,6 +88,7 @@ def _freeze(value: Any, ndim: int) -> tuple[Any, ...]:
 
 
 def _thaw(frozen: tuple[Any, ...], shape: Size) -> object:
+    """Rebuild what `_freeze` was given, as an entry of a node with the batch size `shape`."""
     if len(frozen) == 2:
         return (Implied if frozen[1] else Const)(frozen[0])
     members, cls, struct, extra = frozen
@@ -80,10 +98,12 @@ def _thaw(frozen: tuple[Any, ...], shape: Size) -> object:
 
 
 def _constants(fixed: Entries) -> Entries:
+    """Return the bare values of frozen entries, in nested dicts."""
     return {key: f[0] if len(f) == 2 else _constants(f[0]) for key, f in fixed.items()}
 
 
 def _dims_of(value: object) -> Sequence[int]:
+    """Return the sizes of the leading dimensions of a child that could be batch dimensions."""
     if isinstance(value, Node):
         return value._shape
     if isinstance(value, Ragged):
@@ -92,6 +112,7 @@ def _dims_of(value: object) -> Sequence[int]:
 
 
 def flatten(node: Node) -> tuple[list[object], Context]:
+    """Return the pytree children of `node`, which are its entries with rows, and its context."""
     data, ndim = node._data, len(node._shape)
     struct = node._type if isinstance(node, Struct) else None
     fixed = {key: _freeze(value, ndim) for key, value in data.items() if not holds_rows(value)}
@@ -104,11 +125,16 @@ def flatten(node: Node) -> tuple[list[object], Context]:
 
 
 def flatten_with_keys(node: Node) -> tuple[list[tuple[Any, object]], Context]:
+    """Return what `flatten` does, with each child in a pair after its pytree key."""
     children, context = flatten(node)
     return list(zip([MappingKey(key) for key in context.keys], children, strict=True)), context
 
 
 def _common_shape(children: Entries, context: Context) -> Size:
+    """Return the batch size for `children`, whose shapes a transform may have changed.
+
+    It is the first child's shape without its trailing dimensions, cut to what all children share.
+    """
     shape = None
     for key, child in children.items():
         if key in context.columns:
@@ -126,6 +152,10 @@ def _common_shape(children: Entries, context: Context) -> Size:
 
 
 def unflatten(cls: type[Node], values: Iterable[object], context: Context) -> Node:
+    """Build a `cls`, or the context's structure, from the children `values` and a `context`.
+
+    A child need not be an array, since `tree_map` may return any object.
+    """
     children = dict(zip(context.keys, values, strict=True))
     shape = _common_shape(children, context)
     data = {}
@@ -138,13 +168,13 @@ def unflatten(cls: type[Node], values: Iterable[object], context: Context) -> No
         elif is_jagged(child):
             child = coerce(child, shape)
         elif not isinstance(KINDS[type(child)], StoredKind):
-            child = SampleObject(child, NO_ROWS)  # whatever it is, it comes back as it was given
+            child = SampleObject(child, NO_ROWS)  # so that `flatten` returns any object unchanged
         data[key] = child
     return build_struct(context.struct, data, shape) if context.struct else build(cls, data, shape)
 
 
 def dump_context(context: Context) -> str:
-    """For torch.export.save."""
+    """Return `context` as JSON, for `torch.export.save`. Raise if a constant holds an array."""
     encoder = JsonEncoder()
     constants = {key: _thaw(frozen, NO_ROWS) for key, frozen in context.fixed.items()}
     tree = encoder.node(untyped(constants, NO_ROWS))
@@ -155,6 +185,7 @@ def dump_context(context: Context) -> str:
 
 
 def load_context(text: str) -> Context:
+    """Return the context that `dump_context` wrote as `text`."""
     state = json.loads(text)
     decoder = JsonDecoder(().__getitem__)
     fixed = {key: _freeze(value, 0) for key, value in decoder.node(state["fixed"])._data.items()}

@@ -1,4 +1,4 @@
-"""Telling torch and multiprocessing about the batch classes."""
+"""Registering the batch classes with torch and with multiprocessing."""
 
 from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
@@ -46,7 +46,10 @@ def _full_name(cls: object) -> str:
 
 
 def _allow_in_weights_only(cls: type) -> None:
-    # torch finds a class by its name, so one that is defined again must replace the old one.
+    """Let `torch.load(weights_only=True)` load instances of `cls`.
+
+    torch finds a class by its name, so a class that is defined again replaces the old one.
+    """
     allowed = torch.serialization.get_safe_globals()
     others = [known for known in allowed if _full_name(known) != _full_name(cls)]
     if len(others) < len(allowed):
@@ -56,7 +59,10 @@ def _allow_in_weights_only(cls: type) -> None:
 
 
 def register_class(cls: type[Node]) -> None:
-    """These registries go by exact type, so every subclass comes here too."""
+    """Register a batch class with the kinds, pytrees, multiprocessing, `torch.load` and FSDP.
+
+    These registries go by exact type, so every subclass is registered too.
+    """
     register(KINDS[Node], cls)
     _register_pytree(cls, _full_name(cls))
     ForkingPickler.register(cls, reduce_batch)
@@ -65,6 +71,7 @@ def register_class(cls: type[Node]) -> None:
 
 
 def register_library(untyped_class: type[Node]) -> None:
+    """Register `NestedBatch`, passed as `untyped_class`, and tdict's other types, on import."""
     register_class(untyped_class)
     COLLATES[untyped_class] = default_collate
     _register_pytree(Struct, "tdict.tuple")

@@ -1,4 +1,4 @@
-"""A table's column as a value. It is stored as what `from_table` makes of it."""
+"""The kind of a table column that is used as a value in a batch."""
 
 from typing import Any
 
@@ -12,6 +12,12 @@ from .table_sources import COLUMNS, plain_form
 
 
 class TableColumnKind(ObjectKind):
+    """The kind of pandas, polars, Arrow and datasets columns.
+
+    A column with the batch's number of rows is stored as `from_table` would convert it. Any other
+    column, and any column in a sample, is treated as an ordinary object.
+    """
+
     is_foreign = True
 
     def read_table_column(self, value: object) -> object:

@@ -1,6 +1,6 @@
-"""The columns of pandas, polars, Arrow and datasets, in the few forms that `from_table` reads.
+"""Reducing the columns of pandas, polars, Arrow and datasets to the forms that `from_table` reads.
 
-Those are an Arrow array, a list, or an ndarray of numbers or times that has no gaps but NaN.
+`plain_form` lists those forms.
 """
 
 from collections.abc import Iterator
@@ -27,11 +27,12 @@ _TABLES: Final = (
 
 
 def arrow() -> Any:
+    """Import and return pyarrow, or raise an error that names the extra to install."""
     return require("pyarrow", "tables")
 
 
 def columns_of(table: Any) -> tuple[list[tuple[object, object]], int]:
-    """Each column with its name, and the number of rows."""
+    """Return the `(name, column)` pairs of `table`, and its number of rows."""
     match library_class(type(table), _TABLES):
         case "pandas.DataFrame":
             return [*_named_index(table), *table.items()], len(table)
@@ -51,6 +52,7 @@ def columns_of(table: Any) -> tuple[list[tuple[object, object]], int]:
 
 
 def _named_index(frame: Any) -> Iterator[tuple[object, object]]:
+    """Yield the name and values of each named level of a pandas index, unless a column has them."""
     for i, name in enumerate(frame.index.names):
         values = frame.index.get_level_values(i)
         is_repeat = list(frame.columns).count(name) == 1 and values.equals(
@@ -61,12 +63,21 @@ def _named_index(frame: Any) -> Iterator[tuple[object, object]]:
 
 
 def _in_order(dataset: Any, name: str) -> Any:
-    # The public way, through a format, makes one Arrow chunk for each row of a shuffled dataset.
+    """Return a dataset's column as Arrow data, in the order of any shuffle or selection.
+
+    This reads the private `_indices`. The public way, through a format, makes one Arrow chunk for
+    each row of a shuffled dataset.
+    """
     column = dataset.data.column(name)
     return column if dataset._indices is None else column.take(dataset._indices.column(0))
 
 
 def plain_form(column: Any) -> Any:
+    """Return a table column or an ndarray in a form that `TableReader.column` reads.
+
+    The forms are an Arrow array without chunks, a list, a read-only ndarray of numbers or times
+    with no missing values except NaN, and for a structured ndarray a dict of its fields.
+    """
     library = library_class(type(column), COLUMNS)
     if library in PANDAS_COLUMNS:
         return _of_pandas(column)
@@ -82,12 +93,13 @@ def plain_form(column: Any) -> Any:
 
 
 def _of_arrow(column: Any) -> Any:
+    """Return an Arrow column as one array, combining its chunks if it has several."""
     if not hasattr(column, "chunks"):
         return column
     if column.num_chunks == 1:
         return column.chunk(0)
     pa = arrow()
-    is_text = pa.types.is_string(column.type)  # whose offsets may overflow in one array
+    is_text = pa.types.is_string(column.type)  # its 32-bit offsets may overflow in one array
     return (column.cast(pa.large_string()) if is_text else column).combine_chunks()
 
 
@@ -120,6 +132,6 @@ def _of_pandas(column: Any) -> Any:
 def _of_datasets(column: Any) -> Any:
     dataset = column.source
     is_stored = library_class(type(dataset), _TABLES) and dataset.format["type"] != "custom"
-    if not is_stored or getattr(column.features, "decode", False):  # as images and audio do
+    if not is_stored or getattr(column.features, "decode", False):  # images and audio need decoding
         return list(column)
     return _of_arrow(_in_order(dataset, column.column_name))

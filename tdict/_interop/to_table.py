@@ -1,4 +1,4 @@
-"""A batch as an Arrow table."""
+"""Converting a batch to an Arrow table."""
 
 from collections.abc import Sequence
 from math import prod
@@ -19,6 +19,10 @@ from .table_sources import arrow
 
 
 def to_table(node: Node) -> Any:
+    """Return a copy of `node`, which must have one batch dimension, as a `pyarrow.Table`.
+
+    Nested batches become struct columns, and constants are repeated for each row.
+    """
     count = require_rows(node)
     if len(node._shape) > 1:
         raise ValueError(
@@ -30,6 +34,7 @@ def to_table(node: Node) -> Any:
 
 
 def _columns(node: Node, count: int) -> dict[str, Any]:
+    """Return an Arrow array of `count` rows for each entry of `node`."""
     columns = {}
     for key, value in node._data.items():
         try:
@@ -68,7 +73,11 @@ def _column(value: object, count: int) -> Any:
 
 
 def _of_cells(cells: Sequence[Any]) -> Any:
-    """Arrow infers no maps, and would cut nanoseconds off."""
+    """Return `cells` as an Arrow array.
+
+    Maps and times with nanoseconds get an explicit type. Arrow never infers a map, and would cut
+    the nanoseconds off.
+    """
     pa = arrow()
     pairs = [pair for cell in cells if type(cell) is list for pair in cell[:1]]
     if pairs and all(
@@ -94,7 +103,7 @@ def _struct(members: dict[str, Any], count: int) -> Any:
 
 
 def _dense(array: Ndarray) -> Any:
-    """A copy, since Arrow's arrays never change and a batch's may."""
+    """Return `array` as an Arrow array. It is a copy, since Arrow's arrays must never change."""
     if array.dtype.names:
         return _struct({name: _dense(array[name]) for name in array.dtype.names}, len(array))
     flat = array.flatten()
@@ -107,7 +116,7 @@ def _dense(array: Ndarray) -> Any:
 
 
 def _grouped(flat: Any, shape: Sequence[int]) -> Any:
-    """With lists of a fixed size for each dimension but the first."""
+    """Nest the Arrow array `flat` in fixed-size lists, one for each of `shape[1:]`."""
     pa = arrow()
     for dim in range(len(shape) - 1, 0, -1):
         list_type = pa.list_(flat.type, shape[dim])
@@ -116,11 +125,11 @@ def _grouped(flat: Any, shape: Sequence[int]) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """In the Python types that Arrow reads."""
+    """Return `value` converted, at any depth, to the Python and NumPy types that Arrow reads."""
     if type(value) in ATOMIC or is_flat_list(value):
         return value
     if isinstance(value, np.datetime64) and not isinstance(value.item(), int):
-        return value.item()  # Arrow cannot mix it with Python's
+        return value.item()  # Arrow cannot mix NumPy's datetimes with Python's
     if is_array(value):
         array = to_ndarray(value)
         if array.ndim == 1:

@@ -1,4 +1,4 @@
-"""apply and apply_."""
+"""`apply` and `apply_`: calling a function on the arrays of a batch."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -31,7 +31,7 @@ Only = type | tuple[type, ...] | None
 Function = Callable[..., object]
 
 _new = object.__new__
-# What `_map_quickly` may find that leaves its result a view or a copy as it stands.
+# If `_map_quickly` finds one of these sets, its result is already a proper view or copy.
 _VIEW_OR_COPY: Final = ({VIEW}, {COPY}, {VIEW, UNCHANGED})
 
 
@@ -43,6 +43,19 @@ def apply(
     with_path: bool = False,
     only: Only = None,
 ) -> N:
+    """Return the batch that results from calling `fn` on each numeric array of `node`.
+
+    The result is a view, a copy or a lazy copy, depending on the memory that `fn`'s results share
+    with its inputs.
+
+    Args:
+        node: The batch to map.
+        fn: Gets a value, and then its counterpart in each of `others`.
+        others: Batches or mappings with the keys of `node`.
+        shape: The batch size of the result, or None to keep that of `node`.
+        with_path: Whether `fn` gets the value's path as an extra first argument.
+        only: The types of the values to map, in place of the numeric arrays.
+    """
     if others or with_path or only is not None or shape is not None or is_dynamo_compiling():
         return track_sharing(_map(node, fn, others, shape, with_path, only), node)
     shares: set[Sharing] = set()
@@ -50,12 +63,16 @@ def apply(
     result.__dict__["_nested"] = False
     if shares in _VIEW_OR_COPY:
         return result
-    # If `fn` gave only views, the result is one, and `fn` will see the cells written later too.
+    # If `fn` gave only views, the result is a view, so cells written later must pass through `fn`.
     return track_sharing(result, node, Visit(fn, is_numeric))
 
 
 def calculate_with(node: N, fn: Function, others: Sequence[Node] = ()) -> N:
-    """As `apply`, for a function that gives a new array of the same shape. The result is a copy."""
+    """Return a copy of `node` with each numeric array replaced by `fn`'s result.
+
+    `fn` gets the array and its counterparts in `others`, and must return a new array of the same
+    shape. Unlike `apply`, this relies on that and does not work out what the result shares.
+    """
     visit = Visit(fn, is_numeric)
 
     def on_leaf(value: object, paired: Sequence[object] = ()) -> object:
@@ -71,12 +88,13 @@ def calculate_with(node: N, fn: Function, others: Sequence[Node] = ()) -> N:
 
 
 def _wraps_arrays(value: object) -> bool:
-    """Whether its rows lie in arrays of its own, but it is not itself an array."""
+    """Return whether a leaf keeps its rows in arrays without being an array, as `Ragged` does."""
     kind = STORED[type(value)]
     return kind.has_rows and not (kind.is_list or kind.is_boxed or is_array(value))
 
 
 def _visit(fn: Function, only: Only) -> Visit:
+    """Return a visit that applies `fn` to instances of `only`, or by default to numeric arrays."""
     if only is None:
         return Visit(fn, is_numeric)
     return Visit(fn, lambda value: isinstance(value, only), wants_only_arrays=False)
@@ -85,6 +103,7 @@ def _visit(fn: Function, only: Only) -> Visit:
 def _map(
     node: N, fn: Function, others: Sequence[object], shape: Size | None, with_path: bool, only: Only
 ) -> N:
+    """Map `node` on the general path of `apply`. The caller records what the result shares."""
     visit = _visit(fn, only)
 
     def on_leaf(path: Path, parent: Node, value: object, paired: list[object]) -> object:
@@ -97,6 +116,7 @@ def _map(
 
 
 def _map_leaf(value: object, visit: Visit, others: Sequence[object], shape: Size) -> object:
+    """Apply `visit` to a leaf or to the values inside it, and return the form to store."""
     kind = STORED[type(value)]
     others = list(map(unwrap, others))
     if not kind.has_rows:  # a constant is mapped only if `only` picks it as a whole
@@ -111,10 +131,10 @@ def _map_leaf(value: object, visit: Visit, others: Sequence[object], shape: Size
 
 
 def _map_quickly(node: N, fn: Function, shares: set[Sharing]) -> N:
-    """`_map` for a function of one array and no options, with arrays spelled out.
+    """Map `node` on the fast path of `apply`, which takes no options and no other batches.
 
-    `shares` gets whether each result shares its input's memory, "idle" for a value that was only
-    carried along, and None where there is more to it.
+    The `Sharing` of each leaf that has rows is added to `shares`. `PARTIAL_VIEW` there also stands
+    for "unknown", and makes the caller run `track_sharing`.
     """
     shape, data, groups = node._shape, node._data.copy(), node._groups
     rows = (shape[0] or None) if len(shape) == 1 else None
@@ -175,6 +195,7 @@ def _map_quickly(node: N, fn: Function, shares: set[Sharing]) -> N:
 
 
 def _checked(result: object, source: object, shape: Size) -> object:
+    """Check that `result`, the function's value for `source`, fits `shape`, and coerce it."""
     if isinstance(result, np.generic) and is_array(source) and not is_tensor(source):
         result = np.asarray(result)
     if is_array(result) and result.shape[: len(shape)] != shape:
@@ -199,6 +220,12 @@ def apply_in_place(
     only: Only = None,
     is_arithmetic: bool = False,
 ) -> None:
+    """Call `fn` as `apply` does, and write the results into the existing arrays of `node`.
+
+    No result is written until all of them have been computed, checked and cast. The other arguments
+    are as in `apply`. `is_arithmetic` says that `fn` takes only arrays, so a leaf such as a
+    `Ragged` skips the checks that `apply` makes of a user's function.
+    """
     write = whole_write()
 
     def plan_array(*arguments: object) -> object:
@@ -230,7 +257,7 @@ def apply_in_place(
         if not wraps_arrays:
             _map_leaf(value, visit, paired, parent._shape)
         elif any(map(visit.wanted, backing_arrays(value))) or visit.wanted(unwrap(value)):
-            # What `fn` gets may have to be gathered, so it is always a copy, and is written back.
+            # The rows may have to be gathered, so `fn` always gets a copy, which is written back.
             copy = clone_value(value)
             new = (
                 map_inside(copy, visit, paired)
@@ -241,7 +268,7 @@ def apply_in_place(
 
     wanted = _visit(fn, only).wanted
     prepare_in_place(node, wanted)
-    # Now, since `fn` may write by itself.
+    # Disk space is reserved before the commit, since `fn` may itself write to the arrays.
     reserve_disk([(a, ()) for _, value in leaves(node) for a in backing_arrays(value) if wanted(a)])
     rebuild_with(node, list(map(as_batch, others)), on_leaf)
     commit(write)

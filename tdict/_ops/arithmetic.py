@@ -1,4 +1,4 @@
-"""The four arithmetic operators, on every numeric array."""
+"""The operators `+`, `-`, `*` and `/`, applied to every numeric array of a batch."""
 
 import operator
 from collections.abc import Callable
@@ -31,11 +31,16 @@ _IN_PLACE: Final[dict[Operator, Operator]] = {
     operator.mul: Tensor.mul_,
     operator.truediv: Tensor.div_,
 }
-# The dtypes that torch computes in as they are, so a number may be rounded to them beforehand.
+# torch computes in these dtypes without widening, so a number may be rounded to them beforehand.
 _FULL_FLOATS: Final = (torch.float32, torch.float64)
 
 
 def _combine(op: Operator, array: Array, other: Any, reflected: bool = False) -> object:
+    """Return `op(array, other)`, or `op(other, array)` if `reflected`.
+
+    `other` is a number, or an array of the same shape. Raise if `array` is boolean, or if it holds
+    integers and the result would not.
+    """
     if is_number(other):
         theirs: int | None = number_family(type(other))
     elif is_numeric(other):
@@ -62,12 +67,15 @@ def _combine(op: Operator, array: Array, other: Any, reflected: bool = False) ->
 
 
 def _per_row(node: Node, weights: Tensor) -> Node:
-    """A batch like `node` in which each element of every array is the weight of its row."""
+    """Return a batch like `node` in which each element of every array is the weight of its row."""
     return rebuild(node, lambda value: STORED[type(value)].broadcast_rows(value, weights))
 
 
 def _numbers_as_arrays(node: N) -> N:
-    """A sample's numbers take part as they would after a stack, as in a sum of metrics."""
+    """Return `node`, with its Python numbers as arrays if it is a sample.
+
+    The numbers then take part in arithmetic as they would after a stack, as in a sum of metrics.
+    """
     return node if node._shape else rebuild(node, _number_as_array, is_view=True)
 
 
@@ -77,6 +85,7 @@ def _number_as_array(value: object) -> object:
 
 
 def _check_constants(node: Node, other: Node) -> None:
+    """Raise if `other` has a different value at the path of any constant of `node`."""
     for path, ours in leaves(node):
         theirs = lookup(other, path)
         if (
@@ -89,7 +98,7 @@ def _check_constants(node: Node, other: Node) -> None:
 
 
 def _as_operand(node: Node, other: object) -> object:
-    """A number, a batch to pair by key, or NotImplemented."""
+    """Return `other` as a number or as a batch to pair by key, or else return NotImplemented."""
     shape, other = node._shape, read_table_column(other)
     if is_number(other):
         return other.item() if isinstance(other, np.generic) else other
@@ -111,7 +120,11 @@ def _as_operand(node: Node, other: object) -> object:
 
 
 def _pair_floats(op: Operator, node: N, other: Node, nested: bool = False) -> N | None:
-    """The result if both batches hold only float tensors, alike in keys and shapes."""
+    """Return `op` of two batches on the fast path, or None to use the general path.
+
+    The batches must hold only tensors, with matching keys, shapes and devices. The tensors of
+    `node` must be floating.
+    """
     theirs = other._data
     if len(theirs) != len(node._data):
         return None
@@ -138,6 +151,11 @@ def _may_pair(value: Tensor, paired: Tensor) -> bool:
 
 
 def calculate(op: Operator, node: N, other: object, *, reflected: bool = False) -> N:
+    """Return `op(node, other)` as a new batch, or `op(other, node)` if `reflected`.
+
+    `other` is a number, a batch of the same size, or an array with one value per row or one in all.
+    For any other type, return NotImplemented.
+    """
     node = _numbers_as_arrays(node)
     operand = _as_operand(node, other)
     if operand is NotImplemented:
@@ -152,6 +170,7 @@ def calculate(op: Operator, node: N, other: object, *, reflected: bool = False) 
 
 
 def calculate_in_place(op: Operator, node: N, other: object) -> N:
+    """Write `op(node, other)` into `node` and return `node`. `other` is as in `calculate`."""
     operand = _as_operand(_numbers_as_arrays(node), other)
     if operand is NotImplemented:
         return cast(N, NotImplemented)
@@ -169,16 +188,20 @@ def calculate_in_place(op: Operator, node: N, other: object) -> N:
 
 
 def _store_numbers(sample: Node, computed: Node) -> None:
+    """Store in `sample` the results for its Python numbers, which `computed` holds as arrays."""
     numbers = [(path, new) for path, new in leaves(computed) if new is not lookup(sample, path)]
     if not any(arrays_in(value) for _, value in leaves(sample) if holds_rows(value)):
-        # As with `total += n` on a number, whoever else holds the old values keeps them.
+        # As with `total += n` on a number, other references keep the old values.
         return replace_leaves(sample, [value for _, value in leaves(computed)])
     for path, array in numbers:
         write_rows(sample, (), array, path=path)
 
 
 def _scale_directly(op: Operator, node: Node, number: object) -> bool:
-    """Skip the temporaries if no write can fail or touch another leaf. Says whether it did."""
+    """Apply `op` with `number` in place, without temporaries, and return whether that was done.
+
+    This fast path runs only if no write can fail or touch another leaf.
+    """
     if (
         not isinstance(number, (int, float))
         or isinstance(number, bool)
@@ -200,7 +223,7 @@ def _scale_directly(op: Operator, node: Node, number: object) -> bool:
         if start < end or file_at(start) is not None:
             return False
         end = start + size
-    # Wrapping the number costs torch as much as the arithmetic, so it is done once.
+    # Making a tensor of the number costs as much as the arithmetic, so it is done once per dtype.
     dtypes = [tensor.dtype for tensor in tensors]
     wrapped = {d: torch.scalar_tensor(number, dtype=d, device="cpu") for d in set(dtypes)}
     list(map(_IN_PLACE[op], tensors, map(wrapped.get, dtypes)))  # Ctrl-C cannot split this
@@ -208,6 +231,7 @@ def _scale_directly(op: Operator, node: Node, number: object) -> bool:
 
 
 def _collect_floats(node: Node, found: list[Tensor]) -> bool:
+    """Append the leaves to `found`, and return whether all suit `_scale_directly`."""
     for group in node._groups:
         if (group.has_lazy_copies or group.nodes is not None) and is_shared(group):
             return False

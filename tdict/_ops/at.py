@@ -17,7 +17,7 @@ _new = object.__new__
 
 
 class At:
-    """What `batch.at` gives."""
+    """The value of `batch.at`. Indexing it gives a `RowProxy`, and assigning writes rows."""
 
     __slots__ = ("_batch",)
 
@@ -38,7 +38,13 @@ class At:
 
 
 class _Proxy:
-    _place: tuple[Node, object, Path]  # the batch, the index, and the path to this level
+    """Some rows of one node of a batch. Each read or write goes to the batch's current data.
+
+    Attributes:
+        _place: The batch, the index of the rows, and the path from the batch to the node.
+    """
+
+    _place: tuple[Node, object, Path]
 
     def _node(self) -> Node:
         batch, _, path = self._place
@@ -88,7 +94,7 @@ class _Proxy:
 
 
 class RowProxy(_Proxy, Mapping[str, Any]):
-    """What `batch.at[index]` gives."""
+    """The value of `batch.at[index]`: a mapping that reads and writes entries of those rows."""
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -96,14 +102,14 @@ class RowProxy(_Proxy, Mapping[str, Any]):
         return iter(self._node()._data)
 
     def update(self, values: Mapping[Any, Any] | None = None, /, **entries: object) -> None:
-        """Write some entries, at any depth, and leave the others."""
+        """Write the named entries, at any depth, and leave the other entries as they are."""
         batch, index, path = self._place
         updates = {**(values or {}), **entries} if entries or values is None else values
         write_rows(batch, index, updates, partial=True, path=path)
 
 
 class TupleProxy(_Proxy, Sequence[Any]):
-    """A tuple or namedtuple in `batch.at[index]`."""
+    """A tuple or namedtuple in `batch.at[index]`, whose members can be reached by position."""
 
     def _full_path(self, key: object) -> Path:
         if isinstance(key, int):

@@ -1,4 +1,4 @@
-"""Entries as attributes."""
+"""Reading, setting and deleting the entries of a batch as attributes."""
 
 from typing import Final
 
@@ -9,7 +9,7 @@ from .._tree.table_columns import read
 from .._tree.values import unwrap
 from .keys import assign, remove
 
-# The methods of TensorDict, tianshou and verl that people try first.
+# Methods of TensorDict, tianshou and verl that people try first, and what to write instead.
 _SPELLINGS: Final = {
     "set": "batch[key] = value",
     "set_": "batch.at[...][key] = value",
@@ -36,7 +36,10 @@ _SPELLINGS: Final = {
 
 
 def get_attribute(node: Node, name: str) -> object:
-    """Called only for a name that the class could not supply."""
+    """Return the entry `name`, or raise an AttributeError with advice.
+
+    This is `__getattr__`, so Python calls it only after the normal lookup has failed.
+    """
     if name.startswith("_"):
         raise AttributeError(f"{type(node).__name__!r} object has no attribute {name!r}")
     if name in node._data:
@@ -53,11 +56,16 @@ def get_attribute(node: Node, name: str) -> object:
 
 
 def set_attribute(node: Node, name: str, value: object) -> None:
+    """Set the entry `name`, or call the setter of the class's property of that name.
+
+    Refuse the class's other attributes, a name that is not a field of a typed batch, and in an
+    untyped batch a name that starts with an underscore.
+    """
     cls = type(node)
     schema = node._schema
     if schema is not None and name in schema.fields:
         old = node._data.get(name)
-        # step.field = step.field, as helpers for dataclasses do it, leaves a constant a constant.
+        # Dataclass helpers do `step.field = step.field`, which must leave a constant a constant.
         assign(
             node, (name,), old if not KINDS[type(old)].has_rows and unwrap(old) is value else value
         )
@@ -79,6 +87,7 @@ def set_attribute(node: Node, name: str, value: object) -> None:
 
 
 def delete_attribute(node: Node, name: str) -> None:
+    """Remove the entry `name`. Raise AttributeError, not KeyError, if there is no such entry."""
     try:
         remove(node, (name,))
     except KeyError as error:

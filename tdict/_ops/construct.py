@@ -1,4 +1,4 @@
-"""The constructor's work."""
+"""Filling a new batch from the arguments of its constructor."""
 
 from typing import Any
 
@@ -14,7 +14,10 @@ from .fsdp import TENSORS, fill_from_tensors, show_to_sharding
 
 
 def as_entries(data: Any, *, explains: bool = True) -> Entries:
-    """The entries of whatever `dict` would take, or of a namedtuple or dataclass."""
+    """Return the entries of a namedtuple, a dataclass, or anything that `dict` accepts.
+
+    If `dict` refuses `data`, raise a TypeError with advice, or `dict`'s error if not `explains`.
+    """
     if has_keys(data) and type(data) is not tuple:
         return entries_of(data)
     items = data
@@ -30,7 +33,10 @@ def as_entries(data: Any, *, explains: bool = True) -> Entries:
 
 
 def _checked_pair(item: object, data: object) -> object:
-    """`dict` would take a sample or a column of two values for a key and its value."""
+    """Return `item`, unless it is a sample or a table column.
+
+    `dict` would mistake such an item, if it has two values, for a key and its value.
+    """
     if is_mapping(item) or isinstance(item, np.void) or is_table_column(item):
         raise _not_entries(data)
     return item
@@ -46,6 +52,15 @@ def _not_entries(data: object) -> TypeError:
 def construct(
     node: Node, data: object, batch_size: object, entries: Entries, origin: Origin
 ) -> None:
+    """Give the uninitialised `node` its entries and its batch size.
+
+    Args:
+        node: The new batch.
+        data: None, anything that `as_entries` accepts, or a batch, of which `node` becomes a view.
+        batch_size: The user's batch size, or None to take it from `data` or infer it.
+        entries: The keyword entries, which override those of `data`.
+        origin: How strictly the fields of a typed batch are checked.
+    """
     if TENSORS in entries:
         return fill_from_tensors(node, entries[TENSORS])
     state = node.__dict__
@@ -58,7 +73,7 @@ def construct(
         source = shallow_copy(data) if shape is None else with_batch_size(data, shape)
         values, shape = {**source._data, **entries}, source._shape
     elif data is not None:
-        # A dict's keys are checked along with its values.
+        # A plain dict skips `as_entries`, since `coerce_entries` checks its keys anyway.
         values = data if type(data) is dict and schema is None else as_entries(data)
         values = {**values, **entries} if entries else values
         if shape is None and type(data) is not dict:
@@ -67,7 +82,7 @@ def construct(
         as_view(node, source)
     if schema is not None:
         if not is_dynamo_compiling() and type(vars(type(node)).get("__dataclass_fields__")) is dict:
-            show_to_sharding(type(node))  # which a redundant @dataclass has undone
+            show_to_sharding(type(node))  # a redundant @dataclass has undone the first call
         return schema.fill(node, values, shape, origin)
     if shape is None:
         shape = infer_shape(values.values())

@@ -1,4 +1,4 @@
-"""Copies that share nothing, and copies that share all but a few leaves."""
+"""`copy.deepcopy` of a batch, and `with_rows`, which copies only the leaves that it changes."""
 
 from .._tree.kind import Memo
 from .._tree.node import N, Node, add_parent, build_like
@@ -10,6 +10,7 @@ from .write import write_rows
 
 
 def deep_copy(node: N, memo: Memo) -> N:
+    """Return a deep copy of `node`, but keep each top-level value that `memo` maps to itself."""
     kept = {
         key: value
         for key, value in node._data.items()
@@ -26,6 +27,10 @@ def deep_copy(node: N, memo: Memo) -> N:
 
 
 def with_rows(node: N, index: object, values: object) -> N:
+    """Return a batch like `node` in which the rows at `index` are set to `values`.
+
+    `values` may leave keys out. The leaves that it names are copied now, and the others lazily.
+    """
     result = rebuild(node, lambda value: value)
     _copy_named_leaves(result, values)
     write_rows(result, index, values, partial=True, lengths="any")
@@ -33,8 +38,9 @@ def with_rows(node: N, index: object, values: object) -> N:
 
 
 def _copy_named_leaves(node: Node, values: object) -> None:
+    """Replace each leaf of `node` that `values` will be written to by a copy."""
     data = node._data
-    # What is not a mapping names every member of a tuple, or else is refused by the write.
+    # Any value but a mapping either sets all members of a structure, or is refused by the write.
     named = entries_of(values) if is_mapping(values) else dict.fromkeys(data)
     for key in named.keys() & data.keys():
         value = data[key]

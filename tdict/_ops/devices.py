@@ -1,4 +1,4 @@
-"""Where and how the arrays lie: packed, pinned, contiguous or detached."""
+"""Operations on how a batch's arrays are stored: pack, pin, make contiguous and detach."""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,15 +24,17 @@ Place = tuple[Array, int]
 
 
 def common_device(node: Node) -> torch.device | None:
+    """Return the device of all the tensors, or None if they differ or there are no tensors."""
     arrays = chain.from_iterable(backing_arrays(v) or arrays_in(v) for _, v in leaves(node))
     devices = set(map(attrgetter("device"), filter(is_tensor, arrays)))
     return devices.pop() if len(devices) == 1 else None
 
 
 def move_buffers(node: N, move: Callable[[Tensor, list[Place]], list[Array] | None]) -> N:
-    """Move each buffer that the leaves are packed in as one block of bytes.
+    """Return `node` with each buffer that its leaves are packed in moved as one block of bytes.
 
-    `move` gets the bytes and its arrays' places, and gives the new arrays, or None to leave them.
+    `move` gets a buffer's bytes, and the arrays in it with their offsets. It returns the new
+    arrays, or None to leave that buffer alone. If no buffer moves, the result is `node` itself.
     """
     arrays = batch_arrays(node, is_bytewise)
     moved: dict[int, Array] = {}
@@ -46,10 +48,13 @@ def move_buffers(node: N, move: Callable[[Tensor, list[Place]], list[Array] | No
 
 
 def on_tensors(node: N, fn: Callable[[Tensor], Tensor]) -> N:
+    """Return `node` with `fn` applied to each tensor. Ndarrays stay as they are."""
     return convert(node, lambda array: fn(array) if is_tensor(array) else array)
 
 
 def contiguous(node: N) -> N:
+    """Return `node` with every array in C order. Only arrays in another order are copied."""
+
     def make(array: Array) -> Array:
         if is_tensor(array):
             return array.contiguous()
@@ -59,6 +64,8 @@ def contiguous(node: N) -> N:
 
 
 def pin_memory(node: N) -> N:
+    """Return `node` with its tensors in page-locked memory. A packed buffer is pinned whole."""
+
     def pin(data: Tensor, places: list[Place]) -> list[Array]:
         buffer = Buffer(data.pin_memory().untyped_storage())
         return [buffer.cut(form_of(array), offset) for array, offset in places]
@@ -67,6 +74,10 @@ def pin_memory(node: N) -> N:
 
 
 def pack(node: N) -> N:
+    """Return a copy of `node` in which arrays of one device and of similar size share a buffer.
+
+    An array that cannot be packed, such as a sparse tensor, is copied separately.
+    """
     arrays = batch_arrays(node, is_bytewise)
     by_device: dict[torch.device, list[int]] = {}
     for i, array in enumerate(arrays):
@@ -84,6 +95,7 @@ def pack(node: N) -> N:
 
 
 def detach(node: N) -> N:
-    if is_compiling():  # which cannot see that the results share their memory
+    """Return `node` with its tensors detached from the autograd graph, sharing their memory."""
+    if is_compiling():  # the compiler cannot see that the results share the inputs' memory
         return rebuild(node, partial(map_inside, visit=Visit(Tensor.detach, is_tensor)))
     return convert(node, detach_array)

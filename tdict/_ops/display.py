@@ -1,4 +1,4 @@
-"""A batch as text and as HTML. Neither reads an array, so neither waits for a device."""
+"""A batch as text and as HTML. Neither reads an array's data, so neither waits for a device."""
 
 from html import escape
 from typing import Final
@@ -11,6 +11,7 @@ _OPEN_DEPTH: Final = 2
 
 
 def _title(node: Node, parent: Node | None) -> str:
+    """Return the heading of a node. A plain nested batch of its parent's size has none."""
     if isinstance(node, Struct):
         return node._type.__name__
     if parent is None or node._shape != parent._shape:
@@ -19,6 +20,7 @@ def _title(node: Node, parent: Node | None) -> str:
 
 
 def _shown(node: Node) -> tuple[list[tuple[str, object]], int]:
+    """Return the entries to display, with printable keys, and the number that are left out."""
     entries = [
         (key if key.isprintable() and key.strip() else repr(key), value)
         for key, value in list(node._data.items())[:_MOST_ENTRIES]
@@ -27,6 +29,10 @@ def _shown(node: Node) -> tuple[list[tuple[str, object]], int]:
 
 
 def as_text(node: Node, parent: Node | None = None, indent: str = "  ") -> str:
+    """Return the `repr` of `node`: a heading, and a line for each entry.
+
+    `parent` is the node that holds `node`, and `indent` goes before each entry's line.
+    """
     lines = [_title(node, parent)]
     entries, hidden = _shown(node)
     for key, value in entries:
@@ -38,11 +44,13 @@ def as_text(node: Node, parent: Node | None = None, indent: str = "  ") -> str:
 
 
 def as_html(node: Node) -> str:
+    """Return `node` as a collapsible HTML tree, for notebooks."""
     style = "font-family:monospace;line-height:1.5;text-align:left"
     return f'<div style="{style}">{_details(node, None, "", 0)}</div>'
 
 
 def _details(node: Node, parent: Node | None, label: str, depth: int) -> str:
+    """Return the `<details>` element for one node. `label` is HTML that goes before its heading."""
     entries, hidden = _shown(node)
     rows = []
     for key, value in entries:

@@ -1,7 +1,8 @@
 """Showing a batch's tensors to DDP and FSDP, which look only inside builtins and dataclasses.
 
-To them alone, every batch is a dataclass with one field, which lists its tensors. Were it one to
-everybody, `dataclasses.asdict`, `pprint` and Lightning would stop treating it as a mapping.
+When DDP or FSDP asks, every batch appears to be a dataclass with one field, which lists its
+tensors. Other callers do not see that field. If they did, `dataclasses.asdict`, `pprint` and
+Lightning would stop treating a batch as a mapping.
 """
 
 import dataclasses
@@ -22,6 +23,12 @@ _FIELDS: Final = vars(dataclasses.make_dataclass("Tensors", [TENSORS]))["__datac
 
 
 class _Fields:
+    """A descriptor for `__dataclass_fields__` that gives DDP and FSDP the one field `TENSORS`.
+
+    Attributes:
+        declared: The class's real fields, which other callers get. None if it is not a dataclass.
+    """
+
     def __init__(self, declared: object) -> None:
         self.declared = declared
 
@@ -34,14 +41,23 @@ class _Fields:
 
 
 class _Source:
-    """Hides the batch from the walk that rebuilds the field."""
+    """An opaque box that carries a batch through DDP's or FSDP's rebuilding of the field.
+
+    Attributes:
+        node: The batch whose tensors were listed.
+    """
 
     def __init__(self, node: Node) -> None:
         self.node = node
 
 
 def list_tensors(node: Node) -> tuple[_Source, list[Array], list[Tensor]]:
-    """The last are what ragged values are cut from. A backward pass may reach only those."""
+    """Return the value of the field that DDP and FSDP see.
+
+    Returns:
+        The boxed batch, its tensors, and the tensors requiring grad that ragged values are cut
+        from. The last are listed because a backward pass may reach only them.
+    """
     tensors = batch_arrays(node, is_tensor)
     wrappers = [leaf for _, leaf in leaves(node) if not is_array(leaf)]
     parts = [part for leaf in wrappers for part in getattr(leaf, "__dict__", {}).values()]
@@ -49,11 +65,20 @@ def list_tensors(node: Node) -> tuple[_Source, list[Array], list[Tensor]]:
 
 
 def fill_from_tensors(node: Node, listed: Any) -> None:
+    """Initialise `node` from `listed`, a result of `list_tensors` whose tensors may be new.
+
+    `node` becomes the boxed batch, with the listed tensors in place of the old ones.
+    """
     source = listed[0].node
     replace_contents(node, track_sharing(with_arrays(source, listed[1], is_tensor), source))
 
 
 def show_to_sharding(cls: Any) -> None:
+    """Make the batch class `cls` look like a dataclass to DDP and FSDP.
+
+    They rebuild a dataclass by calling its class, so a custom `__init__` is wrapped to accept the
+    field `TENSORS`. Calling this function again on the same class is harmless.
+    """
     fields = vars(cls).get("__dataclass_fields__")
     if not isinstance(fields, _Fields):
         cls.__dataclass_fields__ = _Fields(fields or getattr(cls, "__dataclass_fields__", None))

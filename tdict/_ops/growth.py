@@ -24,17 +24,23 @@ from .write_one import write_one_row
 
 
 def new_zeros(node: N, shape: Size, fill: Fill = lambda dtype: 0) -> N:
+    """Return blank rows with the structure of `node` and the batch size `shape`.
+
+    `fill(dtype)` gives the number that the arrays hold.
+    """
     ndim = len(node._shape)
     return rebuild(node, lambda v: STORED[type(v)].blank(v, ndim, shape, fill), shape=shape)
 
 
 def _reserve_for(node: N, capacity: int) -> N:
-    """Private storage with room for `capacity` rows. A batch that has grown is a view of it."""
+    """Return a private copy of `node` with space for `capacity` rows."""
     shape = Size((capacity, *node._shape[1:]))
     return rebuild(node, lambda v: STORED[type(v)].reserve(v, capacity), shape=shape)
 
 
 def _first_rows(reserve: N, count: int) -> N:
+    """Return a view of the first `count` rows of `reserve`, and resize its lists to match."""
+
     def first(value: object) -> object:
         return STORED[type(value)].first_rows(value, count)
 
@@ -43,6 +49,7 @@ def _first_rows(reserve: N, count: int) -> N:
 
 
 def _snapshot(node: Node, found: list[object]) -> list[object]:
+    """Append all keys and values of `node`, at any depth, to `found`, and return `found`."""
     data = node._data
     found += data
     found += data.values()
@@ -53,25 +60,41 @@ def _snapshot(node: Node, found: list[object]) -> list[object]:
 
 
 def _layouts(tensors: Iterable[Any]) -> list[object]:
+    """Return each tensor's address, strides, contiguity and dtype. Compiled code gets `[]`."""
     if is_dynamo_compiling():
         return []
     return [(t.data_ptr(), t.stride(), t.is_contiguous(), t.dtype) for t in tensors]
 
 
 class GrowthBuffer:
-    """The reserve of a batch that has grown. It serves until one of the batch's entries changes."""
+    """The reserve of a batch that has grown, and the views of it that the batch last had.
+
+    The batch is a view of the reserve's first rows. The buffer is valid until one of the batch's
+    entries is added, removed, replaced or given other memory.
+
+    Attributes:
+        reserve: The private batch that holds the rows, and space for more.
+        capacity: The number of rows that fit in `reserve`.
+        lists: The list columns of `reserve`, which have to be lengthened for each new row.
+        snapshot: The keys and values that were last handed out, as `_snapshot` lists them.
+        cached_view: The entries that `show` has made since the last row was added, if any.
+        _is_tensor: For each item of a snapshot, whether it is a tensor with an address.
+        _tensors: The reserve's tensors at those places.
+        _layouts: The layouts of `_tensors` when they were last looked at.
+    """
 
     def __init__(self, reserve: Node) -> None:
         self.reserve, self.capacity = reserve, reserve._shape[0]
         self.lists = [value for _, value in leaves(reserve) if STORED[type(value)].is_list]
-        self.snapshot: list[object] = []  # the entries as last handed out
-        self.cached_view: Entries | None = None  # those made since the last `append_to_buffer`
+        self.snapshot: list[object] = []
+        self.cached_view: Entries | None = None
         stored = _snapshot(reserve, [])
         self._is_tensor = [is_tensor(value) and has_address(value) for value in stored]
         self._tensors = list(compress(stored, self._is_tensor))
         self._layouts: list[object] = []
 
     def show(self, count: int) -> Entries:
+        """Return the batch's entries as views of `count` rows. They are cached until it grows."""
         if self.cached_view is not None:
             return self.cached_view
         if not torch.is_grad_enabled():  # or the views would refuse later writes that have a graph
@@ -82,10 +105,12 @@ class GrowthBuffer:
         return rows._data
 
     def is_valid_for(self, node: Node) -> bool:
+        """Return whether the entries of `node` are still the views that were last handed out."""
         now = _snapshot(node, [])
         if len(now) != len(self.snapshot) or not all(map(operator.is_, now, self.snapshot)):
             return False
-        # `.data =` and `set_` change a tensor but keep its identity. `share_memory_` moves both.
+        # `.data =` and `set_` change a tensor but keep its identity, so layouts are compared too.
+        # `share_memory_` moves a view and the reserve together, so a mismatch is checked again.
         layouts = _layouts(compress(now, self._is_tensor))
         if layouts != self._layouts:
             self._layouts = _layouts(self._tensors)
@@ -93,7 +118,11 @@ class GrowthBuffer:
 
 
 def append_to_buffer(node: Node, sample: object) -> bool:
-    """Whether a row was added. New views cost more than the write, so they wait for a read."""
+    """Append `sample` on the fast path, into the reserve. Return whether the row was added.
+
+    Making longer views costs more than the write. So this removes `node._data`, and the next read
+    makes the views through `GrowthBuffer.show`.
+    """
     state = node.__dict__
     buffer: GrowthBuffer | None = state.get("_growth_buffer")
     if buffer is None or state["_nested"] or "_parents" in state or is_dynamo_compiling():
@@ -120,6 +149,7 @@ def append_to_buffer(node: Node, sample: object) -> bool:
 
 
 def check_not_nested(node: Node) -> None:
+    """Raise ValueError if `node` is an entry of another batch, and so must not be resized."""
     if is_nested(node):
         raise ValueError(
             "cannot resize a batch that is nested in another, whose other entries would keep "
@@ -128,6 +158,7 @@ def check_not_nested(node: Node) -> None:
 
 
 def _check_private(node: Node) -> None:
+    """Raise ValueError if any backing array is in shared memory or in a file."""
     for path, value in leaves(node):
         if any(shared_storage(a) is not None or is_file_backed(a) for a in backing_arrays(value)):
             message = (
@@ -138,7 +169,11 @@ def _check_private(node: Node) -> None:
 
 
 def grow(node: Node, added: int, fill: Callable[[Node, int], None] | None = None) -> None:
-    """Add rows of zeros. `fill` gets the longer batch first, and its first new row's number."""
+    """Add `added` blank rows to `node` in place. A new reserve has at least twice the old rows.
+
+    `fill(grown, first)` may write the new rows. It gets the longer batch and the number of its
+    first new row. `node` changes only after `fill` has returned.
+    """
     count = require_rows(node)
     total = count + added
     if node._nested or node._parents:
@@ -154,7 +189,7 @@ def grow(node: Node, added: int, fill: Callable[[Node, int], None] | None = None
         replace_contents(node, grown)
     except CapacityError:
         _first_rows(buffer.reserve, count)
-        return grow(node, added, fill)  # now that it has no reserve
+        return grow(node, added, fill)  # the buffer is gone, so this makes a new reserve
     except BaseException as error:
         if node._shape[0] == count:
             _first_rows(buffer.reserve, count)  # takes the new rows off the lists
@@ -166,11 +201,13 @@ def grow(node: Node, added: int, fill: Callable[[Node, int], None] | None = None
 
 
 def drop_growth_buffer(node: Node) -> GrowthBuffer | None:
-    node._data  # noqa: B018  (which may still have to be made from it)
+    """Remove the growth buffer from `node` and return it, or return None if there is none."""
+    node._data  # noqa: B018  (the entries may still have to be made from the buffer)
     return cast("GrowthBuffer | None", node.__dict__.pop("_growth_buffer", None))
 
 
 def resize(node: Node, count: int) -> None:
+    """Set the number of rows to `count` in place, by adding blank rows or dropping the last."""
     count, current = as_int(count), require_rows(node)
     if count < 0:
         raise ValueError(f"the number of rows cannot be negative, got {count}")

@@ -17,23 +17,25 @@ from .._tree.walk import MISSING, find, lookup, shallow_copy
 
 
 def is_key(key: object) -> bool:
-    """Whether `key` is meant for an entry, and not for rows."""
+    """Return whether `key` is meant to name an entry, as opposed to indexing rows."""
     return isinstance(key, str) or (isinstance(key, tuple) and any(isinstance(k, str) for k in key))
 
 
 def contains(node: Node, key: object) -> bool:
+    """Return whether `key` is the key or path of an entry. Any other object gives False."""
     parts = key if isinstance(key, tuple) else (key,)
     is_path = bool(parts) and all(isinstance(part, str) for part in parts)
     return is_path and lookup(node, as_path(key)) is not MISSING
 
 
 def get(node: Node, path: Path) -> Any:
+    """Return what the user sees of the entry at `path`, or raise KeyError."""
     find(node, path)
     return read(lookup(node, path[:-1]), path[-1])
 
 
 def _coerced(node: Node, entries: Entries, path: Path) -> Entries:
-    """The stored forms of new entries for `node`, which lies at `path`."""
+    """Check new `entries` for `node`, which lies at `path`, and return the forms to store."""
     try:
         if node._schema is None:
             data = coerce_entries(node, entries, node._shape, len(path) + 1, path)
@@ -55,6 +57,7 @@ def _coerced(node: Node, entries: Entries, path: Path) -> Entries:
 
 
 def _store(node: Node, entries: Entries) -> None:
+    """Put the coerced `entries` in `node`, and release the nested batches that they replace."""
     replaced = [node._data.get(key) for key in entries]
     node._data.update(entries)
     for old in replaced:
@@ -63,13 +66,14 @@ def _store(node: Node, entries: Entries) -> None:
 
 
 def _release(value: object, node: Node) -> None:
-    """A level that has left its batch is a batch of its own."""
+    """Mark `value`, if it is a node that has been taken out of `node`, as no longer nested."""
     if isinstance(value, Node):
         value.__dict__["_nested"] = False
-        add_parent(value, node)  # in case it is there under another key
+        add_parent(value, node)  # `node` may still hold it under another key
 
 
 def assign(node: Node, path: Path, value: object) -> None:
+    """Set the entry at `path`, creating any nested batches that are missing on the way."""
     if len(path) > MAX_DEPTH:
         raise add_path(too_deep(), *path)
     parent, depth = node, 0
@@ -88,7 +92,11 @@ def assign(node: Node, path: Path, value: object) -> None:
 
 
 def update(node: Node, sources: Iterable[object]) -> None:
-    # A rehearsal on a copy finds every error, even between sources, before anything changes.
+    """Set the entries of each of `sources` in turn, merging mappings into existing nodes.
+
+    An error leaves `node` unchanged. Several sources are first tried on a shallow copy, which also
+    finds the errors that arise between them.
+    """
     sources = list(sources)
     for target in (shallow_copy(node), node) if len(sources) > 1 else (node,):
         for source in sources:
@@ -97,6 +105,7 @@ def update(node: Node, sources: Iterable[object]) -> None:
 
 
 def _merges(node: Node, source: object, path: Path) -> list[tuple[Node, Entries]]:
+    """Plan an update from `source`: return each node to change, with its coerced new entries."""
     merges, replaced = [], {}
     for key, value in entries_of(source).items():
         old = node._data.get(key)
@@ -108,10 +117,11 @@ def _merges(node: Node, source: object, path: Path) -> list[tuple[Node, Entries]
 
 
 def remove(node: Node, path: Path) -> object:
+    """Remove the entry at `path`, and return what the user sees of it."""
     value, parent = find(node, path), lookup(node, path[:-1])
     if isinstance(parent, Struct):
         raise TypeError(f"cannot remove {show_path(path)} from its {parent._type.__name__}")
-    unwrapped = read(parent, path[-1])  # first, since it may raise
+    unwrapped = read(parent, path[-1])  # before the removal, since it may raise
     del parent._data[path[-1]]
     _release(value, parent)
     return unwrapped
@@ -122,7 +132,10 @@ def _copy_if_node(value: object) -> object:
 
 
 def _path_tree(node: Node, keys: Iterable[object], strict: bool) -> Entries:
-    """The paths as nested dicts, with None where one ends."""
+    """Return the paths in `keys` as nested dicts, with None at the end of each path.
+
+    A path that `node` lacks raises KeyError if `strict`, and is skipped otherwise.
+    """
     tree: Entries = {}
     for key in keys:
         path = as_path(key)
@@ -137,6 +150,10 @@ def _path_tree(node: Node, keys: Iterable[object], strict: bool) -> Entries:
 
 
 def select(node: Node, keys: Iterable[object], strict: bool = True) -> Node:
+    """Return an untyped view with only the keys and paths in `keys`.
+
+    Unless `strict`, keys that do not exist are ignored.
+    """
     return _select(node, _path_tree(node, keys, strict))
 
 
@@ -149,6 +166,10 @@ def _select(node: Node, tree: Entries, nested: bool = False) -> Node:
 
 
 def exclude(node: Node, keys: Iterable[object], strict: bool = True) -> Node:
+    """Return an untyped view without the keys and paths in `keys`.
+
+    Unless `strict`, keys that do not exist are ignored.
+    """
     return _exclude(node, _path_tree(node, keys, strict))
 
 
@@ -169,7 +190,7 @@ def _collision(path: Path) -> ValueError:
 
 
 def _insert(root: Node, path: Path, value: object) -> None:
-    """Add an entry to a batch whose levels nobody else holds yet."""
+    """Add an entry to `root`, a result that the user does not have yet. Raise on a collision."""
     if len(path) > MAX_DEPTH:
         raise add_path(too_deep(), *path)
     node = root
@@ -189,15 +210,18 @@ def _insert(root: Node, path: Path, value: object) -> None:
 
 
 def rename(node: Node, mapping: Mapping[Any, object]) -> Node:
+    """Return an untyped view with entries moved, all at once, from old keys or paths to new."""
     moves = {as_path(old): as_path(new) for old, new in mapping.items()}
     for old in moves:
         if any(old[:depth] in moves for depth in range(1, len(old))):
-            raise ValueError(f"cannot rename both {show_path(old)} and a level above it at once")
+            raise ValueError(
+                f"cannot rename both {show_path(old)} and a batch that holds it at once"
+            )
     result = exclude(node, moves)
     for old, new in moves.items():
         _insert(result, new, find(node, old))
     for parent in {old[:-1] for old, new in moves.items() if old[:-1] == new[:-1]}:
-        # An entry that stays in its level keeps its place in the order.
+        # An entry that stays in its node keeps its place in the order.
         renamed = lookup(result, parent)
         order = [moves.get((*parent, key), (key,))[-1] for key in lookup(node, parent)._data]
         ordered = {key: renamed._data[key] for key in order if key in renamed._data}
@@ -211,6 +235,10 @@ def _check_separator(sep: str) -> None:
 
 
 def flatten_keys(node: Node, sep: str) -> Node:
+    """Return an untyped view whose keys are the paths of `node`, joined by `sep`.
+
+    Structures and empty nested batches stay whole.
+    """
     _check_separator(sep)
     data: Entries = {}
 
@@ -228,6 +256,7 @@ def flatten_keys(node: Node, sep: str) -> Node:
 
 
 def unflatten_keys(node: Node, sep: str) -> Node:
+    """Return an untyped view in which each top-level key is split at `sep` into a path."""
     _check_separator(sep)
     result = untyped({}, node._shape)
     for key, value in node._data.items():
@@ -236,6 +265,10 @@ def unflatten_keys(node: Node, sep: str) -> Node:
 
 
 def to_dict(node: Node) -> Entries:
+    """Return `node` as nested dicts over the same leaves, with structures in the user's types.
+
+    A table column that has not been written to comes back as the user's original object.
+    """
     entries = {key: _to_dict_value(value, node._shape) for key, value in node._data.items()}
     columns = (node._table_columns or {}).items()
     return entries | {k: c.original for k, c in columns if c.stands_for(node._data.get(k))}

@@ -1,4 +1,4 @@
-"""reduce."""
+"""`reduce`: sums, means and other reductions over batch dimensions."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,7 @@ from .._tree.walk import rebuild
 
 
 def as_numbers(value: object) -> Array:
+    """Return the rows of a leaf as one numeric array, or raise TypeError if that is impossible."""
     array = STORED[type(value)].as_array(value)
     if array is None:
         raise TypeError(
@@ -26,9 +27,10 @@ def as_numbers(value: object) -> Array:
 
 
 def _reduce_array(array: Array, op: str, dims: tuple[int, ...]) -> object:
+    """Reduce `array` over `dims`. Both libraries' `std` has Bessel's correction."""
     name = {"min": "amin", "max": "amax"}.get(op, op)
     if not is_tensor(array):
-        options = {"ddof": 1} if op == "std" else {}  # as torch has it
+        options = {"ddof": 1} if op == "std" else {}  # torch's default
         return np.asanyarray(getattr(np, name)(array, dims, **options))
     if op in ("mean", "std") and not (array.is_floating_point() or array.is_complex()):
         array = array.to(torch.get_default_dtype())
@@ -37,6 +39,10 @@ def _reduce_array(array: Array, op: str, dims: tuple[int, ...]) -> object:
 
 
 def reduce(node: N, op: Reduction, dim: int | Sequence[int] | None) -> N:
+    """Return `node` reduced by `op` over the batch dimensions `dim`, or over all if it is None.
+
+    Constants are kept.
+    """
     check_choice("op", op, REDUCTIONS)
     require_rows(node)
     shape = node._shape

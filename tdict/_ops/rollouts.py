@@ -15,7 +15,10 @@ from .take import take
 
 
 def _row_count(value: object) -> int | None:
-    """None for a constant, and for a level that does not say."""
+    """Return the number of rows of `value`, or None if it has no count to compare.
+
+    That is the case for a constant, and for any value with keys except a batch that has rows.
+    """
     if has_keys(value) and not (isinstance(value, Node) and value._shape and holds_rows(value)):
         return None
     count = common_rows([value], 1)
@@ -23,6 +26,7 @@ def _row_count(value: object) -> int | None:
 
 
 def _row_counts(node: object, path: Path) -> Iterator[tuple[Path, int]]:
+    """Yield the path and row count of each entry, looking inside those that have no count."""
     if len(path) >= MAX_DEPTH:
         raise add_path(too_deep(), *path)
     for key, value in entries_of(node).items():
@@ -34,6 +38,12 @@ def _row_counts(node: object, path: Path) -> Iterator[tuple[Path, int]]:
 
 
 def from_rollout(data: object, length: int | None, next_key: str | None) -> Node:
+    """Return a batch of `length` steps, from entries that have `length` rows or one more.
+
+    An entry with one more row is split into two overlapping views. The view without the last row
+    keeps the key. The view without the first row goes under `next_key`, or is dropped if `next_key`
+    is None. `length` defaults to the fewest rows of any entry.
+    """
     if not has_keys(data):
         raise TypeError(f"expected a mapping of arrays, got {describe(data)}")
     counts = list(_row_counts(data, ()))
@@ -58,6 +68,7 @@ def from_rollout(data: object, length: int | None, next_key: str | None) -> Node
 
 
 def _split_steps(node: object, steps: int) -> tuple[Entries, Entries]:
+    """Return the entries for the steps, and the entries for the successors of those steps."""
     now: Entries = {}
     following: Entries = {}
     for key, value in entries_of(node).items():
@@ -89,10 +100,12 @@ def _has_rows(value: object) -> bool:
 
 
 def _slice_rows(stored: object, rows: slice, count: int) -> object:
+    """Return a view of `rows` of a stored value that has `count` rows."""
     return take(untyped({"": stored}, Size([count])), rows)._data[""]
 
 
 def _same_container(original: object, entries: Entries, steps: int) -> object:
+    """Return `entries` as a structure of the type of `original`, or as they are for a mapping."""
     if is_mapping(original):
         return entries
     node = coerce_node(Node._untyped, entries, Size((steps,)))
@@ -100,6 +113,7 @@ def _same_container(original: object, entries: Entries, steps: int) -> object:
 
 
 def _batches_in(node: object) -> Iterator[Node]:
+    """Yield the outermost batches in `node`, which may be `node` itself."""
     if isinstance(node, Node):
         yield node
     elif has_keys(node):

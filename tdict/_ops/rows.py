@@ -25,7 +25,11 @@ B_co = TypeVar("B_co", bound=Node, covariant=True)
 
 
 class Rows(Sequence[B_co], Dataset[B_co]):
-    """What `batch.rows` gives. It reads the batch's current data."""
+    """The value of `batch.rows`: a sequence and Dataset of the rows of the first dimension.
+
+    Attributes:
+        _batch: The batch. It is not copied, so every access sees its current rows.
+    """
 
     def __init__(self, batch: B_co) -> None:
         self._batch = batch
@@ -49,7 +53,7 @@ class Rows(Sequence[B_co], Dataset[B_co]):
             i += 1
 
     def __getitems__(self, indices: Sequence[int]) -> "GatheredRows[B_co]":
-        """The DataLoader's hook for fetching a whole minibatch."""
+        """Gather a whole minibatch at once. The DataLoader calls this in place of `__getitem__`."""
         batch, index = self._batch, indices if is_array(indices) else list(indices)
         rows = None if get_worker_info() is None else parse_index(batch, index)
         if not (isinstance(rows, Gather) and rows.readable):
@@ -61,11 +65,14 @@ class Rows(Sequence[B_co], Dataset[B_co]):
         return f"<rows of a {type(self._batch).__name__} of batch size {list(self._batch._shape)}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return getattr, (self._batch, "rows")  # names nothing private
+        return getattr, (self._batch, "rows")  # so that pickles store no private name
 
 
 class _DeferredGather(Gather):
-    """Gathers large leaves straight into the buffer that will leave the worker."""
+    """A gather that defers large leaves, so that they go straight into the outgoing buffer.
+
+    That is the shared memory in which a DataLoader worker sends the minibatch.
+    """
 
     def tensor(self, tensor: Tensor) -> Any:
         shape = (len(self.rows), *tensor.shape[1:])
@@ -90,24 +97,34 @@ class _DeferredGather(Gather):
 
 
 class GatheredRows(UserList[B_co], Generic[B_co]):  # type: ignore[type-var]
-    """The samples of a minibatch that is already in one piece.
+    """A list of samples that is backed by the minibatch in which they were gathered.
 
-    They are cut out only if a collate_fn looks at them. One that just joins them gets the piece.
+    The samples are made only if a `collate_fn` looks at them. A `collate_fn` that only joins them
+    gets the gathered batch back. The constructor takes that batch, or an iterable of samples.
+
+    Attributes:
+        _batch: The gathered batch, or None if the list was made from samples.
+        _samples: The samples, or None until they are needed.
+        _first: The first sample, and a shallow copy that reveals later changes to its entries. It
+            is made alone because `default_collate` looks at the first sample's type.
     """
 
     def __init__(self, source: Any = ()) -> None:
         self._batch: B_co | None = source if isinstance(source, Node) else None  # type: ignore[assignment]
         self._samples: list[B_co] | None = None if isinstance(source, Node) else list(source)
-        # default_collate looks at the first sample's type. Here it is, and as it was when lent.
         self._first: tuple[B_co, B_co] | None = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Collators test for a list. A real one would look empty to C code until it was cut."""
+        """`list`, because collators test for a list with `isinstance`.
+
+        A real subclass of `list` would look empty to C code until its samples were made.
+        """
         return list
 
     @property
     def data(self) -> list[B_co]:
+        """The list of samples, which is made on first use."""
         if self._samples is None:
             assert self._batch is not None
             self._samples = unbind(self._batch, 0)
@@ -143,7 +160,7 @@ class GatheredRows(UserList[B_co], Generic[B_co]):  # type: ignore[type-var]
         return GatheredRows(self.data)
 
     def _untouched(self) -> B_co | None:
-        """The gathered batch, unless a sample may have been changed."""
+        """Return the gathered batch, or None if there is none or a sample may have changed."""
         if self._samples is None and (self._first is None or _same_entries(*self._first)):
             return self._batch
         return None
@@ -153,6 +170,7 @@ GatheredRows.__module__ = "tdict._rows.sequence"  # the name in stored pickles
 
 
 def _same_entries(node: Node, snapshot: Node) -> bool:
+    """Return whether `node` has the same keys and the very same leaves as `snapshot`."""
     data, before = node._data, snapshot._data
     if data.keys() != before.keys():
         return False

@@ -22,6 +22,7 @@ Random: TypeAlias = "torch.Generator | np.random.Generator | None"
 
 
 def _torch_generator(generator: Random) -> torch.Generator | None:
+    """Return a torch generator or None. A NumPy generator is used to seed a new one."""
     if generator is None or isinstance(generator, torch.Generator):
         return generator
     if isinstance(generator, np.random.Generator):
@@ -38,6 +39,16 @@ def _device_of(generator: torch.Generator | None) -> torch.device | str:
 def minibatches(
     node: N, size: int, shuffle: bool, drop_last: bool, generator: Random, by: object
 ) -> Iterator[N]:
+    """Return an iterator over the first dimension, `size` rows at a time.
+
+    Args:
+        node: The batch to go through.
+        size: The number of rows in a minibatch, or with `by` the most elements.
+        shuffle: Whether to take copies of rows in a random order, and not views in order.
+        drop_last: Whether to leave out a last minibatch that is smaller than `size`.
+        generator: The source of the random order.
+        by: None, or the key or path of the entry whose elements `size` counts.
+    """
     count, size, generator = require_rows(node), as_int(size), _torch_generator(generator)
     if size < 1:
         raise ValueError(f"the size of a minibatch must be positive, got {size}")
@@ -59,6 +70,7 @@ def minibatches(
 
 
 def _lengths_by(node: Node, path: Path, size: int) -> Ndarray:
+    """Return the number of elements in each row of the entry at `path`. None may exceed `size`."""
     value = find(node, path)
     lengths = (
         None
@@ -81,7 +93,7 @@ def _lengths_by(node: Node, path: Path, size: int) -> Ndarray:
 
 
 def _edges_by_length(lengths: Ndarray, size: int, drop_last: bool) -> list[int]:
-    """The edges of runs of rows, each as long as `size` elements allow."""
+    """Return the edges of consecutive runs of rows, each as long as `size` elements allow."""
     offsets, edges = offsets_of(lengths), [0]
     while edges[-1] < len(lengths):
         edges.append(
@@ -92,6 +104,7 @@ def _edges_by_length(lengths: Ndarray, size: int, drop_last: bool) -> list[int]:
 
 
 def sample_rows(node: N, size: int, replacement: bool, generator: Random) -> N:
+    """Return a copy of `size` rows of the first dimension, drawn uniformly."""
     count, size, generator = require_rows(node), as_int(size), _torch_generator(generator)
     if size < 0 or (size > count and not (replacement and count)):
         fix = "Add rows first" if replacement else "Ask for fewer, or pass replacement=True"
@@ -100,7 +113,7 @@ def sample_rows(node: N, size: int, replacement: bool, generator: Random) -> N:
     if replacement:
         return take(node, torch.randint(count or 1, (size,), generator=generator, device=device))
     if size * size < count:
-        # A permutation would cost by the batch's size. A repeat in so few draws is unlikely.
+        # A permutation takes time in proportion to `count`, and so few draws seldom repeat a row.
         while True:
             rows = torch.randint(count, (size,), generator=generator, device=device)
             if len(set(rows.tolist())) == size:
@@ -109,6 +122,10 @@ def sample_rows(node: N, size: int, replacement: bool, generator: Random) -> N:
 
 
 def split_episodes(node: N, path: Path, flag_entry: object) -> list[N]:
+    """Return views that each end at a row whose flag is true, and then any unfinished tail.
+
+    `flag_entry` is the stored value at `path`, with one flag per row. `path` is only for errors.
+    """
     count = require_rows(node)
     if len(node._shape) > 1:
         raise ValueError(

@@ -18,6 +18,13 @@ from .take import rearrange, take
 
 
 class _Reshape(RowMap):
+    """A row map that keeps the rows in C order, and gives them another batch size.
+
+    Attributes:
+        _ndim: The number of batch dimensions of the source.
+        _must_view: Whether to raise, and not copy, if an array's strides allow no view.
+    """
+
     is_view = True
 
     def __init__(self, source: Size, shape: Sequence[int], must_view: bool) -> None:
@@ -29,7 +36,7 @@ class _Reshape(RowMap):
         if is_dynamo_compiling() and not self._must_view:
             return tensor.reshape(sizes)
         try:
-            return tensor.view(*sizes) if sizes else tensor.view(())  # * parses faster
+            return tensor.view(*sizes) if sizes else tensor.view(())  # unpacked sizes parse faster
         except RuntimeError:
             self._note_copy()
             return tensor.reshape(sizes)
@@ -55,6 +62,12 @@ class _Reshape(RowMap):
 
 
 class _Permute(RowMap):
+    """A row map that reorders the batch dimensions.
+
+    Attributes:
+        _order: For each dimension of the result, the dimension of the source that it comes from.
+    """
+
     is_view = True
 
     def __init__(self, source: Size, order: Sequence[int]) -> None:
@@ -70,6 +83,8 @@ class _Permute(RowMap):
 
 
 class _Expand(RowMap):
+    """A row map that broadcasts the batch dimensions to a larger batch size, without copying."""
+
     is_view = True
 
     def __init__(self, source: Size, shape: Sequence[int]) -> None:
@@ -84,6 +99,7 @@ class _Expand(RowMap):
 
 
 def _infer_sizes(sizes: list[int], old: Sequence[int]) -> list[int]:
+    """Return `sizes` with any -1 worked out. Raise unless they hold as many rows as `old`."""
     total = prod(old)
     known = prod([size for size in sizes if size != -1])
     unknown = sum([1 for size in sizes if size == -1])
@@ -99,10 +115,15 @@ def _infer_sizes(sizes: list[int], old: Sequence[int]) -> list[int]:
 
 
 def reshape(node: N, sizes: list[int], *, must_view: bool = False) -> N:
+    """Return the rows of `node` with the batch size `sizes`, in which one size may be -1.
+
+    An array whose strides allow no view is copied, or raises ValueError if `must_view`.
+    """
     return rearrange(node, _Reshape(node._shape, _infer_sizes(sizes, node._shape), must_view))
 
 
 def flatten(node: N, start: int, end: int) -> N:
+    """Return `node` with the batch dimensions from `start` to `end`, both included, merged."""
     shape = list(node._shape) or [1]
     start, end = as_dim(start, len(shape)), as_dim(end, len(shape))
     if start > end:
@@ -111,11 +132,13 @@ def flatten(node: N, start: int, end: int) -> N:
 
 
 def unflatten(node: N, dim: int, sizes: list[int]) -> N:
+    """Return `node` with the batch dimension `dim` split into `sizes`, of which one may be -1."""
     dim, shape = batch_dim(node, dim), node._shape
     return reshape(node, [*shape[:dim], *_infer_sizes(sizes, [shape[dim]]), *shape[dim + 1 :]])
 
 
 def squeeze(node: N, dim: int | Sequence[int] | None) -> N:
+    """Return `node` without its batch dimensions of size 1: those in `dim`, or all if None."""
     shape = node._shape
     requested = range(len(shape)) if dim is None else unpack_sizes([dim])
     dims = [as_dim(d, len(shape) or 1) for d in requested]
@@ -123,12 +146,14 @@ def squeeze(node: N, dim: int | Sequence[int] | None) -> N:
 
 
 def unsqueeze(node: N, dim: int) -> N:
+    """Return `node` with a new batch dimension of size 1 at `dim`."""
     shape = node._shape
     dim = as_dim(dim, len(shape) + 1)
     return reshape(node, [*shape[:dim], 1, *shape[dim:]])
 
 
 def permute(node: N, dims: list[int]) -> N:
+    """Return a view with the batch dimensions in the order `dims`."""
     ndim = len(node._shape)
     order = [as_dim(dim, ndim) for dim in dims]
     if sorted(order) != list(range(ndim)):
@@ -137,6 +162,7 @@ def permute(node: N, dims: list[int]) -> N:
 
 
 def transpose(node: N, first: int, second: int) -> N:
+    """Return a view with the batch dimensions `first` and `second` swapped."""
     order = list(range(len(node._shape)))
     first, second = batch_dim(node, first), batch_dim(node, second)
     order[first], order[second] = second, first
@@ -144,6 +170,7 @@ def transpose(node: N, first: int, second: int) -> N:
 
 
 def expand(node: N, sizes: list[int]) -> N:
+    """Return a view that is broadcast to the batch size `sizes`, in which -1 keeps a size."""
     old = node._shape
     added = len(sizes) - len(old)
     new = [
@@ -162,6 +189,7 @@ def expand(node: N, sizes: list[int]) -> N:
 
 
 def _along(rows: Tensor, dim: int, ndim: int) -> Tensor:
+    """Reshape the vector `rows` to `ndim` dimensions, all of size 1 except `dim`."""
     return rows.reshape([len(rows) if d == dim else 1 for d in range(ndim)])
 
 
@@ -170,6 +198,10 @@ def _arange(size: int) -> Tensor:
 
 
 def repeat(node: N, counts: list[int]) -> N:
+    """Return a copy with the rows tiled `counts[d]` times along each dimension `d`.
+
+    Extra counts add batch dimensions in front, as in `Tensor.repeat`.
+    """
     ndim = len(counts)
     if ndim < len(node._shape) or any(count < 0 for count in counts):
         raise ValueError(
@@ -183,6 +215,11 @@ def repeat(node: N, counts: list[int]) -> N:
 
 
 def repeat_interleave(node: N, repeats: int | Sequence[int] | Tensor, dim: int | None) -> N:
+    """Return a copy with each row along `dim` repeated next to itself.
+
+    `repeats` is one count for all rows, or a count for each. If `dim` is None, the batch is
+    flattened first.
+    """
     if dim is None:
         node, dim = node if len(node._shape) == 1 else flatten(node, 0, -1), 0
     dim = batch_dim(node, dim)
@@ -197,6 +234,7 @@ def repeat_interleave(node: N, repeats: int | Sequence[int] | Tensor, dim: int |
 
 
 def gather(node: N, dim: int, index: Array) -> N:
+    """Return the rows that `index` picks along `dim`, as `torch.gather` picks elements."""
     dim, shape = batch_dim(node, dim), node._shape
     rows = index if is_tensor(index) else torch.as_tensor(index, device="cpu")
     if family(rows.dtype) != INTEGER:

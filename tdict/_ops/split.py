@@ -14,6 +14,7 @@ from .take import take
 
 
 def unbind(node: N, dim: int) -> list[N]:
+    """Return a view of each row along the batch dimension `dim`, without that dimension."""
     dim = batch_dim(node, dim)
     if dim:
         node = permute(node, [dim, *(d for d in range(len(node._shape)) if d != dim)])
@@ -21,6 +22,7 @@ def unbind(node: N, dim: int) -> list[N]:
 
 
 def split(node: N, size_or_sizes: Any, dim: int) -> list[N]:
+    """Return views along `dim`, of one size or of each size in a sequence, as in `torch.split`."""
     dim = batch_dim(node, dim)
     total = node._shape[dim]
     if isinstance(size_or_sizes, Sequence) or has_dims(size_or_sizes):
@@ -37,6 +39,7 @@ def split(node: N, size_or_sizes: Any, dim: int) -> list[N]:
 
 
 def chunk(node: N, count: int, dim: int) -> list[N]:
+    """Return at most `count` views along `dim`, all of one size but perhaps the last."""
     total = node._shape[batch_dim(node, dim)]
     if as_int(count) < 1:
         raise ValueError(f"the number of chunks must be positive, got {count}")
@@ -44,11 +47,20 @@ def chunk(node: N, count: int, dim: int) -> list[N]:
 
 
 def cut(node: N, edges: Sequence[int], dim: int = 0) -> list[N]:
+    """Return a view of the rows between each two consecutive `edges` along `dim`.
+
+    `dim` must not be negative.
+    """
     spans = [slice(edges[i], edges[i + 1]) for i in range(len(edges) - 1)]
     return [take(node, (*[ALL] * dim, span) if dim else span) for span in spans]
 
 
 def tensor_split(node: N, parts_or_edges: Any, dim: int) -> list[N]:
+    """Return views along `dim`, as in `torch.tensor_split`.
+
+    An integer gives that many parts, whose sizes differ by one row at most. A sequence gives the
+    rows to cut at.
+    """
     dim = batch_dim(node, dim)
     if isinstance(parts_or_edges, Sequence) or has_dims(parts_or_edges):
         return cut(node, [0, *map(as_int, parts_or_edges), node._shape[dim]], dim)

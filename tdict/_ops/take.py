@@ -1,4 +1,8 @@
-"""Reading rows. The loops for the commonest indices are the walk, with arrays spelled out."""
+"""Reading rows by index.
+
+`view_rows` and `gather_rows` are fast paths for the commonest indices. They do what `move_rows`
+does, but handle tensors and ndarrays inline.
+"""
 
 from typing import Any, Final
 
@@ -25,6 +29,10 @@ _INT64: Final = np.dtype(np.int64)
 
 
 def take(node: N, index: Any) -> N:
+    """Return the rows `node[index]`, for any index that a tensor accepts.
+
+    Integers and forward slices give a view. Index arrays and masks give a copy.
+    """
     shape, cls = node._shape, type(index)
     if not shape or is_dynamo_compiling():
         return rearrange(node, parse_index(node, index))
@@ -43,7 +51,7 @@ def take(node: N, index: Any) -> N:
             try:
                 return gather_rows(node, rows)
             except (IndexError, RuntimeError):
-                pass  # negative rows, or an error that the full parse words better
+                pass  # negative rows, or an error that the general path explains better
         return rearrange(node, parse_index(node, index))
     try:
         view = view_rows(node, index, head)
@@ -54,7 +62,11 @@ def take(node: N, index: Any) -> N:
 
 
 def _unchecked_gather(node: Node, index: Any) -> Gather | None:
-    """A gather that leaves the range check to the first leaf, if that leaf will make one."""
+    """Return a gather for `index` without checking its range, or None to use the general path.
+
+    Indexing the first leaf then makes the check. So that leaf must be a non-empty array on the
+    host, or a `Ragged`.
+    """
     first: Any = node
     while isinstance(first, Node):
         first = next(iter(first._data.values()), None)
@@ -78,12 +90,21 @@ def _unchecked_gather(node: Node, index: Any) -> Gather | None:
 
 
 def rearrange(node: N, rows: RowMap) -> N:
+    """Apply the row map `rows` to every leaf, and return the resulting batch.
+
+    If `rows` is a view but had to copy some leaves, the result's sharing is worked out again.
+    """
     result = move_rows(node, rows)
     return track_sharing(result, node) if rows.is_view and rows.has_copied else result
 
 
 def view_rows(node: N, index: int | slice, head: Size) -> N:
-    """`head` is what the index leaves of the first dimension. The index is trusted."""
+    """Return a view of the rows at `index`, which the caller has checked.
+
+    `head` is what `index` leaves of the first dimension: `()` for an integer, and `(n,)` for a
+    slice. The result is marked as nested. RuntimeError means that a leaf has no view, and that the
+    caller should use the general path.
+    """
     cls, state = type(node), node.__dict__
     shape, groups = state["_shape"], state.get("_groups", ())
     if (
@@ -94,7 +115,7 @@ def view_rows(node: N, index: int | slice, head: Size) -> N:
         rows = View(shape, index, head)
         moved = move_rows(node, rows, nested=True)
         if rows.has_copied:
-            raise RuntimeError("not a view")  # `take` starts again
+            raise RuntimeError("not a view")  # `take` then uses the general path
         return moved
     data = node._data.copy()
     for key, value in data.items():
@@ -119,6 +140,7 @@ def view_rows(node: N, index: int | slice, head: Size) -> N:
 
 
 def gather_rows(node: N, rows: Gather, nested: bool = False) -> N:
+    """Return a copy of the rows that `rows` picks. `nested` marks it as an entry of a batch."""
     shape, source = node._shape, rows.source
     index = None
     data = node._data.copy()

@@ -27,13 +27,17 @@ def _distinct_dims(node: Node, dims: Ints) -> list[int]:
 
 
 def _pick(node: N, by_dim: dict[int, Tensor]) -> N:
-    """Always a copy, of these rows along some dimensions and of all along the others."""
+    """Return a copy with the rows `by_dim[d]` along each dimension `d` that `by_dim` has.
+
+    All rows are kept along the other dimensions.
+    """
     sizes = enumerate(node._shape)
     axes = [by_dim[d] if d in by_dim else torch.arange(n, device="cpu") for d, n in sizes]
     return take(node, torch.meshgrid(*axes, indexing="ij")) if axes else clone_tree(node)
 
 
 def flip(input: N, dims: Ints) -> N:
+    """Return a copy with the rows reversed along each of `dims`."""
     shape = input._shape
     return _pick(
         input,
@@ -42,6 +46,10 @@ def flip(input: N, dims: Ints) -> N:
 
 
 def roll(input: N, shifts: Ints, dims: Ints | None = None) -> N:
+    """Return a copy with the rows rotated by `shifts` along `dims`.
+
+    Without `dims`, the rows are rotated as if the batch were flattened.
+    """
     if dims is None or dims == ():
         return reshape(roll(reshape(input, [-1]), shifts, 0), list(input._shape))
     steps, requested = unpack_sizes([shifts]), unpack_sizes([dims])
@@ -54,6 +62,7 @@ def roll(input: N, shifts: Ints, dims: Ints | None = None) -> N:
 
 
 def narrow(input: N, dim: int, start: int, length: int) -> N:
+    """Return a view of `length` rows along `dim`, beginning at `start`."""
     dim, start, length = batch_dim(input, dim), as_int(start), as_int(length)
     size = input._shape[dim]
     first = start + size if start < 0 else start
@@ -65,6 +74,7 @@ def narrow(input: N, dim: int, start: int, length: int) -> N:
 
 
 def movedim(input: N, source: Ints, destination: Ints) -> N:
+    """Return a view with the batch dimensions `source` moved to the positions `destination`."""
     old, new = _distinct_dims(input, source), _distinct_dims(input, destination)
     if len(old) != len(new):
         raise ValueError(f"expected one destination for each of {source}, got {destination}")
@@ -75,19 +85,23 @@ def movedim(input: N, source: Ints, destination: Ints) -> N:
 
 
 def swapaxes(input: N, axis0: int, axis1: int) -> N:
+    """Return a view with two batch dimensions swapped."""
     return transpose(input, axis0, axis1)
 
 
 def tile(input: N, dims: Ints) -> N:
+    """Return a copy tiled as by `repeat`. Leading dimensions that `dims` omits get a count of 1."""
     counts = unpack_sizes([dims])
     return repeat(input, [1] * (len(input._shape) - len(counts)) + counts)
 
 
 def broadcast_to(input: N, size: Ints) -> N:
+    """Return a view that is expanded to the batch size `size`."""
     return expand(input, unpack_sizes([size]))
 
 
 def index_select(input: N, dim: int, index: Tensor) -> N:
+    """Return a copy of the rows along `dim` whose numbers are in `index`."""
     if not is_tensor(index) or index.ndim > 1 or family(index.dtype) != INTEGER:
         raise TypeError(f"expected a vector of row numbers, got {describe(index)}")
     return take(input, (*[ALL] * batch_dim(input, dim), index.reshape(-1)))

@@ -1,4 +1,7 @@
-"""`to`: between devices and dtypes, in few transfers, and to a GPU with one wait at most."""
+"""`to`: moving a batch between devices and dtypes in few transfers.
+
+A move to a GPU waits for the device once at most.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Final
@@ -19,11 +22,15 @@ from .._tree.values import describe, is_numeric_or_moves
 from .._tree.walk import batch_arrays
 from .devices import Place, move_buffers
 
-# Leaves up to this size come back to the host together, since each copy there is also a wait.
+# Leaves up to this many bytes go to the host together, since each such copy waits for the device.
 _FETCHED_TOGETHER: Final = 1 << 16
 
 
 def _parse_to(args: Sequence[object], device: Any, dtype: Any) -> tuple[Any, Any, list[bool]]:
+    """Merge the positional arguments of `to` with the keywords `device` and `dtype`.
+
+    Return the device, the dtype, and the positional flags: `non_blocking`, and then `copy`.
+    """
     flags = []
     for arg in args:
         if isinstance(arg, bool):
@@ -55,6 +62,11 @@ def to(
     copy: bool = False,
     memory_format: torch.memory_format | None = None,
 ) -> N:
+    """Return `node` moved to a device, or with its floating arrays cast, as `Tensor.to` does.
+
+    `args` holds the user's positional arguments: a device, a dtype or a tensor, and then the flags.
+    The other arguments are the keywords of `NestedBatch.to`.
+    """
     device, dtype, flags = _parse_to(args, device, dtype)
     non_blocking, copy = (*flags, *(non_blocking, copy)[len(flags) :])
     move = _Move(device, dtype, non_blocking, copy, memory_format)
@@ -72,7 +84,18 @@ def to(
 
 
 class _Move:
-    """The options of one call."""
+    """The options of one call of `to`, and the methods that apply them to a leaf or a buffer.
+
+    Attributes:
+        device: The destination, or None to stay on the same device.
+        dtype: The dtype for floating arrays, or None to keep theirs.
+        non_blocking: Whether the user allows `to` to return before the data has arrived.
+        copy: Whether arrays that need no change are copied too.
+        memory_format: The format for the tensors that it suits, or None.
+        target: The type of `device`, such as "cuda", or None.
+        only_moves: Whether the device is the only thing that is asked for.
+        must_wait: Whether `to` has to synchronise, since a blocking copy was made asynchronously.
+    """
 
     must_wait = False
 
@@ -90,13 +113,18 @@ class _Move:
         self.only_moves = dtype is None and memory_format is None and not copy
 
     def _choose_async(self, source: Tensor) -> bool:
-        """Not on the way back unless the user asks, since torch would pin the result."""
+        """Return the `non_blocking` to copy `source` with, and set `must_wait` if needed.
+
+        Copies from the host to CUDA are queued, so that one wait covers them all. Copies back are
+        queued only if the user asks, since torch would pin the result.
+        """
         if self.non_blocking or self.target != "cuda" or not source.is_cpu or is_compiling():
             return self.non_blocking
         self.must_wait = True
         return True
 
     def leaf(self, array: Any) -> Any:
+        """Return one array, or one object that has a `to` method, moved and cast."""
         if self.target == "cpu" and self.only_moves and is_tensor(array) and array.is_cpu:
             return array
         if not is_array(array):
@@ -116,9 +144,13 @@ class _Move:
         return array.to(self.device, dtype, self._choose_async(array), self.copy)
 
     def buffer(self, data: Tensor, places: list[Place]) -> list[Array] | None:
+        """Move a packed buffer in one transfer, and return its arrays on the new device.
+
+        Return None if the buffer is there already, or if its arrays must move one by one.
+        """
         if data.device.type == self.target and self.device.index in (None, data.device.index):
             return None
-        # Otherwise a leaf would be unaligned, or hold on to much that it does not need.
+        # Leaves are copied out if they would be unaligned, or keep a much larger buffer alive.
         keeps_buffer = (
             self.only_moves
             and not any(offset % ALIGNMENT for _, offset in places)
@@ -141,7 +173,10 @@ class _Move:
 
 
 def _is_on_host(node: Node) -> bool:
-    """Going by its dense entries, so that a move with nothing to do stays quick."""
+    """Return whether all dense entries are on the CPU.
+
+    Arrays inside other leaves are not looked at, so that a move with nothing to do stays quick.
+    """
     return all(
         _is_on_host(value) if isinstance(value, Node) else getattr(value, "is_cpu", True)
         for value in node._data.values()
@@ -149,6 +184,8 @@ def _is_on_host(node: Node) -> bool:
 
 
 def _fetch_small_leaves(node: N) -> N:
+    """Return `node` with its small device tensors copied to the host in one transfer."""
+
     def is_small(tensor: Tensor) -> bool:
         is_plain = not (tensor.is_cpu or tensor.requires_grad) and is_movable(tensor)
         return is_plain and tensor.is_contiguous() and 0 < tensor.nbytes <= _FETCHED_TOGETHER
@@ -169,7 +206,10 @@ def _fetch_small_leaves(node: N) -> N:
 
 
 def _in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
-    # As in Module.to, a format for images or volumes leaves other tensors alone.
+    """Return `tensor` in `memory_format`, if the format suits its number of dimensions.
+
+    As in `Module.to`, a format for images or volumes leaves other tensors alone.
+    """
     ndim = {torch.channels_last: 4, torch.channels_last_3d: 5}.get(memory_format, tensor.ndim)
     if ndim != tensor.ndim or memory_format == torch.preserve_format:
         return tensor

@@ -25,9 +25,15 @@ def write_rows(
     path: Path = (),
     lengths: Lengths = "same",
 ) -> None:
-    """`node[index] = value`. With `partial`, `value` may leave keys out.
+    """Do `node[index] = value`, writing either all the entries or none.
 
-    With a `path`, `value` is for that entry alone.
+    Args:
+        node: The batch to write into.
+        index: Any index of rows.
+        value: A batch or mapping, or with `path` the value for that one entry.
+        partial: Whether `value` may leave keys out.
+        path: The path of the only entry to write, or `()` for the whole batch.
+        lengths: Whether ragged rows must keep their lengths. `Write.lengths` explains the choices.
     """
     if type(index) is not int or path or not write_one_row(node, index, value):
         commit(plan_write(node, index, value, partial, path, lengths))
@@ -41,11 +47,15 @@ def plan_write(
     path: Path = (),
     lengths: Lengths = "same",
 ) -> Write:
+    """Check and cast `value`, and return the `Write` for `commit`. Arguments as in `write_rows`.
+
+    No row is written yet, but copy on write has already happened for the target leaves.
+    """
     write = Write(parse_index(node, index, to_write=True))
     write.lengths = lengths
     if isinstance(value, Node) and is_mapping(value) and write.shape:
         write.only_rows, write.saw_sample = bool(value._shape), not value._shape
-    # Whether a list is one row's object or those of several depends on what the arrays say.
+    # Arrays are planned first: their shapes decide whether a list means one cell or several rows.
     arrays: list[_Entry] = []
     lists: list[_Entry] = []
     parent, from_batch = find(node, path[:-1]), isinstance(value, Node)
@@ -61,7 +71,7 @@ def plan_write(
     return write
 
 
-# A leaf's level and path, its new value, and whether that comes out of a batch.
+# A leaf's node and path, its new value, and whether the new value comes out of a batch.
 _Entry = tuple[Node, Path, object, bool]
 
 
@@ -74,6 +84,17 @@ def _pair_up(
     has_rows: bool,
     found: Sequence[list[_Entry]],
 ) -> None:
+    """Match each leaf at or under `path` with its new value, and append the pair to `found`.
+
+    Args:
+        parent: The node that holds the entry `path[-1]`, or the batch itself if `path` is empty.
+        path: The path of the entry that `value` is for.
+        value: The new value.
+        partial: Whether `value` may leave keys out.
+        from_batch: Whether `value` comes out of a batch.
+        has_rows: Whether the index leaves any batch dimension, so that a table column means rows.
+        found: Two lists: the first for array leaves, and the second for all other leaves.
+    """
     node = parent._data[path[-1]] if path else parent
     value = read_table_column(value) if has_rows else value
     if not isinstance(node, Node):
@@ -91,6 +112,7 @@ def _pair_up(
 
 
 def _entries_for(node: Node, value: object) -> Entries:
+    """Return the entries of `value` by the keys of `node`. A structure also takes a sequence."""
     if isinstance(node, Struct) and is_registered(node._type) and not is_mapping(value):
         if struct_type(value) is not node._type:
             raise TypeError(
@@ -111,6 +133,10 @@ def _entries_for(node: Node, value: object) -> Entries:
 
 
 def _check_keys(data: Entries, sources: Entries, partial: bool) -> None:
+    """Raise KeyError for a key that `data` lacks, or for one with rows that `sources` lacks.
+
+    With `partial`, `sources` may lack keys.
+    """
     for key in sources:
         if key not in data:
             message = f"the batch has no such key, and a row write adds none. {suggest(key, data)}"

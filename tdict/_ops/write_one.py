@@ -1,6 +1,7 @@
-"""The commonest write, one row as an environment or a model gives it, in as few calls as possible.
+"""The fast path for the commonest write: one row, as an environment or a model gives it.
 
-It only recognises writes that are sure to succeed. All else is left to `write`.
+It makes as few calls as possible, and takes only writes that are sure to succeed. All other writes
+go to the general path in `write.py`.
 """
 
 import weakref
@@ -25,16 +26,17 @@ from .._tree.node import ATOMIC, Node
 from .._tree.values import holds_rows, unwrap
 from .._tree.write_plan import Assignment
 
-# Values are copied before any is written, in case they lie in the batch. Larger ones are looked up.
+# A source may lie in the batch. Up to this many bytes it is copied, and above, checked for overlap.
 _MOST_COPIED: Final = 1 << 17
 _FLOAT32: Final = np.dtype(np.float32)
 _FLOAT64: Final = np.dtype(np.float64)
 
 
 def write_one_row(node: Node, index: int, value: object, is_private: bool = False) -> bool:
-    """Whether the row was written. If not, nothing was.
+    """Try `node[index] = value`, and return whether it was written. If not, no data has changed.
 
-    `is_private` says that users have only views of the leaves, and so cannot change their form.
+    `is_private` says that users have only views of the leaves, as with a reserve. They then cannot
+    have changed a leaf's shape, dtype or strides, so those checks are skipped.
     """
     shape = node._shape
     if (
@@ -49,7 +51,7 @@ def write_one_row(node: Node, index: int, value: object, is_private: bool = Fals
     try:
         if not _plan(node, index % count, value, is_private, assignments, aliased, uncopied):
             return False
-    except (LookupError, ValueError, RuntimeError, ArithmeticError):  # which `write` words better
+    except (LookupError, ValueError, RuntimeError, ArithmeticError):  # the general path reports it
         return False
     if uncopied:
         written = AddressRanges(
@@ -72,7 +74,19 @@ def _plan(
     aliased: list[Tensor],
     uncopied: list[Array],
 ) -> bool:
-    """One long loop, since a call for each leaf would cost a tenth of the write."""
+    """Plan the write of one row, and return False if it needs the general path.
+
+    This is one long loop, since a call for each leaf would cost a tenth of the write.
+
+    Args:
+        node: The batch or nested batch to write into.
+        index: The row's number, which is not negative.
+        value: The row's new entries.
+        is_private: As in `write_one_row`.
+        assignments: Gets the assignments that make up the write.
+        aliased: Gets the tensors written through aliases, whose version counters must be raised.
+        uncopied: Gets the sources that were too large to copy, which must not overlap a target.
+    """
     sources = value if type(value) is dict or not isinstance(value, Node) else value._data
     data, aliases, has_files = node._data, None, has_mapped_files()
     if type(sources) is not dict or len(sources) != len(data):
@@ -166,6 +180,10 @@ def _plan(
 
 
 def _cast(source: Ndarray, dtype: np.dtype[Any], uncopied: list[Array]) -> Ndarray:
+    """Return a copy of `source` in `dtype`, or raise ValueError to use the general path.
+
+    A large source that needs no cast is not copied, but appended to `uncopied` and returned.
+    """
     source_dtype = source.dtype
     if source_dtype is dtype and not source_dtype.hasobject:
         if source.nbytes <= _MOST_COPIED:
@@ -182,7 +200,10 @@ def _cast(source: Ndarray, dtype: np.dtype[Any], uncopied: list[Array]) -> Ndarr
 
 
 def _is_in_file(node: Node, key: str, array: Ndarray) -> bool:
-    """An ndarray is slow to give its address, so those that lie elsewhere are remembered."""
+    """Return whether `array`, the entry `key` of `node`, is mapped from a file.
+
+    An ndarray is slow to give its address, so `node` remembers the arrays that are not in a file.
+    """
     known = node.__dict__.setdefault("_in_memory", {})
     if key not in known or known[key]() is not array:
         if file_of(array):

@@ -1,1 +1,1 @@
-"""Only a name that stored pickles refer to."""
+"""A module path that stored pickles refer to. The code is in `_ops/rows.py`."""

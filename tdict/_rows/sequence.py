@@ -1,4 +1,4 @@
-"""Where pickles of a minibatch's samples look for their class."""
+"""The import path under which pickles store `GatheredRows`."""
 
 from .._ops.rows import GatheredRows
 
