@@ -220,11 +220,9 @@ def _text(array: Any) -> AnyRagged:
         )
     array = array.cast(arrow().large_string())  # widens the offsets, but does not copy the text
     _, offsets, data = array.buffers()
-    edges = (
-        np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
-        if len(array)
-        else np.zeros(1, np.int64)
-    )
+    edges = np.zeros(1, np.int64)
+    if len(array):
+        edges = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
     values = np.frombuffer(memoryview(data or b"").toreadonly(), TEXT)[edges[0] : edges[-1]]
     return from_offsets(values, edges - edges[0], Size([len(array)]))
 

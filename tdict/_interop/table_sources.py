@@ -82,11 +82,8 @@ def plain_form(column: Any) -> Any:
     if library in PANDAS_COLUMNS:
         return _of_pandas(column)
     if library == "polars.Series":
-        return (
-            column.to_list()
-            if str(column.dtype) in ("Object", "Int128", "UInt128")
-            else _of_arrow(column.to_arrow())
-        )
+        needs_objects = str(column.dtype) in ("Object", "Int128", "UInt128")
+        return column.to_list() if needs_objects else _of_arrow(column.to_arrow())
     if library == "datasets.Column":
         return _of_datasets(column)
     return _of_ndarray(column) if library is None else _of_arrow(column)

@@ -82,12 +82,10 @@ def _split_steps(node: object, steps: int) -> tuple[Entries, Entries]:
             inner, inner_following = _split_steps(value, steps)
             now[key] = _same_container(value, inner, steps)
             if inner_following:
-                is_complete = all(
-                    k in inner_following or not _has_rows(v) for k, v in inner.items()
-                )
+                is_full = all(k in inner_following or not _has_rows(v) for k, v in inner.items())
                 following[key] = (
                     _same_container(value, {**inner, **inner_following}, steps)
-                    if is_complete and is_struct(value)
+                    if is_full and is_struct(value)
                     else inner_following
                 )
         else:

@@ -52,11 +52,9 @@ def minibatches(
     count, size, generator = require_rows(node), as_int(size), _torch_generator(generator)
     if size < 1:
         raise ValueError(f"the size of a minibatch must be positive, got {size}")
-    order = (
-        torch.randperm(count, generator=generator, device=_device_of(generator)).cpu()
-        if shuffle
-        else None
-    )
+    order = None
+    if shuffle:
+        order = torch.randperm(count, generator=generator, device=_device_of(generator)).cpu()
     edges: Iterable[int]
     if by is not None:
         lengths = _lengths_by(node, as_path(by), size)
@@ -71,12 +69,8 @@ def minibatches(
 
 def _lengths_by(node: Node, path: Path, size: int) -> Ndarray:
     """Return the number of elements in each row of the entry at `path`. None may exceed `size`."""
-    value = find(node, path)
-    lengths = (
-        None
-        if isinstance(value, Node)
-        else STORED[type(value)].lengths(value, find(node, path[:-1])._shape)
-    )
+    value, shape = find(node, path), find(node, path[:-1])._shape
+    lengths = None if isinstance(value, Node) else STORED[type(value)].lengths(value, shape)
     if lengths is None:
         message = (
             f"by= counts the elements in each row, and {describe(value)} has none. Name a sequence"

@@ -38,11 +38,8 @@ def _pick(node: N, by_dim: dict[int, Tensor]) -> N:
 
 def flip(input: N, dims: Ints) -> N:
     """Return a copy with the rows reversed along each of `dims`."""
-    shape = input._shape
-    return _pick(
-        input,
-        {d: torch.arange(shape[d], device="cpu").flip(0) for d in _distinct_dims(input, dims)},
-    )
+    shape, flipped = input._shape, _distinct_dims(input, dims)
+    return _pick(input, {d: torch.arange(shape[d], device="cpu").flip(0) for d in flipped})
 
 
 def roll(input: N, shifts: Ints, dims: Ints | None = None) -> N:
