@@ -147,8 +147,8 @@ class ListKind(Container[List]):
         )
 
     def equal(self, value: List, other: object, depth: int) -> bool:
-        is_quick = is_flat_list(value) and is_flat_list(other) and value == other
-        return is_quick or super().equal(value, other, depth)
+        is_flat_and_equal = is_flat_list(value) and is_flat_list(other) and value == other
+        return is_flat_and_equal or super().equal(value, other, depth)
 
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
         """This is also where values end up that no other kind would join."""
@@ -213,13 +213,13 @@ class MappingKind(Keyed[Mapping[Any, object]]):
         return is_mapping(other)
 
 
-_MOST_SIZES: Final = 4  # in a tuple such as an image's size
+_MAX_SIZE_TUPLE: Final = 4  # in a tuple such as an image's size
 
 
-def _is_marked(value: object) -> bool:
+def _is_all_const(value: object) -> bool:
     """Whether the user has said of all that is in it that it is constant."""
     if has_keys(value):
-        return all(map(_is_marked, entries_of(value).values()))
+        return all(map(_is_all_const, entries_of(value).values()))
     return isinstance(value, Const)
 
 
@@ -229,9 +229,9 @@ class RecordKind(Keyed[object]):
     def looks_like_rows(self, value: object, count: int) -> str | None:
         if type(value) is not tuple or len(value) != count or count < 2:
             return None
-        if any(map(_is_marked, value)):
+        if any(map(_is_all_const, value)):
             return None
-        is_size = count <= _MOST_SIZES and all(map(is_number, value))
+        is_size = count <= _MAX_SIZE_TUPLE and all(map(is_number, value))
         return None if is_size else "Make it a list"
 
     def coerce(self, value: object, shape: Size, depth: int) -> object:

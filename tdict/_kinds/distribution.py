@@ -48,26 +48,26 @@ def _unflatten(cls: type[Distribution], members: Entries) -> Distribution:
     return cls(**arguments, validate_args=False)
 
 
-def _can_rebuild(cls: type) -> bool:
+def _try_register(cls: type) -> bool:
     if cls not in REGISTERED_STRUCTS and issubclass(cls, Distribution) and _arguments(cls):
         REGISTERED_STRUCTS[cls] = _flatten, partial(_unflatten, cls)
     return cls in REGISTERED_STRUCTS
 
 
-def _is_rebuilt_whole(value: Distribution) -> bool:
+def _can_rebuild_fully(value: Distribution) -> bool:
     inner = (m for m in vars(value).values() if isinstance(m, Distribution))
     is_compound = any("distribution" in name for name in _arguments(type(value)) or ())
-    return _can_rebuild(type(value)) and (not is_compound or all(map(_is_rebuilt_whole, inner)))
+    return _try_register(type(value)) and (not is_compound or all(map(_can_rebuild_fully, inner)))
 
 
 class DistributionKind(ObjectKind):
     """In a sample or a list it is an object like any other."""
 
     def register_struct(self, cls: type) -> bool:
-        return _can_rebuild(cls)
+        return _try_register(cls)
 
     def coerce(self, value: Any, shape: Size, depth: int) -> object:
-        if not (shape and value.batch_shape[: len(shape)] == shape and _is_rebuilt_whole(value)):
+        if not (shape and value.batch_shape[: len(shape)] == shape and _can_rebuild_fully(value)):
             return super().coerce(value, shape, depth)
         members = {
             name: m
@@ -88,25 +88,25 @@ class DistributionKind(ObjectKind):
         )
 
     def map_inside(self, value: Any, visit: Visit, others: Sequence[object], depth: int) -> object:
-        if others or not _is_rebuilt_whole(value):
+        if others or not _can_rebuild_fully(value):
             return value
         members = _flatten(value)
         mapped = map_inside(members, visit, (), depth + 1)
         return value if mapped is members else unflatten_struct(type(value), mapped)
 
     def clone(self, value: Any, memo: Memo | None, depth: int) -> object:
-        if not _is_rebuilt_whole(value):
+        if not _can_rebuild_fully(value):
             return super().clone(value, memo, depth)
         return unflatten_struct(
             type(value), cast(Entries, clone_value(_flatten(value), memo, depth + 1))
         )
 
     def equal(self, value: Any, other: Any, depth: int) -> bool:
-        is_alike = type(other) is type(value) and _is_rebuilt_whole(value)
+        is_alike = type(other) is type(value) and _can_rebuild_fully(value)
         return is_alike and same(_flatten(value), _flatten(other), depth + 1)
 
 
 register(DistributionKind(), Distribution)
 for _name in torch.distributions.__all__:  # so that a file can name them
     if isinstance(_cls := getattr(torch.distributions, _name), type):
-        _can_rebuild(_cls)
+        _try_register(_cls)

@@ -43,15 +43,15 @@ class BatchKind(NodeKind):
     is_mapping = True
 
     def coerce(self, value: Node, shape: Size, depth: int) -> object:
-        own = value._shape
-        if own[: len(shape)] == shape:
+        size = value._shape
+        if size[: len(shape)] == shape:
             check_nesting(value, depth + 1)
             return value
-        if own == shape[: len(own)]:
+        if size == shape[: len(size)]:
             return with_batch_size(value, shape, depth + 1)
         raise ValueError(
             f"expected a batch size that starts with {tuple(shape)}, got a batch of size "
-            f"{tuple(own)}. Give it the same rows as its parent"
+            f"{tuple(size)}. Give it the same rows as its parent"
         )
 
     def is_comparable(self, value: Node, other: object) -> bool:

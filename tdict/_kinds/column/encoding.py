@@ -20,9 +20,9 @@ def flatten_cells(cells: list[Any]) -> tuple[str, Array, Ndarray] | None:
     """What the cells are, their values and their lengths. None unless that loses nothing."""
     types = types_of(cells)
     values = (
-        _of_lists(cells)
+        _concatenate_lists(cells)
         if types == {list}
-        else _of_arrays(cells)
+        else _concatenate_arrays(cells)
         if types in ({Tensor}, {np.ndarray})
         else None
     )
@@ -36,7 +36,7 @@ def flatten_cells(cells: list[Any]) -> tuple[str, Array, Ndarray] | None:
     )
 
 
-def _of_arrays(cells: list[Any]) -> Array | None:
+def _concatenate_arrays(cells: list[Any]) -> Array | None:
     first = cells[0]
     # Those in shared memory or in a file are sent by reference, so that writes to them are seen.
     if not (is_numeric(first) and first.ndim and is_on_host(first)) or is_external(first):
@@ -52,7 +52,7 @@ def _of_arrays(cells: list[Any]) -> Array | None:
     return torch.cat(cells) if is_tensor(first) else np.concatenate(cells, dtype=first.dtype)
 
 
-def _of_lists(cells: list[list[object]]) -> Array | None:
+def _concatenate_lists(cells: list[list[object]]) -> Array | None:
     if type(next(chain.from_iterable(cells), None)) not in (int, float):
         return None
     types = types_of(chain.from_iterable(cells))

@@ -47,7 +47,7 @@ from .nested_lists import (
     nest,
 )
 from .proxies import DeferredCopy, FirstRows, Regrouped, copy_column
-from .storage import Column, ColumnView, SampleObjectView, derived
+from .storage import Column, ColumnView, SampleObjectView, derived_column
 
 _IN_ONE_PROCESS: Final = (
     "the arrays live in shared memory or in a file, which a list column cannot be written "
@@ -111,7 +111,7 @@ class ColumnKind(StoredKind[Column]):
             positions, shape = expand_positions(positions, prod(extra)), shape + extra
         if rows.is_view:
             return value.view(positions, shape, rows.index if isinstance(rows, View) else None)
-        return derived(nest(value.get(positions), shape), shape, (value,))
+        return derived_column(nest(value.get(positions), shape), shape, (value,))
 
     def unbind(self, value: Column, shape: Size) -> Iterable[object]:
         if len(value.shape) > 1:
@@ -147,7 +147,7 @@ class ColumnKind(StoredKind[Column]):
         result = self.column_class(
             copy_lists(mapped, len(value.shape)) if is_nested else mapped, value.shape
         )
-        result.owns_cells = value.root.owns_cells and not value.root.stored
+        result.owns_cells = value.root.owns_cells and not value.root.written_positions
         if not is_dynamo_compiling():
             result.add_reference([value.root])
         return result
@@ -163,7 +163,7 @@ class ColumnKind(StoredKind[Column]):
         return Column(filled(None, shape), shape)
 
     def reserve(self, value: Column, capacity: int) -> Column:
-        return derived(value.snapshot(), value.shape, (value,))  # a list makes its own room
+        return derived_column(value.snapshot(), value.shape, (value,))  # a list makes its own room
 
     def first_rows(self, reserve: Column, count: int) -> Column:
         shape, added = Size((count, *reserve.shape[1:])), count - reserve.shape[0]
@@ -213,11 +213,11 @@ class ColumnKind(StoredKind[Column]):
             return None
         cls = self.view_class if isinstance(result, Column) else SampleObjectView
         view = cls(value, range(prod(value.shape)), unwrap(result), value.shape)
-        view.seen, view.conversions = value.cells(), ((visit, 1),)
+        view.synced, view.conversions = value.cells(), ((visit, 1),)
         if isinstance(value, ColumnView) and value.conversions:
             # Follow the same base, or `batch = batch.detach()` in a loop would keep every step.
             view.base, view.positions = value.base, value.positions
-            view.seen = value.seen and value.seen.copy()
+            view.synced = value.synced and value.synced.copy()
             view.conversions = add_conversion(value.conversions, visit)
         return view
 
@@ -306,7 +306,7 @@ def collect(join: Join) -> Column:
                 sources += [value] * (type(rows[-1]) not in ATOMIC)
             else:
                 rows.append(KINDS[type(value)].to_rows(value, shape))
-    return derived(join_lists(rows, join.dim, join.stacks), join.shape, sources)
+    return derived_column(join_lists(rows, join.dim, join.stacks), join.shape, sources)
 
 
 register(ColumnKind(), Column, ColumnView, FirstRows, DeferredCopy, Regrouped)

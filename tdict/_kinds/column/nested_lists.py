@@ -16,11 +16,11 @@ Nested = Any
 
 def innermost_lists(rows: Nested, shape: Sequence[int]) -> list[Nested]:
     """The lists that hold the cells. Raises unless `rows` is nested as `shape` says."""
-    node = [rows]
+    lists = [rows]
     for dim, size in enumerate(shape):
         if dim:
-            node = list(chain.from_iterable(node))
-        for item in node:
+            lists = list(chain.from_iterable(lists))
+        for item in lists:
             if not isinstance(item, LIST_TYPES) or len(item) != size:
                 nesting = f" at depth {dim + 1}" if len(shape) > 1 else ""
                 raise ValueError(
@@ -28,19 +28,21 @@ def innermost_lists(rows: Nested, shape: Sequence[int]) -> list[Nested]:
                     f"{describe(item)}. Give one item per row, or wrap a value that is the same "
                     "for all rows in Const"
                 )
-    return node
+    return lists
 
 
 def nested_shape(rows: Nested, ndim: int) -> tuple[int, ...]:
     """The sizes of the leading dimensions, `ndim` at most, in which `rows` is regular."""
     shape: list[int] = []
-    node = [rows]
+    lists = [rows]
     for dim in range(ndim):
         if dim:
-            node = list(chain.from_iterable(node))
-        if not node or any(not isinstance(x, LIST_TYPES) or len(x) != len(node[0]) for x in node):
+            lists = list(chain.from_iterable(lists))
+        if not lists or any(
+            not isinstance(x, LIST_TYPES) or len(x) != len(lists[0]) for x in lists
+        ):
             break
-        shape.append(len(node[0]))
+        shape.append(len(lists[0]))
     return tuple(shape)
 
 
@@ -71,7 +73,7 @@ def checked_cells(rows: Nested, shape: Sequence[int]) -> list[object]:
     return list(chain.from_iterable(innermost_lists(rows, shape))) if shape else [rows]
 
 
-def places(
+def locate_cells(
     rows: Nested, shape: Sequence[int], positions: Sequence[int]
 ) -> Iterator[tuple[Nested, int]]:
     """For each cell, counted in C order, the list that holds it and its index there."""

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from ..._tree.rowmaps import expand_positions
 from ..._tree.write_plan import Assignment
 from .nested_lists import Nested, checked_cells, copy_lists, nest
-from .storage import Column, ColumnView, CopySource, derived
+from .storage import Column, ColumnView, CopySource, derived_column
 
 
 class _Proxy(Column):
@@ -70,7 +70,7 @@ class DeferredCopy(_Proxy):
     def source(self) -> Column:
         if self._copy is None:
             rows = self._copy_source.column._rows[: self.shape[0]]  # a reserve may have grown
-            self._copy = derived(copy_lists(rows, len(self.shape)), self.shape, [])
+            self._copy = derived_column(copy_lists(rows, len(self.shape)), self.shape, [])
         return self._copy
 
     def peek(self) -> Nested:
@@ -80,7 +80,7 @@ class DeferredCopy(_Proxy):
 
 def copy_column(column: Column, cls: type[Column]) -> Column:
     if not is_dynamo_compiling() or not column.shape or type(column) is Regrouped:
-        return derived(column.snapshot(), column.shape, [column], cls)
+        return derived_column(column.snapshot(), column.shape, [column], cls)
     if type(column) is DeferredCopy and column._copy is None:
         return DeferredCopy(column._copy_source, column.shape)
     column = column.source if isinstance(column, _Proxy) else column

@@ -58,7 +58,7 @@ class SampleObjectKind(ColumnKind):
             )
         return item if is_numeric(item) else None
 
-    def _with_rows(self, value: Column) -> object:
+    def _array_or_self(self, value: Column) -> object:
         array = (
             np.asarray(value.rows) if isinstance(value.rows, np.generic) else self.as_array(value)
         )
@@ -67,7 +67,7 @@ class SampleObjectKind(ColumnKind):
     def take(self, value: Column, rows: RowMap) -> object:
         if not rows.shape:
             return value if rows.is_view else self.lazy_copy(value, None)
-        array = self._with_rows(value)
+        array = self._array_or_self(value)
         if not is_array(array):
             return super().take(value, rows)
         rows.has_copied = True
@@ -76,7 +76,7 @@ class SampleObjectKind(ColumnKind):
     def blank(self, value: Column, ndim: int, shape: Size, fill: Fill) -> object:
         if not shape:
             return self.lazy_copy(value, None)
-        array = self._with_rows(value)
+        array = self._array_or_self(value)
         return STORED[type(array) if is_array(array) else Column].blank(array, ndim, shape, fill)
 
     def freeze_process_local(self, value: Column) -> object:

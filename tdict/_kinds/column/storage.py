@@ -17,7 +17,7 @@ from ..._tree.values import arrays_in, clone_arrays_keeping_grad, map_inside
 from ..._tree.view_groups import SharedRefs, T
 from ..._tree.write_plan import Assignment
 from .conversions import Conversions, convert_cells
-from .nested_lists import Nested, checked_cells, copy_lists, innermost_lists, nest, places
+from .nested_lists import Nested, checked_cells, copy_lists, innermost_lists, locate_cells, nest
 
 _ALIASED: Final = (
     "several rows are one and the same list, as [[x] * n] * m makes them, so the write would "
@@ -26,7 +26,7 @@ _ALIASED: Final = (
 _EXPANDED: Final = "it is expanded, so several of its rows are one. clone() the batch first"
 
 
-def refused(reason: str) -> ValueError:
+def _write_error(reason: str) -> ValueError:
     return ValueError(f"cannot write in place to this list column: {reason}")
 
 
@@ -43,7 +43,7 @@ class Column(SharedRefs):
     # The arrays in the cells may be changed in place only if they came with the list: not those
     # of a gather or a join, nor those that row writes have stored at the positions in `stored`.
     owns_cells = True
-    stored: set[int] | None = None
+    written_positions: set[int] | None = None
 
     def __init__(self, rows: Nested, shape: Size) -> None:
         self._rows = rows
@@ -86,7 +86,7 @@ class Column(SharedRefs):
             return cells if type(cells) is list else list(cells)
         if positions == range(prod(shape)):
             return checked_cells(rows, shape)
-        return [holder[i] for holder, i in places(rows, shape, positions)]
+        return [holder[i] for holder, i in locate_cells(rows, shape, positions)]
 
     def view(
         self, positions: Sequence[int], shape: Size, index: int | slice | None = None
@@ -103,15 +103,15 @@ class Column(SharedRefs):
     def plan(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
         """What a row write comes to."""
         if self.read_only_reason:
-            raise refused(self.read_only_reason)
+            raise _write_error(self.read_only_reason)
         if len(self.shape) > 1 and not self.has_distinct_lists:
             lists = innermost_lists(self._rows, self.shape)
             if not is_dynamo_compiling() and len(set(map(id, lists))) < len(lists):
-                raise refused(_ALIASED)
+                raise _write_error(_ALIASED)
             self.has_distinct_lists = True
         if self.owns_cells and not ATOMIC.issuperset(map(type, cells)):
-            self.stored = self.stored or set()
-            self.stored.update(positions)
+            self.written_positions = self.written_positions or set()
+            self.written_positions.update(positions)
         return [*self._assignments(positions, cells), (self.__dict__, "last_write", [])]
 
     def _assignments(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
@@ -128,7 +128,9 @@ class Column(SharedRefs):
         if len(self.shape) == 1 and type(positions) is range:
             return [(rows, slice(positions.start, positions.stop, positions.step), cells)]
         found: list[Assignment] = []
-        for (holder, i), cell in zip(places(self._rows, self.shape, positions), cells, strict=True):
+        for (holder, i), cell in zip(
+            locate_cells(self._rows, self.shape, positions), cells, strict=True
+        ):
             holder[i]  # fails now, not midway, if the user shortened an inner list
             found.append((holder, i, cell))
         return found
@@ -141,18 +143,18 @@ class Column(SharedRefs):
         if not root.owns_cells:
             root._replace(clone_arrays_keeping_grad)
             root.drop_references()
-        elif root.stored:
-            root._replace(clone_arrays_keeping_grad, list(root.stored))
-        root.owns_cells, root.stored = True, None
+        elif root.written_positions:
+            root._replace(clone_arrays_keeping_grad, list(root.written_positions))
+        root.owns_cells, root.written_positions = True, None
         others = [other for other in root.refs or () if other is not root]
         if others:
             # Those who took the cells give way, so that the user's own arrays stay in the batch.
-            is_last_time = sum(prod(other.shape) for other in others) >= prod(root.shape)
-            memory = AddressRanges(arrays_in((root if is_last_time else self).peek(), is_bytewise))
+            unshares_all = sum(prod(other.shape) for other in others) >= prod(root.shape)
+            memory = AddressRanges(arrays_in((root if unshares_all else self).peek(), is_bytewise))
             visit = Visit(lambda a: clone_keeping_grad(a) if memory.overlaps(a) else a, is_bytewise)
             for other in others:
                 other._replace(lambda cell: map_inside(cell, visit))
-            if is_last_time:
+            if unshares_all:
                 root.drop_references()
 
     def _replace(
@@ -168,7 +170,7 @@ class CopySource:
     column: Column
 
 
-def derived(
+def derived_column(
     rows: Nested, shape: Size, sources: Iterable[Column], cls: type[Column] = Column
 ) -> Column:
     column = cls(rows, shape)
@@ -183,7 +185,7 @@ class ColumnView(Column):
 
     # Once the user has had the list: the cells of `base` that it has taken in. Whatever else is
     # in the list, the user put there, and it stays until its row is written.
-    seen: list[object] | None = None
+    synced: list[object] | None = None
     conversions: Conversions = ()
 
     def __init__(self, base: Column, positions: Sequence[int], rows: Nested, shape: Size) -> None:
@@ -197,57 +199,59 @@ class ColumnView(Column):
 
     @property
     def rows(self) -> Nested:
-        self._catch_up()
-        if self.seen is None and self.shape and not is_dynamo_compiling():
-            self.seen = self.cells()
+        self._sync()
+        if self.synced is None and self.shape and not is_dynamo_compiling():
+            self.synced = self.cells()
         return self._rows
 
     def peek(self) -> Nested:
-        self._catch_up()
+        self._sync()
         return super().peek()
 
     def _in_base(self, positions: Sequence[int]) -> Sequence[int]:
         return _pick(self.positions, positions)
 
-    def _show(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
+    def _plan_sync(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
         """What puts cells of `base` in the list."""
-        shown = self._assignments(positions, convert_cells(cells, self.conversions))
-        seen = () if self.seen is None else zip(positions, cells, strict=True)
-        return shown + [(self.seen, i, cell) for i, cell in seen]
+        assignments = self._assignments(positions, convert_cells(cells, self.conversions))
+        synced = () if self.synced is None else zip(positions, cells, strict=True)
+        return assignments + [(self.synced, i, cell) for i, cell in synced]
 
-    def _catch_up(self, positions: Sequence[int] | None = None) -> None:
+    def _sync(self, positions: Sequence[int] | None = None) -> None:
         last_write = self._root.last_write
         if self.last_write is not last_write:
             wanted = range(len(self.positions)) if positions is None else positions
-            now = zip(wanted, self.base.get(self._in_base(wanted)), strict=True)
-            new = {i: cell for i, cell in now if self.seen is None or cell is not self.seen[i]}
-            assign_all(self._show(list(new), list(new.values())))
+            current = zip(wanted, self.base.get(self._in_base(wanted)), strict=True)
+            new = {
+                i: cell for i, cell in current if self.synced is None or cell is not self.synced[i]
+            }
+            assign_all(self._plan_sync(list(new), list(new.values())))
             self.last_write = last_write if positions is None else self.last_write
 
     def get(self, positions: Sequence[int]) -> list[object]:
-        self._catch_up(positions)
+        self._sync(positions)
         return super().get(positions)
 
     def view(
         self, positions: Sequence[int], shape: Size, index: int | slice | None = None
     ) -> "ColumnView":
-        self._catch_up(positions)
+        self._sync(positions)
         view = ColumnView(
             self.base, self._in_base(positions), self._lists_at(positions, shape, index), shape
         )
-        if self.seen is not None:
-            view.seen, view.conversions = list(_pick(self.seen, positions)), self.conversions
+        if self.synced is not None:
+            view.synced, view.conversions = list(_pick(self.synced, positions)), self.conversions
         return view
 
     def plan(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
         if type(self.positions) is not range and not self.has_distinct_lists:
             if len(set(self.positions)) < len(self.positions):
-                raise refused(_EXPANDED)
+                raise _write_error(_EXPANDED)
             self.has_distinct_lists = True
         in_base = self._in_base(positions)
         if self.conversions:  # the base keeps to its own library
-            cells = list(map(_like, self.base.get(in_base), cells))
-        return self.base.plan(in_base, cells) + self._show(positions, cells)
+            cells = list(map(_match_library, self.base.get(in_base), cells))
+        return self.base.plan(in_base, cells) + self._plan_sync(positions, cells)
 
 
 def _pick(items: Sequence[T], positions: Sequence[int]) -> Sequence[T]:
@@ -256,7 +260,7 @@ def _pick(items: Sequence[T], positions: Sequence[int]) -> Sequence[T]:
     return [items[i] for i in positions]
 
 
-def _like(old: object, new: object) -> object:
+def _match_library(old: object, new: object) -> object:
     return to_library_of(old, new) if is_numeric(old) and is_numeric(new) else new
 
 

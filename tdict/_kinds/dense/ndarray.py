@@ -48,8 +48,8 @@ class NdarrayKind(DenseKind[Ndarray]):
         return rows.array(value)
 
     def unbind(self, value: Ndarray, shape: Size) -> Iterable[object]:
-        is_quick = value.ndim > 1 and type(value) is np.ndarray
-        return value if is_quick else [value[i, ...] for i in range(shape[0])]
+        iterates_as_views = value.ndim > 1 and type(value) is np.ndarray
+        return value if iterates_as_views else [value[i, ...] for i in range(shape[0])]
 
     def map_inside(
         self, value: Ndarray, visit: Visit, others: Sequence[object], depth: int

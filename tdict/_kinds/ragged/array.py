@@ -371,7 +371,7 @@ def from_rows(
     types, join = types_of(rows), join or row_join(len(rows))
     shape = Size([len(rows)]) if shape is None else shape
     if not rows:
-        return from_offsets(_no_values(), np.zeros(1, np.int64), shape)
+        return from_offsets(_empty_values(), np.zeros(1, np.int64), shape)
     if all(issubclass(cls, str) for cls in types):
         encoded = [row.encode(errors="surrogatepass") for row in rows]
         lengths = np.fromiter(map(len, encoded), np.int64, len(rows))
@@ -380,29 +380,29 @@ def from_rows(
         )
     unpacked = as_unpacked(rows, types, join)
     if unpacked is None or not unpacked.ragged_dims <= {0}:
-        raise _not_ragged(rows, join)
+        raise _not_ragged_error(rows, join)
     return from_unpacked(unpacked, shape)
 
 
 def from_unpacked(rows: UnpackedRagged, shape: Size) -> AnyRagged:
-    values = _no_values() if rows.dtype is None and len(rows.longest) == 1 else rows.packed()
+    values = _empty_values() if rows.dtype is None and len(rows.longest) == 1 else rows.packed()
     return from_offsets(values, offsets_of(rows.lengths), shape)
 
 
-def _no_values() -> Tensor:
+def _empty_values() -> Tensor:
     """With no number to go by, ids are the best guess. A join gives such rows no say."""
     return torch.empty(0, dtype=torch.int64, device="cpu")
 
 
-def _not_ragged(rows: Sequence[object], join: Join) -> Exception:
+def _not_ragged_error(rows: Sequence[object], join: Join) -> Exception:
     alone = [as_unpacked([row], {type(row)}, join) for row in rows]
     forms = [
         "text"
         if isinstance(row, str)
         else None
-        if one is None or one.ragged_dims
-        else one.longest[1:]
-        for row, one in zip(rows, alone, strict=True)
+        if unpacked is None or unpacked.ragged_dims
+        else unpacked.longest[1:]
+        for row, unpacked in zip(rows, alone, strict=True)
     ]
     rule = (
         "ragged rows are all strings, or all arrays or lists of numbers that differ only in length"
@@ -414,7 +414,9 @@ def _not_ragged(rows: Sequence[object], join: Join) -> Exception:
             f"{rule}, but {join.noun} {odd} has {describe(rows[odd])}{inside}. Fix it, or keep a "
             "list"
         )
-    counted = [i for i, one in enumerate(alone) if one is None or one.longest != (0,)]
+    counted = [
+        i for i, unpacked in enumerate(alone) if unpacked is None or unpacked.longest != (0,)
+    ]
     odd = next(
         (i for i in counted if forms[i] != forms[counted[0]]),
         alone.index(next(filter(None, alone))),

@@ -62,9 +62,13 @@ class Jagged(Ragged[Tensor]):
 
     def _with_packed(self, values: Array, offsets: Ndarray, shape: Size | None = None) -> AnyRagged:
         result = cast(Jagged, super()._with_packed(values, offsets, shape))
-        theirs = self._torch_offsets
-        if offsets is self._offsets and theirs is not None and theirs.device == device_of(values):
-            result._torch_offsets = theirs
+        original = self._torch_offsets
+        if (
+            offsets is self._offsets
+            and original is not None
+            and original.device == device_of(values)
+        ):
+            result._torch_offsets = original
         return result
 
     def _row(self) -> object:

@@ -64,9 +64,11 @@ _IN_ONE_PROCESS: Final = (
 class GrowableRagged(Ragged[Any]):
     """The storage of rows that grow. `_places` and `_values` both have room to spare."""
 
-    _places: Ndarray  # offsets, of which those up to `_rows` are set
-    _rows: int
-    _views = 0  # how many have been taken. After the first, `_values` can no longer be replaced.
+    _offset_buffer: Ndarray  # offsets, of which those up to `_rows` are set
+    _row_count: int
+    _view_count = (
+        0  # how many have been taken. After the first, `_values` can no longer be replaced.
+    )
     _template: AnyRagged
 
 
@@ -97,7 +99,7 @@ def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
     parts = []
     for i, (value, shape) in enumerate(zip(values, join.shapes, strict=True)):
         try:
-            parts.append(_like(model, as_ragged(value, shape, join), value))
+            parts.append(_match_jagged_dim(model, as_ragged(value, shape, join), value))
         except (TypeError, ValueError) as error:
             raise type(error)(f"in {join.noun} {i}, {error}") from None
     model, dim = parts[0] if model is None else model, join.dim
@@ -130,11 +132,11 @@ def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
     return compact(joined._view(starts, starts + sizes))
 
 
-def _like(model: AnyRagged | None, rows: AnyRagged, given: object) -> AnyRagged:
+def _match_jagged_dim(model: AnyRagged | None, rows: AnyRagged, source: object) -> AnyRagged:
     """Plain rows have their ragged dimension where `model` shows its own."""
     dim = model._dim if model is not None else None
-    if dim and is_tensor(given) and not is_jagged(given):
-        return from_dense(given.movedim(len(rows._size) + dim, len(rows._size)), len(rows._size))
+    if dim and is_tensor(source) and not is_jagged(source):
+        return from_dense(source.movedim(len(rows._size) + dim, len(rows._size)), len(rows._size))
     return rows
 
 
@@ -267,10 +269,10 @@ class RaggedKind(StoredKind[AnyRagged]):
     def reserve(self, value: AnyRagged, capacity: int) -> AnyRagged:
         values, offsets = value._packed()
         reserve = object.__new__(GrowableRagged)
-        reserve._template, reserve._rows = value._new_like(), len(offsets) - 1
+        reserve._template, reserve._row_count = value._new_like(), len(offsets) - 1
         reserve._size = Size((capacity, *value._size[1:]))
         reserve._values = STORED[type(values)].reserve(values, 2 * len(values))
-        reserve._places = STORED[np.ndarray].reserve(
+        reserve._offset_buffer = STORED[np.ndarray].reserve(
             offsets_of(value._lengths()), prod(reserve._size) + 1
         )
         return reserve
@@ -278,11 +280,15 @@ class RaggedKind(StoredKind[AnyRagged]):
     def first_rows(self, reserve: AnyRagged, count: int) -> AnyRagged:
         assert isinstance(reserve, GrowableRagged)
         shape = Size((count, *reserve._size[1:]))
-        places, old, reserve._rows = reserve._places[: prod(shape) + 1], reserve._rows, prod(shape)
-        places[old + 1 :] = reserve._places[old]
-        reserve._views += 1
+        offsets, old, reserve._row_count = (
+            reserve._offset_buffer[: prod(shape) + 1],
+            reserve._row_count,
+            prod(shape),
+        )
+        offsets[old + 1 :] = reserve._offset_buffer[old]
+        reserve._view_count += 1
         view = reserve._template._view(
-            places[:-1].reshape(shape), places[1:].reshape(shape), reserve._values
+            offsets[:-1].reshape(shape), offsets[1:].reshape(shape), reserve._values
         )
         view._reserve = reserve
         return view
@@ -364,16 +370,14 @@ class RaggedKind(StoredKind[AnyRagged]):
         return ["ragged", form, encode(value._size), *[encode(part) for part in parts]]
 
     def decode(self, tag: str, parts: list[object], shape: Size) -> AnyRagged:
-        form, own_shape, values, offsets = parts
-        is_sound = (
-            isinstance(own_shape, Size) and min(own_shape, default=0) >= 0 and len(own_shape) <= 32
-        )
+        form, size, values, offsets = parts
+        is_valid_size = isinstance(size, Size) and min(size, default=0) >= 0 and len(size) <= 32
         if not (
-            is_sound and is_numeric(values) and values.ndim and isinstance(offsets, np.ndarray)
+            is_valid_size and is_numeric(values) and values.ndim and isinstance(offsets, np.ndarray)
         ):
             raise ValueError("ragged rows need a shape, an array of values and an array of offsets")
-        own_shape = cast(Size, own_shape)
-        if offsets.dtype != np.int64 or offsets.shape != (prod(own_shape) + 1,):
+        size = cast(Size, size)
+        if offsets.dtype != np.int64 or offsets.shape != (prod(size) + 1,):
             raise ValueError("ragged rows need one more int64 offset than there are rows")
         if (offsets[0], offsets[-1]) != (0, len(values)):
             raise ValueError(
@@ -390,7 +394,7 @@ class RaggedKind(StoredKind[AnyRagged]):
         blank = None if form is None else blank_jagged(form)
         if shared_storage(offsets) is not None:  # or every result would keep that buffer open
             offsets = offsets.copy()
-        ragged = from_offsets(values, offsets, own_shape, blank)
+        ragged = from_offsets(values, offsets, size, blank)
         ragged._is_checked = False
         if not is_file_backed(offsets):
             ragged._bounds()
@@ -403,7 +407,7 @@ def _would_share(result: object) -> bool:
 
 
 def _paired(value: AnyRagged, other: object) -> Array:
-    rows = _like(value, as_ragged(other, value._size), other)
+    rows = _match_jagged_dim(value, as_ragged(other, value._size), other)
     if not np.array_equal(value._lengths(), rows._lengths()):
         raise ValueError(f"cannot pair ragged rows with {describe(other)}, whose lengths differ")
     return rows._packed()[0]
@@ -424,27 +428,31 @@ def _check_writable(value: AnyRagged) -> None:
 def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
     """`new` as one row for each of `target`'s. It may be one sample, which fills them all."""
     shape, extra = target._size, target._size[len(write.shape) :]
-    given = (
+    source = (
         coerce(new, NO_ROWS)
         if is_jagged(new)
         else unbox(new)
         if not isinstance(new, Ragged)
         else new
     )
-    if isinstance(given, Ragged | Column):
-        ndim = len(given._size if isinstance(given, Ragged) else given.shape)
+    if isinstance(source, Ragged | Column):
+        ndim = len(source._size if isinstance(source, Ragged) else source.shape)
     else:
-        ndim = max(_depth(unwrap(given)) - (0 if target._is_text else target._values.ndim), 0)
-        is_vague = (
-            ndim < len(shape) and holds_rows(given) and write.saw_rows and not write.saw_sample
+        ndim = max(_depth(unwrap(source)) - (0 if target._is_text else target._values.ndim), 0)
+        is_ambiguous = (
+            ndim < len(shape) and holds_rows(source) and write.saw_rows and not write.saw_sample
         )
-        ndim = len(shape) if is_vague and not is_array(given) else ndim  # its rows may all be empty
-    fills = len(shape) > len(extra) >= ndim and not (write.only_rows and holds_rows(given))
+        ndim = (
+            len(shape) if is_ambiguous and not is_array(source) else ndim
+        )  # its rows may all be empty
+    fills = len(shape) > len(extra) >= ndim and not (write.only_rows and holds_rows(source))
     floats = torch.float64 if family(target._values.dtype) == FLOAT else None
-    rows = _like(target, as_ragged(given, extra if fills else shape, row_join(0, floats)), given)
+    rows = _match_jagged_dim(
+        target, as_ragged(source, extra if fills else shape, row_join(0, floats)), source
+    )
     if rows._size != (extra if fills else shape):
         raise ValueError(f"expected ragged rows of shape {tuple(shape)}, got {describe(new)}")
-    if fills and holds_rows(given):
+    if fills and holds_rows(source):
         write.filled = write.path
     return (
         rows._view(*[np.broadcast_to(bound, shape) for bound in rows._bounds()]) if fills else rows
@@ -464,17 +472,17 @@ def _depth(value: object) -> int:
 
 def _plan_growth(value: AnyRagged, values: Array, lengths: Ndarray, write: Write) -> None:
     reserve: GrowableRagged = value._reserve
-    first = reserve._rows - lengths.size
-    places = offsets_of(lengths) + reserve._places[first]
-    start, stop = int(places[0]), int(places[-1])
+    first = reserve._row_count - lengths.size
+    offsets = offsets_of(lengths) + reserve._offset_buffer[first]
+    start, stop = int(offsets[0]), int(offsets[-1])
     if stop > len(reserve._values):
-        if reserve._views > 1:
+        if reserve._view_count > 1:
             raise CapacityError
         kind = STORED[type(reserve._values)]
         value._values = reserve._values = kind.reserve(reserve._values[:start], 2 * stop)
     write.assignments += [
         (reserve._values, slice(start, stop), values),
-        (reserve._places, slice(first, first + len(places)), places),
+        (reserve._offset_buffer, slice(first, first + len(offsets)), offsets),
     ]
 
 
@@ -482,8 +490,8 @@ def _plan_replacement(value: AnyRagged, values: Array, lengths: Ndarray, write: 
     """For rows that nobody else holds yet."""
     starts, stops = (np.array(bound) for bound in value._bounds())
     chosen = write.rows.metadata(np.arange(starts.size).reshape(starts.shape)).reshape(-1)
-    places = offsets_of(lengths) + len(value._values)
-    starts.reshape(-1)[chosen], stops.reshape(-1)[chosen] = places[:-1], places[1:]
+    offsets = offsets_of(lengths) + len(value._values)
+    starts.reshape(-1)[chosen], stops.reshape(-1)[chosen] = offsets[:-1], offsets[1:]
     state = vars(compact(value._view(starts, stops, concatenate([value._values, values]))))
     state = {name: getattr(type(value), name, None) for name in vars(value)} | state
     write.assignments += [(vars(value), name, part) for name, part in state.items()]
