@@ -62,9 +62,8 @@ class Container(Kind[V]):
         return KINDS[type(other)] is self
 
     def describe(self, value: V) -> str:
-        return f"a {struct_type(value).__name__}" + (
-            f" of {len(value)}" if isinstance(value, Sized) else ""
-        )
+        length = f" of {len(value)}" if isinstance(value, Sized) else ""
+        return f"a {struct_type(value).__name__}{length}"
 
     def map_inside(self, value: V, visit: Visit, others: Sequence[object], depth: int) -> object:
         contents, changed = self.flatten(value), False
@@ -81,10 +80,8 @@ class Container(Kind[V]):
         return self.unflatten(value, contents) if changed else value
 
     def clone(self, value: V, memo: Memo | None, depth: int) -> object:
-        contents = self.flatten(value)
-        return self.unflatten(
-            value, {key: clone_value(item, memo, depth + 1) for key, item in contents.items()}
-        )
+        clones = {k: clone_value(item, memo, depth + 1) for k, item in self.flatten(value).items()}
+        return self.unflatten(value, clones)
 
     def equal(self, value: V, other: object, depth: int) -> bool:
         if not self.is_comparable(value, other):
@@ -140,11 +137,9 @@ class ListKind(Container[List]):
     def clone(self, value: List, memo: Memo | None, depth: int) -> object:
         if type(value) is not list:
             return super().clone(value, memo, depth)
-        return (
-            value.copy()
-            if is_flat_list(value)
-            else [clone_value(v, memo, depth + 1) for v in value]
-        )
+        if is_flat_list(value):
+            return value.copy()
+        return [clone_value(item, memo, depth + 1) for item in value]
 
     def equal(self, value: List, other: object, depth: int) -> bool:
         is_flat_and_equal = is_flat_list(value) and is_flat_list(other) and value == other

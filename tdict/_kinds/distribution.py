@@ -80,12 +80,9 @@ class DistributionKind(ObjectKind):
         return struct
 
     def looks_like_rows(self, value: Any, count: int) -> str | None:
-        has_rows = count > 1 and value.batch_shape[:1] == (count,)
-        return (
-            "Store its parameters, or pass its class to NestedBatch.register_type"
-            if has_rows
-            else None
-        )
+        if count > 1 and value.batch_shape[:1] == (count,):
+            return "Store its parameters, or pass its class to NestedBatch.register_type"
+        return None
 
     def map_inside(self, value: Any, visit: Visit, others: Sequence[object], depth: int) -> object:
         if others or not _can_rebuild_fully(value):
@@ -97,9 +94,8 @@ class DistributionKind(ObjectKind):
     def clone(self, value: Any, memo: Memo | None, depth: int) -> object:
         if not _can_rebuild_fully(value):
             return super().clone(value, memo, depth)
-        return unflatten_struct(
-            type(value), cast(Entries, clone_value(_flatten(value), memo, depth + 1))
-        )
+        members = cast(Entries, clone_value(_flatten(value), memo, depth + 1))
+        return unflatten_struct(type(value), members)
 
     def equal(self, value: Any, other: Any, depth: int) -> bool:
         is_alike = type(other) is type(value) and _can_rebuild_fully(value)

@@ -29,11 +29,9 @@ class ObjectKind(Kind[object]):
             size = shape[0] if isinstance(shape, tuple) and shape else len(value)
         except TypeError:
             return None
-        return (
-            "Make it a list or an array, or pass its class to NestedBatch.register_type"
-            if size == count
-            else None
-        )
+        if size == count:
+            return "Make it a list or an array, or pass its class to NestedBatch.register_type"
+        return None
 
     def describe(self, value: object) -> str:
         return "None" if value is None else super().describe(value)

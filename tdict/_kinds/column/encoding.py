@@ -19,21 +19,14 @@ from ..ragged.array import checked_offsets
 def flatten_cells(cells: list[Any]) -> tuple[str, Array, Ndarray] | None:
     """What the cells are, their values and their lengths. None unless that loses nothing."""
     types = types_of(cells)
-    values = (
-        _concatenate_lists(cells)
-        if types == {list}
-        else _concatenate_arrays(cells)
-        if types in ({Tensor}, {np.ndarray})
-        else None
-    )
+    if types not in ({list}, {Tensor}, {np.ndarray}):
+        return None
+    form = "lists" if types == {list} else "arrays"
+    values = _concatenate_lists(cells) if form == "lists" else _concatenate_arrays(cells)
     if values is None:
         return None
     sizes = map(first_size if types == {Tensor} else len, cells)
-    return (
-        "lists" if types == {list} else "arrays",
-        values,
-        np.fromiter(sizes, np.int64, len(cells)),
-    )
+    return form, values, np.fromiter(sizes, np.int64, len(cells))
 
 
 def _concatenate_arrays(cells: list[Any]) -> Array | None:
@@ -56,20 +49,17 @@ def _concatenate_lists(cells: list[list[object]]) -> Array | None:
     if type(next(chain.from_iterable(cells), None)) not in (int, float):
         return None
     types = types_of(chain.from_iterable(cells))
+    if len(types) > 1:
+        return None
     try:
-        values = (
-            np.fromiter(chain.from_iterable(cells), np.int64 if types == {int} else np.float64)
-            if len(types) == 1
-            else None
-        )
+        values = np.fromiter(chain.from_iterable(cells), np.int64 if types == {int} else np.float64)
     except OverflowError:
         return None
-    if values is None or types == {float}:
+    if types == {float}:
         return values
     low, high = values.min(), values.max()
-    return values.astype(
-        next(t for t in "bhiq" if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
-    )
+    narrowest = next(t for t in "bhiq" if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
+    return values.astype(narrowest)
 
 
 def unflatten_cells(form: object, values: object, lengths: object) -> list[Any]:

@@ -66,11 +66,9 @@ _COLUMNS_BY_LIST_ID: Final["weakref.WeakValueDictionary[int, Column]"] = (
 def coerce_list(rows: Nested, shape: Size) -> Column:
     innermost_lists(rows, shape)
     known = None if is_dynamo_compiling() else _COLUMNS_BY_LIST_ID.get(id(rows))
-    return (
-        known
-        if known is not None and known.shape == shape and known.rows is rows
-        else Column(rows, shape)
-    )
+    if known is not None and known.shape == shape and known.rows is rows:
+        return known
+    return Column(rows, shape)
 
 
 class ColumnKind(StoredKind[Column]):
@@ -143,10 +141,9 @@ class ColumnKind(StoredKind[Column]):
         mapped = map_inside(rows, visit, list(map(unwrap, others)), depth)
         if mapped is rows:
             return value
-        is_nested = len(value.shape) > 1  # and so may still have inner lists of the source's
-        result = self.column_class(
-            copy_lists(mapped, len(value.shape)) if is_nested else mapped, value.shape
-        )
+        if len(value.shape) > 1:  # inner lists in which nothing changed are still the source's
+            mapped = copy_lists(mapped, len(value.shape))
+        result = self.column_class(mapped, value.shape)
         result.owns_cells = value.root.owns_cells and not value.root.written_positions
         if not is_dynamo_compiling():
             result.add_reference([value.root])
@@ -173,9 +170,8 @@ class ColumnKind(StoredKind[Column]):
         # loop that appends and reads quadratic, and only the reference count tells the two apart.
         if _list_refcount(reserve) > _UNSHARED_REFCOUNT:
             reserve._rows = reserve._rows.copy()
-        reserve._rows[min(count, reserve.shape[0]) :] = [
-            filled(None, shape[1:]) for _ in range(added)
-        ]
+        blanks = [filled(None, shape[1:]) for _ in range(added)]
+        reserve._rows[min(count, reserve.shape[0]) :] = blanks
         reserve.shape = shape
         return FirstRows(reserve, shape)
 
@@ -195,9 +191,8 @@ class ColumnKind(StoredKind[Column]):
     def broadcast_rows(self, value: Column, weights: Tensor) -> object:
         if not arrays_in(value):
             return value
-        return Column(
-            nest(broadcast_to_cells(value.cells(), value.shape, weights), value.shape), value.shape
-        )
+        cells = broadcast_to_cells(value.cells(), value.shape, weights)
+        return Column(nest(cells, value.shape), value.shape)
 
     def sharing(self, value: Column, result: object) -> Sharing:
         if not isinstance(result, Column):  # `apply` makes a leaf of one row's array
@@ -272,11 +267,8 @@ def _is_same_memory(old: object, new: object) -> bool:
 def _cells_for(new: object, extra: Size, write: Write) -> list[object]:
     """One object for each of the chosen cells."""
     shape = write.shape + extra
-    value = (
-        KINDS[type(new)].to_rows(new, NO_ROWS)
-        if write.from_batch and not is_array(new)
-        else unwrap(new)
-    )
+    needs_snapshot = write.from_batch and not is_array(new)
+    value = KINDS[type(new)].to_rows(new, NO_ROWS) if needs_snapshot else unwrap(new)
     if not shape:
         return [value]
     if is_array(new) and value is new:

@@ -50,18 +50,15 @@ class SampleObjectKind(ColumnKind):
     def as_array(self, value: Column) -> Array | None:
         """As `stack` would have it."""
         item = value.rows
-        if is_number(item):
-            return (
-                np.asarray(item)
-                if isinstance(item, np.generic)
-                else numbers_to_tensor([item], [type(item)])[0]
-            )
-        return item if is_numeric(item) else None
+        if not is_number(item):
+            return item if is_numeric(item) else None
+        if isinstance(item, np.generic):
+            return np.asarray(item)
+        return numbers_to_tensor([item], [type(item)])[0]
 
     def _array_or_self(self, value: Column) -> object:
-        array = (
-            np.asarray(value.rows) if isinstance(value.rows, np.generic) else self.as_array(value)
-        )
+        item = value.rows
+        array = np.asarray(item) if isinstance(item, np.generic) else self.as_array(value)
         return value if array is None else array
 
     def take(self, value: Column, rows: RowMap) -> object:

@@ -118,10 +118,8 @@ class Column(SharedRefs):
         if not self.shape:
             return [(self.__dict__, "_rows", cell) for cell in cells]
         if self.copy_source is not None:
-            self.copy_source.column, self.copy_source = (
-                Column(copy_lists(self._rows, len(self.shape)), self.shape),
-                None,
-            )
+            self.copy_source.column = Column(copy_lists(self._rows, len(self.shape)), self.shape)
+            self.copy_source = None
         rows = self.checked_rows()
         if len(self.shape) == 1 and len(positions) == 1:
             return [(rows, positions[0], cells[0])]
@@ -236,9 +234,8 @@ class ColumnView(Column):
         self, positions: Sequence[int], shape: Size, index: int | slice | None = None
     ) -> "ColumnView":
         self._sync(positions)
-        view = ColumnView(
-            self.base, self._in_base(positions), self._lists_at(positions, shape, index), shape
-        )
+        in_base = self._in_base(positions)
+        view = ColumnView(self.base, in_base, self._lists_at(positions, shape, index), shape)
         if self.synced is not None:
             view.synced, view.conversions = list(_pick(self.synced, positions)), self.conversions
         return view

@@ -113,8 +113,7 @@ def broadcast_to_cells(
     """The cells, with their row's weight in the place of each array."""
 
     def broadcast(cell: object, weight: Tensor) -> object:
-        return map_inside(
-            cell, Visit(lambda array: expand_trailing(weight, array.shape), is_numeric)
-        )
+        visit = Visit(lambda array: expand_trailing(weight, array.shape), is_numeric)
+        return map_inside(cell, visit)
 
     return list(map(broadcast, cells, expand_trailing(weights, shape).reshape(-1)))

@@ -38,11 +38,9 @@ class NdarrayKind(DenseKind[Ndarray]):
 
     def summary(self, value: Ndarray) -> str:
         element = self.unwrap(value)
-        return (
-            f"{short_form(value.dtype, value.shape)} numpy"
-            if element is value
-            else short_repr(element)
-        )
+        if element is not value:
+            return short_repr(element)
+        return f"{short_form(value.dtype, value.shape)} numpy"
 
     def take(self, value: Ndarray, rows: RowMap) -> Ndarray:
         return rows.array(value)
@@ -66,9 +64,8 @@ class NdarrayKind(DenseKind[Ndarray]):
     def clone(self, value: Ndarray, memo: Memo | None, depth: int) -> Ndarray:
         if value.dtype.kind != "O":
             return value.copy("K")
-        return object_array(
-            [clone_value(cell, memo, depth + 1) for cell in value.flat], value.shape
-        )
+        cells = [clone_value(cell, memo, depth + 1) for cell in value.flat]
+        return object_array(cells, value.shape)
 
     def equal(self, value: Ndarray, other: object, depth: int) -> bool:
         if not self.is_like(other, value):
@@ -121,7 +118,7 @@ def _same_ndarrays(first: Ndarray, second: Ndarray) -> bool:
     ):
         return False
     matches = (first == second) | ((first != first) & (second != second))
-    return bool(np.all(np.ma.filled(matches, True) if is_masked(matches) else matches))
+    return bool(np.all(np.ma.filled(matches, fill_value=True) if is_masked(matches) else matches))
 
 
 register(NdarrayKind(), np.ndarray)

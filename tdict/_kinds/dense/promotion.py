@@ -159,9 +159,7 @@ def stack_numbers(values: Sequence[Any], types: set[type], join: Join) -> Array:
     elif family(dtype) == top and (top < FLOAT or not number_types <= {bool, int, float, complex}):
         dtype = torch_dtype(_promote({dtype, numbers_dtype(number_types)}) or dtype)
     numbers = [value for value in values if type(value) in number_types]
-    made = iter(
-        to_device(numbers_to_tensor(numbers, number_types, dtype, join.path), tensors[0].device)
-    )
-    rest = iter(tensors)
-    joined = torch.stack([next(rest if is_array(value) else made).to(dtype) for value in values])
+    converted = numbers_to_tensor(numbers, number_types, dtype, join.path)
+    scalars, rest = iter(to_device(converted, tensors[0].device)), iter(tensors)
+    joined = torch.stack([next(rest if is_array(value) else scalars).to(dtype) for value in values])
     return joined.numpy() if is_numpy else joined

@@ -197,9 +197,8 @@ class Ragged(Generic[R]):
         values = self._packed()[0]
         items: Any = to_ndarray(values).tobytes() if self._is_text else values.tolist()
         rows = [items[a:b] for a, b in pairwise(offsets_of(self._lengths()).tolist())]
-        return cast(
-            list[Any], nest(list(map(_decode, rows)) if self._is_text else rows, self._size)
-        )
+        rows = list(map(_decode, rows)) if self._is_text else rows
+        return cast(list[Any], nest(rows, self._size))
 
     def __len__(self) -> int:
         return self._size[0]
@@ -277,12 +276,10 @@ class Ragged(Generic[R]):
         """The values in order, copied only if need be, and the offsets into them."""
         if self._offsets is not None:
             return self._values, self._offsets
-        run = self._contiguous_offsets()
-        return (
-            self._gathered()
-            if run is None
-            else (self._values[int(run[0]) : int(run[-1])], run - run[0])
-        )
+        offsets = self._contiguous_offsets()
+        if offsets is None:
+            return self._gathered()
+        return self._values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0]
 
     def _gathered(self, rows: RowMap | None = None) -> tuple[Array, Ndarray]:
         """Return a copy of the rows, back to back, and the offsets into it.
@@ -315,9 +312,8 @@ class Ragged(Generic[R]):
         self, values: Array, offsets: Ndarray, shape: Size | None = None
     ) -> Ragged[Any]:
         """Rows that are all of `values`, in order."""
-        result = from_offsets(
-            values, offsets, self._size if shape is None else shape, self._new_like()
-        )
+        shape = self._size if shape is None else shape
+        result = from_offsets(values, offsets, shape, self._new_like())
         result._is_checked = self._is_checked or offsets is not self._offsets
         return result
 
@@ -375,9 +371,8 @@ def from_rows(
     if all(issubclass(cls, str) for cls in types):
         encoded = [row.encode(errors="surrogatepass") for row in rows]
         lengths = np.fromiter(map(len, encoded), np.int64, len(rows))
-        return from_offsets(
-            np.frombuffer(bytearray().join(encoded), TEXT), offsets_of(lengths), shape
-        )
+        text = np.frombuffer(bytearray().join(encoded), TEXT)
+        return from_offsets(text, offsets_of(lengths), shape)
     unpacked = as_unpacked(rows, types, join)
     if unpacked is None or not unpacked.ragged_dims <= {0}:
         raise _not_ragged_error(rows, join)
@@ -396,14 +391,8 @@ def _empty_values() -> Tensor:
 
 def _not_ragged_error(rows: Sequence[object], join: Join) -> Exception:
     alone = [as_unpacked([row], {type(row)}, join) for row in rows]
-    forms = [
-        "text"
-        if isinstance(row, str)
-        else None
-        if unpacked is None or unpacked.ragged_dims
-        else unpacked.longest[1:]
-        for row, unpacked in zip(rows, alone, strict=True)
-    ]
+    shapes = [None if each is None or each.ragged_dims else each.longest[1:] for each in alone]
+    forms = ["text" if isinstance(row, str) else shapes[i] for i, row in enumerate(rows)]
     rule = (
         "ragged rows are all strings, or all arrays or lists of numbers that differ only in length"
     )
@@ -440,10 +429,9 @@ def wrap_jagged(
         key = values.device, lengths.tobytes()
         offsets = _JAGGED_OFFSETS.get(key)
         if offsets is None:
-            with torch.inference_mode(False):  # it may be saved for a later backward pass
-                offsets = _JAGGED_OFFSETS[key] = to_device(
-                    torch.from_numpy(offsets_of(lengths)), values.device
-                )
+            with torch.inference_mode(mode=False):  # it may be saved for a later backward pass
+                on_host = torch.from_numpy(offsets_of(lengths))
+                offsets = _JAGGED_OFFSETS[key] = to_device(on_host, values.device)
     values = values.movedim(0, dim) if dim else values
     if values.is_cpu and not values.requires_grad:
         return new_jagged(values, offsets, dim + 1)

@@ -53,11 +53,8 @@ class Jagged(Ragged[Tensor]):
                 f"Call transpose(1, {self._dim + 1}) on the jagged tensor first"
             )
         plain = Ragged._view(object.__new__(Ragged), self._starts, self._stops, self._values)
-        plain._offsets, plain._is_checked, plain._read_only_reason = (
-            self._offsets,
-            self._is_checked,
-            self._read_only_reason,
-        )
+        plain._offsets, plain._is_checked = self._offsets, self._is_checked
+        plain._read_only_reason = self._read_only_reason
         return plain
 
     def _with_packed(self, values: Array, offsets: Ndarray, shape: Size | None = None) -> AnyRagged:

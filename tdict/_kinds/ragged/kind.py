@@ -59,6 +59,7 @@ _IN_ONE_PROCESS: Final = (
     "the other entries are shared with another process, which has its own copy of these rows. "
     "Send rows that lie in one run, such as a slice, or clone() this batch first"
 )
+_EXPANDED: Final = "they are expanded, so several are one. clone() the batch first"
 
 
 class GrowableRagged(Ragged[Any]):
@@ -114,21 +115,13 @@ def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
         return compact(model._view(starts, stops))
     arrays = [part._packed()[0] for part in parts]
     lengths = [part._lengths() for part in parts]
-    joined = model._with_packed(
-        _concatenate(arrays, parts, join),
-        offsets_of(sizes := combine(lengths, dim)),
-        Size(sizes.shape),
-    )
+    elements, sizes = _concatenate(arrays, parts, join), combine(lengths, dim)
+    joined = model._with_packed(elements, offsets_of(sizes), Size(sizes.shape))
     if not dim:
         return joined
     edges = offsets_of(np.array([len(array) for array in arrays]))
-    starts = combine(
-        [
-            (offsets_of(n)[:-1] + edge).reshape(n.shape)
-            for n, edge in zip(lengths, edges, strict=False)
-        ],
-        dim,
-    )
+    pairs = zip(lengths, edges, strict=False)
+    starts = combine([(offsets_of(n)[:-1] + edge).reshape(n.shape) for n, edge in pairs], dim)
     return compact(joined._view(starts, starts + sizes))
 
 
@@ -325,11 +318,9 @@ class RaggedKind(StoredKind[AnyRagged]):
         starts, stops = value._bounds()
         first = int(starts.min()) if starts.size else 0
         mapped = fn(part := value._values[first : int(stops.max(initial=0))])
-        return (
-            value
-            if mapped is part
-            else value._view(np.asarray(starts - first), np.asarray(stops - first), mapped)
-        )
+        if mapped is part:
+            return value
+        return value._view(np.asarray(starts - first), np.asarray(stops - first), mapped)
 
     def sharing(self, value: AnyRagged, result: object) -> Sharing:
         if result is value:
@@ -347,11 +338,9 @@ class RaggedKind(StoredKind[AnyRagged]):
                 return compact(value)
         if shared is not None and value._reserve is None:
             return cast(AnyRagged, super().lazy_copy(value, shared))
-        offsets = (
-            value._offsets
-            if value._offsets is not None and value._is_checked
-            else offsets_of(value._lengths())
-        )
+        offsets = value._offsets
+        if offsets is None or not value._is_checked:
+            offsets = offsets_of(value._lengths())
         return value._with_packed(clone_keeping_grad(value._packed()[0]), offsets)
 
     def freeze_process_local(self, value: AnyRagged) -> AnyRagged:
@@ -363,11 +352,9 @@ class RaggedKind(StoredKind[AnyRagged]):
     def encode(self, value: AnyRagged, encode: Callable[..., object]) -> object:
         values, offsets = value._packed()
         form = "text" if value._is_text else value._dim
-        parts = (
-            values.view(np.uint8) if isinstance(values, np.ndarray) and form == "text" else values,
-            offsets,
-        )
-        return ["ragged", form, encode(value._size), *[encode(part) for part in parts]]
+        if isinstance(values, np.ndarray) and form == "text":
+            values = values.view(np.uint8)
+        return ["ragged", form, encode(value._size), encode(values), encode(offsets)]
 
     def decode(self, tag: str, parts: list[object], shape: Size) -> AnyRagged:
         form, size, values, offsets = parts
@@ -414,13 +401,10 @@ def _paired(value: AnyRagged, other: object) -> Array:
 
 
 def _check_writable(value: AnyRagged) -> None:
-    if value._read_only_reason or (
-        value._offsets is None and is_expanded(value._starts) and value._lengths().any()
-    ):
-        reason = (
-            value._read_only_reason
-            or "they are expanded, so several are one. clone() the batch first"
-        )
+    reason = value._read_only_reason
+    if not reason and value._offsets is None and is_expanded(value._starts):
+        reason = _EXPANDED if value._lengths().any() else None
+    if reason:
         raise ValueError(f"cannot write in place to these ragged rows: {reason}")
     check_writable(value._values)
 
@@ -428,13 +412,9 @@ def _check_writable(value: AnyRagged) -> None:
 def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
     """`new` as one row for each of `target`'s. It may be one sample, which fills them all."""
     shape, extra = target._size, target._size[len(write.shape) :]
-    source = (
-        coerce(new, NO_ROWS)
-        if is_jagged(new)
-        else unbox(new)
-        if not isinstance(new, Ragged)
-        else new
-    )
+    source = new
+    if not isinstance(new, Ragged):
+        source = coerce(new, NO_ROWS) if is_jagged(new) else unbox(new)
     if isinstance(source, Ragged | Column):
         ndim = len(source._size if isinstance(source, Ragged) else source.shape)
     else:
@@ -461,12 +441,8 @@ def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
 
 def _depth(value: object) -> int:
     if isinstance(value, (list, tuple)):
-        return 1 + _depth(
-            next(
-                (item for item in value if not isinstance(item, list) or item),
-                value[0] if value else None,
-            )
-        )
+        informative = (item for item in value if not isinstance(item, list) or item)
+        return 1 + _depth(next(informative, value[0] if value else None))
     return getattr(value, "ndim", 0)
 
 

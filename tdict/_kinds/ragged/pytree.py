@@ -34,9 +34,8 @@ class RaggedContext:
 
 
 def flatten_ragged(rows: AnyRagged) -> tuple[list[object], RaggedContext]:
-    return [rows._packed()[0]], RaggedContext(
-        rows._new_like(), offsets_of(rows._lengths()), rows._size
-    )
+    values = rows._packed()[0]
+    return [values], RaggedContext(rows._new_like(), offsets_of(rows._lengths()), rows._size)
 
 
 def unflatten_ragged(children: Iterable[object], context: RaggedContext) -> object:

@@ -82,11 +82,8 @@ class UnpackedLists:
         inner: "Tensor | UnpackedArrays",
         is_typed: bool = True,
     ) -> None:
-        self.lengths_by_depth, self.inner, self.lengths = (
-            lengths_by_depth,
-            inner,
-            lengths_by_depth[0],
-        )
+        self.lengths_by_depth, self.inner = lengths_by_depth, inner
+        self.lengths = lengths_by_depth[0]
         self.dtype = inner.dtype if is_typed else None  # None with not one number to tell it by
         self.device = inner.device
         self.longest = tuple(int(n[n.argmax()]) if len(n) else 0 for n in lengths_by_depth)
@@ -118,7 +115,16 @@ UnpackedRagged = UnpackedArrays | UnpackedLists
 
 def row_join(count: int, floats: torch.dtype | None = None) -> Join:
     """For `as_unpacked`, outside any join."""
-    return Join(0, True, "row", (), Size([count]), False, (), floats)
+    return Join(
+        0,
+        stacks=True,
+        noun="row",
+        shapes=(),
+        shape=Size([count]),
+        from_batches=False,
+        originals=(),
+        floats=floats,
+    )
 
 
 def as_unpacked(values: Sequence[Any], types: set[type], join: Join) -> UnpackedRagged | None:
@@ -160,9 +166,9 @@ def _from_short_vectors(tensors: Any) -> UnpackedLists | None:
 
 def _as_array(numbers: object, join: Join, model: Array) -> Array | None:
     lists = _from_lists([numbers], join)
-    return (
-        to_library_of(model, lists.regular()[0]) if lists is not None and lists.is_regular else None
-    )
+    if lists is None or not lists.is_regular:
+        return None
+    return to_library_of(model, lists.regular()[0])
 
 
 def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> UnpackedArrays | None:
@@ -201,10 +207,8 @@ def _from_lists(lists: Sequence[Any], join: Join) -> UnpackedLists | None:
             return UnpackedLists(lengths_by_depth, torch.empty(0, device="cpu"), is_typed=False)
         if all(map(is_number_type, types)):
             dtype = join.floats if family(numbers_dtype(types)) == FLOAT else None
-            return UnpackedLists(
-                lengths_by_depth,
-                numbers_to_tensor(_Chained(lists, sum(lengths)), types, dtype, join.path),
-            )
+            numbers = numbers_to_tensor(_Chained(lists, sum(lengths)), types, dtype, join.path)
+            return UnpackedLists(lengths_by_depth, numbers)
         items = list(chain.from_iterable(lists))
         if _all_are(types, ARRAY_TYPES):
             inner = _from_arrays(items, types, join)
