@@ -28,11 +28,17 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Const(Generic[T_co]):
-    """Marks a value as the same for all rows. Reading its key gives the value itself.
+    """A value that is the same for all rows of a batch.
+
+    Wrap a list or an array in `Const` to stop the batch from reading it as one item per row.
+    Indexing leaves a constant as it is, and reading its key gives the value without the wrapper.
 
     >>> batch = NestedBatch(x=torch.zeros(4), classes=Const(["cat", "dog"]))
     >>> batch[0]["classes"]
     ['cat', 'dog']
+
+    Attributes:
+        value: The wrapped value, which is not copied.
     """
 
     __slots__ = ("_value",)
@@ -61,7 +67,11 @@ class Const(Generic[T_co]):
 
 
 class Implied(Const[object]):
-    """A value that is constant only because its level has rows. In a sample it is the row's own."""
+    """A string or other object that is a constant only because the entries beside it have rows.
+
+    If the batch is reinterpreted as one sample, the value becomes ordinary data of that sample.
+    A `Const` that the user wrote stays a constant.
+    """
 
     __slots__ = ()
 
@@ -73,6 +83,8 @@ Constant = Const[object]
 
 
 class ConstantKind(StoredKind[Constant]):
+    """The kind of `Const` and `Implied`. Operations on rows return the constant unchanged."""
+
     has_rows = False
     tags = ("const", "implied")
 
@@ -118,9 +130,11 @@ class ConstantKind(StoredKind[Constant]):
         return reserve
 
     def promote_empty(self, value: Constant, shape: Size, new: object, new_shape: Size) -> object:
+        """Turn a constant None into a list column of None, which can hold any new row."""
         return coerce(filled(None, shape), shape) if value._value is None else None
 
     def plan_write(self, value: Constant, new: object, write: Write) -> None:
+        """Check that `new` equals the constant. A row write never changes a constant."""
         if not same(value._value, unwrap(new)):
             raise ValueError(
                 f"expected {describe(value)}, which all rows share, got {describe(new)}. "
@@ -128,6 +142,10 @@ class ConstantKind(StoredKind[Constant]):
             )
 
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        """Return the constant that all items share, and raise if their constants differ.
+
+        Return None if some items have rows here, or if only some of them have None.
+        """
         nones = sum(map(is_none, values))
         if nones == len(values):
             return NONE

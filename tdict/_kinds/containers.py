@@ -1,4 +1,4 @@
-"""Lists, mappings, tuples and dataclass instances, as given or inside a row's object."""
+"""Lists, mappings and structures, as the user passes them in or as they lie inside a cell."""
 
 import copy
 import operator
@@ -48,17 +48,18 @@ from .objects import ObjectKind
 
 
 class Container(Kind[V]):
-    """A kind that is mapped, cloned and compared through what it holds."""
+    """The base of the kinds that are mapped, cloned and compared member by member."""
 
     @abstractmethod
     def flatten(self, value: V) -> dict[Any, object]:
-        """A new dict of what it holds, by key or position."""
+        """Return a new dict of the members of `value`, by key or by position."""
 
     @abstractmethod
     def unflatten(self, value: V, contents: dict[Any, object]) -> object:
-        """One like `value` that holds `contents`."""
+        """Return a container like `value` whose members are `contents`."""
 
     def is_comparable(self, value: V, other: object) -> bool:
+        """Return whether `other` would equal `value` if their members were equal."""
         return KINDS[type(other)] is self
 
     def describe(self, value: V) -> str:
@@ -93,6 +94,7 @@ class Container(Kind[V]):
 
 
 def _contents_of(value: object) -> dict[Any, object]:
+    """Return the members of a container, or an empty dict for any other value."""
     kind = KINDS[type(value)]
     return kind.flatten(value) if isinstance(kind, Container) else {}
 
@@ -101,6 +103,8 @@ List = list[object] | UserList[object]
 
 
 class ListKind(Container[List]):
+    """The kind of a list or a `UserList`, which is stored as a list column or a sample object."""
+
     def coerce(self, value: List, shape: Size, depth: int) -> object:
         return coerce_list(value, shape) if shape else coerce_object(value, shape)
 
@@ -146,7 +150,11 @@ class ListKind(Container[List]):
         return is_flat_and_equal or super().equal(value, other, depth)
 
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
-        """This is also where values end up that no other kind would join."""
+        """Join the values as a list column. `join_values` also calls this as the last resort.
+
+        Raises:
+            TypeError: Some value is an array or has keys, and none is a list column or None.
+        """
         if not all(_is_object_type(cls) for cls in types):
             groups = [(_is_object(value), has_keys(value)) for value in values]
             may_mix = any(isinstance(value, Column) or is_none(value) for value in values)
@@ -159,15 +167,17 @@ class ListKind(Container[List]):
 
 
 def _is_object_type(cls: type) -> bool:
+    """Return whether `cls` is a list, a constant, or a type that tdict does not look inside."""
     return isinstance(KINDS[cls], (ObjectKind, ListKind)) or not KINDS[cls].has_rows
 
 
 def _is_object(value: object) -> bool:
+    """Return whether the user reads `value` as a Python object, as with a 0-d string array."""
     return _is_object_type(type(value)) or (is_array(value) and unwrap(value) is not value)
 
 
 class Keyed(Container[V]):
-    """What becomes a level when it is admitted."""
+    """The base of the kinds whose values `coerce` turns into nodes."""
 
     has_keys = True
 
@@ -176,6 +186,8 @@ class Keyed(Container[V]):
 
 
 class MappingKind(Keyed[Mapping[Any, object]]):
+    """The kind of a dict or any other mapping, which is stored as a nested batch."""
+
     is_mapping = True
 
     def coerce(self, value: Mapping[Any, object], shape: Size, depth: int) -> object:
@@ -193,7 +205,7 @@ class MappingKind(Keyed[Mapping[Any, object]]):
     def unflatten(self, value: Mapping[Any, object], contents: dict[Any, object]) -> object:
         if type(value) is dict or not isinstance(value, MutableMapping):
             return contents
-        # A copy of any other mapping may share the dict that it keeps its items in.
+        # A shallow copy of another mapping might share its inner dict with the original.
         result = copy.copy(value) if isinstance(value, dict) or hasattr(value, "__copy__") else {}
         for key, item in contents.items():
             result[key] = item
@@ -202,24 +214,27 @@ class MappingKind(Keyed[Mapping[Any, object]]):
     def clone(self, value: Mapping[Any, object], memo: Memo | None, depth: int) -> object:
         if isinstance(value, dict):
             return super().clone(value, memo, depth)
-        return copy.deepcopy(value, memo)  # it may hold more than its items
+        return copy.deepcopy(value, memo)  # the mapping may have state besides its items
 
     def is_comparable(self, value: Mapping[Any, object], other: object) -> bool:
         return is_mapping(other)
 
 
-_MAX_SIZE_TUPLE: Final = 4  # in a tuple such as an image's size
+_MAX_SIZE_TUPLE: Final = 4  # up to this many numbers may be a size, such as an image's
 
 
 def _is_all_const(value: object) -> bool:
-    """Whether the user has said of all that is in it that it is constant."""
+    """Return whether the user has wrapped `value`, or every leaf inside it, in `Const`."""
     if has_keys(value):
         return all(map(_is_all_const, entries_of(value).values()))
     return isinstance(value, Const)
 
 
 class RecordKind(Keyed[object]):
-    """A tuple, a namedtuple, a dataclass instance, or an instance of a registered type."""
+    """The kind of a structure: a tuple, namedtuple, dataclass instance or registered type.
+
+    This is the user's form. `coerce` turns it into a `Struct` node, which `StructKind` handles.
+    """
 
     def looks_like_rows(self, value: object, count: int) -> str | None:
         if type(value) is not tuple or len(value) != count or count < 2:
@@ -251,6 +266,13 @@ _MAPPING, _RECORD = MappingKind(), RecordKind()
 
 
 def register_type(cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
+    """Make batches treat instances of `cls`, but not of its subclasses, as structures.
+
+    Args:
+        cls: A class that has no built-in kind.
+        flatten: Returns the members of an instance, by name.
+        unflatten: Builds an instance from such members.
+    """
     if not isinstance(cls, type) or not (callable(flatten) and callable(unflatten)):
         raise TypeError("register_type takes a class, and then the functions flatten and unflatten")
     if cls in KINDS.registered or cls is object or issubclass(cls, (Node, Tensor, np.ndarray)):
@@ -258,7 +280,7 @@ def register_type(cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
             f"a batch already knows what to do with a {cls.__name__}. Register a class of your own"
         )
     REGISTERED_STRUCTS[cls] = flatten, unflatten
-    KINDS[cls] = _RECORD  # but not its subclasses, which `unflatten` would not give back
+    KINDS[cls] = _RECORD  # not for subclasses, since `unflatten` would build the base class
 
 
 register(ListKind(), *LIST_TYPES)

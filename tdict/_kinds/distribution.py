@@ -1,4 +1,9 @@
-"""torch.distributions. One with the batch's rows is stored as a structure of its parameters."""
+"""The kind of a `torch.distributions.Distribution`.
+
+A distribution is stored as a structure of its constructor's arguments, so that its parameters
+follow the batch's rows. For that, its `batch_shape` must start with the batch size, and tdict must
+be able to rebuild it.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,13 +23,17 @@ from .._tree.walk import MISSING
 from .constant import Const
 from .objects import ObjectKind
 
-# The arguments that are kept under another name. The rest of those are other forms of scale_tril.
+# Constructor arguments that a distribution keeps under another name.
 _ATTRIBUTES: Final = {"base_distribution": "base_dist"}
+# Arguments that are not stored. The two matrices are other forms of `scale_tril`.
 _SKIPPED: Final = ("self", "validate_args", "covariance_matrix", "precision_matrix")
 
 
 def _arguments(cls: type[Distribution]) -> list[str] | None:
-    """None unless torch's own constructor makes it from parameters and other distributions."""
+    """Return the names of the constructor arguments from which `cls` can be rebuilt.
+
+    Return None if the constructor is not torch's, or takes transforms, limits or a batch shape.
+    """
     if not cls.__init__.__module__.startswith("torch.distributions."):
         return None
     code = cls.__init__.__code__
@@ -33,8 +42,9 @@ def _arguments(cls: type[Distribution]) -> list[str] | None:
 
 
 def _flatten(value: Distribution) -> Entries:
+    """Return the arguments that would construct `value` again, by name."""
     names = _arguments(type(value)) or []
-    if "logits" in names:  # it was given one of the two, and the other would lose precision
+    if "logits" in names:  # keep the original of logits and probs: converting loses precision
         holder = getattr(value, "_categorical", None) or getattr(value, "base_dist", value)
         holder = getattr(holder, "_categorical", holder)
         is_logits = vars(holder).get("logits") is getattr(holder, "_param", MISSING)
@@ -43,25 +53,30 @@ def _flatten(value: Distribution) -> Entries:
 
 
 def _unflatten(cls: type[Distribution], members: Entries) -> Distribution:
-    """Unchecked, since a check would wait for the device, and blank rows would fail it."""
+    """Build a distribution from its arguments, without validating them.
+
+    Validation would wait for the device, and blank rows would fail it.
+    """
     arguments: Entries = {name: to_tensor(m) if is_array(m) else m for name, m in members.items()}
     return cls(**arguments, validate_args=False)
 
 
 def _try_register(cls: type) -> bool:
+    """Register `cls` as a structure if it can be rebuilt. Return whether it is now registered."""
     if cls not in REGISTERED_STRUCTS and issubclass(cls, Distribution) and _arguments(cls):
         REGISTERED_STRUCTS[cls] = _flatten, partial(_unflatten, cls)
     return cls in REGISTERED_STRUCTS
 
 
 def _can_rebuild_fully(value: Distribution) -> bool:
+    """Return whether `value` can be rebuilt, and so can each distribution that it wraps."""
     inner = (m for m in vars(value).values() if isinstance(m, Distribution))
     is_compound = any("distribution" in name for name in _arguments(type(value)) or ())
     return _try_register(type(value)) and (not is_compound or all(map(_can_rebuild_fully, inner)))
 
 
 class DistributionKind(ObjectKind):
-    """In a sample or a list it is an object like any other."""
+    """The kind of a distribution. In a sample or a list, it is stored like any other object."""
 
     def register_struct(self, cls: type) -> bool:
         return _try_register(cls)
@@ -103,6 +118,6 @@ class DistributionKind(ObjectKind):
 
 
 register(DistributionKind(), Distribution)
-for _name in torch.distributions.__all__:  # so that a file can name them
+for _name in torch.distributions.__all__:  # registered now, so that a file can name these classes
     if isinstance(_cls := getattr(torch.distributions, _name), type):
         _try_register(_cls)

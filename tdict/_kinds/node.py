@@ -1,4 +1,7 @@
-"""Nested batches and structures. The walks go through them, so few operations come here."""
+"""The kinds of nested batches and stored structures.
+
+The walks recurse into nodes themselves, so few operations reach these kinds.
+"""
 
 from torch import Size
 
@@ -13,6 +16,8 @@ from .containers import Container
 
 
 class NodeKind(Container[Node]):
+    """What the kinds of batches and of stored structures have in common."""
+
     has_keys = True
 
     def count_rows(self, value: Node, depth: int) -> int:
@@ -40,9 +45,12 @@ class NodeKind(Container[Node]):
 
 
 class BatchKind(NodeKind):
+    """The kind of a `NestedBatch` that is an entry of another batch, or lies inside a cell."""
+
     is_mapping = True
 
     def coerce(self, value: Node, shape: Size, depth: int) -> object:
+        """Keep a batch whose size starts with `shape`, or view a shorter size as `shape`."""
         size = value._shape
         if size[: len(shape)] == shape:
             check_nesting(value, depth + 1)
@@ -57,7 +65,7 @@ class BatchKind(NodeKind):
     def is_comparable(self, value: Node, other: object) -> bool:
         if not isinstance(other, Node):
             return is_mapping(other)
-        # One row's object and a constant are alike in a sample, but not once there are rows.
+        # A constant can equal a sample's object, but never an entry that has rows.
         constants = [
             {k for k, v in n._data.items() if not KINDS[type(v)].has_rows} for n in (value, other)
         ]
@@ -69,6 +77,8 @@ class BatchKind(NodeKind):
 
 
 class StructKind(NodeKind):
+    """The kind of a structure as it is stored: a node that `unwrap` turns into the user's type."""
+
     def coerce(self, value: Node, shape: Size, depth: int) -> object:
         return with_batch_size(value, shape, depth + 1)
 

@@ -1,4 +1,4 @@
-"""Numbers, None, and the objects that tdict does not look inside, as the user gives them."""
+"""Numbers, None and the objects that tdict does not look inside, before they are stored."""
 
 from collections.abc import Sequence, Set
 from typing import Any, Final
@@ -16,6 +16,12 @@ from .dense.promotion import join_dense
 
 
 class ObjectKind(Kind[object]):
+    """The kind of None, strings, and any object that has no other kind.
+
+    Beside entries with rows, such an object is stored as an implied constant. In a sample it is
+    stored as a sample object. None is always a constant.
+    """
+
     def coerce(self, value: object, shape: Size, depth: int) -> object:
         return coerce_object(value, shape)
 
@@ -51,6 +57,8 @@ class ObjectKind(Kind[object]):
 
 
 class NumberKind(ObjectKind):
+    """The kind of a Python or NumPy number. A number makes the inferred batch size `()`."""
+
     def count_rows(self, value: object, depth: int) -> int:
         return NOT_A_BATCH
 

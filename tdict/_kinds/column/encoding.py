@@ -1,4 +1,7 @@
-"""A list column of like arrays, or of lists of numbers, as values and lengths for storage."""
+"""The "flat" stored form of a list column: one array of values, and each cell's length.
+
+It applies to cells that are all similar arrays, or all lists of numbers.
+"""
 
 from itertools import chain, pairwise
 from operator import attrgetter, countOf
@@ -17,7 +20,10 @@ from ..ragged.array import checked_offsets
 
 
 def flatten_cells(cells: list[Any]) -> tuple[str, Array, Ndarray] | None:
-    """What the cells are, their values and their lengths. None unless that loses nothing."""
+    """Return the form of the cells ("lists" or "arrays"), their values, and their lengths.
+
+    Return None if the flat form would lose information.
+    """
     types = types_of(cells)
     if types not in ({list}, {Tensor}, {np.ndarray}):
         return None
@@ -30,8 +36,9 @@ def flatten_cells(cells: list[Any]) -> tuple[str, Array, Ndarray] | None:
 
 
 def _concatenate_arrays(cells: list[Any]) -> Array | None:
+    """Concatenate host arrays that differ only in length and need no grad, or return None."""
     first = cells[0]
-    # Those in shared memory or in a file are sent by reference, so that writes to them are seen.
+    # Arrays in shared memory or in a file are sent by reference, so that writes to them are seen.
     if not (is_numeric(first) and first.ndim and is_on_host(first)) or is_external(first):
         return None
     traits = ("dtype", "ndim", "requires_grad", "is_cpu", "layout", "is_nested")
@@ -46,6 +53,10 @@ def _concatenate_arrays(cells: list[Any]) -> Array | None:
 
 
 def _concatenate_lists(cells: list[list[object]]) -> Array | None:
+    """Concatenate lists of only floats or only ints into an ndarray, or return None.
+
+    Ints get the narrowest signed dtype that holds them all.
+    """
     if type(next(chain.from_iterable(cells), None)) not in (int, float):
         return None
     types = types_of(chain.from_iterable(cells))
@@ -63,6 +74,7 @@ def _concatenate_lists(cells: list[list[object]]) -> Array | None:
 
 
 def unflatten_cells(form: object, values: object, lengths: object) -> list[Any]:
+    """Rebuild the cells from a result of `flatten_cells`. Raise ValueError if it is damaged."""
     if not (is_numeric(values) and values.ndim and isinstance(lengths, np.ndarray)):
         raise ValueError("a flat column needs an array of values and an array of lengths")
     if (
@@ -75,7 +87,7 @@ def unflatten_cells(form: object, values: object, lengths: object) -> list[Any]:
         )
     offsets = checked_offsets(lengths, len(values)).tolist()
     if form == "arrays" and is_tensor(values):
-        # Unlike split, it gives each its own version counter, so they are as good as any tensor.
+        # Unlike `split`, this gives each part its own version counter, as a separate tensor has.
         return list(torch.unsafe_split_with_sizes(values, np.diff(offsets).tolist()))
     items = values.tolist() if form == "lists" else values
     return [items[start:stop] for start, stop in pairwise(offsets)]

@@ -1,4 +1,7 @@
-"""List columns: one Python object for each row."""
+"""The kind of list columns, which hold one Python object for each row.
+
+`storage` and `proxies` define the stored classes.
+"""
 
 import sys
 import weakref
@@ -56,14 +59,18 @@ _IN_ONE_PROCESS: Final = (
 )
 
 
-# By the id of its list, each column that the user has read. A list that comes back, as frameworks
-# and `NestedBatch(**batch)` bring it, is then that column again, and its views still follow.
+# Each column that the user has read, by the id of its list. Frameworks and `NestedBatch(**batch)`
+# pass such lists back in. Reusing the column then keeps its views in step with it.
 _COLUMNS_BY_LIST_ID: Final["weakref.WeakValueDictionary[int, Column]"] = (
     weakref.WeakValueDictionary()
 )
 
 
 def coerce_list(rows: Nested, shape: Size) -> Column:
+    """Check that `rows` is nested as `shape`, and return a column over those very lists.
+
+    If the user read `rows` from a column of the same shape, return that column.
+    """
     innermost_lists(rows, shape)
     known = None if is_dynamo_compiling() else _COLUMNS_BY_LIST_ID.get(id(rows))
     if known is not None and known.shape == shape and known.rows is rows:
@@ -72,14 +79,22 @@ def coerce_list(rows: Nested, shape: Size) -> Column:
 
 
 class ColumnKind(StoredKind[Column]):
+    """The kind of a `Column`, and of its views and proxies.
+
+    Attributes:
+        column_class: The class of a copied or converted column. `SampleObjectKind` overrides it.
+        view_class: The class of a view that `as_view_of` makes.
+    """
+
     tags: tuple[str, ...] = ("column", "flat")
     is_list = True
     column_class: ClassVar[type[Column]] = Column
     view_class: ClassVar[type[ColumnView]] = ColumnView
 
     def coerce(self, value: Column, shape: Size, depth: int) -> object:
+        """Return `value`, or a `Regrouped` proxy if the batch size has changed."""
         if shape == value.shape:
-            if shape and type(value) is Column:  # it may come from a file
+            if shape and type(value) is Column:  # a column from a file has not been checked yet
                 innermost_lists(value.rows, shape)
             return value
         if type(value) is Regrouped:
@@ -91,6 +106,7 @@ class ColumnKind(StoredKind[Column]):
         return value.shape[0] if value.shape else NOT_A_BATCH
 
     def unwrap(self, value: Column) -> object:
+        """Return the column's list, and record it so that `coerce_list` can recognise it."""
         rows = value.rows
         if value.shape and not is_dynamo_compiling() and value.read_list_id != id(rows):
             _COLUMNS_BY_LIST_ID[id(rows)], value.read_list_id = value, id(rows)
@@ -160,14 +176,16 @@ class ColumnKind(StoredKind[Column]):
         return Column(filled(None, shape), shape)
 
     def reserve(self, value: Column, capacity: int) -> Column:
-        return derived_column(value.snapshot(), value.shape, (value,))  # a list makes its own room
+        """Return a copy of the lists. `capacity` is not needed, since a list grows by itself."""
+        return derived_column(value.snapshot(), value.shape, (value,))
 
     def first_rows(self, reserve: Column, count: int) -> Column:
+        """Grow or shrink `reserve` in place to `count` rows, and return a proxy for them."""
         shape, added = Size((count, *reserve.shape[1:])), count - reserve.shape[0]
         if added > 0:
             reserve.checked_rows()
-        # A list that the user has kept must not grow. Copying it after every read would make a
-        # loop that appends and reads quadratic, and only the reference count tells the two apart.
+        # A list that the user still holds must not grow, and only its reference count shows that.
+        # Copying the list after every read would make a loop that appends and reads quadratic.
         if _list_refcount(reserve) > _UNSHARED_REFCOUNT:
             reserve._rows = reserve._rows.copy()
         blanks = [filled(None, shape[1:]) for _ in range(added)]
@@ -195,7 +213,7 @@ class ColumnKind(StoredKind[Column]):
         return Column(nest(cells, value.shape), value.shape)
 
     def sharing(self, value: Column, result: object) -> Sharing:
-        if not isinstance(result, Column):  # `apply` makes a leaf of one row's array
+        if not isinstance(result, Column):  # `apply` unboxes the array in a single row's cell
             return VIEW if not value.shape and _is_same_memory(value.peek(), result) else COPY
         if result is value or result.root is value.root:
             return UNCHANGED
@@ -245,11 +263,12 @@ class ColumnKind(StoredKind[Column]):
             return Column(nest(cells, shape), shape)
         (rows,) = parts
         column, arrays = Column(rows, shape), arrays_in(rows, is_bytewise)
-        column.owns_cells = len(set(map(id, arrays))) == len(arrays)  # pickle keeps repeats as one
+        column.owns_cells = len(set(map(id, arrays))) == len(arrays)  # pickle keeps repeats shared
         return column
 
 
 def _list_refcount(column: Column) -> int:
+    """Return the reference count of the column's outer list."""
     return sys.getrefcount(column._rows)
 
 
@@ -257,6 +276,7 @@ _UNSHARED_REFCOUNT: Final = _list_refcount(Column([], NO_ROWS))
 
 
 def _is_same_memory(old: object, new: object) -> bool:
+    """Return whether two cells are one object, or hold arrays that may overlap pair by pair."""
     if old is new:
         return True
     ours, theirs = arrays_in(old), arrays_in(new)
@@ -265,7 +285,13 @@ def _is_same_memory(old: object, new: object) -> bool:
 
 
 def _cells_for(new: object, extra: Size, write: Write) -> list[object]:
-    """One object for each of the chosen cells."""
+    """Return the object to store in each cell that `write` selects, in C order.
+
+    Args:
+        new: The value that is written: one object for all cells, or a list or an array of rows.
+        extra: The column's batch dimensions after those that the write indexes.
+        write: The plan so far, whose arrays show whether `new` belongs to one sample.
+    """
     shape = write.shape + extra
     needs_snapshot = write.from_batch and not is_array(new)
     value = KINDS[type(new)].to_rows(new, NO_ROWS) if needs_snapshot else unwrap(new)
@@ -275,7 +301,7 @@ def _cells_for(new: object, extra: Size, write: Write) -> list[object]:
         if not is_numeric(new):
             value = new.tolist()
         elif not write.is_sample:
-            # Ragged data whose shapes happened to agree, so that collate made one array of it.
+            # Rows of ragged data whose shapes happened to agree, so `collate` stacked them.
             coerce(new, shape)
             return rows_of(new, shape)
     if not (holds_rows(new) and isinstance(value, LIST_TYPES)) or (write.is_sample and not extra):
@@ -286,7 +312,7 @@ def _cells_for(new: object, extra: Size, write: Write) -> list[object]:
 
 
 def collect(join: Join) -> Column:
-    """The rows of values of any kinds, as one list column."""
+    """Join `join.originals`, which may be of any kinds, as one list column."""
     values, sources = join.originals, []
     if not (join.from_batches or any(join.shapes)):
         rows = list(values) if ATOMIC.issuperset(map(type, values)) else list(map(unwrap, values))

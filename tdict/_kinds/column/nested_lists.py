@@ -1,4 +1,8 @@
-"""Lists nested once per batch dimension. A *cell* is what the innermost ones hold for one row."""
+"""Functions on lists that are nested once per batch dimension.
+
+A *cell* is what the innermost lists hold for one row. A cell may itself be a list, so only the
+batch size says where the nesting ends.
+"""
 
 from collections import UserList
 from collections.abc import Iterator, Sequence
@@ -15,7 +19,7 @@ Nested = Any
 
 
 def innermost_lists(rows: Nested, shape: Sequence[int]) -> list[Nested]:
-    """The lists that hold the cells. Raises unless `rows` is nested as `shape` says."""
+    """Return the lists that hold the cells. Raise ValueError unless `rows` is nested as `shape`."""
     lists = [rows]
     for dim, size in enumerate(shape):
         if dim:
@@ -32,7 +36,7 @@ def innermost_lists(rows: Nested, shape: Sequence[int]) -> list[Nested]:
 
 
 def nested_shape(rows: Nested, ndim: int) -> tuple[int, ...]:
-    """The sizes of the leading dimensions, `ndim` at most, in which `rows` is regular."""
+    """Return the sizes of up to `ndim` leading dimensions in which `rows` is rectangular."""
     shape: list[int] = []
     lists = [rows]
     for dim in range(ndim):
@@ -47,7 +51,10 @@ def nested_shape(rows: Nested, ndim: int) -> tuple[int, ...]:
 
 
 def nest(cells: list[Nested], shape: Sequence[int]) -> Nested:
-    """The reverse of `checked_cells`."""
+    """Arrange a flat list of cells as `shape`. This is the reverse of `checked_cells`.
+
+    With one dimension the result is `cells` itself, and with none it is the one cell.
+    """
     if len(shape) < 2:
         return cells if shape else cells[0]
     for dim in range(len(shape) - 1, 0, -1):
@@ -57,17 +64,19 @@ def nest(cells: list[Nested], shape: Sequence[int]) -> Nested:
 
 
 def filled(cell: object, shape: Sequence[int]) -> Nested:
+    """Return lists nested as `shape`, in which every cell is the same object, `cell`."""
     return nest([cell] * prod(shape), shape)
 
 
 def copy_lists(rows: Nested, ndim: int) -> Nested:
-    """New lists over the same cells."""
+    """Copy the outer `ndim` dimensions of `rows`. The cells are not copied."""
     if ndim <= 1:
         return list(rows) if ndim else rows
     return [copy_lists(row, ndim - 1) for row in rows]
 
 
 def checked_cells(rows: Nested, shape: Sequence[int]) -> list[object]:
+    """Return the cells in a new flat list. Raise ValueError unless `rows` is nested as `shape`."""
     if len(shape) == 1 and type(rows) is list and len(rows) == shape[0]:
         return rows.copy()
     return list(chain.from_iterable(innermost_lists(rows, shape))) if shape else [rows]
@@ -76,7 +85,7 @@ def checked_cells(rows: Nested, shape: Sequence[int]) -> list[object]:
 def locate_cells(
     rows: Nested, shape: Sequence[int], positions: Sequence[int]
 ) -> Iterator[tuple[Nested, int]]:
-    """For each cell, counted in C order, the list that holds it and its index there."""
+    """Return, for each position, the innermost list that holds the cell and its index there."""
     holders, offsets = [rows] * len(positions), positions
     for dim in range(1, len(shape)):
         width = prod(shape[dim:])
@@ -86,10 +95,12 @@ def locate_cells(
 
 
 def join_lists(lists: Sequence[Nested], dim: int, stacks: bool) -> Nested:
+    """Stack nested lists along `dim`, or concatenate them if `stacks` is False."""
     if dim:
         return [join_lists(rows, dim - 1, stacks) for rows in zip(*lists, strict=True)]
     return list(lists if stacks else chain.from_iterable(lists))
 
 
 def is_flat_list(value: object) -> bool:
+    """Return whether `value` is a plain list of `ATOMIC` objects, such as numbers and strings."""
     return type(value) is list and ATOMIC.issuperset(map(type, value))

@@ -1,4 +1,4 @@
-"""List columns that have no lists of their own, and stand for another column."""
+"""List columns that have no lists of their own, and forward to another column."""
 
 from collections.abc import Sequence
 from math import prod
@@ -13,11 +13,20 @@ from .storage import Column, ColumnView, CopySource, derived_column
 
 
 class _Proxy(Column):
+    """A column that forwards all reads and writes to `source`.
+
+    A proxy has no `_rows`. Its own `shape` is set on creation, and never changes.
+
+    Attributes:
+        base: The column that the proxy was made from. A `DeferredCopy` has none.
+    """
+
     def __init__(self, base: Column, shape: Size) -> None:
         self.base, self.shape = base, shape
 
     @property
     def source(self) -> Column:
+        """The column that reads and writes go to. A subclass may make it on first use."""
         return self.base
 
     @property
@@ -47,7 +56,14 @@ class _Proxy(Column):
 
 
 class FirstRows(_Proxy):
-    """What a batch that has grown shows of its reserve: that very list, until it grows again."""
+    """The column of a batch that has grown: the first rows of its reserve, which is `base`.
+
+    While the reserve has exactly these rows, the proxy uses the reserve's own list, so an append
+    need not copy it. If the proxy is used after the reserve has grown again, it switches to a view.
+
+    Attributes:
+        _view: That view, once it has been needed.
+    """
 
     _view: Column | None = None
 
@@ -59,7 +75,14 @@ class FirstRows(_Proxy):
 
 
 class DeferredCopy(_Proxy):
-    """A copy that compiled code asked for. To make it there, it would guard on every string."""
+    """A copy of a column that compiled code asked for, and that is made on first use.
+
+    Copying the list inside compiled code would make the compiler guard on every string in it.
+
+    Attributes:
+        _copy_source: Holds the cells as they were when the copy was asked for.
+        _copy: The real copy, once it has been made.
+    """
 
     _copy: Column | None = None
 
@@ -79,6 +102,10 @@ class DeferredCopy(_Proxy):
 
 
 def copy_column(column: Column, cls: type[Column]) -> Column:
+    """Return a column of class `cls` with new lists and the same cells.
+
+    Compiled code gets a `DeferredCopy` where that is possible.
+    """
     if not is_dynamo_compiling() or not column.shape or type(column) is Regrouped:
         return derived_column(column.snapshot(), column.shape, [column], cls)
     if type(column) is DeferredCopy and column._copy is None:
@@ -90,7 +117,13 @@ def copy_column(column: Column, cls: type[Column]) -> Column:
 
 
 class Regrouped(_Proxy):
-    """The lists of `base`, with more or fewer of their levels counted as batch dimensions."""
+    """The lists of `base`, with more or fewer of their dimensions counted as batch dimensions.
+
+    `with_batch_size` makes these. For example, `[[1, 2], [3, 4]]` has four cells under the shape
+    `(2, 2)`. Under `(2,)` it has two cells, which are lists.
+
+    The same lists fit both `shape` and `base.shape`, and `base` is never a `Regrouped`.
+    """
 
     def view(
         self, positions: Sequence[int], shape: Size, index: int | slice | None = None
@@ -101,7 +134,7 @@ class Regrouped(_Proxy):
         return nest(self.get(range(prod(self.shape))), self.shape)
 
     def get(self, positions: Sequence[int]) -> list[object]:
-        # The base writes into its inner lists, so those never leave as cells.
+        # The base changes its inner lists in place, so they are copied before they serve as cells.
         depth = max(len(self.base.shape) - len(self.shape), 0)
         return [copy_lists(cell, depth) for cell in Column(self.rows, self.shape).get(positions)]
 
@@ -110,7 +143,7 @@ class Regrouped(_Proxy):
         if inner:
             parts = [part for cell in cells for part in checked_cells(cell, inner)]
             return base.plan(expand_positions(positions, prod(inner)), parts)
-        # Here the inner lists are the base's cells, which a copy may share. So they are replaced.
+        # The inner lists are cells of the base, which a copy may share. Replace them whole.
         inner = self.shape[len(base.shape) :]
         width = prod(inner)
         outer = list({position // width for position in positions})

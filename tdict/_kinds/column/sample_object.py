@@ -1,7 +1,7 @@
-"""A sample's own number, list or other object.
+"""Sample objects: the numbers, lists and other Python objects in a batch of size `()`.
 
-It is boxed, as a column with no dimensions, so that a write to it shows in the sample's views.
-Unlike a row of a list column, it may become an array in a join.
+Such an object is boxed as a column with no dimensions, so that a write to it shows in the sample's
+views. Unlike a row of a list column, a sample object may become an array in a join.
 """
 
 from collections.abc import Callable
@@ -24,12 +24,23 @@ from .storage import Column, SampleObject, SampleObjectView
 
 
 def coerce_object(value: object, shape: Size) -> object:
+    """Return the stored form of a Python object in a node of batch size `shape`.
+
+    None is always a constant. Any other object is boxed in a sample, and is otherwise an implied
+    constant.
+    """
     if value is None:
         return NONE
     return Implied(value) if shape else SampleObject(value, NO_ROWS)
 
 
 class SampleObjectKind(ColumnKind):
+    """The kind of a sample object.
+
+    An operation that gives the sample rows, such as `unsqueeze`, turns a number into an array and
+    most other objects into a list column.
+    """
+
     tags = ()
     is_boxed = True
     is_list = False
@@ -48,7 +59,7 @@ class SampleObjectKind(ColumnKind):
         return value.rows
 
     def as_array(self, value: Column) -> Array | None:
-        """As `stack` would have it."""
+        """Return a number as a 0-d array, with the library and dtype that `stack` would use."""
         item = value.rows
         if not is_number(item):
             return item if is_numeric(item) else None
@@ -57,6 +68,7 @@ class SampleObjectKind(ColumnKind):
         return numbers_to_tensor([item], [type(item)])[0]
 
     def _array_or_self(self, value: Column) -> object:
+        """Return a number, NumPy scalar or numeric array as an array. Otherwise return `value`."""
         item = value.rows
         array = np.asarray(item) if isinstance(item, np.generic) else self.as_array(value)
         return value if array is None else array

@@ -1,4 +1,15 @@
-"""Where a list column keeps its cells: in the user's own lists, or as a view of another column."""
+"""Where a list column keeps its cells: in the user's own lists, or as a view of another column.
+
+Here, `rows` is the nested lists of a column, and `cells` is a flat list of the objects in them.
+A position is the number of a cell when all batch dimensions are counted in C order:
+
+    column = Column([["a", "b"], ["c", "d"]], Size([2, 2]))
+    column.cells()   # ["a", "b", "c", "d"]
+    column.get([2])  # ["c"]
+
+A Python list cannot be a view of another list. So `ColumnView` has lists of its own, and keeps them
+in step with its root. The columns in `proxies` have no lists, and forward to another column.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -27,21 +38,48 @@ _EXPANDED: Final = "it is expanded, so several of its rows are one. clone() the 
 
 
 def _write_error(reason: str) -> ValueError:
+    """Return the error for a row write that a list column cannot accept."""
     return ValueError(f"cannot write in place to this list column: {reason}")
 
 
 class Column(SharedRefs):
-    """One object for each row. Its kin are the columns that may hold the same objects."""
+    """One Python object for each row, in lists that are nested once per batch dimension.
 
-    read_list_id = 0  # the id of the list that the user last read
-    # Copies that compiled code has promised, and that a write must not reach. See `DeferredCopy`.
+    A plain `Column` is a *root*: it holds the real lists, which may be the very lists that the
+    user passed in. A column with shape `()` holds one bare cell, and no list.
+
+    A gather, a join or a lazy copy makes a *derived* column, which is a new root whose lists hold
+    the same cell objects. `refs` links the roots that may have cells in common.
+
+    Invariants:
+        - `_rows` is nested as `shape` says. The user holds the lists too and may resize them, so
+          reads and writes check this again.
+        - A row write to a view or a proxy ends in the root's `plan`, and changes `last_write`.
+        - An array in a cell is changed in place only after `ensure_unique_cells`.
+
+    Attributes:
+        shape: The batch dimensions.
+        _rows: The nested lists, or the one cell if `shape` is `()`.
+        read_list_id: The id of the list that `unwrap` last gave to the user.
+        copy_source: Set while a `DeferredCopy` reads these lists. The next write first moves a
+            snapshot into it, so that the write does not reach the copy.
+        last_write: A token that each write to a root replaces, so that views can tell when they
+            are out of date. It is None until the first write.
+        read_only_reason: Why row writes are refused, or None. Only the root's value is used.
+        has_distinct_lists: The first write has checked that no two rows are the same inner list.
+        owns_cells: The arrays in the cells came with the list, and so may be changed in place.
+            It is False in a derived column. Only the root's value is used.
+        written_positions: The exceptions to `owns_cells`: where row writes have stored objects
+            that the writer may still hold. Only the root's value is used.
+    """
+
+    shape: Size
+    _rows: Nested
+    read_list_id = 0
     copy_source: "CopySource | None" = None
-    # The rest is read only from the root, which is the column that holds the real lists.
-    last_write: object = None  # changes with each write, so that a view knows when to look again
+    last_write: object = None
     read_only_reason: str | None = None
-    has_distinct_lists = False  # checked at the first write
-    # The arrays in the cells may be changed in place only if they came with the list: not those
-    # of a gather or a join, nor those that row writes have stored at the positions in `stored`.
+    has_distinct_lists = False
     owns_cells = True
     written_positions: set[int] | None = None
 
@@ -51,33 +89,37 @@ class Column(SharedRefs):
 
     @property
     def root(self) -> "Column":
+        """The column that holds the real lists, and that row writes end in."""
         return self
 
     @property
     def rows(self) -> Nested:
-        """The list that the user reads."""
+        """The lists that the user reads, and may then change."""
         return self._rows
 
     def peek(self) -> Nested:
-        """The same, checked, for a caller who will not change it."""
+        """Return the lists, checked against `shape`. The caller must not change them."""
         if len(self.shape) > 1:
             innermost_lists(self._rows, self.shape)
         return self.checked_rows()
 
     def cells(self) -> list[object]:
+        """Return all the cells in a new flat list, in C order."""
         return checked_cells(self.peek(), self.shape)
 
     def snapshot(self) -> Nested:
-        """New lists over the same cells."""
+        """Return new nested lists that hold the same cells."""
         return copy_lists(self.peek(), len(self.shape))
 
     def checked_rows(self) -> Nested:
+        """Return `_rows` after checking only the outer list's length, which takes constant time."""
         rows = self._rows
-        if self.shape and len(rows) != self.shape[0]:  # the user holds the list too
+        if self.shape and len(rows) != self.shape[0]:  # the user may have resized the list
             innermost_lists(rows, self.shape)
         return rows
 
     def get(self, positions: Sequence[int]) -> list[object]:
+        """Return the cells at `positions`, in a new flat list."""
         rows, shape = self.checked_rows(), self.shape
         if not shape:
             return [rows] * len(positions)
@@ -91,17 +133,25 @@ class Column(SharedRefs):
     def view(
         self, positions: Sequence[int], shape: Size, index: int | slice | None = None
     ) -> "ColumnView":
-        """`index` is the same rows, if an index of the first dimension gives them."""
+        """Return a view of the cells at `positions`, nested as `shape`.
+
+        Pass `index` as well if that index of the first dimension selects the same rows.
+        """
         return ColumnView(self, positions, self._lists_at(positions, shape, index), shape)
 
     def _lists_at(self, positions: Sequence[int], shape: Size, index: int | slice | None) -> Nested:
-        # Where it can, a view has the very inner lists, so that even a direct write to one shows.
+        """Return the lists for a new view. The arguments are those of `view`."""
+        # A view shares the inner lists if it can, so that even a direct edit of them shows.
         if index is None or len(self.shape) < 2:
             return nest(self.get(positions), shape)
         return self.checked_rows()[index]
 
     def plan(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
-        """What a row write comes to."""
+        """Return the assignments that write `cells` at `positions`. No cell changes yet.
+
+        Raises:
+            ValueError: The column is read-only, or several of its rows are the same list.
+        """
         if self.read_only_reason:
             raise _write_error(self.read_only_reason)
         if len(self.shape) > 1 and not self.has_distinct_lists:
@@ -115,6 +165,7 @@ class Column(SharedRefs):
         return [*self._assignments(positions, cells), (self.__dict__, "last_write", [])]
 
     def _assignments(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
+        """Return the assignments that put `cells` in this column's own lists, and no others."""
         if not self.shape:
             return [(self.__dict__, "_rows", cell) for cell in cells]
         if self.copy_source is not None:
@@ -134,7 +185,12 @@ class Column(SharedRefs):
         return found
 
     def ensure_unique_cells(self) -> None:
-        """See that the arrays in these cells are in no other column's."""
+        """Make sure that no other root holds the arrays in these cells.
+
+        The root first copies any arrays that it does not own. The linked columns then copy the
+        arrays that they still share with it. So in-place operations still reach the user's own
+        tensors.
+        """
         root = self.root
         if not arrays_in(self.peek(), is_bytewise):
             return
@@ -146,7 +202,7 @@ class Column(SharedRefs):
         root.owns_cells, root.written_positions = True, None
         others = [other for other in root.refs or () if other is not root]
         if others:
-            # Those who took the cells give way, so that the user's own arrays stay in the batch.
+            # If the others are as large as the root, unshare it all, so that the links can go.
             unshares_all = sum(prod(other.shape) for other in others) >= prod(root.shape)
             memory = AddressRanges(arrays_in((root if unshares_all else self).peek(), is_bytewise))
             visit = Visit(lambda a: clone_keeping_grad(a) if memory.overlaps(a) else a, is_bytewise)
@@ -158,6 +214,7 @@ class Column(SharedRefs):
     def _replace(
         self, fn: Callable[[object], object], positions: Sequence[int] | None = None
     ) -> None:
+        """Replace each cell at `positions`, or every cell, by `fn(cell)`."""
         positions = range(prod(self.shape)) if positions is None else positions
         assign_all(self._assignments(positions, list(map(fn, self.get(positions)))))
         self.last_write = []
@@ -165,12 +222,22 @@ class Column(SharedRefs):
 
 @dataclasses.dataclass
 class CopySource:
+    """Where the `DeferredCopy` objects of one column will read their cells.
+
+    Attributes:
+        column: The original column until it is written to, and then a snapshot from before that.
+    """
+
     column: Column
 
 
 def derived_column(
     rows: Nested, shape: Size, sources: Iterable[Column], cls: type[Column] = Column
 ) -> Column:
+    """Return a new root over `rows`, whose cells were taken from `sources` and not copied.
+
+    The result is linked to the roots of `sources`, except in compiled code.
+    """
     column = cls(rows, shape)
     column.owns_cells = False
     if not is_dynamo_compiling():
@@ -179,10 +246,32 @@ def derived_column(
 
 
 class ColumnView(Column):
-    """The cells at `positions` in `base`, in lists of its own that follow the writes to `base`."""
+    """A view of some cells of another column, which is its *base*.
 
-    # Once the user has had the list: the cells of `base` that it has taken in. Whatever else is
-    # in the list, the user put there, and it stays until its row is written.
+    The view has lists of its own, because the user must get a real list. A write goes to the base
+    and to those lists. Writes made through other columns are pulled in at the next read, which is
+    called a *sync*.
+
+    Invariants:
+        - Cell `i` is cell `positions[i]` of `base` after `conversions`, as of the last sync. The
+          exception is an object that the user has put directly into the view's list. That object
+          stays until its row is written.
+        - The view is up to date if its `last_write` is the root's.
+        - A view with `conversions` has `synced`.
+
+    Attributes:
+        base: The column that is viewed. It need not be the root.
+        positions: For each cell of the view, its position in `base`.
+        synced: The unconverted cells of `base`, as of the last sync. A sync replaces only the
+            cells that differ from these, which preserves the user's direct edits. It is None
+            until the user reads the list, unless the view converts cells or inherits this record.
+        conversions: What to apply to a cell of `base` before showing it, as after `batch.numpy()`.
+        last_write: The root's token at the last full sync.
+        has_distinct_lists: The first write has checked that `positions` has no repeats.
+    """
+
+    base: Column
+    positions: Sequence[int]
     synced: list[object] | None = None
     conversions: Conversions = ()
 
@@ -207,15 +296,17 @@ class ColumnView(Column):
         return super().peek()
 
     def _in_base(self, positions: Sequence[int]) -> Sequence[int]:
+        """Translate positions in this view to positions in `base`."""
         return _pick(self.positions, positions)
 
     def _plan_sync(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
-        """What puts cells of `base` in the list."""
+        """Return the assignments that show these cells of `base` at `positions` in the view."""
         assignments = self._assignments(positions, convert_cells(cells, self.conversions))
         synced = () if self.synced is None else zip(positions, cells, strict=True)
         return assignments + [(self.synced, i, cell) for i, cell in synced]
 
     def _sync(self, positions: Sequence[int] | None = None) -> None:
+        """Pull in the root's writes since the last sync, at `positions` or everywhere."""
         last_write = self._root.last_write
         if self.last_write is not last_write:
             wanted = range(len(self.positions)) if positions is None else positions
@@ -246,24 +337,26 @@ class ColumnView(Column):
                 raise _write_error(_EXPANDED)
             self.has_distinct_lists = True
         in_base = self._in_base(positions)
-        if self.conversions:  # the base keeps to its own library
+        if self.conversions:  # a tensor in the base must stay a tensor, and an ndarray an ndarray
             cells = list(map(_match_library, self.base.get(in_base), cells))
         return self.base.plan(in_base, cells) + self._plan_sync(positions, cells)
 
 
 def _pick(items: Sequence[T], positions: Sequence[int]) -> Sequence[T]:
+    """Return the `items` at `positions`, by a slice if `positions` is a range."""
     if type(positions) is range:
         return items[positions.start : positions.stop : positions.step]
     return [items[i] for i in positions]
 
 
 def _match_library(old: object, new: object) -> object:
+    """Convert `new` to the library of `old`, torch or NumPy, if both are numeric arrays."""
     return to_library_of(old, new) if is_numeric(old) and is_numeric(new) else new
 
 
 class SampleObject(Column):
-    """A sample's own object. See `own`."""
+    """The box around a sample's Python object: a column of shape `()`. See `sample_object`."""
 
 
 class SampleObjectView(ColumnView):
-    pass
+    """A view of a sample object after a conversion. Its kind is that of `SampleObject`."""

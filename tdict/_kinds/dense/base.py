@@ -1,4 +1,4 @@
-"""What tensors and ndarrays have in common as values."""
+"""What the kinds of tensors and of ndarrays have in common."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final, TypeGuard, cast
@@ -31,12 +31,15 @@ _ABBREVIATIONS: Final = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", 
 
 
 def short_form(dtype: DType, shape: Sequence[object]) -> str:
+    """Return a dtype and a shape as `repr` shows them, such as "f32[4, 3]"."""
     name = dtype_name(dtype)
     family_name = name.rstrip("0123456789").partition("8_")[0]
     return f"{_ABBREVIATIONS.get(family_name, family_name)}{name[len(family_name) :]}{list(shape)}"
 
 
 class DenseKind(StoredKind[A]):
+    """The base of the kinds of tensors and ndarrays, whose shapes start with the batch size."""
+
     def coerce(self, value: A, shape: Size, depth: int) -> object:
         if value.shape[: len(shape)] != shape:
             raise ValueError(
@@ -56,6 +59,7 @@ class DenseKind(StoredKind[A]):
         return f"{noun} of shape {tuple(value.shape)} and dtype {value.dtype}"
 
     def is_like(self, other: object, value: A) -> TypeGuard[A]:
+        """Return whether `other` is an array with the kind, shape and dtype of `value`."""
         is_alike = is_array(other) and (value.shape, value.dtype) == (other.shape, other.dtype)
         return is_alike and KINDS[type(other)] is self
 
@@ -95,7 +99,7 @@ class DenseKind(StoredKind[A]):
         return VIEW if may_overlap(value, result) else UNCHANGED if 0 in result.shape else COPY
 
     def lazy_copy(self, value: A, shared: list[Array] | None) -> object:
-        # An expanded array would keep as one the rows that the result's copies hold apart.
+        # An expanded array's rows share memory, but the rows of a copy must be independent.
         if shared is None or not is_movable(value) or not value.nbytes or is_expanded(value):
             return clone_keeping_grad(value)
         if shared_storage(value) is not None:  # another process would write without telling us
@@ -110,7 +114,10 @@ class DenseKind(StoredKind[A]):
 def broadcast_to_cells(
     cells: Iterable[object], shape: Sequence[int], weights: Tensor
 ) -> list[object]:
-    """The cells, with their row's weight in the place of each array."""
+    """Return the cells, with each numeric array replaced by its row's weight in the same shape.
+
+    `cells` is in C order, and `shape` is the batch size that it fills.
+    """
 
     def broadcast(cell: object, weight: Tensor) -> object:
         visit = Visit(lambda array: expand_trailing(weight, array.shape), is_numeric)

@@ -28,12 +28,15 @@ from .base import DenseKind, broadcast_to_cells, short_form
 
 
 class NdarrayKind(DenseKind[Ndarray]):
+    """The kind of an ndarray. The elements of an array of objects are treated as cells."""
+
     def coerce(self, value: Ndarray, shape: Size, depth: int) -> object:
         if type(value) is np.matrix:
             raise TypeError("a row of an np.matrix is a matrix again. Convert it with np.asarray")
         return super().coerce(value, shape, depth)
 
     def unwrap(self, value: Ndarray) -> object:
+        """Return the array, or its one element if it is 0-d and not numeric."""
         return value if value.ndim or is_numeric(value) else value[()]
 
     def summary(self, value: Ndarray) -> str:
@@ -88,8 +91,8 @@ class NdarrayKind(DenseKind[Ndarray]):
         return object_array(broadcast_to_cells(value.flat, value.shape, weights), value.shape)
 
     def ensure_unique_cells(self, value: Ndarray) -> None:
-        # An ndarray cannot note who else holds its objects, so they are copied every time. Those
-        # in a file or in shared memory are meant to be written where they are.
+        # An ndarray cannot record who else holds its cells, so their arrays are copied every time.
+        # Arrays in a file or in shared memory are exempt: they are meant to be written in place.
         if value.dtype.kind == "O" and not all(map(is_external, arrays_in(value, is_bytewise))):
             check_writable(value)
             value[...] = clone_arrays_keeping_grad(value)
@@ -102,6 +105,7 @@ class NdarrayKind(DenseKind[Ndarray]):
 
 
 def _as_objects(new: object, shape: tuple[int, ...]) -> Ndarray:
+    """Return `new` as an array of objects to write to cells of `shape`. One object gives 0-d."""
     if isinstance(new, np.ndarray) and (new.dtype.kind == "O" or shape):
         return new.astype(object, copy=False)
     value = unwrap(new)
@@ -111,6 +115,7 @@ def _as_objects(new: object, shape: tuple[int, ...]) -> Ndarray:
 
 
 def _same_ndarrays(first: Ndarray, second: Ndarray) -> bool:
+    """Compare two ndarrays of one shape and dtype. NaN equals NaN, and masks must match."""
     if first.dtype.names:
         return all(same(first[name], second[name]) for name in first.dtype.names)
     if (is_masked(first) or is_masked(second)) and not np.array_equal(

@@ -37,7 +37,7 @@ from ..._tree.rounding import numbers_to_tensor
 
 
 def join_dense(values: Sequence[Any], types: set[type], join: Join) -> Array | None:
-    """None unless the values are all arrays, numbers or NumPy scalars."""
+    """Join values into one array. Return None unless all are arrays, numbers or NumPy scalars."""
     if all(issubclass(cls, ARRAY_TYPES) for cls in types):
         return join_arrays(values, types, join)
     others = [cls for cls in types if not is_number_type(cls)]
@@ -49,7 +49,17 @@ def join_dense(values: Sequence[Any], types: set[type], join: Join) -> Array | N
 
 
 def common_dtype(arrays: Sequence[Array], join: Join, ignore_empty: bool = False) -> DType:
-    """The dtype that holds all the arrays' values. They are all tensors, or all ndarrays."""
+    """Return the dtype that holds the values of all `arrays`.
+
+    Args:
+        arrays: All tensors, or all ndarrays.
+        join: Words the error message.
+        ignore_empty: Leave out arrays with no elements, whose dtype may be a guess.
+
+    Raises:
+        TypeError: The dtypes are of different groups, such as integers and floats, or no dtype in
+            their group holds them all.
+    """
     dtypes = {array.dtype for array in arrays}
     if len(dtypes) == 1:
         return arrays[0].dtype
@@ -69,16 +79,22 @@ def common_dtype(arrays: Sequence[Array], join: Join, ignore_empty: bool = False
 
 
 def _dtype_group(dtype: DType) -> object:
+    """Return a key that is equal for dtypes that a join may mix.
+
+    Booleans mix with integers, and floats with complex numbers. Any other dtype mixes only with
+    those of the same NumPy `kind`.
+    """
     kind = family(dtype)
     return getattr(dtype, "kind", None) if kind is None else kind >= FLOAT
 
 
 def _promote(dtypes: Collection[Any]) -> DType | None:
+    """Return the promotion of `dtypes`, which are of one library, or None if there is none."""
     try:
         if all(isinstance(dtype, np.dtype) for dtype in dtypes):
             return np.result_type(*dtypes)
         if all(family(dtype) < FLOAT for dtype in dtypes):  # type: ignore[operator]
-            # NumPy knows the wide unsigned integers too.
+            # Unlike torch, NumPy can promote uint16, uint32 and uint64.
             return TORCH_DTYPES[np.result_type(*[NUMPY_DTYPES[dtype] for dtype in dtypes])]
         return cast(torch.dtype, functools.reduce(torch.promote_types, dtypes))
     except (TypeError, RuntimeError):
@@ -86,7 +102,11 @@ def _promote(dtypes: Collection[Any]) -> DType | None:
 
 
 def one_library(arrays: Sequence[Array], types: Collection[type], noun: str) -> Sequence[Array]:
-    """All ndarrays if they all are, and else all tensors on one device."""
+    """Return `arrays` unchanged if none is a tensor, and otherwise as tensors on one device.
+
+    `types` is the set of their types, and `noun` is what an error calls an item. Only ndarrays are
+    moved: tensors on different devices raise ValueError.
+    """
     if not any(issubclass(cls, Tensor) for cls in types):
         return arrays
     first = next(i for i, array in enumerate(arrays) if isinstance(array, Tensor))
@@ -101,6 +121,7 @@ def one_library(arrays: Sequence[Array], types: Collection[type], noun: str) -> 
 
 
 def join_arrays(arrays: Sequence[Any], types: Collection[type], join: Join) -> Array:
+    """Stack or concatenate `arrays` in their common dtype. Any tensor makes the result a tensor."""
     arrays, dim, stacks = one_library(arrays, types, join.noun), join.dim, join.stacks
     dtype = common_dtype(arrays, join)
     try:
@@ -135,7 +156,10 @@ def _join_ndarrays(
 
 
 def stack_numbers(values: Sequence[Any], types: set[type], join: Join) -> Array:
-    """Stack numbers, among which there may be arrays of no dimensions."""
+    """Stack numbers, among which there may be 0-d arrays.
+
+    The result is an ndarray if all the values come from NumPy, and otherwise a tensor.
+    """
     number_types = {cls for cls in types if is_number_type(cls)}
     is_numpy = all(issubclass(cls, (np.generic, np.ndarray)) for cls in types)
     if number_types == types:

@@ -12,7 +12,11 @@ from ..._tree.values import same
 
 
 def has_subclass(types: Collection[type]) -> bool:
-    """Wrappers such as DTensor and FakeTensor do not count: they see to their own results."""
+    """Return whether `types` has a tensor subclass that a join must take care to preserve.
+
+    `Parameter` does not count. Nor do wrappers such as DTensor and FakeTensor, which build their
+    own results through `__torch_dispatch__`.
+    """
     return any(
         issubclass(cls, Tensor)
         and cls is not Tensor
@@ -23,7 +27,10 @@ def has_subclass(types: Collection[type]) -> bool:
 
 
 def would_lose_attributes(values: Sequence[object]) -> bool:
-    """Whether a stack would lack attributes that the values have."""
+    """Return whether `torch.stack` would drop the instance attributes of a tensor subclass.
+
+    Only the first value that has such attributes is tested.
+    """
     for value in values:
         if is_tensor(value) and has_subclass([type(value)]) and vars(value):
             return not vars(value).keys() <= vars(torch.stack([value])).keys()
@@ -31,7 +38,11 @@ def would_lose_attributes(values: Sequence[object]) -> bool:
 
 
 def like_subclass(joined: Tensor, values: Sequence[object], path: Path) -> Tensor:
-    """`joined` with the type of `values`, and the attributes that they agree on."""
+    """Return `joined` with the tensor subclass and the instance attributes of `values`.
+
+    If torch has already kept both, return `joined` itself. Otherwise, if the values disagree, warn
+    about the entry at `path` and return a plain tensor.
+    """
     tensors = [value for value in values if is_tensor(value) and has_subclass([type(value)])]
     first = tensors[0]
     if type(joined) is type(first) and vars(first).keys() <= vars(joined).keys():

@@ -1,4 +1,4 @@
-"""Tensors."""
+"""The kind of torch tensors. Jagged tensors are in `ragged`."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -16,6 +16,8 @@ from .subclasses import has_subclass, like_subclass, would_lose_attributes
 
 
 class TensorKind(DenseKind[Tensor]):
+    """The kind of a strided or sparse tensor. Taking rows of a sparse tensor always copies."""
+
     def coerce(self, value: Tensor, shape: Size, depth: int) -> object:
         if shape and value.is_nested:
             raise TypeError("this nested tensor has no shape. Make it with layout=torch.jagged")
@@ -24,7 +26,7 @@ class TensorKind(DenseKind[Tensor]):
     def count_rows(self, value: Tensor, depth: int) -> int:
         try:
             size = value.shape
-        except RuntimeError:  # nested
+        except RuntimeError:  # a strided nested tensor has no shape
             return value.size(0)
         return size[0] if size else NOT_A_BATCH
 
@@ -42,6 +44,10 @@ class TensorKind(DenseKind[Tensor]):
         return value.unbind() if value.layout == torch.strided else super().unbind(value, shape)
 
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        """Join the tensors and keep their subclass.
+
+        Samples become a list column if stacking would drop the attributes of their tensors.
+        """
         if not has_subclass(types):
             return super().join(values, types, join)
         if not any(join.shapes) and would_lose_attributes(values):
@@ -50,7 +56,7 @@ class TensorKind(DenseKind[Tensor]):
         return like_subclass(joined, values, join.path) if is_tensor(joined) else joined
 
     def clone(self, value: Tensor, memo: Memo | None, depth: int) -> Tensor:
-        # Only then: deepcopy copies all the storage behind a view, and refuses a graph.
+        # Avoid deepcopy if possible: it copies all the storage behind a view, and refuses a graph.
         if memo is not None and (id(value) in memo or (value.requires_grad and value.is_leaf)):
             return copy.deepcopy(value, memo)
         return value.clone()
@@ -60,6 +66,10 @@ class TensorKind(DenseKind[Tensor]):
 
 
 def _same_tensors(first: Tensor, second: Tensor) -> bool:
+    """Compare two tensors of one shape and dtype, on any devices. NaN equals NaN.
+
+    A meta tensor equals only another meta tensor.
+    """
     if first.is_meta or second.is_meta:
         return first.is_meta and second.is_meta
     first, second = first.to_dense(), second.to_dense().to(first.device)

@@ -35,7 +35,7 @@ def is_text(rows: AnyRagged) -> bool:
 
 
 def is_packed(rows: AnyRagged) -> bool:
-    """Return whether the rows, in order, make up all of their storage."""
+    """Return whether the rows are known to make up all of their storage, in order."""
     return rows._offsets is not None
 
 

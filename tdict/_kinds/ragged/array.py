@@ -1,4 +1,26 @@
-"""The public `Ragged`: rows of unequal length, held as one array and each row's place in it."""
+"""The public `Ragged`, and the functions that build one.
+
+This docstring describes the private representation, since the class's docstring is for users.
+The *storage* is one array, `_values`. Row `i` is `_values[_starts[i]:_stops[i]]`, and `_starts`
+and `_stops` are the *bounds*. A view shares the storage, and has other bounds:
+
+                                    _values       _starts    _stops     _offsets
+    a = Ragged([[5, 6], [7], [8]])  [5, 6, 7, 8]  [0, 2, 3]  [2, 3, 4]  [0, 2, 3, 4]
+    a[::2]                          the same      [0, 3]     [2, 4]     None
+
+Rows are *contiguous* if each starts where the previous one stops. They are *packed* if they also
+cover the whole storage.
+
+Invariants:
+    - The bounds are int64 ndarrays of shape `_size`. They stay on the host wherever the storage
+      is, so indexing never waits for a device.
+    - If `_offsets` is set, the rows are packed. The reverse need not hold.
+    - Bounds and offsets may be shared with other objects, so operations do not change them in
+      place. Only a `GrowableRagged` writes to its own.
+    - If `_is_checked` is False, the bounds lie in a mapped file that may be damaged or may change.
+      `_bounds()` then checks them on each read.
+    - Text is UTF-8, in an ndarray of dtype `TEXT`.
+"""
 
 from __future__ import annotations
 
@@ -43,16 +65,16 @@ from ..._tree.values import describe, read_table_column, same, summary, types_of
 from ..column.nested_lists import nest
 from .unpacked import UnpackedRagged, as_unpacked, row_join
 
-# What one row reads as: a tensor, an ndarray or a string.
+# The type of one row: a tensor, an ndarray or a string.
 R = TypeVar("R", default=Tensor)
 L = TypeVar("L", Tensor, Ndarray)
 
-# Bytes that are not numbers, so that `to`, `apply` and arithmetic pass text by.
+# The dtype of text. It is not numeric, so `to`, `apply` and arithmetic skip text.
 TEXT: Final = np.dtype("S1")
 
 
 class _ArrayField:
-    """Tells type checkers that the arrays are of the rows' library, and ndarrays for text."""
+    """A descriptor for type checkers: an array of the rows' library, or an ndarray for text."""
 
     if TYPE_CHECKING:
 
@@ -64,27 +86,44 @@ class _ArrayField:
 
 
 class Ragged(Generic[R]):
-    """Rows that share a dtype and a trailing shape, and differ in their first dimension.
+    """Rows of different lengths, held in one array.
 
-    `rows` holds tensors, ndarrays, lists of numbers or strings, or is a jagged tensor. A row may
-    be empty. Strings are held as UTF-8, and their lengths count bytes.
+    All rows share a dtype and a trailing shape, and differ only in their first dimension, which is
+    their *length*. A row may be empty. The *values* are the elements of all rows, back to back.
+    Row `i` is `values[offsets[i]:offsets[i + 1]]`.
+
+    `rows` is a list or other iterable of tensors, ndarrays, lists of numbers or strings, which are
+    copied. It may also be one dense array, a jagged tensor or another `Ragged`, whose memory is
+    shared where possible. The values are an ndarray if the rows are ndarrays or strings, and
+    otherwise a tensor. Strings are held as UTF-8, so their lengths count bytes.
+
+    A `Ragged` takes any index that a batch takes. An index that picks a single row gives that row,
+    as an array or a string.
 
     >>> ids = Ragged([[5, 6, 7], [8]])
+    >>> ids.values, ids.lengths, ids.offsets
+    (tensor([5, 6, 7, 8]), tensor([3, 1]), tensor([0, 3, 4]))
     >>> NestedBatch(ids=ids, reward=torch.ones(2))[[1, 0]]["ids"].values
     tensor([8, 5, 6, 7])
+
+    Attributes:
+        values: The elements of all rows, back to back.
+        lengths: The length of each row.
+        offsets: Where each row starts in `values`, followed by the total length.
+        max_length: The length of the longest row.
     """
 
-    # Row i is _values[_starts[i]:_stops[i]]. Views share `_values`, and rearrange the other two.
-    _values: Array
+    # The module's docstring defines these terms, and states the invariants.
+    _values: Array  # the storage, which views share
     _starts: Ndarray
     _stops: Ndarray
-    _size: Size  # of those two
-    _offsets: Ndarray | None = None  # set if the rows are in order, and are all of `_values`
-    _is_checked = True  # False if the places lie in a mapped file, and so are checked as read
-    _read_only_reason: str | None = None  # why a write cannot be allowed
-    _dim: int | None = None  # see `Jagged`
-    _would_share = False  # a conversion gave a view of values that first had to be gathered
-    _reserve: Any = None  # the `GrowableRagged` that these are the first rows of
+    _size: Size  # the batch size
+    _offsets: Ndarray | None = None  # set only if the rows are packed
+    _is_checked = True  # False if the bounds lie in a mapped file, and must be checked on each read
+    _read_only_reason: str | None = None  # why row writes are refused
+    _dim: int | None = None  # the ragged dimension of a `Jagged`
+    _would_share = False  # the conversion that made this gave a view, perhaps of a gathered copy
+    _reserve: Any = None  # the `GrowableRagged` whose first rows these are
 
     @overload
     def __init__(self: Ragged[Tensor], rows: Tensor | Iterable[Tensor]) -> None: ...
@@ -112,9 +151,10 @@ class Ragged(Generic[R]):
 
     @staticmethod
     def from_lengths(values: L, lengths: Tensor | Ndarray | Sequence[int]) -> Ragged[L]:
-        """Rows of these `lengths` over `values`, which is not copied.
+        """Split `values` along its first dimension into rows of these `lengths`, without a copy.
 
-        `lengths` may have several dimensions, which are then the batch dimensions.
+        The lengths must add up to `len(values)`. If `lengths` has several dimensions, they become
+        the batch dimensions.
         """
         if not (is_numeric(values) and values.ndim):
             raise TypeError(f"expected an array of numbers for the values, got {describe(values)}")
@@ -131,7 +171,11 @@ class Ragged(Generic[R]):
 
         @property
         def values(self) -> Array:
-            """The rows back to back. It is a copy only in a view that skips or reorders rows."""
+            """The elements of all rows, back to back. Text is given as uint8.
+
+            This is a view, unless the rows come from a view that skips or reorders rows. Each read
+            then makes a copy.
+            """
             values = self._values if self._offsets is not None else self._packed()[0]
             return values.view(np.uint8) if self._is_text else values
 
@@ -142,12 +186,12 @@ class Ragged(Generic[R]):
 
         @property
         def offsets(self) -> Array:
-            """Where each row starts in `values`, and then where the last one ends."""
+            """Where each row starts in `values`, followed by where the last row ends."""
             return self._to_values_device(offsets_of(self._lengths()))
 
     @property
     def max_length(self) -> int:
-        """The length of the longest row, or 0. It never waits for a GPU."""
+        """The length of the longest row, or 0 with no rows. Reading it never waits for a GPU."""
         return int(self._lengths().max(initial=0))
 
     @overload
@@ -155,12 +199,16 @@ class Ragged(Generic[R]):
     @overload
     def positions(self) -> R: ...
     def positions(self) -> object:
-        """For each element of `values`, its place in its row."""
+        """Return, for each element of `values`, its index within its row."""
         offsets = offsets_of(self._lengths())
         return self._to_values_device(element_index(np.zeros(len(offsets) - 1, np.int64), offsets))
 
     def with_values(self, values: L) -> Ragged[L]:
-        """The same rows over other `values`, of any dtype and trailing shape."""
+        """Return rows of the same lengths over other `values`, which are not copied.
+
+        `values` must be as long as `self.values`, and may have any numeric dtype and trailing
+        shape.
+        """
         offsets = self._offsets if self._offsets is not None else offsets_of(self._lengths())
         if not (is_numeric(values) and values.ndim and len(values) == offsets[-1]):
             raise ValueError(
@@ -170,9 +218,10 @@ class Ragged(Generic[R]):
         return self._with_packed(values, offsets)._as_plain()
 
     def reduce(self, op: Reduction) -> R:
-        """The "sum", "mean", "std", "min", "max", "any" or "all" of each row.
+        """Return the "sum", "mean", "std", "min", "max", "any" or "all" of each row.
 
-        An empty row has the sum 0 and the mean NaN, and no "min" or "max".
+        The trailing shape is kept. An empty row has the sum 0 and the mean NaN, and makes "min"
+        and "max" raise ValueError.
         """
         check_choice("op", op, REDUCTIONS)
         values, lengths = self._numbers("reduced"), self._lengths().reshape(-1)
@@ -184,7 +233,10 @@ class Ragged(Generic[R]):
         return cast(R, to_library_of(values, result.reshape((*self._size, *values.shape[1:]))))
 
     def to_jagged(self) -> Tensor:
-        """The rows as one of torch's jagged tensors, over the same values."""
+        """Return the rows as a torch jagged tensor over `values`.
+
+        The rows must be numeric, and have exactly one batch dimension.
+        """
         if len(self._size) != 1:
             raise ValueError(
                 f"a jagged tensor has one batch dimension, and this has {tuple(self._size)}. "
@@ -193,7 +245,7 @@ class Ragged(Generic[R]):
         return wrap_jagged(to_tensor(self._numbers("a jagged tensor")), self._lengths())
 
     def tolist(self) -> list[Any]:
-        """The rows as plain Python lists, or as strings."""
+        """Return the rows as plain Python lists, or as strings."""
         values = self._packed()[0]
         items: Any = to_ndarray(values).tobytes() if self._is_text else values.tolist()
         rows = [items[a:b] for a, b in pairwise(offsets_of(self._lengths()).tolist())]
@@ -211,12 +263,12 @@ class Ragged(Generic[R]):
     @overload
     def __getitem__(self, index: object) -> Ragged[R]: ...
     def __getitem__(self, index: object) -> object:
-        """One row, as a view. Or several, by any index that a batch takes."""
+        """Return a single row as an array or a string, or several rows as a `Ragged`."""
         rows = parse_index(untyped({}, self._size), index)
         return unwrap(STORED[Ragged].take(self, rows))
 
     def __eq__(self, other: object) -> bool:
-        """Whether lengths, dtypes and values all match. NaN equals NaN."""
+        """Return whether the lengths, dtypes and values all match. NaN equals NaN."""
         if not isinstance(other, Ragged):
             return NotImplemented
         is_alike = np.array_equal(self._lengths(), other._lengths())
@@ -243,19 +295,24 @@ class Ragged(Generic[R]):
         return isinstance(self._values, np.ndarray) and self._values.dtype == TEXT
 
     def _numbers(self, use: str) -> Array:
+        """Return the packed values. For text, raise an error that says they cannot be `use`."""
         if self._is_text:
             raise TypeError(f"only numbers can be {use}, and these rows are text")
         return self._packed()[0]
 
     def _to_values_device(self, array: Ndarray) -> Array:
+        """Convert a host array to the library and the device of the storage."""
         return to_library_of(self._values, array)
 
     def _bounds(self) -> tuple[Ndarray, Ndarray]:
-        """Every read of `_values` goes by these, so none can be out of bounds."""
+        """Return the starts and the stops of the rows, checked if they come from a mapped file.
+
+        Every read of the storage goes through these, so no read can be out of bounds.
+        """
         starts, stops = self._starts, self._stops
         if not self._is_checked:
             starts, stops = starts.copy(), stops.copy()  # the file may change after the check
-            first, last = starts.view(np.uint64), stops.view(np.uint64)  # negative is then huge
+            first, last = starts.view(np.uint64), stops.view(np.uint64)  # negatives become huge
             if np.count_nonzero((first > last) | (last > self._values.shape[0])):
                 raise ValueError("the file is damaged: a ragged row's offsets are out of order")
         return starts, stops
@@ -265,7 +322,7 @@ class Ragged(Generic[R]):
         return np.asarray(stops - starts)
 
     def _contiguous_offsets(self) -> Ndarray | None:
-        """The rows' offsets in `_values`, if they lie there in order with no gaps."""
+        """Return the rows' offsets in the storage if they are contiguous, and otherwise None."""
         starts, stops = self._bounds()
         starts, stops = starts.ravel(), stops.ravel()
         if starts[1:].tobytes() != stops[:-1].tobytes():
@@ -273,7 +330,7 @@ class Ragged(Generic[R]):
         return np.concatenate((starts[:1], stops)) if len(starts) else np.zeros(1, np.int64)
 
     def _packed(self) -> tuple[Array, Ndarray]:
-        """The values in order, copied only if need be, and the offsets into them."""
+        """Return the rows back to back, and their offsets. Only non-contiguous rows are copied."""
         if self._offsets is not None:
             return self._values, self._offsets
         offsets = self._contiguous_offsets()
@@ -294,14 +351,15 @@ class Ragged(Generic[R]):
         return segments.gather(self._values), segments.offsets
 
     def _new_like(self) -> Ragged[Any]:
-        """One of the same class and settings, whose rows are still to be set."""
+        """Return an instance with no rows set yet. `Jagged` keeps its class and its `_dim`."""
         return object.__new__(Ragged)
 
     def _as_plain(self) -> Ragged[Any]:
+        """Return the same rows as a `Ragged` that is not a `Jagged`."""
         return self
 
     def _view(self, starts: Ndarray, stops: Ndarray, values: Array | None = None) -> Ragged[Any]:
-        """A view of other rows of the same values, or of the same rows in other `values`."""
+        """Return a view with these bounds, over the same storage or over `values`."""
         view = self._new_like()
         view._values = self._values if values is None else values
         view._starts, view._stops, view._size = starts, stops, Size(starts.shape)
@@ -311,14 +369,14 @@ class Ragged(Generic[R]):
     def _with_packed(
         self, values: Array, offsets: Ndarray, shape: Size | None = None
     ) -> Ragged[Any]:
-        """Rows that are all of `values`, in order."""
+        """Return packed rows like these, over `values`. `shape` defaults to this batch size."""
         shape = self._size if shape is None else shape
         result = from_offsets(values, offsets, shape, self._new_like())
         result._is_checked = self._is_checked or offsets is not self._offsets
         return result
 
     def _row(self) -> object:
-        """With no dimensions left, the one row that it is."""
+        """Return the only row, as an array or a string. The batch size must be `()`."""
         start, stop = self._bounds()
         row = self._values[int(start) : int(stop)]
         return _decode(to_ndarray(row).tobytes()) if self._is_text else row
@@ -332,7 +390,7 @@ def _decode(text: bytes) -> str:
 
 
 def checked_offsets(lengths: Ndarray, total: int) -> Ndarray:
-    """The offsets of rows that must add up to `total` elements."""
+    """Return the offsets for `lengths`. Raise ValueError unless they split `total` elements."""
     if lengths.size and (lengths.min() < 0 or lengths.max() > total):
         odd = lengths.min() if lengths.min() < 0 else lengths.max()
         raise ValueError(f"expected lengths from 0 to the {total} values, got {odd}")
@@ -345,6 +403,14 @@ def checked_offsets(lengths: Ndarray, total: int) -> Ndarray:
 def from_offsets(
     values: Array, offsets: Ndarray, shape: Size, into: AnyRagged | None = None
 ) -> AnyRagged:
+    """Return packed rows over `values`, with no check and no copy.
+
+    Args:
+        values: The storage.
+        offsets: A flat int64 array from 0 to `len(values)`, with one more item than there are rows.
+        shape: The batch size.
+        into: An instance from `_new_like` to fill in, in place of a new plain `Ragged`.
+    """
     ragged: AnyRagged = object.__new__(Ragged) if into is None else into
     ragged._values, ragged._offsets, ragged._size = values, offsets, shape
     ragged._starts, ragged._stops = offsets[:-1], offsets[1:]
@@ -354,7 +420,10 @@ def from_offsets(
 
 
 def from_dense(array: Array, ndim: int) -> AnyRagged:
-    """Rows of one length. `ndim` is the number of batch dimensions."""
+    """Return the rows of a dense array, which has `ndim` batch dimensions, as a `Ragged`.
+
+    The result shares the array's memory if `reshape` can.
+    """
     shape, length = Size(array.shape[:ndim]), array.shape[ndim]
     values = array.reshape((prod(shape) * length, *array.shape[ndim + 1 :]))
     return from_offsets(values, np.arange(prod(shape) + 1) * length, shape)
@@ -363,7 +432,13 @@ def from_dense(array: Array, ndim: int) -> AnyRagged:
 def from_rows(
     rows: Sequence[Any], shape: Size | None = None, join: Join | None = None
 ) -> AnyRagged:
-    """A copy of `rows`, which are in C order if there is a `shape`."""
+    """Copy `rows`, which are all strings or all numeric sequences, into a `Ragged`.
+
+    Args:
+        rows: A flat sequence, in C order.
+        shape: The batch size. The default is `(len(rows),)`.
+        join: Supplies the wording of errors, and the dtype for Python floats.
+    """
     types, join = types_of(rows), join or row_join(len(rows))
     shape = Size([len(rows)]) if shape is None else shape
     if not rows:
@@ -380,16 +455,21 @@ def from_rows(
 
 
 def from_unpacked(rows: UnpackedRagged, shape: Size) -> AnyRagged:
+    """Pack `rows`, which may differ only in length, into a `Ragged` of batch size `shape`."""
     values = _empty_values() if rows.dtype is None and len(rows.longest) == 1 else rows.packed()
     return from_offsets(values, offsets_of(rows.lengths), shape)
 
 
 def _empty_values() -> Tensor:
-    """With no number to go by, ids are the best guess. A join gives such rows no say."""
+    """Return the storage for rows that hold no number from which to infer a dtype.
+
+    Token ids are the best guess, so it is int64. A join ignores the dtype of such rows.
+    """
     return torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 def _not_ragged_error(rows: Sequence[object], join: Join) -> Exception:
+    """Return an error that names the row that keeps `rows` from being a `Ragged`."""
     alone = [as_unpacked([row], {type(row)}, join) for row in rows]
     shapes = [None if each is None or each.ragged_dims else each.longest[1:] for each in alone]
     forms = ["text" if isinstance(row, str) else shapes[i] for i, row in enumerate(rows)]
@@ -416,25 +496,32 @@ def _not_ragged_error(rows: Sequence[object], join: Join) -> Exception:
     )
 
 
-# torch takes equal offsets in different tensors for different shapes. So rows of the same lengths
-# get the very same tensor for as long as it lives, and two entries can still be added.
+# torch treats jagged tensors as different shapes unless they share one offsets tensor. So rows of
+# equal lengths get the same tensor for as long as it lives, and two entries can still be added.
 _JAGGED_OFFSETS: Final[weakref.WeakValueDictionary[object, Tensor]] = weakref.WeakValueDictionary()
 
 
 def wrap_jagged(
     values: Tensor, lengths: Ndarray, dim: int = 0, offsets: Tensor | None = None
 ) -> Tensor:
-    """`dim` is where in a row the ragged dimension goes. In `values` it is first."""
+    """Return a torch jagged tensor over packed `values`.
+
+    Args:
+        values: The rows back to back, with the ragged dimension first.
+        lengths: The length of each row.
+        dim: Which dimension of a row is to be the ragged one.
+        offsets: The offsets tensor to use. By default, rows of equal lengths share a cached one.
+    """
     if offsets is None:
         key = values.device, lengths.tobytes()
         offsets = _JAGGED_OFFSETS.get(key)
         if offsets is None:
-            with torch.inference_mode(mode=False):  # it may be saved for a later backward pass
+            with torch.inference_mode(mode=False):  # a later backward pass may save the offsets
                 on_host = torch.from_numpy(offsets_of(lengths))
                 offsets = _JAGGED_OFFSETS[key] = to_device(on_host, values.device)
     values = values.movedim(0, dim) if dim else values
     if values.is_cpu and not values.requires_grad:
         return new_jagged(values, offsets, dim + 1)
-    longest = int(lengths.max(initial=0))  # or attention would wait for the GPU to find it
+    longest = int(lengths.max(initial=0))  # saves attention from waiting for the GPU to find it
     shortest = int(lengths.min(initial=longest))
     return torch.nested.nested_tensor_from_jagged(values, offsets, None, dim + 1, shortest, longest)

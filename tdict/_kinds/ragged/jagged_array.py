@@ -1,4 +1,4 @@
-"""A jagged tensor as it is stored: as `Ragged` rows, since calls on the tensor are slow."""
+"""The stored form of a jagged tensor. It is a `Ragged`, since calls on the tensor are slow."""
 
 from typing import Any, cast
 
@@ -12,14 +12,28 @@ from .array import AnyRagged, Ragged, wrap_jagged
 
 
 class Jagged(Ragged[Tensor]):
-    """`_dim` is the place of the ragged dimension in a row. In `_values` it is first.
+    """A torch jagged tensor, stored as `Ragged` rows.
 
-    If it was made from a tensor, that is taken apart only when an operation needs the rows.
+    It has two representations, the tensor and the rows, and makes either from the other on demand.
+    `from_jagged` sets only the tensor. The first read of `_values`, `_starts` or `_stops` then
+    *takes it apart*, through `__getattr__`. `as_torch` goes the other way.
+
+    Invariants:
+        - `_size` and `_dim` are set even before the tensor is taken apart. `_offsets` is None until
+          then, even if the rows are packed.
+        - The ragged dimension is first in `_values`, whatever `_dim` is.
+        - If both representations are set, they share memory, so neither goes out of date.
+
+    Attributes:
+        _dim: Which dimension of a row is ragged, as the user sees it.
+        _tensor: What reading the entry gives: the user's tensor, or one that `as_torch` cached.
+        _torch_offsets: The offsets of the user's tensor, kept while the lengths and the device stay
+            the same. torch combines two jagged tensors only if they share this object.
     """
 
     _dim: int
-    _tensor: Tensor | None = None  # what reading its key gives
-    _torch_offsets: Tensor | None = None  # the user's own, while the lengths are theirs
+    _tensor: Tensor | None = None
+    _torch_offsets: Tensor | None = None
 
     def __getattr__(self, name: str) -> object:
         tensor = self._tensor
@@ -29,6 +43,7 @@ class Jagged(Ragged[Tensor]):
         return vars(self)[name]
 
     def _take_apart(self, tensor: Any) -> None:
+        """Set the storage and the bounds from `tensor`. On a GPU this waits for the offsets."""
         with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
             values = tensor.values().movedim(self._dim, 0) if self._dim else tensor.values()
         offsets = to_ndarray(tensor.offsets()).astype(np.int64)
@@ -40,7 +55,7 @@ class Jagged(Ragged[Tensor]):
         self._values, self._starts, self._stops = values, starts, stops
 
     def _packed(self) -> tuple[Array, Ndarray]:
-        self._values  # noqa: B018  (which may find that it is packed)
+        self._values  # noqa: B018  (takes the tensor apart, which may set `_offsets`)
         return super()._packed()
 
     def _new_like(self) -> AnyRagged:
@@ -73,7 +88,11 @@ class Jagged(Ragged[Tensor]):
         return row.movedim(0, self._dim) if is_tensor(row) else np.moveaxis(row, 0, self._dim)
 
     def as_torch(self) -> object:
-        """torch's form has just one batch dimension, and no ndarrays."""
+        """Return what the user reads: a jagged tensor, or the only row for the batch size `()`.
+
+        Return `self` if torch cannot represent the rows, because they are ndarrays or have several
+        batch dimensions.
+        """
         if self._tensor is not None:
             return self._tensor
         if not self._size:
@@ -86,7 +105,7 @@ class Jagged(Ragged[Tensor]):
         if torch.is_grad_enabled() and (
             self._offsets is not None or self._contiguous_offsets() is not None
         ):
-            self._tensor = tensor  # a view, and so never out of date
+            self._tensor = tensor  # safe to cache, since it is a view of the storage
         return tensor
 
 
@@ -95,12 +114,14 @@ Jagged.__module__ = "tdict._kinds.jagged_array"
 
 
 def blank_jagged(dim: int) -> Jagged:
+    """Return a `Jagged` with no rows set yet, whose rows are ragged in dimension `dim`."""
     jagged = object.__new__(Jagged)
     jagged._dim = dim
     return jagged
 
 
 def from_jagged(tensor: Tensor) -> Jagged:
+    """Wrap a jagged tensor, without taking it apart yet."""
     jagged = blank_jagged(ragged_dim(tensor) - 1)
     jagged._tensor, jagged._size = tensor, tensor.shape[:1]
     return jagged

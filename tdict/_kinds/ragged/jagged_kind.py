@@ -1,4 +1,4 @@
-"""torch's jagged tensors. They are stored as `Jagged`, and so do all that `Ragged` does."""
+"""The kinds of torch's jagged tensors, as they are passed in and as they are stored."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -14,6 +14,8 @@ from .kind import RaggedKind
 
 
 class JaggedKind(RaggedKind):
+    """The kind of a stored `Jagged`. It acts as a `Ragged`, but is read as a jagged tensor."""
+
     tags = ()
 
     def unwrap(self, value: AnyRagged) -> object:
@@ -27,7 +29,7 @@ class JaggedKind(RaggedKind):
 
 
 class JaggedTensorKind(Kind[Tensor]):
-    """The tensor as it is given, or as it lies in a list or a constant."""
+    """The kind of a jagged tensor that the user passes in, or that lies in a cell or a constant."""
 
     is_ragged = True
 

@@ -1,4 +1,7 @@
-"""`Ragged` as a kind of value."""
+"""The kind of `Ragged`: how a batch indexes, joins, writes, grows and stores ragged rows.
+
+The docstring of `array` defines *storage*, *bounds*, *contiguous* and *packed*.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -63,18 +66,37 @@ _EXPANDED: Final = "they are expanded, so several are one. clone() the batch fir
 
 
 class GrowableRagged(Ragged[Any]):
-    """The storage of rows that grow. `_places` and `_values` both have room to spare."""
+    """The reserve of a ragged entry, with spare space for both rows and elements.
 
-    _offset_buffer: Ndarray  # offsets, of which those up to `_rows` are set
+    It has no bounds, and cannot be read as a `Ragged`. `RaggedKind.first_rows` makes views of the
+    rows in use, and `_plan_growth` writes new rows after them.
+
+    Invariants:
+        - `_size[0]` is the capacity, and not the number of rows in use.
+        - The rows in use are contiguous from the start of `_values`. Their offsets are
+          `_offset_buffer[: _row_count + 1]`.
+        - `_values` may be replaced by a larger array only while there is at most one view. An
+          earlier view would keep the old array, and stop seeing writes.
+
+    Attributes:
+        _offset_buffer: The offsets, with space for as many rows as `_size` has.
+        _row_count: The number of rows in use, over all batch dimensions.
+        _view_count: How many views `first_rows` has made.
+        _template: An instance with no rows, which gives the views their class and `_dim`.
+    """
+
+    _offset_buffer: Ndarray
     _row_count: int
-    _view_count = (
-        0  # how many have been taken. After the first, `_values` can no longer be replaced.
-    )
+    _view_count = 0
     _template: AnyRagged
 
 
 def as_ragged(value: object, shape: Size, join: Join | None = None) -> AnyRagged:
-    """The rows of any value in a level of batch size `shape`. It may share their memory."""
+    """Return the rows of any value as a `Ragged`, which may share memory with the value.
+
+    `shape` is the batch size of the node that holds `value`. A constant is repeated for each row.
+    `join` supplies the wording of errors, and the dtype for Python floats.
+    """
     if is_jagged(value):
         value = coerce(value, shape)
     if isinstance(value, Ragged):
@@ -92,6 +114,10 @@ def as_ragged(value: object, shape: Size, join: Join | None = None) -> AnyRagged
 
 
 def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
+    """Stack or concatenate `values`, which may also be dense or lists, as new ragged rows.
+
+    The first `Ragged` or jagged tensor among the values decides which of the two the result is.
+    """
     model = next(
         (coerce(v, NO_ROWS) for v in values if isinstance(v, Ragged) or is_jagged(v)), None
     )
@@ -126,7 +152,11 @@ def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
 
 
 def _match_jagged_dim(model: AnyRagged | None, rows: AnyRagged, source: object) -> AnyRagged:
-    """Plain rows have their ragged dimension where `model` shows its own."""
+    """Return `rows`, with the ragged dimension of a dense tensor chosen as in `model`.
+
+    `rows` is `as_ragged(source)`, which takes each row's first dimension to be the ragged one.
+    That is wrong if `model` is a jagged tensor that is ragged in a later dimension.
+    """
     dim = model._dim if model is not None else None
     if dim and is_tensor(source) and not is_jagged(source):
         return from_dense(source.movedim(len(rows._size) + dim, len(rows._size)), len(rows._size))
@@ -134,7 +164,10 @@ def _match_jagged_dim(model: AnyRagged | None, rows: AnyRagged, source: object) 
 
 
 def _concatenate(arrays: list[Array], parts: list[AnyRagged], join: Join) -> Array:
-    """Rows with no elements have no say, since their dtype may be a guess."""
+    """Concatenate `arrays`, which are the packed values of `parts`, in a common dtype.
+
+    Arrays with no elements are ignored, since their dtype may be a guess.
+    """
     full = [i for i, array in enumerate(arrays) if len(array)]
     full = full or [max(range(len(arrays)), key=lambda i: arrays[i].ndim)]
     forms = [(arrays[i].shape[1:], parts[i]._is_text) for i in full]
@@ -148,17 +181,24 @@ def _concatenate(arrays: list[Array], parts: list[AnyRagged], join: Join) -> Arr
 
 
 def compact(view: AnyRagged) -> AnyRagged:
+    """Return a packed copy of the rows of `view`."""
     return view._with_packed(*view._gathered())
 
 
 class RaggedKind(StoredKind[AnyRagged]):
+    """The kind of a `Ragged`.
+
+    Taking rows applies the row map to the bounds. A view stops there, and shares the storage. A
+    copy then gathers the elements.
+    """
+
     tags: tuple[str, ...] = ("ragged",)
     is_ragged = True
 
     def coerce(self, value: AnyRagged, shape: Size, depth: int) -> object:
         if value._size[: len(shape)] == shape:
             return value
-        if not value._size:  # one row, whose own dimensions are to be the batch's
+        if not value._size:  # a single row, whose leading dimensions become the batch size
             return coerce(value._row(), shape, depth)
         raise ValueError(
             f"expected ragged rows for batch size {tuple(shape)}, got {describe(value)}. Give it "
@@ -187,12 +227,14 @@ class RaggedKind(StoredKind[AnyRagged]):
         return view if rows.is_view else view._with_packed(*view._gathered(rows))
 
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        """Join as ragged rows. Return None if any value or cell is None, which needs a list."""
         cells = chain(values, *[value.cells() for value in values if isinstance(value, Column)])
         return None if any(map(is_none, cells)) else join_ragged(values, join)
 
     def map_inside(
         self, value: AnyRagged, visit: Visit, others: Sequence[object], depth: int
     ) -> object:
+        """Apply `visit` once to the packed values, or to each string if it wants strings."""
         if value._is_text and not visit.wants_only_arrays and visit.wanted(""):
             cells = [
                 checked_cells(as_ragged(v, value._size).tolist(), value._size)
@@ -212,7 +254,7 @@ class RaggedKind(StoredKind[AnyRagged]):
                 "Ragged.reduce"
             )
         result = value._with_packed(mapped, offsets)
-        # The values of a view that skips rows were gathered, so sharing cannot be seen later.
+        # If `_packed` gathered a copy, `sharing` could not tell later that `fn` made a view.
         result._would_share = value._offsets is None and may_overlap(values, mapped)
         return result
 
@@ -225,6 +267,11 @@ class RaggedKind(StoredKind[AnyRagged]):
         return isinstance(other, Ragged) and value == other
 
     def plan_write(self, value: AnyRagged, new: object, write: Write) -> None:
+        """Plan a write in one of three ways, which `write.lengths` chooses.
+
+        With "same", the elements are overwritten in place, so each row must keep its length. With
+        "any", other lengths replace the storage. With "new", the rows go at the end of a reserve.
+        """
         target = value._view(write.rows.metadata(value._starts), write.rows.metadata(value._stops))
         source = _rows_for(target, new, write)
         values, lengths = source._packed()[0], source._lengths()
@@ -287,13 +334,14 @@ class RaggedKind(StoredKind[AnyRagged]):
         return view
 
     def promote_empty(self, value: AnyRagged, shape: Size, new: object, new_shape: Size) -> object:
+        """Give empty rows the dtype and trailing shape of `new`, if their dtype may be a guess."""
         values = value._values
         if (
             not is_tensor(values)
             or (values.dtype, values.ndim) != (torch.int64, 1)
             or value._lengths().any()
         ):
-            return None  # its dtype was no guess
+            return None  # the dtype was not the guess of `_empty_values`
         rows = as_ragged(new if isinstance(new, Ragged) else unbox(new), new_shape)
         return self.blank(rows, len(rows._size), value._size, lambda _: 0)
 
@@ -311,7 +359,7 @@ class RaggedKind(StoredKind[AnyRagged]):
         )
 
     def map_backing_arrays(self, value: AnyRagged, fn: Callable[[Array], Array]) -> AnyRagged:
-        """Only the part that holds these rows, which in a view may be a small one."""
+        """Apply `fn` to the span of the storage that holds these rows, which may be small."""
         if value._offsets is not None:
             mapped = fn(value._values)
             return value if mapped is value._values else value._with_packed(mapped, value._offsets)
@@ -379,7 +427,7 @@ class RaggedKind(StoredKind[AnyRagged]):
         if not (form is None or (type(form) is int and 0 <= form < values.ndim)):
             raise ValueError(f"{str(form)[:20]!r} is not a known form of ragged rows")
         blank = None if form is None else blank_jagged(form)
-        if shared_storage(offsets) is not None:  # or every result would keep that buffer open
+        if shared_storage(offsets) is not None:  # a view would keep the shared buffer open
             offsets = offsets.copy()
         ragged = from_offsets(values, offsets, size, blank)
         ragged._is_checked = False
@@ -390,10 +438,12 @@ class RaggedKind(StoredKind[AnyRagged]):
 
 
 def _would_share(result: object) -> bool:
+    """Return whether `result` is a `Ragged` whose conversion made a view of its input."""
     return isinstance(result, Ragged) and result._would_share
 
 
 def _paired(value: AnyRagged, other: object) -> Array:
+    """Return the packed values of `other`, which must have the same lengths as `value`."""
     rows = _match_jagged_dim(value, as_ragged(other, value._size), other)
     if not np.array_equal(value._lengths(), rows._lengths()):
         raise ValueError(f"cannot pair ragged rows with {describe(other)}, whose lengths differ")
@@ -401,6 +451,7 @@ def _paired(value: AnyRagged, other: object) -> Array:
 
 
 def _check_writable(value: AnyRagged) -> None:
+    """Raise ValueError if the rows cannot be written in place."""
     reason = value._read_only_reason
     if not reason and value._offsets is None and is_expanded(value._starts):
         reason = _EXPANDED if value._lengths().any() else None
@@ -410,7 +461,11 @@ def _check_writable(value: AnyRagged) -> None:
 
 
 def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
-    """`new` as one row for each of `target`'s. It may be one sample, which fills them all."""
+    """Return `new` as ragged rows, with one row for each row of `target`.
+
+    If `new` is one sample, it is broadcast to all the rows. `write.filled` records that, unless
+    `new` is a constant.
+    """
     shape, extra = target._size, target._size[len(write.shape) :]
     source = new
     if not isinstance(new, Ragged):
@@ -419,12 +474,11 @@ def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
         ndim = len(source._size if isinstance(source, Ragged) else source.shape)
     else:
         ndim = max(_depth(unwrap(source)) - (0 if target._is_text else target._values.ndim), 0)
+        # Empty lists hide how deep `source` is, so go by what the other entries turned out to be.
         is_ambiguous = (
             ndim < len(shape) and holds_rows(source) and write.saw_rows and not write.saw_sample
         )
-        ndim = (
-            len(shape) if is_ambiguous and not is_array(source) else ndim
-        )  # its rows may all be empty
+        ndim = len(shape) if is_ambiguous and not is_array(source) else ndim
     fills = len(shape) > len(extra) >= ndim and not (write.only_rows and holds_rows(source))
     floats = torch.float64 if family(target._values.dtype) == FLOAT else None
     rows = _match_jagged_dim(
@@ -440,6 +494,7 @@ def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
 
 
 def _depth(value: object) -> int:
+    """Return the number of dimensions of nested lists or an array, going by one item per list."""
     if isinstance(value, (list, tuple)):
         informative = (item for item in value if not isinstance(item, list) or item)
         return 1 + _depth(next(informative, value[0] if value else None))
@@ -447,6 +502,11 @@ def _depth(value: object) -> int:
 
 
 def _plan_growth(value: AnyRagged, values: Array, lengths: Ndarray, write: Write) -> None:
+    """Plan writing packed `values` as the last rows of the reserve that `value` is a view of.
+
+    Raises:
+        CapacityError: The elements do not fit, and earlier views still use the reserve's storage.
+    """
     reserve: GrowableRagged = value._reserve
     first = reserve._row_count - lengths.size
     offsets = offsets_of(lengths) + reserve._offset_buffer[first]
@@ -463,7 +523,10 @@ def _plan_growth(value: AnyRagged, values: Array, lengths: Ndarray, write: Write
 
 
 def _plan_replacement(value: AnyRagged, values: Array, lengths: Ndarray, write: Write) -> None:
-    """For rows that nobody else holds yet."""
+    """Plan a write that changes lengths, by giving `value` a new storage and new bounds.
+
+    Views of `value` would not follow, so `value` must be a copy that nothing else holds yet.
+    """
     starts, stops = (np.array(bound) for bound in value._bounds())
     chosen = write.rows.metadata(np.arange(starts.size).reshape(starts.shape)).reshape(-1)
     offsets = offsets_of(lengths) + len(value._values)

@@ -13,7 +13,15 @@ from .array import AnyRagged
 
 @dataclasses.dataclass(eq=False)
 class RaggedContext:
-    """The rows' places. The values are the one child."""
+    """What a pytree keeps of a `Ragged` besides its values.
+
+    Two contexts are equal if their batch sizes and their rows' lengths are equal.
+
+    Attributes:
+        blank: An instance with no rows, which records the class and a `Jagged`'s ragged dimension.
+        offsets: The offsets of the packed rows.
+        shape: The batch size.
+    """
 
     blank: AnyRagged
     offsets: Ndarray
@@ -34,12 +42,17 @@ class RaggedContext:
 
 
 def flatten_ragged(rows: AnyRagged) -> tuple[list[object], RaggedContext]:
+    """Return the packed values as the only child, and the context that rebuilds the rows."""
     values = rows._packed()[0]
     return [values], RaggedContext(rows._new_like(), offsets_of(rows._lengths()), rows._size)
 
 
 def unflatten_ragged(children: Iterable[object], context: RaggedContext) -> object:
-    """What no longer has one element for each of the rows' stands by itself."""
+    """Rebuild the rows around the only child.
+
+    A tree map may have replaced the values by anything. Return the child itself unless it is an
+    array of the original length.
+    """
     (values,) = children
     if is_array(values) and values.shape[:1] == (context.offsets[-1],):
         return context.blank._with_packed(values, context.offsets, context.shape)

@@ -1,4 +1,8 @@
-"""Rows of numbers whose shapes may differ, read once, to be packed or padded."""
+"""Unpacked rows: numeric rows that have been read and measured, but not yet laid out.
+
+`as_unpacked` reads the rows once. The caller then uses the measurements to pack, pad or stack them.
+Dimensions are counted within a row, so dimension 0 is a row's length.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -39,12 +43,28 @@ from ..._tree.values import types_of
 from ..column.nested_lists import LIST_TYPES
 from ..dense.promotion import common_dtype, one_library
 
-# From this many elements a sample, one copy each is faster than a cat and a masked write.
+# For samples with this many elements or more, copying each is faster than a cat and a masked write.
 LARGE_SAMPLE: Final = 1024
 
 
 class UnpackedArrays:
-    """One array for each row."""
+    """Unpacked rows that are one array each.
+
+    Invariants:
+        - There is at least one array, and all share a library, a device and a dtype.
+        - All have the same number of dimensions, which is at least one. The exception is an array
+          of shape `(0,)`, which stands for an empty list and fits any trailing shape.
+
+    Attributes:
+        arrays: The rows.
+        shapes: The shape of each row.
+        dtype: The rows' dtype, as a torch dtype even for ndarrays.
+        device: The rows' device.
+        lengths: The size of each row in dimension 0.
+        longest: The largest size in each dimension.
+        ragged_dims: The dimensions in which the rows differ.
+        is_regular: All the rows have one shape.
+    """
 
     def __init__(
         self, arrays: Sequence[Array], shapes: Sequence[Sequence[int]], dtype: DType
@@ -58,15 +78,16 @@ class UnpackedArrays:
         self.longest: tuple[int, ...] = tuple(map(max, by_dim))
         self.lengths = np.fromiter(map(itemgetter(0), shapes), np.int64, len(shapes))
         self.ragged_dims = {dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1}
-        if any(len(shape) < ndim for shape in distinct):  # an empty list, which has lost its others
+        if any(len(shape) < ndim for shape in distinct):  # an empty list has only one dimension
             self.ragged_dims.add(0)
         self.is_regular = not self.ragged_dims
 
     def sizes(self, dim: int) -> Ndarray:
+        """Return the size of each row in `dim`, or 0 for a row that lacks that dimension."""
         return np.array([shape[dim] if dim < len(shape) else 0 for shape in self.shapes])
 
     def packed(self, start: int = 0, stop: int | None = None) -> Array:
-        """The arrays back to back. They must differ only in their first dimension."""
+        """Concatenate rows `start` to `stop`, which must differ only in their first dimension."""
         arrays = self.arrays[start:stop]
         if not self.lengths.all():
             arrays = [a if len(a) else a.reshape((0, *self.longest[1:])) for a in arrays]
@@ -74,7 +95,31 @@ class UnpackedArrays:
 
 
 class UnpackedLists:
-    """Lists to any depth: the lengths at each depth, and what the innermost lists hold."""
+    """Unpacked rows that are nested lists, held as the lengths of the lists and their contents.
+
+    The two rows `[[1, 2], [3]]` and `[[4]]` become:
+
+        lengths_by_depth = [array([2, 1]), array([2, 1, 1])]
+        inner = tensor([1, 2, 3, 4])
+
+    Short 1-d tensors are also held in this form, after one `cat`.
+
+    Invariants:
+        - `lengths_by_depth[0]` has one item per row.
+        - The lengths at each depth add up to the number of lists at the next depth. At the last
+          depth, they add up to the number of items in `inner`.
+
+    Attributes:
+        lengths_by_depth: For each depth of nesting, the lengths of all the lists there, in order.
+        inner: What the innermost lists hold: their numbers in one tensor, or their arrays.
+        dtype: The dtype of `inner`. It is None if the lists hold no number to infer it from, which
+            the constructor is told by `is_typed=False`.
+        device: The device of `inner`.
+        lengths: The size of each row in dimension 0.
+        longest: The largest size in each dimension, including those of inner arrays.
+        ragged_dims: The dimensions in which the sizes differ.
+        is_regular: The lists hold numbers, and have one length at each depth.
+    """
 
     def __init__(
         self,
@@ -84,7 +129,7 @@ class UnpackedLists:
     ) -> None:
         self.lengths_by_depth, self.inner = lengths_by_depth, inner
         self.lengths = lengths_by_depth[0]
-        self.dtype = inner.dtype if is_typed else None  # None with not one number to tell it by
+        self.dtype = inner.dtype if is_typed else None
         self.device = inner.device
         self.longest = tuple(int(n[n.argmax()]) if len(n) else 0 for n in lengths_by_depth)
         self.ragged_dims = {
@@ -101,12 +146,13 @@ class UnpackedLists:
             self.ragged_dims |= {len(lengths_by_depth) + dim for dim in inner.ragged_dims}
 
     def packed(self) -> Tensor:
-        """The rows back to back. They must differ only in their first dimension."""
+        """Return the rows back to back. They must differ only in their first dimension."""
         inner = self.inner if isinstance(self.inner, Tensor) else to_tensor(self.inner.packed())
         shape = (int(self.lengths.sum()), *self.longest[1:])
         return inner if inner.shape == shape else inner.reshape(shape)
 
     def regular(self) -> Tensor:
+        """Return the rows stacked in one dense tensor. They must all have one shape."""
         return self.packed().view(len(self.lengths), *self.longest)
 
 
@@ -114,7 +160,10 @@ UnpackedRagged = UnpackedArrays | UnpackedLists
 
 
 def row_join(count: int, floats: torch.dtype | None = None) -> Join:
-    """For `as_unpacked`, outside any join."""
+    """Return a `Join` that stacks `count` rows, for calling `as_unpacked` outside a real join.
+
+    `floats` is the dtype for Python floats, in place of torch's default.
+    """
     return Join(
         0,
         stacks=True,
@@ -128,7 +177,11 @@ def row_join(count: int, floats: torch.dtype | None = None) -> Join:
 
 
 def as_unpacked(values: Sequence[Any], types: set[type], join: Join) -> UnpackedRagged | None:
-    """None unless the values are numeric, with the same number of dimensions, one or more."""
+    """Read and measure `values`, which are one row each. `types` is the set of their types.
+
+    Return None unless the rows are arrays, lists or tuples of numbers, all with the same number of
+    dimensions, which is at least one.
+    """
     if tuple in types:
         values = [list(value) if type(value) is tuple else value for value in values]
         types = types_of(values)
@@ -150,7 +203,10 @@ def _all_are(types: set[type], bases: tuple[type, ...]) -> bool:
 
 
 def _from_short_vectors(tensors: Any) -> UnpackedLists | None:
-    """Token ids, the usual case. One cat checks their ranks and devices faster than Python can."""
+    """Read short, non-empty 1-d tensors such as token ids, or return None for the general path.
+
+    One `cat` checks their ranks and devices faster than a Python loop can.
+    """
     if tensors[0].ndim != 1 or tensors[0].itemsize == 1:
         return None
     lengths = np.fromiter(map(Tensor.numel, tensors), np.int64, len(tensors))
@@ -165,6 +221,7 @@ def _from_short_vectors(tensors: Any) -> UnpackedLists | None:
 
 
 def _as_array(numbers: object, join: Join, model: Array) -> Array | None:
+    """Convert rectangular lists of numbers to an array in `model`'s library, or return None."""
     lists = _from_lists([numbers], join)
     if lists is None or not lists.is_regular:
         return None
@@ -172,11 +229,12 @@ def _as_array(numbers: object, join: Join, model: Array) -> Array | None:
 
 
 def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> UnpackedArrays | None:
+    """Bring `arrays` to one library and dtype. Return None unless numeric and of one rank."""
     if types != {Tensor} and not all(map(is_numeric, arrays)):
         return None
     shapes = [array.shape for array in arrays]
     distinct = set(shapes)
-    # An empty list has lost its other dimensions, as in a picture with no boxes.
+    # An empty list has no trailing dimensions, as with the boxes of a picture that has none.
     ranks = {len(shape) for shape in distinct if shape != (0,)}
     if len(ranks) > 1 or 0 in ranks:
         return None
@@ -185,7 +243,7 @@ def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> Unpacke
     if not all(issubclass(cls, Tensor) or cls is np.ndarray for cls in types):
         arrays = [to_tensor(array) for array in arrays]
     dtype = common_dtype(arrays, join, ignore_empty=True)
-    # Empty ones must not sway the cat, and torch cannot promote its wide unsigned integers.
+    # Cast first: empty arrays must not affect the dtype, and torch cannot promote uint16 or wider.
     if any(array.dtype is not dtype for array in arrays):
         arrays = [
             a.to(torch_dtype(dtype)) if is_tensor(a) else a.astype(dtype, copy=False)
@@ -195,6 +253,7 @@ def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> Unpacke
 
 
 def _from_lists(lists: Sequence[Any], join: Join) -> UnpackedLists | None:
+    """Measure `lists` depth by depth. Return None unless they end in numbers or numeric arrays."""
     lengths_by_depth: list[Ndarray] = []
     while len(lengths_by_depth) <= MAX_DEPTH:
         lengths = list(map(len, lists))
@@ -220,7 +279,7 @@ def _from_lists(lists: Sequence[Any], join: Join) -> UnpackedLists | None:
 
 
 class _Chained(Sequence[Any]):
-    """Several lists as one, without the memory of a list of them all."""
+    """Several lists as one sequence, without the memory that concatenating them would take."""
 
     def __init__(self, lists: Sequence[Any], total: int) -> None:
         self._lists, self._total = lists, total
@@ -236,7 +295,10 @@ class _Chained(Sequence[Any]):
 
 
 def _as_integers(lists: Sequence[Any], lengths: list[int]) -> Tensor | None:
-    """Token ids, the usual case. struct converts them fastest, and refuses all but integers."""
+    """Concatenate lists of ints, such as token ids, into an int64 tensor, or return None.
+
+    `struct` converts them fastest, and refuses everything but integers.
+    """
     if type(next(chain.from_iterable(lists), None)) is not int:
         return None
     flat = np.empty(sum(lengths), np.int64)
