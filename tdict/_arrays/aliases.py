@@ -26,7 +26,7 @@ class Alias:
         self.shape, self.dtype = tensor.shape, tensor.dtype
         self.row_shape, self.row_size = tuple(tensor.shape[1:]), tensor.nbytes // len(tensor)
         self.row_type = ctypes.c_char * self.row_size
-        self.bytes = np.asarray(_Memory(self.address, tensor.nbytes)).data
+        self.bytes = np.asarray(_RawMemory(self.address, tensor.nbytes)).data
         # For a dtype that NumPy lacks, no value will match the one that stands in.
         dtype = NUMPY_DTYPES.get(tensor.dtype, np.dtype(f"V{tensor.itemsize}"))
         self.array = np.frombuffer(self.bytes, dtype).reshape(tensor.shape)
@@ -36,7 +36,7 @@ class Alias:
         self.pack = struct.Struct(f"{tensor.shape[1]}f").pack if is_short else None
 
 
-class _Memory:
+class _RawMemory:
     def __init__(self, address: int, size: int) -> None:
         self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
 

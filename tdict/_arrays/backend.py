@@ -119,12 +119,12 @@ def to_tensor(array: Array) -> Tensor:
         raise TypeError("a tensor cannot hold the mask of a masked array. Call filled() on it")
     native = NUMPY_DTYPES[torch_dtype(array.dtype)]
     flags = array.flags
-    regular = flags.c_contiguous and 1 not in array.shape and array.size
+    has_plain_strides = flags.c_contiguous and 1 not in array.shape and array.size
     if not (
         flags.writeable
         and flags.aligned
         and array.dtype.isnative
-        and (regular or all(s >= 0 and s % array.itemsize == 0 for s in array.strides))
+        and (has_plain_strides or all(s >= 0 and s % array.itemsize == 0 for s in array.strides))
     ):
         array = np.array(array, dtype=native, order="C")
     tensor = torch.from_numpy(array if array.dtype is native else array.view(native))

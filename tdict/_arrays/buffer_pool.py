@@ -16,14 +16,14 @@ from .backend import Array
 from .packing import Buffer, DeferredArray, form_of
 from .torch_private import map_shared, new_shared_storage, shared_descriptor
 
-_WORTH_KEEPING: Final = 1 << 20
-_MOST_KEPT: Final = 8
-_MOST_SLACK: Final = 1.25
+_MIN_POOLED_BYTES: Final = 1 << 20
+_MAX_BLOCKS: Final = 8
+_MAX_SIZE_RATIO: Final = 1.25
 # The worker's own mappings, which nobody else ever sees. The one used last comes first.
 _blocks: list[UntypedStorage] = []
 
 
-class _Lease(Buffer):
+class _PooledBuffer(Buffer):
     def __init__(self, storage: UntypedStorage, block: UntypedStorage) -> None:
         super().__init__(storage)
         self._block = Buffer(block)
@@ -38,33 +38,35 @@ class _Lease(Buffer):
 def outgoing_buffer(nbytes: int) -> Buffer:
     """A shared buffer for what is about to leave this process."""
     if (
-        nbytes < _WORTH_KEEPING
+        nbytes < _MIN_POOLED_BYTES
         or sys.platform != "linux"
         or get_worker_info() is None
         or torch.multiprocessing.get_sharing_strategy() != "file_descriptor"
     ):
         return Buffer.shared(nbytes)
     for block in _blocks.copy():
-        if nbytes <= block.nbytes() <= _MOST_SLACK * nbytes and (lease := _lease(block, nbytes)):
+        if nbytes <= block.nbytes() <= _MAX_SIZE_RATIO * nbytes and (
+            buffer := _acquire(block, nbytes)
+        ):
             _blocks[:] = [block, *(other for other in _blocks if other is not block)]
-            return lease
+            return buffer
     # Those that are free go first, so that a worker needs no more memory than it would without.
-    _blocks[:] = [block for block in _blocks[: _MOST_KEPT - 1] if not _lease(block, 1)]
+    _blocks[:] = [block for block in _blocks[: _MAX_BLOCKS - 1] if not _acquire(block, 1)]
     block = new_shared_storage(nbytes)
-    lease = _lease(block, nbytes)
-    if lease is None or _lease(block, 1):  # a system whose locks do not work this way
+    buffer = _acquire(block, nbytes)
+    if buffer is None or _acquire(block, 1):  # a system whose locks do not work this way
         return Buffer(block)
     _blocks.insert(0, block)
-    return lease
+    return buffer
 
 
-def _lease(block: UntypedStorage, nbytes: int) -> _Lease | None:
+def _acquire(block: UntypedStorage, nbytes: int) -> _PooledBuffer | None:
     """None if the block is in use."""
     import fcntl
 
     try:
         with open(f"/proc/self/fd/{shared_descriptor(block)}", "r+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return _Lease(map_shared(file.fileno(), nbytes), block)
+            return _PooledBuffer(map_shared(file.fileno(), nbytes), block)
     except OSError:
         return None

@@ -15,7 +15,7 @@ from .mapped import MappedFile, file_of
 from .memory import address, byte_strides
 
 _UNSUPPORTED: Final = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
-_WORTH_ASKING: Final = 1 << 20
+_LARGE_WRITE: Final = 1 << 20
 # Offsets in a file, from the first byte to past the last.
 Extent = tuple[int, int]
 
@@ -47,7 +47,7 @@ def reserve_disk(parts: Iterable[tuple[Array, Sequence[Array]]]) -> None:
         if file is not None and file.writes_through and array.nbytes:
             by_file.setdefault(file, []).extend(_extents(array, axes, file))
     for file, extents in by_file.items():
-        _claim(file, _as_pages(extents, len(file)))
+        _allocate_on_disk(file, _as_pages(extents, len(file)))
 
 
 def _extents(array: Array, axes: Sequence[Array], file: MappedFile) -> list[Extent]:
@@ -77,9 +77,9 @@ def _as_pages(extents: list[Extent], size: int) -> list[Extent]:
     return merged
 
 
-def _claim(file: MappedFile, extents: list[Extent]) -> None:
+def _allocate_on_disk(file: MappedFile, extents: list[Extent]) -> None:
     wanted = sum(stop - start for start, stop in extents)
-    if wanted > _WORTH_ASKING:  # or a claim that is bound to fail would fill the disk first
+    if wanted > _LARGE_WRITE:  # or a claim that is bound to fail would fill the disk first
         _check_free_space(file, wanted - _bytes_on_disk(file))
     if hasattr(os, "posix_fallocate"):
         try:

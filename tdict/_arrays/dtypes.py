@@ -17,15 +17,15 @@ FLOAT: Final = 2
 COMPLEX: Final = 3
 _FAMILIES: Final = {"b": BOOL, "i": INTEGER, "u": INTEGER, "f": FLOAT, "c": COMPLEX}
 
-_SHARED_NAMES: Final = [
+_COMMON_NAMES: Final = [
     np.dtype(code).name
     for code in "?BHIQbhiqefdFD"  # bool, unsigned, signed, float, complex
 ]
 NUMPY_DTYPES: Final[dict[object, np.dtype[Any]]] = {
-    getattr(torch, name): np.dtype(name) for name in _SHARED_NAMES
+    getattr(torch, name): np.dtype(name) for name in _COMMON_NAMES
 }
 TORCH_DTYPES: Final[dict[object, torch.dtype]] = {
-    np.dtype(name): getattr(torch, name) for name in _SHARED_NAMES
+    np.dtype(name): getattr(torch, name) for name in _COMMON_NAMES
 }
 
 # torch cannot flip, scatter or pickle its newer dtypes, but it can the same bits as integers.

@@ -22,7 +22,7 @@ _PAGES_PER_READ: Final = 1 << 20
 
 # The files' first addresses in order, and the files. Replaced whole, so readers need no lock.
 _files: tuple[list[int], list["weakref.ref[MappedFile]"]] = [], []
-_OPENING: Final = threading.Lock()
+_FILES_LOCK: Final = threading.Lock()
 
 
 class MappedFile(mmap.mmap):
@@ -47,18 +47,18 @@ def map_file(descriptor: int, path: str, writes_through: bool) -> MappedFile:
     file.path, file.writes_through = path, writes_through
     file.start = address(np.frombuffer(file, np.uint8))
     global _files
-    with _OPENING:
+    with _FILES_LOCK:
         files = [other for ref in _files[1] if (other := ref()) is not None]
         insort(files, file, key=attrgetter("start"))
         _files = [f.start for f in files], [weakref.ref(f) for f in files]
     return file
 
 
-def file_at(place: int) -> MappedFile | None:
+def file_at(pointer: int) -> MappedFile | None:
     starts, files = _files
-    i = bisect_right(starts, place)
+    i = bisect_right(starts, pointer)
     file = files[i - 1]() if i else None
-    return file if file is not None and place - file.start < len(file) else None
+    return file if file is not None and pointer - file.start < len(file) else None
 
 
 def has_mapped_files() -> bool:

@@ -18,8 +18,8 @@ ADDRESSED_DEVICES: Final = ("cpu", "cuda", "xpu")
 # A view of a freed storage has only its offset for an address. Few real addresses are this low.
 LOW_ADDRESS: Final = 1 << 40
 FREED: Final = "the tensor's storage has been freed. Allocate it again, or replace the entry"
-_GUARDED: Final = "autograd forbids it for this tensor"
-_FOR_GUARDED: Final = "Write under torch.no_grad(), since a write to a clone would not reach it"
+_AUTOGRAD_REASON: Final = "autograd forbids it for this tensor"
+_AUTOGRAD_FIX: Final = "Write under torch.no_grad(), since a write to a clone would not reach it"
 
 
 def has_address(array: Array) -> bool:
@@ -139,7 +139,7 @@ def check_writable(array: Array) -> None:
     if reason is None and is_expanded(array):
         reason = "the array is expanded, so several of its elements share their memory"
     if reason:
-        fix = _FOR_GUARDED if reason == _GUARDED else "clone() the batch first"
+        fix = _AUTOGRAD_FIX if reason == _AUTOGRAD_REASON else "clone() the batch first"
         raise ValueError(f"cannot write in place: {reason}. {fix}")
 
 
@@ -157,5 +157,5 @@ def _why_not_writable(tensor: Tensor) -> str | None:
             # Autograd has several rules on this. A write to no elements lets it apply them.
             tensor.unsqueeze(0)[:0].zero_()
         except RuntimeError:
-            return _GUARDED
+            return _AUTOGRAD_REASON
     return None

@@ -39,7 +39,7 @@ _HOST_ALIGNMENT: Final = 64
 _SMALL: Final = 1 << 14
 _SIZE_RATIO: Final = 4
 # A smaller result is simply computed, and copied when it leaves a worker.
-_WORTH_DEFERRING: Final = 1 << 16
+_MIN_DEFERRED_BYTES: Final = 1 << 16
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -65,7 +65,7 @@ def is_on_host(value: object) -> bool:
 
 
 def is_worth_deferring(inputs: Sequence[Array], shape: Sequence[int]) -> bool:
-    return prod(shape) * inputs[0].itemsize >= _WORTH_DEFERRING and all(
+    return prod(shape) * inputs[0].itemsize >= _MIN_DEFERRED_BYTES and all(
         (type(array) is np.ndarray and array.dtype in TORCH_DTYPES)
         or (type(array) is Tensor and is_on_host(array) and not array.requires_grad)
         for array in inputs
@@ -163,17 +163,17 @@ Allocate = Callable[[int], Buffer]
 
 def allocate_slots(sizes: Sequence[int], allocate: Allocate) -> list[tuple[Buffer, int]]:
     """A new buffer and an offset in it for each size."""
-    places = {}
+    slots = {}
     for group in by_size(sizes):
         offsets, total = lay_out([sizes[i] for i in group])
         buffer = allocate(total)
-        places.update({i: (buffer, offset) for i, offset in zip(group, offsets, strict=True)})
-    return [places[i] for i in range(len(sizes))]
+        slots.update({i: (buffer, offset) for i, offset in zip(group, offsets, strict=True)})
+    return [slots[i] for i in range(len(sizes))]
 
 
 def copy_to_buffers(arrays: Sequence[Array], allocate: Allocate) -> list[Array]:
-    places = allocate_slots([array.nbytes for array in arrays], allocate)
-    return [buffer.put(a, offset) for a, (buffer, offset) in zip(arrays, places, strict=True)]
+    slots = allocate_slots([array.nbytes for array in arrays], allocate)
+    return [buffer.put(a, offset) for a, (buffer, offset) in zip(arrays, slots, strict=True)]
 
 
 def is_movable(array: Array) -> bool:
@@ -193,12 +193,12 @@ def copy_with_overlaps(arrays: Sequence[Array], allocate: Allocate | None = None
         blocks[spans.find(array)].append(array)
     starts = {i: spans.starts[i] // 16 * 16 for i in blocks}  # so each stays as well aligned
     sizes = [spans.stops[i] - start for i, start in starts.items()]
-    room = iter(allocate_slots(sizes, allocate)) if allocate else None
+    slots = iter(allocate_slots(sizes, allocate)) if allocate else None
     copies = {}
     for (i, members), size in zip(blocks.items(), sizes, strict=True):
         first = members[0]
-        if room is not None:
-            buffer, offset = next(room)
+        if slots is not None:
+            buffer, offset = next(slots)
         elif len(members) == 1 and is_contiguous(first):
             copies[id(first)] = clone_keeping_grad(first)
             continue
@@ -208,8 +208,11 @@ def copy_with_overlaps(arrays: Sequence[Array], allocate: Allocate | None = None
         for array in members:
             strides = byte_strides(array)
             copy = buffer.cut(form_of(array), offset + address(array) - starts[i], strides)
-            once = (*[slice(None if step else 1) for step in strides], ...)  # it may be expanded
-            copy[once] = array[once]  # type: ignore[assignment]
+            distinct = (
+                *[slice(None if step else 1) for step in strides],
+                ...,
+            )  # it may be expanded
+            copy[distinct] = array[distinct]  # type: ignore[assignment]
             copies[id(array)] = copy
     return [copies[id(array)] for array in arrays]
 

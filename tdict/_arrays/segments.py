@@ -106,10 +106,10 @@ def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
         start = terms.new_full(shape, math.nan if terms.is_floating_point() else 0)
         index = expand_trailing(rows, terms.shape)
         return start.scatter_reduce(0, index, terms, f"a{op}", include_self=False).to(values.dtype)
-    is_exact = not (values.is_floating_point() or values.is_complex())
-    if op == "sum" and is_exact:
+    is_integral = not (values.is_floating_point() or values.is_complex())
+    if op == "sum" and is_integral:
         return total(values.long())
-    dtype = torch.get_default_dtype() if is_exact else values.dtype
+    dtype = torch.get_default_dtype() if is_integral else values.dtype
     # The terms are added one by one, which in a long row needs more bits than the result has.
     wide = torch.float32 if values.is_mps else torch.float64
     terms = values.to(torch.promote_types(dtype, wide) if dtype.is_complex else wide)
@@ -117,5 +117,7 @@ def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
     if op != "std":
         return result.to(dtype)
     variance = total((terms - result[rows]).abs().square()) / (counts - 1).clamp(min=0)
-    is_flat = variance == 0  # where the root's slope is infinite, and torch.std has none
-    return variance.masked_fill(is_flat, 1).sqrt().masked_fill(is_flat, 0).to(dtype.to_real())
+    is_constant = variance == 0  # where the root's slope is infinite, and torch.std has none
+    return (
+        variance.masked_fill(is_constant, 1).sqrt().masked_fill(is_constant, 0).to(dtype.to_real())
+    )

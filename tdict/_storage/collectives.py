@@ -18,7 +18,7 @@ from .._tree.errors import add_path, check_choice
 from .._tree.node import NO_ROWS, N, Node, Path
 from .._tree.values import holds_rows, same, unwrap
 from .._tree.walk import leaves, lookup, rebuild
-from .messages import Message, wrap_or_report
+from .messages import Message, encode_or_report
 
 Group = Any  # a ProcessGroup or None. Some builds of torch lack the class.
 ReduceOp = Literal["sum", "mean", "min", "max"]
@@ -46,65 +46,69 @@ def _device_for(group: Group) -> torch.device:
     return wire_device(dist.get_backend_config(group) if backend == "undefined" else backend)
 
 
-def _sizes(values: Sequence[object], device: torch.device) -> Tensor:
+def _size_tensor(values: Sequence[object], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.int64, device=device)
 
 
-def _pass_on(
+def _transfer(
     batch: object, is_sender: bool, move: Callable[[Tensor], object], group: Group
 ) -> Node:
     device = _device_for(group)
     if is_sender:
-        (message,), is_good = wrap_or_report(lambda: [as_batch(batch)], 1, device, dist.get_rank())
-        move(_sizes(message.sizes, device))
+        (message,), is_encoded = encode_or_report(
+            lambda: [as_batch(batch)], 1, device, dist.get_rank()
+        )
+        move(_size_tensor(message.sizes, device))
         move(message.data)
-        return as_batch(batch) if is_good else message.open()
-    sizes = _sizes([0, 0], device)
+        return as_batch(batch) if is_encoded else message.decode()
+    sizes = _size_tensor([0, 0], device)
     move(sizes)
     message = Message(sizes.tolist(), device)
     move(message.data)
-    return message.open()
+    return message.decode()
 
 
 def broadcast(batch: object, src: int, group: Group) -> Node:
-    return _pass_on(batch, dist.get_rank() == src, lambda t: dist.broadcast(t, src, group), group)
+    return _transfer(batch, dist.get_rank() == src, lambda t: dist.broadcast(t, src, group), group)
 
 
 def send(batch: Node, dst: int, group: Group) -> None:
-    _pass_on(batch, True, lambda tensor: dist.send(tensor, dst, group), group)
+    _transfer(batch, True, lambda tensor: dist.send(tensor, dst, group), group)
 
 
 def recv(src: int, group: Group) -> Node:
-    return _pass_on(None, False, lambda tensor: dist.recv(tensor, src, group), group)
+    return _transfer(None, False, lambda tensor: dist.recv(tensor, src, group), group)
 
 
 def scatter(batch: object, src: int, group: Group) -> Node:
     device, count = _device_for(group), dist.get_world_size(group)
     messages: list[Message] = []
     if dist.get_rank() == src:
-        messages, _ = wrap_or_report(
+        messages, _ = encode_or_report(
             lambda: tensor_split(as_batch(batch), count, 0), count, device, src
         )
-    table = _sizes([message.sizes for message in messages] or [[0, 0]] * count, device)
+    table = _size_tensor([message.sizes for message in messages] or [[0, 0]] * count, device)
     dist.broadcast(table, src, group)
     sizes = table.tolist()
-    room = max(map(sum, sizes))
-    mine = Message(sizes[dist.get_rank(group)], device, room)
-    dist.scatter(mine.data, [message.padded_to(room) for message in messages] or None, src, group)
-    return mine.open()
+    capacity = max(map(sum, sizes))
+    local = Message(sizes[dist.get_rank(group)], device, capacity)
+    dist.scatter(
+        local.data, [message.padded_to(capacity) for message in messages] or None, src, group
+    )
+    return local.decode()
 
 
-def _exchange(make: Callable[[], Node], group: Group) -> list[Node]:
+def _gather_batches(make: Callable[[], Node], group: Group) -> list[Node]:
     """Every rank's batch. If one rank cannot make or send its own, all raise."""
     device, count = _device_for(group), dist.get_world_size(group)
-    (mine,), _ = wrap_or_report(lambda: [make()], 1, device, dist.get_rank())
-    table = [_sizes([0, 0], device) for _ in range(count)]
-    dist.all_gather(table, _sizes(mine.sizes, device), group)
+    (local,), _ = encode_or_report(lambda: [make()], 1, device, dist.get_rank())
+    table = [_size_tensor([0, 0], device) for _ in range(count)]
+    dist.all_gather(table, _size_tensor(local.sizes, device), group)
     sizes = torch.stack(table).tolist()
-    room = max(map(sum, sizes))
-    messages = [Message(size, device, room) for size in sizes]
-    dist.all_gather([message.data for message in messages], mine.padded_to(room), group)
-    return [message.open() for message in messages]
+    capacity = max(map(sum, sizes))
+    messages = [Message(size, device, capacity) for size in sizes]
+    dist.all_gather([message.data for message in messages], local.padded_to(capacity), group)
+    return [message.decode() for message in messages]
 
 
 def _structure(node: Node, skipped_dims: int) -> dict[Path, str]:
@@ -131,17 +135,17 @@ def _check_agreement(by_rank: Mapping[int, Mapping[Path, object]]) -> None:
 
 
 def all_gather(node: Node, group: Group) -> Node:
-    batches = _exchange(lambda: node, group)
+    batches = _gather_batches(lambda: node, group)
     # A rank with no rows may not know the structure either.
-    given = {rank: b for rank, b in enumerate(batches) if b._data or any(b._shape)} or {
+    known = {rank: b for rank, b in enumerate(batches) if b._data or any(b._shape)} or {
         0: batches[0]
     }
-    has_rows = any(batch._shape for batch in given.values())
-    _check_agreement({rank: _structure(batch, has_rows) for rank, batch in given.items()})
-    return (cat if has_rows else stack)(list(given.values()))
+    has_rows = any(batch._shape for batch in known.values())
+    _check_agreement({rank: _structure(batch, has_rows) for rank, batch in known.items()})
+    return (cat if has_rows else stack)(list(known.values()))
 
 
-def _summands(node: Node, op: str) -> dict[Path, Array]:
+def _arrays_to_reduce(node: Node, op: str) -> dict[Path, Array]:
     """The arrays to reduce, in an order that does not depend on the order of the keys."""
     check_choice("op", op, list(_REDUCE_OPS))
     arrays = {}
@@ -155,28 +159,33 @@ def _summands(node: Node, op: str) -> dict[Path, Array]:
 
 
 def _wire_dtype(tensor: Tensor) -> torch.dtype:
-    kind = family(tensor.dtype)
-    if kind == COMPLEX:
+    dtype_family = family(tensor.dtype)
+    if dtype_family == COMPLEX:
         return torch.complex128
     return (
-        torch.int64 if kind != FLOAT else torch.float64 if tensor.itemsize == 8 else torch.float32
+        torch.int64
+        if dtype_family != FLOAT
+        else torch.float64
+        if tensor.itemsize == 8
+        else torch.float32
     )
 
 
 def all_reduce(node: N, op: ReduceOp, group: Group) -> N:
     def summary() -> Node:
         facts: dict[Path, object] = {
-            p: f"dtype {a.dtype} and shape {tuple(a.shape)}" for p, a in _summands(node, op).items()
+            p: f"dtype {a.dtype} and shape {tuple(a.shape)}"
+            for p, a in _arrays_to_reduce(node, op).items()
         }
         facts |= {p: ("the constant", unwrap(v)) for p, v in leaves(node) if not holds_rows(v)}
         facts[()] = f"op={op!r} and batch size {tuple(node._shape)}"
         return as_batch({"facts": [facts]}, NO_ROWS)
 
-    summaries = _exchange(summary, group)
+    summaries = _gather_batches(summary, group)
     _check_agreement(
         {rank: unwrap(batch._data["facts"])[0] for rank, batch in enumerate(summaries)}
     )
-    device, arrays = _device_for(group), _summands(node, op)
+    device, arrays = _device_for(group), _arrays_to_reduce(node, op)
     by_dtype: dict[torch.dtype, dict[Path, Tensor]] = {}
     for path, array in arrays.items():
         tensor = to_tensor(array).detach()
@@ -198,7 +207,9 @@ def all_reduce(node: N, op: ReduceOp, group: Group) -> N:
 
 def _as_result(total: Tensor, like: Array, op: str) -> Array:
     total = total.view(like.shape).clone()
-    kind = family(like.dtype)
-    if (op == "mean" and kind is not None and kind < FLOAT) or (op == "sum" and kind == BOOL):
+    dtype_family = family(like.dtype)
+    if (op == "mean" and dtype_family is not None and dtype_family < FLOAT) or (
+        op == "sum" and dtype_family == BOOL
+    ):
         return total.to(like.device) if isinstance(like, Tensor) else total.cpu().numpy()
     return cast_like(total, like)

@@ -95,7 +95,7 @@ def as_sizes(sizes: Any) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     entries = dict(pairs)
     if len(entries) != len(pairs):
         raise ValueError("a name appears twice")
@@ -104,7 +104,7 @@ def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def parse_json(text: str | bytes) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_distinct)
+        return json.loads(text, object_pairs_hook=_dict_without_duplicates)
     except RecursionError:
         raise ValueError("its JSON is nested too deeply") from None
     except ValueError as error:

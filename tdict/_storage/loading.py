@@ -47,10 +47,10 @@ class JsonDecoder(Decoder):
                 return self.value(parse_json(raw_bytes(self.array(position)).tobytes()), depth)
         return decode_standard(manifest)
 
-    def checked(self, data: Entries, shape: Size) -> Entries:
+    def check_entries(self, data: Entries, shape: Size) -> Entries:
         return coerce_node(Node._untyped, data, shape)._data
 
-    def hashed(self, keys: list[object]) -> list[object]:
+    def check_keys(self, keys: list[object]) -> list[object]:
         if not all(map(is_simple_key, keys)):
             raise ValueError("a dict or set has a key that is not a string or a small number")
         return keys
@@ -60,7 +60,7 @@ class JsonDecoder(Decoder):
 
     def struct_type(self, cls: Manifest, members: list[str]) -> type:
         if cls is not None and cls[0] == "registered":
-            return _registered(*cls[1:])
+            return _find_registered(*cls[1:])
         if cls is not None:
             self._struct_types.add((*cls, *members))
             if len(self._struct_types) > MAX_STRUCT_TYPES:
@@ -70,7 +70,7 @@ class JsonDecoder(Decoder):
         return super().struct_type(cls, members)
 
 
-def _registered(module: str, name: str) -> type:
+def _find_registered(module: str, name: str) -> type:
     """Among the classes that this process has registered. A script's module has several names."""
     named = [cls for cls in reversed(REGISTERED_STRUCTS) if cls.__qualname__ == name]
     if not named:
@@ -187,7 +187,7 @@ def _read(file: BinaryIO, size: int, mmap: Mmap, paths: Sequence[Path] | None) -
     manifest = parse_json(metadata["tdict.outline"])
     tree, table = manifest["tree"], manifest["arrays"]
     if tree[0] != "batch":
-        raise ValueError("its outline is not that of a batch")
+        raise ValueError("its manifest is not that of a batch")
     decoder = JsonDecoder(lambda position: reader.read(*table[position]))
     node = decoder.node(tree if paths is None else _pruned(tree, paths))
     if paths is None and reader.unread:
@@ -198,7 +198,7 @@ def _read(file: BinaryIO, size: int, mmap: Mmap, paths: Sequence[Path] | None) -
         raise _UnknownKeyError(error) from None
 
 
-def _without_waiting(path: str, flags: int) -> int:
+def _open_nonblocking(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))  # a named pipe would block
 
 
@@ -209,7 +209,7 @@ def load(path: FilePath, mmap: Mmap, keys: Iterable[object] | None, device: Devi
     paths = (
         None if keys is None else [as_path(k) for k in ([keys] if isinstance(keys, str) else keys)]
     )
-    with open(os.fspath(path), "r+b" if mmap == "r+" else "rb", opener=_without_waiting) as file:
+    with open(os.fspath(path), "r+b" if mmap == "r+" else "rb", opener=_open_nonblocking) as file:
         status = os.fstat(file.fileno())
         problem = f"cannot load {os.fspath(path)!r}"
         try:

@@ -33,9 +33,9 @@ from .stand_ins import is_stand_in, name_struct, stand_in
 Manifest = Any
 
 VERSION: Final = 2
-_SINCE_2: Final = ("ragged", "flat")
+_VERSION_2_TAGS: Final = ("ragged", "flat")
 
-_AS_IS: Final = frozenset((str, int, float, bool, type(None)))
+_PLAIN_TYPES: Final = frozenset((str, int, float, bool, type(None)))
 _COLLECTIONS: Final[dict[str, Any]] = {
     "list": list,
     "tuple": tuple,
@@ -49,7 +49,7 @@ _TAGS: Final = {cls: tag for tag, cls in (_COLLECTIONS | _MAPPINGS).items()}
 class Encoder:
     """Keeps classes and unknown objects as they are, for pickle to deal with."""
 
-    opens_all = False  # or else distributions are left to pickle too
+    flattens_registered = False  # or else distributions are left to pickle too
 
     def __init__(self) -> None:
         self.arrays: list[Array] = []
@@ -80,7 +80,7 @@ class Encoder:
             return (self.bulky if is_bulky else self.value)(part, path, depth)
 
         manifest = STORED[type(value)].encode(value, encode)
-        if type(manifest) is list and manifest[0] in _SINCE_2:
+        if type(manifest) is list and manifest[0] in _VERSION_2_TAGS:
             self.version = 2
         return manifest
 
@@ -89,7 +89,7 @@ class Encoder:
 
     def value(self, value: Any, path: Path, depth: int) -> Manifest:
         cls = type(value)
-        if cls in _AS_IS:
+        if cls in _PLAIN_TYPES:
             return value
         if depth > MAX_DEPTH:
             raise too_deep()
@@ -103,16 +103,16 @@ class Encoder:
             return self.node(value, path, depth)
 
         def inner(items: Collection[object]) -> list[Manifest]:
-            if _AS_IS.issuperset(map(type, items)):
+            if _PLAIN_TYPES.issuperset(map(type, items)):
                 return list(items)
             return [self.value(item, path, depth + 1) for item in items]
 
         if cls in _TAGS:
             if cls is not list and cls is not tuple:
-                self.check_hashed(value)
+                self.check_keys(value)
             values = [inner(value.values())] if isinstance(value, dict) else []
             return [_TAGS[cls], inner(value), *values]
-        if is_struct(value) or (self.opens_all and is_registered(cls)):
+        if is_struct(value) or (self.flattens_registered and is_registered(cls)):
             members = flatten_struct(value)
             return [
                 "record",
@@ -141,7 +141,7 @@ class Encoder:
     def other(self, value: object, path: Path, depth: int) -> Manifest:
         return ["pickled", value]
 
-    def check_hashed(self, keys: Iterable[object]) -> None:
+    def check_keys(self, keys: Iterable[object]) -> None:
         """A hook for the keys of a dict, or the members of a set."""
 
     def batch_type(self, cls: type) -> Manifest:
@@ -161,7 +161,7 @@ class Decoder:
     def node(self, manifest: Manifest, depth: int = 0) -> Node:
         tag, cls, sizes, entries = manifest
         shape = Size(sizes)
-        data = self.checked(
+        data = self.check_entries(
             {key: self.entry(value, shape, depth + 1) for key, value in entries.items()}, shape
         )
         if tag == "struct":
@@ -177,18 +177,20 @@ class Decoder:
                 return self.node(manifest, depth)
             case [str(tag), *parts] if tag in TAGGED:
                 return TAGGED[tag].decode(
-                    tag, [self.value(part, depth + (tag in _SINCE_2)) for part in parts], shape
+                    tag,
+                    [self.value(part, depth + (tag in _VERSION_2_TAGS)) for part in parts],
+                    shape,
                 )
         return coerce(self.value(manifest, depth), shape)
 
     def value(self, manifest: Manifest, depth: int) -> object:
-        if type(manifest) in _AS_IS:
+        if type(manifest) in _PLAIN_TYPES:
             return manifest
         if depth > MAX_DEPTH:
             raise too_deep()
 
         def inner(items: list[Manifest]) -> list[object]:
-            if _AS_IS.issuperset(map(type, items)):
+            if _PLAIN_TYPES.issuperset(map(type, items)):
                 return items
             return [self.value(item, depth + 1) for item in items]
 
@@ -202,9 +204,9 @@ class Decoder:
             case ["list" | "tuple" as tag, list(items)]:
                 return _COLLECTIONS[tag](inner(items))
             case ["set" | "frozenset" as tag, list(items)]:
-                return _COLLECTIONS[tag](self.hashed(inner(items)))
+                return _COLLECTIONS[tag](self.check_keys(inner(items)))
             case ["dict" | "ordered" as tag, list(keys), list(values)]:
-                return _MAPPINGS[tag](zip(self.hashed(inner(keys)), inner(values), strict=True))
+                return _MAPPINGS[tag](zip(self.check_keys(inner(keys)), inner(values), strict=True))
             case ["record", cls, list(names), list(values)]:
                 return unflatten_struct(
                     self.struct_type(cls, names), dict(zip(names, inner(values), strict=True))
@@ -227,10 +229,10 @@ class Decoder:
         _, value = manifest
         return value
 
-    def checked(self, data: Entries, shape: Size) -> Entries:
+    def check_entries(self, data: Entries, shape: Size) -> Entries:
         return data
 
-    def hashed(self, keys: list[object]) -> list[object]:
+    def check_keys(self, keys: list[object]) -> list[object]:
         return keys
 
     def batch_type(self, cls: Manifest) -> type[Node]:

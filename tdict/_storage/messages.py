@@ -18,25 +18,25 @@ _CPU = torch.device("cpu")
 class Message:
     """`sizes` is the bytes of the arrays and of the note. The receiver needs them first."""
 
-    def __init__(self, sizes: list[int], device: torch.device, room: int = 0) -> None:
+    def __init__(self, sizes: list[int], device: torch.device, capacity: int = 0) -> None:
         self.sizes = sizes
-        self.buffer = Buffer.allocate(max(sum(sizes), room), device, for_numpy=device == _CPU)
+        self.buffer = Buffer.allocate(max(sum(sizes), capacity), device, for_numpy=device == _CPU)
         self.data = bytes_of(self.buffer.storage)
 
-    def padded_to(self, room: int) -> Tensor:
+    def padded_to(self, capacity: int) -> Tensor:
         """The bytes, padded to the length that a collective needs from every rank."""
-        if len(self.data) == room:
+        if len(self.data) == capacity:
             return self.data
-        return torch.cat([self.data, self.data.new_zeros(room - len(self.data))])
+        return torch.cat([self.data, self.data.new_zeros(capacity - len(self.data))])
 
-    def open(self) -> Node:
+    def decode(self) -> Node:
         """The batch, or the error that its sender met."""
         start, length = self.sizes
-        note = pickle.loads(self.data[start : start + length].cpu().numpy().data)
-        if isinstance(note, Exception):
-            raise note
-        tree, arrays, sections = note
-        for device_type, first, size, places in sections:
+        metadata = pickle.loads(self.data[start : start + length].cpu().numpy().data)
+        if isinstance(metadata, Exception):
+            raise metadata
+        tree, arrays, sections = metadata
+        for device_type, first, size, slots in sections:
             if device_type == self.data.device.type and 2 * size > len(self.data) - length:
                 buffer = self.buffer
             else:  # or its arrays would keep all the others alive
@@ -44,12 +44,12 @@ class Message:
                 buffer = Buffer.allocate(size, torch.device(device_type), for_numpy=for_numpy)
                 bytes_of(buffer.storage).copy_(self.data[first : first + size])
                 first = 0
-            for i, form, offset in places:
+            for i, form, offset in slots:
                 arrays[i] = buffer.cut(form, first + offset)
         return Decoder(arrays.__getitem__).node(tree)
 
 
-def wrap(node: Node, device: torch.device) -> Message:
+def encode_message(node: Node, device: torch.device) -> Message:
     """The arrays go in sections, each of one device's arrays of like size."""
     encoder = Encoder()
     tree = encoder.node(node)
@@ -63,34 +63,34 @@ def wrap(node: Node, device: torch.device) -> Message:
         for group in by_size([arrays[i].nbytes for i in members]):
             chosen = [members[j] for j in group]
             offsets, size = lay_out([arrays[i].nbytes for i in chosen])
-            places = [(i, form_of(arrays[i]), at) for i, at in zip(chosen, offsets, strict=True)]
-            sections.append((device_type, end, size, places))
+            slots = [(i, form_of(arrays[i]), at) for i, at in zip(chosen, offsets, strict=True)]
+            sections.append((device_type, end, size, slots))
             end += aligned(size)
     others = [None if is_packable(array) else array for array in arrays]
-    message = _with_note((tree, others, sections), end, device)
+    message = _with_metadata((tree, others, sections), end, device)
     with torch.no_grad():
-        for _, first, _, places in sections:
-            for i, _, offset in places:
+        for _, first, _, slots in sections:
+            for i, _, offset in slots:
                 is_ready = device == _CPU or is_tensor(arrays[i])
                 source = arrays[i] if is_ready else to_tensor(raw_bytes(arrays[i]))
                 message.buffer.put(source, first + offset)
     return message
 
 
-def _with_note(note: object, start: int, device: torch.device) -> Message:
-    text = bytearray(pickle.dumps(note, pickle.HIGHEST_PROTOCOL))
+def _with_metadata(metadata: object, start: int, device: torch.device) -> Message:
+    text = bytearray(pickle.dumps(metadata, pickle.HIGHEST_PROTOCOL))
     message = Message([start, len(text)], device)
     message.data[start:] = torch.frombuffer(text, dtype=torch.uint8)
     return message
 
 
-def wrap_or_report(
+def encode_or_report(
     batches: Callable[[], list[Node]], count: int, device: torch.device, rank: int
 ) -> tuple[list[Message], bool]:
     """Parcels of the batches, and True. On failure, parcels of the error, so that no rank waits."""
     try:
-        return [wrap(batch, device) for batch in batches()], True
+        return [encode_message(batch, device) for batch in batches()], True
     except Exception as error:
         is_type_error = isinstance(error, (TypeError, AttributeError, pickle.PicklingError))
         report = (TypeError if is_type_error else ValueError)(f"on rank {rank}: {error}")
-        return [_with_note(report, 0, device)] * count, False
+        return [_with_metadata(report, 0, device)] * count, False

@@ -47,7 +47,7 @@ def is_simple_key(key: object) -> bool:
 class JsonEncoder(Encoder):
     """Gives only JSON, and refuses what would need pickle."""
 
-    opens_all = True
+    flattens_registered = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class JsonEncoder(Encoder):
             "or plain arrays, leave it out with exclude(), or use torch.save"
         )
 
-    def check_hashed(self, keys: Iterable[object]) -> None:
+    def check_keys(self, keys: Iterable[object]) -> None:
         for key in keys:
             if not is_simple_key(key):
                 raise TypeError(

@@ -30,21 +30,21 @@ def reduce_batch(node: Node) -> Reduced:
     encoder = Encoder()
     tree = encoder.node(node)
     arrays = encoder.arrays
-    places = [_reference(array) for array in arrays]
+    locations = [_reference(array) for array in arrays]
     is_seen_by_sender = get_worker_info() is None and any(
-        place and place[0] != "torch" and getattr(place[1], "writes_through", True)
-        for place in places
+        location and location[0] != "torch" and getattr(location[1], "writes_through", True)
+        for location in locations
     )
-    loose = [i for i, place in enumerate(places) if place is None]
-    room = allocate_slots([arrays[i].nbytes for i in loose], _buffer_to_send)
-    for i, (buffer, offset) in zip(loose, room, strict=True):
+    to_copy = [i for i, location in enumerate(locations) if location is None]
+    slots = allocate_slots([arrays[i].nbytes for i in to_copy], _buffer_to_send)
+    for i, (buffer, offset) in zip(to_copy, slots, strict=True):
         buffer.put(arrays[i], offset)
-        block = buffer.memory if isinstance(buffer, _Inline) else buffer.storage
-        places[i] = ("copy", block, form_of(arrays[i]), offset, None)
-    return _receive, (tree, places, is_seen_by_sender)
+        block = buffer.memory if isinstance(buffer, _InlineBuffer) else buffer.storage
+        locations[i] = ("copy", block, form_of(arrays[i]), offset, None)
+    return _receive, (tree, locations, is_seen_by_sender)
 
 
-class _Inline(Buffer):
+class _InlineBuffer(Buffer):
     """Its bytes go in the message itself."""
 
     def __init__(self, nbytes: int) -> None:
@@ -53,13 +53,13 @@ class _Inline(Buffer):
 
 
 def _buffer_to_send(nbytes: int) -> Buffer:
-    starting = context.get_spawning_popen()
+    spawning = context.get_spawning_popen()
     # A dataset may be a list of thousands of samples, and each would cost a descriptor.
-    if not nbytes or (starting is not None and nbytes < _SMALL):
-        return _Inline(nbytes)
+    if not nbytes or (spawning is not None and nbytes < _SMALL):
+        return _InlineBuffer(nbytes)
     buffer = outgoing_buffer(nbytes)
-    if starting is not None:  # the child inherits the descriptor later, so it must stay open
-        vars(starting).setdefault("_tdict_buffers", []).append(buffer)
+    if spawning is not None:  # the child inherits the descriptor later, so it must stay open
+        vars(spawning).setdefault("_tdict_buffers", []).append(buffer)
     return buffer
 
 
@@ -102,23 +102,23 @@ def _reference(array: Array) -> tuple[Any, ...] | None:
     return "file", file, form_of(array), address(array) - start, strides, extent, changes
 
 
-def _receive(tree: Manifest, places: list[tuple[Any, ...]], is_seen_by_sender: bool) -> Node:
+def _receive(tree: Manifest, locations: list[tuple[Any, ...]], is_seen_by_sender: bool) -> Node:
     buffers: dict[int, Buffer] = {}
     arrays = []
-    for kind, block, *rest in places:
-        if kind == "torch":
+    for tag, block, *rest in locations:
+        if tag == "torch":
             arrays.append(block)
-        elif kind == "file":
-            *place, extent, changes = rest
+        elif tag == "file":
+            *location, extent, changes = rest
             for offset, page in changes.items():
                 block[offset : offset + len(page)] = page
-            arrays.append(Buffer(*_views_of(block, *extent)).cut(*place))
+            arrays.append(Buffer(*_views_of(block, *extent)).cut(*location))
         else:
             if id(block) not in buffers:
                 buffers[id(block)] = _incoming_buffer(block)
             array = buffers[id(block)].cut(*rest)
             # The sender does not see this buffer, so it must not pass for memory that both share.
-            arrays.append(copy_array(array) if kind == "copy" and is_seen_by_sender else array)
+            arrays.append(copy_array(array) if tag == "copy" and is_seen_by_sender else array)
     node = Decoder(arrays.__getitem__).node(tree)
     if is_seen_by_sender:
         freeze_process_local(node)
