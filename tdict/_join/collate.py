@@ -30,7 +30,7 @@ from .._tree.values import entries_of, is_none, join_values, map_inside, types_o
 from .._tree.walk import unbind_first
 from .collate_options import Options
 from .custom import CustomCollates
-from .fast_paths import FastPaths, fast_paths_for, stack_as_tensor, stack_later
+from .fast_paths import FastPaths, fast_paths_for, stack_as_tensor, deferred_stack
 from .fill import Layout
 from .joiner import Joiner
 from .pad.kernels import pad_entry, pad_rows
@@ -45,13 +45,13 @@ _NO_PADDING: Final = cast(PadRule, Pads(0).others)
 def collate(
     samples: Iterable[object], options: Options, ragged_paths: Collection[Path] = ()
 ) -> Node:
-    collater = _CollatePolicy(options, ragged_paths)
-    joiner = Joiner(collater, options.key_mode, options.fill, options.dtype)
-    may_be_whole = options.fill is None and not collater.custom.are_basic
+    policy = _CollatePolicy(options, ragged_paths)
+    joiner = Joiner(policy, options.key_mode, options.fill, options.dtype)
+    may_be_whole = options.fill is None and not policy.custom.overrides_fast_paths
     whole = samples._untouched() if type(samples) is GatheredRows and may_be_whole else None
     if whole is not None and len(whole._shape) == 1 and whole._shape[0]:
-        joiner.read_paths([whole._data])
-        batch = collater.recollate(joiner, options.filter([whole])[0], ())
+        joiner.resolve_dotted_keys([whole._data])
+        batch = policy.recollate(joiner, options.filter([whole])[0], ())
     else:
         items, types = as_samples(listed(samples), options.names)
         kept = options.filter(items)
@@ -61,7 +61,7 @@ def collate(
         for matcher in (options.include, options.exclude, options.as_list, options.as_ragged):
             matcher.warn_of_typos(batch)
     batch = options.pads.finish(batch)
-    return compute_deferred(batch) if collater.in_worker else batch
+    return compute_deferred(batch) if policy.in_worker else batch
 
 
 class _CollatePolicy:
@@ -72,17 +72,19 @@ class _CollatePolicy:
     def __init__(self, options: Options, ragged_paths: Collection[Path]) -> None:
         self.options, self.pads, self.ragged_paths = options, options.pads, ragged_paths
         self.in_worker, self.custom = get_worker_info() is not None, CustomCollates()
-        quick = fast_paths_for(self.in_worker)
+        fast_paths = fast_paths_for(self.in_worker)
         self.fast_paths: FastPaths = {}
-        if quick and not (
-            self.pads.is_given
-            or options.as_list.is_given
-            or options.as_ragged.is_given
+        if fast_paths and not (
+            self.pads.is_set
+            or options.as_list.is_set
+            or options.as_ragged.is_set
             or ragged_paths
-            or self.custom.are_basic
+            or self.custom.overrides_fast_paths
         ):
             self.fast_paths = (
-                {Tensor: quick[Tensor]} if self.in_worker else {**quick, ndarray: stack_as_tensor}
+                {Tensor: fast_paths[Tensor]}
+                if self.in_worker
+                else {**fast_paths, ndarray: stack_as_tensor}
             )
 
     def _is_ragged(self, path: Path) -> bool:
@@ -91,13 +93,13 @@ class _CollatePolicy:
     def layout_of(self, path: Path) -> Layout:
         return "padded" if self.pads.named(path) else "ragged" if self._is_ragged(path) else None
 
-    def _is_picked(self, path: Path) -> bool:
+    def _is_named_by_option(self, path: Path) -> bool:
         return bool(self.layout_of(path)) or self.options.as_list.matches(path)
 
     def _only_stacks(self, value: object, path: Path) -> bool:
         """Padding everything passes by an entry with one number per row."""
         is_dense = is_numeric(value) and (self.pads.others is None or value.ndim == 1)
-        return is_dense and not self._is_picked(path)
+        return is_dense and not self._is_named_by_option(path)
 
     def as_nodes(
         self, values: Sequence[object], types: set[type], path: Path
@@ -153,7 +155,7 @@ class _CollatePolicy:
             return collect(join)
         if (
             self.custom.by_type
-            and not self._is_picked(path)
+            and not self._is_named_by_option(path)
             and (custom := self.custom.join(values, join)) is not None
         ):
             return custom
@@ -215,7 +217,7 @@ class _CollatePolicy:
         """None if the shapes differ or the arrays hold no numbers."""
         if not is_numeric(arrays[0]) or len({array.shape for array in arrays}) > 1:
             return None
-        deferred = self.in_worker and stack_later(arrays, to_torch=True)
+        deferred = self.in_worker and deferred_stack(arrays, to_torch=True)
         if deferred:
             return deferred
         joined = to_tensor(join_arrays(arrays, types, join))
@@ -223,9 +225,9 @@ class _CollatePolicy:
 
 
 def _check_not_ragged(values: Sequence[object], rows: UnpackedRagged | None, join: Join) -> None:
-    manifests = [_manifest(value) for value in values]
-    if manifests.count(manifests[0]) != len(manifests):
-        problem = join.mismatch(values, first_mismatch(manifests))
+    shapes = [_nested_shapes(value) for value in values]
+    if shapes.count(shapes[0]) != len(shapes):
+        problem = join.mismatch(values, first_mismatch(shapes))
     elif isinstance(rows, UnpackedLists) and not rows.is_regular and is_tensor(rows.inner):
         problem = "the lists inside sample 0 differ in length"
     else:
@@ -235,7 +237,7 @@ def _check_not_ragged(values: Sequence[object], rows: UnpackedRagged | None, joi
     )
 
 
-def _manifest(value: object) -> object:
+def _nested_shapes(value: object) -> object:
     if isinstance(value, (list, tuple)):
-        return [_manifest(item) for item in value]
+        return [_nested_shapes(item) for item in value]
     return tuple(getattr(value, "shape", ()))

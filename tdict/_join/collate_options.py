@@ -80,11 +80,9 @@ class Options:
 
     def filter(self, samples: Sequence[S]) -> Sequence[S]:
         include, exclude = self.include, self.exclude
-        if not (include.is_given or exclude.is_given):
+        if not (include.is_set or exclude.is_set):
             return samples
-        kept = [
-            filter_keys(sample, include, exclude, (), not include.is_given) for sample in samples
-        ]
+        kept = [filter_keys(sample, include, exclude, (), not include.is_set) for sample in samples]
         if entries_of(samples[0]) and not any(map(entries_of, kept)):
             warn(
                 "include and exclude leave no keys. They are regular expressions, matched from the "

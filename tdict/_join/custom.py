@@ -24,7 +24,7 @@ class CustomCollates:
             )
         }
         # Whether they replace the join of a type that the shortcuts take.
-        self.are_basic = not self.by_type.keys().isdisjoint((Tensor, np.ndarray, dict))
+        self.overrides_fast_paths = not self.by_type.keys().isdisjoint((Tensor, np.ndarray, dict))
 
     def find(self, values: Sequence[object]) -> Callable[..., object] | None:
         if not self.by_type:
@@ -35,9 +35,9 @@ class CustomCollates:
             return None
         return self.by_type[base]
 
-    def apply_to(self, sample: Node) -> bool:
+    def affects(self, sample: Node) -> bool:
         values = (v for _, node in nodes(sample) for v in node._data.values())
-        return self.are_basic or (
+        return self.overrides_fast_paths or (
             bool(self.by_type) and any(self.find([v]) for v in values if not is_array(v))
         )
 

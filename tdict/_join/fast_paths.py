@@ -44,7 +44,7 @@ def stack_as_tensor(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Tensor
     return None if joined is None else to_tensor(joined)
 
 
-def stack_later(arrays: Sequence[Any], *, to_torch: bool) -> DeferredArray | None:
+def deferred_stack(arrays: Sequence[Any], *, to_torch: bool) -> DeferredArray | None:
     """In a DataLoader worker, a large stack waits until its shared buffer exists."""
     first = arrays[0]
     shape = (len(arrays), *first.shape)
@@ -63,9 +63,9 @@ FastPaths = Mapping[type, Callable[[Any, int, bool], object]]
 FAST_PATHS: Final[FastPaths] = {Tensor: join_tensors, ndarray: join_ndarrays}
 IN_WORKER: Final[FastPaths] = {
     Tensor: lambda tensors, *how: (
-        stack_later(tensors, to_torch=True) or join_tensors(tensors, *how)
+        deferred_stack(tensors, to_torch=True) or join_tensors(tensors, *how)
     ),
-    ndarray: lambda arrays, *how: stack_later(arrays, to_torch=False),
+    ndarray: lambda arrays, *how: deferred_stack(arrays, to_torch=False),
 }
 
 

@@ -71,13 +71,19 @@ class FillValues:
     ) -> tuple[Sequence[object], dict[int, complex]]:
         """The values with no gaps, and by position the number that each gap was given."""
         value = self.value_for(path)
-        gaps = [is_none(unbox(v)) for v in values]
-        if value is MISSING or not any(gaps):
+        missing = [is_none(unbox(v)) for v in values]
+        if value is MISSING or not any(missing):
             return values, {}
         models = [
-            coerce(v, shape) for v, shape, gap in zip(values, shapes, gaps, strict=True) if not gap
+            coerce(v, shape)
+            for v, shape, is_missing in zip(values, shapes, missing, strict=True)
+            if not is_missing
         ]
-        filled = {i: value for i, gap in enumerate(gaps) if gap} if is_number(value) else {}
+        filled = (
+            {i: value for i, is_missing in enumerate(missing) if is_missing}
+            if is_number(value)
+            else {}
+        )
         if filled and layout and not (layout == "padded" and models and is_numeric(models[0])):
             value, models = [], []  # a number has no length
         ndim = len(shapes[0])
@@ -86,8 +92,8 @@ class FillValues:
             for shape in set(shapes)
         }
         return [
-            clone_value(fillers[shape]) if gap else v
-            for v, shape, gap in zip(values, shapes, gaps, strict=True)
+            clone_value(fillers[shape]) if is_missing else v
+            for v, shape, is_missing in zip(values, shapes, missing, strict=True)
         ], filled
 
 
@@ -95,10 +101,10 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
     """`value` for all the rows of `shape`, in the form of the other items' `models`."""
     model = models[0] if models else None
     if isinstance(model, Node):  # its own entries are filled in turn
-        gap = coerce(None, shape)
-        own = shape + model._shape[ndim:]
+        none = coerce(None, shape)
+        nested_shape = shape + model._shape[ndim:]
         return rebuild(
-            model, lambda leaf: gap if holds_rows(leaf) else leaf, shape=own, nested=True
+            model, lambda leaf: none if holds_rows(leaf) else leaf, shape=nested_shape, nested=True
         )
     if shape and models and not any(map(holds_rows, models)):
         return coerce(value, shape) if type(value) in ATOMIC else _for_all_rows(value, shape)
@@ -121,7 +127,7 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
         if isinstance(items[0], list) and items[0]:
             return map_inside(items[0], Visit(lambda _: value, is_number, False))
         if is_named and isinstance(kind, StoredKind) and kind.is_list and shape:
-            return coerce(KINDS[type(gap := coerce(value, shape))].to_rows(gap, shape), shape)
+            return coerce(KINDS[type(stored := coerce(value, shape))].to_rows(stored, shape), shape)
         if is_array(items[0]) and items[0].ndim and not is_named:  # of objects or text
             return STORED[type(items[0])].blank(items[0], ndim, shape, partial(fill_value, 0))
         is_for_numbers = isinstance(kind, StoredKind) and kind.as_array(model) is not None

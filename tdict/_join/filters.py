@@ -16,10 +16,10 @@ Patterns = Pattern | Iterable[Pattern] | None
 
 class Matcher:
     def __init__(self, option: str, patterns: Patterns) -> None:
-        self._option, self.is_given = option, patterns is not None
-        given = [patterns] if isinstance(patterns, (str, re.Pattern)) else list(patterns or ())
+        self._option, self.is_set = option, patterns is not None
+        sources = [patterns] if isinstance(patterns, (str, re.Pattern)) else list(patterns or ())
         try:
-            self._patterns = [re.compile(pattern) for pattern in given]
+            self._patterns = [re.compile(pattern) for pattern in sources]
         except re.error as error:
             raise ValueError(
                 f"{option} takes regular expressions, and {error.pattern!r} is not one: {error}"

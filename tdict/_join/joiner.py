@@ -66,7 +66,7 @@ class Joiner:
         self.casts = None if dtype is None else Casts(dtype)
         self.fast_paths = policy.fast_paths if fill is None and dtype is None else {}
 
-    def read_paths(self, nodes: Sequence[Entries]) -> None:
+    def resolve_dotted_keys(self, nodes: Sequence[Entries]) -> None:
         for option in (self.fill_values, self.casts):
             if option is not None:
                 option.by_path = with_dots_split(option.by_path, nodes)
@@ -118,7 +118,7 @@ class Joiner:
             raise too_deep()
         entries, shapes = self.unpack(nodes, types)
         if not (path or self.fast_paths):
-            self.read_paths(entries)
+            self.resolve_dotted_keys(entries)
         if outer and len(outer[0]) in map(len, shapes):
             shapes = outer  # a level keeps extra batch dimensions only if it has them in all items
         first, shape = nodes[0], self._joined_shape(shapes)
@@ -166,12 +166,12 @@ class Joiner:
             rest = [(len(s), *s) if stacks else (len(s), *s[:dim], *s[dim + 1 :]) for s in shapes]
             if not all_alike(rest):
                 odd = first_mismatch(rest)
-                came = f"item 0 has {tuple(first)} and item {odd} has {tuple(shapes[odd])}"
+                found = f"item 0 has {tuple(first)} and item {odd} has {tuple(shapes[odd])}"
                 raise ValueError(
-                    f"expected equal batch sizes, but {came}. Build samples with batch_size=(), "
+                    f"expected equal batch sizes, but {found}. Build samples with batch_size=(), "
                     "and join unequal lengths with cat, pad_stack or collate"
                     if stacks
-                    else f"expected batch sizes that differ only in dimension {dim}, but {came}. "
+                    else f"expected batch sizes that differ only in dimension {dim}, but {found}. "
                     "Reshape or pad them"
                 )
         if stacks:
@@ -252,10 +252,10 @@ class Joiner:
                 )
 
     def _match_keys(
-        self, given: Sequence[Entries], shapes: list[Size], path: Path
+        self, nodes: Sequence[Entries], shapes: list[Size], path: Path
     ) -> list[Entries]:
         """The items' entries, cut down or filled out to one set of keys."""
-        entries, fill_values = list(map(entries_of, given)), self.fill_values
+        entries, fill_values = list(map(entries_of, nodes)), self.fill_values
         named = fill_values.keys_under(path) if fill_values else []
         matched: list[Entries] = [{} for _ in entries]
         for key in dict.fromkeys(chain(*entries, named)):

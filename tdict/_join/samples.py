@@ -73,10 +73,10 @@ def _with_scalars_as_columns(sample: Node) -> Node:
         return common_rows([value], 1) == NOT_A_BATCH
 
     shape = infer_shape([value for _, value in leaves(sample) if not is_scalar(value)])
-    broadcast_rows = rebuild(
+    with_columns = rebuild(
         sample, lambda v: filled(unwrap(v), shape) if shape and is_scalar(v) else v
     )
-    return with_batch_size(broadcast_rows, shape)
+    return with_batch_size(with_columns, shape)
 
 
 def check_names(names: Sequence[str] | None) -> None:

@@ -67,7 +67,7 @@ class _PaddingPolicy(DefaultPolicy):
     def __init__(self, dim: int, declared: DeclaredKinds, pads: Pads, constants: Constants) -> None:
         super().__init__(dim, False, False, declared)
         self.pads, self.constants = pads, constants
-        self.fast_paths = {} if pads.is_given else self.fast_paths
+        self.fast_paths = {} if pads.is_set else self.fast_paths
 
     def layout_of(self, path: Path) -> Layout:
         return "padded" if self.pads.named(path) else super().layout_of(path)
@@ -90,7 +90,7 @@ class _DefaultCollatePolicy(DefaultPolicy):
     def __init__(self) -> None:
         super().__init__(0, True)
         self.custom, self.in_worker = CustomCollates(), get_worker_info() is not None
-        self.fast_paths = {} if self.custom.are_basic else fast_paths_for(self.in_worker)
+        self.fast_paths = {} if self.custom.overrides_fast_paths else fast_paths_for(self.in_worker)
 
     def as_nodes(
         self, values: Sequence[object], types: set[type], path: Path
@@ -191,7 +191,7 @@ def cat(
 def default_collate(samples: Sequence[object], *, collate_fn_map: object = None) -> Node:
     """What torch's default_collate calls for batches."""
     policy = _DefaultCollatePolicy()
-    is_whole = type(samples) is GatheredRows and not policy.custom.apply_to(samples[0])
+    is_whole = type(samples) is GatheredRows and not policy.custom.affects(samples[0])
     if is_whole or len(types := types_of(samples)) > 1:
         return stack(samples)
     joined = Joiner(policy).join_nodes(listed(samples), types)

@@ -77,40 +77,40 @@ def _signature(fields: Iterable[dataclasses.Field[Any]]) -> inspect.Signature:
             return ...
         return Parameter.empty if field.default is dataclasses.MISSING else field.default
 
-    own = [keyword(f.name, default_of(f), f.type) for f in fields if f.init]
-    return inspect.Signature([*own, keyword("batch_size", None), keyword("device", None)])
+    parameters = [keyword(f.name, default_of(f), f.type) for f in fields if f.init]
+    return inspect.Signature([*parameters, keyword("batch_size", None), keyword("device", None)])
 
 
 def declare(cls: Any) -> None:
     parents = [base._schema for base in cls.__mro__[1:] if vars(base).get("_schema")]
-    own = _annotations_of(cls)
-    if not own and not parents:
+    annotations = _annotations_of(cls)
+    if not annotations and not parents:
         return
     if "_schema" in vars(cls):
         raise TypeError(f"{cls.__name__} keeps its fields in the batch. Remove slots=True")
-    had_doc = cls.__doc__
-    cls.__doc__ = had_doc or cls.__name__  # or dataclass would work out a signature
-    for name in own:
+    original_doc = cls.__doc__
+    cls.__doc__ = original_doc or cls.__name__  # or dataclass would work out a signature
+    for name in annotations:
         if name not in vars(cls) and isinstance(getattr(cls, name, None), property):
             # A field declared again keeps its default, and must not take the property for one.
             inherited = next((p.fields[name] for p in parents if name in p.fields), None)
             default = dataclasses.MISSING if inherited is None else inherited.default
             setattr(cls, name, dataclasses.field(default=default))
     _as_dataclass(cls)
-    cls.__doc__ = had_doc
-    everything = cls.__dataclass_fields__
+    cls.__doc__ = original_doc
+    all_fields = cls.__dataclass_fields__
     for parent in reversed(parents):  # a redundant @dataclass on a parent forgets its defaults
-        everything.update(
+        all_fields.update(
             {
                 n: f
                 for n, f in parent.fields.items()
-                if n not in own and parent.scopes[n].cls is parent.cls
+                if n not in annotations and parent.scopes[n].cls is parent.cls
             }
         )
     fields = {field.name: field for field in dataclasses.fields(cls)}
     init_only = {
         name: field.default
-        for name, field in everything.items()
+        for name, field in all_fields.items()
         if name != "batch_size" and _is_init_var(field.type)
     }
     if not fields and not init_only:
@@ -120,16 +120,16 @@ def declare(cls: Any) -> None:
     scopes = {name: parent.scopes[name] for parent in reversed(parents) for name in parent.fields}
     for name in fields:
         _check_name(cls, name)
-        if name in own or name not in scopes:
+        if name in annotations or name not in scopes:
             scopes[name] = scope
         setattr(cls, name, property(_getter(name)))
-    arguments = [f for name, f in everything.items() if name in fields or name in init_only]
+    arguments = [f for name, f in all_fields.items() if name in fields or name in init_only]
     cls.__signature__ = _signature(arguments) if cls.__init__ is Node._untyped.__init__ else None
-    everything["batch_size"] = _batch_size_field()
+    all_fields["batch_size"] = _batch_size_field()
     for name in _KEPT_FROM_DATACLASS:
         setattr(cls, name, getattr(cls, name))
     cls._schema = Schema(cls, fields, scopes, init_only)
-    cls._schema.resolve(for_good=False)
+    cls._schema.resolve(final=False)
 
 
 def _is_init_var(hint: Any) -> bool:

@@ -58,9 +58,9 @@ class Scope(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         if name == self.cls.__name__:
             return self.cls
-        own = vars(self.cls).get(name)
-        if isinstance(own, type) or get_origin(own) is not None:
-            return own
+        attribute = vars(self.cls).get(name)
+        if isinstance(attribute, type) or get_origin(attribute) is not None:
+            return attribute
         module = getattr(sys.modules.get(self.cls.__module__), "__dict__", {})
         frames = (self.frame.f_locals, self.frame.f_globals) if self.frame else ()
         for names in (*frames, module, vars(builtins)):

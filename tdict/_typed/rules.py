@@ -46,9 +46,9 @@ class Check:
 class MismatchError(Exception):
     """Says what came. The schema adds the class, the field and what was declared."""
 
-    def __init__(self, error: type[Exception], came: str) -> None:
-        super().__init__(came)
-        self.error, self.came = error, came
+    def __init__(self, error: type[Exception], found: str) -> None:
+        super().__init__(found)
+        self.error, self.found = error, found
 
 
 class Rule:
@@ -84,10 +84,10 @@ class Rule:
         if check.origin == "rebuilt":
             return value
         shown = unwrap(value) if isinstance(value, Const) else value
-        came = describe(shown)
+        found = describe(shown)
         if isinstance(value, LIST_TYPES):
-            came += " in batch size (), which is also inferred when the fields' rows disagree"
-        raise MismatchError(TypeError, came)
+            found += " in batch size (), which is also inferred when the fields' rows disagree"
+        raise MismatchError(TypeError, found)
 
     def conform_objects(self, value: object, check: Check) -> object:
         """For values made of Python objects: each must be one that this rule holds."""
@@ -120,10 +120,10 @@ class ArrayRule(Rule):
         self.cls, self.spec = cls, spec
         self.scalar = scalar  # the X of NDArray[X], as a tuple of classes
         has_free_dims = spec is not None and not all(type(dim) is int for dim in spec._dims)
-        self._quick_type = None if has_free_dims or scalar else cls
+        self._fast_type = None if has_free_dims or scalar else cls
 
     def fits_at_once(self, value: Any, shape: Size) -> bool:
-        if type(value) is not self._quick_type:
+        if type(value) is not self._fast_type:
             return False
         spec, size = self.spec, tuple(value.shape)
         if spec is None:
@@ -202,8 +202,8 @@ def check_spec(spec: Spec, array: Array, batch_dims: int, check: Check) -> None:
         if isinstance(dim, str):
             known, field = check.named_sizes.setdefault(dim, (size, check.field))
             if size != known:
-                came = f"{describe(array)}, while {field!r} makes {dim!r} {known}"
-                raise MismatchError(ValueError, came)
+                found = f"{describe(array)}, while {field!r} makes {dim!r} {known}"
+                raise MismatchError(ValueError, found)
         elif dim is not None and dim != size:
             fits = False
     if not fits:
@@ -216,7 +216,7 @@ class JaxtypingRule(ArrayRule):
     def __init__(self, hint: Any, spec: Spec | None) -> None:
         is_known = hint.array_type in (Tensor, np.ndarray)
         super().__init__(hint.array_type if is_known else (Tensor, np.ndarray), None, spec)
-        self._quick_type = None
+        self._fast_type = None
         self.hint = hint
         self.dtypes = hint.dtypes if isinstance(hint.dtypes, tuple) else None
 
@@ -342,7 +342,7 @@ def _conform_members(node: Node, rules: Sequence[Rule], check: Check) -> Node:
         try:
             data[key] = rule.conform_stored(member, check)
         except MismatchError as mismatch:
-            raise MismatchError(mismatch.error, f"{mismatch.came} at {key!r}") from None
+            raise MismatchError(mismatch.error, f"{mismatch.found} at {key!r}") from None
         except (TypeError, ValueError) as error:
             raise add_path(error, key) from None
     if all(data[key] is member for key, member in node._data.items()):
@@ -465,10 +465,10 @@ class UnionRule(Rule):
     def conform(self, value: object, check: Check) -> object:
         if self.is_optional and is_none(value):
             return value
-        has_gaps = isinstance(value, Column) and any(cell is None for cell in value.cells())
-        if has_gaps and check.origin == "joined":
+        has_none = isinstance(value, Column) and any(cell is None for cell in value.cells())
+        if has_none and check.origin == "joined":
             self.check_missing()
-        if has_gaps or (isinstance(value, Column) and len(self.options) > 1):
+        if has_none or (isinstance(value, Column) and len(self.options) > 1):
             try:  # the rows may differ in which option they are
                 return self.conform_objects(value, check)
             except MismatchError:

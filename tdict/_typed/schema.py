@@ -38,7 +38,7 @@ class Schema:
         self.is_resolved = False
         self._ragged_paths: list[Path] | None = None
 
-    def resolve(self, *, for_good: bool) -> None:
+    def resolve(self, *, final: bool) -> None:
         """Read the annotations. A name that is still undefined at first use goes unchecked."""
         for name, field in self.fields.items():
             scope = self.scopes[name]
@@ -47,13 +47,13 @@ class Schema:
                 self.rules[name] = inherited.rules[name]
             else:
                 self.rules[name] = rule_for(field.type, scope)
-        if for_good or all(scope.is_complete for scope in self.scopes.values()):
+        if final or all(scope.is_complete for scope in self.scopes.values()):
             self.is_resolved = True
             for scope in self.scopes.values():
                 if scope.cls is self.cls:
                     scope.frame = None
 
-    def _ready(self) -> dict[str, Rule]:
+    def _resolved_rules(self) -> dict[str, Rule]:
         if not self.is_resolved:
             _resolve_now(self.cls)
         return self.rules
@@ -61,7 +61,7 @@ class Schema:
     def exact_shape(self, given: Entries) -> Size | None:
         """The batch size that the specs imply, if they do."""
         nested = None
-        for name, rule in self._ready().items():
+        for name, rule in self._resolved_rules().items():
             shape = rule.exact_shape(given[name]) if name in given else None
             if shape is not None and not is_mapping(given[name]):
                 return shape
@@ -74,11 +74,11 @@ class Schema:
                     nested = nested[:-1]
         return nested
 
-    def infer(self, given: Entries) -> Size:
-        shape = self.exact_shape(given)
+    def infer(self, entries: Entries) -> Size:
+        shape = self.exact_shape(entries)
         if shape is not None:
             return shape
-        return infer_shape([v for k, v in given.items() if not self._is_default(k, v)])
+        return infer_shape([v for k, v in entries.items() if not self._is_default(k, v)])
 
     def _is_default(self, name: str, value: object) -> bool:
         if type(value) is list and not value:
@@ -89,7 +89,7 @@ class Schema:
         """Make `node` a checked batch of the `given` fields."""
         if shape is None:
             shape = self.infer(given)
-        rules = self._ready()
+        rules = self._resolved_rules()
         extras: list[object] = []
         if given.keys() != rules.keys() or self.init_only:
             given, extras = self._complete(given, origin)
@@ -105,13 +105,13 @@ class Schema:
         if origin == "built" and hasattr(self.cls, "__post_init__"):
             node.__post_init__(*extras)  # type: ignore[attr-defined]
 
-    def _complete(self, given: Entries, origin: Origin) -> tuple[Entries, list[object]]:
+    def _complete(self, entries: Entries, origin: Origin) -> tuple[Entries, list[object]]:
         """The fields with their defaults filled in, and the arguments for __post_init__."""
-        for name in given:
+        for name in entries:
             if name not in self.fields and name not in self.init_only:
                 raise TypeError(self.no_field(name))
-        made = {name: make() for name, make in self.factories.items() if name not in given}
-        values = {**self.init_only, **self.defaults, **made, **given}
+        made = {name: make() for name, make in self.factories.items() if name not in entries}
+        values = {**self.init_only, **self.defaults, **made, **entries}
         needed = [name for name in self.fields if name not in self.set_later]
         needed += self.init_only if origin == "built" else []
         missing = [name for name in needed if values.get(name, MISSING) is MISSING]
@@ -124,7 +124,7 @@ class Schema:
 
     def check_missing(self, name: str, value: object) -> None:
         """For the result of a join in which some items had None for this field."""
-        rule = self._ready().get(name)
+        rule = self._resolved_rules().get(name)
         if isinstance(rule, UnionRule) and isinstance(value, Column):
             rule.check_missing()
 
@@ -156,7 +156,7 @@ class Schema:
         except MismatchError as mismatch:
             raise mismatch.error(
                 f"{self.name}.{name} is declared as {_show_hint(self.fields[name].type)}, but got "
-                f"{mismatch.came}. Change the value or the annotation"
+                f"{mismatch.found}. Change the value or the annotation"
             ) from None
         except (TypeError, ValueError) as error:
             add_path(error, name)
@@ -167,7 +167,7 @@ class Schema:
         for name in entries:
             if name not in self.fields:
                 raise KeyError(self.no_field(name))
-        rules = self._ready()
+        rules = self._resolved_rules()
         casting = node._casting or set()
         check = Check(node._shape, "rebuilt")
         for name, value in node._data.items():
@@ -188,13 +188,13 @@ class Schema:
         return data
 
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> Node:
-        given = {}
-        for name, rule in self._ready().items():
+        entries = {}
+        for name, rule in self._resolved_rules().items():
             if name in self.defaults and self.defaults[name] is None:
                 continue
             made = rule.zeros(shape, device, sizes)
             if made is not None:
-                given[name] = made
+                entries[name] = made
             elif name not in self.defaults and name not in self.factories:
                 raise ValueError(
                     f"cannot allocate {self.name}.{name} from its annotation, "
@@ -202,20 +202,20 @@ class Schema:
                     "pass named sizes to zeros as keywords"
                 )
         node = build(self.cls, {}, shape)
-        self.fill(node, given, shape, "rebuilt")
+        self.fill(node, entries, shape, "rebuilt")
         return node
 
 
 @run_while_compiling
 def _resolve_now(cls: Any) -> None:
-    cls._schema.resolve(for_good=True)
+    cls._schema.resolve(final=True)
 
 
 @run_while_compiling
 def _find_ragged_paths(cls: Any) -> None:
     schema = cls._schema
     schema._ragged_paths = []  # for a class that contains itself
-    rules = schema._ready().items()
+    rules = schema._resolved_rules().items()
     schema._ragged_paths = [(name, *path) for name, rule in rules for path in rule.ragged_paths()]
 
 

@@ -17,7 +17,7 @@ from .._arrays.dtypes import (
     family,
 )
 
-_KINDS: Final[dict[Any, int]] = {bool: BOOL, int: INTEGER, float: FLOAT, complex: COMPLEX}
+_FAMILIES: Final[dict[Any, int]] = {bool: BOOL, int: INTEGER, float: FLOAT, complex: COMPLEX}
 
 
 class Spec:
@@ -47,7 +47,7 @@ class Spec:
         self._dims = dims
         self._dtype: Any = dtype
         self._exact: Any = None
-        if dtype is not None and not (isinstance(dtype, type) and dtype in _KINDS):
+        if dtype is not None and not (isinstance(dtype, type) and dtype in _FAMILIES):
             exact = dtype if isinstance(dtype, torch.dtype) else np.dtype(dtype)
             self._exact = TORCH_DTYPES.get(exact, exact)
 
@@ -77,7 +77,7 @@ class Spec:
 def accepts_dtype(spec: Spec, dtype: DType) -> bool:
     exact = spec._exact
     if exact is None:
-        return spec._dtype is None or family(dtype) == _KINDS[spec._dtype]
+        return spec._dtype is None or family(dtype) == _FAMILIES[spec._dtype]
     if isinstance(dtype, torch.dtype):
         return isinstance(exact, torch.dtype) and dtype == exact
     if isinstance(exact, torch.dtype):
@@ -89,4 +89,4 @@ def dtype_to_allocate(spec: Spec) -> Any:
     """None if the spec leaves it open."""
     if spec._exact is not None or spec._dtype is None:
         return spec._exact
-    return default_dtype(_KINDS[spec._dtype])
+    return default_dtype(_FAMILIES[spec._dtype])

@@ -51,38 +51,38 @@ def _filled_rows(join: Join) -> dict[int, complex]:
 
 def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) -> Array:
     """The rows of one item have one shape, so each item takes one copy."""
-    ndim, types, given = len(join.shape), types_of(blocks), blocks
+    ndim, types, originals = len(join.shape), types_of(blocks), blocks
     blocks = one_library(blocks, types, join.noun)
-    counted = [i for i, shape in enumerate(join.shapes) if prod(shape)] or [0]
-    ranks = [blocks[i].ndim - ndim for i in counted]
+    nonempty = [i for i, shape in enumerate(join.shapes) if prod(shape)] or [0]
+    ranks = [blocks[i].ndim - ndim for i in nonempty]
     if len(set(ranks)) > 1:
-        odd = join.mismatch(blocks, counted[first_mismatch(ranks)], counted[0])
+        odd = join.mismatch(blocks, nonempty[first_mismatch(ranks)], nonempty[0])
         raise ValueError(f"padding needs the same number of dimensions, but {odd}. Reshape them")
     dims = [ndim + dim for dim in dims_in(rule, ranks[0])]
     if rule.truncate:
         lengths = dict(zip(dims, rule.lengths, strict=True))
         blocks = [cast(Array, cut_row(block, lengths, rule.truncate)) for block in blocks]
-    by_dim = list(zip(*[blocks[i].shape[ndim:] for i in counted], strict=True))
+    by_dim = list(zip(*[blocks[i].shape[ndim:] for i in nonempty], strict=True))
 
     def differ(dim: int) -> str:
         odd, sizes = first_mismatch(by_dim[dim]), by_dim[dim]
         return (
-            f"the rows of item {counted[0]} have size {sizes[0]} "
-            f"and those of item {counted[odd]} have {sizes[odd]}"
+            f"the rows of item {nonempty[0]} have size {sizes[0]} "
+            f"and those of item {nonempty[odd]} have {sizes[odd]}"
         )
 
     def longest_in(dim: int) -> str:
-        return f"{join.noun} {counted[by_dim[dim].index(max(by_dim[dim]))]}"
+        return f"{join.noun} {nonempty[by_dim[dim].index(max(by_dim[dim]))]}"
 
-    unpacked = {dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1}
-    check_dims(unpacked, ranks[0], rule, differ, join.path)
+    ragged_dims = {dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1}
+    check_dims(ragged_dims, ranks[0], rule, differ, join.path)
     shape = (*join.shape, *padded_sizes(list(map(max, by_dim)), rule, longest_in))
     dtype = torch_dtype(common_dtype(blocks, join, ignore_empty=True))
     out = torch.empty(shape, dtype=dtype, device=device_of(blocks[0]))
     spanned = [*range(ndim), *sorted(dims)]
     mask = out.new_zeros([shape[d] * bool(rule.mask) for d in spanned], dtype=torch.bool)
     edges = [0, *accumulate(size[join.dim] for size in join.shapes)]
-    for i in counted:
+    for i in nonempty:
         rows = (*[ALL] * join.dim, slice(edges[i], edges[i + 1]))
         if join.filled and i in join.filled:
             out[rows] = pad_value(dataclasses.replace(rule, value=join.filled[i]), dtype)
@@ -94,7 +94,7 @@ def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) 
     if rule.mask:
         pads.masks.append((join.path, rule.mask, mask))
     return (
-        like_subclass(out, given, join.path)
+        like_subclass(out, originals, join.path)
         if has_subclass(types)
         else to_library_of(blocks[0], out)
     )

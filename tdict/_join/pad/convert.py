@@ -52,8 +52,8 @@ def _replace(node: Node, convert: Callable[[Path, Size, Any], object], copies: b
     for path in changed:
         if is_mapping(parent := find(result, path)):
             find(result, path[:-1])._data[path[-1]] = untyped(parent._data, parent._shape, True)
-    fresh = set(map(id, made.values())) if copies else ()
-    return track_sharing(untyped(result._data, result._shape), node, copied=fresh)
+    copied_ids = set(map(id, made.values())) if copies else ()
+    return track_sharing(untyped(result._data, result._shape), node, copied=copied_ids)
 
 
 def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
@@ -134,8 +134,8 @@ def to_padded(node: Node, pads: Pads) -> Node:
             )
         if isinstance(value, Column):
             cells = value.cells()
-            is_open = pads.named(path) or not all(type(cell) is tuple for cell in cells)
-            return pad_entry(cells, pads, join) if cells and is_open else None
+            may_pad = pads.named(path) or not all(type(cell) is tuple for cell in cells)
+            return pad_entry(cells, pads, join) if cells and may_pad else None
         if pads.named(path) is None or is_none(value):
             return None
         padded = pad_entry(as_ragged(value, shape), pads, join)

@@ -223,22 +223,22 @@ def _mask(rows: UnpackedRagged, dims: list[int], sizes: list[int], left: bool) -
         and dims == list(range(len(dims)))
         and len(dims) <= len(rows.lengths_by_depth)
     ):
-        places = _places(rows.lengths_by_depth[: len(dims)], sizes, left)
+        is_data = _nested_mask(rows.lengths_by_depth[: len(dims)], sizes, left)
     else:
-        places = sequence_mask(_sizes_in(rows, dims[0]), sizes[dims[0]], left)
+        is_data = sequence_mask(_sizes_in(rows, dims[0]), sizes[dims[0]], left)
         for dim in dims[1:]:
             along = sequence_mask(_sizes_in(rows, dim), sizes[dim], left)
-            places = places[..., None] & np.expand_dims(along, tuple(range(1, places.ndim)))
-    return to_device(torch.from_numpy(places), rows.device)
+            is_data = is_data[..., None] & np.expand_dims(along, tuple(range(1, is_data.ndim)))
+    return to_device(torch.from_numpy(is_data), rows.device)
 
 
-def _places(lengths_by_depth: list[Ndarray], sizes: Sequence[int], left: bool) -> Ndarray:
-    places = sequence_mask(lengths_by_depth[0], sizes[0], left)
+def _nested_mask(lengths_by_depth: list[Ndarray], sizes: Sequence[int], left: bool) -> Ndarray:
+    is_data = sequence_mask(lengths_by_depth[0], sizes[0], left)
     for lengths, size in zip(lengths_by_depth[1:], sizes[1:], strict=False):
-        deeper = np.zeros((*places.shape, size), bool)
-        deeper[places] = sequence_mask(lengths, size, left)
-        places = deeper
-    return places
+        deeper = np.zeros((*is_data.shape, size), bool)
+        deeper[is_data] = sequence_mask(lengths, size, left)
+        is_data = deeper
+    return is_data
 
 
 def _write_arrays(rows: UnpackedArrays, out: Tensor, fill: complex, left: bool) -> None:
@@ -249,9 +249,9 @@ def _write_arrays(rows: UnpackedArrays, out: Tensor, fill: complex, left: bool) 
     # For one-byte dtypes the mask is as large as the data, so quarters keep the peak down.
     step = -(-len(out) // 4) if out.itemsize == 1 else len(out)
     for start in range(0, len(out), step):
-        places = sequence_mask(rows.lengths[start : start + step], out.shape[1], left)
+        is_data = sequence_mask(rows.lengths[start : start + step], out.shape[1], left)
         flat = to_tensor(rows.packed(start, start + step))
-        _scatter(out[start : start + step], places, flat.to(out.dtype))
+        _scatter(out[start : start + step], is_data, flat.to(out.dtype))
 
 
 def _write_each(rows: UnpackedArrays, out: Tensor, fill: complex, left: bool) -> None:
@@ -284,19 +284,19 @@ def _write_lists(rows: UnpackedLists, out: Tensor, fill: complex, left: bool) ->
         _write_arrays(flat, padded := out.new_empty((len(flat.arrays), *trailing)), fill, left)
         flat = padded
     if flat.numel():
-        _scatter(out, _places(rows.lengths_by_depth, out.shape[1:], left), flat)
+        _scatter(out, _nested_mask(rows.lengths_by_depth, out.shape[1:], left), flat)
 
 
-def _scatter(out: Tensor, places: Ndarray, flat: Tensor) -> None:
+def _scatter(out: Tensor, is_data: Ndarray, flat: Tensor) -> None:
     if out.is_cpu and not flat.requires_grad and not out.requires_grad:
         if out.dtype not in NUMPY_DTYPES:
             bits = getattr(torch, f"int{8 * out.itemsize}")
             out, flat = out.view(bits), flat.view(bits)
         # NumPy copies whole runs of a mask at once, and does so soonest in one dimension.
         source = flat.numpy(force=True)
-        out.numpy().reshape(places.size, *source.shape[1:])[places.ravel()] = source
+        out.numpy().reshape(is_data.size, *source.shape[1:])[is_data.ravel()] = source
     else:
-        mask = to_device(torch.from_numpy(places), out.device)
+        mask = to_device(torch.from_numpy(is_data), out.device)
         as_bits(out).masked_scatter_(expand_trailing(mask, out.shape), as_bits(flat))
 
 
@@ -325,10 +325,10 @@ def _pad_packed(rows: AnyRagged, rule: PadRule) -> tuple[Tensor, Ndarray] | None
     if type(values) is not Tensor or values.ndim > 1 or not values.is_cpu:
         return None
     lengths, dtype = access.lengths_of(rows), values.dtype
-    places = sequence_mask(lengths, int(lengths[lengths.argmax()]), rule.left)
-    out = values.new_empty(places.shape).fill_(pad_value(rule, dtype))
-    _scatter(out, places, values)
-    return out, places
+    is_data = sequence_mask(lengths, int(lengths[lengths.argmax()]), rule.left)
+    out = values.new_empty(is_data.shape).fill_(pad_value(rule, dtype))
+    _scatter(out, is_data, values)
+    return out, is_data
 
 
 def pad_entry(
@@ -339,13 +339,13 @@ def pad_entry(
     if rule is None:
         return None
     is_ragged = isinstance(rows, Ragged) and not (defers or join.filled)
-    if is_ragged and (quick := _pad_packed(cast(AnyRagged, rows), rule)) is not None:
+    if is_ragged and (fast := _pad_packed(cast(AnyRagged, rows), rule)) is not None:
         if rule.mask:
-            pads.masks.append((join.path, rule.mask, torch.from_numpy(quick[1])))
-        return quick[0]
+            pads.masks.append((join.path, rule.mask, torch.from_numpy(fast[1])))
+        return fast[0]
     types = set() if isinstance(rows, Ragged) else types_of(rows)
-    is_special = has_subclass(types)
-    if is_special and not rule.is_named and would_lose_attributes(cast(Sequence[object], rows)):
+    is_subclass = has_subclass(types)
+    if is_subclass and not rule.is_named and would_lose_attributes(cast(Sequence[object], rows)):
         return None
     unpacked = unpacked_rows(rows, types, rule, join)
     if unpacked is None:
@@ -355,10 +355,10 @@ def pad_entry(
             raise ValueError("text cannot be padded. Tokenise it, or take the key out of pad")
         raise cannot_pad(rows, join)
     shape = access.batch_size_of(rows) if isinstance(rows, Ragged) else join.shape
-    padded, mask = pad_rows(unpacked, rule, join, defers and len(shape) == 1 and not is_special)
+    padded, mask = pad_rows(unpacked, rule, join, defers and len(shape) == 1 and not is_subclass)
     if mask is not None:
         pads.masks.append((join.path, rule.mask, mask.view((*shape, *mask.shape[1:]))))
     if isinstance(padded, DeferredArray):
         return padded
     padded = padded if len(shape) == 1 else padded.view((*shape, *padded.shape[1:]))
-    return like_subclass(padded, cast(Sequence[object], rows), join.path) if is_special else padded
+    return like_subclass(padded, cast(Sequence[object], rows), join.path) if is_subclass else padded

@@ -19,11 +19,11 @@ Side = Literal["right", "left"]
 _SIDES: Final = ("right", "left")
 
 
-class _Unsaid(str):
+class _DefaultSide(str):
     """A default that `pad_side` may override."""
 
 
-_RIGHT: Final = cast(Side, _Unsaid("right"))
+_RIGHT: Final = cast(Side, _DefaultSide("right"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,21 +67,23 @@ class Pad:
             raise ValueError("truncate names the side to cut, so it needs the length to cut to")
         if not isinstance(self.mask, (bool, str)) or self.mask == "":
             raise TypeError(f"mask is True, or a name for the mask, got {self.mask!r}")
-        if type(self.side) is _Unsaid:
+        if type(self.side) is _DefaultSide:
             object.__setattr__(self, "side", "right")
             object.__setattr__(self, "_follows_pad_side", True)
 
 
-def _sizes(name: str, given: object, count: int | None, least: int | None) -> tuple[int, ...]:
+def _sizes(name: str, option: object, count: int | None, least: int | None) -> tuple[int, ...]:
     """An option as one int for each padded dimension, or none if it is not given."""
-    if given is None and count:
+    if option is None and count:
         return ()
     try:
-        sizes = tuple(map(as_int, given if isinstance(given, Sequence) else [given] * (count or 1)))
+        sizes = tuple(
+            map(as_int, option if isinstance(option, Sequence) else [option] * (count or 1))
+        )
     except TypeError:
-        raise TypeError(f"{name} must be an int or a sequence of ints, got {given!r}") from None
+        raise TypeError(f"{name} must be an int or a sequence of ints, got {option!r}") from None
     if least is not None and (len(sizes) != count or min(sizes) < least):
-        raise ValueError(f"{name} must be {least} or more, once or for each of dim, got {given!r}")
+        raise ValueError(f"{name} must be {least} or more, once or for each of dim, got {option!r}")
     return sizes
 
 
@@ -131,11 +133,11 @@ class Pads:
                 "pad is the value to fill with, so pad=True pads with 1. Pass a number, as in pad=0"
             )
         check_choice("pad_side", pad_side, _SIDES)
-        given = dict(pad) if isinstance(pad, Mapping) else {} if pad is None else {...: pad}
+        by_key = dict(pad) if isinstance(pad, Mapping) else {} if pad is None else {...: pad}
         if pad_to_multiple_of is not None:
             if as_int(pad_to_multiple_of) < 1:
                 raise ValueError(f"pad_to_multiple_of must be positive, got {pad_to_multiple_of}")
-            if not given.keys() - {...}:
+            if not by_key.keys() - {...}:
                 raise ValueError(
                     "pad_to_multiple_of needs pad by key, as in pad={'input_ids': 0}, or it would "
                     "stretch entries of a fixed size too. If that is meant, use Pad(multiple_of=)"
@@ -167,9 +169,9 @@ class Pads:
                 pad is _BARE,
             )
 
-        self.others = rule(given.pop(...), False) if ... in given else None
-        self.by_path = {as_path(key): rule(option, True) for key, option in given.items()}
-        self.is_given = pad is not None
+        self.others = rule(by_key.pop(...), False) if ... in by_key else None
+        self.by_path = {as_path(key): rule(option, True) for key, option in by_key.items()}
+        self.is_set = pad is not None
         self.used: set[Path] = set()
         self.masks: list[tuple[Path, bool | str, Tensor]] = []
 
@@ -198,8 +200,8 @@ class Pads:
                 f"Pad(mask={self.mask_name!r})"
             )
         for path, name, mask in self.masks:
-            is_the_one = name is True and self.mask_name and len(unnamed) == 1
-            batch = _with_mask(batch, path, self.mask_name if is_the_one else name, mask)
+            takes_mask_name = name is True and self.mask_name and len(unnamed) == 1
+            batch = _with_mask(batch, path, self.mask_name if takes_mask_name else name, mask)
         return batch
 
 

@@ -28,7 +28,7 @@ def pad_stack(
 ) -> Node:
     batches = as_batches(listed(items), constants)
     lengths = [require_rows(batch) for batch in batches]
-    places = sequence_mask(np.array(lengths), max(lengths), left=False)
+    is_data = sequence_mask(np.array(lengths), max(lengths), left=False)
 
     def fill(dtype: DType) -> complex:
         return 0 if family(dtype) == BOOL else fill_value(value, dtype)
@@ -36,15 +36,15 @@ def pad_stack(
     # Every place of padding takes the one blank row at the end.
     joined = cat(batches, constants=constants)
     joined = cat([joined, new_zeros(joined, Size((1, *joined._shape[1:])), fill)])
-    rows = np.full(places.shape, sum(lengths))
-    rows[places] = np.arange(sum(lengths))
-    padded = reshape(take(joined, rows.reshape(-1)), [*places.shape, *joined._shape[1:]])
+    rows = np.full(is_data.shape, sum(lengths))
+    rows[is_data] = np.arange(sum(lengths))
+    padded = reshape(take(joined, rows.reshape(-1)), [*is_data.shape, *joined._shape[1:]])
     if mask_key is None:
         return padded
     if mask_key in padded._data:
         raise ValueError(f"the key {mask_key!r} is taken. Pass another mask_key")
     device = next((a.device for a in batch_arrays(padded) if is_tensor(a)), torch.device("cpu"))
-    mask = to_device(torch.from_numpy(places), device)
+    mask = to_device(torch.from_numpy(is_data), device)
     mask = mask.view(*mask.shape, *[1] * (len(padded._shape) - 2)).expand(padded._shape)
     return untyped({**padded._data, mask_key: mask.contiguous()}, padded._shape)
 
