@@ -119,17 +119,13 @@ def _as_integers(numbers: Any, dtype: DType) -> Array | None:
             _as_integers(part, dtype) if isinstance(part, (*LIST_TYPES, tuple)) else None
             for part in numbers
         ]
-        if (
-            any(part is None for part in parts)
-            or len({cast(Array, part).shape for part in parts}) > 1
-        ):
+        arrays = [part for part in parts if part is not None]
+        if len(arrays) < len(parts) or len({array.shape for array in arrays}) > 1:
             return None
-        return concatenate([cast(Array, part)[None] for part in parts])
-    is_plain = types_of(numbers) <= {int}
-    whole: Any = (
-        numbers if is_plain else [fill_value(number, dtype, "number") for number in numbers]
-    )
-    for bound in (min(whole, default=0), max(whole, default=0)):
+        return concatenate([array[None] for array in arrays])
+    if not types_of(numbers) <= {int}:
+        numbers = [fill_value(number, dtype, "number") for number in numbers]
+    for bound in (min(numbers, default=0), max(numbers, default=0)):
         fill_value(bound, dtype, "number")
-    array = np.array(whole, NUMPY_DTYPES[torch_dtype(dtype)])
+    array = np.array(numbers, NUMPY_DTYPES[torch_dtype(dtype)])
     return to_tensor(array) if isinstance(dtype, torch.dtype) else array

@@ -112,14 +112,13 @@ class _CollatePolicy:
             return values
         # Tuples of unequal length are sequences, not structure.
         is_sequence = self.pads.named(path) or (types == {tuple} and self._is_ragged(path))
-        return (
-            values if not is_sequence and len({len(entries_of(v)) for v in values}) == 1 else None
-        )
+        is_structure = not is_sequence and len({len(entries_of(v)) for v in values}) == 1
+        return values if is_structure else None
 
     def recollate(self, joiner: Joiner, node: Node, path: Path) -> Node:
         """Collate the rows of a batch, leaving whole what a stack would only put back."""
         data: Entries = {}
-        shape = node._shape[:1]
+        shape, noun = node._shape[:1], joiner.noun
         for key, value in node._data.items():
             where = (*path, key)
             try:
@@ -130,7 +129,7 @@ class _CollatePolicy:
                 elif self._only_stacks(value, where):
                     data[key] = to_tensor(value)
                 elif isinstance(value, Ragged) and not self.options.as_list.matches(where):
-                    join = Join(0, True, joiner.noun, (), shape, True, (), path=where)
+                    join = Join(0, True, noun, (), shape, True, (), path=where)  # noqa: FBT003
                     data[key] = self._from_ragged(value, join)
                 else:
                     rows = unbind_first(untyped({key: value}, node._shape))
@@ -204,11 +203,9 @@ class _CollatePolicy:
         has_lists = any(issubclass(cls, (*LIST_TYPES, tuple)) for cls in types)
         rows = as_unpacked(values, types, join) if has_lists and not pads else None
         if rows is not None and rows.is_regular and rows.dtype is not None:
-            return (
-                rows.regular()
-                if isinstance(rows, UnpackedLists)
-                else pad_rows(rows, _NO_PADDING, join, self.in_worker)[0]
-            )
+            if isinstance(rows, UnpackedLists):
+                return rows.regular()
+            return pad_rows(rows, _NO_PADDING, join, self.in_worker)[0]
         if not self.options.keeps_ragged and (is_dense or rows is not None):
             _check_not_ragged(values, rows, join)
         return collect(join)

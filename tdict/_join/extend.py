@@ -68,6 +68,9 @@ def append(node: Node, sample: object) -> None:
 
 
 def extend(node: Node, rows: Iterable[object]) -> None:
+    def write_all(grown: Node, start: int) -> None:
+        write_rows(grown, slice(start, None), batch, lengths="new")
+
     if not has_keys(rows) or type(rows) is tuple:
         samples = list(rows)
         if not samples:
@@ -79,9 +82,4 @@ def extend(node: Node, rows: Iterable[object]) -> None:
     if is_empty_batch(node):
         _start_with(node, cat([batch]))
     else:
-        _add_rows(
-            node,
-            count,
-            batch,
-            lambda grown, row: write_rows(grown, slice(row, None), batch, lengths="new"),
-        )
+        _add_rows(node, count, batch, write_all)

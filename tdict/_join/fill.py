@@ -125,7 +125,7 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
             number = fill_value(value, numbers_dtype(types_of(items)))
             return type(items[0])(number) if len(types_of(items)) == 1 else number  # type: ignore[call-arg]
         if isinstance(items[0], list) and items[0]:
-            return map_inside(items[0], Visit(lambda _: value, is_number, False))
+            return map_inside(items[0], Visit(lambda _: value, is_number, wants_only_arrays=False))
         if is_named and isinstance(kind, StoredKind) and kind.is_list and shape:
             return coerce(KINDS[type(stored := coerce(value, shape))].to_rows(stored, shape), shape)
         if is_array(items[0]) and items[0].ndim and not is_named:  # of objects or text

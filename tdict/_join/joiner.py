@@ -73,9 +73,8 @@ class Joiner:
 
     def check_dtype_keys(self, batch: Node, padded: Collection[Path] = ()) -> None:
         if self.casts is not None and self.key_mode == "same":
-            self.casts.check_keys(
-                batch, [*padded, *(self.fill_values.by_path if self.fill_values else ())]
-            )
+            filled = self.fill_values.by_path if self.fill_values else ()
+            self.casts.check_keys(batch, [*padded, *filled])
 
     def join(self, values: Sequence[object], shapes: list[Size], shape: Size, path: Path) -> object:
         """Join what the items hold under one key, in levels of `shapes`, for one of `shape`."""
@@ -86,9 +85,8 @@ class Joiner:
             values, filled = self.fill_values.fill(values, shapes, path, policy.layout_of(path))
         types = types_of(values)
         if (nodes := policy.as_nodes(values, types, path)) is not None:
-            return self.join_nodes(
-                nodes, types if nodes is values else types_of(nodes), path, shapes
-            )
+            node_types = types if nodes is values else types_of(nodes)
+            return self.join_nodes(nodes, node_types, path, shapes)
         if casts is not None:
             values = casts.cast(values, shapes, path, self.noun)
             types = types_of(values)
@@ -201,10 +199,10 @@ class Joiner:
                 first = type(values[0])
                 if first in fast_paths:
                     joined = fast_paths[first](values, dim, stacks)
+                elif fast_paths:
+                    joined = self.join_alike(values, shapes, shape, (*path, key))
                 else:
-                    joined = (
-                        self.join_alike(values, shapes, shape, (*path, key)) if fast_paths else None
-                    )
+                    joined = None
                 if joined is None:
                     joined = self.join(values, shapes, shape, (*path, key))
                     if cls._schema is not None and any(map(is_none, values)):

@@ -40,7 +40,7 @@ class DefaultPolicy:
     ) -> None:
         self.dim, self.stacks, self.lists_as_tuples = dim, stacks, lists_as_tuples
         self.declared = declared
-        self.fast_paths = {} if declared else fast_paths_for(False)
+        self.fast_paths = {} if declared else fast_paths_for(in_worker=False)
 
     def layout_of(self, path: Path) -> Layout:
         return "ragged" if path in self.declared else None
@@ -65,7 +65,7 @@ class _PaddingPolicy(DefaultPolicy):
     """For a cat that pads, or that lets constants differ."""
 
     def __init__(self, dim: int, declared: DeclaredKinds, pads: Pads, constants: Constants) -> None:
-        super().__init__(dim, False, False, declared)
+        super().__init__(dim, stacks=False, declared=declared)
         self.pads, self.constants = pads, constants
         self.fast_paths = {} if pads.is_set else self.fast_paths
 
@@ -88,7 +88,7 @@ class _DefaultCollatePolicy(DefaultPolicy):
     """For default_collate, which may be in a worker, and has its own functions for some types."""
 
     def __init__(self) -> None:
-        super().__init__(0, True)
+        super().__init__(0, stacks=True)
         self.custom, self.in_worker = CustomCollates(), get_worker_info() is not None
         self.fast_paths = {} if self.custom.overrides_fast_paths else fast_paths_for(self.in_worker)
 
@@ -112,16 +112,12 @@ def stack(
     dtype: Dtypes = None,
     declared: DeclaredKinds = NO_KINDS,
 ) -> Node:
-    policy = DefaultPolicy(0, True, list_as_tuple, declared)
+    policy = DefaultPolicy(0, stacks=True, lists_as_tuples=list_as_tuple, declared=declared)
     joiner = Joiner(policy, key_mode, fill, dtype)
-    if (
-        type(items) is GatheredRows
-        and dim == 0
-        and fill is None
-        and dtype is None
-        and (whole := items._untouched()) is not None
-    ):
-        return cast(Node, whole)
+    if type(items) is GatheredRows and dim == 0 and fill is None and dtype is None:
+        whole = items._untouched()
+        if whole is not None:
+            return cast(Node, whole)
     samples, types = as_samples(listed(items), names)
     first = samples[0]
     if len(types) > 1:
@@ -136,7 +132,7 @@ def stack(
 
 
 # One walk serves all such calls, since it has no options and meets only batches.
-_CAT_JOINER: Final = Joiner(DefaultPolicy(0, False))
+_CAT_JOINER: Final = Joiner(DefaultPolicy(0, stacks=False))
 _shape_of: Final = attrgetter("_shape")
 
 
@@ -163,11 +159,8 @@ def cat(
 ) -> Node:
     batches: Sequence[Any] = listed(items)
     has_options = fill is not None or declared or pads or (key_mode, constants) != ("same", "same")
-    if (
-        type(dim) is int
-        and not (dim or has_options)
-        and (joined := _cat_alike(batches)) is not None
-    ):
+    is_plain = type(dim) is int and not (dim or has_options)
+    if is_plain and (joined := _cat_alike(batches)) is not None:
         return joined
     types = types_of(batches)
     are_batches = len(types) == 1 and isinstance(batches[0], Node)
@@ -180,9 +173,8 @@ def cat(
         types = types_of(batches)
     dim = batch_dim(batches[0], dim)
     if pads is None and constants == "same":
-        return Joiner(DefaultPolicy(dim, False, False, declared), key_mode, fill).join_nodes(
-            batches, types
-        )
+        joiner = Joiner(DefaultPolicy(dim, stacks=False, declared=declared), key_mode, fill)
+        return joiner.join_nodes(batches, types)
     check_choice("constants", constants, ("same", "column"))
     policy = _PaddingPolicy(dim, declared, pads or Pads(None), constants)
     return policy.pads.finish(Joiner(policy, key_mode, fill).join_nodes(batches, types))

@@ -21,11 +21,8 @@ _KEPT_FROM_DATACLASS: Final = ("__init__", "__repr__", "__eq__")
 
 def _batch_size_field() -> dataclasses.Field[Any]:
     """dataclasses.fields skips an InitVar, while dataclasses.replace passes its value on."""
-    holder = type(
-        "Holder",
-        (),
-        {"__annotations__": {"batch_size": dataclasses.InitVar[Any]}, "batch_size": None},
-    )
+    namespace = {"__annotations__": {"batch_size": dataclasses.InitVar[Any]}, "batch_size": None}
+    holder = type("Holder", (), namespace)
     return vars(_as_dataclass(holder))["__dataclass_fields__"]["batch_size"]  # type: ignore[no-any-return]
 
 
@@ -100,13 +97,9 @@ def declare(cls: Any) -> None:
     cls.__doc__ = original_doc
     all_fields = cls.__dataclass_fields__
     for parent in reversed(parents):  # a redundant @dataclass on a parent forgets its defaults
-        all_fields.update(
-            {
-                n: f
-                for n, f in parent.fields.items()
-                if n not in annotations and parent.scopes[n].cls is parent.cls
-            }
-        )
+        for name, field in parent.fields.items():
+            if name not in annotations and parent.scopes[name].cls is parent.cls:
+                all_fields[name] = field
     fields = {field.name: field for field in dataclasses.fields(cls)}
     init_only = {
         name: field.default

@@ -102,13 +102,12 @@ def rule_for(hint: Any, scope: Scope, spec: Spec | None = None, depth: int = 0) 
     if origin is Literal:
         return LiteralRule(args)
     if hint is None:
-        return UnionRule([], True)
+        return UnionRule([], is_optional=True)
     if isinstance(hint, typing.NewType):
         return inner(hint.__supertype__)
-    alias = origin or hint
-    if type(alias).__name__ == "TypeAliasType":
-        return inner(alias.__value__[args] if args else alias.__value__)
     cls = origin or hint
+    if type(cls).__name__ == "TypeAliasType":
+        return inner(cls.__value__[args] if args else cls.__value__)
     if cls is Any or cls is _Unknown or cls is object or not isinstance(cls, type):
         return Rule() if spec is None else ArrayRule((Tensor, np.ndarray), None, spec)
     return _rule_for_class(cls, args, spec, inner)

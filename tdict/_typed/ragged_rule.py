@@ -73,8 +73,6 @@ class RaggedRule(Rule):
             values: object = np.zeros(0, TEXT)
         else:
             values = ArrayRule(self.row or Tensor, None, self.spec).zeros(Size([0]), device, sizes)
-        return (
-            from_offsets(values, np.zeros(prod(shape) + 1, np.int64), shape)
-            if is_array(values)
-            else None
-        )
+        if not is_array(values):
+            return None
+        return from_offsets(values, np.zeros(prod(shape) + 1, np.int64), shape)

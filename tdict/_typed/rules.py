@@ -138,7 +138,7 @@ class ArrayRule(Rule):
 
     def conform(self, value: object, check: Check) -> object:
         if check.origin == "joined" and is_numeric(value):
-            value = self._converted(value)
+            value = to_ndarray(value) if self.cls is np.ndarray else to_tensor(value)
         array = value._value if isinstance(value, Const) else value
         if (
             isinstance(array, Ragged)
@@ -157,9 +157,6 @@ class ArrayRule(Rule):
             raise MismatchError(TypeError, describe(array))
         self.check_shape(array, 0 if isinstance(value, Const) else len(check.shape), check)
         return value
-
-    def _converted(self, array: Array) -> Array:
-        return to_ndarray(array) if self.cls is np.ndarray else to_tensor(array)
 
     def accepts_dtype(self, dtype: DType) -> bool:
         if self.scalar is not None and not issubclass(getattr(dtype, "type", object), self.scalar):
@@ -264,11 +261,9 @@ class ObjectRule(Rule):
 
     def conform(self, value: object, check: Check) -> object:
         if isinstance(value, Struct) and same_struct_type(value._type, self.cls):
-            return (
-                value
-                if value._type is self.cls
-                else build_struct(self.cls, value._data, value._shape)
-            )
+            if value._type is self.cls:
+                return value
+            return build_struct(self.cls, value._data, value._shape)
         if not is_array(value) or _cells_of(value) is not None:
             return self.conform_objects(value, check)
         if not self.holds_dtype(value.dtype):
@@ -347,7 +342,7 @@ def _conform_members(node: Node, rules: Sequence[Rule], check: Check) -> Node:
             raise add_path(error, key) from None
     if all(data[key] is member for key, member in node._data.items()):
         return node
-    return as_view(build_like(node, data, node._shape, True), node)
+    return as_view(build_like(node, data, node._shape, nested=True), node)
 
 
 class TupleRule(Rule):
@@ -422,7 +417,7 @@ class BatchRule(Rule):
         if not isinstance(value, Node) or type(value) is not Node._untyped:
             return self.refuse(value, check)
         origin = "built" if check.origin == "assigned" else check.origin
-        return as_class(self.cls, value, origin, True)
+        return as_class(self.cls, value, origin, nested=True)
 
     def exact_shape(self, value: object) -> Size | None:
         schema = self.cls._schema

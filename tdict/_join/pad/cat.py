@@ -93,8 +93,6 @@ def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) 
             write_padded(mask[rows], real, None, rule.left)
     if rule.mask:
         pads.masks.append((join.path, rule.mask, mask))
-    return (
-        like_subclass(out, originals, join.path)
-        if has_subclass(types)
-        else to_library_of(blocks[0], out)
-    )
+    if has_subclass(types):
+        return like_subclass(out, originals, join.path)
+    return to_library_of(blocks[0], out)

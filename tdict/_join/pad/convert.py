@@ -51,7 +51,8 @@ def _replace(node: Node, convert: Callable[[Path, Size, Any], object], copies: b
     changed = {path[:depth] for path in made for depth in range(1, len(path))}
     for path in changed:
         if is_mapping(parent := find(result, path)):
-            find(result, path[:-1])._data[path[-1]] = untyped(parent._data, parent._shape, True)
+            plain = untyped(parent._data, parent._shape, nested=True)
+            find(result, path[:-1])._data[path[-1]] = plain
     copied_ids = set(map(id, made.values())) if copies else ()
     return track_sharing(untyped(result._data, result._shape), node, copied=copied_ids)
 
@@ -124,14 +125,12 @@ def _strip(array: Array, flags: Ndarray) -> AnyRagged:
 
 def to_padded(node: Node, pads: Pads) -> Node:
     def convert(path: Path, shape: Size, value: object) -> object:
-        join = Join(0, True, "row", (), shape, False, (), path=path)
+        join = Join(0, True, "row", (), shape, False, (), path=path)  # noqa: FBT003
         if isinstance(value, Ragged):
             padded = pad_entry(value, pads, join)
-            return (
-                to_ndarray(padded)
-                if is_tensor(padded) and not is_tensor(access.storage_of(value))
-                else padded
-            )
+            if is_tensor(padded) and not is_tensor(access.storage_of(value)):
+                return to_ndarray(padded)
+            return padded
         if isinstance(value, Column):
             cells = value.cells()
             may_pad = pads.named(path) or not all(type(cell) is tuple for cell in cells)

@@ -63,15 +63,12 @@ def unpacked_rows(
             return UnpackedLists([np.zeros(0, np.int64)], to_tensor(access.packed(flat)[0]))
         rows = list(map(unwrap, STORED[type(flat)].unbind(flat, access.batch_size_of(flat))))
     if rule.truncate and min(rule.dims) >= 0:
-        rows = [
-            cut_row(row, dict(zip(rule.dims, rule.lengths, strict=True)), rule.truncate)
-            for row in rows
-        ]
+        lengths = dict(zip(rule.dims, rule.lengths, strict=True))
+        rows = [cut_row(row, lengths, rule.truncate) for row in rows]
     unpacked = as_unpacked(rows, types if types and not rule.truncate else types_of(rows), join)
     if unpacked is not None and rule.truncate and min(rule.dims) < 0:
-        return unpacked_rows(
-            rows, types, dataclasses.replace(rule, dims=dims_in(rule, len(unpacked.longest))), join
-        )
+        resolved = dataclasses.replace(rule, dims=dims_in(rule, len(unpacked.longest)))
+        return unpacked_rows(rows, types, resolved, join)
     return unpacked
 
 
@@ -117,8 +114,7 @@ def padded_sizes(
         if rule.lengths and sizes[dim] > rule.lengths[i]:
             raise ValueError(
                 f"{longest_in(dim)} has size {sizes[dim]} in dimension {dim}, and the length to "
-                "pad to is "
-                f'{rule.lengths[i]}. Raise it, or pass truncate="right" or "left"'
+                f'pad to is {rule.lengths[i]}. Raise it, or pass truncate="right" or "left"'
             )
         sizes[dim] = rule.lengths[i] if rule.lengths else sizes[dim]
         sizes[dim] += -sizes[dim] % rule.multiples[i] if rule.multiples else 0
@@ -155,11 +151,8 @@ def check_dims(
             f"{unasked[0]}. Add that to dim, or make them alike"
         )
     # In lists of lists, a mask of the outer ones is what people mean.
-    if (
-        unasked
-        and (rule.mask or rule.multiples)
-        and not (0 in ragged_dims and (is_nested or not rule.mask))
-    ):
+    means_first_dim = 0 in ragged_dims and (is_nested or not rule.mask)
+    if unasked and (rule.mask or rule.multiples) and not means_first_dim:
         warn(
             f"the samples differ in dimension {unasked[0]}, but mask and "
             "pad_to_multiple_of go by dimension 0. Say which to pad with "
@@ -185,14 +178,8 @@ def pad_rows(
             return f"the lists inside a {noun} differ"
         return f"{noun} 0 has size {sizes[0]} and {noun} {odd} has {sizes[odd]}"
 
-    check_dims(
-        rows.ragged_dims,
-        len(rows.longest),
-        rule,
-        differ,
-        join.path,
-        isinstance(rows, UnpackedLists),
-    )
+    is_nested = isinstance(rows, UnpackedLists)
+    check_dims(rows.ragged_dims, len(rows.longest), rule, differ, join.path, is_nested)
     sizes = padded_sizes(rows.longest, rule, lambda dim: f"{noun} {_sizes_in(rows, dim).argmax()}")
     shape = (len(rows.lengths), *sizes)
     dtype = rows.dtype or default_dtype(number_family(type(rule.value)))

@@ -169,8 +169,8 @@ class Pads:
                 pad is _BARE,
             )
 
-        self.others = rule(by_key.pop(...), False) if ... in by_key else None
-        self.by_path = {as_path(key): rule(option, True) for key, option in by_key.items()}
+        self.others = rule(by_key.pop(...), is_named=False) if ... in by_key else None
+        self.by_path = {as_path(key): rule(value, is_named=True) for key, value in by_key.items()}
         self.is_set = pad is not None
         self.used: set[Path] = set()
         self.masks: list[tuple[Path, bool | str, Tensor]] = []
