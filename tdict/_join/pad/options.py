@@ -53,6 +53,10 @@ class Pad:
     mask: bool | str = False
     required: bool = True
 
+    # True if `side` was left out, so that `pad_side` applies. An annotation would make it a field.
+    # The default must be False: a pickle holds this attribute only when it is True.
+    _follows_pad_side = False
+
     def __post_init__(self) -> None:
         if not is_number(self.value):
             raise TypeError(f"Pad takes a number to fill with, got {describe(self.value)}")
@@ -159,7 +163,7 @@ class Pads:
             return PadRule(
                 pad.value if pad is option else cast(complex, option),
                 dims,
-                (pad_side if hasattr(pad, "_follows_pad_side") else pad.side) == "left",
+                (pad_side if pad._follows_pad_side else pad.side) == "left",
                 _sizes("length", pad.length, len(dims), 0),
                 _sizes("multiple_of", multiple, len(dims), 1),
                 pad.truncate,
