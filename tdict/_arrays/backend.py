@@ -64,7 +64,7 @@ def clone_keeping_grad(array: A) -> A:
     """A copy that stands in for its original, and so must keep its graph in any grad mode."""
     if not isinstance(array, Tensor) or is_compiling() or torch.is_grad_enabled():
         return copy_array(array)
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(mode=False), torch.enable_grad():
         return copy_array(array)
 
 

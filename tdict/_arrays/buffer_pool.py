@@ -45,9 +45,8 @@ def outgoing_buffer(nbytes: int) -> Buffer:
     ):
         return Buffer.shared(nbytes)
     for block in _blocks.copy():
-        if nbytes <= block.nbytes() <= _MAX_SIZE_RATIO * nbytes and (
-            buffer := _acquire(block, nbytes)
-        ):
+        fits = nbytes <= block.nbytes() <= _MAX_SIZE_RATIO * nbytes
+        if fits and (buffer := _acquire(block, nbytes)):
             _blocks[:] = [block, *(other for other in _blocks if other is not block)]
             return buffer
     # Those that are free go first, so that a worker needs no more memory than it would without.

@@ -68,9 +68,8 @@ def has_mapped_files() -> bool:
 def file_of(array: Array) -> MappedFile | None:
     if is_compiling() or not _files[0] or block_of(array) is not None:
         return None
-    return (
-        file_at(address(array)) if has_address(array) and getattr(array, "is_cpu", True) else None
-    )
+    is_on_host = has_address(array) and getattr(array, "is_cpu", True)
+    return file_at(address(array)) if is_on_host else None
 
 
 def changed_pages(file: MappedFile, start: int, stop: int) -> dict[int, bytes] | None:
@@ -98,7 +97,6 @@ def is_file_backed(array: Array) -> bool:
 
 def is_external(array: Array) -> bool:
     """Whether a write to the array may be seen outside this process."""
-    file = file_of(array)
-    return (
-        file.writes_through if file else is_file_backed(array) or shared_storage(array) is not None
-    )
+    if file := file_of(array):
+        return file.writes_through
+    return is_file_backed(array) or shared_storage(array) is not None

@@ -93,9 +93,8 @@ class AddressRanges:
         self.stops: list[int] = []
         self.has_overlaps = False
         self.unaddressed = {id(array) for array in arrays if not has_address(array)}
-        for start, stop in sorted(
-            [address_range(a) for a in arrays if id(a) not in self.unaddressed]
-        ):
+        addressed = [array for array in arrays if id(array) not in self.unaddressed]
+        for start, stop in sorted(map(address_range, addressed)):
             if start < stop and self.stops and start < self.stops[-1]:
                 self.stops[-1], self.has_overlaps = max(stop, self.stops[-1]), True
             elif start < stop:

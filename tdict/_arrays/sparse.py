@@ -17,9 +17,8 @@ def take_sparse(tensor: Tensor, ndim: int, positions: Sequence[int], shape: Size
     for size, axis in zip(coo.shape[:ndim], index, strict=False):
         rows = rows * size + axis
     flat = _build([rows, *index[ndim:]], coo.values(), (prod(coo.shape[:ndim]), *trailing))
-    picked = flat.index_select(
-        0, torch.tensor(positions, dtype=torch.int64, device=coo.device)
-    ).coalesce()
+    wanted = torch.tensor(positions, dtype=torch.int64, device=coo.device)
+    picked = flat.index_select(0, wanted).coalesce()
     index = picked.indices()
     axes = [index[0] // max(prod(shape[d + 1 :]), 1) % max(size, 1) for d, size in enumerate(shape)]
     if not axes and len(index) == 1:  # one row, with no sparse dimension left

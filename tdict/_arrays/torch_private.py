@@ -75,10 +75,8 @@ def never_compiled(function: F) -> F:
 
 def is_jagged_type(cls: type) -> bool:
     """By name, since importing the class would slow `import tdict`."""
-    return (cls.__module__, cls.__name__) == (
-        "torch.nested._internal.nested_tensor",
-        "NestedTensor",
-    )
+    module = "torch.nested._internal.nested_tensor"
+    return cls.__module__ == module and cls.__name__ == "NestedTensor"
 
 
 def is_jagged(value: object) -> bool:

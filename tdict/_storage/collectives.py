@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._arrays.backend import Array, is_numeric, to_tensor
-from .._arrays.dtypes import BOOL, COMPLEX, FLOAT, family
+from .._arrays.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, family
 from .._join.stacking import cat, stack
 from .._ops.reductions import as_numbers
 from .._ops.split import tensor_split
@@ -51,13 +51,12 @@ def _size_tensor(values: Sequence[object], device: torch.device) -> Tensor:
 
 
 def _transfer(
-    batch: object, is_sender: bool, move: Callable[[Tensor], object], group: Group
+    batch: object, move: Callable[[Tensor], object], group: Group, *, is_sender: bool
 ) -> Node:
     device = _device_for(group)
     if is_sender:
-        (message,), is_encoded = encode_or_report(
-            lambda: [as_batch(batch)], 1, device, dist.get_rank()
-        )
+        rank = dist.get_rank()
+        (message,), is_encoded = encode_or_report(lambda: [as_batch(batch)], 1, device, rank)
         move(_size_tensor(message.sizes, device))
         move(message.data)
         return as_batch(batch) if is_encoded else message.decode()
@@ -69,15 +68,16 @@ def _transfer(
 
 
 def broadcast(batch: object, src: int, group: Group) -> Node:
-    return _transfer(batch, dist.get_rank() == src, lambda t: dist.broadcast(t, src, group), group)
+    is_sender = dist.get_rank() == src
+    return _transfer(batch, lambda t: dist.broadcast(t, src, group), group, is_sender=is_sender)
 
 
 def send(batch: Node, dst: int, group: Group) -> None:
-    _transfer(batch, True, lambda tensor: dist.send(tensor, dst, group), group)
+    _transfer(batch, lambda tensor: dist.send(tensor, dst, group), group, is_sender=True)
 
 
 def recv(src: int, group: Group) -> Node:
-    return _transfer(None, False, lambda tensor: dist.recv(tensor, src, group), group)
+    return _transfer(None, lambda tensor: dist.recv(tensor, src, group), group, is_sender=False)
 
 
 def scatter(batch: object, src: int, group: Group) -> Node:
@@ -92,9 +92,8 @@ def scatter(batch: object, src: int, group: Group) -> Node:
     sizes = table.tolist()
     capacity = max(map(sum, sizes))
     local = Message(sizes[dist.get_rank(group)], device, capacity)
-    dist.scatter(
-        local.data, [message.padded_to(capacity) for message in messages] or None, src, group
-    )
+    padded = [message.padded_to(capacity) for message in messages]
+    dist.scatter(local.data, padded or None, src, group)
     return local.decode()
 
 
@@ -137,9 +136,8 @@ def _check_agreement(by_rank: Mapping[int, Mapping[Path, object]]) -> None:
 def all_gather(node: Node, group: Group) -> Node:
     batches = _gather_batches(lambda: node, group)
     # A rank with no rows may not know the structure either.
-    known = {rank: b for rank, b in enumerate(batches) if b._data or any(b._shape)} or {
-        0: batches[0]
-    }
+    known = {rank: b for rank, b in enumerate(batches) if b._data or any(b._shape)}
+    known = known or {0: batches[0]}
     has_rows = any(batch._shape for batch in known.values())
     _check_agreement({rank: _structure(batch, has_rows) for rank, batch in known.items()})
     return (cat if has_rows else stack)(list(known.values()))
@@ -162,13 +160,9 @@ def _wire_dtype(tensor: Tensor) -> torch.dtype:
     dtype_family = family(tensor.dtype)
     if dtype_family == COMPLEX:
         return torch.complex128
-    return (
-        torch.int64
-        if dtype_family != FLOAT
-        else torch.float64
-        if tensor.itemsize == 8
-        else torch.float32
-    )
+    if dtype_family == FLOAT:
+        return torch.float64 if tensor.itemsize == 8 else torch.float32
+    return torch.int64
 
 
 def all_reduce(node: N, op: ReduceOp, group: Group) -> N:
@@ -208,8 +202,7 @@ def all_reduce(node: N, op: ReduceOp, group: Group) -> N:
 def _as_result(total: Tensor, like: Array, op: str) -> Array:
     total = total.view(like.shape).clone()
     dtype_family = family(like.dtype)
-    if (op == "mean" and dtype_family is not None and dtype_family < FLOAT) or (
-        op == "sum" and dtype_family == BOOL
-    ):
+    is_fractional = op == "mean" and dtype_family in (BOOL, INTEGER)
+    if is_fractional or (op == "sum" and dtype_family == BOOL):
         return total.to(like.device) if isinstance(like, Tensor) else total.cpu().numpy()
     return cast_like(total, like)

@@ -99,12 +99,10 @@ class _Reader:
         form = _true_form(stored, library, dtype, shape)
         size = nbytes_of(form)
         dtype, shape = form
+        if not size and library == "numpy":
+            return np.empty(shape, dtype)
         if not size:
-            return (
-                torch.empty(shape, dtype=dtype, device="cpu")
-                if library == "torch"
-                else np.empty(shape, dtype)
-            )
+            return torch.empty(shape, dtype=dtype, device="cpu")
         memory: Any = self.mapped
         if memory is None or offset % alignment(dtype):
             if memory is not None and memory.writes_through:
@@ -154,9 +152,8 @@ def _pruned(manifest: Manifest, paths: Sequence[Path], at: Path = ()) -> Manifes
     for key in dict.fromkeys(path[0] for path in paths):
         if key not in entries:
             raise _UnknownKeyError(missing_key((*at, key), entries))
-        kept[key] = _pruned(
-            entries[key], [path[1:] for path in paths if path[0] == key], (*at, key)
-        )
+        tails = [path[1:] for path in paths if path[0] == key]
+        kept[key] = _pruned(entries[key], tails, (*at, key))
     return [*head, kept]
 
 
@@ -166,11 +163,9 @@ def _read(file: BinaryIO, size: int, mmap: Mmap, paths: Sequence[Path] | None) -
     version = metadata.get("tdict.version")
     if version is None:
         # Another program's file: flat, with the batch size inferred.
-        names = (
-            entries
-            if paths is None
-            else _pruned(["batch", entries], [(".".join(p),) for p in paths])[1]
-        )
+        names = entries
+        if paths is not None:
+            names = _pruned(["batch", entries], [(".".join(p),) for p in paths])[1]
         batch = as_batch({name: reader.read(name) for name in names})
         if reader.unmapped:
             warn(
@@ -206,9 +201,8 @@ def load(path: FilePath, mmap: Mmap, keys: Iterable[object] | None, device: Devi
     check_choice("mmap", mmap, (False, True, "r+"))
     if mmap == "r+" and device is not None and torch.device(device).type != "cpu":
         raise ValueError(f'writes on {device} cannot reach the file. Drop mmap="r+" or device')
-    paths = (
-        None if keys is None else [as_path(k) for k in ([keys] if isinstance(keys, str) else keys)]
-    )
+    keys = [keys] if isinstance(keys, str) else keys
+    paths = None if keys is None else [as_path(key) for key in keys]
     with open(os.fspath(path), "r+b" if mmap == "r+" else "rb", opener=_open_nonblocking) as file:
         status = os.fstat(file.fileno())
         problem = f"cannot load {os.fspath(path)!r}"
@@ -228,12 +222,8 @@ def load(path: FilePath, mmap: Mmap, keys: Iterable[object] | None, device: Devi
 
 
 def flush(node: Node) -> None:
-    arrays = [
-        a
-        for _, v in leaves(node)
-        for a in backing_arrays(v) or arrays_in(v, is_bytewise)
-        if a.nbytes
-    ]
+    by_leaf = [backing_arrays(leaf) or arrays_in(leaf, is_bytewise) for _, leaf in leaves(node)]
+    arrays = [array for found in by_leaf for array in found if array.nbytes]
     files = {id(file): file for file in map(file_of, arrays) if file and file.writes_through}
     if arrays and not files:
         raise ValueError('this batch writes to no file. Open one with mmap="r+", or use save()')

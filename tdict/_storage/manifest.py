@@ -64,12 +64,8 @@ class Encoder:
                 add_path(error, key)
                 raise
         if isinstance(node, Struct):
-            return [
-                "struct",
-                self.struct_type(node._type, list(entries)),
-                list(node._shape),
-                entries,
-            ]
+            cls = self.struct_type(node._type, list(entries))
+            return ["struct", cls, list(node._shape), entries]
         return ["batch", self.batch_type(type(node)), list(node._shape), entries]
 
     def entry(self, value: object, path: Path, depth: int) -> Manifest:
@@ -114,12 +110,8 @@ class Encoder:
             return [_TAGS[cls], inner(value), *values]
         if is_struct(value) or (self.flattens_registered and is_registered(cls)):
             members = flatten_struct(value)
-            return [
-                "record",
-                self.struct_type(cls, list(members)),
-                list(members),
-                inner(members.values()),
-            ]
+            names = list(members)
+            return ["record", self.struct_type(cls, names), names, inner(members.values())]
         if cls is np.ndarray and value.dtype.kind in "OT" and not hasattr(value.dtype, "na_object"):
             tag = "objects" if value.dtype.kind == "O" else "strings"
             return [tag, list(value.shape), inner(list(value.flat))]
@@ -161,9 +153,8 @@ class Decoder:
     def node(self, manifest: Manifest, depth: int = 0) -> Node:
         tag, cls, sizes, entries = manifest
         shape = Size(sizes)
-        data = self.check_entries(
-            {key: self.entry(value, shape, depth + 1) for key, value in entries.items()}, shape
-        )
+        data = {key: self.entry(value, shape, depth + 1) for key, value in entries.items()}
+        data = self.check_entries(data, shape)
         if tag == "struct":
             return build_struct(self.struct_type(cls, list(data)), data, shape)
         return build(self.batch_type(cls), data, shape, depth > 0)
@@ -176,11 +167,8 @@ class Decoder:
             case ["batch" | "struct", _, _, _] if depth <= MAX_DEPTH:
                 return self.node(manifest, depth)
             case [str(tag), *parts] if tag in TAGGED:
-                return TAGGED[tag].decode(
-                    tag,
-                    [self.value(part, depth + (tag in _VERSION_2_TAGS)) for part in parts],
-                    shape,
-                )
+                decoded = [self.value(part, depth + (tag in _VERSION_2_TAGS)) for part in parts]
+                return TAGGED[tag].decode(tag, decoded, shape)
         return coerce(self.value(manifest, depth), shape)
 
     def value(self, manifest: Manifest, depth: int) -> object:
@@ -208,9 +196,8 @@ class Decoder:
             case ["dict" | "ordered" as tag, list(keys), list(values)]:
                 return _MAPPINGS[tag](zip(self.check_keys(inner(keys)), inner(values), strict=True))
             case ["record", cls, list(names), list(values)]:
-                return unflatten_struct(
-                    self.struct_type(cls, names), dict(zip(names, inner(values), strict=True))
-                )
+                struct = self.struct_type(cls, names)
+                return unflatten_struct(struct, dict(zip(names, inner(values), strict=True)))
             case ["objects", list(shape), list(items)]:
                 return object_array(inner(items), shape)
             case ["strings", list(shape), list(items)] if all(type(item) is str for item in items):
@@ -239,10 +226,6 @@ class Decoder:
         return Node._untyped if cls is None else cls
 
     def struct_type(self, cls: Manifest, members: list[str]) -> type:
-        return (
-            tuple
-            if cls is None
-            else cls
-            if isinstance(cls, type)
-            else stand_in(*cls, tuple(members))
-        )
+        if cls is None:
+            return tuple
+        return cls if isinstance(cls, type) else stand_in(*cls, tuple(members))

@@ -43,22 +43,14 @@ def _store(array: Array) -> Manifest:
             return ["bits", dtype_name(array.dtype), bits.clone()]
         return _compact(array)
     # A copy: a tensor may share this memory, and torch.save refuses one address with two dtypes.
-    return [
-        "ndarray",
-        describe_dtype(array.dtype),
-        list(array.shape),
-        torch.tensor(raw_bytes(array), device="cpu"),
-    ]
+    data = torch.tensor(raw_bytes(array), device="cpu")
+    return ["ndarray", describe_dtype(array.dtype), list(array.shape), data]
 
 
 def _store_bytes(array: Array) -> Manifest:
     if not isinstance(array, Tensor):
-        return [
-            "ndarray bytes",
-            describe_dtype(array.dtype),
-            list(array.shape),
-            raw_bytes(array).tobytes(),
-        ]
+        dtype = describe_dtype(array.dtype)
+        return ["ndarray bytes", dtype, list(array.shape), raw_bytes(array).tobytes()]
     if type(array) is not Tensor or array.requires_grad or not is_on_host(array) or vars(array):
         return _store(array)
     return ["tensor bytes", dtype_name(array.dtype), list(array.shape), raw_bytes(array).tobytes()]

@@ -55,9 +55,8 @@ class JsonEncoder(Encoder):
 
     def other(self, value: object, path: Path, depth: int) -> Manifest:
         if isinstance(value, (list, UserList, Mapping)):
-            return self.value(
-                dict(value) if isinstance(value, Mapping) else list(value), path, depth
-            )
+            plain = dict(value) if isinstance(value, Mapping) else list(value)
+            return self.value(plain, path, depth)
         if (manifest := encode_standard(value)) is not None:
             self.version = 2
             return manifest

@@ -25,23 +25,13 @@ def is_stand_in(cls: type) -> bool:
     return vars(cls).get("_stands_in", False)  # type: ignore[no-any-return]
 
 
-class _Record:
-    def __repr__(self) -> str:
-        members = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
-        return f"{type(self).__name__}({members})"
-
-
 @lru_cache(maxsize=1024)
 def stand_in(kind: str, name: str, members: tuple[str, ...]) -> type:
     if len(members) > MAX_MEMBERS or len(set(members)) != len(members):
         raise ValueError(f"it needs distinct members, {MAX_MEMBERS} at most")
     for word in (name, *members):
-        if (
-            not word.isidentifier()
-            or iskeyword(word)
-            or word.startswith("__")
-            or word == "_stands_in"
-        ):
+        is_name = word.isidentifier() and not iskeyword(word)
+        if not is_name or word.startswith("__") or word == "_stands_in":
             raise ValueError(f"{word[:40]!r} is not a plain name")
     cls: Any
     if kind == "namedtuple":
@@ -50,20 +40,21 @@ def stand_in(kind: str, name: str, members: tuple[str, ...]) -> type:
         if any(member.startswith("_") and not member[1:].isdigit() for member in members):
             raise ValueError("a namedtuple's members cannot start with an underscore")
         getters = {member: getattr(base, f"m{i}") for i, member in enumerate(members)}
-        namespace = {**getters, "_fields": members, "__slots__": (), "__repr__": _show_tuple}
+        namespace = {**getters, "_fields": members, "__slots__": (), "__repr__": _show}
         cls = type(name, (base,), namespace)
     elif kind == "dataclass":
         # With no methods asked for, dataclass generates no code.
-        annotated = type(
-            name, (_Record,), {"__annotations__": dict.fromkeys(members, Any), "__doc__": name}
-        )
-        cls = dataclasses.dataclass(annotated, init=False, repr=False, eq=False)
+        annotations = dict.fromkeys(members, Any)
+        namespace = {"__annotations__": annotations, "__doc__": name, "__repr__": _show}
+        cls = dataclasses.dataclass(type(name, (), namespace), init=False, repr=False, eq=False)
     else:
         raise ValueError(f"{kind[:40]!r} is not a known kind of structure")
     cls._stands_in = True
     return cls  # type: ignore[no-any-return]
 
 
-def _show_tuple(value: Any) -> str:
-    members = ", ".join(f"{name}={item!r}" for name, item in zip(value._fields, value, strict=True))
+def _show(value: Any) -> str:
+    is_tuple = isinstance(value, tuple)
+    pairs = zip(value._fields, value, strict=True) if is_tuple else vars(value).items()
+    members = ", ".join(f"{name}={item!r}" for name, item in pairs)
     return f"{type(value).__name__}({members})"

@@ -42,9 +42,8 @@ def encode_standard(value: Any) -> Manifest:
         return [cls.__name__, value.replace(tzinfo=None).isoformat(), value.fold, *_zone_of(value)]
     if cls is timedelta:
         return ["timedelta", value.days, value.seconds, value.microseconds]
-    match library_class(
-        cls, ("pandas.Timestamp", "pandas.Timedelta", "pandas.NaTType", "pandas.NAType")
-    ):
+    pandas_types = ("pandas.Timestamp", "pandas.Timedelta", "pandas.NaTType", "pandas.NAType")
+    match library_class(cls, pandas_types):
         case "pandas.Timestamp":
             return ["Timestamp", int(value.asm8.view(np.int64)), value.unit, *_zone_of(value)]
         case "pandas.Timedelta":
