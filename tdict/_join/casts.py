@@ -1,4 +1,4 @@
-"""`dtype`: the dtype that an entry is to have, whatever the items hold."""
+"""The `dtype=` option of a join, which casts the items' values before they are joined."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -37,6 +37,7 @@ Dtypes = Mapping[Any, "torch.dtype | DTypeLike"] | None
 
 
 def _parse(dtype: Any) -> DType:
+    """Return a torch dtype as it is, and anything else as a NumPy dtype that torch also has."""
     with suppress(TypeError):
         if isinstance(dtype, torch.dtype):
             return dtype
@@ -46,6 +47,13 @@ def _parse(dtype: Any) -> DType:
 
 
 class Casts:
+    """The `dtype=` option of one call, checked.
+
+    Attributes:
+        by_path: The dtype for each path that the option names. The dtype of a nested batch applies
+            to all the numeric entries under it.
+    """
+
     def __init__(self, dtypes: Dtypes) -> None:
         if not isinstance(dtypes, Mapping):
             raise TypeError(
@@ -54,7 +62,10 @@ class Casts:
         self.by_path = {as_path(key): _parse(dtype) for key, dtype in dtypes.items()}
 
     def check_keys(self, batch: Node, optional: Collection[Path] = ()) -> None:
-        """`optional` paths, and all that is under them, may be absent."""
+        """Raise KeyError if the option names a path that the joined `batch` lacks.
+
+        The `optional` paths, and all paths under them, may be absent.
+        """
         for path in self.by_path:
             if any(path[: len(above)] == above for above in optional):
                 continue
@@ -66,13 +77,23 @@ class Casts:
     def cast(
         self, values: Sequence[object], shapes: Sequence[Size], path: Path, noun: str
     ) -> Sequence[object]:
-        """The values as arrays of their dtype. Under a named level, those that hold numbers."""
+        """Return the items' values under `path`, cast to the dtype that applies to it, if any.
+
+        None is left as it is. Any other value that does not hold numbers raises TypeError if the
+        option names `path` itself, and is left as it is if the option names a node above.
+
+        Args:
+            values: One value from each item.
+            shapes: For each value, the batch size of the node that holds it.
+            path: The path of the values' key.
+            noun: What an error calls an item.
+        """
         dtype = nearest(self.by_path, path)
         if dtype is MISSING:
             return values
         items = list(map(unbox, values))
         if all(map(is_number, items)):
-            with suppress(TypeError, ValueError):  # the loop below says in which item
+            with suppress(TypeError, ValueError):  # the loop below names the item at fault
                 numbers = cast(Array, _cast(items, dtype))
                 return numbers.unbind() if is_tensor(numbers) else rows_of(numbers, numbers.shape)
         results = []
@@ -91,7 +112,10 @@ class Casts:
 
 
 def _cast(value: object, dtype: DType) -> object:
-    """None if it is not made of numbers."""
+    """Return `value` with its numbers in arrays of `dtype`, or None if it is not numeric.
+
+    A list whose members differ in shape stays a list, and each member is cast.
+    """
     if isinstance(value, Ragged) or is_numeric(value):
         return map_inside(value, Visit(partial(cast_as_asked, dtype=dtype), is_numeric))
     if isinstance(value, Const):
@@ -113,7 +137,11 @@ def _cast(value: object, dtype: DType) -> object:
 
 
 def _as_integers(numbers: Any, dtype: DType) -> Array | None:
-    """One by one, since a float among them would round the large ones. None if irregular."""
+    """Return nested lists of numbers as an integer array, or None if they do not form one.
+
+    The numbers are converted one by one. Converted together, a single float among them would make
+    them all floats, which would round the large integers.
+    """
     if numbers and not all(map(is_number, numbers)):
         parts = [
             _as_integers(part, dtype) if isinstance(part, (*LIST_TYPES, tuple)) else None

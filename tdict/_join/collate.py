@@ -1,4 +1,4 @@
-"""collate: a stack that pads, filters, and falls back to lists."""
+"""`collate`: a stack that can filter keys and pad, and that falls back to list columns."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Final, cast
@@ -30,21 +30,30 @@ from .._tree.values import entries_of, is_none, join_values, map_inside, types_o
 from .._tree.walk import unbind_first
 from .collate_options import Options
 from .custom import CustomCollates
-from .fast_paths import FastPaths, fast_paths_for, stack_as_tensor, deferred_stack
+from .fast_paths import FastPaths, deferred_stack, fast_paths_for, stack_as_tensor
 from .fill import Layout
 from .joiner import Joiner
 from .pad.kernels import pad_entry, pad_rows
 from .pad.options import PadRule, Pads
 from .samples import as_samples, listed
 
+# `_CollatePolicy` joins these stored types itself. Others are joined by their kinds, as in a stack.
 _COLLATED: Final = (*ARRAY_TYPES, Column, Const)
-# Equal shapes are the padding that adds nothing.
+# Rows of equal shape are stacked by padding them with this rule, which adds nothing to them.
 _NO_PADDING: Final = cast(PadRule, Pads(0).others)
 
 
 def collate(
     samples: Iterable[object], options: Options, ragged_paths: Collection[Path] = ()
 ) -> Node:
+    """Join `samples` into a batch with one row for each, as `NestedBatch.collate` describes.
+
+    Args:
+        samples: The samples. The unchanged `GatheredRows` of a batch are collated without being
+            split into samples first.
+        options: The options of this call.
+        ragged_paths: The paths that a typed class declares as `Ragged`.
+    """
     policy = _CollatePolicy(options, ragged_paths)
     joiner = Joiner(policy, options.key_mode, options.fill, options.dtype)
     may_be_whole = options.fill is None and not policy.custom.overrides_fast_paths
@@ -57,7 +66,7 @@ def collate(
         kept = options.filter(items)
         batch = joiner.join_nodes(kept, types if kept is items else types_of(kept))
     joiner.check_dtype_keys(batch, options.pads.by_path)
-    if batch._data:  # or else the filters have warned already
+    if batch._data:  # if no key is left, `options.filter` has already warned
         for matcher in (options.include, options.exclude, options.as_list, options.as_ragged):
             matcher.warn_of_typos(batch)
     batch = options.pads.finish(batch)
@@ -65,7 +74,15 @@ def collate(
 
 
 class _CollatePolicy:
-    """The policy that makes tensors where it can, and lists where it cannot."""
+    """The `JoinPolicy` that makes tensors where it can, and list columns where it cannot.
+
+    Attributes:
+        options: The options of this call.
+        pads: The padding options among them.
+        ragged_paths: The paths that a typed class declares as `Ragged`.
+        in_worker: Whether this is a DataLoader worker, where large arrays are deferred.
+        custom: The collate functions that the user has registered with torch.
+    """
 
     dim, stacks, takes_samples = 0, True, True
 
@@ -94,10 +111,14 @@ class _CollatePolicy:
         return "padded" if self.pads.named(path) else "ragged" if self._is_ragged(path) else None
 
     def _is_named_by_option(self, path: Path) -> bool:
+        """Return whether `pad`, `as_ragged`, `as_list` or a `Ragged` field names `path`."""
         return bool(self.layout_of(path)) or self.options.as_list.matches(path)
 
     def _only_stacks(self, value: object, path: Path) -> bool:
-        """Padding everything passes by an entry with one number per row."""
+        """Return whether collating the rows of a batch's entry would only stack them again.
+
+        A pad value for all keys does not apply to an entry with one number per row.
+        """
         is_dense = is_numeric(value) and (self.pads.others is None or value.ndim == 1)
         return is_dense and not self._is_named_by_option(path)
 
@@ -110,13 +131,17 @@ class _CollatePolicy:
             return None
         if all(KINDS[cls].is_mapping for cls in types):
             return values
-        # Tuples of unequal length are sequences, not structure.
+        # Tuples of unequal length are sequences, and so are joined as leaves.
         is_sequence = self.pads.named(path) or (types == {tuple} and self._is_ragged(path))
         is_structure = not is_sequence and len({len(entries_of(v)) for v in values}) == 1
         return values if is_structure else None
 
     def recollate(self, joiner: Joiner, node: Node, path: Path) -> Node:
-        """Collate the rows of a batch, leaving whole what a stack would only put back."""
+        """Collate the rows of `node`, which is at `path` in a batch with one batch dimension.
+
+        Numeric arrays and `Ragged` entries are handled whole where the options allow that. Other
+        entries are split into rows and joined again.
+        """
         data: Entries = {}
         shape, noun = node._shape[:1], joiner.noun
         for key, value in node._data.items():
@@ -141,6 +166,7 @@ class _CollatePolicy:
         return build_like(node, data, shape, bool(path))
 
     def _from_ragged(self, rows: AnyRagged, join: Join) -> object:
+        """Return ragged `rows` padded if the options ask for that, or else as a `Ragged`."""
         stays = self.layout_of(join.path) == "ragged"
         padded = None if stays else pad_entry(rows, self.pads, join, self.in_worker)
         if padded is not None:
@@ -148,6 +174,11 @@ class _CollatePolicy:
         return map_inside(access.as_plain(rows) if stays else rows, Visit(to_tensor, is_numeric))
 
     def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        """Join one key's values in the first way that applies.
+
+        The order is: `as_list`, a custom collate function, a constant, a `Ragged` that was asked
+        for, the join of a kind that is not in `_COLLATED`, and `_join_objects`.
+        """
         path = join.path
         is_padded = self.pads.named(path)
         if self.options.as_list.matches(path):
@@ -170,7 +201,7 @@ class _CollatePolicy:
             or (isinstance(KINDS[cls], StoredKind) and not issubclass(cls, _COLLATED))
             for cls in types
         ):
-            joined = join_values(values, types, join)  # a kind that joins as it does in a stack
+            joined = join_values(values, types, join)
             if isinstance(joined, Ragged):
                 return self._from_ragged(joined, join)
             if not is_padded:
@@ -185,10 +216,11 @@ class _CollatePolicy:
         return self._join_objects(values, types, join)
 
     def _join_objects(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        """Stack or pad plain Python objects and arrays, or else make a list column of them."""
         is_named = self.pads.named(join.path) is not None
         if not is_named and has_subclass(types) and would_lose_attributes(values):
             return collect(join)
-        # Tuples of one length are structure, so padding everything passes by all tuples.
+        # Tuples of equal length are structures. To match, a pad value for all keys skips any tuple.
         pads = is_named or (self.pads.others is not None and tuple not in types)
         numbers = {cls for cls in types if is_number_type(cls)}
         is_dense = all(issubclass(cls, ARRAY_TYPES) for cls in types - numbers)
@@ -211,7 +243,7 @@ class _CollatePolicy:
         return collect(join)
 
     def _stack_equal(self, arrays: Sequence[Any], types: set[type], join: Join) -> object:
-        """None if the shapes differ or the arrays hold no numbers."""
+        """Stack `arrays` as a tensor. Return None if they differ in shape or are not numeric."""
         if not is_numeric(arrays[0]) or len({array.shape for array in arrays}) > 1:
             return None
         deferred = self.in_worker and deferred_stack(arrays, to_torch=True)
@@ -222,6 +254,7 @@ class _CollatePolicy:
 
 
 def _check_not_ragged(values: Sequence[object], rows: UnpackedRagged | None, join: Join) -> None:
+    """Raise ValueError if shapes differ between or within `values`, for `ragged="error"`."""
     shapes = [_nested_shapes(value) for value in values]
     if shapes.count(shapes[0]) != len(shapes):
         problem = join.mismatch(values, first_mismatch(shapes))
@@ -235,6 +268,7 @@ def _check_not_ragged(values: Sequence[object], rows: UnpackedRagged | None, joi
 
 
 def _nested_shapes(value: object) -> object:
+    """Return the shape of `value`, or for a list or tuple, a list of its members' shapes."""
     if isinstance(value, (list, tuple)):
         return [_nested_shapes(item) for item in value]
     return tuple(getattr(value, "shape", ()))

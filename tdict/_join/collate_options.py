@@ -1,4 +1,4 @@
-"""The options of collate."""
+"""The options of `collate`, as keyword types and in checked form."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeVar, cast
@@ -17,6 +17,8 @@ S = TypeVar("S")
 
 
 class CollateOptions(PadOptions, total=False):
+    """The types of the keywords of `NestedBatch.collate`, whose docstring explains them."""
+
     pad: Padding
     key_mode: KeyMode
     fill: Fills
@@ -30,7 +32,20 @@ class CollateOptions(PadOptions, total=False):
 
 
 class Options:
-    """The options of one call of `collate`, checked."""
+    """The options of one call of `collate`, checked. `pads` has state, so do not reuse them.
+
+    Attributes:
+        pads: The four padding options.
+        key_mode: What to do with a key that only some samples have.
+        names: The keys for samples that are plain tuples.
+        dtype: The `dtype=` option as the user passed it.
+        fill: The fill values by path, or None.
+        keeps_ragged: Whether unequal shapes become a list column. Otherwise they raise.
+        include: Matches the paths to keep.
+        exclude: Matches the paths to drop, even if `include` matches them.
+        as_list: Matches the paths that must become list columns.
+        as_ragged: Matches the paths that must become `Ragged`.
+    """
 
     def __init__(
         self,
@@ -73,12 +88,16 @@ class Options:
 
     @staticmethod
     def check(options: CollateOptions) -> dict[str, Any]:
-        """Options that are known to be good, and can be used again and again."""
+        """Check `options`, and return a copy that can be reused, with iterators made into lists."""
         kept = {k: list(v) if isinstance(v, Iterator) else v for k, v in options.items()}
         Options(**kept)  # type: ignore[arg-type]
         return kept
 
     def filter(self, samples: Sequence[S]) -> Sequence[S]:
+        """Return `samples` without the entries that `include` and `exclude` drop.
+
+        Return the same sequence if neither option is set. Warn if they leave no key.
+        """
         include, exclude = self.include, self.exclude
         if not (include.is_set or exclude.is_set):
             return samples

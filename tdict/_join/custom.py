@@ -15,6 +15,14 @@ from .._tree.walk import nodes
 
 
 class CustomCollates:
+    """The functions now in `default_collate_fn_map`, other than torch's and tdict's.
+
+    Attributes:
+        by_type: The functions, by the type that each is registered for.
+        overrides_fast_paths: Whether there is a function for `Tensor`, `ndarray` or `dict`. The
+            fast paths join those types, so they must then be turned off.
+    """
+
     def __init__(self) -> None:
         self.by_type = {
             cls: collate
@@ -23,10 +31,13 @@ class CustomCollates:
                 ("torch.utils.data.", "tdict.")
             )
         }
-        # Whether they replace the join of a type that the shortcuts take.
         self.overrides_fast_paths = not self.by_type.keys().isdisjoint((Tensor, np.ndarray, dict))
 
     def find(self, values: Sequence[object]) -> Callable[..., object] | None:
+        """Return the function for the first value's nearest registered class.
+
+        Return None if there is no such class, or if another value is not an instance of it.
+        """
         if not self.by_type:
             return None
         cls = type(unwrap(values[0]))
@@ -36,13 +47,17 @@ class CustomCollates:
         return self.by_type[base]
 
     def affects(self, sample: Node) -> bool:
+        """Return whether a custom function may apply to any value in `sample`, at any depth."""
         values = (v for _, node in nodes(sample) for v in node._data.values())
         return self.overrides_fast_paths or (
             bool(self.by_type) and any(self.find([v]) for v in values if not is_array(v))
         )
 
     def join(self, values: Sequence[object], join: Join) -> object:
-        """None if no function is registered for the values."""
+        """Join `values` with their custom function, and coerce the result.
+
+        Return None if there is no function, or if the items have batch dimensions.
+        """
         collate = self.find(values)
         if collate is None or any(join.shapes):
             return None

@@ -1,4 +1,8 @@
-"""append and extend: a join for an empty batch, and row writes into spare room after that."""
+"""`append` and `extend`, which add rows to a batch in place.
+
+An empty batch takes its contents from a join. Any other batch grows, and the new rows are then
+filled by a row write.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -15,11 +19,20 @@ from .stacking import cat, stack
 
 
 def _start_with(node: Node, rows: Node) -> None:
+    """Give the empty batch `node` the contents of `rows`."""
     check_not_nested(node)
     replace_contents(node, rows)
 
 
 def _add_rows(node: Node, count: int, value: object, fill: Callable[[Node, int], None]) -> None:
+    """Grow `node` by `count` rows, and retry with promoted entries if the new rows do not fit.
+
+    Args:
+        node: The batch to grow.
+        count: The number of new rows.
+        value: The sample or batch that is being added.
+        fill: Writes `value`. It gets the grown node and the index of the first new row.
+    """
     try:
         grow(node, count, fill)
     except (TypeError, ValueError):
@@ -31,7 +44,11 @@ def _add_rows(node: Node, count: int, value: object, fill: Callable[[Node, int],
 
 
 def _promote_empty_entries(node: Node, value: object) -> bool:
-    """As in a join, an entry whose rows have all been None or empty has no say in its type."""
+    """Convert the entries whose rows are all None or empty, so that they can take `value`.
+
+    As in a join, such rows do not decide an entry's type. `node` is changed in place. Return
+    whether any entry was converted.
+    """
     changed, shape = False, value._shape if isinstance(value, Node) else NO_ROWS
     for key, new in entries_of(value).items():
         old = node._data.get(key, MISSING)
@@ -45,6 +62,8 @@ def _promote_empty_entries(node: Node, value: object) -> bool:
 
 
 def append(node: Node, sample: object) -> None:
+    """Add `sample` to `node` as its last row. An empty batch takes the sample's structure."""
+
     def write_one(grown: Node, row: int) -> None:
         if len(grown._shape) == 1:
             return write_rows(grown, row, sample, lengths="new")
@@ -68,6 +87,8 @@ def append(node: Node, sample: object) -> None:
 
 
 def extend(node: Node, rows: Iterable[object]) -> None:
+    """Add `rows`, which is a batch, a mapping or an iterable of samples, to the end of `node`."""
+
     def write_all(grown: Node, start: int) -> None:
         write_rows(grown, slice(start, None), batch, lengths="new")
 

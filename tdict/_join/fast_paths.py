@@ -1,4 +1,8 @@
-"""Quick joins of arrays that are alike. Each gives None where the kinds must have a look."""
+"""Fast paths for joining arrays that are alike.
+
+A fast path takes `(values, dim, stacks)`. It stacks along `dim` if `stacks` is true, and otherwise
+concatenates. It returns None to hand the values to the general path, which also explains errors.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
@@ -14,19 +18,21 @@ from .._arrays.packing import DeferredArray, is_worth_deferring
 
 
 def join_tensors(tensors: list[Tensor], dim: int, stacks: bool) -> Tensor | None:
+    """Join `tensors`. Return None if torch refuses, or promotes any to a float or complex dtype."""
     try:
         joined = stack(tensors, dim) if stacks else cat(tensors, dim) if dim else cat(tensors)
     except (TypeError, RuntimeError, IndexError):
         return None
     dtype = joined.dtype
     if dtype.is_floating_point or dtype.is_complex:
-        for tensor in tensors:  # torch turns integers into floats without a word
+        for tensor in tensors:  # torch silently turns integers into floats
             if tensor.dtype is not dtype:
                 return None
     return joined
 
 
 def join_ndarrays(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Ndarray | None:
+    """Join plain ndarrays of one numeric dtype along dimension 0. Otherwise return None."""
     dtype = arrays[0].dtype
     if dim or dtype.kind not in "biufc":
         return None
@@ -40,12 +46,17 @@ def join_ndarrays(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Ndarray 
 
 
 def stack_as_tensor(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Tensor | None:
+    """Return the result of `join_ndarrays` as a tensor, or None if there is no result."""
     joined = join_ndarrays(arrays, dim, stacks)
     return None if joined is None else to_tensor(joined)
 
 
 def deferred_stack(arrays: Sequence[Any], *, to_torch: bool) -> DeferredArray | None:
-    """In a DataLoader worker, a large stack waits until its shared buffer exists."""
+    """Return a deferred stack of `arrays`, or None if they differ or are not worth deferring.
+
+    A DataLoader worker uses this to stack large arrays straight into its shared buffer, which does
+    not exist yet. With `to_torch`, ndarrays become a tensor.
+    """
     first = arrays[0]
     shape = (len(arrays), *first.shape)
     if not is_worth_deferring(arrays, shape) or any(
@@ -70,4 +81,9 @@ IN_WORKER: Final[FastPaths] = {
 
 
 def fast_paths_for(in_worker: bool) -> FastPaths:
+    """Return the fast paths, by the type of the first value. There are none while compiling.
+
+    The fast paths for a DataLoader worker defer large stacks. They can only stack along dimension
+    0.
+    """
     return {} if is_dynamo_compiling() else IN_WORKER if in_worker else FAST_PATHS

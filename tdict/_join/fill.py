@@ -1,4 +1,4 @@
-"""`fill`: what an item gets where it lacks a key, or has None."""
+"""The `fill=` option of a join: what an item gets where it lacks a key or has None."""
 
 from collections.abc import Mapping, Sequence, Sized
 from functools import partial
@@ -30,18 +30,22 @@ from .._tree.view_groups import T
 from .._tree.walk import MISSING, rebuild
 
 Fills = Mapping[Any, object] | None
-# What the user has said that an entry is to become.
+# The form that an option or a typed field asks an entry to take, if any.
 Layout = Literal["padded", "ragged"] | None
 
 
 def nearest(by_path: Mapping[Path, object], path: Path) -> Any:
-    """The option for the path, or for the nearest level above it. Else MISSING."""
+    """Return the option for `path`, or else for the nearest node above it, or else `MISSING`."""
     above = (path[:depth] for depth in range(len(path), 0, -1))
     return next((by_path[p] for p in above if p in by_path), MISSING)
 
 
 def with_dots_split(by_path: Mapping[Path, T], nodes: Sequence[Entries]) -> dict[Path, T]:
-    """As in `pad`, "a.b" names a nested entry, unless an item has that very key."""
+    """Return `by_path` with a key such as "a.b" turned into the path `("a", "b")`, as in `pad`.
+
+    `nodes` has the top entries of each item. A key is split only if no item has the key "a.b", and
+    some item has the key "a".
+    """
 
     def split(path: Path) -> Path:
         parts = tuple(path[0].split("."))
@@ -52,6 +56,13 @@ def with_dots_split(by_path: Mapping[Path, T], nodes: Sequence[Entries]) -> dict
 
 
 class FillValues:
+    """The `fill=` option of one call, checked.
+
+    Attributes:
+        by_path: The fill value for each path that the option names. The fill value of a nested
+            batch applies to all the entries under it.
+    """
+
     def __init__(self, fill: Fills) -> None:
         if fill is not None and not is_mapping(fill):
             raise TypeError(
@@ -60,16 +71,29 @@ class FillValues:
         self.by_path = {as_path(key): value for key, value in (fill or {}).items()}
 
     def value_for(self, path: Path) -> object:
+        """Return the fill value that applies to `path`, or `MISSING`."""
         return nearest(self.by_path, path)
 
     def keys_under(self, path: Path) -> list[str]:
-        """The keys of the level at `path` that are named, or that lead to a name."""
+        """Return the keys of the node at `path` that the option names or has a path through."""
         return [p[len(path)] for p in self.by_path if p[: len(path)] == path != p]
 
     def fill(
         self, values: Sequence[object], shapes: Sequence[Size], path: Path, layout: Layout
     ) -> tuple[Sequence[object], dict[int, complex]]:
-        """The values with no gaps, and by position the number that each gap was given."""
+        """Replace each None among one key's `values`, if a fill value applies to `path`.
+
+        Args:
+            values: One value from each item. An item that lacks the key has None.
+            shapes: For each value, the batch size of the node that holds it.
+            path: The path of the values' key.
+            layout: The form that the entry is to take.
+
+        Returns:
+            The new values, and `Join.filled`: the fill value by the position of each replaced
+                value.
+            That dict is empty unless the fill value is a number.
+        """
         value = self.value_for(path)
         missing = [is_none(unbox(v)) for v in values]
         if value is MISSING or not any(missing):
@@ -85,7 +109,7 @@ class FillValues:
             else {}
         )
         if filled and layout and not (layout == "padded" and models and is_numeric(models[0])):
-            value, models = [], []  # a number has no length
+            value, models = [], []  # a number has no length, so the row starts out empty
         ndim = len(shapes[0])
         fillers = {
             shape: _filler(value, models, ndim, shape, path in self.by_path)
@@ -98,9 +122,17 @@ class FillValues:
 
 
 def _filler(value: object, models: list[object], ndim: int, shape: Size, is_named: bool) -> object:
-    """`value` for all the rows of `shape`, in the form of the other items' `models`."""
+    """Return what replaces one item's missing value, in the form of the other items' values.
+
+    Args:
+        value: The fill value.
+        models: The stored values of the items that have one.
+        ndim: The number of batch dimensions of the items.
+        shape: The batch size of the item that is being filled.
+        is_named: Whether `fill=` names this very path, and not just a node above it.
+    """
     model = models[0] if models else None
-    if isinstance(model, Node):  # its own entries are filled in turn
+    if isinstance(model, Node):  # the walk fills its entries when it reaches them
         none = coerce(None, shape)
         nested_shape = shape + model._shape[ndim:]
         return rebuild(
@@ -109,7 +141,7 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
     if shape and models and not any(map(holds_rows, models)):
         return coerce(value, shape) if type(value) in ATOMIC else _for_all_rows(value, shape)
     kind = KINDS[type(model)]
-    if isinstance(kind, StoredKind) and kind.is_ragged:  # its rows may be of any length
+    if isinstance(kind, StoredKind) and kind.is_ragged:  # ragged rows may be empty
         is_empty = is_number(value) or (isinstance(value, Sized) and not len(value))
         if is_empty:
             return kind.blank(model, ndim, shape, partial(fill_value, 0))
@@ -118,7 +150,7 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
         is_flag = isinstance(items[0], (bool, np.bool_)) or (
             is_numeric(items[0]) and family(items[0].dtype) == BOOL
         )
-        value = False if is_flag and not is_named else value  # as when one value pads everything
+        value = False if is_flag and not is_named else value  # as with a pad value for all keys
         if is_numeric(items[0]):
             return STORED[type(items[0])].blank(items[0], ndim, shape, partial(fill_value, value))
         if all(map(is_number, items)):
@@ -128,13 +160,14 @@ def _filler(value: object, models: list[object], ndim: int, shape: Size, is_name
             return map_inside(items[0], Visit(lambda _: value, is_number, wants_only_arrays=False))
         if is_named and isinstance(kind, StoredKind) and kind.is_list and shape:
             return coerce(KINDS[type(stored := coerce(value, shape))].to_rows(stored, shape), shape)
-        if is_array(items[0]) and items[0].ndim and not is_named:  # of objects or text
+        if is_array(items[0]) and items[0].ndim and not is_named:  # objects or text
             return STORED[type(items[0])].blank(items[0], ndim, shape, partial(fill_value, 0))
         is_for_numbers = isinstance(kind, StoredKind) and kind.as_array(model) is not None
         if not is_named and not (is_for_numbers or is_number(unwrap(model))):
-            return coerce(None, shape)  # a level's number is not meant for its strings
+            return coerce(None, shape)  # a number for a whole node is not meant for its strings
     return _for_all_rows(value, shape)
 
 
 def _for_all_rows(value: object, shape: Size) -> object:
+    """Return `value` repeated for every row of `shape`."""
     return expand(as_batch({"": value}, NO_ROWS), list(shape))._data[""] if shape else value

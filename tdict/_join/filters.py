@@ -15,6 +15,15 @@ Patterns = Pattern | Iterable[Pattern] | None
 
 
 class Matcher:
+    """The patterns of one option, which are matched from the start of a dotted path.
+
+    Attributes:
+        is_set: Whether the user passed the option, even with no patterns.
+        _option: The option's name, for messages.
+        _patterns: The compiled patterns.
+        _seen: The result for each path that has been tested.
+    """
+
     def __init__(self, option: str, patterns: Patterns) -> None:
         self._option, self.is_set = option, patterns is not None
         sources = [patterns] if isinstance(patterns, (str, re.Pattern)) else list(patterns or ())
@@ -29,6 +38,7 @@ class Matcher:
         self._seen: dict[Path, bool] = {}
 
     def matches(self, path: Path) -> bool:
+        """Return whether any pattern matches `path`."""
         if not self._patterns:
             return False
         if path not in self._seen:
@@ -37,7 +47,11 @@ class Matcher:
         return self._seen[path]
 
     def warn_of_typos(self, batch: Node) -> None:
-        """A key may be absent from some data, so only a near miss is taken for a mistake."""
+        """Warn of each pattern that matched no tested path, but closely resembles a known path.
+
+        A key may be absent from some data, so only a near miss counts as a mistake. The known paths
+        are the tested ones and the leaves of `batch`.
+        """
         for pattern in self._patterns:
             if not any(pattern.match(".".join(path)) for path in self._seen):
                 paths = {*self._seen, *[path for path, _ in leaves(batch)]}
@@ -53,13 +67,24 @@ NOTHING: Final = Matcher("", None)
 
 
 def matcher(option: str, patterns: Patterns) -> Matcher:
+    """Return a `Matcher` for the option named `option`, or the shared `NOTHING` if it is unset."""
     return NOTHING if patterns is None else Matcher(option, patterns)
 
 
 def filter_keys(
     node: object, include: Matcher, exclude: Matcher, path: Path, included: bool
 ) -> object:
-    """`node` without the entries that the filters drop, or itself if they drop none."""
+    """Return `node` without the entries that the filters drop, or itself if they drop none.
+
+    A nested mapping that ends up empty is dropped too.
+
+    Args:
+        node: A batch or a mapping.
+        include: Matches the paths to keep.
+        exclude: Matches the paths to drop, even if they are included.
+        path: The path of `node` in its sample.
+        included: Whether all of `node` is included, whatever `include` matches.
+    """
     if len(path) >= MAX_DEPTH:
         raise too_deep()
     entries = entries_of(node)

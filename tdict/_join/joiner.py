@@ -1,6 +1,6 @@
-"""The walk that every join shares. It matches keys and levels, and a policy joins the leaves.
+"""The walk that every join shares. It matches keys and nodes, and a policy joins the leaves.
 
-Samples that are mappings are walked as they are, with no batch made of each one first.
+Samples that are mappings are walked as they are, without first making a batch of each.
 """
 
 from collections.abc import Collection, Sequence
@@ -27,30 +27,58 @@ _STRINGS: Final = frozenset((str,))
 
 
 class JoinPolicy(Protocol):
+    """The part of a join that decides how the values under one key are combined.
+
+    Attributes:
+        dim: The batch dimension to join along.
+        stacks: True to add that dimension, and False to concatenate along it.
+        takes_samples: Whether each item counts as one sample, whatever batch size it has.
+        fast_paths: The fast path to try first, by the type of the first value. If this is empty,
+            the walk skips its fast path for nodes too.
+    """
+
     dim: int
     stacks: bool
-    takes_samples: bool  # whether each item is one sample, whatever batch size it has
-    # By the type of the first value, a quick way to join. It gives None where it does not apply.
+    takes_samples: bool
     fast_paths: FastPaths
 
-    def layout_of(self, path: Path) -> Layout: ...
+    def layout_of(self, path: Path) -> Layout:
+        """Return whether the entry at `path` is asked to be padded, ragged or neither."""
 
     def as_nodes(
         self, values: Sequence[object], types: set[type], path: Path
     ) -> Sequence[object] | None:
-        """The values, if they are to be joined key by key."""
+        """Return `values`, perhaps converted, to join them key by key. Return None for leaves."""
 
-    def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object: ...
+    def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        """Return the stored value that joins `values`. `types` is the set of their types."""
 
 
 def all_alike(shapes: Sequence[object]) -> bool:
+    """Return whether all of `shapes` are equal. There must be at least one."""
     if torch.compiler.is_dynamo_compiling():
         return all(shape == shapes[0] for shape in shapes)
     return shapes.count(shapes[0]) == len(shapes)
 
 
 class Joiner:
-    from_batches = False  # whether any level so far has been a batch
+    """Walks the items of a join together, key by key. `join_nodes` is the entry point.
+
+    In all methods, `shapes` has the batch size of each item's node, `shape` is the batch size of
+    the joined node, and `types` is the set of the nodes' types.
+
+    Attributes:
+        policy: Joins the leaves.
+        key_mode: What to do with a key that only some items have: raise ("same"), drop it
+            ("intersect"), or put None in the other items ("union").
+        noun: What an error calls an item.
+        fill_values: The `fill=` option, or None.
+        casts: The `dtype=` option, or None.
+        fast_paths: The policy's fast paths, or none if `fill=` or `dtype=` is set.
+        from_batches: Whether any node so far has been a batch, and not a plain mapping.
+    """
+
+    from_batches = False
 
     def __init__(
         self,
@@ -67,20 +95,26 @@ class Joiner:
         self.fast_paths = policy.fast_paths if fill is None and dtype is None else {}
 
     def resolve_dotted_keys(self, nodes: Sequence[Entries]) -> None:
+        """Turn keys such as "a.b" in `fill=` and `dtype=` into paths, by the items' top entries."""
         for option in (self.fill_values, self.casts):
             if option is not None:
                 option.by_path = with_dots_split(option.by_path, nodes)
 
     def check_dtype_keys(self, batch: Node, padded: Collection[Path] = ()) -> None:
+        """Raise KeyError if `dtype=` names a path that the joined `batch` lacks.
+
+        This applies only with `key_mode="same"`. Paths in `padded` or in `fill=` may be absent.
+        """
         if self.casts is not None and self.key_mode == "same":
             filled = self.fill_values.by_path if self.fill_values else ()
             self.casts.check_keys(batch, [*padded, *filled])
 
     def join(self, values: Sequence[object], shapes: list[Size], shape: Size, path: Path) -> object:
-        """Join what the items hold under one key, in levels of `shapes`, for one of `shape`."""
+        """Fill, cast and join the `values` that the items hold at `path`, by the general path."""
         policy, casts, filled = self.policy, self.casts, None
         if self.fill_values is not None:
-            if casts is not None and not any(map(has_keys, values)):  # gaps copy the others' dtype
+            # Cast first, because a filled value takes its dtype from the other items.
+            if casts is not None and not any(map(has_keys, values)):
                 values = casts.cast(values, shapes, path, self.noun)
             values, filled = self.fill_values.fill(values, shapes, path, policy.layout_of(path))
         types = types_of(values)
@@ -111,14 +145,23 @@ class Joiner:
         path: Path = (),
         outer: list[Size] | None = None,
     ) -> Node:
-        """`outer` is the batch sizes of the levels above, if there are any."""
+        """Join batches, mappings or structures key by key, and return the new node.
+
+        The result keeps the items' class if they are batches of one class with the same keys.
+
+        Args:
+            nodes: One node from each item.
+            types: The set of their types.
+            path: The path of the nodes in their items.
+            outer: The batch size of each node's parent, or None for the items themselves.
+        """
         if len(path) >= MAX_DEPTH:
             raise too_deep()
         entries, shapes = self.unpack(nodes, types)
         if not (path or self.fast_paths):
             self.resolve_dotted_keys(entries)
         if outer and len(outer[0]) in map(len, shapes):
-            shapes = outer  # a level keeps extra batch dimensions only if it has them in all items
+            shapes = outer  # a node keeps extra batch dimensions only if it has them in all items
         first, shape = nodes[0], self._joined_shape(shapes)
         if not all(KINDS[cls].is_mapping for cls in types):
             self._check_structs(nodes, entries)
@@ -136,7 +179,11 @@ class Joiner:
     def unpack(
         self, nodes: Sequence[Any], types: set[type]
     ) -> tuple[Sequence[Entries], list[Size]]:
-        """Each level's entries, and its batch size."""
+        """Return the entries of each node, and the batch size of each node.
+
+        If the policy takes samples, every batch size is `()`, and the entries are converted to
+        match.
+        """
         no_rows = [NO_ROWS] * len(nodes)
         if types == {dict} and all(type(key) is str for key in nodes[0]):
             return nodes, no_rows
@@ -149,7 +196,8 @@ class Joiner:
             shapes = [node._shape if isinstance(node, Node) else NO_ROWS for node in nodes]
         if not (self.policy.takes_samples and any(shapes)):
             return entries, shapes
-        # Inference took a sequence's length for a batch size, and its name for a constant.
+        # These samples got a batch size by inference, which mistook a sequence's length for a
+        # number of rows, and a value beside it, such as a name, for a constant. Undo that.
         return [
             {
                 k: v if isinstance(v, Node) or not shape else as_sample_value(v)
@@ -159,6 +207,7 @@ class Joiner:
         ], no_rows
 
     def _joined_shape(self, shapes: list[Size]) -> Size:
+        """Return the batch size of the result. Raise ValueError if `shapes` cannot be joined."""
         first, dim, stacks = shapes[0], self.policy.dim, self.policy.stacks
         if not all_alike(shapes):
             rest = [(len(s), *s) if stacks else (len(s), *s[:dim], *s[dim + 1 :]) for s in shapes]
@@ -184,7 +233,10 @@ class Joiner:
         path: Path,
         cls: type[Node],
     ) -> Entries | None:
-        """None unless all the items have the same keys. This is the hot loop of every join."""
+        """Join the items' entries for a node of class `cls`. Return None if their keys differ.
+
+        This is the hot loop of every join.
+        """
         data = entries[0].copy()
         if sum(map(len, entries)) != len(data) * len(entries):
             return None
@@ -216,7 +268,11 @@ class Joiner:
     def join_alike(
         self, nodes: Sequence[Any], shapes: list[Size], shape: Size, path: Path
     ) -> Node | None:
-        """A shortcut for levels of one class, with the same keys and no extra dimensions."""
+        """Join `nodes` by a fast path, or return None if they need `join_nodes`.
+
+        The nodes must be dicts or batches of one class, with the same keys and no extra batch
+        dimensions.
+        """
         first = nodes[0]
         cls = type(first)
         if cls is dict and _STRINGS.issuperset(map(type, first)):
@@ -236,6 +292,7 @@ class Joiner:
         return None if data is None else build(cls, data, shape, path != ())
 
     def _check_structs(self, nodes: Sequence[object], entries: Sequence[Entries]) -> None:
+        """Raise ValueError unless all `nodes` are structures of one type with the same members."""
         first, size = struct_type(nodes[0]), len(entries[0])
         for i, node in enumerate(nodes):
             cls = struct_type(node)
@@ -252,7 +309,10 @@ class Joiner:
     def _match_keys(
         self, nodes: Sequence[Entries], shapes: list[Size], path: Path
     ) -> list[Entries]:
-        """The items' entries, cut down or filled out to one set of keys."""
+        """Return each item's entries with one common set of keys, by `key_mode` and `fill=`.
+
+        A missing value becomes None here, and `join` fills it later.
+        """
         entries, fill_values = list(map(entries_of, nodes)), self.fill_values
         named = fill_values.keys_under(path) if fill_values else []
         matched: list[Entries] = [{} for _ in entries]
@@ -262,7 +322,7 @@ class Joiner:
                 fill_values is not None and fill_values.value_for((*path, key)) is not MISSING
             )
             if self.key_mode == "union" or all(present) or is_filled or key in named:
-                is_node = key in named and not is_filled  # on the way to what is filled
+                is_node = key in named and not is_filled  # `fill=` names a path under this key
                 for node, kept, shape in zip(entries, matched, shapes, strict=True):
                     kept[key] = node[key] if key in node else coerce({} if is_node else None, shape)
             elif self.key_mode == "same":
@@ -277,6 +337,9 @@ class Joiner:
 
 
 class KeyMismatchError(ValueError, KeyError):
-    """Items differ in their keys: a wrong structure to one caller, a missing key to another."""
+    """The items of a join differ in their keys.
+
+    One caller sees that as a wrong structure and another as a missing key, so this is both errors.
+    """
 
     __str__ = BaseException.__str__

@@ -1,4 +1,4 @@
-"""The items of a join, as batches and mappings."""
+"""Checking the items of a join, and converting them to batches and mappings."""
 
 from collections import UserList
 from collections.abc import Iterable, Sequence
@@ -17,6 +17,7 @@ Constants = Literal["same", "column"]
 
 
 def listed(items: Iterable[object]) -> Sequence[object]:
+    """Return `items` as a list or tuple. Raise TypeError for a single batch, dict or tensor."""
     if type(items) is list or type(items) is tuple:
         return items
     if isinstance(items, (Node, dict)) or is_tensor(items):
@@ -30,7 +31,11 @@ def listed(items: Iterable[object]) -> Sequence[object]:
 def as_samples(
     items: Sequence[object], names: Sequence[str] | None
 ) -> tuple[Sequence[object], set[type]]:
-    """The items as batches and mappings, and their types."""
+    """Return `items` as batches and mappings, and the set of their types.
+
+    A namedtuple or dataclass becomes a dict of its members. With `names`, a list or tuple becomes a
+    dict with those keys. Raise ValueError if there are no items.
+    """
     if not items:
         raise ValueError("cannot join no items. Pass at least one, or use new_zeros(0) on a sample")
     types = types_of(items)
@@ -60,6 +65,10 @@ def _as_sample(item: object, position: int, names: Sequence[str] | None) -> obje
 
 
 def as_batches(items: Sequence[object], constants: Constants) -> list[Node]:
+    """Return each of `items` as a batch, with an inferred batch size if it was not one.
+
+    With `constants="column"`, a scalar beside entries with rows is repeated for each row.
+    """
     batches = [as_batch(item) for item in as_samples(items, None)[0]]
     return [
         b if b._shape or constants != "column" else _with_scalars_as_columns(b) for b in batches
@@ -67,7 +76,11 @@ def as_batches(items: Sequence[object], constants: Constants) -> list[Node]:
 
 
 def _with_scalars_as_columns(sample: Node) -> Node:
-    """A model's loss, or an episode's return, would make a sample of the whole."""
+    """Return `sample` with the batch size of its other entries, and its scalars as list columns.
+
+    Otherwise one scalar, such as a model's loss or an episode's return, would force the batch size
+    of the whole item to be `()`.
+    """
 
     def is_scalar(value: object) -> bool:
         return common_rows([value], 1) == NOT_A_BATCH
@@ -80,5 +93,6 @@ def _with_scalars_as_columns(sample: Node) -> Node:
 
 
 def check_names(names: Sequence[str] | None) -> None:
+    """Raise ValueError if the `names=` option is a string, or repeats a key."""
     if names is not None and (isinstance(names, str) or len(set(names)) != len(names)):
         raise ValueError(f"expected names to be a sequence of distinct keys, got {names!r}")

@@ -1,4 +1,4 @@
-"""stack and cat."""
+"""`stack`, `cat` and the hook for torch's `default_collate`, with their join policies."""
 
 from collections import UserList
 from collections.abc import Iterable, Sequence
@@ -27,7 +27,12 @@ from .samples import Constants, as_batches, as_samples, listed
 
 
 class DefaultPolicy:
-    """The policy that leaves every decision to the kinds."""
+    """The `JoinPolicy` that leaves every decision to the kinds.
+
+    Attributes:
+        lists_as_tuples: Whether to join lists position by position, as tuples are joined.
+        declared: By path, the kind that a typed class wants the join to make.
+    """
 
     takes_samples = False
 
@@ -62,7 +67,12 @@ class DefaultPolicy:
 
 
 class _PaddingPolicy(DefaultPolicy):
-    """For a cat that pads, or that lets constants differ."""
+    """The policy for a `cat` that pads, or that lets constants differ.
+
+    Attributes:
+        pads: The padding options.
+        constants: With "column", constants that differ become a list column.
+    """
 
     def __init__(self, dim: int, declared: DeclaredKinds, pads: Pads, constants: Constants) -> None:
         super().__init__(dim, stacks=False, declared=declared)
@@ -85,7 +95,12 @@ class _PaddingPolicy(DefaultPolicy):
 
 
 class _DefaultCollatePolicy(DefaultPolicy):
-    """For default_collate, which may be in a worker, and has its own functions for some types."""
+    """The policy for a stack that torch's `default_collate` asks for.
+
+    Attributes:
+        custom: The collate functions that the user has registered with torch.
+        in_worker: Whether this is a DataLoader worker, where large arrays are deferred.
+    """
 
     def __init__(self) -> None:
         super().__init__(0, stacks=True)
@@ -112,6 +127,11 @@ def stack(
     dtype: Dtypes = None,
     declared: DeclaredKinds = NO_KINDS,
 ) -> Node:
+    """Join `items` along a new batch dimension. `NestedBatch.stack` explains the options.
+
+    `declared` has, by path, the kind that a typed class wants. The unchanged `GatheredRows` of a
+    batch may give that batch itself, without a copy.
+    """
     policy = DefaultPolicy(0, stacks=True, lists_as_tuples=list_as_tuple, declared=declared)
     joiner = Joiner(policy, key_mode, fill, dtype)
     if type(items) is GatheredRows and dim == 0 and fill is None and dtype is None:
@@ -131,13 +151,16 @@ def stack(
     return batch
 
 
-# One walk serves all such calls, since it has no options and meets only batches.
+# All calls of `_cat_alike` can share one joiner, since it has no options and meets only batches.
 _CAT_JOINER: Final = Joiner(DefaultPolicy(0, stacks=False))
 _shape_of: Final = attrgetter("_shape")
 
 
 def _cat_alike(batches: Sequence[Any]) -> Node | None:
-    """The usual cat, of one class with one batch dimension, at a fraction of the cost to set up."""
+    """Concatenate batches of one class, with the same keys and one batch dimension.
+
+    This fast path skips most of the setup of `cat`. Return None for any other items.
+    """
     if is_dynamo_compiling() or not (batches and isinstance(batches[0], Node)):
         return None
     try:
@@ -157,6 +180,10 @@ def cat(
     pads: Pads | None = None,
     constants: Constants = "same",
 ) -> Node:
+    """Join `items` along an existing batch dimension. `NestedBatch.cat` explains the options.
+
+    `declared` has, by path, the kind that a typed class wants. `pads` has the padding options.
+    """
     batches: Sequence[Any] = listed(items)
     has_options = fill is not None or declared or pads or (key_mode, constants) != ("same", "same")
     is_plain = type(dim) is int and not (dim or has_options)
@@ -166,7 +193,7 @@ def cat(
     are_batches = len(types) == 1 and isinstance(batches[0], Node)
     if not (are_batches and all(batch._shape for batch in batches)):
         batches = as_batches(batches, constants)
-        # NestedBatch() is the natural start for a loop that accumulates.
+        # Skip empty batches, because a loop that accumulates often starts from NestedBatch().
         batches = [batch for batch in batches if batch._data or batch._shape] or batches
         for batch in batches:
             require_rows(batch)
@@ -181,7 +208,11 @@ def cat(
 
 
 def default_collate(samples: Sequence[object], *, collate_fn_map: object = None) -> Node:
-    """What torch's default_collate calls for batches."""
+    """Stack `samples` for torch's `default_collate`, using any custom collate functions.
+
+    torch passes `collate_fn_map`, which is ignored. Custom functions come from its default map, and
+    are not used if the samples differ in type.
+    """
     policy = _DefaultCollatePolicy()
     is_whole = type(samples) is GatheredRows and not policy.custom.affects(samples[0])
     if is_whole or len(types := types_of(samples)) > 1:

@@ -1,4 +1,4 @@
-"""where: each row from one of two batches."""
+"""`where`, which takes each row from one of two batches."""
 
 import torch
 
@@ -15,6 +15,11 @@ from .stacking import stack
 
 
 def where(node: N, condition: object, other: object) -> N:
+    """Return a copy with the rows of `node` where `condition` is true, and of `other` elsewhere.
+
+    `condition` has one boolean for each row. `other` is a batch, a sample for all rows, or a
+    number.
+    """
     shape, condition = node._shape, read_table_column(condition)
     flags = (
         to_tensor(condition) if is_array(condition) else torch.as_tensor(condition, device="cpu")
@@ -47,6 +52,7 @@ def where(node: N, condition: object, other: object) -> N:
 
 
 def _with_classes_of(model: N, node: Node) -> N:
+    """Return `node` rebuilt with the class that `model` has at each path."""
     data = {
         key: _with_classes_of(model._data[key], value)
         if isinstance(value, Node) and isinstance(model._data[key], Node)

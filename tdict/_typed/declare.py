@@ -15,35 +15,42 @@ from .._tree.table_columns import read
 from .hints import Scope
 from .schema import Schema
 
-# dataclass leaves alone what a class defines itself, so each typed class gets its own.
+# Copied into each typed class, so that a user's extra @dataclass does not replace them.
 _KEPT_FROM_DATACLASS: Final = ("__init__", "__repr__", "__eq__")
 
 
 def _batch_size_field() -> dataclasses.Field[Any]:
-    """dataclasses.fields skips an InitVar, while dataclasses.replace passes its value on."""
+    """Return a dataclass field that declares `batch_size` as an `InitVar`.
+
+    `dataclasses.fields` skips an `InitVar`, while `dataclasses.replace` passes its value on.
+    """
     namespace = {"__annotations__": {"batch_size": dataclasses.InitVar[Any]}, "batch_size": None}
     holder = type("Holder", (), namespace)
     return vars(_as_dataclass(holder))["__dataclass_fields__"]["batch_size"]  # type: ignore[no-any-return]
 
 
 def _as_dataclass(cls: type) -> type:
+    """Make `cls` a keyword-only dataclass, without generating any methods."""
     return dataclasses.dataclass(init=False, repr=False, eq=False, kw_only=True, match_args=False)(
         cls
     )
 
 
 def _getter(name: str) -> Callable[[Node], Any]:
+    """Return the getter for the property that reads the field `name` from a batch."""
+
     def get(batch: Node) -> Any:
         try:
             value = batch._data[name]
         except KeyError:
-            raise AttributeError(name) from None  # __getattr__ then explains
+            raise AttributeError(name) from None  # Python then calls __getattr__, which explains
         return value if type(value) is Tensor else read(batch, name)
 
     return get
 
 
 def _defining_frame() -> FrameType | None:
+    """Return the frame that is running the `class` statement. Only `declare` may call this."""
     frame: FrameType | None = sys._getframe(2)
     while frame and (
         frame.f_code.co_name == "__init_subclass__" or frame.f_globals.get("__name__") == "abc"
@@ -53,12 +60,13 @@ def _defining_frame() -> FrameType | None:
 
 
 def _annotations_of(cls: type) -> dict[str, Any]:
+    """Return the annotations of `cls` itself, without those of its bases."""
     if sys.version_info >= (3, 14):
         import annotationlib
 
         try:
             return annotationlib.get_annotations(cls)
-        except NameError:  # as text, they can wait for names that are defined later
+        except NameError:  # as strings, annotations can refer to names that are defined later
             cls.__annotations__ = annotationlib.get_annotations(
                 cls, format=annotationlib.Format.STRING
             )
@@ -66,6 +74,8 @@ def _annotations_of(cls: type) -> dict[str, Any]:
 
 
 def _signature(fields: Iterable[dataclasses.Field[Any]]) -> inspect.Signature:
+    """Return the constructor's signature for `help`. A default factory shows as `...`."""
+
     def keyword(name: str, default: object, hint: object = Parameter.empty) -> Parameter:
         return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=hint)
 
@@ -79,6 +89,11 @@ def _signature(fields: Iterable[dataclasses.Field[Any]]) -> inspect.Signature:
 
 
 def declare(cls: Any) -> None:
+    """Make a new subclass of `NestedBatch` a typed batch, if it has or inherits fields.
+
+    The class becomes a dataclass with a `_schema`. Each field becomes a property that reads the
+    entry of the same name.
+    """
     parents = [base._schema for base in cls.__mro__[1:] if vars(base).get("_schema")]
     annotations = _annotations_of(cls)
     if not annotations and not parents:
@@ -86,10 +101,10 @@ def declare(cls: Any) -> None:
     if "_schema" in vars(cls):
         raise TypeError(f"{cls.__name__} keeps its fields in the batch. Remove slots=True")
     original_doc = cls.__doc__
-    cls.__doc__ = original_doc or cls.__name__  # or dataclass would work out a signature
+    cls.__doc__ = original_doc or cls.__name__  # or dataclass would compute a docstring
     for name in annotations:
         if name not in vars(cls) and isinstance(getattr(cls, name, None), property):
-            # A field declared again keeps its default, and must not take the property for one.
+            # A redeclared field keeps its default. dataclass would use the parent's property.
             inherited = next((p.fields[name] for p in parents if name in p.fields), None)
             default = dataclasses.MISSING if inherited is None else inherited.default
             setattr(cls, name, dataclasses.field(default=default))
@@ -132,6 +147,7 @@ def _is_init_var(hint: Any) -> bool:
 
 
 def _check_name(cls: type, name: str) -> None:
+    """Raise TypeError if a field's name starts with an underscore or hides a batch's member."""
     if name.startswith("_"):
         raise TypeError(
             f"{cls.__name__}.{name}: a field cannot start with an underscore. Rename it"

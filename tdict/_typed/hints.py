@@ -1,4 +1,4 @@
-"""From annotations, as people write them, to rules."""
+"""Evaluating the annotations of a typed batch, and choosing the rule for each."""
 
 import builtins
 import sys
@@ -32,6 +32,8 @@ from .spec import Spec
 
 
 class _UnknownMeta(type):
+    """Makes `_Unknown.name` and `_Unknown[item]` evaluate to `_Unknown`."""
+
     def __getattr__(cls, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -42,16 +44,25 @@ class _UnknownMeta(type):
 
 
 class _Unknown(metaclass=_UnknownMeta):
-    """Stands for a name that does not exist at run time, as one imported under TYPE_CHECKING."""
+    """Replaces a name that is undefined at run time, such as an import under `TYPE_CHECKING`."""
 
 
 class Scope(dict[str, Any]):
-    """The names that a class's annotations can see."""
+    """The namespace in which a class's string annotations are evaluated.
+
+    A name is looked up as the class's name, then among the types in its body, then in the defining
+    frame, the module and the builtins. A name that is found nowhere gives `_Unknown`.
+
+    Attributes:
+        cls: The class whose body has the annotations.
+        frame: The frame that defined the class. It is kept only while a name is missing, since a
+            function may define that name further down.
+        is_complete: False once a name was missing, or an annotation could not be evaluated.
+    """
 
     def __init__(self, cls: type, frame: types.FrameType | None) -> None:
         super().__init__()
         self.cls = cls
-        # Kept only while a name is missing, since a function may define it further down.
         self.frame = frame
         self.is_complete = True
 
@@ -70,6 +81,7 @@ class Scope(dict[str, Any]):
         return _Unknown
 
     def resolve(self, hint: Any) -> Any:
+        """Return `hint`, evaluated if it is a string or a forward reference."""
         for _ in range(MAX_DEPTH):
             if isinstance(hint, ForwardRef):
                 hint = hint.__forward_arg__
@@ -84,9 +96,17 @@ class Scope(dict[str, Any]):
 
 
 def rule_for(hint: Any, scope: Scope, spec: Spec | None = None, depth: int = 0) -> Rule:
+    """Return the rule for the annotation `hint`. An annotation that cannot be checked accepts all.
+
+    Args:
+        hint: The annotation, which may be a string.
+        scope: The namespace for evaluating strings.
+        spec: The `Spec` from an enclosing `Annotated`, if any.
+        depth: The number of annotations around `hint`, which stops a recursive alias.
+    """
     hint = scope.resolve(hint)
     origin, args = get_origin(hint), get_args(hint)
-    if depth > 8:  # a recursive alias
+    if depth > 8:
         return Rule()
 
     def inner(part: Any, spec: Spec | None = spec) -> Rule:
@@ -114,6 +134,7 @@ def rule_for(hint: Any, scope: Scope, spec: Spec | None = None, depth: int = 0) 
 
 
 def _rule_for_class(cls: type, args: tuple[Any, ...], spec: Spec | None, inner: Any) -> Rule:
+    """Return the rule for `cls[args]`. `inner` returns the rule for one of the `args`."""
     if cls.__module__.startswith("jaxtyping") or type(cls).__module__.startswith("jaxtyping"):
         return JaxtypingRule(cls, spec)
     if issubclass(cls, Tensor) or type(cls).__name__ == "tensortype":  # torch.LongTensor
@@ -123,7 +144,7 @@ def _rule_for_class(cls: type, args: tuple[Any, ...], spec: Spec | None, inner: 
     if issubclass(cls, Ragged):
         row = (get_origin(args[0]) or args[0]) if args else None
         return RaggedRule(row if row in (Tensor, np.ndarray, str) else None, spec)
-    if KINDS[cls].is_foreign:  # stored in another form, of many kinds
+    if KINDS[cls].is_foreign:  # it is converted on entry, and may be stored as any of many kinds
         return Rule()
     if issubclass(cls, Node):
         return BatchRule(cls)
@@ -139,7 +160,10 @@ def _rule_for_class(cls: type, args: tuple[Any, ...], spec: Spec | None, inner: 
 
 
 def _scalar_types(args: tuple[Any, ...]) -> tuple[type, ...] | None:
-    """The X of NDArray[X], which is ndarray[shape, dtype[X]]."""
+    """Return the NumPy scalar types that `NDArray[X]` allows, or None if they are not known.
+
+    `NDArray[X]` is `ndarray[shape, dtype[X]]`, and `args` is that pair. X may be a union.
+    """
     inner = get_args(args[1]) if len(args) == 2 else ()
     if not inner:
         return None

@@ -19,7 +19,12 @@ from .spec import Spec, accepts_dtype
 
 
 class RaggedRule(Rule):
-    """`row` is the X of `Ragged[X]`. A spec is for what follows the ragged dimension."""
+    """The rule for `Ragged` and `Ragged[X]`.
+
+    Attributes:
+        row: The X, which is `Tensor`, `ndarray` or `str`. None allows all three.
+        spec: The dtype and the dimensions that follow the ragged dimension, or None.
+    """
 
     is_dense = True
 
@@ -33,7 +38,7 @@ class RaggedRule(Rule):
         return [()]
 
     def conform(self, value: object, check: Check) -> object:
-        # One row of it reads as a plain array or string, so a sample may give it as that.
+        # One row of a Ragged reads as a plain array or string, so a sample may pass that form.
         is_row = not check.shape and (isinstance(value, str) or (is_numeric(value) and value.ndim))
         if is_row or is_jagged(value) or (check.origin == "joined" and holds_rows(value)):
             value = access.as_plain(as_ragged(value, check.shape))
@@ -59,8 +64,10 @@ class RaggedRule(Rule):
         return value
 
     def _converted(self, value: AnyRagged) -> AnyRagged:
+        """Return the result of a join with its values in the declared array library."""
         blank = self.zeros(access.batch_size_of(value), device_of(access.storage_of(value)), {})
-        if blank is not None and not access.lengths_of(value).any():  # its dtype may be a guess
+        # If all rows are empty, the join may have guessed the dtype. Use the declared one.
+        if blank is not None and not access.lengths_of(value).any():
             return blank
         convert = to_ndarray if self.row is np.ndarray else to_tensor
         return cast(AnyRagged, map_inside(value, Visit(convert, is_numeric)))

@@ -1,4 +1,9 @@
-"""What each kind of annotation accepts."""
+"""The rules of typed batches. A rule checks, and may convert, the values of one annotation.
+
+How strict a rule is depends on the `Origin` of the value. "cast" allows an array field any dtype.
+"rebuilt" allows any type as well, so that only shapes are checked. "joined" converts arrays to the
+declared library.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Final, cast
@@ -35,7 +40,14 @@ _NUMBER_TYPES: Final = (bool, int, float, complex)
 
 
 class Check:
-    """The state of checking one level."""
+    """The state of checking the fields of one node.
+
+    Attributes:
+        shape: The node's batch size.
+        origin: How the values were obtained, which decides how strictly they are checked.
+        field: The name of the field that is being checked.
+        named_sizes: For each dimension name in a `Spec`, its size and the first field that had it.
+    """
 
     def __init__(self, shape: Size, origin: Origin) -> None:
         self.shape, self.origin = shape, origin
@@ -44,7 +56,12 @@ class Check:
 
 
 class MismatchError(Exception):
-    """Says what came. The schema adds the class, the field and what was declared."""
+    """A value does not fit its rule. `Schema` adds the class, the field and the annotation.
+
+    Attributes:
+        error: The type of exception that the user gets.
+        found: A phrase that describes the value, to follow "but got".
+    """
 
     def __init__(self, error: type[Exception], found: str) -> None:
         super().__init__(found)
@@ -52,35 +69,50 @@ class MismatchError(Exception):
 
 
 class Rule:
-    """Accepts anything."""
+    """What one annotation accepts. This base class accepts anything.
 
-    is_dense = False  # it declares the batched form, and never one row's type
+    Attributes:
+        is_dense: Whether the annotation names a batched form, such as `Tensor`, `Ragged` or a
+            batch, and never the type of one row.
+    """
+
+    is_dense = False
 
     def conform(self, value: object, check: Check) -> object:
-        """The stored value, perhaps converted to the declared class. Or MismatchError."""
+        """Return the coerced, unboxed `value`, converted to the declared class if necessary.
+
+        Raise `MismatchError` if the value does not fit.
+        """
         return value
 
     def fits_at_once(self, value: Any, shape: Size) -> bool:
-        """A quick test for the usual case: True only if `value` can be stored with no more ado."""
+        """Return True only if `value` can be stored as it is in a node of batch size `shape`.
+
+        This is a fast path. False means only that the full check is needed.
+        """
         return False
 
     def holds(self, cell: object) -> bool:
-        """Whether one row's Python object is of the declared type."""
+        """Return whether one row's Python object is of the declared type."""
         return True
 
     def exact_shape(self, value: object) -> Size | None:
-        """The batch size that the given value must have, if the annotation settles it."""
+        """Return the batch size that the annotation implies for a user's `value`, or None."""
         return None
 
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
-        """None if the annotation does not say what to allocate."""
+        """Return a blank value for batch size `shape`, or None if the annotation is too vague.
+
+        `sizes` has the size of each named dimension.
+        """
         return None
 
     def ragged_paths(self) -> list[Path]:
-        """Where, from the value down, a join must make a `Ragged`."""
+        """Return the paths, relative to the field, at which a join must make a `Ragged`."""
         return []
 
     def refuse(self, value: object, check: Check) -> object:
+        """Raise `MismatchError` for a value of the wrong type, or return it if it is "rebuilt"."""
         if check.origin == "rebuilt":
             return value
         shown = unwrap(value) if isinstance(value, Const) else value
@@ -90,7 +122,7 @@ class Rule:
         raise MismatchError(TypeError, found)
 
     def conform_objects(self, value: object, check: Check) -> object:
-        """For values made of Python objects: each must be one that this rule holds."""
+        """Return `value` if `holds` accepts all its cells. A value without cells counts as one."""
         if check.origin == "rebuilt":
             return value
         cells = _cells_of(value)
@@ -102,23 +134,35 @@ class Rule:
         return value
 
     def conform_stored(self, stored: object, check: Check) -> object:
+        """Apply `conform` to a value that may be boxed, and return the form to store."""
         item = stored if isinstance(stored, Node) else unbox(stored)
         result = self.conform(item, check)
         return stored if result is item else coerce(result, check.shape)
 
 
 def _cells_of(value: object) -> Iterable[object] | None:
+    """Return the cells of a list column or an ndarray of objects, and None for other values."""
     if isinstance(value, Column):
         return value.cells()
     return value.flat if isinstance(value, np.ndarray) and value.dtype.kind == "O" else None
 
 
 class ArrayRule(Rule):
+    """The rule for a tensor or an ndarray.
+
+    Attributes:
+        cls: The array class, or a tuple of classes.
+        spec: The dtype and the dimensions after the batch dimensions, or None.
+        scalar: The X of `NDArray[X]` as a tuple of classes, or None.
+        _fast_type: The exact type that `fits_at_once` accepts. With None or a tuple it accepts
+            none.
+    """
+
     is_dense = True
 
     def __init__(self, cls: Any, scalar: Any = None, spec: Spec | None = None) -> None:
         self.cls, self.spec = cls, spec
-        self.scalar = scalar  # the X of NDArray[X], as a tuple of classes
+        self.scalar = scalar
         has_free_dims = spec is not None and not all(type(dim) is int for dim in spec._dims)
         self._fast_type = None if has_free_dims or scalar else cls
 
@@ -145,7 +189,7 @@ class ArrayRule(Rule):
             and access.jagged_dim(array) is not None
             and is_tensor(access.storage_of(array))
         ):
-            return value  # a jagged tensor's rows, in a shape that torch has no form for
+            return value  # a jagged tensor whose batch size torch cannot represent
         if not isinstance(array, self.cls):
             if isinstance(array, np.generic) and self.cls is np.ndarray and not check.shape:
                 array = np.asarray(array)  # a row of a 1-d array
@@ -159,11 +203,13 @@ class ArrayRule(Rule):
         return value
 
     def accepts_dtype(self, dtype: DType) -> bool:
+        """Return whether the annotation allows `dtype`."""
         if self.scalar is not None and not issubclass(getattr(dtype, "type", object), self.scalar):
             return False
         return self.spec is None or accepts_dtype(self.spec, dtype)
 
     def check_shape(self, array: Array, batch_dims: int, check: Check) -> None:
+        """Raise `MismatchError` unless the dimensions after the first `batch_dims` fit."""
         if self.spec is not None:
             check_spec(self.spec, array, batch_dims, check)
 
@@ -186,12 +232,18 @@ class ArrayRule(Rule):
 
 
 def spec_shape(spec: Spec | None, value: object) -> Size | None:
+    """Return the shape of an array without the dimensions of `spec`. None if either is lacking."""
     if spec is None or not is_array(value):
         return None
     return Size(value.shape[: max(value.ndim - len(spec._dims), 0)])
 
 
 def check_spec(spec: Spec, array: Array, batch_dims: int, check: Check) -> None:
+    """Raise `MismatchError` unless `spec` fits the dimensions of `array` after `batch_dims`.
+
+    The size of a named dimension is recorded in `check`, and must agree with earlier fields. The
+    dtype is not checked.
+    """
     dims, shape = spec._dims, array.shape
     fits = len(shape) - batch_dims == len(dims)
     for i, dim in enumerate(dims if fits else ()):
@@ -208,7 +260,12 @@ def check_spec(spec: Spec, array: Array, batch_dims: int, check: Check) -> None:
 
 
 class JaxtypingRule(ArrayRule):
-    """Its dimensions may be those of the whole array or of one row."""
+    """The rule for a jaxtyping annotation, whose dimensions may be the array's or one row's.
+
+    Attributes:
+        hint: The annotation.
+        dtypes: The names or patterns of the dtypes that it allows, or None for any dtype.
+    """
 
     def __init__(self, hint: Any, spec: Spec | None) -> None:
         is_known = hint.array_type in (Tensor, np.ndarray)
@@ -226,7 +283,8 @@ class JaxtypingRule(ArrayRule):
 
     def check_shape(self, array: Array, batch_dims: int, check: Check) -> None:
         super().check_shape(array, batch_dims, check)
-        # jaxtyping checks the dtype along with the shape. A sample's batch dimension is gone.
+        # jaxtyping cannot check a shape without the dtype, which a framework may have changed.
+        # A sample lacks the batch dimension that the annotation may include.
         if check.origin in ("rebuilt", "cast") or not check.shape or torch.compiler.is_compiling():
             return
         row: Any
@@ -239,7 +297,14 @@ class JaxtypingRule(ArrayRule):
 
 
 class ObjectRule(Rule):
-    """One row's type, such as str or float. It accepts the batched forms too."""
+    """The rule for one row's type, such as `str` or `float`. It accepts the batched forms too.
+
+    Attributes:
+        cls: The declared type.
+        spec: The `Spec` for a batched array. None means one element for each row.
+        is_numeric: Whether `cls` is `bool`, `int`, `float` or `complex`. Such a field also accepts
+            the lower families, as `float` accepts an int.
+    """
 
     def __init__(self, cls: type, spec: Spec | None = None) -> None:
         self.cls, self.spec = cls, spec
@@ -251,6 +316,7 @@ class ObjectRule(Rule):
         return isinstance(cell, self.cls)
 
     def holds_dtype(self, dtype: DType) -> bool:
+        """Return whether an array of `dtype` is a batched form of the declared type."""
         kind = family(dtype)
         if self.is_numeric:
             return kind is not None and kind <= number_family(self.cls)
@@ -287,6 +353,12 @@ _ONE_PER_ROW: Final = Spec()
 
 
 class LiteralRule(ObjectRule):
+    """The rule for `Literal[...]`. An array is checked only against the first choice's type.
+
+    Attributes:
+        choices: The values that a Python object may have.
+    """
+
     def __init__(self, choices: Sequence[Any]) -> None:
         super().__init__(type(choices[0]))
         self.choices = choices
@@ -296,7 +368,15 @@ class LiteralRule(ObjectRule):
 
 
 class ListRule(Rule):
-    """list[X] is a column of X, or one row's list, and so also a column of lists."""
+    """The rule for `list[X]` and the abstract sequence types.
+
+    `list[X]` may mean a list column of X. It may also mean one row's list, so a column of lists
+    fits too.
+
+    Attributes:
+        item: The rule for X.
+        takes_tuples: Whether other sequences fit too, as for `Sequence[X]`.
+    """
 
     def __init__(self, item: Rule, takes_tuples: bool) -> None:
         self.item, self.takes_tuples = item, takes_tuples
@@ -317,7 +397,7 @@ class ListRule(Rule):
         if (is_array(value) or isinstance(value, Node)) and check.origin == "joined":
             value = Column(KINDS[type(value)].to_rows(value, check.shape), check.shape)
         if isinstance(value, Column) or not check.shape:
-            # In a sample, a column has shrunk to the row's item.
+            # Try both meanings. In a sample, a column of X has become a single X.
             try:
                 return self.item.conform_objects(value, check)
             except MismatchError as first:
@@ -332,6 +412,7 @@ class ListRule(Rule):
 
 
 def _conform_members(node: Node, rules: Sequence[Rule], check: Check) -> Node:
+    """Check each member of `node` by its rule. Return `node`, or a view if any was converted."""
     data = {}
     for (key, member), rule in zip(node._data.items(), rules, strict=True):
         try:
@@ -346,10 +427,18 @@ def _conform_members(node: Node, rules: Sequence[Rule], check: Check) -> Node:
 
 
 class TupleRule(Rule):
+    """The rule for `tuple[X, Y]` and `tuple[X, ...]`.
+
+    Attributes:
+        members: The rule for each member.
+        variadic: Whether the tuple may have any length, with the first rule for all its members.
+    """
+
     def __init__(self, members: Sequence[Rule], *, variadic: bool) -> None:
         self.members, self.variadic = members, variadic
 
     def _rules_for(self, count: int) -> Sequence[Rule] | None:
+        """Return one rule for each of `count` members, or None if that length does not fit."""
         rules = [self.members[0]] * count if self.variadic else self.members
         return rules if len(rules) == count else None
 
@@ -379,6 +468,12 @@ class TupleRule(Rule):
 
 
 class MappingRule(Rule):
+    """The rule for a mapping, such as `dict[str, X]` or a `TypedDict`.
+
+    Attributes:
+        item: The rule for every value. The keys are not checked.
+    """
+
     def __init__(self, item: Rule) -> None:
         self.item = item
 
@@ -394,7 +489,11 @@ class MappingRule(Rule):
 
 
 class BatchRule(Rule):
-    """A field that holds a batch, typed or not."""
+    """The rule for a nested batch, typed or not. A plain batch is converted to the declared class.
+
+    Attributes:
+        cls: The declared class.
+    """
 
     is_dense = True
 
@@ -431,7 +530,10 @@ class BatchRule(Rule):
 
 
 def as_class(cls: type[N], node: Node, origin: Origin, nested: bool = False) -> N:
-    """`node` if it is already a `cls`, and else a checked `cls` over its entries."""
+    """Return `node` if it is a `cls`, and otherwise a checked `cls` that is a view of it.
+
+    `origin` decides how strict the check is. `nested` says whether the result is a nested batch.
+    """
     if isinstance(node, cls):
         return node
     result = as_view(build(cls, dict(node._data), node._shape, nested), node)
@@ -441,6 +543,13 @@ def as_class(cls: type[N], node: Node, origin: Origin, nested: bool = False) -> 
 
 
 class UnionRule(Rule):
+    """The rule for a union, including `X | None`.
+
+    Attributes:
+        options: The rule for each alternative other than None.
+        is_optional: Whether None is an alternative.
+    """
+
     def __init__(self, options: Sequence[Rule], is_optional: bool) -> None:
         self.options, self.is_optional = options, is_optional
 
@@ -448,6 +557,10 @@ class UnionRule(Rule):
         return self.options[0].ragged_paths() if len(self.options) == 1 else []
 
     def check_missing(self) -> None:
+        """Raise TypeError if the field cannot be a list column with None in some rows.
+
+        A join makes such a column when only some of its items have a value for the field.
+        """
         if self.options and all(rule.is_dense for rule in self.options):
             raise TypeError(
                 "some items have this field and others have None, which would make it a list. Say "
@@ -464,11 +577,11 @@ class UnionRule(Rule):
         if has_none and check.origin == "joined":
             self.check_missing()
         if has_none or (isinstance(value, Column) and len(self.options) > 1):
-            try:  # the rows may differ in which option they are
+            try:  # different rows may fit different options
                 return self.conform_objects(value, check)
             except MismatchError:
                 pass
-        # A type that fits as it is comes before one that the value could be converted to.
+        # Prefer an option that the value already fits to an option that would convert it.
         exact = [rule for rule in self.options if rule.holds(value)]
         *earlier, last = exact or self.options or [ObjectRule(type(None))]
         for rule in earlier:

@@ -19,6 +19,22 @@ from .rules import Check, MismatchError, Rule, UnionRule
 
 
 class Schema:
+    """The fields of one typed class, and the rules that check them.
+
+    Attributes:
+        cls: The typed class.
+        name: The name of the class, for errors.
+        fields: The dataclass fields by name, including inherited ones.
+        scopes: For each field, the namespace of the class that annotated it.
+        init_only: The default of each `InitVar`, or `MISSING` if it has none.
+        defaults: The default of each field that has one.
+        factories: The default factory of each field that has one.
+        set_later: The fields with `init=False`, which the constructor does not require.
+        rules: The rule for each field. These are provisional until `is_resolved`.
+        is_resolved: Whether the annotations have been evaluated for the last time.
+        _ragged_paths: The cached result of `ragged_paths`.
+    """
+
     def __init__(
         self,
         cls: type[Node],
@@ -28,7 +44,7 @@ class Schema:
     ) -> None:
         self.cls, self.name = cls, cls.__name__
         self.fields, self.scopes = fields, scopes
-        self.init_only = init_only  # each InitVar, with its default
+        self.init_only = init_only
         self.defaults = {n: f.default for n, f in fields.items() if f.default is not MISSING}
         self.factories: dict[str, Any] = {
             n: f.default_factory for n, f in fields.items() if f.default_factory is not MISSING
@@ -39,7 +55,11 @@ class Schema:
         self._ragged_paths: list[Path] | None = None
 
     def resolve(self, *, final: bool) -> None:
-        """Read the annotations. A name that is still undefined at first use goes unchecked."""
+        """Evaluate the annotations, and make the rules.
+
+        This runs when the class is defined. If a name is undefined then, it runs again at first use
+        with `final` set. A name that is still undefined goes unchecked.
+        """
         for name, field in self.fields.items():
             scope = self.scopes[name]
             inherited = scope.cls is not self.cls and scope.cls._schema  # type: ignore[attr-defined]
@@ -59,7 +79,7 @@ class Schema:
         return self.rules
 
     def exact_shape(self, given: Entries) -> Size | None:
-        """The batch size that the specs imply, if they do."""
+        """Return the batch size that the annotations imply for the entries `given`, or None."""
         nested = None
         for name, rule in self._resolved_rules().items():
             shape = rule.exact_shape(given[name]) if name in given else None
@@ -75,18 +95,24 @@ class Schema:
         return nested
 
     def infer(self, entries: Entries) -> Size:
+        """Return the batch size implied by the annotations, or else by the non-default values."""
         shape = self.exact_shape(entries)
         if shape is not None:
             return shape
         return infer_shape([v for k, v in entries.items() if not self._is_default(k, v)])
 
     def _is_default(self, name: str, value: object) -> bool:
+        """Return whether `value` is the field's default, or is for an `InitVar`."""
         if type(value) is list and not value:
             return self.factories.get(name) is list
         return name in self.init_only or (name in self.defaults and self.defaults[name] is value)
 
     def fill(self, node: Node, given: Entries, shape: Size | None, origin: Origin) -> None:
-        """Make `node` a checked batch of the `given` fields."""
+        """Check the entries `given`, add the defaults, and store them as the contents of `node`.
+
+        The batch size is `shape`, or is inferred if that is None. `__post_init__` runs only if
+        `origin` is "built".
+        """
         if shape is None:
             shape = self.infer(given)
         rules = self._resolved_rules()
@@ -106,7 +132,10 @@ class Schema:
             node.__post_init__(*extras)  # type: ignore[attr-defined]
 
     def _complete(self, entries: Entries, origin: Origin) -> tuple[Entries, list[object]]:
-        """The fields with their defaults filled in, and the arguments for __post_init__."""
+        """Return `entries` with the defaults added, and the arguments for `__post_init__`.
+
+        Raise TypeError for an unknown or a missing field.
+        """
         for name in entries:
             if name not in self.fields and name not in self.init_only:
                 raise TypeError(self.no_field(name))
@@ -123,21 +152,26 @@ class Schema:
         return values, [values[name] for name in self.init_only]
 
     def check_missing(self, name: str, value: object) -> None:
-        """For the result of a join in which some items had None for this field."""
+        """Raise TypeError if a join made a list column of a field that cannot be one.
+
+        Call this with the joined `value` when some items had None for the field `name`.
+        """
         rule = self._resolved_rules().get(name)
         if isinstance(rule, UnionRule) and isinstance(value, Column):
             rule.check_missing()
 
     def ragged_paths(self) -> list[Path]:
-        """The fields, at any depth, that are declared as `Ragged`."""
+        """Return the paths of the fields, at any depth, that are declared as `Ragged`."""
         if self._ragged_paths is None:
             _find_ragged_paths(self.cls)
         return self._ragged_paths or []
 
     def no_field(self, name: str) -> str:
+        """Return the error message for `name`, which is not a field."""
         return f"{self.name} has no field {name!r}. {suggest(name, self.fields, 'fields')}"
 
     def _conform(self, node: Node, name: str, value: object, check: Check) -> object:
+        """Coerce and check `value` for the field `name` of `node`, and return the form to store."""
         check.field = name
         if type(value) is list and check.shape and check.shape[0] and self._is_default(name, value):
             value = Const(value)  # an empty default cannot be a column
@@ -163,7 +197,11 @@ class Schema:
             raise
 
     def coerce(self, node: Node, entries: Entries) -> Entries:
-        """The stored forms of the fields that are being assigned to `node`."""
+        """Check `entries`, which are about to be assigned to `node`, and return the forms to store.
+
+        Named dimensions must agree with the fields that are not being assigned. Raise KeyError for
+        a key that is not a field.
+        """
         for name in entries:
             if name not in self.fields:
                 raise KeyError(self.no_field(name))
@@ -179,7 +217,7 @@ class Schema:
                     continue  # apply() may have changed its shape
         data = {}
         for name, value in entries.items():
-            # A cast may change a dtype. What it leaves as it was has no more to prove.
+            # A cast may change a dtype. A value that it left unchanged needs no type check.
             is_kept = name in casting and value is unwrap(node._data.get(name))
             check.origin = "rebuilt" if is_kept else "cast" if name in casting else "assigned"
             data[name] = self._conform(node, name, value, check)
@@ -188,6 +226,11 @@ class Schema:
         return data
 
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> Node:
+        """Return a batch of size `shape` with blank fields, allocated from the annotations.
+
+        `sizes` has the size of each named dimension. A field that defaults to None stays None. A
+        field that cannot be allocated gets its default, and raises ValueError if it has none.
+        """
         entries = {}
         for name, rule in self._resolved_rules().items():
             if name in self.defaults and self.defaults[name] is None:
@@ -208,13 +251,15 @@ class Schema:
 
 @run_while_compiling
 def _resolve_now(cls: Any) -> None:
+    """Make the final rules of `cls`. torch.compile runs this function instead of tracing it."""
     cls._schema.resolve(final=True)
 
 
 @run_while_compiling
 def _find_ragged_paths(cls: Any) -> None:
+    """Cache the ragged paths of `cls`. torch.compile runs this function instead of tracing it."""
     schema = cls._schema
-    schema._ragged_paths = []  # for a class that contains itself
+    schema._ragged_paths = []  # ends the recursion if the class contains itself
     rules = schema._resolved_rules().items()
     schema._ragged_paths = [(name, *path) for name, rule in rules for path in rule.ragged_paths()]
 

@@ -1,4 +1,4 @@
-"""Spec: the shape and dtype that a field declares."""
+"""The public `Spec`, which declares the shape and dtype of a field."""
 
 from typing import Any, Final
 
@@ -21,11 +21,14 @@ _FAMILIES: Final[dict[Any, int]] = {bool: BOOL, int: INTEGER, float: FLOAT, comp
 
 
 class Spec:
-    """The trailing dimensions and the dtype of a field, for use in `Annotated`.
+    """The shape and dtype of one row of a typed batch's field, for use in `Annotated`.
 
-    Each dimension is an int, None for any size, or a name that must have one size in all the
-    fields of the class. No dimensions means one number per row. `dtype` is an exact torch or NumPy
-    dtype, or `float`, `int` or `bool` for any of that kind.
+    `dims` are the dimensions that follow the batch dimensions. Each is an int for a fixed size,
+    None for any size, or a name. A name must have the same size in all the fields of a batch.
+    `Spec()`, with no dimensions, means one number per row.
+
+    `dtype` is an exact torch or NumPy dtype. It may also be `float`, `int`, `bool` or `complex`, to
+    allow any dtype of that category. By default, every dtype is allowed.
 
     >>> class Step(NestedBatch):
     ...     obs: Annotated[Tensor, Spec(4, dtype=torch.float32)]
@@ -46,7 +49,7 @@ class Spec:
                 )
         self._dims = dims
         self._dtype: Any = dtype
-        self._exact: Any = None
+        self._exact: Any = None  # set if `dtype` is exact, in torch's form if torch has it
         if dtype is not None and not (isinstance(dtype, type) and dtype in _FAMILIES):
             exact = dtype if isinstance(dtype, torch.dtype) else np.dtype(dtype)
             self._exact = TORCH_DTYPES.get(exact, exact)
@@ -58,7 +61,7 @@ class Spec:
 
     @property
     def dtype(self) -> Any:
-        """The dtype or kind of dtype, as it was given."""
+        """The `dtype` argument as you passed it: a dtype, a type such as `float`, or None."""
         return self._dtype
 
     def __repr__(self) -> str:
@@ -75,6 +78,11 @@ class Spec:
 
 
 def accepts_dtype(spec: Spec, dtype: DType) -> bool:
+    """Return whether `spec` allows `dtype`.
+
+    Matching torch and NumPy dtypes count as equal. A NumPy dtype with no size, such as `str`,
+    allows every size.
+    """
     exact = spec._exact
     if exact is None:
         return spec._dtype is None or family(dtype) == _FAMILIES[spec._dtype]
@@ -86,7 +94,7 @@ def accepts_dtype(spec: Spec, dtype: DType) -> bool:
 
 
 def dtype_to_allocate(spec: Spec) -> Any:
-    """None if the spec leaves it open."""
+    """Return the exact dtype of `spec`, or its family's default, or None if it has no dtype."""
     if spec._exact is not None or spec._dtype is None:
         return spec._exact
     return default_dtype(_FAMILIES[spec._dtype])

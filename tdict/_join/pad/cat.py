@@ -1,4 +1,4 @@
-"""`cat(pad=...)`: one entry of batches whose rows differ in width."""
+"""`cat(pad=...)`: concatenating one entry of batches whose rows differ in width."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ from .options import PadRule, Pads
 
 
 def cat_padded(values: Sequence[object], pads: Pads, join: Join) -> object:
-    """None if the entry is not one to pad."""
+    """Concatenate one key's `values` with their rows padded, and record any mask in `pads`.
+
+    `pads` must have a rule for `join.path`. Return None if the entry is not to be padded.
+    """
     rule = cast(PadRule, pads.named(join.path) or pads.others)
     ndim = len(join.shape)
     if all(map(is_none, values)) or not (rule.is_named or any(map(holds_rows, values))):
@@ -34,7 +37,7 @@ def cat_padded(values: Sequence[object], pads: Pads, join: Join) -> object:
         return _cat_blocks(cast(Sequence[Array], values), rule, pads, join)
     if not rule.is_named and all(map(is_array, values)):
         return None
-    # Some are lists or ragged, so their rows are joined first, and padded as any others.
+    # Some values are lists or ragged, so join their rows first, and then pad row by row.
     are_ragged = all(isinstance(value, Ragged) for value in values)
     rows = join_ragged(values, join) if are_ragged else collect(join).cells()
     if not rule.is_named and not are_ragged and all(type(row) is tuple for row in rows):
@@ -44,13 +47,17 @@ def cat_padded(values: Sequence[object], pads: Pads, join: Join) -> object:
 
 
 def _filled_rows(join: Join) -> dict[int, complex]:
+    """Return `join.filled` keyed by the position of each joined row, and not by item."""
     filled = join.filled or {}
     items = np.concatenate([np.full(shape, i) for i, shape in enumerate(join.shapes)], join.dim)
     return {row: filled[i] for row, i in enumerate(items.ravel().tolist()) if i in filled}
 
 
 def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) -> Array:
-    """The rows of one item have one shape, so each item takes one copy."""
+    """Concatenate and pad dense arrays, one from each item.
+
+    All the rows of an item have the same shape, so each item is written in a single copy.
+    """
     ndim, types, originals = len(join.shape), types_of(blocks), blocks
     blocks = one_library(blocks, types, join.noun)
     nonempty = [i for i, shape in enumerate(join.shapes) if prod(shape)] or [0]

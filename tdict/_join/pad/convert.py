@@ -1,4 +1,4 @@
-"""to_ragged and to_padded: between lists, ragged rows and padded arrays."""
+"""`to_ragged` and `to_padded`, which convert between lists, `Ragged` and padded arrays."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -34,9 +34,15 @@ from .options import Pads
 
 
 def _replace(node: Node, convert: Callable[[Path, Size, Any], object], copies: bool) -> Node:
-    """`convert` gives None for an entry that stays, and if it `copies`, never a view.
+    """Return a plain batch with the leaves of `node` converted.
 
-    Levels that change lose their class.
+    A nested batch loses its class if any leaf under it changes.
+
+    Args:
+        node: The batch to convert.
+        convert: Gets a leaf's path, the batch size of its node, and the leaf. Returns the new leaf,
+            or None to keep the old one.
+        copies: True if `convert` never returns a view.
     """
 
     def on_leaf(path: Path, parent: Node, value: object, _: object) -> object:
@@ -58,6 +64,14 @@ def _replace(node: Node, convert: Callable[[Path, Size, Any], object], copies: b
 
 
 def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
+    """Return a plain batch with entries of `node` converted to `Ragged`.
+
+    Args:
+        node: The batch to convert.
+        keys: The keys or paths to convert. If there are none, all suitable entries are converted.
+        mask_key: The key of a mask that is true on data, or None. Entries whose shape starts with
+            the mask's shape lose their padding.
+    """
     paths = [as_path(key) for key in keys]
     for path in paths:
         find(node, path)
@@ -81,7 +95,7 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
         if flags is not None and isinstance(value, Column) and (cells := value.cells()):
             lists = as_unpacked(cells, types_of(cells), row_join(len(cells)))
             if lists is not None and not lists.ragged_dims and lists.longest[0] == flags.shape[-1]:
-                value = lists.packed().reshape((*shape, *lists.longest))  # they are padded too
+                value = lists.packed().reshape((*shape, *lists.longest))  # padded lists
         if flags is not None and is_numeric(value):
             if value.shape[: flags.ndim] == flags.shape:
                 return _strip(value, flags)
@@ -104,10 +118,10 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
 
 
 def as_flags(node: Node, path: Path) -> Ndarray:
-    """A boolean or 0/1 entry, on the host."""
+    """Return the mask at `path` as a boolean ndarray. It must hold booleans, or only 0 and 1."""
     mask = find(node, path)
     array = mask
-    if isinstance(mask, Column):  # as a tokenizer gives it
+    if isinstance(mask, Column):  # tokenizers return masks as lists
         with suppress(ValueError):
             array = np.asarray(mask.rows)
     flags = to_ndarray(array) if is_numeric(array) else None
@@ -118,12 +132,19 @@ def as_flags(node: Node, path: Path) -> Ndarray:
 
 
 def _strip(array: Array, flags: Ndarray) -> AnyRagged:
+    """Return the elements of `array` where `flags` is true, ragged in the last dim of `flags`."""
     flat = array.reshape((flags.size, *array.shape[flags.ndim :]))
     values = take_elements(flat, np.flatnonzero(flags))
     return from_offsets(values, offsets_of(np.asarray(flags.sum(-1))), Size(flags.shape[:-1]))
 
 
 def to_padded(node: Node, pads: Pads) -> Node:
+    """Return a plain batch with the entries of `node` padded as `pads` asks, and any masks.
+
+    A rule for all keys pads `Ragged` entries and list columns of numeric sequences. A dense entry
+    is padded only if `pads` names it.
+    """
+
     def convert(path: Path, shape: Size, value: object) -> object:
         join = Join(0, True, "row", (), shape, False, (), path=path)  # noqa: FBT003
         if isinstance(value, Ragged):

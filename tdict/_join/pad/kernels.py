@@ -1,4 +1,8 @@
-"""The one implementation of padding, for samples, batches and ragged rows."""
+"""The code that sizes and fills padded arrays, for samples, batches and ragged rows.
+
+`pad_entry` is the entry point. Throughout, `left` puts the padding before the data, and dimensions
+are counted in one row, without the batch dimensions.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -42,8 +46,8 @@ from .options import PadRule, Pads, Side
 
 
 def sequence_mask(lengths: Ndarray, width: int, left: bool) -> Ndarray:
-    """A mask of shape (len(lengths), width) that is true on data."""
-    # Each row is a window on one run of ones beside one of zeros, so it is copied, not computed.
+    """Return a mask of shape `(len(lengths), width)` that is true on data."""
+    # Each row is a window onto a run of ones beside a run of zeros, so it is copied, not computed.
     runs = bytes(width) + b"\1" * width if left else b"\1" * width + bytes(width)
     windows: Ndarray = np.ndarray((width + 1, width), bool, runs, 0, (1, 1))
     return windows[lengths if left else width - lengths]
@@ -52,7 +56,11 @@ def sequence_mask(lengths: Ndarray, width: int, left: bool) -> Ndarray:
 def unpacked_rows(
     rows: Sequence[object] | AnyRagged, types: set[type], rule: PadRule, join: Join
 ) -> UnpackedRagged | None:
-    """The rows, cut if the rule says so. None if they are not sequences of numbers."""
+    """Return `rows` unpacked, and truncated if `rule` asks for that.
+
+    `types` is the set of the rows' types, or empty if that is not known. Return None if the rows
+    are not sequences of numbers with the same number of dimensions.
+    """
     if isinstance(rows, Ragged):
         if access.is_text(rows):
             return None
@@ -79,6 +87,12 @@ def _unpack_ragged(rows: AnyRagged, rule: PadRule) -> UnpackedLists:
 
 
 def cut_row(row: object, lengths: dict[int, int], side: Side, dim: int = 0) -> object:
+    """Return an array or nested lists, cut on `side` to at most `lengths`.
+
+    `lengths` has the limit by dimension. `dim` is the number of the first dimension of `row`, which
+    is above 0 in the recursion. Any other value is returned as it is.
+    """
+
     def span(dim: int, size: int) -> slice:
         length = lengths.get(dim, size)
         return slice(length) if side == "right" else slice(max(size - length, 0), None)
@@ -94,6 +108,7 @@ def cut_row(row: object, lengths: dict[int, int], side: Side, dim: int = 0) -> o
 
 
 def dims_in(rule: PadRule, ndim: int) -> tuple[int, ...]:
+    """Return `rule.dims` as non-negative dimensions of a row that has `ndim` of them."""
     if rule.dims == (0,):
         return rule.dims
     dims = tuple(dim % ndim for dim in rule.dims if -ndim <= dim < ndim)
@@ -108,7 +123,11 @@ def dims_in(rule: PadRule, ndim: int) -> tuple[int, ...]:
 def padded_sizes(
     longest: Sequence[int], rule: PadRule, longest_in: Callable[[int], str]
 ) -> list[int]:
-    """The shape of one padded row. `longest_in` names the item that is longest in a dimension."""
+    """Return the shape of one padded row. Raise ValueError if a row exceeds `rule.lengths`.
+
+    `longest` has the largest size in each dimension. For the error, `longest_in` gets a dimension
+    and names the item that is longest in it.
+    """
     sizes = list(longest)
     for i, dim in enumerate(dims_in(rule, len(longest))):
         if rule.lengths and sizes[dim] > rule.lengths[i]:
@@ -122,7 +141,7 @@ def padded_sizes(
 
 
 def _sizes_in(rows: UnpackedRagged, dim: int) -> Ndarray:
-    """Each row's size in a dimension: its largest, if the lists inside it differ."""
+    """Return each row's size in `dim`, which is the largest size if the row's lists differ."""
     if isinstance(rows, UnpackedArrays):
         return rows.sizes(dim)
     if dim < len(rows.lengths_by_depth):
@@ -144,13 +163,26 @@ def check_dims(
     path: Path,
     is_nested: bool = False,
 ) -> None:
+    """Raise ValueError if the rows differ in a dimension that `rule` does not pad.
+
+    A bare pad value pads all dimensions, so it never raises. It may warn instead, because its mask
+    and multiple apply only to dimension 0.
+
+    Args:
+        ragged_dims: The dimensions in which the rows differ.
+        ndim: The number of dimensions of a row.
+        rule: How to pad.
+        differ: Gets a dimension, and returns a phrase on how the rows differ in it.
+        path: The entry's path, for the warning.
+        is_nested: Whether the rows are nested lists.
+    """
     unasked = sorted(ragged_dims - set(dims_in(rule, ndim)))
     if unasked and not rule.grows_all:
         raise ValueError(
             f"only dim {rule.dims} is to be padded, but {differ(unasked[0])} in dimension "
             f"{unasked[0]}. Add that to dim, or make them alike"
         )
-    # In lists of lists, a mask of the outer ones is what people mean.
+    # In lists of lists, users expect the mask to cover the outer lists.
     means_first_dim = 0 in ragged_dims and (is_nested or not rule.mask)
     if unasked and (rule.mask or rule.multiples) and not means_first_dim:
         warn(
@@ -162,13 +194,18 @@ def check_dims(
 
 
 def pad_value(rule: PadRule, dtype: torch.dtype) -> Any:
+    """Return the pad value as a number of `dtype`. A rule for all keys pads bools with False."""
     return fill_value(False if dtype == torch.bool and not rule.is_named else rule.value, dtype)
 
 
 def pad_rows(
     rows: UnpackedRagged, rule: PadRule, join: Join, defers: bool = False
 ) -> tuple[Tensor | DeferredArray, Tensor | None]:
-    """The padded rows and, if the rule asks, their mask. With `defers` a large one is pending."""
+    """Return `rows` padded into one tensor, and their mask, which is None unless `rule` asks.
+
+    With `defers`, a large result is a `DeferredArray`. A row in `join.filled` holds its fill value
+    throughout, and its mask is false.
+    """
     noun = join.noun
 
     def differ(dim: int) -> str:
@@ -205,6 +242,7 @@ def pad_rows(
 
 
 def _mask(rows: UnpackedRagged, dims: list[int], sizes: list[int], left: bool) -> Tensor:
+    """Return the mask of `rows` over the ascending `dims`. `sizes` is a padded row's shape."""
     if (
         isinstance(rows, UnpackedLists)
         and dims == list(range(len(dims)))
@@ -220,6 +258,7 @@ def _mask(rows: UnpackedRagged, dims: list[int], sizes: list[int], left: bool) -
 
 
 def _nested_mask(lengths_by_depth: list[Ndarray], sizes: Sequence[int], left: bool) -> Ndarray:
+    """Return a mask that is true on the data of nested lists that are padded to `sizes`."""
     is_data = sequence_mask(lengths_by_depth[0], sizes[0], left)
     for lengths, size in zip(lengths_by_depth[1:], sizes[1:], strict=False):
         deeper = np.zeros((*is_data.shape, size), bool)
@@ -229,6 +268,7 @@ def _nested_mask(lengths_by_depth: list[Ndarray], sizes: Sequence[int], left: bo
 
 
 def _write_arrays(rows: UnpackedArrays, out: Tensor, fill: complex, left: bool) -> None:
+    """Write one array for each row into `out`, with `fill` as the padding."""
     is_one_dim = rows.ragged_dims <= {0} and out.shape[2:] == rows.longest[1:]
     if not is_one_dim or (out.is_cpu and prod(rows.longest) >= LARGE_SAMPLE):
         return _write_each(rows, out, fill, left)
@@ -242,7 +282,10 @@ def _write_arrays(rows: UnpackedArrays, out: Tensor, fill: complex, left: bool) 
 
 
 def _write_each(rows: UnpackedArrays, out: Tensor, fill: complex, left: bool) -> None:
-    """Large rows are filled only where they have no data, which halves the writing."""
+    """Write the arrays into `out` with one copy for each row.
+
+    Large rows get `fill` only where they have no data, which halves the writing.
+    """
     fills_each = prod(out.shape[1:]) >= 16 * LARGE_SAMPLE
     if not fills_each:
         out.fill_(fill)
@@ -251,7 +294,10 @@ def _write_each(rows: UnpackedArrays, out: Tensor, fill: complex, left: bool) ->
 
 
 def write_padded(place: Tensor, array: Array, fill: complex | None, left: bool) -> None:
-    """Put `array` in a corner of `place`, and `fill` the rest unless that is already done."""
+    """Copy `array` into a corner of `place`, and write `fill` to the rest.
+
+    Pass None for `fill` if the rest has already been filled.
+    """
     shape = array.shape
     for dim, (n, size) in enumerate(zip(shape, place.shape, strict=False)):
         if n < size:
@@ -263,6 +309,7 @@ def write_padded(place: Tensor, array: Array, fill: complex | None, left: bool) 
 
 
 def _write_lists(rows: UnpackedLists, out: Tensor, fill: complex, left: bool) -> None:
+    """Write nested lists into `out`, with `fill` as the padding."""
     out.fill_(fill)
     flat, trailing = rows.inner, out.shape[1 + len(rows.lengths_by_depth) :]
     if is_tensor(flat) and flat.shape[1:] != trailing and len(flat):  # its trailing sizes grow too
@@ -275,11 +322,12 @@ def _write_lists(rows: UnpackedLists, out: Tensor, fill: complex, left: bool) ->
 
 
 def _scatter(out: Tensor, is_data: Ndarray, flat: Tensor) -> None:
+    """Write the elements of `flat` to `out`, where `is_data` is true in its leading dimensions."""
     if out.is_cpu and not flat.requires_grad and not out.requires_grad:
         if out.dtype not in NUMPY_DTYPES:
             bits = getattr(torch, f"int{8 * out.itemsize}")
             out, flat = out.view(bits), flat.view(bits)
-        # NumPy copies whole runs of a mask at once, and does so soonest in one dimension.
+        # NumPy copies whole runs of a mask at once, and does so fastest in one dimension.
         source = flat.numpy(force=True)
         out.numpy().reshape(is_data.size, *source.shape[1:])[is_data.ravel()] = source
     else:
@@ -288,6 +336,7 @@ def _scatter(out: Tensor, is_data: Ndarray, flat: Tensor) -> None:
 
 
 def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
+    """Return the error for `values` that cannot be padded, naming the first one at fault."""
     alone = [as_unpacked([value], {type(value)}, join) for value in values]
     ranks = [0 if rows is None else len(rows.longest) for rows in alone]
     if 0 in ranks:
@@ -302,7 +351,11 @@ def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
 
 
 def _pad_packed(rows: AnyRagged, rule: PadRule) -> tuple[Tensor, Ndarray] | None:
-    """A shortcut for a minibatch of token ids, which has nothing to check. Also gives the mask."""
+    """Return `rows` padded and their mask, by a fast path for a minibatch of token ids.
+
+    Packed one-dimensional rows on the CPU need no checks when they are padded to the longest.
+    Return None for any other rows or rule.
+    """
     values, shape = access.storage_of(rows), access.batch_size_of(rows)
     is_simple = rule.dims == (0,) and not (
         rule.lengths or rule.multiples or access.jagged_dim(rows)
@@ -321,7 +374,21 @@ def _pad_packed(rows: AnyRagged, rule: PadRule) -> tuple[Tensor, Ndarray] | None
 def pad_entry(
     rows: Sequence[object] | AnyRagged, pads: Pads, join: Join, defers: bool = False
 ) -> object:
-    """The padded rows, with their mask noted in `pads`. None if they are to be left as they are."""
+    """Pad the rows of the entry at `join.path`, and record any mask in `pads`.
+
+    Args:
+        rows: A `Ragged`, or one object for each position in `join.shape`.
+        pads: The padding options.
+        join: The join that the rows belong to.
+        defers: Whether a large result may be a `DeferredArray`.
+
+    Returns:
+        The padded tensor, or None if the rows are to be left as they are. That is so if no rule
+        applies, or if the rows cannot be padded and `pads` does not name their key.
+
+    Raises:
+        ValueError: The rows do not fit the rule, or they are named and cannot be padded.
+    """
     rule = pads.named(join.path) or pads.others
     if rule is None:
         return None

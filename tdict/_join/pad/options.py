@@ -1,4 +1,4 @@
-"""The public `Pad`, and the options that are shorthands for it."""
+"""The public `Pad`, and the checked form of a call's padding options."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ _SIDES: Final = ("right", "left")
 
 
 class _DefaultSide(str):
-    """A default that `pad_side` may override."""
+    """The type of `Pad.side`'s default, which tells it from an explicit "right"."""
 
 
 _RIGHT: Final = cast(Side, _DefaultSide("right"))
@@ -28,14 +28,20 @@ _RIGHT: Final = cast(Side, _DefaultSide("right"))
 
 @dataclasses.dataclass(frozen=True)
 class Pad:
-    """How to pad one entry. It goes wherever a fill value goes.
+    """How to pad one entry. Pass it to `pad=` in place of a number.
 
-    `value` fills the padding. `dim` is the dimension of one sample that grows, or several; the
-    others must agree. `side` is where the padding goes. They grow to the longest sample's size, or
-    to `length`, and then up to a `multiple_of`; either may have one size for each of `dim`. A
-    sample longer than `length` raises, unless `truncate` names the side to cut. `mask` adds a
-    boolean entry over `dim` that is true on data: `True` calls it `<key>_mask`, or give a name.
-    Unless `required`, the key may be absent from all samples.
+    `value` is the number that fills the padding. `dim` is the dimension to pad, or a sequence of
+    them, counted in one sample. The samples must agree in all other dimensions. `side` is where the
+    padding goes: "right" or "left". If you leave `side` out, the call's `pad_side` applies.
+
+    Each padded dimension grows to the size of the longest sample, or to `length` if you set it.
+    That size is then rounded up to a multiple of `multiple_of`. Both options take one int, or one
+    int for each dimension in `dim`. A sample longer than `length` raises an error, unless
+    `truncate` names the side to cut: "right" or "left".
+
+    `mask` adds a boolean entry that covers the dimensions in `dim`, and is true on data and false
+    on padding. `mask=True` names the entry `<key>_mask`, and a string gives it that name. With
+    `required=False`, the key may be absent from all samples.
 
     >>> samples = [{"audio": torch.ones(2, 3)}, {"audio": torch.ones(2, 1)}]
     >>> NestedBatch.collate(samples, pad={"audio": Pad(0.0, dim=-1, mask="real")})["real"]
@@ -77,7 +83,14 @@ class Pad:
 
 
 def _sizes(name: str, option: object, count: int | None, least: int | None) -> tuple[int, ...]:
-    """An option as one int for each padded dimension, or none if it is not given."""
+    """Check an option of `Pad`, and return it as one int for each padded dimension.
+
+    Args:
+        name: The option's name, for errors.
+        option: An int or a sequence of ints. None gives `()`, except for `dim`.
+        count: The number of padded dimensions, or None when checking `dim` itself.
+        least: The smallest value allowed, or None when checking `dim`.
+    """
     if option is None and count:
         return ()
     try:
@@ -93,7 +106,22 @@ def _sizes(name: str, option: object, count: int | None, least: int | None) -> t
 
 @dataclasses.dataclass
 class PadRule:
-    """A `Pad` with the shorthands taken in, and each option as one int for each of `dims`."""
+    """How to pad one entry: a `Pad` or a bare pad value, merged with the call's other options.
+
+    Attributes:
+        value: The pad value.
+        dims: The dimensions to pad, counted in one row. They may be negative.
+        left: Whether the padding goes before the data.
+        lengths: The size to pad each of `dims` to, or `()` for the longest row's.
+        multiples: What to round each of those sizes up to a multiple of, or `()`.
+        truncate: The side to cut from a row that exceeds `lengths`, or None to raise.
+        mask: The name of the mask, True for a default name, or False for no mask.
+        required: Whether it is an error if no item has the key.
+        is_named: Whether `pad=` names the key. If not, the rule is for all entries that can be
+            padded.
+        grows_all: Whether to pad every dimension that differs, as a bare pad value does. `mask` and
+            `multiples` still apply only to the first.
+    """
 
     value: complex
     dims: tuple[int, ...]
@@ -103,21 +131,32 @@ class PadRule:
     truncate: Side | None
     mask: bool | str
     required: bool
-    is_named: bool  # or else it is for every entry that can be padded
-    grows_all: bool  # as a bare value does. The other options still go by the first dimension.
+    is_named: bool
+    grows_all: bool
 
 
 Padding = complex | Pad | Mapping[Any, complex | Pad] | None
 
 
 class PadOptions(TypedDict, total=False):
+    """The types of the keywords that go with `pad=` in `collate`, `cat` and `to_padded`."""
+
     pad_side: Side
     pad_to_multiple_of: int | None
     mask: bool | str
 
 
 class Pads:
-    """The padding options of one call, checked."""
+    """The padding options of one call, checked, and the masks that the call has made so far.
+
+    Attributes:
+        by_path: The rule for each key that `pad=` names.
+        others: The rule for all other keys, from a single pad value or the key `...`. May be None.
+        is_set: Whether the user passed `pad=`.
+        mask_name: The `mask=` option, if it is a name.
+        used: The keys of `by_path` that `named` has found.
+        masks: The masks for `finish` to add, each as (entry's path, `PadRule.mask`, mask).
+    """
 
     def __init__(
         self,
@@ -180,6 +219,7 @@ class Pads:
         self.masks: list[tuple[Path, bool | str, Tensor]] = []
 
     def named(self, path: Path) -> PadRule | None:
+        """Return the rule that names `path` or its dotted form, and mark it as used. Or None."""
         for key in (path, (".".join(path),)) if self.by_path else ():
             if key in self.by_path:
                 self.used.add(key)
@@ -187,7 +227,7 @@ class Pads:
         return None
 
     def finish(self, batch: Node) -> Node:
-        """Check that every key that was named was there, and add the masks."""
+        """Return `batch` with the masks added. Raise KeyError if a required key was never seen."""
         for path, rule in self.by_path.items():
             if rule.required and path not in self.used:
                 known = [".".join(leaf) for leaf, _ in leaves(batch)]
@@ -213,13 +253,18 @@ _BARE: Final = Pad()
 
 
 def _with_mask(node: Node, path: Path, name: object, mask: Tensor) -> Node:
+    """Return a plain batch like `node`, with `mask` added beside the entry at `path`.
+
+    The mask's key is `name` if that is a string, and otherwise `<key>_mask`. If that key is taken,
+    its entry is kept if it equals the mask, and ValueError is raised if it does not.
+    """
     data = dict(node._data)
     if len(path) > 1 and not isinstance(data[path[0]], Struct):
         try:
             data[path[0]] = _with_mask(data[path[0]], path[1:], name, mask)
         except ValueError as error:
             raise add_path(error, path[0]) from None
-    else:  # a tuple has no room, so the mask of a member goes beside it
+    else:  # a structure cannot gain a key, so a member's mask goes beside the structure
         key = name if isinstance(name, str) else "_".join((*path, "mask"))
         old = data.setdefault(key, mask)
         if old is not mask and not (

@@ -1,4 +1,4 @@
-"""Padding whole batches of unequal length into one, and back."""
+"""`pad_stack`, which pads and stacks whole batches of unequal length, and its inverse."""
 
 from collections.abc import Iterable
 
@@ -26,6 +26,14 @@ from .kernels import sequence_mask
 def pad_stack(
     items: Iterable[object], value: complex, mask_key: str | None, constants: Constants
 ) -> Node:
+    """Pad the batches in `items` to the longest one's length, and stack them.
+
+    Args:
+        items: Batches or mappings that differ in their first batch dimension.
+        value: The pad value for numeric arrays. Boolean arrays get False.
+        mask_key: The key for a mask that is true on the real rows, or None for no mask.
+        constants: What to do with constants that differ, as in `cat`.
+    """
     batches = as_batches(listed(items), constants)
     lengths = [require_rows(batch) for batch in batches]
     is_data = sequence_mask(np.array(lengths), max(lengths), left=False)
@@ -33,7 +41,7 @@ def pad_stack(
     def fill(dtype: DType) -> complex:
         return 0 if family(dtype) == BOOL else fill_value(value, dtype)
 
-    # Every place of padding takes the one blank row at the end.
+    # Append one row of padding, so that a single `take` can read both the data and the padding.
     joined = cat(batches, constants=constants)
     joined = cat([joined, new_zeros(joined, Size((1, *joined._shape[1:])), fill)])
     rows = np.full(is_data.shape, sum(lengths))
@@ -50,6 +58,7 @@ def pad_stack(
 
 
 def unpad(node: Node, mask_key: str) -> list[Node]:
+    """Return the batches that `pad_stack` joined, without their padding or the mask."""
     if mask_key not in node._data:
         raise missing_key((mask_key,), node._data)
     flags, shape = as_flags(node, (mask_key,)), node._shape
