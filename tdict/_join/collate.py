@@ -91,13 +91,8 @@ class _CollatePolicy:
         self.in_worker, self.custom = get_worker_info() is not None, CustomCollates()
         fast_paths = fast_paths_for(self.in_worker)
         self.fast_paths: FastPaths = {}
-        if fast_paths and not (
-            self.pads.is_set
-            or options.as_list.is_set
-            or options.as_ragged.is_set
-            or ragged_paths
-            or self.custom.overrides_fast_paths
-        ):
+        has_options = self.pads.is_set or options.as_list.is_set or options.as_ragged.is_set
+        if fast_paths and not (has_options or ragged_paths or self.custom.overrides_fast_paths):
             self.fast_paths = (
                 {Tensor: fast_paths[Tensor]}
                 if self.in_worker
@@ -183,11 +178,8 @@ class _CollatePolicy:
         is_padded = self.pads.named(path)
         if self.options.as_list.matches(path):
             return collect(join)
-        if (
-            self.custom.by_type
-            and not self._is_named_by_option(path)
-            and (custom := self.custom.join(values, join)) is not None
-        ):
+        may_be_custom = self.custom.by_type and not self._is_named_by_option(path)
+        if may_be_custom and (custom := self.custom.join(values, join)) is not None:
             return custom
         has_constants = type(None) in types or not all(KINDS[cls].has_rows for cls in types)
         if has_constants and (not is_padded or all(map(is_none, values))):

@@ -42,11 +42,8 @@ def where(node: N, condition: object, other: object) -> N:
         other = expand(other, list(shape))
     # Picking from a stack of the two gives every kind of value the checks of a join.
     both = stack([node, other])
-    grid = (
-        torch.meshgrid(*[torch.arange(n, device=flags.device) for n in shape], indexing="ij")
-        if shape
-        else ()
-    )
+    ranges = [torch.arange(n, device=flags.device) for n in shape]
+    grid = torch.meshgrid(*ranges, indexing="ij") if shape else ()
     picked = take(both, ((~flags).long(), *grid))
     return _with_classes_of(node, picked)
 

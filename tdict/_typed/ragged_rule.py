@@ -53,11 +53,8 @@ class RaggedRule(Rule):
                 if self.row is str
                 else isinstance(values, self.row) and not access.is_text(value)
             )
-            if not is_right or not (
-                check.origin == "cast"
-                or self.spec is None
-                or accepts_dtype(self.spec, values.dtype)
-            ):
+            spec = None if check.origin == "cast" else self.spec  # a cast may change the dtype
+            if not is_right or (spec is not None and not accepts_dtype(spec, values.dtype)):
                 raise MismatchError(TypeError, describe(value))
         if self.spec is not None:
             check_spec(self.spec, values, 1, check)

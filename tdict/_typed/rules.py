@@ -504,11 +504,9 @@ class BatchRule(Rule):
         return [] if self.cls._schema is None else list(self.cls._schema.ragged_paths())
 
     def holds(self, cell: object) -> bool:
-        return (
-            isinstance(cell, self.cls)
-            or (is_mapping(cell) and not isinstance(cell, Node))
-            or type(cell) is Node._untyped
-        )
+        if isinstance(cell, Node):
+            return isinstance(cell, self.cls) or type(cell) is Node._untyped
+        return is_mapping(cell)
 
     def conform(self, value: object, check: Check) -> object:
         if isinstance(value, self.cls):

@@ -243,11 +243,8 @@ def pad_rows(
 
 def _mask(rows: UnpackedRagged, dims: list[int], sizes: list[int], left: bool) -> Tensor:
     """Return the mask of `rows` over the ascending `dims`. `sizes` is a padded row's shape."""
-    if (
-        isinstance(rows, UnpackedLists)
-        and dims == list(range(len(dims)))
-        and len(dims) <= len(rows.lengths_by_depth)
-    ):
+    are_leading = dims == list(range(len(dims)))
+    if isinstance(rows, UnpackedLists) and are_leading and len(dims) <= len(rows.lengths_by_depth):
         is_data = _nested_mask(rows.lengths_by_depth[: len(dims)], sizes, left)
     else:
         is_data = sequence_mask(_sizes_in(rows, dims[0]), sizes[dims[0]], left)

@@ -167,10 +167,8 @@ class Pads:
         **unknown: object,
     ) -> None:
         for name in unknown:
-            raise TypeError(
-                f"there is no option {name!r}. "
-                f"{suggest(name, PadOptions.__annotations__, 'padding options')}"
-            )
+            known = suggest(name, PadOptions.__annotations__, "padding options")
+            raise TypeError(f"there is no option {name!r}. {known}")
         if pad is True:
             warn(
                 "pad is the value to fill with, so pad=True pads with 1. Pass a number, as in pad=0"
