@@ -1,1 +1,1 @@
-"""Tensors and ndarrays on their own: dtypes, memory and files. Nothing here knows of batches."""
+"""Helpers for tensors and ndarrays: dtypes, memory and files. Nothing here knows of batches."""

@@ -1,4 +1,4 @@
-"""One spelling for what torch and NumPy both do, and conversions between them."""
+"""Functions that treat tensors and ndarrays alike, and conversions between the two."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -22,46 +22,54 @@ A = TypeVar("A", bound=Array)
 
 _CPU: Final = torch.device("cpu")
 ARRAY_TYPES: Final = (Tensor, np.ndarray)
-# Those that `to_tensor` has put over an `np.memmap`. A storage does not say what it lies in.
+# The storages that `to_tensor` has made over an `np.memmap`. A storage does not record that.
 MAPPED_STORAGES: Final[WeakSet[torch.UntypedStorage]] = WeakSet()
 
 
 def is_array(value: object) -> TypeIs[Array]:
+    """Return whether `value` is a tensor or an ndarray."""
     return isinstance(value, ARRAY_TYPES)
 
 
 def is_tensor(value: object) -> TypeIs[Tensor]:
+    """Return whether `value` is a tensor."""
     return isinstance(value, Tensor)
 
 
 def is_numeric(value: object) -> TypeGuard[Array]:
-    """Whether it is an array of numbers."""
+    """Return whether `value` is a tensor, or an ndarray of numbers or booleans."""
     return isinstance(value, Tensor) or (
         isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
     )
 
 
 def is_bytewise(value: object) -> TypeGuard[Array]:
-    """Whether it is an array whose bytes are its values, and not pointers to objects."""
+    """Return whether `value` is an array whose bytes are its values, not pointers to objects."""
     if isinstance(value, np.ndarray):
         return value.dtype.kind != "T" and not value.dtype.hasobject
     return isinstance(value, Tensor)
 
 
 def has_dims(value: object) -> bool:
+    """Return whether `value` has an `ndim` of at least 1."""
     return bool(getattr(value, "ndim", 0))
 
 
 def device_of(array: Array) -> torch.device:
+    """Return the device of `array`. An ndarray is on the CPU."""
     return array.device if isinstance(array, Tensor) else _CPU
 
 
 def copy_array(array: A) -> A:
+    """Return a copy of `array`, in the same library."""
     return cast(A, array.clone() if isinstance(array, Tensor) else array.copy("K"))
 
 
 def clone_keeping_grad(array: A) -> A:
-    """A copy that stands in for its original, and so must keep its graph in any grad mode."""
+    """Return a copy that keeps its autograd graph, even under `no_grad` or inference mode.
+
+    Use this for a copy that replaces the original without the user asking for it.
+    """
     if not isinstance(array, Tensor) or is_compiling() or torch.is_grad_enabled():
         return copy_array(array)
     with torch.inference_mode(mode=False), torch.enable_grad():
@@ -74,7 +82,10 @@ def detach_array(array: A) -> A:
 
 
 def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """As `Tensor.to`, but with no wait where CUDA takes its own copy of the data at once."""
+    """Return `tensor.to(device, dtype)`, without blocking where that is safe.
+
+    It is safe from unpinned CPU memory to CUDA, because CUDA copies the data before returning.
+    """
     is_staged = (
         device.type == "cuda" and tensor.is_cpu and not (is_compiling() or is_pinned(tensor))
     )
@@ -82,13 +93,17 @@ def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = 
 
 
 def to_library_of(model: Array, array: Array) -> Array:
+    """Return `array` as a tensor on `model`'s device, or as an ndarray if `model` is one."""
     if isinstance(model, Tensor):
         return to_device(to_tensor(array), model.device)
     return to_ndarray(array)
 
 
 def owner(array: Array) -> object:
-    """The tensor, ndarray or buffer that an ndarray is a view of."""
+    """Return the tensor, ndarray or buffer at the end of an ndarray's chain of bases.
+
+    A tensor is returned as it is.
+    """
     holder: object = array
     while isinstance(holder, np.ndarray) and holder.base is not None:
         holder = holder.base
@@ -96,12 +111,13 @@ def owner(array: Array) -> object:
 
 
 def is_masked(array: object) -> bool:
+    """Return whether `array` is a NumPy masked array."""
     # The first test keeps numpy.ma, which is slow to import, out of the usual case.
     return type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray)
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether the tensor is fully described by its dtype, its shape and the bytes it points at."""
+    """Return whether `tensor` is fully described by its dtype, shape, strides and bytes."""
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.layout == torch.strided
@@ -110,7 +126,11 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def to_tensor(array: Array) -> Tensor:
-    """Shares memory unless torch cannot: read-only, reversed, byte-swapped or unaligned data."""
+    """Return `array` as a tensor, which shares its memory if possible.
+
+    Read-only, reversed, byte-swapped and unaligned ndarrays are copied, since torch cannot view
+    them. A masked array, or a dtype that torch lacks, raises TypeError.
+    """
     if isinstance(array, Tensor):
         return array
     if torch.compiler.is_dynamo_compiling():
@@ -132,7 +152,8 @@ def to_tensor(array: Array) -> Tensor:
     if type(holder) is mmap:
         MAPPED_STORAGES.add(tensor.untyped_storage())
     if isinstance(holder, Tensor) and tensor.numel() and (holder.is_shared() or is_pinned(holder)):
-        # Only by its own storage is shared memory sent, or a pinned block held for a queued copy.
+        # torch sends shared memory, and keeps a pinned block alive during a queued copy, only
+        # through the original storage.
         storage = holder.untyped_storage()
         offset = (tensor.data_ptr() - storage.data_ptr()) // tensor.itemsize
         return tensor.set_(storage, offset, tensor.shape, tensor.stride())
@@ -140,7 +161,10 @@ def to_tensor(array: Array) -> Tensor:
 
 
 def to_ndarray(array: Array) -> Ndarray:
-    """Shares memory with a CPU tensor. Floats that NumPy lacks, such as bfloat16, widen exactly."""
+    """Return `array` as an ndarray, which shares the memory of a CPU tensor if possible.
+
+    A dtype that NumPy lacks, such as bfloat16, is converted exactly to float32 or complex64.
+    """
     if not isinstance(array, Tensor):
         return array
     if array.is_meta:
@@ -151,6 +175,10 @@ def to_ndarray(array: Array) -> Ndarray:
 
 
 def allocate_like(array: Array, shape: Sequence[int], fill: complex = 0) -> Array:
+    """Return a new array of `shape`, with the library, dtype and device of `array`.
+
+    Its elements are `fill`, or None in an ndarray of objects.
+    """
     if isinstance(array, Tensor):
         return array.new_full(shape, fill) if fill else array.new_zeros(shape)
     if array.dtype.kind == "O":
@@ -162,15 +190,15 @@ def allocate_like(array: Array, shape: Sequence[int], fill: complex = 0) -> Arra
 
 
 def object_array(cells: Sequence[object], shape: Sequence[int]) -> Ndarray:
-    """Unlike np.array, it never looks inside a cell."""
+    """Return an ndarray of objects. Unlike `np.array`, this never looks inside a cell."""
     return np.fromiter(cells, dtype=object, count=len(cells)).reshape(shape)
 
 
 def rows_of(array: Any, shape: Sequence[int]) -> list[object]:
-    """A view of each row, in C order. `shape` is the array's leading dimensions."""
+    """Return a view of each row, in C order. `shape` is the array's leading dimensions."""
     return [array[(*at, ...)] for at in product(*map(range, shape))]
 
 
 def expand_trailing(weights: Tensor, shape: Sequence[int]) -> Tensor:
-    """A view of `weights` with trailing dimensions added, to make up `shape`."""
+    """Return a view of `weights`, expanded to `shape` by adding trailing dimensions."""
     return weights[(..., *[None] * (len(shape) - weights.ndim))].expand(shape)

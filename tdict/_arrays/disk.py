@@ -1,4 +1,7 @@
-"""Room on the disk, and durability. A write to a mapped page that has no room kills the process."""
+"""Reserving disk space for writes to mapped files, and syncing files to the disk.
+
+Space is reserved first because a write to a mapped page kills the process if the disk is full.
+"""
 
 import errno
 import mmap
@@ -16,12 +19,11 @@ from .memory import address, byte_strides
 
 _UNSUPPORTED: Final = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
 _LARGE_WRITE: Final = 1 << 20
-# Offsets in a file, from the first byte to past the last.
-Extent = tuple[int, int]
+Extent = tuple[int, int]  # a half-open range of byte offsets in a file
 
 
 def sync(descriptor: int) -> None:
-    """Wait until the file is on the disk, if its filesystem can say."""
+    """Wait until the open file is on the disk. Do nothing if its filesystem cannot sync."""
     if os.name == "posix":
         import fcntl
 
@@ -37,9 +39,12 @@ def sync(descriptor: int) -> None:
 
 
 def reserve_disk(parts: Iterable[tuple[Array, Sequence[Array]]]) -> None:
-    """Make room for what is about to be written through to files.
+    """Allocate disk space for writes to mapped files, or raise OSError if the disk is too full.
 
-    Each part is an array, and the row numbers in its leading dimensions, if not all are written.
+    Args:
+        parts: Pairs of an array and the rows that will be written to it. The rows are one index
+            array for each leading dimension, or `()` for the whole array. Arrays whose writes reach
+            no file are skipped.
     """
     by_file: dict[MappedFile, list[Extent]] = {}
     for array, axes in parts:
@@ -51,6 +56,7 @@ def reserve_disk(parts: Iterable[tuple[Array, Sequence[Array]]]) -> None:
 
 
 def _extents(array: Array, axes: Sequence[Array], file: MappedFile) -> list[Extent]:
+    """Return ranges of `file` that cover the rows of `array` that `axes` index."""
     dims = list(zip(array.shape, byte_strides(array), strict=True))
     starts, length = [address(array) - file.start], array.itemsize
     if axes:
@@ -59,7 +65,7 @@ def _extents(array: Array, axes: Sequence[Array], file: MappedFile) -> list[Exte
             [to_ndarray(a) % n * step for a, (n, step) in steps], 0, initial=starts[0]
         ).tolist()
     for size, step in sorted(dims[len(axes) :], key=lambda dim: abs(dim[1])):
-        if abs(step) - length < mmap.PAGESIZE:  # the gaps are too short to skip a page
+        if abs(step) - length < mmap.PAGESIZE:  # no whole page fits between two extents
             starts = [start + (size - 1) * min(step, 0) for start in starts]
             length += (size - 1) * abs(step)
         else:
@@ -68,6 +74,7 @@ def _extents(array: Array, axes: Sequence[Array], file: MappedFile) -> list[Exte
 
 
 def _as_pages(extents: list[Extent], size: int) -> list[Extent]:
+    """Round `extents` out to whole pages of a file of `size` bytes, and merge any that touch."""
     merged: list[Extent] = []
     for start, stop in sorted(extents):
         start, stop = start - start % mmap.PAGESIZE, min(stop + -stop % mmap.PAGESIZE, size)
@@ -78,8 +85,9 @@ def _as_pages(extents: list[Extent], size: int) -> list[Extent]:
 
 
 def _allocate_on_disk(file: MappedFile, extents: list[Extent]) -> None:
+    """Allocate `extents` on the disk. Without `posix_fallocate`, only check the free space."""
     wanted = sum(stop - start for start, stop in extents)
-    if wanted > _LARGE_WRITE:  # or a claim that is bound to fail would fill the disk first
+    if wanted > _LARGE_WRITE:  # an allocation that is bound to fail would fill the disk first
         _check_free_space(file, wanted - _bytes_on_disk(file))
     if hasattr(os, "posix_fallocate"):
         try:
@@ -93,7 +101,10 @@ def _allocate_on_disk(file: MappedFile, extents: list[Extent]) -> None:
 
 
 def _bytes_on_disk(file: MappedFile) -> int:
-    """On Windows, which does not say, our files are not sparse."""
+    """Return how many bytes of `file` are allocated.
+
+    Windows does not report this, but tdict's files are not sparse there.
+    """
     blocks: int | None = getattr(os.fstat(file.descriptor), "st_blocks", None)
     return len(file) if blocks is None else 512 * blocks
 

@@ -10,7 +10,7 @@ DType = torch.dtype | np.dtype[Any]
 
 NUMBER_TYPES: Final = (int, float, complex, np.number, np.bool_, torch.SymInt, torch.SymFloat)
 
-# Each family of dtypes can stand for the values of those before it.
+# The families, in order. Each can represent the values of the families before it.
 BOOL: Final = 0
 INTEGER: Final = 1
 FLOAT: Final = 2
@@ -28,7 +28,7 @@ TORCH_DTYPES: Final[dict[object, torch.dtype]] = {
     np.dtype(name): getattr(torch, name) for name in _COMMON_NAMES
 }
 
-# torch cannot flip, scatter or pickle its newer dtypes, but it can the same bits as integers.
+# torch cannot flip, scatter or pickle its newer dtypes, so their bits are viewed as these integers.
 SIGNED_DTYPES: Final = {
     dtype: getattr(torch, f"int{8 * dtype.itemsize}")
     for name, dtype in vars(torch).items()
@@ -37,7 +37,7 @@ SIGNED_DTYPES: Final = {
 
 
 def family(dtype: DType) -> int | None:
-    """None for a dtype that holds no numbers."""
+    """Return `BOOL`, `INTEGER`, `FLOAT` or `COMPLEX`, or None if `dtype` holds no numbers."""
     if not isinstance(dtype, torch.dtype):
         return _FAMILIES.get(dtype.kind)
     if dtype.is_floating_point:
@@ -46,6 +46,7 @@ def family(dtype: DType) -> int | None:
 
 
 def number_family(cls: type) -> int:
+    """Return the family of a Python or NumPy number type. Any other type counts as `FLOAT`."""
     if issubclass(cls, (bool, np.bool_)):
         return BOOL
     if issubclass(cls, (int, np.integer)):
@@ -54,7 +55,7 @@ def number_family(cls: type) -> int:
 
 
 def default_dtype(kind: int) -> torch.dtype:
-    """The dtype that torch.tensor gives to Python numbers of a family."""
+    """Return the dtype that `torch.tensor` gives to Python numbers of the family `kind`."""
     if kind < FLOAT:
         return torch.int64 if kind == INTEGER else torch.bool
     real = torch.get_default_dtype()
@@ -64,10 +65,12 @@ def default_dtype(kind: int) -> torch.dtype:
 
 
 def dtype_name(dtype: DType) -> str:
+    """Return the name of `dtype` without its library, such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
+    """Return torch's equivalent of `dtype`, ignoring byte order. Raise TypeError if it has none."""
     if isinstance(dtype, torch.dtype):
         return dtype
     found = TORCH_DTYPES.get(dtype) or TORCH_DTYPES.get(dtype.newbyteorder("="))
@@ -77,7 +80,11 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 def numbers_dtype(types: Collection[type]) -> torch.dtype:
-    """Python numbers follow torch.tensor, and defer to NumPy scalars of their own family."""
+    """Return the dtype for a tensor that holds numbers of all these `types`.
+
+    The highest family decides. Its NumPy scalars set the dtype if there are any, and otherwise
+    `torch.tensor`'s default applies. A Python int among integers always gives int64.
+    """
     top = max(map(number_family, types))
     exact = [np.dtype(t) for t in types if issubclass(t, np.generic) and number_family(t) == top]
     if not exact or (top == INTEGER and int in types):
@@ -87,8 +94,13 @@ def numbers_dtype(types: Collection[type]) -> torch.dtype:
 
 
 def is_number_type(cls: type) -> bool:
-    return cls is not np.timedelta64 and issubclass(cls, NUMBER_TYPES)  # a number in name only
+    """Return whether `cls` is a Python, NumPy or symbolic number type.
+
+    `np.timedelta64` does not count, although NumPy derives it from its integers.
+    """
+    return cls is not np.timedelta64 and issubclass(cls, NUMBER_TYPES)
 
 
 def is_number(value: object) -> TypeGuard[complex]:
+    """Return whether `value` is a Python, NumPy or symbolic number."""
     return is_number_type(type(value))

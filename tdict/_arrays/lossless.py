@@ -1,11 +1,16 @@
-"""The casts that are sure to need no error or warning, and so no look at the values but a range."""
+"""Tables of the casts that need no error or warning, and at most a check of the values' range.
+
+Attributes:
+    FLOAT32_LIMIT: Below this magnitude, rounding to float32 changes a number by less than 1.
+    BOUNDS: By target dtype, and then by the type of a number, the range that is safe to write.
+    LOSSLESS_CASTS: Pairs of a dtype and a wider one that NumPy casts it to safely.
+"""
 
 from math import inf
 from typing import Any, Final
 
 import numpy as np
 
-# Below this, float32 moves no number by 1.
 FLOAT32_LIMIT: Final = 2.0**24
 Bounds = dict[type, tuple[float, float]]
 
@@ -21,9 +26,7 @@ def _bounds(dtype: np.dtype[Any]) -> Bounds:
     return dict.fromkeys(types, whole) | dict.fromkeys((float, np.float64, np.float32), floats)
 
 
-# By dtype, and then by the type of a number, the range that is safe.
 BOUNDS: Final = {np.dtype(code): _bounds(np.dtype(code)) for code in "?Bbhiqfd"}
-# The pairs of dtypes in which the second holds every value of the first.
 LOSSLESS_CASTS: Final = {
     (a, b) for a in BOUNDS for b in BOUNDS if np.can_cast(a, b) and a.itemsize < b.itemsize
 }

@@ -1,4 +1,4 @@
-"""Files mapped into memory, and which of them an array lives in."""
+"""Mapping files into memory, and finding the mapped file that an array lies in."""
 
 import mmap
 import os
@@ -15,18 +15,27 @@ from torch.compiler import is_compiling
 from .backend import Array
 from .memory import address, block_of, has_address, shared_storage
 
-# Without it Linux refuses a private mapping that is larger than memory. Named from Python 3.13.
+# Without this flag, Linux refuses a private mapping larger than memory. Python 3.13 names it.
 _NO_RESERVE: Final = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _LARGE_FILE: Final = 1 << 30
 _PAGES_PER_READ: Final = 1 << 20
 
-# The files' first addresses in order, and the files. Replaced whole, so readers need no lock.
+# Sorted start addresses, and their files. The pair is replaced whole, so readers need no lock.
 _files: tuple[list[int], list["weakref.ref[MappedFile]"]] = [], []
 _FILES_LOCK: Final = threading.Lock()
 
 
 class MappedFile(mmap.mmap):
-    """A whole file, always writable, so that no write can fault. Its arrays keep it open."""
+    """A mapping of a whole file, which stays open as long as an array uses it.
+
+    The mapping is always writable, so that a write to one of its arrays cannot fault.
+
+    Attributes:
+        descriptor: A duplicate of the file's descriptor, which is closed with the mapping.
+        path: The file's path when it was mapped.
+        writes_through: True if writes reach the file, and False if they stay in this process.
+        start: The address of the first byte.
+    """
 
     descriptor: int
     path: str
@@ -35,6 +44,10 @@ class MappedFile(mmap.mmap):
 
 
 def map_file(descriptor: int, path: str, writes_through: bool) -> MappedFile:
+    """Map the whole of an open file, and register the mapping for `file_at` to find.
+
+    The caller may close `descriptor` afterwards. `MappedFile` describes the other arguments.
+    """
     if writes_through or not _NO_RESERVE:
         access = mmap.ACCESS_WRITE if writes_through else mmap.ACCESS_COPY
         file = MappedFile(descriptor, 0, access=access)
@@ -55,6 +68,7 @@ def map_file(descriptor: int, path: str, writes_through: bool) -> MappedFile:
 
 
 def file_at(pointer: int) -> MappedFile | None:
+    """Return the mapped file that contains the address `pointer`, or None."""
     starts, files = _files
     i = bisect_right(starts, pointer)
     file = files[i - 1]() if i else None
@@ -62,10 +76,12 @@ def file_at(pointer: int) -> MappedFile | None:
 
 
 def has_mapped_files() -> bool:
+    """Return whether this process has ever called `map_file`, even for a file now closed."""
     return bool(_files[0])
 
 
 def file_of(array: Array) -> MappedFile | None:
+    """Return the `MappedFile` that `array` lies in, or None. While compiling, return None."""
     if is_compiling() or not _files[0] or block_of(array) is not None:
         return None
     is_on_host = has_address(array) and getattr(array, "is_cpu", True)
@@ -73,7 +89,11 @@ def file_of(array: Array) -> MappedFile | None:
 
 
 def changed_pages(file: MappedFile, start: int, stop: int) -> dict[int, bytes] | None:
-    """By offset, the pages of a private mapping that differ from the file. None if unknown."""
+    """Return the pages of a private mapping that have been written to, by offset in the file.
+
+    Only the pages between the addresses `start` and `stop` are examined. Return None if the system
+    has no readable `/proc/self/pagemap`.
+    """
     size = mmap.PAGESIZE
     pages = {}
     try:
@@ -81,7 +101,7 @@ def changed_pages(file: MappedFile, start: int, stop: int) -> dict[int, bytes] |
             for first in range(start // size, -(-stop // size), _PAGES_PER_READ):
                 table.seek(first * 8)
                 count = min(_PAGES_PER_READ, -(-stop // size) - first)
-                # The top three bits say: in memory, swapped out, backed by the file.
+                # An entry's top three bits mean: in memory, swapped out, backed by the file.
                 state = np.frombuffer(table.read(count * 8), np.uint64, count) >> np.uint64(61)
                 for page in np.flatnonzero((state == 0b100) | (state == 0b010)).tolist():
                     offset = (first + page) * size - file.start
@@ -92,11 +112,12 @@ def changed_pages(file: MappedFile, start: int, stop: int) -> dict[int, bytes] |
 
 
 def is_file_backed(array: Array) -> bool:
+    """Return whether `array` lies in a `MappedFile`, or is an `np.memmap` of a file."""
     return (isinstance(array, np.memmap) and array.filename is not None) or bool(file_of(array))
 
 
 def is_external(array: Array) -> bool:
-    """Whether a write to the array may be seen outside this process."""
+    """Return whether a write to `array` may be seen outside this process."""
     if file := file_of(array):
         return file.writes_through
     return is_file_backed(array) or shared_storage(array) is not None

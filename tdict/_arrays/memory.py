@@ -1,4 +1,4 @@
-"""Where an array's bytes lie."""
+"""Where an array lies in memory, whether it overlaps another, and whether it can be written to."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from torch.nn import Parameter
 from .backend import Array, is_dense, owner
 from .torch_private import is_transformed
 
-# On others, such as MPS and XLA, data_ptr() is a handle or zero.
+# On other devices, such as MPS and XLA, data_ptr() is a handle or zero.
 ADDRESSED_DEVICES: Final = ("cpu", "cuda", "xpu")
 # A view of a freed storage has only its offset for an address. Few real addresses are this low.
 LOW_ADDRESS: Final = 1 << 40
@@ -23,6 +23,11 @@ _AUTOGRAD_FIX: Final = "Write under torch.no_grad(), since a write to a clone wo
 
 
 def has_address(array: Array) -> bool:
+    """Return whether the address of `array` says where its data lies.
+
+    This is false for sparse, meta and wrapped tensors, for tensor subclasses other than
+    `Parameter`, on devices outside `ADDRESSED_DEVICES`, and for all tensors while compiling.
+    """
     return not isinstance(array, Tensor) or (
         not is_compiling()
         and is_dense(array)
@@ -32,27 +37,30 @@ def has_address(array: Array) -> bool:
 
 
 def address(array: Array) -> int:
-    """Of the first element."""
+    """Return the address of the first element of `array`."""
     return array.data_ptr() if isinstance(array, Tensor) else array.ctypes.data
 
 
 def byte_strides(array: Array) -> tuple[int, ...]:
+    """Return the strides of `array` in bytes."""
     if isinstance(array, Tensor):
         return tuple(step * array.itemsize for step in array.stride())
     return array.strides
 
 
 def is_contiguous(array: Array) -> bool:
+    """Return whether the elements of `array` lie back to back in C order."""
     return array.is_contiguous() if isinstance(array, Tensor) else array.flags.c_contiguous
 
 
 def is_expanded(array: Array) -> bool:
+    """Return whether a stride of 0 makes several elements of `array` share their memory."""
     sizes = zip(array.shape, () if is_contiguous(array) else byte_strides(array), strict=False)
     return any(size > 1 and not step for size, step in sizes)
 
 
 def address_range(array: Array) -> tuple[int, int]:
-    """The range of addresses that the array's elements lie in."""
+    """Return the half-open range of addresses that the elements of `array` lie in."""
     start = address(array)
     if is_contiguous(array) or not array.nbytes:
         return start, start + array.nbytes
@@ -62,18 +70,26 @@ def address_range(array: Array) -> tuple[int, int]:
 
 
 def block_of(array: Array) -> int | None:
-    """An id of the memory that the array lies in, if no other object can own that memory too."""
+    """Return an id of the allocation that `array` lies in.
+
+    Return None if another object may own the same memory, or if a tensor has no storage. So two
+    arrays with different ids cannot overlap.
+    """
     if isinstance(array, Tensor):
         try:
             storage = array.untyped_storage()
         except NotImplementedError:  # sparse, or wrapped by vmap
             return None
-        return id(storage) if storage.resizable() else None  # which it is not once NumPy has had it
+        return id(storage) if storage.resizable() else None  # False once shared with NumPy
     holder = array if array.base is None else owner(array)
     return id(holder) if isinstance(holder, np.ndarray) and holder.flags.owndata else None
 
 
 def may_overlap(first: Array, second: Array) -> bool:
+    """Return whether two arrays may share memory. Separate parts of one allocation may count.
+
+    While compiling, this only tests whether the two are the same object.
+    """
     if first is second or is_compiling():
         return first is second
     block, other_block = block_of(first), block_of(second)
@@ -86,7 +102,14 @@ def may_overlap(first: Array, second: Array) -> bool:
 
 
 class AddressRanges:
-    """The memory of some arrays, as sorted ranges of addresses. Those that overlap are merged."""
+    """The memory of some arrays, as sorted ranges of addresses. Overlapping ranges are merged.
+
+    Attributes:
+        starts: The first address of each range.
+        stops: The address just past each range.
+        has_overlaps: Whether the ranges of any two arrays were merged.
+        unaddressed: The ids of the arrays that have no address, and so are in no range.
+    """
 
     def __init__(self, arrays: Sequence[Array]) -> None:
         self.starts: list[int] = []
@@ -102,17 +125,18 @@ class AddressRanges:
                 self.stops.append(stop)
 
     def find(self, array: Array) -> int | None:
-        """The position of a range that `array` overlaps."""
+        """Return the index of the first range that `array` overlaps, or None."""
         start, stop = address_range(array) if has_address(array) else (0, 0)
         i = bisect_right(self.stops, start)
         return i if start < stop and i < len(self.starts) and self.starts[i] < stop else None
 
     def overlaps(self, array: Array) -> bool:
+        """Return whether `array` overlaps a range, or is one of the arrays without an address."""
         return id(array) in self.unaddressed or self.find(array) is not None
 
 
 def shared_storage(array: Array) -> torch.UntypedStorage | None:
-    """The shared memory that the array lives in, if it does."""
+    """Return the storage in shared memory that `array` lies in, or None."""
     holder = owner(array)
     if isinstance(holder, Tensor) and holder.is_cpu and has_address(holder) and holder.is_shared():
         return holder.untyped_storage()
@@ -130,7 +154,10 @@ def is_freed(array: object) -> bool:
 
 
 def check_writable(array: Array) -> None:
-    """Raise now what a write would raise, so that no write fails after another has been made."""
+    """Raise ValueError if `array` cannot be written to in place.
+
+    Checking every target first keeps a write from failing after it has changed other entries.
+    """
     if isinstance(array, np.ndarray):
         reason = None if array.flags.writeable else "the ndarray is read-only"
     else:
@@ -143,6 +170,7 @@ def check_writable(array: Array) -> None:
 
 
 def _why_not_writable(tensor: Tensor) -> str | None:
+    """Return why torch would refuse a write to `tensor`, or None. Raise if its storage is freed."""
     if tensor.layout != torch.strided:
         return f"the tensor's layout is {tensor.layout}"
     if torch.compiler.is_compiling():
@@ -153,7 +181,7 @@ def _why_not_writable(tensor: Tensor) -> str | None:
         return "the tensor was made in inference mode"
     if tensor.requires_grad and torch.is_grad_enabled():
         try:
-            # Autograd has several rules on this. A write to no elements lets it apply them.
+            # Autograd has several rules for in-place writes. An empty write makes it check them.
             tensor.unsqueeze(0)[:0].zero_()
         except RuntimeError:
             return _AUTOGRAD_REASON

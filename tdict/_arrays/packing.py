@@ -1,7 +1,7 @@
-"""Many arrays in few buffers, for pack(), DataLoader workers and collectives.
+"""Packing many arrays into few buffers, for `pack()`, DataLoader workers and collectives.
 
-Arrays lie in C order, each as well aligned as one with its own allocation. Only those of like size
-share a buffer, since any one of them keeps all of it alive.
+Each array lies in C order, and is as well aligned as if it had been allocated alone. Only arrays of
+similar size share a buffer, since any one array keeps the whole buffer alive.
 """
 
 import dataclasses
@@ -29,22 +29,28 @@ from .dtypes import TORCH_DTYPES, DType
 from .memory import AddressRanges, address, byte_strides, has_address, is_contiguous
 from .torch_private import new_shared_storage
 
-# An array without its data: a torch or NumPy dtype, and a shape.
-Form = tuple[DType, Sequence[int]]
+Form = tuple[DType, Sequence[int]]  # an array's dtype and shape, without its data
 
-# Of offsets. Buffers start at a multiple of 64 on the host, and of 512 on a GPU.
+# The alignment of offsets. Buffers start at a multiple of 64 on the host, and of 512 on a GPU.
 ALIGNMENT: Final = 256
 _HOST_ALIGNMENT: Final = 64
-# Arrays are of like size if they are all small, or within this ratio.
+# Arrays are of similar size if they are all small, or within this ratio.
 _SMALL: Final = 1 << 14
 _SIZE_RATIO: Final = 4
-# A smaller result is simply computed, and copied when it leaves a worker.
+# A smaller result is computed at once, and copied when it leaves a worker.
 _MIN_DEFERRED_BYTES: Final = 1 << 16
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class DeferredArray:
-    """A large result, not computed until its place in a worker's shared buffer is known."""
+    """A large result that is not computed until its place in a worker's shared buffer is known.
+
+    Attributes:
+        shape: The shape of the result.
+        dtype: The dtype of the result.
+        fill: Computes the result into the tensor that it receives.
+        as_ndarray: Whether the result is to be an ndarray and not a tensor.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -57,14 +63,21 @@ class DeferredArray:
 
 
 def is_packable(value: object) -> bool:
+    """Return whether `value` is a bytewise array that has an address and no mask."""
     return is_bytewise(value) and has_address(value) and not is_masked(value)
 
 
 def is_on_host(value: object) -> bool:
+    """Return whether `value` is a packable array in CPU memory."""
     return is_packable(value) and getattr(value, "is_cpu", True)
 
 
 def is_worth_deferring(inputs: Sequence[Array], shape: Sequence[int]) -> bool:
+    """Return whether a result of `shape`, computed from `inputs`, should be a `DeferredArray`.
+
+    The result must be large. The inputs must be plain CPU arrays that need no gradient, in dtypes
+    that torch has.
+    """
     return prod(shape) * inputs[0].itemsize >= _MIN_DEFERRED_BYTES and all(
         (type(array) is np.ndarray and array.dtype in TORCH_DTYPES)
         or (type(array) is Tensor and is_on_host(array) and not array.requires_grad)
@@ -73,19 +86,22 @@ def is_worth_deferring(inputs: Sequence[Array], shape: Sequence[int]) -> bool:
 
 
 def form_of(array: Array | DeferredArray) -> Form:
+    """Return the dtype and shape of `array`."""
     return array.dtype, tuple(array.shape)
 
 
 def nbytes_of(form: Form) -> int:
+    """Return the number of bytes in an array of this dtype and shape."""
     return int(form[0].itemsize) * prod(form[1])
 
 
 def aligned(size: int) -> int:
+    """Round `size` up to a multiple of `ALIGNMENT`."""
     return size + -size % ALIGNMENT
 
 
 def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
-    """The offset of each array in one buffer, and the buffer's size, in bytes."""
+    """Return an aligned offset in one buffer for each of `sizes`, and the total in bytes."""
     offsets, end = [], 0
     for size in sizes:
         offsets.append(aligned(end))
@@ -94,7 +110,7 @@ def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
 
 
 def by_size(sizes: Sequence[int]) -> list[list[int]]:
-    """The positions of the arrays that may share a buffer, from the smallest to the largest."""
+    """Group the indices of similar `sizes`, which may share a buffer. The smallest come first."""
     groups: list[list[int]] = []
     limit = -1
     for i in sorted(range(len(sizes)), key=sizes.__getitem__):
@@ -106,11 +122,18 @@ def by_size(sizes: Sequence[int]) -> list[list[int]]:
 
 
 def bytes_of(storage: UntypedStorage) -> Tensor:
+    """Return a uint8 tensor that views the whole of `storage`."""
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 class Buffer:
-    """One block of memory that arrays are cut from."""
+    """One block of memory in which tensors and ndarrays are placed at byte offsets.
+
+    Attributes:
+        storage: The memory.
+        _device: The device of `storage`.
+        _host: The same memory as an ndarray of bytes. If not passed in, it is made on first use.
+    """
 
     def __init__(self, storage: UntypedStorage, host: Ndarray | None = None) -> None:
         self.storage = storage
@@ -119,26 +142,32 @@ class Buffer:
 
     @classmethod
     def allocate(cls, nbytes: int, device: torch.device, *, for_numpy: bool = False) -> "Buffer":
+        """Return an uninitialized buffer. With `for_numpy`, NumPy allocates it on the CPU."""
         if not for_numpy:
             return cls(UntypedStorage(nbytes, device=device))
         memory = np.empty(nbytes + _HOST_ALIGNMENT, np.uint8)
         memory = memory[-address(memory) % _HOST_ALIGNMENT :][:nbytes]
-        # Tensor.share_memory_() frees a storage's memory, so the ndarrays hang on one of their own.
+        # Tensor.share_memory_() frees a storage's memory, so the ndarrays use a second storage.
         return cls(torch.from_numpy(memory).untyped_storage(), torch.from_numpy(memory).numpy())
 
     @classmethod
     def shared(cls, nbytes: int) -> "Buffer":
+        """Return a new buffer in shared memory."""
         return cls(new_shared_storage(max(nbytes, 1)))
 
     def cut(self, form: Form, offset: int, strides: Sequence[int] | None = None) -> Array:
-        """The array at `offset`. Both it and `strides` are in bytes."""
+        """Return an array of `form` that views the memory at `offset`.
+
+        The dtype decides between a tensor and an ndarray. `offset` and `strides` are in bytes.
+        Without `strides`, the array is contiguous.
+        """
         dtype, shape = form
         if not isinstance(dtype, torch.dtype):
             if self._host is None:
                 self._host = bytes_of(self.storage).numpy()
             return np.ndarray(shape, dtype, self._host, offset, strides)
-        # Views of one tensor would share a version counter, so that a write to one leaf broke
-        # backward through another. Tensors set onto one storage do not.
+        # Views of one tensor would share a version counter, so a write to one leaf would break
+        # backward through another. Tensors that are `set_` onto one storage have separate counters.
         tensor = torch.empty(0, dtype=dtype, device=self._device)
         size = dtype.itemsize
         if strides is None:
@@ -146,7 +175,7 @@ class Buffer:
         return tensor.set_(self.storage, offset // size, shape, [s // size for s in strides])
 
     def put(self, array: Array | DeferredArray, offset: int) -> Array:
-        """Copy the array to `offset`, and return the copy."""
+        """Copy `array` to `offset`, or compute it there if it is deferred. Return the result."""
         copy = self.cut((array.dtype, array.shape), offset)
         if isinstance(copy, np.ndarray):
             copy[...] = array
@@ -162,7 +191,10 @@ Allocate = Callable[[int], Buffer]
 
 
 def allocate_slots(sizes: Sequence[int], allocate: Allocate) -> list[tuple[Buffer, int]]:
-    """A new buffer and an offset in it for each size."""
+    """Return a buffer and an offset for each of `sizes`. Similar sizes share a buffer.
+
+    `allocate(nbytes)` makes each buffer.
+    """
     slots = {}
     for group in by_size(sizes):
         offsets, total = lay_out([sizes[i] for i in group])
@@ -172,26 +204,28 @@ def allocate_slots(sizes: Sequence[int], allocate: Allocate) -> list[tuple[Buffe
 
 
 def copy_to_buffers(arrays: Sequence[Array], allocate: Allocate) -> list[Array]:
+    """Return copies of `arrays`, packed into buffers that `allocate(nbytes)` makes."""
     slots = allocate_slots([array.nbytes for array in arrays], allocate)
     return [buffer.put(a, offset) for a, (buffer, offset) in zip(arrays, slots, strict=True)]
 
 
 def is_movable(array: Array) -> bool:
-    """Whether `copy_with_overlaps` can stand a copy in for it."""
+    """Return whether `copy_with_overlaps` can make a copy that fully replaces `array`."""
     if isinstance(array, Tensor):
         return has_address(array) and not (array.is_conj() or array.is_neg())
     return is_packable(array)
 
 
 def copy_with_overlaps(arrays: Sequence[Array], allocate: Allocate | None = None) -> list[Array]:
-    """Copies that overlap one another exactly as `arrays` do. None of them may be empty.
+    """Return copies that overlap one another exactly as `arrays` do. No array may be empty.
 
-    Without `allocate`, those that do not overlap share nothing.
+    With `allocate`, the copies are packed into the buffers that it makes. Without it, copies that
+    do not overlap get separate allocations.
     """
     spans, blocks = AddressRanges(arrays), defaultdict[Any, list[Array]](list)
     for array in arrays:
         blocks[spans.find(array)].append(array)
-    starts = {i: spans.starts[i] // 16 * 16 for i in blocks}  # so each stays as well aligned
+    starts = {i: spans.starts[i] // 16 * 16 for i in blocks}  # to keep each array's alignment
     sizes = [spans.stops[i] - start for i, start in starts.items()]
     slots = iter(allocate_slots(sizes, allocate)) if allocate else None
     copies = {}
@@ -218,9 +252,12 @@ def copy_with_overlaps(arrays: Sequence[Array], allocate: Allocate | None = None
 
 
 def packed_groups(arrays: Sequence[Array]) -> list[tuple[Tensor, dict[int, int]]]:
-    """Each buffer that is mostly made up of separate `arrays`, with their offsets by position.
+    """Find the buffers that are mostly filled by two or more of `arrays`, without overlaps.
 
-    It is read from the arrays themselves, so it stays true when entries are replaced or dropped.
+    This examines the arrays themselves, so it stays right after entries are replaced or dropped.
+
+    Returns:
+        For each buffer, its bytes and a dict from an index in `arrays` to that array's byte offset.
     """
     blocks: dict[tuple[torch.device, int], tuple[UntypedStorage, dict[int, int]]] = {}
     for i, array in enumerate(arrays):

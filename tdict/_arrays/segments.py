@@ -1,4 +1,7 @@
-"""Rows of unequal length that lie back to back in one array. Lengths are always on the host."""
+"""Gathering and reducing segments: rows of unequal length that lie in one array.
+
+Lengths and offsets are always ndarrays, even if the values are on another device.
+"""
 
 import math
 from collections.abc import Sequence
@@ -15,38 +18,53 @@ from .dtypes import SIGNED_DTYPES
 Reduction = Literal["sum", "mean", "std", "min", "max", "any", "all"]
 REDUCTIONS: Final = ("sum", "mean", "std", "min", "max", "any", "all")
 
-# From this many elements a row, one slice each is faster than an index for every element.
+# Above this mean row length, one slice per row is faster than an index of every element.
 _LONG_ROW: Final = 512
-# An index takes 8 bytes an element, so a large gather makes it for about this many at a time.
+# An index takes 8 bytes per element, so a large gather indexes about this many at a time.
 _BLOCK: Final = 1 << 18
 
 
 def offsets_of(lengths: Ndarray) -> Ndarray:
+    """Return where each row starts if the rows lie back to back, followed by the total length."""
     offsets = np.zeros(lengths.size + 1, np.int64)
     lengths.cumsum(out=offsets[1:])
     return offsets
 
 
 def element_index(starts: Ndarray, offsets: Ndarray) -> Ndarray:
-    """Where each element comes from, if rows that begin at `starts` are to lie at `offsets`."""
+    """Return the index of elements that moves rows which begin at `starts` to `offsets`.
+
+    For example, starts `[5, 0]` and offsets `[0, 2, 5]` give `[5, 6, 0, 1, 2]`.
+    """
     index = (starts - offsets[:-1]).repeat(offsets[1:] - offsets[:-1])
     index += np.arange(len(index))
     return cast(Ndarray, index)
 
 
 def as_bits(array: A) -> A:
-    """The same memory in a dtype that torch can index with, if it cannot with this one."""
+    """Return `array` viewed as signed integers, if torch cannot index its dtype.
+
+    Other arrays, and tensors that require a gradient, are returned as they are.
+    """
     if isinstance(array, Tensor) and array.dtype in SIGNED_DTYPES and not array.requires_grad:
         return cast(A, array.view(SIGNED_DTYPES[array.dtype]))
     return array
 
 
 def concatenate(parts: Sequence[Any]) -> Array:
+    """Concatenate tensors, or ndarrays, along their first dimension."""
     return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else np.concatenate(parts)
 
 
 class Segments:
-    """Some rows of an array, to be copied back to back. Arrays with the same rows can share it."""
+    """A choice of rows to copy back to back. Arrays with the same row bounds can share one.
+
+    Attributes:
+        starts: Where each row begins in the source.
+        stops: Where each row ends in the source.
+        offsets: Where each row begins in the result, followed by the total length.
+        _index: The cached result of `element_index`.
+    """
 
     def __init__(self, starts: Ndarray, stops: Ndarray) -> None:
         self.starts, self.stops = starts.reshape(-1), stops.reshape(-1)
@@ -54,18 +72,19 @@ class Segments:
         self._index: Ndarray | None = None
 
     def fits(self, starts: Ndarray, stops: Ndarray, size: int) -> bool:
-        """Whether these are the same rows, and lie within `size` elements."""
+        """Return whether `starts` and `stops` are these rows, and lie within `size` elements."""
         is_same = (
             self.starts.tobytes() == starts.tobytes() and self.stops.tobytes() == stops.tobytes()
         )
         return is_same and (not stops.size or self.stops[self.stops.argmax()] <= size)
 
     def gather(self, values: Array) -> Array:
+        """Return a new array that holds these rows of `values`, back to back."""
         starts, offsets, total = self.starts, self.offsets, int(self.offsets[-1])
         if total > _LONG_ROW * len(starts):
             spans = zip(starts.tolist(), self.stops.tolist(), strict=True)
             return concatenate([values[start:stop] for start, stop in spans])
-        # Each block would cost a device one transfer, and autograd one gradient of all the values.
+        # Each block would cost one transfer to a device, or one full-size gradient in autograd.
         if total <= _BLOCK or (
             isinstance(values, Tensor) and (values.requires_grad or not values.is_cpu)
         ):
@@ -80,6 +99,7 @@ class Segments:
 
 
 def take_elements(values: Array, index: Ndarray) -> Array:
+    """Return `values[index]`, for any dtype and device."""
     if not isinstance(values, Tensor):
         return values.take(index, 0) if values.flags.carray else values[index]
     bits, rows = as_bits(values), torch.from_numpy(index)
@@ -88,7 +108,11 @@ def take_elements(values: Array, index: Ndarray) -> Array:
 
 
 def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
-    """One result for each row, with the dtype that torch's function of that name gives."""
+    """Reduce each row of `values` along the first dimension. The rows lie back to back.
+
+    `op` is one of `REDUCTIONS`. The result has the dtype that torch's function of that name gives.
+    The mean and standard deviation of integers or booleans have torch's default dtype.
+    """
     sizes = to_device(torch.from_numpy(lengths), values.device)
     rows = torch.repeat_interleave(sizes, output_size=len(values))
     shape = (len(lengths), *values.shape[1:])
@@ -102,7 +126,7 @@ def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
         return hits > 0 if op == "any" else hits == counts
     if op in ("min", "max"):
         terms = values.long() if values.dtype in (torch.uint16, torch.uint32) else values
-        # torch shares the gradient with a starting value that ties, and nothing ties with NaN.
+        # torch gives part of the gradient to a starting value that ties. Nothing ties with NaN.
         start = terms.new_full(shape, math.nan if terms.is_floating_point() else 0)
         index = expand_trailing(rows, terms.shape)
         return start.scatter_reduce(0, index, terms, f"a{op}", include_self=False).to(values.dtype)
@@ -110,14 +134,14 @@ def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
     if op == "sum" and is_integral:
         return total(values.long())
     dtype = torch.get_default_dtype() if is_integral else values.dtype
-    # The terms are added one by one, which in a long row needs more bits than the result has.
+    # The terms are added one by one, so a long row needs more precision than the result has.
     wide = torch.float32 if values.is_mps else torch.float64
     terms = values.to(torch.promote_types(dtype, wide) if dtype.is_complex else wide)
     result = total(terms) if op == "sum" else total(terms) / counts
     if op != "std":
         return result.to(dtype)
     variance = total((terms - result[rows]).abs().square()) / (counts - 1).clamp(min=0)
-    is_constant = variance == 0  # where the root's slope is infinite, and torch.std has none
+    is_constant = variance == 0  # sqrt's gradient is infinite here, but torch.std's is zero
     return (
         variance.masked_fill(is_constant, 1).sqrt().masked_fill(is_constant, 0).to(dtype.to_real())
     )

@@ -1,4 +1,4 @@
-"""Rows of sparse tensors, which torch can only gather, and only in one dimension."""
+"""Taking rows of sparse tensors, for which torch offers only a gather along one dimension."""
 
 from collections.abc import Sequence
 from math import prod
@@ -8,7 +8,12 @@ from torch import Size, Tensor
 
 
 def take_sparse(tensor: Tensor, ndim: int, positions: Sequence[int], shape: Size) -> Tensor:
-    """The rows at `positions`, counted in C order over `ndim` dimensions, arranged as `shape`."""
+    """Return the rows at `positions`, with `shape` in place of the first `ndim` dimensions.
+
+    Positions count the rows of those dimensions in C order. A CSR or CSC tensor keeps its layout if
+    the result has two sparse dimensions. A single row with no sparse dimension left is dense. Any
+    other result is a COO tensor.
+    """
     coo = tensor.to_sparse_coo().coalesce()
     if coo.sparse_dim() < ndim:
         coo = coo.to_dense().to_sparse(ndim)

@@ -1,4 +1,4 @@
-"""Objects that have a `to` of their own, such as graphs."""
+"""Moving objects that have a `to` method, such as graphs, to a device."""
 
 import copy
 from collections.abc import Callable
@@ -10,6 +10,13 @@ from torch.overrides import TorchFunctionMode
 
 
 class _MoveInsteadOfCopy(TorchFunctionMode):
+    """A mode in which `copy.deepcopy` calls `move` on each tensor instead of copying it.
+
+    Attributes:
+        move: Returns a tensor on the target device.
+        has_moved: Whether `move` has returned a different tensor at least once.
+    """
+
     def __init__(self, move: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.move, self.has_moved = move, False
@@ -25,7 +32,11 @@ class _MoveInsteadOfCopy(TorchFunctionMode):
 
 
 def move_object(value: Any, device: torch.device, move: Callable[[Tensor], Tensor]) -> object:
-    """Many a `to` works in place, so it gets a copy. One with no tensor to move stays as it is."""
+    """Return `value` on `device`, and leave the original unchanged.
+
+    Many `to` methods work in place, so `to` is called on a deep copy whose tensors went through
+    `move`. If `move` changes no tensor, return `value` itself.
+    """
     with _MoveInsteadOfCopy(move) as mode:
         copied = copy.deepcopy(value)
     if not mode.has_moved:

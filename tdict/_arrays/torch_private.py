@@ -14,88 +14,104 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 register_pytree_node = _pytree.register_pytree_node
 MappingKey = _pytree.MappingKey
-# By type, what default_collate calls.
+# By type, the function that `default_collate` calls.
 COLLATES: dict[Any, Callable[..., Any]] = default_collate_fn_map
 
-# Whether vmap or grad has wrapped the tensor. If so it has no memory or values to look at.
+# Whether `vmap` or `grad` has wrapped a tensor. Such a tensor has no memory or values to look at.
 is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 # The size of the first dimension, or 0 if there is none. Faster than `shape[0]`.
 first_size: Callable[[torch.Tensor], int] = torch._C.TensorBase.__len__  # type: ignore[attr-defined]
 
-# target.copy_(source) for each pair, in one call.
+# Does `target.copy_(source)` for a list of targets and a list of sources, in one call.
 copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = torch._foreach_copy_
-
 
 # Tells autograd that the tensors were written to. The public function costs twice as much.
 increment_version: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
 
 
 def is_traced() -> bool:
-    """Whether a tracer, a transform or forward gradients need to see every call on a tensor."""
+    """Return whether a tracer, a transform or forward-mode autograd must see every tensor call."""
     return bool(_dispatch_modes() or _transforms() or _tracer() or forward_ad._current_level >= 0)
 
 
 _dispatch_modes: Callable[[], object] = torch._C._len_torch_dispatch_stack
 _transforms: Callable[[], object] = torch._C._are_functorch_transforms_active
-_tracer: Callable[[], object] = getattr(torch._C, "_get_tracing_state", bool)  # going, with jit
+_tracer: Callable[[], object] = getattr(torch._C, "_get_tracing_state", bool)  # will go with jit
 
 
 def has_other_tensors(tensors: list[torch.Tensor]) -> bool:
     """Return whether the one storage of `tensors` is used by more than them and their bases."""
     known = {id(t): t for tensor in tensors for t in (tensor, tensor._base) if t is not None}
-    storage = tensors[0].untyped_storage()  # which counts as a user too
+    storage = tensors[0].untyped_storage()  # this object counts as a user too
     return torch._C._storage_Use_Count(storage._cdata) > len(known) + 1
 
 
 def new_shared_storage(nbytes: int) -> torch.UntypedStorage:
-    """The public way, share_memory_(), would allocate twice and copy."""
+    """Return a new storage in shared memory. `share_memory_()` would allocate twice and copy."""
     return torch.UntypedStorage._new_shared(nbytes)  # type: ignore[no-any-return]
 
 
 def shared_descriptor(storage: torch.UntypedStorage) -> int:
+    """Return the file descriptor behind a storage in shared memory."""
     return storage._get_shared_fd()  # type: ignore[attr-defined, no-any-return]
 
 
 def map_shared(descriptor: int, nbytes: int) -> torch.UntypedStorage:
-    """It keeps a duplicate of the descriptor, and that is what torch sends to other processes."""
+    """Return a storage that maps the first `nbytes` of the shared memory behind `descriptor`.
+
+    The storage keeps a duplicate of the descriptor. torch sends that duplicate to other processes.
+    """
     return torch.UntypedStorage._new_shared_fd_cpu(descriptor, nbytes)  # type: ignore[attr-defined, no-any-return]
 
 
 def run_while_compiling(function: F) -> F:
-    """As torch.compiler.assume_constant_result, which takes a second to import the compiler."""
+    """Make the compiler call `function` while tracing, and treat the result as a constant.
+
+    `torch.compiler.assume_constant_result` does the same, but takes a second to import the
+    compiler.
+    """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def never_compiled(function: F) -> F:
-    """As torch.compiler.disable, but it does not import a compiler that nobody has used."""
+    """Return `torch.compiler.disable(function)`, or `function` if the compiler is not imported."""
     return cast(F, torch.compiler.disable(function)) if "torch._dynamo" in sys.modules else function
 
 
 def is_jagged_type(cls: type) -> bool:
-    """By name, since importing the class would slow `import tdict`."""
+    """Return whether `cls` is torch's class for jagged tensors.
+
+    This compares names, since importing the class would slow down `import tdict`.
+    """
     module = "torch.nested._internal.nested_tensor"
     return cls.__module__ == module and cls.__name__ == "NestedTensor"
 
 
 def is_jagged(value: object) -> bool:
+    """Return whether `value` is a jagged tensor."""
     return isinstance(value, torch.Tensor) and is_jagged_type(type(value))
 
 
 def ragged_dim(jagged: torch.Tensor) -> int:
+    """Return the dimension in which the rows of a jagged tensor differ in length."""
     return cast(int, jagged._ragged_idx)  # type: ignore[attr-defined]
 
 
 def new_jagged(values: torch.Tensor, offsets: torch.Tensor, dim: int) -> torch.Tensor:
-    """Ten times as fast as nested_tensor_from_jagged, but it keeps no autograd graph."""
+    """Return a jagged tensor whose ragged dimension is `dim`.
+
+    This is ten times as fast as `nested_tensor_from_jagged`, but keeps no autograd graph.
+    """
     from torch.nested._internal.nested_tensor import NestedTensor
 
-    return NestedTensor(values.detach(), offsets, _ragged_idx=dim)  # it marks what it is given
+    # The constructor marks the tensor that it receives, so it gets a detached alias.
+    return NestedTensor(values.detach(), offsets, _ragged_idx=dim)
 
 
 def is_called_by_sharding() -> bool:
-    """Whether the caller's caller, leaving `dataclasses` aside, is DDP or FSDP."""
+    """Return whether the caller was called by DDP or FSDP, directly or through `dataclasses`."""
     frame = sys._getframe(2)
     while frame.f_back is not None and frame.f_globals.get("__name__") == "dataclasses":
         frame = frame.f_back
@@ -108,15 +124,21 @@ def is_called_by_sharding() -> bool:
 
 
 def is_pinned(tensor: torch.Tensor) -> bool:
-    """Asking CUDA would raise in a forked process, which cannot use pinned memory anyway."""
+    """Return whether `tensor` is in pinned memory that this process can use.
+
+    A process that was forked after CUDA started cannot use any, and asking CUDA there would raise.
+    """
     return not torch.cuda._is_in_bad_fork() and tensor.is_pinned()
 
 
 def untraced_attribute(getter: Callable[[Any], object]) -> Any:
-    """A property that the compiler and its guards read for real, as they do one written in C."""
+    """Return a read-only property that the compiler and its guards evaluate without tracing.
+
+    They treat the property like one written in C. `getter` receives the instance.
+    """
 
     def get(descriptor: object, holder: object, cls: object = None) -> object:
         return descriptor if holder is None else getter(holder)
 
-    # The compiler traces a `__get__` only if it is a plain function, which the cache hides.
+    # The compiler traces a `__get__` only if it is a plain function, so the cache hides `get`.
     return type("Untraced", (), {"__get__": lru_cache(0)(get), "__set__": None})()

@@ -1,1 +1,1 @@
-"""Batches as bytes: buffers, pickles, files and messages."""
+"""Batches as bytes: pickles, files, messages, and buffers that go to other processes."""

@@ -1,4 +1,4 @@
-"""Replacing a file, all or nothing."""
+"""Replacing a file atomically, so that a failed write leaves the old file intact."""
 
 import errno
 import os
@@ -13,7 +13,11 @@ from .._arrays.disk import sync
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` only once it is whole and on disk."""
+    """Yield a temporary file that replaces `path` once it is complete and on the disk.
+
+    If the block raises, the temporary file is deleted. The new file keeps the old file's
+    permissions. If `path` is a symbolic link, its target is replaced.
+    """
     target = os.path.realpath(path)
     folder = os.path.dirname(target)
     if not os.path.isdir(folder):
@@ -42,12 +46,16 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 
 def _mode_to_keep(target: str, name: str) -> int | None:
+    """Return the permissions of `target`, or None if it does not exist.
+
+    Raise if `target` is not a writable file. Errors call the file `name`.
+    """
     if not os.path.exists(target):
         return None
     if not os.path.isfile(target):
         raise ValueError(f"cannot save to {name!r}, which is not a file. Name a file")
     mode = stat.S_IMODE(os.stat(target).st_mode)
-    if not (mode & 0o222 and os.access(target, os.W_OK)):  # a rename would not ask
+    if not (mode & 0o222 and os.access(target, os.W_OK)):  # a rename would ignore the mode
         message = "The file is read-only. Make it writable, or save to another path"
         raise PermissionError(errno.EACCES, message, name)
     return mode

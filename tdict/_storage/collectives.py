@@ -1,4 +1,8 @@
-"""torch.distributed for whole batches, in a number of messages that the leaves do not affect."""
+"""`torch.distributed` operations on whole batches.
+
+The number of calls to the backend does not grow with the number of leaves. `src` and `dst` are
+global ranks. A `group` of None means all ranks.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, Literal
@@ -26,9 +30,10 @@ _REDUCE_OPS: Final = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX"}
 
 
 def wire_device(backend: str) -> torch.device:
-    """Where a backend needs its buffers. Every rank must choose alike, so the data has no say.
+    """Return the device on which `backend` needs its buffers.
 
-    `backend` is one name, or one for each device, as in "cpu:gloo,cuda:nccl".
+    Every rank must make the same choice, so the choice does not depend on the data. `backend` is
+    one name, or one for each device, as in "cpu:gloo,cuda:nccl".
     """
     by_device = [pair.partition(":")[0] for pair in backend.split(",") if ":" in pair]
     types = (
@@ -40,6 +45,7 @@ def wire_device(backend: str) -> torch.device:
 
 
 def _device_for(group: Group) -> torch.device:
+    """Return the device for the buffers of `group`. Raise if this rank is not in the group."""
     if dist.get_rank(group) < 0:
         raise ValueError(f"rank {dist.get_rank()} is not in the group. Call this only on its ranks")
     backend = str(dist.get_backend(group))
@@ -53,6 +59,11 @@ def _size_tensor(values: Sequence[object], device: torch.device) -> Tensor:
 def _transfer(
     batch: object, move: Callable[[Tensor], object], group: Group, *, is_sender: bool
 ) -> Node:
+    """Send or receive one batch, and return it. Only the sender reads `batch`.
+
+    `move(tensor)` sends or fills a tensor. It is called for the sizes, and then for the data. If
+    the sender cannot encode the batch, both sides raise the error.
+    """
     device = _device_for(group)
     if is_sender:
         rank = dist.get_rank()
@@ -68,19 +79,23 @@ def _transfer(
 
 
 def broadcast(batch: object, src: int, group: Group) -> Node:
+    """Return the batch of rank `src` on every rank. Other ranks' `batch` is ignored."""
     is_sender = dist.get_rank() == src
     return _transfer(batch, lambda t: dist.broadcast(t, src, group), group, is_sender=is_sender)
 
 
 def send(batch: Node, dst: int, group: Group) -> None:
+    """Send `batch` to rank `dst`, which must call `recv`."""
     _transfer(batch, lambda tensor: dist.send(tensor, dst, group), group, is_sender=True)
 
 
 def recv(src: int, group: Group) -> Node:
+    """Return the batch that rank `src` sends."""
     return _transfer(None, lambda tensor: dist.recv(tensor, src, group), group, is_sender=False)
 
 
 def scatter(batch: object, src: int, group: Group) -> Node:
+    """Split the rows of rank `src`'s batch among the ranks, and return this rank's share."""
     device, count = _device_for(group), dist.get_world_size(group)
     messages: list[Message] = []
     if dist.get_rank() == src:
@@ -98,7 +113,7 @@ def scatter(batch: object, src: int, group: Group) -> Node:
 
 
 def _gather_batches(make: Callable[[], Node], group: Group) -> list[Node]:
-    """Every rank's batch. If one rank cannot make or send its own, all raise."""
+    """Return every rank's `make()`. If one rank cannot make or encode its batch, all raise."""
     device, count = _device_for(group), dist.get_world_size(group)
     (local,), _ = encode_or_report(lambda: [make()], 1, device, dist.get_rank())
     table = [_size_tensor([0, 0], device) for _ in range(count)]
@@ -111,6 +126,7 @@ def _gather_batches(make: Callable[[], Node], group: Group) -> list[Node]:
 
 
 def _structure(node: Node, skipped_dims: int) -> dict[Path, str]:
+    """Describe each leaf's dtype and shape by path, without the first `skipped_dims` sizes."""
     return {
         path: f"dtype {value.dtype} and shape {tuple(value.shape[skipped_dims:])}"
         + " per row" * skipped_dims
@@ -121,6 +137,7 @@ def _structure(node: Node, skipped_dims: int) -> dict[Path, str]:
 
 
 def _check_agreement(by_rank: Mapping[int, Mapping[Path, object]]) -> None:
+    """Raise ValueError unless all ranks have the same paths, with the same descriptions."""
     (first, ours), *others = by_rank.items()
     for rank, theirs in others:
         for path in (*ours, *theirs):
@@ -134,8 +151,9 @@ def _check_agreement(by_rank: Mapping[int, Mapping[Path, object]]) -> None:
 
 
 def all_gather(node: Node, group: Group) -> Node:
+    """Return the rows of all ranks, concatenated in rank order. Samples are stacked."""
     batches = _gather_batches(lambda: node, group)
-    # A rank with no rows may not know the structure either.
+    # A rank with no rows may have no keys either. Such a rank is left out.
     known = {rank: b for rank, b in enumerate(batches) if b._data or any(b._shape)}
     known = known or {0: batches[0]}
     has_rows = any(batch._shape for batch in known.values())
@@ -144,7 +162,7 @@ def all_gather(node: Node, group: Group) -> Node:
 
 
 def _arrays_to_reduce(node: Node, op: str) -> dict[Path, Array]:
-    """The arrays to reduce, in an order that does not depend on the order of the keys."""
+    """Return the leaves with rows as numbers, sorted by path so that all ranks use one order."""
     check_choice("op", op, list(_REDUCE_OPS))
     arrays = {}
     for path, value in sorted(leaves(node), key=lambda pair: pair[0]):
@@ -157,6 +175,7 @@ def _arrays_to_reduce(node: Node, op: str) -> dict[Path, Array]:
 
 
 def _wire_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the wide dtype in which `tensor` is sent and reduced."""
     dtype_family = family(tensor.dtype)
     if dtype_family == COMPLEX:
         return torch.complex128
@@ -166,6 +185,12 @@ def _wire_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def all_reduce(node: N, op: ReduceOp, group: Group) -> N:
+    """Return a new batch in which each element is reduced over all ranks by `op`.
+
+    The ranks must agree on `op`, the batch size, keys, dtypes, shapes and constants. If they do
+    not, every rank raises.
+    """
+
     def summary() -> Node:
         facts: dict[Path, object] = {
             p: f"dtype {a.dtype} and shape {tuple(a.shape)}"
@@ -200,6 +225,10 @@ def all_reduce(node: N, op: ReduceOp, group: Group) -> N:
 
 
 def _as_result(total: Tensor, like: Array, op: str) -> Array:
+    """Return a copy of the flat `total` with the shape, library, device and dtype of `like`.
+
+    A mean of integers or booleans, and a sum of booleans, keep the dtype of `total` instead.
+    """
     total = total.view(like.shape).clone()
     dtype_family = family(like.dtype)
     is_fractional = op == "mean" and dtype_family in (BOOL, INTEGER)

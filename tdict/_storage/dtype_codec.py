@@ -1,4 +1,4 @@
-"""Dtypes as plain data, and arrays as plain bytes."""
+"""Converting NumPy dtypes to plain data and back, and arrays to bytes."""
 
 import re
 from typing import Any, Final
@@ -11,7 +11,7 @@ from .._arrays.backend import Array, Ndarray
 from .._arrays.dtypes import NUMPY_DTYPES, dtype_name
 from .._tree.errors import MAX_DEPTH, too_deep
 
-# np.dtype accepts a small language. Stored data gets only the part of it that we write.
+# np.dtype parses a small language. Only the part that tdict writes is accepted from stored data.
 _SIMPLE: Final = re.compile(r"[<>|][biufcSUVMm]\d{1,9}(\[\d{0,9}[a-zA-Z]{1,2}\])?")
 
 TORCH_BY_NAME: Final = {
@@ -22,6 +22,7 @@ TORCH_BY_NAME: Final = {
 
 
 def describe_dtype(dtype: np.dtype[Any]) -> Any:
+    """Return `dtype` as a string or as nested lists, which `parse_dtype` reads."""
     if dtype.subdtype:
         return ["subarray", describe_dtype(dtype.subdtype[0]), list(dtype.subdtype[1])]
     if dtype.names is None or dtype.fields is None:
@@ -31,6 +32,10 @@ def describe_dtype(dtype: np.dtype[Any]) -> Any:
 
 
 def parse_dtype(description: Any, depth: int = 0) -> np.dtype[Any]:
+    """Return the dtype for a result of `describe_dtype`, which may come from a damaged file.
+
+    Dtypes that hold objects are refused.
+    """
     if depth > MAX_DEPTH:
         raise too_deep()
     match description:
@@ -47,7 +52,10 @@ def parse_dtype(description: Any, depth: int = 0) -> np.dtype[Any]:
 
 
 def raw_bytes(array: Array) -> Ndarray:
-    """The array's values in C order. It shares memory with a contiguous array on the host."""
+    """Return the values of `array` in C order, as a flat uint8 ndarray.
+
+    The result shares the memory of a contiguous array on the CPU.
+    """
     if not array.nbytes:
         return np.empty(0, np.uint8)
     if isinstance(array, Tensor):

@@ -1,4 +1,4 @@
-"""The safetensors header: writing one, and reading one that may be damaged or hostile."""
+"""Writing a safetensors header, and reading one that may be damaged or hostile."""
 
 import json
 from collections.abc import Sequence
@@ -44,20 +44,26 @@ DTYPES: Final = {
 }
 CODES: Final[dict[object, str]] = {dtype: code for code, dtype in DTYPES.items()}
 FP4_PAIRS: Final = TORCH_BY_NAME.get("float4_e2m1fn_x2")
-# Several values to a byte. They are read as bytes, or as torch's packed dtype if it has one.
+# The bits per value of dtypes that are narrower than a byte.
 _BITS: Final = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
-# An array's form and its offset from the start of the file.
-Entry = tuple[Form, int]
+Entry = tuple[Form, int]  # an array's form, and its offset from the start of the file
 
 
 def alignment(dtype: DType) -> int:
-    # The largest power of two that divides the element size, which may be odd for text.
+    """Return the number that the offset of an array of `dtype` must be a multiple of.
+
+    This is the largest power of two, up to 16, that divides the element size. The element size
+    itself may be odd, as for text.
+    """
     return min(int(dtype.itemsize & -dtype.itemsize), 16)
 
 
 def file_offsets(arrays: Sequence[Array]) -> tuple[list[int], int]:
-    """Of each array, and the size of them all. With the widest elements first, none needs a gap."""
+    """Return the offset of each array from the end of the header, and the arrays' total size.
+
+    The arrays with the largest alignment come first, so no padding is needed between arrays.
+    """
     offsets, total = [0] * len(arrays), 0
     for i in sorted(range(len(arrays)), key=lambda i: -alignment(arrays[i].dtype)):
         offsets[i] = total
@@ -68,6 +74,11 @@ def file_offsets(arrays: Sequence[Array]) -> tuple[list[int], int]:
 def encode_header(
     names: Sequence[str], forms: Sequence[Form], offsets: Sequence[int], metadata: dict[str, str]
 ) -> bytes:
+    """Return all the bytes before a file's arrays: the header's length, and its padded JSON.
+
+    `names`, `forms` and `offsets` have one item for each array. Offsets count from the header's
+    end.
+    """
     header: dict[str, Any] = {_METADATA: metadata}
     for name, form, offset in zip(names, forms, offsets, strict=True):
         span = [offset, offset + nbytes_of(form)]
@@ -86,6 +97,7 @@ def encode_header(
 
 
 def as_sizes(sizes: Any) -> tuple[int, ...]:
+    """Return a list from a file as a shape. Raise ValueError if no array could have that shape."""
     if type(sizes) is not list or len(sizes) > MAX_DIMS:
         raise ValueError(f"a shape must be a list of at most {MAX_DIMS} sizes")
     reach = 1
@@ -103,6 +115,7 @@ def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def parse_json(text: str | bytes) -> Any:
+    """Parse untrusted JSON. Raise ValueError if it is malformed, too deep, or repeats a name."""
     try:
         return json.loads(text, object_pairs_hook=_dict_without_duplicates)
     except RecursionError:
@@ -112,7 +125,11 @@ def parse_json(text: str | bytes) -> Any:
 
 
 def read_header(file: BinaryIO, size: int) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The arrays by name, and the metadata. The arrays are known to fill the file exactly."""
+    """Return the form and offset of each array by name, and the file's metadata.
+
+    `size` is the file's length in bytes. Raise ValueError if the header is invalid, or if the
+    arrays do not fill the rest of the file exactly.
+    """
     start = file.read(9)
     if start[:2] == b"PK" and start[8:] != b"{":
         raise ValueError("it is a zip archive, not a safetensors file. Try torch.load or np.load")
@@ -160,6 +177,10 @@ def _parse_entry(name: str, entry: Any, data_start: int) -> Entry:
 
 
 def _packed_form(code: str, shape: tuple[int, ...]) -> Form:
+    """Return the form in which to read values that are narrower than a byte.
+
+    The form has torch's packed dtype if there is one that fits, and is flat bytes otherwise.
+    """
     if code not in _BITS:
         raise ValueError(f"the dtype {str(code)[:20]!r} is unknown")
     if code == "F4" and FP4_PAIRS is not None and shape and shape[-1] % 2 == 0:

@@ -1,4 +1,4 @@
-"""Reading a file. Nothing in it is trusted, and nothing that it names is imported or called."""
+"""Reading a file. Its contents are not trusted, and nothing that it names is imported."""
 
 import os
 import stat
@@ -33,6 +33,12 @@ Mmap = bool | Literal["r+"]
 
 
 class JsonDecoder(Decoder):
+    """A decoder for the untrusted output of `JsonEncoder`. It validates what it builds.
+
+    Attributes:
+        _struct_types: The stand-ins named so far, of which there may be `MAX_STRUCT_TYPES`.
+    """
+
     def __init__(self, array: Callable[[int], Array]) -> None:
         super().__init__(array)
         self._struct_types: set[tuple[str, ...]] = set()
@@ -71,7 +77,10 @@ class JsonDecoder(Decoder):
 
 
 def _find_registered(module: str, name: str) -> type:
-    """Among the classes that this process has registered. A script's module has several names."""
+    """Return the registered structure type called `name`, preferring one from `module`.
+
+    The module need not match, because a script's module has several names, such as `__main__`.
+    """
     named = [cls for cls in reversed(REGISTERED_STRUCTS) if cls.__qualname__ == name]
     if not named:
         raise ValueError(
@@ -82,7 +91,14 @@ def _find_registered(module: str, name: str) -> type:
 
 
 class _Reader:
-    """Hands out each of a file's arrays, once."""
+    """Reads or maps the arrays of a file. Each array may be read only once.
+
+    Attributes:
+        file: The open file.
+        unread: By name, the form and offset of each array that has not been read yet.
+        mapped: The file's mapping, or None if arrays are read into memory.
+        unmapped: The names of arrays that were read into memory because they are not aligned.
+    """
 
     def __init__(self, file: BinaryIO, entries: dict[str, Entry], mmap: Mmap) -> None:
         self.file, self.unread = file, dict(entries)
@@ -93,6 +109,10 @@ class _Reader:
     def read(
         self, name: str, library: str = "torch", dtype: Manifest = None, shape: Manifest = None
     ) -> Array:
+        """Return the array called `name`. The arguments are one item of the manifest's "arrays".
+
+        `dtype` and `shape` are present only if safetensors lacks the dtype, and so stores bytes.
+        """
         if name not in self.unread:
             raise ValueError(f"the array {str(name)[:60]!r} is missing, or is used twice")
         stored, offset = self.unread.pop(name)
@@ -125,6 +145,7 @@ class _Reader:
 
 
 def _true_form(stored: Form, library: str, dtype: Manifest, shape: Manifest) -> Form:
+    """Return an array's form in `library`, checked against the form `stored` in the header."""
     if library not in ("torch", "numpy"):
         raise ValueError(f"{str(library)[:20]!r} is not a known kind of array")
     if dtype is None:
@@ -140,11 +161,14 @@ def _true_form(stored: Form, library: str, dtype: Manifest, shape: Manifest) -> 
 
 
 class _UnknownKeyError(Exception):
-    """Carries the caller's mistake past the handler for the file's."""
+    """Wraps the KeyError for a key in `keys=`, so that `load` does not report a damaged file."""
 
 
 def _pruned(manifest: Manifest, paths: Sequence[Path], at: Path = ()) -> Manifest:
-    """The outline with only what `paths` lead to, so that nothing else is read."""
+    """Return `manifest` with only the entries that `paths` lead to, so that no others are read.
+
+    `at` is the path of `manifest` itself, for errors.
+    """
     if not all(paths) or not isinstance(manifest, list) or manifest[0] != "batch":
         return manifest
     *head, entries = manifest
@@ -158,11 +182,12 @@ def _pruned(manifest: Manifest, paths: Sequence[Path], at: Path = ()) -> Manifes
 
 
 def _read(file: BinaryIO, size: int, mmap: Mmap, paths: Sequence[Path] | None) -> Node:
+    """Return the batch in an open file of `size` bytes, or only its entries at `paths`."""
     entries, metadata = read_header(file, size)
     reader = _Reader(file, entries, mmap)
     version = metadata.get("tdict.version")
     if version is None:
-        # Another program's file: flat, with the batch size inferred.
+        # Another program wrote this file, so the keys are flat and the batch size is inferred.
         names = entries
         if paths is not None:
             names = _pruned(["batch", entries], [(".".join(p),) for p in paths])[1]
@@ -198,6 +223,15 @@ def _open_nonblocking(path: str, flags: int) -> int:
 
 
 def load(path: FilePath, mmap: Mmap, keys: Iterable[object] | None, device: Device | None) -> Node:
+    """Return the untyped batch in a safetensors file. A damaged file raises ValueError.
+
+    Args:
+        path: The file, which another program may have written.
+        mmap: False to read the arrays, True to map them privately, or "r+" to map them so that
+            writes reach the file.
+        keys: The keys or paths to load, or None for all.
+        device: Where the caller will move the result. Here it is only checked against `mmap`.
+    """
     check_choice("mmap", mmap, (False, True, "r+"))
     if mmap == "r+" and device is not None and torch.device(device).type != "cpu":
         raise ValueError(f'writes on {device} cannot reach the file. Drop mmap="r+" or device')
@@ -222,6 +256,11 @@ def load(path: FilePath, mmap: Mmap, keys: Iterable[object] | None, device: Devi
 
 
 def flush(node: Node) -> None:
+    """Wait until the writes to a batch that was loaded with `mmap="r+"` are on the disk.
+
+    Raise ValueError if the batch has data but writes to no file, or if a file has been replaced or
+    deleted.
+    """
     by_leaf = [backing_arrays(leaf) or arrays_in(leaf, is_bytewise) for _, leaf in leaves(node)]
     arrays = [array for found in by_leaf for array in found if array.nbytes]
     files = {id(file): file for file in map(file_of, arrays) if file and file.writes_through}
@@ -234,4 +273,4 @@ def flush(node: Node) -> None:
                 "longer reach it. save() the batch, and load it again"
             )
         file.flush()
-        sync(file.descriptor)  # on Windows and macOS the first stops short of the disk
+        sync(file.descriptor)  # on Windows and macOS, flush() stops short of the disk

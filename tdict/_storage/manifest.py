@@ -1,6 +1,7 @@
-"""A batch as plain data plus a list of arrays. Pickles, files and messages all carry this.
+"""Converting a batch to a manifest and a list of arrays, and back.
 
-It is stored data: docs/formats.md describes it, and a change needs a new format version.
+Pickles, files and messages all hold a manifest. It is stored data: docs/formats.md describes it,
+and a change needs a new format version.
 """
 
 from collections import OrderedDict
@@ -29,8 +30,7 @@ from .._tree.values import unbox
 from .dtype_codec import describe_dtype, parse_dtype
 from .stand_ins import is_stand_in, name_struct, stand_in
 
-# Plain data, and in a pickle any object besides.
-Manifest = Any
+Manifest = Any  # plain data, which in a pickle may also hold any object
 
 VERSION: Final = 2
 _VERSION_2_TAGS: Final = ("ragged", "flat")
@@ -47,15 +47,26 @@ _TAGS: Final = {cls: tag for tag, cls in (_COLLECTIONS | _MAPPINGS).items()}
 
 
 class Encoder:
-    """Keeps classes and unknown objects as they are, for pickle to deal with."""
+    """Converts a batch to a manifest. Classes and unknown objects are left in it for pickle.
 
-    flattens_registered = False  # or else distributions are left to pickle too
+    In all methods, `path` is the path of the entry being encoded. `depth` counts the containers
+    around the value, so that a cycle raises an error.
+
+    Attributes:
+        flattens_registered: Whether to take apart registered types inside cells and constants, such
+            as distributions. Otherwise they are left to pickle.
+        arrays: The arrays met so far. The manifest refers to them by position.
+        version: The oldest format version that can hold everything encoded so far.
+    """
+
+    flattens_registered = False
 
     def __init__(self) -> None:
         self.arrays: list[Array] = []
-        self.version = 1  # the oldest format that holds all that it has seen
+        self.version = 1
 
     def node(self, node: Node, path: Path = (), depth: int = 0) -> Manifest:
+        """Return the manifest of a batch, a nested batch or a structure."""
         entries = {}
         for key, value in node._data.items():
             try:
@@ -69,6 +80,7 @@ class Encoder:
         return ["batch", self.batch_type(type(node)), list(node._shape), entries]
 
     def entry(self, value: object, path: Path, depth: int) -> Manifest:
+        """Return the manifest of a value that a node stores. A leaf's kind encodes the leaf."""
         if isinstance(value, Node):
             return self.value(value, path, depth)
 
@@ -81,9 +93,11 @@ class Encoder:
         return manifest
 
     def bulky(self, rows: object, path: Path, depth: int) -> Manifest:
+        """Return the manifest of a part of a leaf that may be large, such as a column's list."""
         return self.value(rows, path, depth)
 
     def value(self, value: Any, path: Path, depth: int) -> Manifest:
+        """Return the manifest of an array or any Python object."""
         cls = type(value)
         if cls in _PLAIN_TYPES:
             return value
@@ -127,30 +141,39 @@ class Encoder:
         return self.other(value, path, depth)
 
     def array(self, array: Array, path: Path) -> Manifest:
+        """Append `array` to `arrays`, and return a manifest that refers to it."""
         self.arrays.append(array)
         return ["array", len(self.arrays) - 1]
 
     def other(self, value: object, path: Path, depth: int) -> Manifest:
+        """Return the manifest of an object whose type `value` does not handle."""
         return ["pickled", value]
 
     def check_keys(self, keys: Iterable[object]) -> None:
-        """A hook for the keys of a dict, or the members of a set."""
+        """Raise if the keys of a dict, or the members of a set, cannot be stored. Here all can."""
 
     def batch_type(self, cls: type) -> Manifest:
+        """Return what the manifest stores for a batch's class. None means an untyped batch."""
         return None if cls is Node._untyped else cls
 
     def struct_type(self, cls: type, members: list[str]) -> Manifest:
+        """Return what the manifest stores for a structure's class. None means a plain tuple."""
         self.version = 2 if cls in REGISTERED_STRUCTS else self.version
         return None if cls is tuple else name_struct(cls, members) if is_stand_in(cls) else cls
 
 
 class Decoder:
-    """Trusts its input. The subclass for files does not."""
+    """Rebuilds a batch from a trusted manifest. `JsonDecoder` adds the checks that files need.
+
+    Attributes:
+        array: Returns the array at a position that the manifest refers to.
+    """
 
     def __init__(self, array: Callable[[int], Array]) -> None:
         self.array = array
 
     def node(self, manifest: Manifest, depth: int = 0) -> Node:
+        """Return the batch or structure that `manifest` describes."""
         tag, cls, sizes, entries = manifest
         shape = Size(sizes)
         data = {key: self.entry(value, shape, depth + 1) for key, value in entries.items()}
@@ -160,10 +183,12 @@ class Decoder:
         return build(self.batch_type(cls), data, shape, depth > 0)
 
     def entry(self, manifest: Manifest, shape: Size, depth: int) -> object:
+        """Return the value to store in a node whose batch size is `shape`."""
         match manifest:
             case ["array", int(position)]:
                 array = self.array(position)
-                return coerce(array, shape) if is_jagged(array) else array  # as format 1 had them
+                # Format 1 stored a jagged tensor as an ordinary array.
+                return coerce(array, shape) if is_jagged(array) else array
             case ["batch" | "struct", _, _, _] if depth <= MAX_DEPTH:
                 return self.node(manifest, depth)
             case [str(tag), *parts] if tag in TAGGED:
@@ -172,6 +197,7 @@ class Decoder:
         return coerce(self.value(manifest, depth), shape)
 
     def value(self, manifest: Manifest, depth: int) -> object:
+        """Return the array or Python object that `manifest` describes."""
         if type(manifest) in _PLAIN_TYPES:
             return manifest
         if depth > MAX_DEPTH:
@@ -213,19 +239,24 @@ class Decoder:
         return self.other(manifest, depth)
 
     def other(self, manifest: Manifest, depth: int) -> object:
+        """Return the object for a tag that `value` does not handle. Here the tag is "pickled"."""
         _, value = manifest
         return value
 
     def check_entries(self, data: Entries, shape: Size) -> Entries:
+        """Return the entries of a node. A subclass may first check that they fit `shape`."""
         return data
 
     def check_keys(self, keys: list[object]) -> list[object]:
+        """Return the keys of a dict or the members of a set. A subclass may first check them."""
         return keys
 
     def batch_type(self, cls: Manifest) -> type[Node]:
+        """Return the class for a result of `Encoder.batch_type`."""
         return Node._untyped if cls is None else cls
 
     def struct_type(self, cls: Manifest, members: list[str]) -> type:
+        """Return the class for a result of `Encoder.struct_type`. A name gives a stand-in."""
         if cls is None:
             return tuple
         return cls if isinstance(cls, type) else stand_in(*cls, tuple(members))

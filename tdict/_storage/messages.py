@@ -1,4 +1,9 @@
-"""A batch as one tensor of bytes, for torch.distributed: the packed arrays, then a pickled note."""
+"""A batch as one tensor of bytes, for `torch.distributed`.
+
+The packed arrays come first, in sections. A section holds arrays of similar size from one type of
+device. Pickled metadata follows: the manifest, the arrays that cannot be packed, and the layout of
+the sections. If the sender failed, the metadata is an exception instead.
+"""
 
 import pickle
 from collections.abc import Callable
@@ -16,7 +21,15 @@ _CPU = torch.device("cpu")
 
 
 class Message:
-    """`sizes` is the bytes of the arrays and of the note. The receiver needs them first."""
+    """The bytes of one batch, uninitialized until they are encoded or received.
+
+    `capacity` is the least number of bytes to allocate, for collectives that need equal lengths.
+
+    Attributes:
+        sizes: The bytes in the arrays and in the metadata. A receiver needs these before the data.
+        buffer: The memory of the message.
+        data: The same memory as a uint8 tensor.
+    """
 
     def __init__(self, sizes: list[int], device: torch.device, capacity: int = 0) -> None:
         self.sizes = sizes
@@ -24,13 +37,13 @@ class Message:
         self.data = bytes_of(self.buffer.storage)
 
     def padded_to(self, capacity: int) -> Tensor:
-        """The bytes, padded to the length that a collective needs from every rank."""
+        """Return the bytes, padded to the `capacity` that a collective needs from every rank."""
         if len(self.data) == capacity:
             return self.data
         return torch.cat([self.data, self.data.new_zeros(capacity - len(self.data))])
 
     def decode(self) -> Node:
-        """The batch, or the error that its sender met."""
+        """Return the batch, or raise the error that the sender reported."""
         start, length = self.sizes
         metadata = pickle.loads(self.data[start : start + length].cpu().numpy().data)
         if isinstance(metadata, Exception):
@@ -39,7 +52,7 @@ class Message:
         for device_type, first, size, slots in sections:
             if device_type == self.data.device.type and 2 * size > len(self.data) - length:
                 buffer = self.buffer
-            else:  # or its arrays would keep all the others alive
+            else:  # a copy, so that this section does not keep the whole message alive
                 for_numpy = device_type == "cpu"
                 buffer = Buffer.allocate(size, torch.device(device_type), for_numpy=for_numpy)
                 bytes_of(buffer.storage).copy_(self.data[first : first + size])
@@ -50,7 +63,7 @@ class Message:
 
 
 def encode_message(node: Node, device: torch.device) -> Message:
-    """The arrays go in sections, each of one device's arrays of like size."""
+    """Return a message on `device` that holds a copy of `node`."""
     encoder = Encoder()
     tree = encoder.node(node)
     arrays = encoder.arrays
@@ -78,6 +91,7 @@ def encode_message(node: Node, device: torch.device) -> Message:
 
 
 def _with_metadata(metadata: object, start: int, device: torch.device) -> Message:
+    """Return a message with `start` uninitialized bytes for arrays, followed by `metadata`."""
     text = bytearray(pickle.dumps(metadata, pickle.HIGHEST_PROTOCOL))
     message = Message([start, len(text)], device)
     message.data[start:] = torch.frombuffer(text, dtype=torch.uint8)
@@ -87,7 +101,11 @@ def _with_metadata(metadata: object, start: int, device: torch.device) -> Messag
 def encode_or_report(
     batches: Callable[[], list[Node]], count: int, device: torch.device, rank: int
 ) -> tuple[list[Message], bool]:
-    """Parcels of the batches, and True. On failure, parcels of the error, so that no rank waits."""
+    """Return a message for each batch in `batches()`, and whether encoding succeeded.
+
+    On failure, return `count` messages that hold the error and name `rank`. The caller sends these
+    as usual, so that the other ranks raise instead of waiting forever.
+    """
     try:
         return [encode_message(batch, device) for batch in batches()], True
     except Exception as error:

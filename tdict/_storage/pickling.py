@@ -1,4 +1,7 @@
-"""The state in a pickle. It holds only what torch.load(weights_only=True) accepts."""
+"""The state of a pickled batch.
+
+The state adds only types that `torch.load(weights_only=True)` accepts to the user's own objects.
+"""
 
 from typing import cast
 
@@ -17,14 +20,16 @@ from .relink import relink
 
 
 def get_state(node: Node, protocol: int = 2) -> dict[str, Manifest]:
+    """Return the format version, manifest and arrays of `node`, for a pickle of `protocol`."""
     encoder = Encoder()
     tree = encoder.node(node)
-    # torch pickles a tensor slowly, and needs to see it only in torch.save, whose protocol is 2.
+    # Tensors pickle slowly. Only torch.save needs them as tensors, and it uses protocol 2.
     store = _store_bytes if encoder.version > 1 and protocol > 3 else _store
     return {"version": encoder.version, "tree": tree, "arrays": list(map(store, encoder.arrays))}
 
 
 def set_state(node: Node, state: dict[str, Manifest]) -> None:
+    """Fill `node` from a result of `get_state`, and relink it to batches that share its tensors."""
     if state["version"] > VERSION:
         raise ValueError(
             f"this batch was pickled in format version {state['version']}, and this release of "
@@ -37,17 +42,19 @@ def set_state(node: Node, state: dict[str, Manifest]) -> None:
 
 
 def _store(array: Array) -> Manifest:
+    """Return `array` as a tensor, or as a tagged list that holds a tensor."""
     if isinstance(array, Tensor):
         if is_dense(array) and array.dtype in SIGNED_DTYPES:
             bits = array.detach().resolve_conj().view(SIGNED_DTYPES[array.dtype])
             return ["bits", dtype_name(array.dtype), bits.clone()]
         return _compact(array)
-    # A copy: a tensor may share this memory, and torch.save refuses one address with two dtypes.
+    # Copied, since a tensor may share this memory, and torch.save refuses two dtypes at an address.
     data = torch.tensor(raw_bytes(array), device="cpu")
     return ["ndarray", describe_dtype(array.dtype), list(array.shape), data]
 
 
 def _store_bytes(array: Array) -> Manifest:
+    """Return `array` as a tagged list that holds bytes. Use `_store` if bytes would lose state."""
     if not isinstance(array, Tensor):
         dtype = describe_dtype(array.dtype)
         return ["ndarray bytes", dtype, list(array.shape), raw_bytes(array).tobytes()]
@@ -57,7 +64,11 @@ def _store_bytes(array: Array) -> Manifest:
 
 
 def _compact(tensor: Tensor) -> Tensor:
-    """A view would take all the storage behind it along, or come back with its rows still one."""
+    """Return `tensor`, or a copy if it is expanded or uses only part of its storage.
+
+    A pickled view would take its whole storage along. An expanded tensor would come back with its
+    rows still sharing memory.
+    """
     is_strided = tensor.layout == torch.strided and not tensor.is_nested
     if not is_strided or (
         0 < tensor.untyped_storage().nbytes() <= tensor.nbytes and not is_expanded(tensor)
@@ -70,6 +81,7 @@ def _compact(tensor: Tensor) -> Tensor:
 
 
 def _restore(stored: Manifest) -> Array:
+    """Return the array for a result of `_store` or `_store_bytes`."""
     if isinstance(stored, Tensor):
         return stored
     if stored[0] == "bits":

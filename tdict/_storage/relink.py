@@ -24,14 +24,14 @@ _LOADED: Final["weakref.WeakValueDictionary[int, Node]"] = weakref.WeakValueDict
 
 
 def relink(node: Node, tensors: Sequence[Array]) -> None:
-    """Make a batch that was just unpickled a view or a lazy copy of those that share `tensors`.
+    """Make a newly unpickled batch a view or a lazy copy of earlier batches that share `tensors`.
 
-    It is a view if one side holds all of the other's rows, as after `select`.
+    `node` becomes a view if one side holds all of the other's entries with rows, as after `select`.
     """
     ids = list(map(_memory_id, tensors))
     candidates = {id(other): other for i in ids if (other := _LOADED.get(i)) is not None}
     ours = _ids_in(node) if candidates else set()
-    # An id may have been used again, or the tensor may be a constant.
+    # A candidate may share no rows: its id may have been reused, or the tensor may be a constant.
     earlier = [other for other in candidates.values() if ours & _ids_in(other)]
     if earlier:
         sources = [other for other in earlier if _lies_within(node, _ids_in(other))][:1]
@@ -50,6 +50,7 @@ def _memory_id(array: Array) -> int:
 
 
 def _ids_of(leaf: object) -> set[int]:
+    """Return the memory ids of a leaf's backing arrays, or else of the tensors in its cells."""
     arrays = (backing_arrays(leaf) or arrays_in(leaf, is_tensor)) if holds_rows(leaf) else ()
     return set(map(_memory_id, arrays))
 
@@ -72,7 +73,7 @@ def _make_lazy_copy(node: Node, sources: Sequence[Node]) -> set[int]:
     def lazy_copy(leaf: object) -> object:
         if not _ids_of(leaf) & theirs:
             return leaf
-        if isinstance(leaf, SharedRefs):  # a list column, with their tensors in its cells
+        if isinstance(leaf, SharedRefs):  # a list column whose cells hold the sources' tensors
             leaf.add_reference(columns)
         return STORED[type(leaf)].lazy_copy(leaf, shared)
 

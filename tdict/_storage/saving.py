@@ -1,4 +1,4 @@
-"""Writing a batch to a file, all or nothing."""
+"""Writing a batch to a safetensors file, atomically."""
 
 import json
 import os
@@ -37,7 +37,11 @@ FilePath = str | os.PathLike[str]
 
 
 def is_simple_key(key: object) -> bool:
-    """Other keys can be chosen to collide, so that a small file takes hours to load."""
+    """Return whether a file may hold `key` as a dict key or a set member.
+
+    Other keys can be chosen so that their hashes collide, which makes a small file take hours to
+    load.
+    """
     if isinstance(key, int):
         return abs(key) < 2**64
     is_named = isinstance(key, (str, bytes, Enum, PurePath)) or type(key) is date
@@ -45,7 +49,11 @@ def is_simple_key(key: object) -> bool:
 
 
 class JsonEncoder(Encoder):
-    """Gives only JSON, and refuses what would need pickle."""
+    """An encoder whose manifests are JSON. It raises TypeError for what would need pickle.
+
+    Attributes:
+        _struct_types: The namedtuples and dataclasses met so far, at most `MAX_STRUCT_TYPES`.
+    """
 
     flattens_registered = True
 
@@ -88,6 +96,12 @@ class JsonEncoder(Encoder):
 
 
 class _FileEncoder(JsonEncoder):
+    """A JSON encoder that also names each array, and stores bulky parts as arrays.
+
+    Attributes:
+        names: A unique name for each of `arrays`, in order. The dict serves as an ordered set.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self.names: dict[str, None] = {}
@@ -99,7 +113,7 @@ class _FileEncoder(JsonEncoder):
                 f"a file stores only plain dense arrays of up to {MAX_DIMS} dimensions, and this "
                 f"{type(array).__name__} is not one. Convert it, or use torch.save"
             )
-        # Only other programs read these names. The outline refers to arrays by position.
+        # Only other programs read these names. The manifest refers to arrays by position.
         name = ".".join(path).encode(errors="replace").decode()
         while name in self.names or name == "__metadata__":
             name += f"#{len(self.names)}"
@@ -107,7 +121,10 @@ class _FileEncoder(JsonEncoder):
         return super().array(array, path)
 
     def bulky(self, rows: object, path: Path, depth: int) -> Manifest:
-        # Among the data, so that the header stays small and unwanted columns stay unread.
+        """Store `rows` as an array of JSON bytes, outside the header.
+
+        So the header stays small, and `load` does not read the columns that it was not asked for.
+        """
         text = _to_json(self.value(rows, path, depth))
         return ["json", self.array(np.frombuffer(text.encode(), np.uint8), path)[1]]
 
@@ -117,7 +134,10 @@ def _to_json(value: object) -> str:
 
 
 def _stored_as(array: Array) -> tuple[Form, list[object]]:
-    """The form that safetensors sees, and what else it takes to get the array back."""
+    """Return the form for the safetensors header, and the further arguments of `_Reader.read`.
+
+    If safetensors lacks the dtype, the form is bytes, and the arguments give the dtype and shape.
+    """
     library = "torch" if isinstance(array, Tensor) else "numpy"
     dtype = array.dtype if library == "torch" else TORCH_DTYPES.get(array.dtype)
     if dtype is not None and (dtype in CODES or (dtype is FP4_PAIRS and array.ndim)):
@@ -127,7 +147,7 @@ def _stored_as(array: Array) -> tuple[Form, list[object]]:
 
 
 def _plan(node: Node) -> tuple[bytes, list[Array], int]:
-    """The header, the arrays in the order they follow it, and their size."""
+    """Return the file's header, its arrays in the order that they are written, and their size."""
     encoder = _FileEncoder()
     tree = encoder.node(node)
     arrays, names = encoder.arrays, list(encoder.names)
@@ -144,6 +164,7 @@ def _plan(node: Node) -> tuple[bytes, list[Array], int]:
 
 
 def save(node: Node, path: FilePath) -> None:
+    """Write `node` to `path`. Any old file stays until the new one is complete and on the disk."""
     header, arrays, _ = _plan(node)
     with replacing(path) as file:
         file.write(header)
@@ -152,7 +173,11 @@ def save(node: Node, path: FilePath) -> None:
 
 
 def save_zeros(sample: Node, shape: Size, path: FilePath) -> None:
-    """Write a sparse file for `shape` rows like `sample`."""
+    """Write a sparse file of blank rows like `sample`, with the batch size `shape`.
+
+    Constants keep their values. An entry that would become a list column or ragged raises
+    TypeError.
+    """
     row = new_zeros(sample, Size((1,)))
     for key, value in leaves(row):
         if holds_rows(value) and not is_bytewise(value):

@@ -1,4 +1,4 @@
-"""Classes for the namedtuples and dataclasses in a file, since loading imports nothing."""
+"""Stand-ins: classes made for the namedtuples and dataclasses in a file, so none is imported."""
 
 import dataclasses
 from collections import namedtuple
@@ -10,7 +10,10 @@ MAX_MEMBERS: Final = 256
 
 
 def name_struct(cls: type, members: list[str]) -> list[str] | None:
-    """How a file names the class. None for a tuple whose members have no names."""
+    """Return `["namedtuple" or "dataclass", name]` for `cls`, or None for a tuple without fields.
+
+    Raise TypeError if `stand_in` could not make a class with this name and these `members`.
+    """
     if issubclass(cls, tuple) and not hasattr(cls, "_fields"):
         return None
     name = ["namedtuple" if issubclass(cls, tuple) else "dataclass", cls.__name__]
@@ -22,11 +25,17 @@ def name_struct(cls: type, members: list[str]) -> list[str] | None:
 
 
 def is_stand_in(cls: type) -> bool:
+    """Return whether `stand_in` made `cls`. A subclass of a stand-in does not count."""
     return vars(cls).get("_stands_in", False)  # type: ignore[no-any-return]
 
 
 @lru_cache(maxsize=1024)
 def stand_in(kind: str, name: str, members: tuple[str, ...]) -> type:
+    """Return a class called `name` with these `members`. `kind` is "namedtuple" or "dataclass".
+
+    The arguments may come from a hostile file, so anything but plain names raises ValueError.
+    Classes are cached, so that equal arguments give the same class.
+    """
     if len(members) > MAX_MEMBERS or len(set(members)) != len(members):
         raise ValueError(f"it needs distinct members, {MAX_MEMBERS} at most")
     for word in (name, *members):
@@ -35,7 +44,7 @@ def stand_in(kind: str, name: str, members: tuple[str, ...]) -> type:
             raise ValueError(f"{word[:40]!r} is not a plain name")
     cls: Any
     if kind == "namedtuple":
-        # Made by position and then named, so that no text from a file reaches namedtuple's eval.
+        # Members are numbered and then renamed, so no text from a file reaches namedtuple's eval.
         base: Any = namedtuple("Members", [f"m{i}" for i in range(len(members))])  # type: ignore[misc]
         if any(member.startswith("_") and not member[1:].isdigit() for member in members):
             raise ValueError("a namedtuple's members cannot start with an underscore")
@@ -43,7 +52,7 @@ def stand_in(kind: str, name: str, members: tuple[str, ...]) -> type:
         namespace = {**getters, "_fields": members, "__slots__": (), "__repr__": _show}
         cls = type(name, (base,), namespace)
     elif kind == "dataclass":
-        # With no methods asked for, dataclass generates no code.
+        # With init, repr and eq turned off, dataclass generates no code from the names.
         annotations = dict.fromkeys(members, Any)
         namespace = {"__annotations__": annotations, "__doc__": name, "__repr__": _show}
         cls = dataclasses.dataclass(type(name, (), namespace), init=False, repr=False, eq=False)
@@ -54,6 +63,7 @@ def stand_in(kind: str, name: str, members: tuple[str, ...]) -> type:
 
 
 def _show(value: Any) -> str:
+    """Return the `repr` of an instance of a stand-in."""
     is_tuple = isinstance(value, tuple)
     pairs = zip(value._fields, value, strict=True) if is_tuple else vars(value).items()
     members = ", ".join(f"{name}={item!r}" for name, item in pairs)

@@ -1,4 +1,4 @@
-"""Paths, enums, dates and the like as plain data, for files. Pickles leave them to pickle."""
+"""Manifests for paths, enums, dates and similar values in files. Pickles do not need these."""
 
 import sys
 from collections.abc import Iterator
@@ -28,7 +28,10 @@ _UNITS: Final = ("s", "ms", "us", "ns")
 
 
 def encode_standard(value: Any) -> Manifest:
-    """None for a value of any other type."""
+    """Return the manifest of a path, enum, date, time, duration, decimal or UUID, or else None.
+
+    pandas' `Timestamp`, `Timedelta`, `NaT` and `NA` are covered too.
+    """
     cls = type(value)
     if isinstance(value, Enum):
         member = value.value if isinstance(value, Flag) else value.name
@@ -54,6 +57,7 @@ def encode_standard(value: Any) -> Manifest:
 
 
 def decode_standard(manifest: Manifest) -> object:
+    """Return the value for a result of `encode_standard`. An unknown form raises ValueError."""
     match manifest:
         case [str(tag), str(text)] if tag in _FROM_TEXT:
             return _FROM_TEXT[tag](text)
@@ -79,7 +83,10 @@ def _pandas() -> Any:
 
 
 def _zone_of(value: datetime | time) -> tuple[str | None, float | None]:
-    """Its name, as zoneinfo or pytz has it, and its offset for a reader who lacks that zone."""
+    """Return the time zone's name in zoneinfo or pytz, and its UTC offset in seconds.
+
+    The offset serves a reader that lacks the named zone.
+    """
     name = getattr(value.tzinfo, "key", None) or getattr(value.tzinfo, "zone", None)
     offset = value.utcoffset()
     return name, None if offset is None else offset.total_seconds()
@@ -93,6 +100,7 @@ def _zone_names() -> set[str]:
 
 
 def _zone(name: str | None, offset: float | None) -> tzinfo | None:
+    """Return the zone called `name` if this system has it, or else a fixed `offset`, or None."""
     if name is not None and name in _zone_names():
         from zoneinfo import ZoneInfo
 
@@ -107,7 +115,10 @@ def _enums(base: type[Enum] = Enum) -> Iterator[type[Enum]]:
 
 
 def _find_enum(module: str, name: str) -> type[Enum]:
-    """Among those that this process has defined. A script's module has several names."""
+    """Return the enum called `name` that this process has defined, preferring one from `module`.
+
+    The module need not match, because a script's module has several names, such as `__main__`.
+    """
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
@@ -123,6 +134,7 @@ def _find_enum(module: str, name: str) -> type[Enum]:
 
 
 def _member_of(cls: type[Enum], member: str | int) -> Enum:
+    """Return the member of `cls` with this name, or the flag with this value."""
     if isinstance(member, int) and issubclass(cls, Flag):
         return cls(member)
     if member not in cls.__members__:

@@ -1,4 +1,4 @@
-"""Sending a batch to another process on this machine, in as few file descriptors as possible."""
+"""Sending a batch to another local process, with as few file descriptors as possible."""
 
 import os
 from collections.abc import Callable
@@ -21,12 +21,16 @@ from .manifest import Decoder, Encoder, Manifest
 
 Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
-# Less than this is cheaper to copy than to share.
+# Fewer bytes than this are cheaper to copy than to share.
 _SMALL: Final = 1 << 16
 
 
 def reduce_batch(node: Node) -> Reduced:
-    """Arrays in shared memory or in a file go by reference, and the rest in new buffers."""
+    """Return the function and arguments that rebuild `node` in another process.
+
+    This is a reducer for `ForkingPickler`. Arrays in shared memory or in a mapped file generally go
+    by reference. Other plain CPU arrays are copied into new buffers, and torch sends the rest.
+    """
     encoder = Encoder()
     tree = encoder.node(node)
     arrays = encoder.arrays
@@ -45,7 +49,11 @@ def reduce_batch(node: Node) -> Reduced:
 
 
 class _InlineBuffer(Buffer):
-    """Its bytes go in the message itself."""
+    """A buffer whose bytes are pickled with the batch, so that it needs no file descriptor.
+
+    Attributes:
+        memory: The bytes.
+    """
 
     def __init__(self, nbytes: int) -> None:
         self.memory = bytearray(max(nbytes, 1))
@@ -66,7 +74,7 @@ def _buffer_to_send(nbytes: int) -> Buffer:
 def _incoming_buffer(block: bytearray | UntypedStorage) -> Buffer:
     if not isinstance(block, bytearray):
         return Buffer(block)
-    buffer = Buffer.allocate(len(block), torch.device("cpu"), for_numpy=True)  # which is aligned
+    buffer = Buffer.allocate(len(block), torch.device("cpu"), for_numpy=True)  # for alignment
     buffer.put(np.frombuffer(block, np.uint8), 0)
     return buffer
 
@@ -74,12 +82,18 @@ def _incoming_buffer(block: bytearray | UntypedStorage) -> Buffer:
 def _views_of(
     memory: Any, start: int = 0, stop: int | None = None
 ) -> tuple[UntypedStorage, Ndarray]:
+    """Return a storage and a uint8 ndarray that both view `memory[start:stop]`."""
     host = np.frombuffer(memory, np.uint8)[start:stop]
     return torch.from_numpy(host).untyped_storage(), host
 
 
 def _reference(array: Array) -> tuple[Any, ...] | None:
-    """How the receiver finds the array, or None if it has to be copied."""
+    """Return where the receiver finds `array`, or None if it has to be copied.
+
+    The tuple starts with a tag: "torch" for a tensor that torch's reducer sends, "buffer" for
+    shared memory, or "file" for a mapped file. For a private mapping, it includes the changed
+    pages.
+    """
     if isinstance(array, Tensor):
         if not is_on_host(array) or array.requires_grad or type(array) is not Tensor:
             return "torch", array
@@ -103,6 +117,11 @@ def _reference(array: Array) -> tuple[Any, ...] | None:
 
 
 def _receive(tree: Manifest, locations: list[tuple[Any, ...]], is_seen_by_sender: bool) -> Node:
+    """Rebuild the batch that `reduce_batch` sent.
+
+    `is_seen_by_sender` means that the sender sees writes to some arrays. Entries that cannot be
+    shared, such as list columns, are then made read-only.
+    """
     buffers: dict[int, Buffer] = {}
     arrays = []
     for tag, block, *rest in locations:
@@ -117,7 +136,7 @@ def _receive(tree: Manifest, locations: list[tuple[Any, ...]], is_seen_by_sender
             if id(block) not in buffers:
                 buffers[id(block)] = _incoming_buffer(block)
             array = buffers[id(block)].cut(*rest)
-            # The sender does not see this buffer, so it must not pass for memory that both share.
+            # The sender does not see this buffer, so its arrays must not look like shared memory.
             arrays.append(copy_array(array) if tag == "copy" and is_seen_by_sender else array)
     node = Decoder(arrays.__getitem__).node(tree)
     if is_seen_by_sender:
@@ -126,7 +145,11 @@ def _receive(tree: Manifest, locations: list[tuple[Any, ...]], is_seen_by_sender
 
 
 def reduce_mapped_file(file: MappedFile) -> Reduced:
-    """By descriptor, since the path may by now name a newer file. On Windows it cannot."""
+    """Return the function and arguments that map `file` again in another process.
+
+    The file goes by descriptor, since its path may by now name a newer file. Windows cannot send a
+    descriptor, so there the receiver opens the path and checks that it is the same file.
+    """
     handle = reduction.DupFd(file.descriptor) if hasattr(reduction, "DupFd") else None
     return _map_again, (handle, file.path, os.fstat(file.descriptor), file.writes_through)
 
