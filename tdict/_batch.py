@@ -71,7 +71,7 @@ from ._tree.coerce import as_batch, as_path, as_shape, unpack_sizes, with_batch_
 from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds
 from ._tree.node import NO_ROWS, Device, Node, Path, replace_contents
 from ._tree.sharing import convert, share_with_module
-from ._tree.table_columns import read
+from ._tree.table_columns import read_entry
 from ._tree.values import same, unwrap
 from ._tree.walk import MISSING, batch_arrays, clone_tree, find, leaves, shallow_copy
 from ._typed.declare import declare
@@ -312,7 +312,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             except KeyError:
                 pass
             else:
-                return value if type(value) is Tensor else read(self, key)
+                return value if type(value) is Tensor else read_entry(self, key)
         elif cls is int or cls is slice or not keys.is_key(key):
             return take(self, key)
         return keys.get(self, as_path(key))
@@ -391,29 +391,29 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def select(self, *paths: Key, strict: bool = True) -> NestedBatch:
         """Return a view with only these keys and paths. Missing ones raise if `strict`."""
-        return _untyped(keys.select(self, paths, strict))
+        return _as_nested_batch(keys.select(self, paths, strict))
 
     def exclude(self, *paths: Key, strict: bool = True) -> NestedBatch:
         """Return a view without these keys and paths. Missing ones raise if `strict`."""
-        return _untyped(keys.exclude(self, paths, strict))
+        return _as_nested_batch(keys.exclude(self, paths, strict))
 
     def rename(self, mapping: Mapping[Any, Key]) -> NestedBatch:
         """Return a view with entries moved, by a `mapping` from old keys or paths to new ones.
 
         All entries move at once, so two keys can be swapped.
         """
-        return _untyped(keys.rename(self, mapping))
+        return _as_nested_batch(keys.rename(self, mapping))
 
     def flatten_keys(self, sep: str = ".") -> NestedBatch:
         """Return a view with the entries of nested batches at the top, under joined keys.
 
         `sep` goes between the parts of each path. An empty nested batch stays as it is.
         """
-        return _untyped(keys.flatten_keys(self, sep))
+        return _as_nested_batch(keys.flatten_keys(self, sep))
 
     def unflatten_keys(self, sep: str = ".") -> NestedBatch:
         """Return a view in which each key is split at `sep` into a path of nested batches."""
-        return _untyped(keys.unflatten_keys(self, sep))
+        return _as_nested_batch(keys.unflatten_keys(self, sep))
 
     @property
     def rows(self) -> Rows[Self]:
@@ -640,7 +640,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def unpad(self, mask_key: str = "mask") -> list[NestedBatch]:
         """Return the batches that `pad_stack` joined. `mask_key` names a boolean or 0/1 entry."""
-        return [_untyped(batch) for batch in pad_stack.unpad(self, mask_key)]
+        return [_as_nested_batch(batch) for batch in pad_stack.unpad(self, mask_key)]
 
     def to_ragged(self, *keys: Key, mask: Key | None = None) -> NestedBatch:
         """Return a batch in which list columns and jagged tensors have become `Ragged`.
@@ -653,14 +653,14 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         >>> NestedBatch(ids=ids, real=ids > 0).to_ragged("ids", mask="real")["ids"].tolist()
         [[7], [8, 9]]
         """
-        return _untyped(to_ragged(self, keys, mask))
+        return _as_nested_batch(to_ragged(self, keys, mask))
 
     def to_padded(self, pad: Padding = 0, **options: Unpack[PadOptions]) -> NestedBatch:
         """Return a batch with ragged entries and list columns of numbers padded to dense arrays.
 
         `pad`, `pad_side`, `pad_to_multiple_of` and `mask` are as in `collate`.
         """
-        return _untyped(to_padded(self, Pads(pad, **options)))
+        return _as_nested_batch(to_padded(self, Pads(pad, **options)))
 
     # Copying and mapping
 
@@ -988,7 +988,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         `mmap="r+"`, they do. `device` moves the result, as `to` does.
         """
         loaded = loading.load(path, mmap, keys, device)
-        batch = as_class(cls, loaded, "loaded") if keys is None else _untyped(loaded)
+        batch = as_class(cls, loaded, "loaded") if keys is None else _as_nested_batch(loaded)
         return batch if device is None else batch.to(device)
 
     @classmethod
@@ -1086,7 +1086,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         )
 
 
-def _untyped(node: Node) -> NestedBatch:
+def _as_nested_batch(node: Node) -> NestedBatch:
     """Narrow `node` to `NestedBatch` for type checkers. Lower modules cannot import the class."""
     assert isinstance(node, NestedBatch)
     return node

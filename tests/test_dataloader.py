@@ -174,7 +174,7 @@ def collate_and_keep_the_first(rows, kept=[]):  # noqa: B006
     return NestedBatch.collate(rows), kept[0]["image"].max().item()
 
 
-def block_of(tensor):
+def allocation_id(tensor):
     return os.fstat(tensor.untyped_storage()._get_shared_fd()).st_ino
 
 
@@ -184,7 +184,7 @@ def test_a_worker_uses_its_buffers_again():
     blocks = set()
     for i, batch in enumerate(loader):
         assert batch["image"].unique().tolist() == [i]
-        blocks.add(block_of(batch["image"]))
+        blocks.add(allocation_id(batch["image"]))
     assert len(blocks) <= 14
 
 

@@ -116,7 +116,7 @@ def is_masked(array: object) -> bool:
     return type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray)
 
 
-def is_dense(tensor: Tensor) -> bool:
+def is_plain_strided(tensor: Tensor) -> bool:
     """Return whether `tensor` is fully described by its dtype, shape, strides and bytes."""
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)

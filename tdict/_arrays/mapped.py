@@ -13,7 +13,7 @@ import numpy as np
 from torch.compiler import is_compiling
 
 from .backend import Array
-from .memory import address, block_of, has_address, shared_storage
+from .memory import address, allocation_id, has_address, shared_storage
 
 # Without this flag, Linux refuses a private mapping larger than memory. Python 3.13 names it.
 _NO_RESERVE: Final = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -82,7 +82,7 @@ def has_mapped_files() -> bool:
 
 def file_of(array: Array) -> MappedFile | None:
     """Return the `MappedFile` that `array` lies in, or None. While compiling, return None."""
-    if is_compiling() or not _files[0] or block_of(array) is not None:
+    if is_compiling() or not _files[0] or allocation_id(array) is not None:
         return None
     is_on_host = has_address(array) and getattr(array, "is_cpu", True)
     return file_at(address(array)) if is_on_host else None

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from .backend import Array, is_dense, owner
+from .backend import Array, is_plain_strided, owner
 from .torch_private import is_transformed
 
 # On other devices, such as MPS and XLA, data_ptr() is a handle or zero.
@@ -30,7 +30,7 @@ def has_address(array: Array) -> bool:
     """
     return not isinstance(array, Tensor) or (
         not is_compiling()
-        and is_dense(array)
+        and is_plain_strided(array)
         and (array.is_cpu or array.device.type in ADDRESSED_DEVICES)
         and not is_transformed(array)
     )
@@ -69,7 +69,7 @@ def address_range(array: Array) -> tuple[int, int]:
     return start + below, start + sum(reaches) - below + array.itemsize
 
 
-def block_of(array: Array) -> int | None:
+def allocation_id(array: Array) -> int | None:
     """Return an id of the allocation that `array` lies in.
 
     Return None if another object may own the same memory, or if a tensor has no storage. So two
@@ -92,7 +92,7 @@ def may_overlap(first: Array, second: Array) -> bool:
     """
     if first is second or is_compiling():
         return first is second
-    block, other_block = block_of(first), block_of(second)
+    block, other_block = allocation_id(first), allocation_id(second)
     if block is not None and other_block is not None:
         return block == other_block
     if not (has_address(first) and has_address(second)):

@@ -109,7 +109,7 @@ def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
     return offsets, end
 
 
-def by_size(sizes: Sequence[int]) -> list[list[int]]:
+def group_by_size(sizes: Sequence[int]) -> list[list[int]]:
     """Group the indices of similar `sizes`, which may share a buffer. The smallest come first."""
     groups: list[list[int]] = []
     limit = -1
@@ -196,7 +196,7 @@ def allocate_slots(sizes: Sequence[int], allocate: Allocate) -> list[tuple[Buffe
     `allocate(nbytes)` makes each buffer.
     """
     slots = {}
-    for group in by_size(sizes):
+    for group in group_by_size(sizes):
         offsets, total = lay_out([sizes[i] for i in group])
         buffer = allocate(total)
         slots.update({i: (buffer, offset) for i, offset in zip(group, offsets, strict=True)})

@@ -11,7 +11,7 @@ from .._arrays.backend import Array, to_tensor
 from .._join.stacking import cat, stack
 from .._join.where import where
 from .._ops import torch_shape_functions
-from .._ops.apply import calculate_with
+from .._ops.apply import map_to_copy
 from .._tree.node import Entries, Node
 from .._tree.values import describe
 
@@ -81,7 +81,7 @@ def _like(
                 return numpy_fn(array)
             return torch_fn(to_tensor(array), **options)
 
-        return calculate_with(input, make)
+        return map_to_copy(input, make)
 
     return call
 

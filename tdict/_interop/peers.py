@@ -13,7 +13,7 @@ from torch import Size
 from .._arrays.backend import is_numeric, to_tensor
 from .._join.joiner import Joiner
 from .._join.stacking import DefaultPolicy
-from .._kinds.column.kind import collect
+from .._kinds.column.kind import join_as_column
 from .._kinds.column.nested_lists import filled
 from .._kinds.column.storage import Column
 from .._kinds.constant import Const
@@ -35,7 +35,7 @@ class _LenientPolicy(DefaultPolicy):
         try:
             return super().join_leaves(values, types, join)
         except (TypeError, ValueError):
-            return collect(join)
+            return join_as_column(join)
 
 
 def _is_tensordict(cls: type) -> bool:

@@ -10,12 +10,12 @@ from torch.utils.data import get_worker_info
 
 from .._arrays.backend import ARRAY_TYPES, has_dims, is_numeric, is_tensor, to_tensor
 from .._arrays.dtypes import is_number_type
-from .._kinds.column.kind import collect
+from .._kinds.column.kind import join_as_column
 from .._kinds.column.nested_lists import LIST_TYPES
 from .._kinds.column.storage import Column
 from .._kinds.constant import Const
 from .._kinds.dense.promotion import join_arrays, stack_numbers
-from .._kinds.dense.subclasses import has_subclass, like_subclass, would_lose_attributes
+from .._kinds.dense.subclasses import has_subclass, restore_subclass, would_lose_attributes
 from .._kinds.ragged import access
 from .._kinds.ragged.array import AnyRagged, Ragged
 from .._kinds.ragged.kind import join_ragged
@@ -57,7 +57,7 @@ def collate(
     policy = _CollatePolicy(options, ragged_paths)
     joiner = Joiner(policy, options.key_mode, options.fill, options.dtype)
     may_be_whole = options.fill is None and not policy.custom.overrides_fast_paths
-    whole = samples._untouched() if type(samples) is GatheredRows and may_be_whole else None
+    whole = samples._unchanged_batch() if type(samples) is GatheredRows and may_be_whole else None
     if whole is not None and len(whole._shape) == 1 and whole._shape[0]:
         joiner.resolve_dotted_keys([whole._data])
         batch = policy.recollate(joiner, options.filter([whole])[0], ())
@@ -177,7 +177,7 @@ class _CollatePolicy:
         path = join.path
         is_padded = self.pads.named(path)
         if self.options.as_list.matches(path):
-            return collect(join)
+            return join_as_column(join)
         may_be_custom = self.custom.by_type and not self._is_named_by_option(path)
         if may_be_custom and (custom := self.custom.join(values, join)) is not None:
             return custom
@@ -211,7 +211,7 @@ class _CollatePolicy:
         """Stack or pad plain Python objects and arrays, or else make a list column of them."""
         is_named = self.pads.named(join.path) is not None
         if not is_named and has_subclass(types) and would_lose_attributes(values):
-            return collect(join)
+            return join_as_column(join)
         # Tuples of equal length are structures. To match, a pad value for all keys skips any tuple.
         pads = is_named or (self.pads.others is not None and tuple not in types)
         numbers = {cls for cls in types if is_number_type(cls)}
@@ -232,7 +232,7 @@ class _CollatePolicy:
             return pad_rows(rows, _NO_PADDING, join, self.in_worker)[0]
         if not self.options.keeps_ragged and (is_dense or rows is not None):
             _check_not_ragged(values, rows, join)
-        return collect(join)
+        return join_as_column(join)
 
     def _stack_equal(self, arrays: Sequence[Any], types: set[type], join: Join) -> object:
         """Stack `arrays` as a tensor. Return None if they differ in shape or are not numeric."""
@@ -242,7 +242,7 @@ class _CollatePolicy:
         if deferred:
             return deferred
         joined = to_tensor(join_arrays(arrays, types, join))
-        return like_subclass(joined, arrays, join.path) if has_subclass(types) else joined
+        return restore_subclass(joined, arrays, join.path) if has_subclass(types) else joined
 
 
 def _check_not_ragged(values: Sequence[object], rows: UnpackedRagged | None, join: Join) -> None:

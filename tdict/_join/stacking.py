@@ -135,7 +135,7 @@ def stack(
     policy = DefaultPolicy(0, stacks=True, lists_as_tuples=list_as_tuple, declared=declared)
     joiner = Joiner(policy, key_mode, fill, dtype)
     if type(items) is GatheredRows and dim == 0 and fill is None and dtype is None:
-        whole = items._untouched()
+        whole = items._unchanged_batch()
         if whole is not None:
             return cast(Node, whole)
     samples, types = as_samples(listed(items), names)

@@ -4,7 +4,7 @@ import torch
 
 from .._arrays.backend import allocate_like, is_array, to_tensor
 from .._arrays.dtypes import BOOL, family, is_number
-from .._ops.apply import calculate_with
+from .._ops.apply import map_to_copy
 from .._ops.shapes import expand
 from .._ops.take import take
 from .._tree.casting import fill_value
@@ -32,9 +32,7 @@ def where(node: N, condition: object, other: object) -> N:
         )
     if is_number(other):
         number = other
-        other = calculate_with(
-            node, lambda a: allocate_like(a, a.shape, fill_value(number, a.dtype))
-        )
+        other = map_to_copy(node, lambda a: allocate_like(a, a.shape, fill_value(number, a.dtype)))
     if not isinstance(other, Node):
         has_rows = as_batch(other)._shape == shape[:1]
         other = as_batch(other, shape if has_rows else NO_ROWS)

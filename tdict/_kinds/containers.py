@@ -39,7 +39,7 @@ from .._tree.values import (
     types_of,
     unwrap,
 )
-from .column.kind import coerce_list, collect
+from .column.kind import coerce_list, join_as_column
 from .column.nested_lists import LIST_TYPES, is_flat_list
 from .column.sample_object import coerce_object
 from .column.storage import Column
@@ -163,7 +163,7 @@ class ListKind(Container[List]):
                     f"expected one kind, but {join.mismatch(values, first_mismatch(groups))}. "
                     "Make them alike, or use NestedBatch.collate to keep them as a list"
                 )
-        return collect(join)
+        return join_as_column(join)
 
 
 def _is_object_type(cls: type) -> bool:

@@ -67,7 +67,7 @@ def apply(
     return track_sharing(result, node, Visit(fn, is_numeric))
 
 
-def calculate_with(node: N, fn: Function, others: Sequence[Node] = ()) -> N:
+def map_to_copy(node: N, fn: Function, others: Sequence[Node] = ()) -> N:
     """Return a copy of `node` with each numeric array replaced by `fn`'s result.
 
     `fn` gets the array and its counterparts in `others`, and must return a new array of the same

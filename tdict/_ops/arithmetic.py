@@ -20,7 +20,7 @@ from .._tree.sharing import prepare_in_place
 from .._tree.stored_kind import STORED
 from .._tree.values import arrays_in, describe, holds_rows, read_table_column, same, unwrap
 from .._tree.walk import MISSING, leaves, lookup, rebuild, replace_leaves
-from .apply import apply_in_place, calculate_with
+from .apply import apply_in_place, map_to_copy
 from .write import write_rows
 
 Operator = Callable[[Any, Any], Any]
@@ -161,12 +161,12 @@ def calculate(op: Operator, node: N, other: object, *, reflected: bool = False) 
     if operand is NotImplemented:
         return cast(N, NotImplemented)
     if not isinstance(operand, Node):
-        return calculate_with(node, lambda array: _combine(op, array, operand, reflected))
+        return map_to_copy(node, lambda array: _combine(op, array, operand, reflected))
     result = None if reflected else _pair_floats(op, node, operand)
     if result is not None:
         return result
     _check_constants(node, operand)
-    return calculate_with(node, lambda a, b: _combine(op, a, b, reflected), [operand])
+    return map_to_copy(node, lambda a, b: _combine(op, a, b, reflected), [operand])
 
 
 def calculate_in_place(op: Operator, node: N, other: object) -> N:

@@ -5,7 +5,7 @@ from typing import Final
 from .._tree.errors import suggest
 from .._tree.kind import KINDS
 from .._tree.node import Node
-from .._tree.table_columns import read
+from .._tree.table_columns import read_entry
 from .._tree.values import unwrap
 from .keys import assign, remove
 
@@ -43,7 +43,7 @@ def get_attribute(node: Node, name: str) -> object:
     if name.startswith("_"):
         raise AttributeError(f"{type(node).__name__!r} object has no attribute {name!r}")
     if name in node._data:
-        return read(node, name)
+        return read_entry(node, name)
     schema = node._schema
     if schema is not None and name in schema.fields:
         raise AttributeError(f"{type(node).__name__}.{name} is not set, or was removed")

@@ -77,7 +77,7 @@ class GrowthBuffer:
         capacity: The number of rows that fit in `reserve`.
         lists: The list columns of `reserve`, which have to be lengthened for each new row.
         snapshot: The keys and values that were last handed out, as `_snapshot` lists them.
-        cached_view: The entries that `show` has made since the last row was added, if any.
+        cached_view: The entries that `entries` has made since the last row was added, if any.
         _is_tensor: For each item of a snapshot, whether it is a tensor with an address.
         _tensors: The reserve's tensors at those places.
         _layouts: The layouts of `_tensors` when they were last looked at.
@@ -93,13 +93,13 @@ class GrowthBuffer:
         self._tensors = list(compress(stored, self._is_tensor))
         self._layouts: list[object] = []
 
-    def show(self, count: int) -> Entries:
+    def entries(self, count: int) -> Entries:
         """Return the batch's entries as views of `count` rows. They are cached until it grows."""
         if self.cached_view is not None:
             return self.cached_view
         if not torch.is_grad_enabled():  # or the views would refuse later writes that have a graph
             with torch.inference_mode(mode=False), torch.enable_grad():
-                return self.show(count)
+                return self.entries(count)
         rows = _first_rows(self.reserve, count)
         self.snapshot, self.cached_view = _snapshot(rows, []), rows._data
         return rows._data

@@ -11,7 +11,7 @@ from .._tree.node import Entries, Node, Path, Struct, add_parent, as_view, untyp
 from .._tree.sharing import as_view_of_all
 from .._tree.stored_kind import STORED
 from .._tree.structs import unflatten_struct
-from .._tree.table_columns import read
+from .._tree.table_columns import read_entry
 from .._tree.values import describe, entries_of, is_mapping, unwrap
 from .._tree.walk import MISSING, find, lookup, shallow_copy
 
@@ -31,7 +31,7 @@ def contains(node: Node, key: object) -> bool:
 def get(node: Node, path: Path) -> Any:
     """Return what the user sees of the entry at `path`, or raise KeyError."""
     find(node, path)
-    return read(lookup(node, path[:-1]), path[-1])
+    return read_entry(lookup(node, path[:-1]), path[-1])
 
 
 def _coerced(node: Node, entries: Entries, path: Path) -> Entries:
@@ -121,7 +121,7 @@ def remove(node: Node, path: Path) -> object:
     value, parent = find(node, path), lookup(node, path[:-1])
     if isinstance(parent, Struct):
         raise TypeError(f"cannot remove {show_path(path)} from its {parent._type.__name__}")
-    unwrapped = read(parent, path[-1])  # before the removal, since it may raise
+    unwrapped = read_entry(parent, path[-1])  # before the removal, since it may raise
     del parent._data[path[-1]]
     _release(value, parent)
     return unwrapped

@@ -153,13 +153,13 @@ class GatheredRows(UserList[B_co], Generic[B_co]):  # type: ignore[type-var]
         return self._first[0]
 
     def __reduce__(self) -> tuple[object, ...]:
-        whole = self._untouched()
+        whole = self._unchanged_batch()
         return GatheredRows, (self.data if whole is None else whole,)
 
     def __copy__(self) -> "GatheredRows[B_co]":
         return GatheredRows(self.data)
 
-    def _untouched(self) -> B_co | None:
+    def _unchanged_batch(self) -> B_co | None:
         """Return the gathered batch, or None if there is none or a sample may have changed."""
         if self._samples is None and (self._first is None or _same_entries(*self._first)):
             return self._batch

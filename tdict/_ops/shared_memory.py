@@ -6,7 +6,7 @@ from torch import UntypedStorage
 
 from .._arrays.backend import Array, clone_keeping_grad, is_array, is_bytewise, is_tensor, to_tensor
 from .._arrays.mapped import file_of
-from .._arrays.memory import AddressRanges, block_of, shared_storage
+from .._arrays.memory import AddressRanges, allocation_id, shared_storage
 from .._arrays.packing import Buffer, copy_with_overlaps, is_movable, is_packable
 from .._tree.node import Node, set_groups
 from .._tree.sharing import (
@@ -74,7 +74,7 @@ def _movable_in_place(arrays: list[Array]) -> dict[int, UntypedStorage]:
 
     A move frees the old memory, so a storage that NumPy has ever viewed is left out.
     """
-    storages = {id(a): a.untyped_storage() for a in arrays if is_tensor(a) and block_of(a)}
+    storages = {id(a): a.untyped_storage() for a in arrays if is_tensor(a) and allocation_id(a)}
     return storages if len(set(storages.values())) <= _MOST_IN_PLACE else {}
 
 

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from .._arrays.backend import Array, copy_array, is_array, is_tensor, to_tensor
 from .._arrays.dtypes import FLOAT, NUMPY_DTYPES, TORCH_DTYPES, family
 from .._arrays.memory import ADDRESSED_DEVICES
-from .._arrays.packing import ALIGNMENT, Buffer, by_size, is_movable
+from .._arrays.packing import ALIGNMENT, Buffer, group_by_size, is_movable
 from .._arrays.to_method import move_object
 from .._arrays.torch_private import copy_each
 from .._tree.node import N, Node
@@ -154,7 +154,7 @@ class _Move:
         keeps_buffer = (
             self.only_moves
             and not any(offset % ALIGNMENT for _, offset in places)
-            and len(by_size([array.nbytes for array, _ in places])) == 1
+            and len(group_by_size([array.nbytes for array, _ in places])) == 1
         )
         if self.target == "cpu" and self.non_blocking and not keeps_buffer:
             return None  # a copy that is still under way cannot be taken apart

@@ -12,7 +12,15 @@ import torch
 from torch import Tensor
 
 from .._arrays.backend import device_of, is_tensor, to_tensor
-from .._arrays.packing import Buffer, aligned, by_size, bytes_of, form_of, is_packable, lay_out
+from .._arrays.packing import (
+    Buffer,
+    aligned,
+    bytes_of,
+    form_of,
+    group_by_size,
+    is_packable,
+    lay_out,
+)
 from .._tree.node import Node
 from .dtype_codec import raw_bytes
 from .manifest import Decoder, Encoder
@@ -73,7 +81,7 @@ def encode_message(node: Node, device: torch.device) -> Message:
             by_device.setdefault(device_of(array).type, []).append(i)
     sections, end = [], 0
     for device_type, members in by_device.items():
-        for group in by_size([arrays[i].nbytes for i in members]):
+        for group in group_by_size([arrays[i].nbytes for i in members]):
             chosen = [members[j] for j in group]
             offsets, size = lay_out([arrays[i].nbytes for i in chosen])
             slots = [(i, form_of(arrays[i]), at) for i, at in zip(chosen, offsets, strict=True)]

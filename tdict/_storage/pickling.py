@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays.backend import Array, is_dense
+from .._arrays.backend import Array, is_plain_strided
 from .._arrays.dtypes import SIGNED_DTYPES, dtype_name
 from .._arrays.memory import is_expanded
 from .._arrays.packing import is_on_host
@@ -44,7 +44,7 @@ def set_state(node: Node, state: dict[str, Manifest]) -> None:
 def _store(array: Array) -> Manifest:
     """Return `array` as a tensor, or as a tagged list that holds a tensor."""
     if isinstance(array, Tensor):
-        if is_dense(array) and array.dtype in SIGNED_DTYPES:
+        if is_plain_strided(array) and array.dtype in SIGNED_DTYPES:
             bits = array.detach().resolve_conj().view(SIGNED_DTYPES[array.dtype])
             return ["bits", dtype_name(array.dtype), bits.clone()]
         return _compact(array)
@@ -75,7 +75,7 @@ def _compact(tensor: Tensor) -> Tensor:
     ):
         return tensor
     copy = tensor.detach().clone()
-    if is_dense(tensor) and isinstance(tensor, torch.nn.Parameter):
+    if is_plain_strided(tensor) and isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(copy, tensor.requires_grad)
     return copy.requires_grad_(tensor.requires_grad)
 

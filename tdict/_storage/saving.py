@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 
-from .._arrays.backend import Array, is_bytewise, is_dense
+from .._arrays.backend import Array, is_bytewise, is_plain_strided
 from .._arrays.dtypes import TORCH_DTYPES, dtype_name
 from .._arrays.packing import Form, is_packable
 from .._ops.growth import new_zeros
@@ -107,7 +107,7 @@ class _FileEncoder(JsonEncoder):
         self.names: dict[str, None] = {}
 
     def array(self, array: Array, path: Path) -> Manifest:
-        is_storable = is_dense(array) if isinstance(array, Tensor) else is_packable(array)
+        is_storable = is_plain_strided(array) if isinstance(array, Tensor) else is_packable(array)
         if not is_storable or array.ndim > MAX_DIMS or not array.itemsize:
             raise TypeError(
                 f"a file stores only plain dense arrays of up to {MAX_DIMS} dimensions, and this "

@@ -11,7 +11,7 @@ from .._arrays.backend import Array, copy_array, is_tensor, to_library_of, to_te
 from .._arrays.disk import reserve_disk
 from .._arrays.dtypes import SIGNED_DTYPES
 from .._arrays.mapped import file_of
-from .._arrays.memory import AddressRanges, block_of, has_address
+from .._arrays.memory import AddressRanges, allocation_id, has_address
 from .duplicate_rows import rows_to_write
 from .node import NO_ROWS
 from .rowmaps import Gather, Selection, View
@@ -106,9 +106,9 @@ def _copy_overlapping_sources(
     """
     if is_compiling():
         return [copy_array(source) for source in sources], False
-    blocks, written, safe = set(map(block_of, targets)), None, []
+    blocks, written, safe = set(map(allocation_id, targets)), None, []
     for source in sources:
-        block = block_of(source)
+        block = allocation_id(source)
         if block is None or block in blocks or None in blocks:
             is_large = has_address(source) and source.nbytes > _CHEAP_TO_COPY
             written = written or (AddressRanges(targets) if is_large else None)

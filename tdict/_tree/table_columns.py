@@ -44,7 +44,7 @@ def _parts_of(stored: object) -> list[object]:
     return [stored, *(part for member in members for part in _parts_of(member))]
 
 
-def read(node: Node, key: str) -> Any:
+def read_entry(node: Node, key: str) -> Any:
     """Return what `node[key]` gives the user: the original table column, or the unwrapped value."""
     value = node._data[key]
     column = node._table_columns and node._table_columns.get(key)

@@ -11,7 +11,7 @@ from typing import Any, Final
 from torch import Tensor
 
 from .._tree.node import Node
-from .._tree.table_columns import read
+from .._tree.table_columns import read_entry
 from .hints import Scope
 from .schema import Schema
 
@@ -44,7 +44,7 @@ def _getter(name: str) -> Callable[[Node], Any]:
             value = batch._data[name]
         except KeyError:
             raise AttributeError(name) from None  # Python then calls __getattr__, which explains
-        return value if type(value) is Tensor else read(batch, name)
+        return value if type(value) is Tensor else read_entry(batch, name)
 
     return get
 

@@ -26,7 +26,7 @@ class RaggedRule(Rule):
         spec: The dtype and the dimensions that follow the ragged dimension, or None.
     """
 
-    is_dense = True
+    is_batched_form = True
 
     def __init__(self, row: type | None, spec: Spec | None) -> None:
         self.row, self.spec = row, spec

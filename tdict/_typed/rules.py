@@ -72,11 +72,11 @@ class Rule:
     """What one annotation accepts. This base class accepts anything.
 
     Attributes:
-        is_dense: Whether the annotation names a batched form, such as `Tensor`, `Ragged` or a
-            batch, and never the type of one row.
+        is_batched_form: Whether the annotation names a batched form, such as `Tensor`, `Ragged`
+            or a batch, and never the type of one row.
     """
 
-    is_dense = False
+    is_batched_form = False
 
     def conform(self, value: object, check: Check) -> object:
         """Return the coerced, unboxed `value`, converted to the declared class if necessary.
@@ -158,7 +158,7 @@ class ArrayRule(Rule):
             none.
     """
 
-    is_dense = True
+    is_batched_form = True
 
     def __init__(self, cls: Any, scalar: Any = None, spec: Spec | None = None) -> None:
         self.cls, self.spec = cls, spec
@@ -495,7 +495,7 @@ class BatchRule(Rule):
         cls: The declared class.
     """
 
-    is_dense = True
+    is_batched_form = True
 
     def __init__(self, cls: type[Node]) -> None:
         self.cls = cls
@@ -559,7 +559,7 @@ class UnionRule(Rule):
 
         A join makes such a column when only some of its items have a value for the field.
         """
-        if self.options and all(rule.is_dense for rule in self.options):
+        if self.options and all(rule.is_batched_form for rule in self.options):
             raise TypeError(
                 "some items have this field and others have None, which would make it a list. Say "
                 "what the gaps hold with fill={key: value}, or give every item the field"

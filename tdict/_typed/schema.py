@@ -78,18 +78,18 @@ class Schema:
             _resolve_now(self.cls)
         return self.rules
 
-    def exact_shape(self, given: Entries) -> Size | None:
-        """Return the batch size that the annotations imply for the entries `given`, or None."""
+    def exact_shape(self, entries: Entries) -> Size | None:
+        """Return the batch size that the annotations imply for `entries`, or None."""
         nested = None
         for name, rule in self._resolved_rules().items():
-            shape = rule.exact_shape(given[name]) if name in given else None
-            if shape is not None and not is_mapping(given[name]):
+            shape = rule.exact_shape(entries[name]) if name in entries else None
+            if shape is not None and not is_mapping(entries[name]):
                 return shape
             if shape is not None and (nested is None or len(shape) < len(nested)):
                 nested = shape
         if nested is not None and len(nested) > 1:
             # A nested batch may have more dimensions than this one.
-            for value in given.values():
+            for value in entries.values():
                 while is_array(value) and len(nested) > 1 and value.shape[: len(nested)] != nested:
                     nested = nested[:-1]
         return nested
@@ -107,22 +107,22 @@ class Schema:
             return self.factories.get(name) is list
         return name in self.init_only or (name in self.defaults and self.defaults[name] is value)
 
-    def fill(self, node: Node, given: Entries, shape: Size | None, origin: Origin) -> None:
-        """Check the entries `given`, add the defaults, and store them as the contents of `node`.
+    def fill(self, node: Node, entries: Entries, shape: Size | None, origin: Origin) -> None:
+        """Check `entries`, add the defaults, and store them as the contents of `node`.
 
         The batch size is `shape`, or is inferred if that is None. `__post_init__` runs only if
         `origin` is "built".
         """
         if shape is None:
-            shape = self.infer(given)
+            shape = self.infer(entries)
         rules = self._resolved_rules()
         extras: list[object] = []
-        if given.keys() != rules.keys() or self.init_only:
-            given, extras = self._complete(given, origin)
+        if entries.keys() != rules.keys() or self.init_only:
+            entries, extras = self._complete(entries, origin)
         check, data = Check(shape, origin), {}
         for name, rule in rules.items():
-            if name in given:
-                value = given[name]
+            if name in entries:
+                value = entries[name]
                 fits = rule.fits_at_once(value, shape)
                 data[name] = value if fits else self._conform(node, name, value, check)
         state = node.__dict__

@@ -11,9 +11,9 @@ import torch
 
 from ..._arrays.backend import Array, device_of, is_array, is_numeric, to_library_of
 from ..._arrays.dtypes import torch_dtype
-from ..._kinds.column.kind import collect
-from ..._kinds.dense.promotion import common_dtype, one_library
-from ..._kinds.dense.subclasses import has_subclass, like_subclass
+from ..._kinds.column.kind import join_as_column
+from ..._kinds.dense.promotion import common_dtype, to_common_library
+from ..._kinds.dense.subclasses import has_subclass, restore_subclass
 from ..._kinds.ragged.array import Ragged
 from ..._kinds.ragged.kind import join_ragged
 from ..._tree.errors import first_mismatch
@@ -39,7 +39,7 @@ def cat_padded(values: Sequence[object], pads: Pads, join: Join) -> object:
         return None
     # Some values are lists or ragged, so join their rows first, and then pad row by row.
     are_ragged = all(isinstance(value, Ragged) for value in values)
-    rows = join_ragged(values, join) if are_ragged else collect(join).cells()
+    rows = join_ragged(values, join) if are_ragged else join_as_column(join).cells()
     if not rule.is_named and not are_ragged and all(type(row) is tuple for row in rows):
         return None
     by_row = dataclasses.replace(join, noun="row", filled=_filled_rows(join))
@@ -59,7 +59,7 @@ def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) 
     All the rows of an item have the same shape, so each item is written in a single copy.
     """
     ndim, types, originals = len(join.shape), types_of(blocks), blocks
-    blocks = one_library(blocks, types, join.noun)
+    blocks = to_common_library(blocks, types, join.noun)
     nonempty = [i for i, shape in enumerate(join.shapes) if prod(shape)] or [0]
     ranks = [blocks[i].ndim - ndim for i in nonempty]
     if len(set(ranks)) > 1:
@@ -101,5 +101,5 @@ def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) 
     if rule.mask:
         pads.masks.append((join.path, rule.mask, mask))
     if has_subclass(types):
-        return like_subclass(out, originals, join.path)
+        return restore_subclass(out, originals, join.path)
     return to_library_of(blocks[0], out)

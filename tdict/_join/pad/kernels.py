@@ -26,7 +26,7 @@ from ..._arrays.dtypes import NUMPY_DTYPES, default_dtype, number_family
 from ..._arrays.packing import DeferredArray, is_worth_deferring
 from ..._arrays.segments import as_bits
 from ..._kinds.column.nested_lists import LIST_TYPES
-from ..._kinds.dense.subclasses import has_subclass, like_subclass, would_lose_attributes
+from ..._kinds.dense.subclasses import has_subclass, restore_subclass, would_lose_attributes
 from ..._kinds.ragged import access
 from ..._kinds.ragged.array import AnyRagged, Ragged
 from ..._kinds.ragged.unpacked import (
@@ -412,4 +412,6 @@ def pad_entry(
     if isinstance(padded, DeferredArray):
         return padded
     padded = padded if len(shape) == 1 else padded.view((*shape, *padded.shape[1:]))
-    return like_subclass(padded, cast(Sequence[object], rows), join.path) if is_subclass else padded
+    return (
+        restore_subclass(padded, cast(Sequence[object], rows), join.path) if is_subclass else padded
+    )

@@ -145,7 +145,7 @@ class ColumnKind(StoredKind[Column]):
         write.lists.append(value.root)
 
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
-        return collect(join)
+        return join_as_column(join)
 
     def to_rows(self, value: Column, shape: Size) -> object:
         return value.snapshot()
@@ -311,7 +311,7 @@ def _cells_for(new: object, extra: Size, write: Write) -> list[object]:
     return checked_cells(value, shape)
 
 
-def collect(join: Join) -> Column:
+def join_as_column(join: Join) -> Column:
     """Join `join.originals`, which may be of any kinds, as one list column."""
     values, sources = join.originals, []
     if not (join.from_batches or any(join.shapes)):

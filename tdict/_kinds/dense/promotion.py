@@ -101,7 +101,9 @@ def _promote(dtypes: Collection[Any]) -> DType | None:
         return None
 
 
-def one_library(arrays: Sequence[Array], types: Collection[type], noun: str) -> Sequence[Array]:
+def to_common_library(
+    arrays: Sequence[Array], types: Collection[type], noun: str
+) -> Sequence[Array]:
     """Return `arrays` unchanged if none is a tensor, and otherwise as tensors on one device.
 
     `types` is the set of their types, and `noun` is what an error calls an item. Only ndarrays are
@@ -122,7 +124,7 @@ def one_library(arrays: Sequence[Array], types: Collection[type], noun: str) -> 
 
 def join_arrays(arrays: Sequence[Any], types: Collection[type], join: Join) -> Array:
     """Stack or concatenate `arrays` in their common dtype. Any tensor makes the result a tensor."""
-    arrays, dim, stacks = one_library(arrays, types, join.noun), join.dim, join.stacks
+    arrays, dim, stacks = to_common_library(arrays, types, join.noun), join.dim, join.stacks
     dtype = common_dtype(arrays, join)
     try:
         if isinstance(arrays[0], Tensor):
@@ -175,7 +177,7 @@ def stack_numbers(values: Sequence[Any], types: set[type], join: Join) -> Array:
                 f"expected equal shapes, but {join.mismatch(values, i, number)}. "
                 "NestedBatch.collate keeps unequal shapes as a list"
             )
-    tensors = [to_tensor(array) for array in one_library(arrays, types, join.noun)]
+    tensors = [to_tensor(array) for array in to_common_library(arrays, types, join.noun)]
     dtype = torch_dtype(common_dtype(tensors, join))
     top = max(map(number_family, number_types))
     if family(dtype) < top:  # type: ignore[operator]

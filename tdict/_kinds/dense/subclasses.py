@@ -37,7 +37,7 @@ def would_lose_attributes(values: Sequence[object]) -> bool:
     return False
 
 
-def like_subclass(joined: Tensor, values: Sequence[object], path: Path) -> Tensor:
+def restore_subclass(joined: Tensor, values: Sequence[object], path: Path) -> Tensor:
     """Return `joined` with the tensor subclass and the instance attributes of `values`.
 
     If torch has already kept both, return `joined` itself. Otherwise, if the values disagree, warn

@@ -10,9 +10,9 @@ from ..._arrays.backend import is_tensor
 from ..._arrays.sparse import take_sparse
 from ..._tree.kind import NOT_A_BATCH, Join, Memo, register
 from ..._tree.rowmaps import RowMap
-from ..column.kind import collect
+from ..column.kind import join_as_column
 from .base import DenseKind, short_form
-from .subclasses import has_subclass, like_subclass, would_lose_attributes
+from .subclasses import has_subclass, restore_subclass, would_lose_attributes
 
 
 class TensorKind(DenseKind[Tensor]):
@@ -51,9 +51,9 @@ class TensorKind(DenseKind[Tensor]):
         if not has_subclass(types):
             return super().join(values, types, join)
         if not any(join.shapes) and would_lose_attributes(values):
-            return collect(join)
+            return join_as_column(join)
         joined = super().join(values, types, join)
-        return like_subclass(joined, values, join.path) if is_tensor(joined) else joined
+        return restore_subclass(joined, values, join.path) if is_tensor(joined) else joined
 
     def clone(self, value: Tensor, memo: Memo | None, depth: int) -> Tensor:
         # Avoid deepcopy if possible: it copies all the storage behind a view, and refuses a graph.

@@ -41,7 +41,7 @@ from ..._tree.kind import Join
 from ..._tree.rounding import numbers_to_tensor
 from ..._tree.values import types_of
 from ..column.nested_lists import LIST_TYPES
-from ..dense.promotion import common_dtype, one_library
+from ..dense.promotion import common_dtype, to_common_library
 
 # For samples with this many elements or more, copying each is faster than a cat and a masked write.
 LARGE_SAMPLE: Final = 1024
@@ -239,7 +239,7 @@ def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> Unpacke
     if len(ranks) > 1 or 0 in ranks:
         return None
     if types != {Tensor} or not all(map(attrgetter("is_cpu"), arrays)):
-        arrays = one_library(arrays, types, join.noun)
+        arrays = to_common_library(arrays, types, join.noun)
     if not all(issubclass(cls, Tensor) or cls is np.ndarray for cls in types):
         arrays = [to_tensor(array) for array in arrays]
     dtype = common_dtype(arrays, join, ignore_empty=True)
