@@ -139,6 +139,7 @@ def test_a_wheel_from_a_git_url_runs_outside_the_checkout(tmp_path):
 # The loops that spell out tensors, ndarrays or list columns, because a benchmark row rests on it.
 HOT_LOOPS = {
     "_batch.py": {"__getitem__"},
+    "_join/fast_paths.py": {"join_ndarrays", "deferred_stack"},
     "_ops/apply.py": {"_map_quickly"},
     "_ops/arithmetic.py": {"_pair_floats", "_collect_floats"},
     "_ops/at.py": {"__getitem__"},
@@ -147,12 +148,23 @@ HOT_LOOPS = {
     "_tree/coerce.py": {"coerce_entries", "check_nesting"},
     "_tree/walk.py": {"rebuild"},
 }
+# The functions whose job is to turn one kind into another.
+CONVERTERS = {
+    "_join/casts.py": {"_cast", "_as_integers"},
+    "_join/collate.py": {
+        *("recollate", "join_leaves", "_join_objects", "_stack_equal", "_check_not_ragged"),
+    },
+    "_join/pad/cat.py": {"cat_padded", "_cat_blocks"},
+    "_join/pad/convert.py": {"to_padded", "to_ragged", "convert", "as_flags", "_strip"},
+    "_join/pad/kernels.py": {
+        *("pad_entry", "pad_rows", "write", "cannot_pad", "cut_row", "sequence_mask", "_mask"),
+        *("unpacked_rows", "_unpack_ragged", "_pad_packed", "_sizes_in", "_write_lists"),
+    },
+    "_join/samples.py": {"_with_scalars_as_columns"},
+}
 OPERATIONS = [
-    *(ROOT / "tdict" / "_ops").glob("*.py"),
-    *(
-        ROOT / "tdict" / "_join" / f"{name}.py"
-        for name in ("joiner", "stacking", "extend", "fill", "where", "pad/pad_stack")
-    ),
+    *sorted((ROOT / "tdict" / "_ops").glob("*.py")),
+    *sorted((ROOT / "tdict" / "_join").rglob("*.py")),
     *(
         ROOT / "tdict" / "_tree" / f"{name}.py"
         for name in ("walk", "coerce", "sharing", "copy_on_write")
@@ -179,7 +191,7 @@ def functions_that_name_a_kind(path):
 @pytest.mark.parametrize("path", OPERATIONS, ids=lambda path: "/".join(name_of(path)))
 def test_operations_name_no_kind(path):
     key = "/".join(name_of(path)) + ".py"
-    assert functions_that_name_a_kind(path) == HOT_LOOPS.get(key, set())
+    assert functions_that_name_a_kind(path) == (HOT_LOOPS | CONVERTERS).get(key, set())
 
 
 def test_stored_data_reaches_the_kinds_only_through_their_table():
