@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .._arrays.backend import Array
 from .._arrays.memory import AddressRanges
 from .._arrays.ownership import allocation_of, is_owned_elsewhere, ranges_of
 from .._arrays.packing import copy_with_overlaps, is_movable
-from .._arrays.torch_private import never_compiled
+from .._arrays.torch_private import never_compiled, untraced_attribute
 from .commit import assign_all
 from .node import Entries, Node, set_groups
 from .stored_kind import STORED, backing_arrays
@@ -60,15 +61,19 @@ def is_shared(group: ViewGroup) -> bool:
     return group.has_lazy_copies or is_lazy_copy(group)
 
 
+ViewGroup.is_shared = untraced_attribute(is_shared)
+
+
 def copy_on_write(targets: Sequence[Target]) -> None:
     """Make sure that a write to `targets` reaches only their own views.
 
     This may replace their values, so read those afterwards. Pass all the targets of a write in one
     call, because each call may look at every entry.
     """
+    is_traced = is_dynamo_compiling()
     for node, _ in targets:
         for group in node._groups:
-            if group.has_lazy_copies or group.nodes is not None:
+            if group.is_shared if is_traced else group.has_lazy_copies or group.nodes is not None:
                 return never_compiled(_unshare_targets)(targets)
 
 

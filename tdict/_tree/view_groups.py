@@ -7,7 +7,7 @@ memory is still shared is decided when a write needs to know.
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from typing_extensions import Self
 
@@ -85,9 +85,12 @@ class ViewGroup(SharedRefs):
             are held as objects and not as addresses, because torch can move a storage.
         has_other_owner: The memory belongs to something other than a batch, such as a module or a
             table. A lazy copy of it then copies on write even when its source batch is gone.
+        is_shared: `copy_on_write.is_shared`, in a form that the compiler evaluates in its guards
+            and does not trace. So a compiled write breaks the graph only while memory is shared.
     """
 
     has_lazy_copies = False
     nodes: WeakIdSet[Any] | None = None
     shared_allocations: WeakIdSet[Any] | None = None
     has_other_owner = False
+    is_shared: ClassVar[bool]
