@@ -19,7 +19,7 @@ from .._storage.saving import JsonEncoder
 from .._tree.coerce import coerce
 from .._tree.kind import KINDS
 from .._tree.node import NO_ROWS, Entries, Node, Struct, build, build_like, untyped
-from .._tree.stored_kind import STORED, StoredKind
+from .._tree.stored_kind import STORED, StoredKind, backing_arrays
 from .._tree.structs import build_struct, same_struct_type, struct_type
 from .._tree.values import has_keys, holds_rows, same, unbox, unwrap
 
@@ -108,7 +108,10 @@ def _dims_of(value: object) -> Sequence[int]:
         return value._shape
     if isinstance(value, Ragged):
         return access.batch_size_of(value)
-    return value.shape[: 1 if is_jagged(value) else None] if is_array(value) else ()
+    if is_array(value):
+        return value.shape[: 1 if is_jagged(value) else None]
+    arrays = backing_arrays(value) if isinstance(KINDS[type(value)], StoredKind) else []
+    return arrays[0].shape if arrays else ()
 
 
 def flatten(node: Node) -> tuple[list[object], Context]:

@@ -121,7 +121,7 @@ def append_to_buffer(node: Node, sample: object) -> bool:
     """Append `sample` on the fast path, into the reserve. Return whether the row was added.
 
     Making longer views costs more than the write. So this removes `node._data`, and the next read
-    makes the views through `GrowthBuffer.show`.
+    makes the views through `GrowthBuffer.entries`.
     """
     state = node.__dict__
     buffer: GrowthBuffer | None = state.get("_growth_buffer")

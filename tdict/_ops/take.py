@@ -102,8 +102,9 @@ def view_rows(node: N, index: int | slice, head: Size) -> N:
     """Return a view of the rows at `index`, which the caller has checked.
 
     `head` is what `index` leaves of the first dimension: `()` for an integer, and `(n,)` for a
-    slice. The result is marked as nested. RuntimeError means that a leaf has no view, and that the
-    caller should use the general path.
+    slice. The result keeps the default `_nested = True`, which forbids resizing, so the caller must
+    clear that on the top node. RuntimeError means that a leaf has no view, and that the caller
+    should use the general path.
     """
     cls, state = type(node), node.__dict__
     shape, groups = state["_shape"], state.get("_groups", ())

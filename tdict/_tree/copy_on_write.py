@@ -56,7 +56,10 @@ def is_lazy_copy(group: ViewGroup) -> bool:
 
 
 def is_shared(group: ViewGroup) -> bool:
-    """Return whether a write through `group` has to call `copy_on_write` first."""
+    """Return whether a write through `group` has to call `copy_on_write` first.
+
+    Like `is_lazy_copy`, this also clears flags that are out of date, so later calls are quick.
+    """
     group.has_lazy_copies &= group.has_references()
     return group.has_lazy_copies or is_lazy_copy(group)
 

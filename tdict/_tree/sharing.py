@@ -82,7 +82,7 @@ def track_sharing(
         copied: The ids of the values in `result` that are known to share nothing.
     """
     pairs, found = [(source, result)], set()
-    carried = []  # the values that are not copies: the dict, the key and the source's value
+    not_copied = []  # for each such value: its dict, its key and the source's value
     for old_node, node in pairs:  # the loop appends the nested nodes to `pairs`
         data = node._data
         for key, old in old_node._data.items():
@@ -93,12 +93,12 @@ def track_sharing(
             else:
                 found.add(sharing := STORED[type(old)].sharing(old, data[key]))
                 if sharing != COPY:
-                    carried.append((data, key, old))
+                    not_copied.append((data, key, old))
     groups: Groups = ()
     if may_be_view and found <= {VIEW, UNCHANGED}:
         links = [
             (data, key, STORED[type(old)].as_view_of(old, data[key], visit))
-            for data, key, old in carried
+            for data, key, old in not_copied
             if data[key] is not old
         ]
         if all(linked is not None for _, _, linked in links):
@@ -108,7 +108,7 @@ def track_sharing(
             return result
     # Compiled code can keep no records, so there the result is a copy.
     shared: list[Array] | None = [] if found & {VIEW, PARTIAL_VIEW} and not is_compiling() else None
-    for data, key, _ in carried:
+    for data, key, _ in not_copied:
         data[key] = STORED[type(data[key])].lazy_copy(data[key], shared)
     if shared:
         groups = (start_lazy_copy(shared, {g for node, _ in pairs for g in groups_of(node)}),)
