@@ -99,13 +99,13 @@ def _plan(
         cls, source_cls = type(target), type(source)
         if cls is Tensor:
             if aliases is None:
-                aliases = node.__dict__.setdefault("_aliases", {})
+                aliases = node._aliases or node.__dict__.setdefault("_aliases", {})
             alias: Alias | None = aliases.get(key)
             if (
                 alias is None
                 or alias.address != target.data_ptr()
                 or (storage := alias.storage()) is None
-                or storage.nbytes() < alias.end
+                or len(storage) < alias.end  # its bytes, and quicker than `nbytes()`
                 or target.requires_grad
                 or not (
                     is_private
@@ -119,12 +119,7 @@ def _plan(
                 alias = aliases[key] = alias_of(target)
                 if alias is None:
                     return False
-            if source_cls in alias.bounds:
-                low, high = alias.bounds[source_cls]
-                if not low <= source <= high:
-                    return False
-                assignments.append((alias.array, index, source))
-            elif source_cls is Tensor:
+            if source_cls is Tensor:
                 if not (
                     source.dtype is alias.dtype
                     and source.shape == alias.row_shape
@@ -141,7 +136,12 @@ def _plan(
                     continue
                 copy = alias.row_type.from_address(address).raw
                 assignments.append((alias.bytes, slice(start := index * size, start + size), copy))
-            elif source_cls is not ndarray or source.shape != alias.row_shape:
+            elif source_cls is not ndarray:
+                low, high = alias.bounds[source_cls]
+                if not low <= source <= high:
+                    return False
+                assignments.append((alias.array, index, source))
+            elif source.shape != alias.row_shape:
                 return False
             elif alias.pack and source.dtype is _FLOAT64:
                 numbers, size = source.tolist(), alias.row_size
