@@ -394,3 +394,18 @@ def test_address_ranges_merge_what_overlaps():
     numbers = np.zeros(9)
     ranges = memory.AddressRanges([numbers[:3], numbers[2:5], numbers[7:]])
     assert [ranges.find(numbers[i:][:1]) for i in (0, 4, 5, 7)] == [0, 0, None, 1]
+
+
+def test_the_records_of_sharing_leave_no_cycles():
+    def share():
+        source = NestedBatch(x=torch.zeros(3), n=torch.arange(3), cells=[[1], [2], [3]])
+        return source.to(torch.float16)[1:], source[[0]], NestedBatch(inner=source)
+
+    share()
+    gc.collect()
+    gc.disable()
+    try:
+        share()
+        assert gc.collect() == 0
+    finally:
+        gc.enable()

@@ -1,11 +1,12 @@
 """Weak records of which objects may share memory. `copy_on_write` acts on them.
 
-Nothing here runs when an object is freed, except that its weak reference is dropped. Whether
+Nothing here runs when an object is freed, except that its weak reference is marked. Whether
 memory is still shared is decided when a write needs to know.
 """
 
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -15,21 +16,42 @@ T = TypeVar("T")
 
 
 class WeakIdSet(Generic[T]):
-    """A weak set by identity, for objects without a hash. Any thread may add while others read."""
+    """A weak set by identity, for objects without a hash. Any thread may add while others read.
+
+    A freed member's callback only notes it in `_freed`. If the callback held `_refs`, a dead set
+    would be a reference cycle, and Python 3.11 can crash when it collects such a cycle while it
+    frees one of the members.
+
+    Attributes:
+        _refs: A weak reference to each member, by its id.
+        _freed: The items of `_refs` whose members have been freed since the last `_prune`.
+    """
 
     def __init__(self) -> None:
         self._refs: dict[int, weakref.ref[T]] = {}
+        self._freed: dict[int, weakref.ref[T]] = {}
+
+    def _prune(self) -> None:
+        with suppress(KeyError):  # `_freed` is empty
+            while True:
+                key, ref = self._freed.popitem()
+                if key in self._refs and self._refs[key] is ref:  # the id may be in use again
+                    del self._refs[key]
 
     def add(self, member: T) -> None:
         """Add `member`, until it is freed."""
+        if self._freed:
+            self._prune()
         key = id(member)
-        self._refs[key] = weakref.ref(member, partial(self._refs.pop, key))
+        self._refs[key] = weakref.ref(member, partial(self._freed.__setitem__, key))
 
     def discard(self, member: object) -> None:
         """Remove `member` if it is in the set."""
         self._refs.pop(id(member), None)
 
     def __len__(self) -> int:
+        if self._freed:
+            self._prune()
         return len(self._refs)
 
     def __iter__(self) -> Iterator[T]:
