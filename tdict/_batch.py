@@ -383,7 +383,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             attributes.delete_attribute(self, name)
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *filter(str.isidentifier, self._data)})
+        return attributes.list_attributes(self, super().__dir__())
 
     def leaves(self) -> Iterator[tuple[Path, Any]]:
         """Yield the path and value of each entry that is not a nested batch or a structure."""
@@ -556,6 +556,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     ) -> Any:
         """Join batches along `dim`, a batch dimension that they already have.
 
+        Empty batches are skipped. With no other items, the result has size `(0,)` and no keys.
+
         `key_mode` and `fill` are as in `stack`. `pad` joins rows of different widths. `pad`,
         `pad_side`, `pad_to_multiple_of` and `mask` are as in `collate`.
 
@@ -656,8 +658,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return _as_nested_batch(to_ragged(self, keys, mask))
 
     def to_padded(self, pad: Padding = 0, **options: Unpack[PadOptions]) -> NestedBatch:
-        """Return a batch with ragged entries and list columns of numbers padded to dense arrays.
+        """Return a batch with its ragged entries padded to dense arrays.
 
+        That covers `Ragged`, and list columns and ndarrays of objects that hold numeric sequences.
         `pad`, `pad_side`, `pad_to_multiple_of` and `mask` are as in `collate`.
         """
         return _as_nested_batch(to_padded(self, Pads(pad, **options)))
@@ -816,7 +819,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         `by` is the key of an entry with a sequence in each row. With `by`, `size` limits the total
         length of those sequences instead, such as the number of tokens. `shuffle` draws a new order
-        from `generator`. `drop_last` leaves out the last minibatch if it is not full.
+        from `generator`. `drop_last` leaves out the last minibatch if it is not full. With `by`,
+        that means it is smaller than all the others, and has room for another row.
         """
         return sampling.minibatches(self, size, shuffle, drop_last, generator, by)
 

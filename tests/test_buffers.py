@@ -103,11 +103,40 @@ def test_an_entry_that_was_none_so_far_becomes_a_column():
     batch = NestedBatch()
     batch.extend(samples[:2])
     with pytest.raises(TypeError, match="'x'"):
-        batch.append({"sub": {"note": "a"}, "x": 0.5})
+        batch.append({"sub": {"note": "a"}, "x": "text"})
     assert batch["sub", "note"] is None
     for sample in samples[2:]:
         batch.append(sample)
     assert batch == NestedBatch.stack(samples)
+
+
+@pytest.mark.parametrize(
+    "numbers",
+    [[1, 0.33, 1], [1, 1, 1, 1, 1, 0.5], [True, 3, 0.5], [0, np.float64(0.1)], [np.int64(1), 0.5]],
+)
+def test_numbers_widen_as_they_do_in_a_stack(numbers):
+    samples = [{"info": {"prob": number}, "step": i} for i, number in enumerate(numbers)]
+    stacked = NestedBatch.stack(samples).to_torch()
+    appended, extended = NestedBatch(), NestedBatch()
+    for sample in samples:
+        appended.append(sample)
+        extended.extend([sample])
+    for batch in (appended.to_torch(), extended.to_torch()):
+        assert batch["info", "prob"].is_floating_point()
+        assert batch["info", "prob"].tolist() == pytest.approx(stacked["info", "prob"].tolist())
+        assert batch["step"].dtype == torch.int64
+
+
+def test_an_integer_entry_that_the_user_chose_refuses_floats():
+    grown, failed = NestedBatch(), NestedBatch()
+    grown.append({"x": torch.tensor(1)})
+    for batch in (NestedBatch(x=torch.arange(3)), grown):
+        with pytest.raises(TypeError, match="'x'"):
+            batch.append({"x": 0.5})
+    failed.append({"x": 1, "y": torch.ones(2)})
+    with pytest.raises(ValueError, match="'y'"):
+        failed.append({"x": 0.5, "y": torch.ones(3)})
+    assert failed["x"].dtype == torch.int64
 
 
 def test_what_cannot_grow():

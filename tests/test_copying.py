@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 
-from tdict import Const, NestedBatch
+from tdict import Const, NestedBatch, Ragged
 
 from .oracle import (
     EVERYTHING,
@@ -187,3 +187,24 @@ def test_a_failed_apply_in_place_changes_nothing():
     with pytest.raises(ValueError, match="'a'"):
         batch.apply_(lambda x: x[:, None])
     assert batch["a"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("method", ["apply", "apply_"])
+@pytest.mark.parametrize("wrap", [list, lambda rows: [[row] for row in rows], tuple, np.array])
+def test_stop_iteration_in_a_function_propagates(method, wrap):
+    rows = [torch.ones(2), torch.ones(2)]
+    batch = NestedBatch(
+        a=torch.ones(2),
+        b=wrap([row.numpy() for row in rows] if wrap is np.array else rows),
+        c=torch.ones(2),
+    )
+    before, factors = batch.clone(), iter([2, 3])
+    with pytest.raises(StopIteration):
+        getattr(batch, method)(lambda x: x * next(factors))
+    assert batch == before
+
+
+def test_stop_iteration_in_a_function_on_text_propagates():
+    names = iter(["x"])
+    with pytest.raises(StopIteration):
+        NestedBatch(text=Ragged(["a", "b"])).apply(lambda _: next(names), only=str)

@@ -136,3 +136,16 @@ def test_hugging_face_trainer(cls, smoothing, tmp_path):
         return trainer.train().training_loss, trainer.evaluate()["eval_loss"]
 
     assert train(cls.collate) == train(default_collate)
+
+
+def test_the_trainer_drops_unused_keys_only_from_dicts(tmp_path):
+    samples = [{**sample, "unused": torch.ones(1)} for sample in dataset()]
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+
+    def keys_of(data):
+        trainer = transformers.Trainer(Model(), arguments, NestedBatch.collate, data)
+        return set(next(iter(trainer.get_train_dataloader())))
+
+    batch = NestedBatch.collate(samples)
+    assert keys_of(batch.rows) == keys_of(samples) | {"unused"}
+    assert keys_of(batch.exclude("unused").rows) == keys_of(samples)

@@ -202,7 +202,6 @@ def test_masked_arrays_keep_their_masks():
     ("call", "error", "text"),
     [
         (lambda: stack([]), ValueError, "no items"),
-        (lambda: cat([]), ValueError, "no items"),
         (lambda: stack(everything(2)), TypeError, "batch.rows"),
         (lambda: stack([(1, 2)]), TypeError, "item 0.*names="),
         (lambda: stack([(1, 2)], names=["a"]), ValueError, "item 0 has 2"),

@@ -1,3 +1,4 @@
+import dataclasses
 from collections.abc import MutableMapping
 
 import numpy as np
@@ -196,3 +197,16 @@ def test_html_escapes_keys_and_values():
     assert "<details" in html
     assert not any(tag in html for tag in ("<script", "<img", "<b x"))
     assert "&lt;img" in html
+
+
+def test_dir_lists_only_names_that_exist():
+    class Typed(NestedBatch):
+        x: torch.Tensor
+
+    class Plain(NestedBatch):
+        pass
+
+    for cls in (NestedBatch, Plain, Typed):
+        for owner in (cls, cls(x=torch.ones(2))):
+            assert [name for name in dir(owner) if not hasattr(owner, name)] == []
+        assert dataclasses.is_dataclass(cls) == (cls is Typed)

@@ -155,11 +155,20 @@ CONVERTERS = {
         *("recollate", "join_leaves", "_join_objects", "_stack_equal", "_check_not_ragged"),
     },
     "_join/pad/cat.py": {"cat_padded", "_cat_blocks"},
-    "_join/pad/convert.py": {"to_padded", "to_ragged", "convert", "as_flags", "_strip"},
+    "_join/pad/convert.py": {
+        "to_padded",
+        "to_ragged",
+        "convert",
+        "as_flags",
+        "_strip",
+        "_cells_of",
+        "holds_one_object_per_row",
+    },
     "_join/pad/kernels.py": {
-        *("pad_entry", "pad_rows", "write", "cannot_pad", "cut_row", "sequence_mask", "_mask"),
+        *("pad_entry", "pad_rows", "write", "cannot_pad", "cut_row", "_mask"),
         *("unpacked_rows", "_unpack_ragged", "_pad_packed", "_sizes_in", "_write_lists"),
     },
+    "_join/pad/masks.py": {"sequence_mask"},
     "_join/samples.py": {"_with_scalars_as_columns"},
 }
 OPERATIONS = [

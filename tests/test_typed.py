@@ -342,3 +342,25 @@ def test_a_field_cannot_hide_a_method(name):
 def test_a_bad_spec():
     with pytest.raises(TypeError, match="one by one"):
         Spec((3, 4))
+
+
+def test_equal_arguments_give_the_same_batch_size():
+    class Clip(NestedBatch):
+        wav: torch.Tensor
+        rate: int = 16000
+        band: tuple[float, float] = (0.5, 8000.0)
+
+    wav = torch.ones(2)
+    for equal in (
+        {"rate": int("16000")},
+        {"rate": np.int64(16000)},
+        {"band": (0.5, 2 * wav.sum().item() * 2000)},
+    ):
+        assert Clip(wav=wav, **equal).batch_size == Clip(wav=wav, rate=16000).batch_size == (2,)
+
+
+def test_zeros_gives_a_number_field_the_dimensions_of_its_spec():
+    class Point(NestedBatch):
+        pos: Annotated[float, Spec("d")]
+
+    assert Point.zeros(2, d=3).pos.shape == (2, 3)

@@ -11,7 +11,7 @@ from torch import Size
 from .._arrays.backend import Ndarray, is_array, is_numeric, object_array
 from .._arrays.dtypes import FLOAT, family, is_number
 from .._join.fill import Fills, FillValues, with_dots_split
-from .._join.filters import Patterns, matcher
+from .._join.filters import Patterns, matcher, paths_in
 from .._kinds.ragged.array import TEXT, AnyRagged, Ragged, from_offsets
 from .._kinds.ragged.kind import as_ragged
 from .._tree.casting import fill_value
@@ -48,7 +48,7 @@ class TableReader:
         batch = coerce_node(Node._untyped, self.node(columns, ()), Size([count]))
         for path in self.fill_values.by_path:
             find(batch, path)
-        self.as_ragged.warn_of_typos(batch)
+        self.as_ragged.warn_of_mistakes(lambda: paths_in(batch))
         share_with_table(batch, batch._data.values())
         return batch
 

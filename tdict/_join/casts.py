@@ -32,6 +32,7 @@ from .._tree.node import Node, Path
 from .._tree.values import describe, is_none, map_inside, types_of, unbox, unwrap
 from .._tree.walk import MISSING, find
 from .fill import nearest
+from .filters import paths_in, warn_of_near_miss
 
 Dtypes = Mapping[Any, "torch.dtype | DTypeLike"] | None
 
@@ -61,10 +62,11 @@ class Casts:
             )
         self.by_path = {as_path(key): _parse(dtype) for key, dtype in dtypes.items()}
 
-    def check_keys(self, batch: Node, optional: Collection[Path] = ()) -> None:
+    def check_keys(self, batch: Node, optional: Collection[Path], *, strict: bool) -> None:
         """Raise KeyError if the option names a path that the joined `batch` lacks.
 
-        The `optional` paths, and all paths under them, may be absent.
+        The `optional` paths, and all paths under them, may be absent. Unless `strict`, any path
+        may be, and one that resembles an entry without a dtype warns.
         """
         for path in self.by_path:
             if any(path[: len(above)] == above for above in optional):
@@ -72,7 +74,11 @@ class Casts:
             try:
                 find(batch, path)
             except KeyError as error:
-                raise KeyError(f"dtype names a key that no item has: {error.args[0]}") from None
+                if strict:
+                    message = f"dtype names a key that no item has: {error.args[0]}"
+                    raise KeyError(message) from None
+                uncast = [p for p in paths_in(batch) if nearest(self.by_path, p) is MISSING]
+                warn_of_near_miss("dtype", ".".join(path), uncast)
 
     def cast(
         self, values: Sequence[object], shapes: Sequence[Size], path: Path, noun: str

@@ -21,7 +21,7 @@ from .._kinds.ragged.array import AnyRagged, Ragged
 from .._kinds.ragged.kind import join_ragged
 from .._kinds.ragged.unpacked import UnpackedLists, UnpackedRagged, as_unpacked
 from .._ops.rows import GatheredRows
-from .._tree.errors import add_path, first_mismatch
+from .._tree.errors import add_path, first_mismatch, warn
 from .._tree.kind import KINDS, Join, Visit
 from .._tree.node import Entries, Node, Path, build_like, untyped
 from .._tree.sharing import compute_deferred
@@ -32,6 +32,7 @@ from .collate_options import Options
 from .custom import CustomCollates
 from .fast_paths import FastPaths, deferred_stack, fast_paths_for, stack_as_tensor
 from .fill import Layout
+from .filters import paths_in
 from .joiner import Joiner
 from .pad.kernels import pad_entry, pad_rows
 from .pad.options import PadRule, Pads
@@ -60,6 +61,7 @@ def collate(
     whole = samples._unchanged_batch() if type(samples) is GatheredRows and may_be_whole else None
     if whole is not None and len(whole._shape) == 1 and whole._shape[0]:
         joiner.resolve_dotted_keys([whole._data])
+        items: Sequence[object] = [whole]
         batch = policy.recollate(joiner, options.filter([whole])[0], ())
     else:
         items, types = as_samples(listed(samples), options.names)
@@ -68,7 +70,7 @@ def collate(
     joiner.check_dtype_keys(batch, options.pads.by_path)
     if batch._data:  # if no key is left, `options.filter` has already warned
         for matcher in (options.include, options.exclude, options.as_list, options.as_ragged):
-            matcher.warn_of_typos(batch)
+            matcher.warn_of_mistakes(lambda: [*paths_in(items[0]), *paths_in(batch)])
     batch = options.pads.finish(batch)
     return compute_deferred(batch) if policy.in_worker else batch
 
@@ -177,6 +179,8 @@ class _CollatePolicy:
         path = join.path
         is_padded = self.pads.named(path)
         if self.options.as_list.matches(path):
+            if is_padded:
+                warn("pad names this key, but as_list matches it and wins. Drop one of them", path)
             return join_as_column(join)
         may_be_custom = self.custom.by_type and not self._is_named_by_option(path)
         if may_be_custom and (custom := self.custom.join(values, join)) is not None:

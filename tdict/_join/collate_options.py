@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from .._tree.casting import fill_value
 from .._tree.errors import add_path, check_choice, show_some, suggest, warn
-from .._tree.values import entries_of
+from .._tree.values import entries_of, is_mapping
 from .casts import Casts, Dtypes
 from .fill import Fills, FillValues
 from .filters import Patterns, filter_keys, matcher
@@ -102,10 +102,15 @@ class Options:
         if not (include.is_set or exclude.is_set):
             return samples
         kept = [filter_keys(sample, include, exclude, (), not include.is_set) for sample in samples]
-        if entries_of(samples[0]) and not any(map(entries_of, kept)):
+        if not any(map(entries_of, kept)) and _has_leaves(samples[0]):
             warn(
                 "include and exclude leave no keys. They are regular expressions, matched from the "
                 "start of the dotted path. The keys are: "
                 f"{show_some(map(repr, entries_of(samples[0])))}"
             )
         return cast(Sequence[S], kept)
+
+
+def _has_leaves(value: object) -> bool:
+    """Return whether `value` is more than empty mappings, which any filter drops."""
+    return not is_mapping(value) or any(map(_has_leaves, entries_of(value).values()))

@@ -4,24 +4,39 @@ An empty batch takes its contents from a join. Any other batch grows, and the ne
 filled by a row write.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import cast
 
+import torch
+
+from .._arrays.backend import Array, is_numeric, to_library_of
+from .._arrays.dtypes import default_dtype, family, is_number, numbers_dtype, torch_dtype
 from .._ops.growth import check_not_nested, grow
 from .._ops.write import plan_write, write_rows
+from .._tree.casting import cast_like
 from .._tree.coerce import as_batch, is_empty_batch, require_rows
 from .._tree.commit import commit
-from .._tree.errors import warn
-from .._tree.node import NO_ROWS, Node, is_nested, replace_contents
+from .._tree.node import NO_ROWS, Node, Path, is_nested, replace_contents
 from .._tree.stored_kind import STORED
-from .._tree.values import describe, entries_of, has_keys, is_none
+from .._tree.values import describe, entries_of, has_keys, is_none, unbox
 from .._tree.walk import MISSING, shallow_copy
 from .stacking import cat, stack
 
 
-def _start_with(node: Node, rows: Node) -> None:
-    """Give the empty batch `node` the contents of `rows`."""
+def _start_with(node: Node, rows: Node, sample: object = None) -> None:
+    """Give the empty batch `node` the contents of `rows`. `sample` is their first, if stacked."""
     check_not_nested(node)
     replace_contents(node, rows)
+    node.__dict__["_number_paths"] = () if sample is None else set(_paths_of_numbers(sample))
+
+
+def _paths_of_numbers(value: object, path: Path = ()) -> Iterator[Path]:
+    """Yield the path of each Python or NumPy number in a sample."""
+    for key, member in entries_of(value).items():
+        if has_keys(member):
+            yield from _paths_of_numbers(member, (*path, key))
+        elif is_number(unbox(member)):
+            yield (*path, key)
 
 
 def _add_rows(node: Node, count: int, value: object, fill: Callable[[Node, int], None]) -> None:
@@ -37,23 +52,28 @@ def _add_rows(node: Node, count: int, value: object, fill: Callable[[Node, int],
         grow(node, count, fill)
     except (TypeError, ValueError):
         promoted = shallow_copy(node, is_nested(node))
-        if not _promote_empty_entries(promoted, value):
+        if not _promote_entries(promoted, value, node._number_paths):
             raise
         grow(promoted, count, fill)
         replace_contents(node, promoted)
 
 
-def _promote_empty_entries(node: Node, value: object) -> bool:
-    """Convert the entries whose rows are all None or empty, so that they can take `value`.
+def _promote_entries(node: Node, value: object, numbers: Collection[Path], path: Path = ()) -> bool:
+    """Convert the entries whose type was only a guess, so that they can take `value`.
 
-    As in a join, such rows do not decide an entry's type. `node` is changed in place. Return
-    whether any entry was converted.
+    As in a join, rows that are None or empty do not decide an entry's type, and a float turns the
+    integers at the paths in `numbers` into floats. `node`, which lies at `path`, is changed in
+    place. Return whether any entry was converted.
     """
     changed, shape = False, value._shape if isinstance(value, Node) else NO_ROWS
     for key, new in entries_of(value).items():
         old = node._data.get(key, MISSING)
         if isinstance(old, Node):
-            changed |= has_keys(new) and _promote_empty_entries(old, new)
+            changed |= has_keys(new) and _promote_entries(old, new, numbers, (*path, key))
+        elif (*path, key) in numbers and (wider := _widened(old, new, (*path, key))) is not None:
+            entry = {key: wider}
+            node._data.update(entry if node._schema is None else node._schema.coerce(node, entry))
+            changed = True
         elif old is not MISSING and not is_none(new) and (node._schema is None or is_none(old)):
             promoted = STORED[type(old)].promote_empty(old, node._shape, new, shape)
             if promoted is not None:
@@ -61,27 +81,34 @@ def _promote_empty_entries(node: Node, value: object) -> bool:
     return changed
 
 
+def _widened(old: object, new: object, path: Path) -> Array | None:
+    """Return the array `old` in a dtype of the family of `new`. Return None if that is no wider."""
+    number = unbox(new)
+    if not (is_numeric(old) and (is_number(number) or is_numeric(number))):
+        return None
+    dtype = torch_dtype(number.dtype) if is_numeric(number) else numbers_dtype({type(number)})
+    found = cast(int, family(dtype))
+    if found <= cast(int, family(old.dtype)):
+        return None
+    model = torch.empty(0, dtype=torch.promote_types(dtype, default_dtype(found)), device="cpu")
+    return cast_like(old, to_library_of(old, model), path)
+
+
 def append(node: Node, sample: object) -> None:
     """Add `sample` to `node` as its last row. An empty batch takes the sample's structure."""
 
     def write_one(grown: Node, row: int) -> None:
         if len(grown._shape) == 1:
-            return write_rows(grown, row, sample, lengths="new")
-        write = plan_write(grown, row, sample, lengths="new")
-        if write.filled is not None and write.shape.numel() > 1:
-            warn(
-                f"the new row has shape {tuple(write.shape)}, and one value fills it all. Give a "
-                "value for each place, or wrap this one in Const",
-                write.filled,
-            )
-        commit(write)
+            write_rows(grown, row, sample, lengths="new")
+        else:  # the fast path for one row would not notice a value that is broadcast
+            commit(plan_write(grown, row, sample, lengths="new"))
 
     if not has_keys(sample):
         raise TypeError(
             f"expected a sample to append, as a batch or mapping, got {describe(sample)}"
         )
     if is_empty_batch(node):
-        _start_with(node, stack([sample]))
+        _start_with(node, stack([sample]), sample)
     else:
         _add_rows(node, 1, sample, write_one)
 
@@ -92,6 +119,7 @@ def extend(node: Node, rows: Iterable[object]) -> None:
     def write_all(grown: Node, start: int) -> None:
         write_rows(grown, slice(start, None), batch, lengths="new")
 
+    samples: list[object] = []
     if not has_keys(rows) or type(rows) is tuple:
         samples = list(rows)
         if not samples:
@@ -101,6 +129,6 @@ def extend(node: Node, rows: Iterable[object]) -> None:
         return
     count = require_rows(batch)
     if is_empty_batch(node):
-        _start_with(node, cat([batch]))
+        _start_with(node, cat([batch]), *samples[:1])
     else:
         _add_rows(node, count, batch, write_all)

@@ -1,17 +1,18 @@
 """Choosing entries by regular expressions on their dotted paths."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from difflib import get_close_matches
 from typing import Final
 
 from .._tree.errors import MAX_DEPTH, too_deep, warn
 from .._tree.node import Node, Path, untyped
-from .._tree.values import entries_of, is_mapping
-from .._tree.walk import leaves
+from .._tree.values import entries_of, has_keys, is_mapping
 
 Pattern = str | re.Pattern[str]
 Patterns = Pattern | Iterable[Pattern] | None
+# How alike two names must be, on difflib's scale of 0 to 1, for one to count as a misspelling.
+_NEAR: Final = 0.8
 
 
 class Matcher:
@@ -20,21 +21,26 @@ class Matcher:
     Attributes:
         is_set: Whether the user passed the option, even with no patterns.
         _option: The option's name, for messages.
+        _sources: The patterns as the user gave them.
         _patterns: The compiled patterns.
         _seen: The result for each path that has been tested.
     """
 
     def __init__(self, option: str, patterns: Patterns) -> None:
         self._option, self.is_set = option, patterns is not None
-        sources = [patterns] if isinstance(patterns, (str, re.Pattern)) else list(patterns or ())
+        sources = [patterns] if isinstance(patterns, (str, re.Pattern)) else patterns or ()
         try:
-            self._patterns = [re.compile(pattern) for pattern in sources]
+            self._sources = tuple(sources)
+            self._patterns = [re.compile(pattern) for pattern in self._sources]
         except re.error as error:
             raise ValueError(
                 f"{option} takes regular expressions, and {error.pattern!r} is not one: {error}"
             ) from None
         except TypeError:
-            raise TypeError(f"{option} takes regular expressions, got {patterns!r}") from None
+            raise TypeError(
+                f"{option} takes regular expressions, got {patterns!r}. Write a path with dots, "
+                'as in "obs.image", and ".*" for all keys'
+            ) from None
         self._seen: dict[Path, bool] = {}
 
     def matches(self, path: Path) -> bool:
@@ -46,21 +52,84 @@ class Matcher:
             self._seen[path] = any(pattern.match(dotted) for pattern in self._patterns)
         return self._seen[path]
 
-    def warn_of_typos(self, batch: Node) -> None:
-        """Warn of each pattern that matched no tested path, but closely resembles a known path.
+    def warn_of_mistakes(self, known: Callable[[], Iterable[Path]]) -> None:
+        """Warn of each pattern that seems to have matched too little or too much.
 
-        A key may be absent from some data, so only a near miss counts as a mistake. The known paths
-        are the tested ones and the leaves of `batch`.
+        `known` returns the paths in the data. It is called only if a pattern has matched nothing.
         """
+        if not self._patterns:
+            return
+        tested = [".".join(path) for path in self._seen]
         for pattern in self._patterns:
-            if not any(pattern.match(".".join(path)) for path in self._seen):
-                paths = {*self._seen, *[path for path, _ in leaves(batch)]}
-                known = [name for name in map(".".join, paths) if not pattern.match(name)]
-                for near in get_close_matches(pattern.pattern, known, 1, 0.8):
-                    warn(
-                        f"the {self._option} pattern {pattern.pattern!r} matches no key. Did you "
-                        f"mean {near!r}?"
-                    )
+            matched = [name for name in tested if pattern.match(name)]
+            if not matched:
+                self._warn_if_near(pattern, {*self._seen, *known()})
+            elif len(matched) > 1 and pattern.pattern in self._sources:  # it was given as a string
+                self._warn_if_too_wide(pattern.pattern, matched)
+
+    def _warn_if_near(self, pattern: re.Pattern[str], known: Collection[Path]) -> None:
+        """Warn if `pattern`, which matched no tested path, seems to be meant for a known one.
+
+        A key may be absent from some data, so only a near miss counts as a mistake.
+        """
+        text, names = pattern.pattern, sorted(map(".".join, known))
+        problem = f"the {self._option} pattern {text!r} matches no key"
+        parts = re.split(r"[,\s]+", text.strip())
+        # A path that another pattern covers needs no advice, unless a tuple was meant as one path.
+        missed = sorted(path for path in known if path == self._sources or not self._covers(path))
+        inner = [".".join(path) for path in missed if _matches_a_tail(pattern, path)]
+        if len(parts) > 1 and set(parts) <= set(names):
+            warn(f"{problem}. Pass several keys as a list: {parts}")
+        elif inner:
+            warn(f"{problem}. Patterns match from the start of the path, so write {inner[0]!r}")
+        elif text.startswith("_") and any(pattern.search(".".join(path)) for path in missed):
+            warn(f"{problem}. Patterns match from the start of the path, so write {'.*' + text!r}")
+        elif self._option in ("include", "exclude") and any(
+            pattern.match(".".join(path)) and path[:-1] in self._seen and not self._seen[path[:-1]]
+            for path in known
+        ):
+            warn(f"{problem}, because a tuple or dataclass is kept or dropped whole. Name its key")
+        elif near := get_close_matches(text, [n for n in names if not pattern.match(n)], 1, _NEAR):
+            warn(f"{problem}. Did you mean {near[0]!r}?")
+
+    def _covers(self, path: Path) -> bool:
+        return any(pattern.match(".".join(path)) for pattern in self._patterns)
+
+    def _warn_if_too_wide(self, text: str, matched: list[str]) -> None:
+        """Warn if the pattern `text` is empty, or is one key and also `matched` a longer key."""
+        if not text:
+            return warn(f"the empty {self._option} pattern matches every key. Pass None for none")
+        others = [pattern for pattern in self._patterns if pattern.pattern != text]
+        named = {text, *[name for name in matched if any(p.fullmatch(name) for p in others)]}
+        longer = [n for n in matched if not any(f"{n}.".startswith(f"{key}.") for key in named)]
+        has_members = any(name.startswith(f"{text}.") for name in matched)
+        if longer and (has_members or text in matched):
+            exact = text + ("($|[.])" if has_members else "$")
+            warn(
+                f"the {self._option} pattern {text!r} also matches {longer[0]!r}. Write "
+                f"{exact!r} for that key alone, or {text + '.*'!r} for all that start with it"
+            )
+
+
+def _matches_a_tail(pattern: re.Pattern[str], path: Path) -> bool:
+    """Return whether `pattern` matches all of `path` once some leading keys are left off."""
+    return any(pattern.fullmatch(".".join(path[start:])) for start in range(1, len(path)))
+
+
+def warn_of_near_miss(option: str, name: str, known: Iterable[Path]) -> None:
+    """Warn if `name`, which `option` names and no item has, seems to be meant for a known path."""
+    names = sorted(map(".".join, known))
+    near = [n for n in names if n.endswith(f".{name}")] or get_close_matches(name, names, 1, _NEAR)
+    if near:
+        warn(f"{option} names {name!r}, which no item has. Did you mean {near[0]!r}?")
+
+
+def paths_in(value: object, path: Path = ()) -> Iterator[Path]:
+    """Yield the path of each entry of a batch, mapping or structure, at every depth."""
+    for key, member in entries_of(value).items() if len(path) < MAX_DEPTH else ():
+        yield (*path, key)
+        if has_keys(member):
+            yield from paths_in(member, (*path, key))
 
 
 NOTHING: Final = Matcher("", None)

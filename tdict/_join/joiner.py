@@ -20,6 +20,7 @@ from .._tree.walk import MISSING
 from .casts import Casts, Dtypes
 from .fast_paths import FastPaths
 from .fill import Fills, FillValues, Layout, with_dots_split
+from .filters import warn_of_near_miss
 
 KeyMode = Literal["same", "intersect", "union"]
 KEY_MODES: Final = ("same", "intersect", "union")
@@ -103,11 +104,12 @@ class Joiner:
     def check_dtype_keys(self, batch: Node, padded: Collection[Path] = ()) -> None:
         """Raise KeyError if `dtype=` names a path that the joined `batch` lacks.
 
-        This applies only with `key_mode="same"`. Paths in `padded` or in `fill=` may be absent.
+        Paths in `padded` or in `fill=` may be absent. Unless `key_mode` is "same", any path may be,
+        and a likely misspelling only warns.
         """
-        if self.casts is not None and self.key_mode == "same":
+        if self.casts is not None:
             filled = self.fill_values.by_path if self.fill_values else ()
-            self.casts.check_keys(batch, [*padded, *filled])
+            self.casts.check_keys(batch, [*padded, *filled], strict=self.key_mode == "same")
 
     def join(self, values: Sequence[object], shapes: list[Size], shape: Size, path: Path) -> object:
         """Fill, cast and join the `values` that the items hold at `path`, by the general path."""
@@ -333,6 +335,11 @@ class Joiner:
                     f'key_mode="intersect" or "union", or fill={{{name!r}: value}}'
                 )
                 raise add_path(KeyMismatchError(message), key)
+        for key in named:
+            if not any(key in node for node in entries):
+                gaps = [k for k in matched[0] if any(is_none(node[k]) for node in matched)]
+                unfilled = [(*path, k) for k in gaps if k not in named]
+                warn_of_near_miss("fill", ".".join((*path, key)), unfilled)
         return matched
 
 

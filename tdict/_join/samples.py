@@ -1,7 +1,7 @@
 """Checking the items of a join, and converting them to batches and mappings."""
 
 from collections import UserList
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from typing import Literal
 
 from .._arrays.backend import is_tensor
@@ -93,6 +93,10 @@ def _with_scalars_as_columns(sample: Node) -> Node:
 
 
 def check_names(names: Sequence[str] | None) -> None:
-    """Raise ValueError if the `names=` option is a string, or repeats a key."""
-    if names is not None and (isinstance(names, str) or len(set(names)) != len(names)):
+    """Raise unless the `names=` option is None, or distinct keys in a definite order."""
+    if names is None:
+        return
+    if not isinstance(names, Sized) or (isinstance(names, (set, frozenset)) and len(names) > 1):
+        raise TypeError(f"expected names to be a list of keys, in order, got {names!r}")
+    if isinstance(names, str) or len(set(names)) != len(names):
         raise ValueError(f"expected names to be a sequence of distinct keys, got {names!r}")

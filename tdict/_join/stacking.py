@@ -2,6 +2,7 @@
 
 from collections import UserList
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any, Final, cast
 
@@ -10,17 +11,17 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
 from .._ops.rows import GatheredRows
-from .._tree.coerce import as_batch, as_dim, batch_dim, require_rows
+from .._tree.coerce import as_batch, as_dim, batch_dim, is_empty_batch, require_rows
 from .._tree.errors import check_choice
 from .._tree.kind import KINDS, NO_KINDS, DeclaredKinds, Join
-from .._tree.node import Node, Path
+from .._tree.node import Node, Path, build
 from .._tree.sharing import compute_deferred
-from .._tree.values import holds_rows, join_values, same, types_of, unbox
+from .._tree.values import has_keys, holds_rows, join_values, same, types_of, unbox
 from .casts import Dtypes
 from .custom import CustomCollates
 from .fast_paths import fast_paths_for
 from .fill import Fills, Layout
-from .joiner import Joiner, KeyMode
+from .joiner import KEY_MODES, Joiner, KeyMode
 from .pad.cat import cat_padded
 from .pad.options import Pads
 from .samples import Constants, as_batches, as_samples, listed
@@ -184,17 +185,61 @@ def cat(
 
     `declared` has, by path, the kind that a typed class wants. `pads` has the padding options.
     """
-    batches: Sequence[Any] = listed(items)
+    batches = listed(items)
+    try:
+        return _cat(batches, dim, key_mode, fill, declared, pads, constants)
+    except (TypeError, ValueError):
+        kept = _without_rowless(batches, dim)
+        if len(kept) == len(batches):
+            raise
+        if pads is not None:
+            pads.forget_results()
+        with suppress(TypeError, ValueError):  # the first error numbers the items rightly
+            return _cat(kept, dim, key_mode, fill, declared, pads, constants)
+        raise
+
+
+def _without_rowless(items: Sequence[object], dim: int) -> Sequence[object]:
+    """Return `items` without those that add neither rows nor keys to a `cat` along `dim`.
+
+    Whoever has no data must guess its dtypes and shapes, so such an item need not fit the others.
+    """
+    if is_dynamo_compiling() or not (items and type(dim) is int and all(map(has_keys, items))):
+        return items
+    batches = [as_batch(item) for item in items]
+    is_rowless = [batch._shape[dim:][:1] == (0,) for batch in batches]
+    model = max(range(len(items)), key=lambda i: (not is_rowless[i], len(batches[i]._data)))
+    keys = batches[model]._data.keys()
+    return [
+        item
+        for i, item in enumerate(items)
+        if i == model or not (is_rowless[i] and batches[i]._data.keys() <= keys)
+    ]
+
+
+def _cat(
+    batches: Sequence[Any],
+    dim: int,
+    key_mode: KeyMode,
+    fill: Fills,
+    declared: DeclaredKinds,
+    pads: Pads | None,
+    constants: Constants,
+) -> Node:
+    """Concatenate `batches`, which must all fit one another unless they are empty."""
     has_options = fill is not None or declared or pads or (key_mode, constants) != ("same", "same")
     is_plain = type(dim) is int and not (dim or has_options)
     if is_plain and (joined := _cat_alike(batches)) is not None:
         return joined
     types = types_of(batches)
     are_batches = len(types) == 1 and isinstance(batches[0], Node)
-    if not (are_batches and all(batch._shape for batch in batches)):
-        batches = as_batches(batches, constants)
+    if not (are_batches and all(batch._shape and batch._data for batch in batches)):
+        batches = as_batches(batches, constants) if batches else []
         # Skip empty batches, because a loop that accumulates often starts from NestedBatch().
-        batches = [batch for batch in batches if batch._data or batch._shape] or batches
+        batches = [batch for batch in batches if not is_empty_batch(batch)]
+        if not batches:
+            check_choice("key_mode", key_mode, KEY_MODES)
+            return build(types.pop() if are_batches else Node._untyped, {}, Size((0,)))
         for batch in batches:
             require_rows(batch)
         types = types_of(batches)

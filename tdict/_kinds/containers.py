@@ -1,6 +1,7 @@
 """Lists, mappings and structures, as the user passes them in or as they lie inside a cell."""
 
 import copy
+import dataclasses
 import operator
 from abc import abstractmethod
 from collections import UserList
@@ -134,7 +135,8 @@ class ListKind(Container[List]):
                 and not others
                 and visit.wanted in (is_numeric, is_bytewise, is_numeric_or_moves)
             ):
-                mapped = list(map(visit.fn, value))
+                fn = visit.fn  # `list(map(...))` would take its StopIteration for the end
+                mapped = [fn(tensor) for tensor in value]
                 return value if all(map(operator.is_, mapped, value)) else mapped
         return super().map_inside(value, visit, others, depth)
 
@@ -288,5 +290,5 @@ register(_MAPPING, dict)
 register(_RECORD, tuple)
 KINDS.tests += [
     (lambda cls: issubclass(cls, Mapping), _MAPPING),
-    (lambda cls: hasattr(cls, "__dataclass_fields__"), _RECORD),
+    (dataclasses.is_dataclass, _RECORD),
 ]

@@ -1,5 +1,6 @@
 """Reading, setting and deleting the entries of a batch as attributes."""
 
+from collections.abc import Iterable
 from typing import Final
 
 from .._tree.errors import suggest
@@ -92,3 +93,9 @@ def delete_attribute(node: Node, name: str) -> None:
         remove(node, (name,))
     except KeyError as error:
         raise AttributeError(*error.args) from None
+
+
+def list_attributes(node: Node, usual: Iterable[str]) -> list[str]:
+    """Return the names for `dir`: those `usual` ones that can be read, and the keys."""
+    missing = {n for n in ("__dataclass_fields__", "_entries_from_buffer") if not hasattr(node, n)}
+    return sorted({*usual, *filter(str.isidentifier, node._data)} - missing)

@@ -7,6 +7,7 @@ Lightning would stop treating a batch as a mapping.
 
 import dataclasses
 import functools
+import sys
 from typing import Any, Final
 
 from torch import Tensor
@@ -33,11 +34,16 @@ class _Fields:
         self.declared = declared
 
     def __get__(self, batch: object, owner: object = None) -> object:
-        if not is_dynamo_compiling() and is_called_by_sharding():
+        is_eager = not is_dynamo_compiling()
+        if is_eager and is_called_by_sharding():
             return _FIELDS
-        if self.declared is None:
-            raise AttributeError("__dataclass_fields__")
-        return self.declared
+        if self.declared is not None:
+            return self.declared
+        # `dir` lists this name on the class, so it must exist there. Only a metaclass could hide
+        # it, and that would clash with the metaclass of a user's mixin.
+        if is_eager and batch is None and sys._getframe(1).f_globals is not vars(dataclasses):
+            return self
+        raise AttributeError("__dataclass_fields__")
 
 
 class _Source:
@@ -81,7 +87,9 @@ def show_to_sharding(cls: Any) -> None:
     """
     fields = vars(cls).get("__dataclass_fields__")
     if not isinstance(fields, _Fields):
-        cls.__dataclass_fields__ = _Fields(fields or getattr(cls, "__dataclass_fields__", None))
+        if not fields and dataclasses.is_dataclass(cls):
+            fields = cls.__dataclass_fields__
+        setattr(cls, "__dataclass_fields__", _Fields(fields))  # noqa: B010
     original = cls.__init__
     if original is not Node._untyped.__init__ and not hasattr(original, "__wrapped__"):
 

@@ -134,8 +134,10 @@ def _copy_if_node(value: object) -> object:
 def _path_tree(node: Node, keys: Iterable[object], strict: bool) -> Entries:
     """Return the paths in `keys` as nested dicts, with None at the end of each path.
 
-    A path that `node` lacks raises KeyError if `strict`, and is skipped otherwise.
+    A path that `node` lacks raises KeyError if `strict`, and is skipped otherwise. A batch with
+    zero rows and no keys, such as a `cat` of nothing, stands for any keys and so never raises.
     """
+    strict = strict and bool(node._data or node._shape != (0,))
     tree: Entries = {}
     for key in keys:
         path = as_path(key)

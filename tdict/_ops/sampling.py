@@ -9,7 +9,7 @@ import torch
 
 from .._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor
 from .._arrays.segments import offsets_of
-from .._tree.coerce import as_int, as_path, require_rows
+from .._tree.coerce import as_int, as_path, is_empty_batch, require_rows
 from .._tree.errors import add_path
 from .._tree.node import N, Node, Path
 from .._tree.stored_kind import STORED
@@ -45,13 +45,16 @@ def minibatches(
         node: The batch to go through.
         size: The number of rows in a minibatch, or with `by` the most elements.
         shuffle: Whether to take copies of rows in a random order, and not views in order.
-        drop_last: Whether to leave out a last minibatch that is smaller than `size`.
+        drop_last: Whether to leave out a last minibatch that is not full.
         generator: The source of the random order.
         by: None, or the key or path of the entry whose elements `size` counts.
     """
-    count, size, generator = require_rows(node), as_int(size), _torch_generator(generator)
+    size, generator = as_int(size), _torch_generator(generator)
     if size < 1:
         raise ValueError(f"the size of a minibatch must be positive, got {size}")
+    if is_empty_batch(node):
+        return iter(())
+    count = require_rows(node)
     order = None
     if shuffle:
         order = torch.randperm(count, generator=generator, device=_device_of(generator)).cpu()
@@ -93,8 +96,13 @@ def _edges_by_length(lengths: Ndarray, size: int, drop_last: bool) -> list[int]:
         edges.append(
             int(offsets.searchsorted(offsets[edges[-1]] + min(size, offsets[-1]), "right")) - 1
         )
-    is_short = len(edges) > 1 and offsets[-1] - offsets[edges[-2]] < size
-    return edges[:-1] if drop_last and is_short else edges
+    if not (drop_last and len(lengths)):
+        return edges
+    # Few runs reach `size` exactly. The last is full if another is no fuller, or no row would fit.
+    totals = np.diff(offsets[edges]).tolist()
+    shortest = int(lengths[lengths > 0].min()) if lengths.any() else 0
+    is_short = totals[-1] < min(totals[:-1], default=size) and totals[-1] + shortest <= size
+    return edges[:-1] if is_short else edges
 
 
 def sample_rows(node: N, size: int, replacement: bool, generator: Random) -> N:

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from .._arrays.backend import is_array
 from .._tree.commit import commit
 from .._tree.copy_on_write import copy_on_write
-from .._tree.errors import add_path, suggest
+from .._tree.errors import add_path, suggest, warn
 from .._tree.index import parse_index
 from .._tree.node import Entries, Node, Path, Struct
 from .._tree.stored_kind import STORED
@@ -68,7 +70,28 @@ def plan_write(
         except Exception as error:
             add_path(error, *write.path)
             raise
+    if write.filled is not None:
+        _warn_of_fill(write, index)
     return write
+
+
+def _warn_of_fill(write: Write, index: object) -> None:
+    """Warn if an entry seems to have been given one row by mistake, where it needs several.
+
+    A whole sample may fill several rows, except in a new row. A number may fill rows that a slice
+    or a mask selects, as in `batch[done] = {"obs": first_observations, "reward": 0.0}`.
+    """
+    if write.lengths == "new":
+        path = write.filled
+        found = f"the new row has shape {tuple(write.shape)}, and one value fills it all"
+    elif write.saw_rows or write.saw_ragged_rows:
+        is_one_step = isinstance(index, (int, np.integer))
+        path = write.filled if is_one_step else write.filled_by_array
+        found = "one value fills all the selected rows, while other entries have one for each"
+    else:
+        return
+    if path is not None and write.shape.numel() > 1:
+        warn(f"{found}. Give a value for each place, or wrap this one in Const", path)
 
 
 # A leaf's node and path, its new value, and whether the new value comes out of a batch.

@@ -82,6 +82,8 @@ class Node:
         _table_columns: By key, a `TableColumn` for each entry that was given as a table column.
         _growth_buffer: The `GrowthBuffer` of a batch that has been appended to. See
             `_ops/growth.py`.
+        _number_paths: The entries that `append` or `extend` began with plain numbers, whose
+            dtype is therefore a guess.
         _aliases: By key, the NumPy aliases that one-row writes go through. See `_ops/write_one.py`.
         _in_memory: By key, the arrays that a one-row write has found not to be mapped from a file.
         _casting: The fields that `deepcopy` was told to keep, and that have not been assigned
@@ -98,6 +100,7 @@ class Node:
     _groups: Groups = ()
     _table_columns: dict[str, Any] | None = None
     _growth_buffer: Any = None
+    _number_paths: Collection[Path] = ()
     _aliases: dict[str, Alias | None] | None = None
     _in_memory: "dict[str, weakref.ref[Any]] | None" = None
     _casting: set[str] | None = None

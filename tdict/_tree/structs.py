@@ -65,7 +65,7 @@ def is_registered(cls: type) -> bool:
 
 
 def _is_plain_dataclass(cls: type) -> bool:
-    is_dataclass = hasattr(cls, "__dataclass_fields__") and not issubclass(cls, tuple)
+    is_dataclass = dataclasses.is_dataclass(cls) and not issubclass(cls, tuple)
     return is_dataclass and cls not in REGISTERED_STRUCTS
 
 

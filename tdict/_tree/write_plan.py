@@ -32,17 +32,20 @@ class Write:
             rows are the last ones of a reserve.
         only_rows: The value is a batch with rows, so none of its entries may be broadcast.
         saw_rows: Some array of the value had one row for each selected row.
+        saw_ragged_rows: The same, for a ragged entry.
         saw_sample: Some array of the value was a single row, to be broadcast.
         filled: The path of such an array, unless it was marked as a constant.
+        filled_by_array: The same, for a row that is more than one number.
         path: The path of the entry that is being planned.
         from_batch: That entry's new value comes out of a batch, so arrays in its cells must be
             copied.
     """
 
-    only_rows = from_batch = saw_rows = saw_sample = False
+    only_rows = from_batch = saw_rows = saw_ragged_rows = saw_sample = False
     lengths: Lengths = "same"
     path: Path = ()
     filled: Path | None = None
+    filled_by_array: Path | None = None
 
     def __init__(self, rows: View | Gather | Selection) -> None:
         self.rows, self.shape, self.ndim = rows, rows.shape, len(rows.source)
@@ -56,6 +59,11 @@ class Write:
     def is_sample(self) -> bool:
         """Whether the arrays that were planned so far show that the value is one sample."""
         return self.saw_sample and not (self.saw_rows or self.only_rows)
+
+    def record_fill(self, *, is_number: bool) -> None:
+        """Record that one row of the current entry is broadcast to all the selected rows."""
+        self.filled = self.path
+        self.filled_by_array = self.filled_by_array if is_number else self.path
 
     def add_scatter(self, target: Array, index: Array, source: Array) -> None:
         """Plan `target[index] = source`. `source` must be a copy: nothing checks for overlap."""
@@ -72,7 +80,8 @@ class Write:
             self.saw_rows = True
         elif source.shape == trailing and (is_constant or not self.only_rows):
             self.saw_sample = True
-            self.filled = self.filled if is_constant else self.path
+            if not is_constant:
+                self.record_fill(is_number=not trailing)
         else:
             may_fill = bool(self.shape) and not self.only_rows
             or_sample = f", or {trailing} to fill them all" * may_fill

@@ -217,11 +217,7 @@ class ArrayRule(Rule):
         return spec_shape(self.spec, value)
 
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
-        if self.spec is None:
-            return None
-        dims = [sizes.get(dim) if isinstance(dim, str) else dim for dim in self.spec.dims]
-        known = [dim for dim in dims if dim is not None]
-        if len(known) < len(dims):
+        if self.spec is None or (known := _known_dims(self.spec, sizes)) is None:
             return None
         dtype = dtype_to_allocate(self.spec)
         if self.cls is not np.ndarray:
@@ -229,6 +225,13 @@ class ArrayRule(Rule):
         if self.scalar and self.spec._exact is None and self.scalar[0] in np.sctypeDict.values():
             dtype = self.scalar[0]
         return np.zeros((*shape, *known), NUMPY_DTYPES.get(dtype, dtype) or np.float32)
+
+
+def _known_dims(spec: Spec, sizes: dict[str, int]) -> list[int] | None:
+    """Return the sizes in `spec`, with `sizes` for the named ones, or None if any is unknown."""
+    dims = [sizes.get(dim) if isinstance(dim, str) else dim for dim in spec.dims]
+    known = [dim for dim in dims if dim is not None]
+    return known if len(known) == len(dims) else None
 
 
 def spec_shape(spec: Spec | None, value: object) -> Size | None:
@@ -342,10 +345,11 @@ class ObjectRule(Rule):
 
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
         if self.is_numeric:
+            if (dims := _known_dims(self.spec or _ONE_PER_ROW, sizes)) is None:
+                return None
             dtype = self.spec and dtype_to_allocate(self.spec)
-            return torch.zeros(
-                shape, dtype=dtype or default_dtype(number_family(self.cls)), device=device
-            )
+            dtype = dtype or default_dtype(number_family(self.cls))
+            return torch.zeros((*shape, *dims), dtype=dtype, device=device)
         return Column(filled(None, shape), shape)
 
 
@@ -535,7 +539,9 @@ def as_class(cls: type[N], node: Node, origin: Origin, nested: bool = False) -> 
     if isinstance(node, cls):
         return node
     result = as_view(build(cls, dict(node._data), node._shape, nested), node)
-    if cls._schema is not None:
+    # A `cat` of nothing has no rows, and no way to know what its fields would have held.
+    is_nothing = origin != "built" and not node._data and node._shape == (0,)
+    if cls._schema is not None and not is_nothing:
         cls._schema.fill(result, node._data, node._shape, origin)
     return result
 

@@ -3,6 +3,7 @@
 from dataclasses import MISSING, Field
 from typing import Any
 
+import numpy as np
 from torch import Size
 
 from .._arrays.backend import is_array
@@ -13,7 +14,7 @@ from .._tree.coerce import coerce, infer_shape
 from .._tree.errors import add_path, show_some, suggest
 from .._tree.node import Device, Entries, Node, Origin, Path, add_parent, build
 from .._tree.table_columns import record_original
-from .._tree.values import is_mapping, is_table_column, unwrap
+from .._tree.values import arrays_in, is_mapping, is_table_column, same, unwrap
 from .hints import Scope, rule_for
 from .rules import Check, MismatchError, Rule, UnionRule
 
@@ -102,10 +103,15 @@ class Schema:
         return infer_shape([v for k, v in entries.items() if not self._is_default(k, v)])
 
     def _is_default(self, name: str, value: object) -> bool:
-        """Return whether `value` is the field's default, or is for an `InitVar`."""
+        """Return whether `value` equals the field's default, or is for an `InitVar`."""
         if type(value) is list and not value:
             return self.factories.get(name) is list
-        return name in self.init_only or (name in self.defaults and self.defaults[name] is value)
+        default = self.defaults.get(name, MISSING)
+        if name in self.init_only or default is value:
+            return True
+        # An array is data even if it happens to equal the default.
+        is_plain = isinstance(value, (int, float, complex, tuple, np.generic))
+        return is_plain and default is not MISSING and not arrays_in(value) and same(default, value)
 
     def fill(self, node: Node, entries: Entries, shape: Size | None, origin: Origin) -> None:
         """Check `entries`, add the defaults, and store them as the contents of `node`.

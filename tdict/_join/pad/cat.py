@@ -20,6 +20,7 @@ from ..._tree.errors import first_mismatch
 from ..._tree.kind import Join
 from ..._tree.rowmaps import ALL
 from ..._tree.values import holds_rows, is_none, types_of
+from .convert import holds_one_object_per_row, like_object_array
 from .kernels import check_dims, cut_row, dims_in, pad_entry, pad_value, padded_sizes, write_padded
 from .options import PadRule, Pads
 
@@ -35,7 +36,8 @@ def cat_padded(values: Sequence[object], pads: Pads, join: Join) -> object:
         return None
     if all(is_numeric(value) and value.ndim > ndim for value in values):
         return _cat_blocks(cast(Sequence[Array], values), rule, pads, join)
-    if not rule.is_named and all(map(is_array, values)):
+    are_objects = [holds_one_object_per_row(value, join.shape) for value in values]
+    if not (rule.is_named or any(are_objects)) and all(map(is_array, values)):
         return None
     # Some values are lists or ragged, so join their rows first, and then pad row by row.
     are_ragged = all(isinstance(value, Ragged) for value in values)
@@ -43,7 +45,8 @@ def cat_padded(values: Sequence[object], pads: Pads, join: Join) -> object:
     if not rule.is_named and not are_ragged and all(type(row) is tuple for row in rows):
         return None
     by_row = dataclasses.replace(join, noun="row", filled=_filled_rows(join))
-    return pad_entry(rows, pads, by_row) if prod(join.shape) else None
+    padded = pad_entry(rows, pads, by_row) if prod(join.shape) or rule.is_named else None
+    return like_object_array(padded, rows) if all(are_objects) else padded
 
 
 def _filled_rows(join: Join) -> dict[int, complex]:
@@ -82,8 +85,9 @@ def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) 
         return f"{join.noun} {nonempty[by_dim[dim].index(max(by_dim[dim]))]}"
 
     ragged_dims = {dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1}
-    check_dims(ragged_dims, ranks[0], rule, differ, join.path)
-    shape = (*join.shape, *padded_sizes(list(map(max, by_dim)), rule, longest_in))
+    longest = tuple(map(max, by_dim))
+    check_dims(ragged_dims, longest, rule, differ, join.path)
+    shape = (*join.shape, *padded_sizes(longest, rule, longest_in))
     dtype = torch_dtype(common_dtype(blocks, join, ignore_empty=True))
     out = torch.empty(shape, dtype=dtype, device=device_of(blocks[0]))
     spanned = [*range(ndim), *sorted(dims)]

@@ -1,8 +1,8 @@
 """`to_ragged` and `to_padded`, which convert between lists, `Ragged` and padded arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from torch import Size
@@ -29,7 +29,7 @@ from ..._tree.node import Node, Path, untyped
 from ..._tree.sharing import track_sharing
 from ..._tree.values import describe, holds_rows, is_mapping, is_none, types_of, unbox
 from ..._tree.walk import find, rebuild_with
-from .kernels import pad_entry
+from .kernels import check_dims, pad_entry
 from .options import Pads
 
 
@@ -63,6 +63,26 @@ def _replace(node: Node, convert: Callable[[Path, Size, Any], object], copies: b
     return track_sharing(untyped(result._data, result._shape), node, copied=copied_ids)
 
 
+def holds_one_object_per_row(value: object, shape: Size) -> TypeGuard[Ndarray]:
+    """Return whether `value` is an ndarray of objects with the dimensions of the batch size.
+
+    Ray Data and pandas hold ragged rows that way, so such an entry is padded like a list column.
+    """
+    return isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim == len(shape)
+
+
+def like_object_array(padded: object, cells: Iterable[object]) -> object:
+    """Return the padded `cells` of an ndarray as an ndarray again, unless they are tensors."""
+    return to_ndarray(padded) if is_tensor(padded) and not any(map(is_tensor, cells)) else padded
+
+
+def _cells_of(value: object, shape: Size) -> Sequence[object] | None:
+    """Return the cells of a list column or an ndarray of objects, and None for other values."""
+    if holds_one_object_per_row(value, shape):
+        return list(value.flat)
+    return value.cells() if isinstance(value, Column) else None
+
+
 def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
     """Return a plain batch with entries of `node` converted to `Ragged`.
 
@@ -92,7 +112,8 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
             return None
         if isinstance(value, Ragged):
             return access.as_plain(value) if is_named or not access.jagged_dim(value) else None
-        if flags is not None and isinstance(value, Column) and (cells := value.cells()):
+        cells = _cells_of(value, shape)
+        if flags is not None and cells:
             lists = as_unpacked(cells, types_of(cells), row_join(len(cells)))
             if lists is not None and not lists.ragged_dims and lists.longest[0] == flags.shape[-1]:
                 value = lists.packed().reshape((*shape, *lists.longest))  # padded lists
@@ -108,7 +129,7 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
             if not holds_rows(value):
                 raise TypeError(f"expected rows, got {describe(value)}. Leave it out")
             return as_ragged(unbox(value), shape)
-        elif isinstance(value, Column) and (cells := value.cells()):
+        elif cells:
             unpacked = as_unpacked(cells, types_of(cells), row_join(len(cells)))
             if unpacked is not None and unpacked.ragged_dims <= {0}:
                 return from_unpacked(unpacked, shape)
@@ -121,9 +142,11 @@ def as_flags(node: Node, path: Path) -> Ndarray:
     """Return the mask at `path` as a boolean ndarray. It must hold booleans, or only 0 and 1."""
     mask = find(node, path)
     array = mask
-    if isinstance(mask, Column):  # tokenizers return masks as lists
-        with suppress(ValueError):
+    with suppress(ValueError):
+        if isinstance(mask, Column):  # tokenizers return masks as lists
             array = np.asarray(mask.rows)
+        elif holds_one_object_per_row(mask, find(node, path[:-1])._shape):
+            array = np.asarray(mask.tolist())
     flags = to_ndarray(array) if is_numeric(array) else None
     if flags is None or (flags.dtype != bool and not ((flags == 0) | (flags == 1)).all()):
         message = f"expected a dense mask of booleans, or of 0 and 1, got {describe(mask)}"
@@ -141,7 +164,7 @@ def _strip(array: Array, flags: Ndarray) -> AnyRagged:
 def to_padded(node: Node, pads: Pads) -> Node:
     """Return a plain batch with the entries of `node` padded as `pads` asks, and any masks.
 
-    A rule for all keys pads `Ragged` entries and list columns of numeric sequences. A dense entry
+    A rule for all keys pads `Ragged` entries, and cells that are numeric sequences. A dense entry
     is padded only if `pads` names it.
     """
 
@@ -152,13 +175,19 @@ def to_padded(node: Node, pads: Pads) -> Node:
             if is_tensor(padded) and not is_tensor(access.storage_of(value)):
                 return to_ndarray(padded)
             return padded
-        if isinstance(value, Column):
-            cells = value.cells()
-            may_pad = pads.named(path) or not all(type(cell) is tuple for cell in cells)
-            return pad_entry(cells, pads, join) if cells and may_pad else None
-        if pads.named(path) is None or is_none(value):
+        rule = pads.named(path)
+        if (cells := _cells_of(value, shape)) is not None:
+            may_pad = rule or not all(type(cell) is tuple for cell in cells)
+            padded = pad_entry(cells, pads, join) if may_pad else None
+            return like_object_array(padded, cells) if is_array(value) else padded
+        if rule is None or is_none(value):
             return None
-        padded = pad_entry(as_ragged(value, shape), pads, join)
+        rows = as_ragged(value, shape)
+        if is_numeric(value):  # once it is a `Ragged`, its first dimension counts as named
+            row_shape = tuple(value.shape[len(shape) :])
+            if not (rule.truncate and row_shape[0] > rule.lengths[0]):
+                check_dims(set(), row_shape, rule, str, path)
+        padded = pad_entry(rows, pads, join)
         return to_library_of(value, padded) if is_array(value) and is_tensor(padded) else padded
 
     return pads.finish(_replace(node, convert, copies=True))

@@ -5,7 +5,7 @@ are counted in one row, without the batch dimensions.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any, cast
 
@@ -42,15 +42,9 @@ from ..._tree.kind import Join
 from ..._tree.node import Path
 from ..._tree.stored_kind import STORED
 from ..._tree.values import describe, types_of, unwrap
+from .masks import nested_mask, sequence_mask
+from .mistakes import Placement
 from .options import PadRule, Pads, Side
-
-
-def sequence_mask(lengths: Ndarray, width: int, left: bool) -> Ndarray:
-    """Return a mask of shape `(len(lengths), width)` that is true on data."""
-    # Each row is a window onto a run of ones beside a run of zeros, so it is copied, not computed.
-    runs = bytes(width) + b"\1" * width if left else b"\1" * width + bytes(width)
-    windows: Ndarray = np.ndarray((width + 1, width), bool, runs, 0, (1, 1))
-    return windows[lengths if left else width - lengths]
 
 
 def unpacked_rows(
@@ -73,7 +67,18 @@ def unpacked_rows(
     if rule.truncate and min(rule.dims) >= 0:
         lengths = dict(zip(rule.dims, rule.lengths, strict=True))
         rows = [cut_row(row, lengths, rule.truncate) for row in rows]
-    unpacked = as_unpacked(rows, types if types and not rule.truncate else types_of(rows), join)
+    if rows:
+        types = types if types and not rule.truncate else types_of(rows)
+        unpacked = as_unpacked(rows, types, join)
+    else:
+        no_values = torch.empty(0, device="cpu")
+        unpacked = UnpackedLists([np.zeros(0, np.int64)], no_values, is_typed=False)
+    if isinstance(unpacked, UnpackedLists) and unpacked.dtype is None:
+        # Lists that are all empty do not show how deep they go, so believe the rule.
+        depths = unpacked.lengths_by_depth
+        missing = max(max(rule.dims) + 1, -min(rule.dims)) - len(depths)
+        depths = [*depths, *[np.zeros(0, np.int64)] * missing]
+        unpacked = UnpackedLists(depths, unpacked.inner, is_typed=False)
     if unpacked is not None and rule.truncate and min(rule.dims) < 0:
         resolved = dataclasses.replace(rule, dims=dims_in(rule, len(unpacked.longest)))
         return unpacked_rows(rows, types, resolved, join)
@@ -157,7 +162,7 @@ def _sizes_in(rows: UnpackedRagged, dim: int) -> Ndarray:
 
 def check_dims(
     ragged_dims: set[int],
-    ndim: int,
+    longest: Sequence[int],
     rule: PadRule,
     differ: Callable[[int], str],
     path: Path,
@@ -165,32 +170,51 @@ def check_dims(
 ) -> None:
     """Raise ValueError if the rows differ in a dimension that `rule` does not pad.
 
-    A bare pad value pads all dimensions, so it never raises. It may warn instead, because its mask
-    and multiple apply only to dimension 0.
+    A bare pad value pads all dimensions, so it never raises. If the user named no dimension, warn
+    when a mask or a size goes to dimension 0 and may have been meant for another.
 
     Args:
         ragged_dims: The dimensions in which the rows differ.
-        ndim: The number of dimensions of a row.
+        longest: The largest size in each dimension of a row.
         rule: How to pad.
         differ: Gets a dimension, and returns a phrase on how the rows differ in it.
         path: The entry's path, for the warning.
         is_nested: Whether the rows are nested lists.
     """
+    ndim = len(longest)
     unasked = sorted(ragged_dims - set(dims_in(rule, ndim)))
     if unasked and not rule.grows_all:
+        meant = ragged_dims if rule.assumes_dim else {*ragged_dims, *dims_in(rule, ndim)}
         raise ValueError(
             f"only dim {rule.dims} is to be padded, but {differ(unasked[0])} in dimension "
-            f"{unasked[0]}. Add that to dim, or make them alike"
+            f"{unasked[0]}. Make them alike, or pad with {_show_pad(rule, meant, ndim)}"
         )
+    if ndim == 1 or not rule.assumes_dim:
+        return
     # In lists of lists, users expect the mask to cover the outer lists.
-    means_first_dim = 0 in ragged_dims and (is_nested or not rule.mask)
-    if unasked and (rule.mask or rule.multiples) and not means_first_dim:
+    has_doubtful_mask = rule.mask and not (is_nested and 0 in ragged_dims)
+    if unasked and (rule.multiples or has_doubtful_mask):
         warn(
-            f"the samples differ in dimension {unasked[0]}, but mask and "
+            f"the samples differ in dimension {' and '.join(map(str, unasked))}, but mask and "
             "pad_to_multiple_of go by dimension 0. Say which to pad with "
-            f"Pad(dim={unasked[0] - ndim})",
+            f"{_show_pad(rule, ragged_dims, ndim)}",
             path,
         )
+    elif not ragged_dims and (rule.multiples or rule.lengths) and rule.lengths != longest[:1]:
+        last = range(max(1, ndim - 2), ndim)
+        warn(
+            f"the samples have {ndim} dimensions and none was named, so length and multiple go by "
+            f"dimension 0. Say which to pad with {_show_pad(rule, last, ndim)}, or with dim=0 if "
+            "you mean the first",
+            path,
+        )
+
+
+def _show_pad(rule: PadRule, dims: Iterable[int], ndim: int) -> str:
+    """Return the code for a `Pad` that has the value of `rule`, and pads `dims` of `ndim`."""
+    from_end = tuple(sorted(dim - ndim for dim in dims))
+    value = f"{rule.value}, " if rule.value else ""
+    return f"Pad({value}dim={from_end if len(from_end) > 1 else from_end[0]})"
 
 
 def pad_value(rule: PadRule, dtype: torch.dtype) -> Any:
@@ -216,7 +240,7 @@ def pad_rows(
         return f"{noun} 0 has size {sizes[0]} and {noun} {odd} has {sizes[odd]}"
 
     is_nested = isinstance(rows, UnpackedLists)
-    check_dims(rows.ragged_dims, len(rows.longest), rule, differ, join.path, is_nested)
+    check_dims(rows.ragged_dims, rows.longest, rule, differ, join.path, is_nested)
     sizes = padded_sizes(rows.longest, rule, lambda dim: f"{noun} {_sizes_in(rows, dim).argmax()}")
     shape = (len(rows.lengths), *sizes)
     dtype = rows.dtype or default_dtype(number_family(type(rule.value)))
@@ -245,23 +269,13 @@ def _mask(rows: UnpackedRagged, dims: list[int], sizes: list[int], left: bool) -
     """Return the mask of `rows` over the ascending `dims`. `sizes` is a padded row's shape."""
     are_leading = dims == list(range(len(dims)))
     if isinstance(rows, UnpackedLists) and are_leading and len(dims) <= len(rows.lengths_by_depth):
-        is_data = _nested_mask(rows.lengths_by_depth[: len(dims)], sizes, left)
+        is_data = nested_mask(rows.lengths_by_depth[: len(dims)], sizes, left)
     else:
         is_data = sequence_mask(_sizes_in(rows, dims[0]), sizes[dims[0]], left)
         for dim in dims[1:]:
             along = sequence_mask(_sizes_in(rows, dim), sizes[dim], left)
             is_data = is_data[..., None] & np.expand_dims(along, tuple(range(1, is_data.ndim)))
     return to_device(torch.from_numpy(is_data), rows.device)
-
-
-def _nested_mask(lengths_by_depth: list[Ndarray], sizes: Sequence[int], left: bool) -> Ndarray:
-    """Return a mask that is true on the data of nested lists that are padded to `sizes`."""
-    is_data = sequence_mask(lengths_by_depth[0], sizes[0], left)
-    for lengths, size in zip(lengths_by_depth[1:], sizes[1:], strict=False):
-        deeper = np.zeros((*is_data.shape, size), bool)
-        deeper[is_data] = sequence_mask(lengths, size, left)
-        is_data = deeper
-    return is_data
 
 
 def _write_arrays(rows: UnpackedArrays, out: Tensor, fill: complex, left: bool) -> None:
@@ -315,7 +329,7 @@ def _write_lists(rows: UnpackedLists, out: Tensor, fill: complex, left: bool) ->
         _write_arrays(flat, padded := out.new_empty((len(flat.arrays), *trailing)), fill, left)
         flat = padded
     if flat.numel():
-        _scatter(out, _nested_mask(rows.lengths_by_depth, out.shape[1:], left), flat)
+        _scatter(out, nested_mask(rows.lengths_by_depth, out.shape[1:], left), flat)
 
 
 def _scatter(out: Tensor, is_data: Ndarray, flat: Tensor) -> None:
@@ -347,8 +361,8 @@ def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
     )
 
 
-def _pad_packed(rows: AnyRagged, rule: PadRule) -> tuple[Tensor, Ndarray] | None:
-    """Return `rows` padded and their mask, by a fast path for a minibatch of token ids.
+def _pad_packed(rows: AnyRagged, rule: PadRule) -> tuple[Tensor, Ndarray, Ndarray] | None:
+    """Return `rows` padded, their mask and their lengths, by a fast path for token ids.
 
     Packed one-dimensional rows on the CPU need no checks when they are padded to the longest.
     Return None for any other rows or rule.
@@ -365,7 +379,7 @@ def _pad_packed(rows: AnyRagged, rule: PadRule) -> tuple[Tensor, Ndarray] | None
     is_data = sequence_mask(lengths, int(lengths[lengths.argmax()]), rule.left)
     out = values.new_empty(is_data.shape).fill_(pad_value(rule, dtype))
     _scatter(out, is_data, values)
-    return out, is_data
+    return out, is_data, lengths
 
 
 def pad_entry(
@@ -391,14 +405,23 @@ def pad_entry(
         return None
     is_ragged = isinstance(rows, Ragged) and not (defers or join.filled)
     if is_ragged and (fast := _pad_packed(cast(AnyRagged, rows), rule)) is not None:
+        padded, is_data, lengths = fast
+        pads.from_ragged[join.path] = Placement(lengths, is_data.shape[1], rule.left)
         if rule.mask:
-            pads.masks.append((join.path, rule.mask, torch.from_numpy(fast[1])))
-        return fast[0]
+            pads.masks.append((join.path, rule.mask, torch.from_numpy(is_data)))
+        return padded
+    is_sequence = isinstance(rows, Ragged) and not access.jagged_dim(rows)
+    if is_sequence and rule.assumes_dim:  # the ragged dimension is the one that is meant
+        rule = dataclasses.replace(rule, assumes_dim=False)
     types = set() if isinstance(rows, Ragged) else types_of(rows)
     is_subclass = has_subclass(types)
     if is_subclass and not rule.is_named and would_lose_attributes(cast(Sequence[object], rows)):
         return None
-    unpacked = unpacked_rows(rows, types, rule, join)
+    # A list that is cut to nothing loses its depth and dtype, so keep one element until the end.
+    cuts_to_nothing = rule.truncate is not None and 0 in rule.lengths
+    kept = tuple(max(length, 1) for length in rule.lengths)
+    pad_by = dataclasses.replace(rule, lengths=kept) if cuts_to_nothing else rule
+    unpacked = unpacked_rows(rows, types, pad_by, join)
     if unpacked is None:
         if not rule.is_named:
             return None
@@ -406,12 +429,28 @@ def pad_entry(
             raise ValueError("text cannot be padded. Tokenise it, or take the key out of pad")
         raise cannot_pad(rows, join)
     shape = access.batch_size_of(rows) if isinstance(rows, Ragged) else join.shape
-    padded, mask = pad_rows(unpacked, rule, join, defers and len(shape) == 1 and not is_subclass)
+    defers = defers and len(shape) == 1 and not (is_subclass or cuts_to_nothing)
+    result, mask = pad_rows(unpacked, pad_by, join, defers)
+    if cuts_to_nothing:
+        result, mask = _emptied(cast(Tensor, result), mask, rule)
+    elif is_sequence and rule.dims == (0,):
+        lengths = unpacked.lengths.reshape(shape)
+        pads.from_ragged[join.path] = Placement(lengths, result.shape[1], rule.left)
     if mask is not None:
         pads.masks.append((join.path, rule.mask, mask.view((*shape, *mask.shape[1:]))))
-    if isinstance(padded, DeferredArray):
-        return padded
-    padded = padded if len(shape) == 1 else padded.view((*shape, *padded.shape[1:]))
+    if isinstance(result, DeferredArray):
+        return result
+    padded = result if len(shape) == 1 else result.view((*shape, *result.shape[1:]))
     return (
         restore_subclass(padded, cast(Sequence[object], rows), join.path) if is_subclass else padded
     )
+
+
+def _emptied(padded: Tensor, mask: Tensor | None, rule: PadRule) -> tuple[Tensor, Tensor | None]:
+    """Return padded rows and their mask, cut to size 0 wherever `rule.lengths` is 0."""
+    lengths = sorted(zip(dims_in(rule, padded.ndim - 1), rule.lengths, strict=True))
+    for dim_in_mask, (dim, length) in enumerate(lengths):
+        if not length:
+            padded = padded.narrow_copy(1 + dim, 0, 0)
+            mask = None if mask is None else mask.narrow_copy(1 + dim_in_mask, 0, 0)
+    return padded, mask

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Final, Literal, TypedDict, cast
+from typing import Any, Final, Literal, SupportsIndex, TypedDict, cast
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +14,8 @@ from ..._tree.errors import add_path, check_choice, show_path, show_some, sugges
 from ..._tree.node import Node, Path, Struct, set_groups, untyped
 from ..._tree.values import describe
 from ..._tree.walk import leaves
+from ..filters import warn_of_near_miss
+from .mistakes import FLAG_TYPES, Placement, warn_of_flag_as_value, warn_of_stale_mask
 
 Side = Literal["right", "left"]
 _SIDES: Final = ("right", "left")
@@ -22,8 +24,19 @@ _SIDES: Final = ("right", "left")
 class _DefaultSide(str):
     """The type of `Pad.side`'s default, which tells it from an explicit "right"."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return str, ("right",)  # so that no pickle names this class
+
+
+class _DefaultDim(int):
+    """The type of `Pad.dim`'s default, which tells it from an explicit 0."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return int, (0,)
+
 
 _RIGHT: Final = cast(Side, _DefaultSide("right"))
+_FIRST: Final = _DefaultDim(0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +64,7 @@ class Pad:
 
     value: complex = 0
     _: dataclasses.KW_ONLY
-    dim: int | Sequence[int] = 0
+    dim: int | Sequence[int] = _FIRST
     side: Side = _RIGHT
     length: int | Sequence[int] | None = None
     multiple_of: int | Sequence[int] | None = None
@@ -59,9 +72,10 @@ class Pad:
     mask: bool | str = False
     required: bool = True
 
-    # True if `side` was left out, so that `pad_side` applies. An annotation would make it a field.
-    # The default must be False: a pickle holds this attribute only when it is True.
+    # True if `side` or `dim` was left out. An annotation would make them fields. Their defaults
+    # must be False: a pickle holds such an attribute only when it is True.
     _follows_pad_side = False
+    _assumes_dim = False
 
     def __post_init__(self) -> None:
         if not is_number(self.value):
@@ -77,9 +91,18 @@ class Pad:
             raise ValueError("truncate names the side to cut, so it needs the length to cut to")
         if not isinstance(self.mask, (bool, str)) or self.mask == "":
             raise TypeError(f"mask is True, or a name for the mask, got {self.mask!r}")
+        for name in ("dim", "length", "multiple_of"):
+            _warn_if_flag(name, getattr(self, name))
         if type(self.side) is _DefaultSide:
-            object.__setattr__(self, "side", "right")
             object.__setattr__(self, "_follows_pad_side", True)
+        if type(self.dim) is _DefaultDim:
+            object.__setattr__(self, "_assumes_dim", True)
+
+
+def _warn_if_flag(name: str, option: object) -> None:
+    """Warn if the option called `name`, which takes a size or a dimension, is True or False."""
+    if type(option) is bool:
+        warn(f"{name} takes a number, so {name}={option} counts as {option:d}. Pass an int")
 
 
 def _sizes(name: str, option: object, count: int | None, least: int | None) -> tuple[int, ...]:
@@ -121,6 +144,7 @@ class PadRule:
             padded.
         grows_all: Whether to pad every dimension that differs, as a bare pad value does. `mask` and
             `multiples` still apply only to the first.
+        assumes_dim: Whether `dims` is `(0,)` only because the user named none.
     """
 
     value: complex
@@ -133,6 +157,7 @@ class PadRule:
     required: bool
     is_named: bool
     grows_all: bool
+    assumes_dim: bool
 
 
 Padding = complex | Pad | Mapping[Any, complex | Pad] | None
@@ -156,6 +181,7 @@ class Pads:
         mask_name: The `mask=` option, if it is a name.
         used: The keys of `by_path` that `named` has found.
         masks: The masks for `finish` to add, each as (entry's path, `PadRule.mask`, mask).
+        from_ragged: Where the data lies in each entry that was padded from a `Ragged`, by path.
     """
 
     def __init__(
@@ -169,13 +195,19 @@ class Pads:
         for name in unknown:
             known = suggest(name, PadOptions.__annotations__, "padding options")
             raise TypeError(f"there is no option {name!r}. {known}")
-        if pad is True:
-            warn(
-                "pad is the value to fill with, so pad=True pads with 1. Pass a number, as in pad=0"
-            )
         check_choice("pad_side", pad_side, _SIDES)
         by_key = dict(pad) if isinstance(pad, Mapping) else {} if pad is None else {...: pad}
+        if isinstance(flag := by_key.get(...), FLAG_TYPES):
+            warn(
+                f"pad is the value to fill with, so pad={flag} pads with {int(flag)}. Pass a "
+                "number, as in pad=0, or leave pad out for no padding"
+            )
+        if pad is None and pad_side == "left":
+            warn('pad_side="left" does nothing without pad=. Pass that too, as in pad={"ids": 0}')
         if pad_to_multiple_of is not None:
+            _warn_if_flag("pad_to_multiple_of", pad_to_multiple_of)
+            if not isinstance(pad_to_multiple_of, SupportsIndex):
+                raise TypeError(f"pad_to_multiple_of must be an int, got {pad_to_multiple_of!r}")
             if as_int(pad_to_multiple_of) < 1:
                 raise ValueError(f"pad_to_multiple_of must be positive, got {pad_to_multiple_of}")
             if not by_key.keys() - {...}:
@@ -185,6 +217,11 @@ class Pads:
                 )
         if not isinstance(mask, (int, str, np.bool_, type(None))):
             raise TypeError(f"mask is True, or a name for the mask, got {mask!r}")
+        if isinstance(mask, int) and mask not in (0, 1):
+            warn(
+                f"mask={mask} adds a boolean mask, as mask=True does. To pad an entry with "
+                f"{mask}, write pad={{key: {mask}}}"
+            )
         if mask and pad is None:
             raise ValueError("mask=True marks what is not padding, so it needs pad=")
         self.mask_name = mask if isinstance(mask, str) else None
@@ -208,6 +245,7 @@ class Pads:
                 pad.required,
                 is_named,
                 pad is _BARE,
+                pad._assumes_dim,
             )
 
         self.others = rule(by_key.pop(...), is_named=False) if ... in by_key else None
@@ -215,6 +253,7 @@ class Pads:
         self.is_set = pad is not None
         self.used: set[Path] = set()
         self.masks: list[tuple[Path, bool | str, Tensor]] = []
+        self.from_ragged: dict[Path, Placement] = {}
 
     def named(self, path: Path) -> PadRule | None:
         """Return the rule that names `path` or its dotted form, and mark it as used. Or None."""
@@ -224,10 +263,23 @@ class Pads:
                 return self.by_path[key]
         return None
 
+    def forget_results(self) -> None:
+        """Drop what a failed join has recorded, so that another attempt can use these options."""
+        self.masks, self.from_ragged = [], {}
+
     def finish(self, batch: Node) -> Node:
-        """Return `batch` with the masks added. Raise KeyError if a required key was never seen."""
+        """Return `batch` with the masks added. Raise KeyError if a required key was never seen.
+
+        Warn of the mistakes that show only in the whole result.
+        """
         for path, rule in self.by_path.items():
-            if rule.required and path not in self.used:
+            if path in self.used:
+                if rule.grows_all and isinstance(rule.value, FLAG_TYPES):
+                    warn_of_flag_as_value(batch, path, bool(rule.value))
+            elif not rule.required:
+                unpadded = [leaf for leaf, _ in leaves(batch) if not self.named(leaf)]
+                warn_of_near_miss("pad", ".".join(path), unpadded)
+            else:
                 known = [".".join(leaf) for leaf, _ in leaves(batch)]
                 raise KeyError(
                     f"pad names {show_path(path)}, which is not an array or list in any sample. "
@@ -244,6 +296,8 @@ class Pads:
         for path, name, mask in self.masks:
             takes_mask_name = name is True and self.mask_name and len(unnamed) == 1
             batch = _with_mask(batch, path, self.mask_name if takes_mask_name else name, mask)
+        for path in self.from_ragged:
+            warn_of_stale_mask(batch, path, self.from_ragged)
         return batch
 
 

@@ -13,14 +13,14 @@ from ..._ops.keys import exclude
 from ..._ops.shapes import reshape
 from ..._ops.take import take
 from ..._tree.casting import fill_value
-from ..._tree.coerce import require_rows
+from ..._tree.coerce import is_empty_batch, require_rows
 from ..._tree.errors import add_path, missing_key
 from ..._tree.node import Node, untyped
 from ..._tree.walk import batch_arrays, unbind_first
 from ..samples import Constants, as_batches, listed
 from ..stacking import cat
 from .convert import as_flags
-from .kernels import sequence_mask
+from .masks import sequence_mask
 
 
 def pad_stack(
@@ -35,7 +35,7 @@ def pad_stack(
         constants: What to do with constants that differ, as in `cat`.
     """
     batches = as_batches(listed(items), constants)
-    lengths = [require_rows(batch) for batch in batches]
+    lengths = [0 if is_empty_batch(batch) else require_rows(batch) for batch in batches]
     is_data = sequence_mask(np.array(lengths), max(lengths), left=False)
 
     def fill(dtype: DType) -> complex:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import ClassVar, Final
 
-import numpy as np
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -35,7 +34,7 @@ from ..._tree.values import (
     unwrap,
 )
 from ..._tree.write_plan import Write
-from ..dense.base import broadcast_to_cells
+from ..dense.base import broadcast_to_cells, lengths_of_cells
 from .conversions import add_conversion
 from .encoding import flatten_cells, unflatten_cells
 from .nested_lists import (
@@ -201,10 +200,7 @@ class ColumnKind(StoredKind[Column]):
         return None
 
     def lengths(self, value: Column, shape: Size) -> Ndarray | None:
-        try:
-            return np.fromiter(map(len, value.cells()), np.int64).reshape(shape)  # type: ignore[arg-type]
-        except TypeError:
-            return None
+        return lengths_of_cells(value.cells(), shape)
 
     def broadcast_rows(self, value: Column, weights: Tensor) -> object:
         if not arrays_in(value):

@@ -216,7 +216,7 @@ class Column(SharedRefs):
     ) -> None:
         """Replace each cell at `positions`, or every cell, by `fn(cell)`."""
         positions = range(prod(self.shape)) if positions is None else positions
-        assign_all(self._assignments(positions, list(map(fn, self.get(positions)))))
+        assign_all(self._assignments(positions, [fn(cell) for cell in self.get(positions)]))
         self.last_write = []
 
 

@@ -124,3 +124,11 @@ def broadcast_to_cells(
         return map_inside(cell, visit)
 
     return list(map(broadcast, cells, expand_trailing(weights, shape).reshape(-1)))
+
+
+def lengths_of_cells(cells: Iterable[Any], shape: Size) -> Ndarray | None:
+    """Return the length of each cell in an array of `shape`, or None if some cell has none."""
+    try:
+        return np.fromiter(map(len, cells), np.int64).reshape(shape)
+    except TypeError:
+        return None

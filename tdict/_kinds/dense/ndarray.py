@@ -24,7 +24,7 @@ from ..._tree.values import (
 )
 from ..._tree.write_plan import Write
 from ..column.nested_lists import LIST_TYPES, checked_cells
-from .base import DenseKind, broadcast_to_cells, short_form
+from .base import DenseKind, broadcast_to_cells, lengths_of_cells, short_form
 
 
 class NdarrayKind(DenseKind[Ndarray]):
@@ -84,6 +84,11 @@ class NdarrayKind(DenseKind[Ndarray]):
         cells = _as_objects(new, (*write.shape, *value.shape[write.ndim :]))
         source = cast(Ndarray, copy_arrays_in(cells)) if write.from_batch else cells
         write.add_array(value, source, not holds_rows(new))
+
+    def lengths(self, value: Ndarray, shape: Size) -> Ndarray | None:
+        if value.dtype.kind == "O" and value.ndim == len(shape):
+            return lengths_of_cells(value.flat, shape)
+        return super().lengths(value, shape)
 
     def broadcast_rows(self, value: Ndarray, weights: Tensor) -> object:
         if value.dtype.kind != "O":

@@ -240,7 +240,7 @@ class RaggedKind(StoredKind[AnyRagged]):
                 checked_cells(as_ragged(v, value._size).tolist(), value._size)
                 for v in (value, *others)
             ]
-            return from_rows(list(map(visit.fn, *cells)), value._size)
+            return from_rows([visit.fn(*row) for row in zip(*cells, strict=True)], value._size)
         if not visit.wanted(value._values):
             return value
         values, offsets = value._packed()
@@ -487,7 +487,9 @@ def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
     if rows._size != (extra if fills else shape):
         raise ValueError(f"expected ragged rows of shape {tuple(shape)}, got {describe(new)}")
     if fills and holds_rows(source):
-        write.filled = write.path
+        write.record_fill(is_number=False)
+    elif not fills and len(shape) > len(extra):
+        write.saw_ragged_rows = True
     return (
         rows._view(*[np.broadcast_to(bound, shape) for bound in rows._bounds()]) if fills else rows
     )

@@ -182,6 +182,9 @@ def as_unpacked(values: Sequence[Any], types: set[type], join: Join) -> Unpacked
     Return None unless the rows are arrays, lists or tuples of numbers, all with the same number of
     dimensions, which is at least one.
     """
+    if np.ndarray in types and any(map(_is_object_sequence, values)):
+        values = [value.tolist() if _is_object_sequence(value) else value for value in values]
+        types = types_of(values)
     if tuple in types:
         values = [list(value) if type(value) is tuple else value for value in values]
         types = types_of(values)
@@ -196,6 +199,11 @@ def as_unpacked(values: Sequence[Any], types: set[type], join: Join) -> Unpacked
     model = max(filter(is_array, values), key=is_tensor)
     arrays = [value if is_array(value) else _as_array(value, join, model) for value in values]
     return None if any(a is None for a in arrays) else _from_arrays(arrays, types_of(arrays), join)
+
+
+def _is_object_sequence(value: object) -> bool:
+    """Return whether `value` is an ndarray of objects, as pandas gives for a list of lists."""
+    return type(value) is np.ndarray and value.dtype.kind == "O" and value.ndim > 0
 
 
 def _all_are(types: set[type], bases: tuple[type, ...]) -> bool:
