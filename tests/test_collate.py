@@ -260,7 +260,6 @@ def test_collator_checks_early_and_pickles():
     shapes(min_side=1),
     st.sampled_from([{}, {"as_list": "a"}, {"exclude": "b"}, {"pad": 0}]),
 )
-@pytest.mark.filterwarnings("ignore:include and exclude leave no keys")
 def test_collating_gathered_rows_matches_collating_each(recipe, shape, options):
     rows = make(recipe, numbers(*shape)).rows
 

@@ -5,10 +5,11 @@ from typing import Any, Literal, TypeVar, cast
 
 from .._tree.casting import fill_value
 from .._tree.errors import add_path, check_choice, show_some, suggest, warn
+from .._tree.node import Path
 from .._tree.values import entries_of, is_mapping
 from .casts import Casts, Dtypes
 from .fill import Fills, FillValues
-from .filters import Patterns, filter_keys, matcher
+from .filters import Matcher, Patterns, filter_keys, matcher
 from .joiner import KEY_MODES, KeyMode
 from .pad.options import Padding, PadOptions, Pads, Side
 from .samples import check_names
@@ -96,13 +97,14 @@ class Options:
     def filter(self, samples: Sequence[S]) -> Sequence[S]:
         """Return `samples` without the entries that `include` and `exclude` drop.
 
-        Return the same sequence if neither option is set. Warn if they leave no key.
+        Return the same sequence if neither option is set. Warn if they leave no key, unless
+        `exclude` names each key in full.
         """
         include, exclude = self.include, self.exclude
         if not (include.is_set or exclude.is_set):
             return samples
         kept = [filter_keys(sample, include, exclude, (), not include.is_set) for sample in samples]
-        if not any(map(entries_of, kept)) and _has_leaves(samples[0]):
+        if not any(map(entries_of, kept)) and _has_unnamed_leaf(samples[0], exclude):
             warn(
                 "include and exclude leave no keys. They are regular expressions, matched from the "
                 "start of the dotted path. The keys are: "
@@ -111,6 +113,9 @@ class Options:
         return cast(Sequence[S], kept)
 
 
-def _has_leaves(value: object) -> bool:
-    """Return whether `value` is more than empty mappings, which any filter drops."""
-    return not is_mapping(value) or any(map(_has_leaves, entries_of(value).values()))
+def _has_unnamed_leaf(value: object, exclude: Matcher, path: Path = ()) -> bool:
+    """Return whether `value`, which lies at `path`, has a leaf that `exclude` does not name."""
+    if exclude.names(path):
+        return False
+    members = entries_of(value).items() if is_mapping(value) else None
+    return members is None or any(_has_unnamed_leaf(v, exclude, (*path, k)) for k, v in members)

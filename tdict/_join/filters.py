@@ -52,6 +52,10 @@ class Matcher:
             self._seen[path] = any(pattern.match(dotted) for pattern in self._patterns)
         return self._seen[path]
 
+    def names(self, path: Path) -> bool:
+        """Return whether one of the patterns is exactly the dotted `path`."""
+        return bool(path) and ".".join(path) in self._sources
+
     def warn_of_mistakes(self, known: Callable[[], Iterable[Path]]) -> None:
         """Warn of each pattern that seems to have matched too little or too much.
 
