@@ -111,3 +111,21 @@ def test_their_methods_name_ours(name):
     assert hasattr(td.TensorDict, name)
     with pytest.raises(AttributeError, match=r"write batch"):
         getattr(NestedBatch(), name)
+
+
+@pytest.mark.parametrize("length", [3, 5])
+def test_an_unbatched_tensor_is_a_constant(length):
+    table = torch.arange(length)
+    given = td.TensorDict(x=torch.arange(3), table=td.UnbatchedTensor(table), batch_size=3)
+    expected = NestedBatch(x=torch.tensor([2, 0]), table=Const(table))
+    for batch in (
+        NestedBatch(given),
+        NestedBatch(dict(given.items())),
+        NestedBatch(td.TensorDict(inner=given, batch_size=3))["inner"],
+        NestedBatch(td.lazy_stack(list(given.unbind(0)))),
+        NestedBatch.stack(list(given.unbind(0))),
+        NestedBatch.collate(list(given.unbind(0))),
+        NestedBatch(NestedBatch(given).to_tensordict()),
+    ):
+        assert batch[[2, 0]] == expected
+        assert type(batch["table"]) is torch.Tensor

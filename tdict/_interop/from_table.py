@@ -1,27 +1,36 @@
-"""Reading a table as a batch. This module chooses each column's form, and pyarrow converts it."""
+"""Reading a table as a batch. This module chooses each column's form, and fills its nulls."""
 
+import datetime as dt
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from decimal import Decimal
-from math import prod
-from typing import Any, cast
+from itertools import chain
+from typing import Any, Final, cast
 
 import numpy as np
 from torch import Size
 
-from .._arrays.backend import Ndarray, is_array, is_numeric, object_array
+from .._arrays.backend import is_array, is_numeric
 from .._arrays.dtypes import FLOAT, family, is_number
 from .._join.fill import Fills, FillValues, with_dots_split
 from .._join.filters import Patterns, matcher, paths_in
-from .._kinds.ragged.array import TEXT, AnyRagged, Ragged, from_offsets
 from .._kinds.ragged.kind import as_ragged
 from .._tree.casting import fill_value
 from .._tree.coerce import coerce_node, nest_paths
-from .._tree.errors import add_path
-from .._tree.node import Entries, Node, Path
+from .._tree.errors import add_path, require
+from .._tree.node import ATOMIC, Entries, Node, Path
 from .._tree.sharing import share_with_table
-from .._tree.values import clone_value
+from .._tree.values import clone_value, types_of
 from .._tree.walk import MISSING, find
-from .table_sources import arrow, columns_of, plain_form
+from .arrow_to_arrays import as_one_array, may_be_array, to_array, to_text
+from .arrow_to_cells import to_cells
+from .arrow_types import CONVERSION_ERRORS, arrow, holds_numbers, is_list, is_text
+from .cells_to_arrow import from_cells, from_ndarray
+from .table_sources import ObjectColumn, columns_of, plain_form
+
+# The cells of a pandas object column that may make an ndarray or a `Ragged`.
+_ARRAY_CELLS: Final = (int, float, np.number, np.bool_, np.datetime64, dt.datetime)
+_LIST_CELLS: Final = (list, tuple, np.ndarray)
 
 
 class TableReader:
@@ -63,7 +72,7 @@ class TableReader:
             keys = keys or (str(name),)
             try:
                 pairs.append((keys, self.column(plain_form(column), (*path, *keys))))
-            except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
+            except CONVERSION_ERRORS as error:
                 add_path(error, *keys)
                 raise
         return nest_paths(pairs)
@@ -78,7 +87,9 @@ class TableReader:
         if isinstance(column, dict):
             return self.node(column.items(), path)
         value: Any = column
-        if not isinstance(column, (np.ndarray, list)):
+        if isinstance(column, ObjectColumn):
+            value = self._of_objects(column, path, fill, is_ragged)
+        elif not isinstance(column, (np.ndarray, list)):
             value = self._of_arrow(column, path, fill, is_ragged)
         if isinstance(value, list) and fill is not MISSING and any(cell is None for cell in value):
             value = _fill_cells(value, fill, path in self.fill_values.by_path)
@@ -94,28 +105,87 @@ class TableReader:
             return as_ragged(value, Size([len(value)]))
         return value
 
-    def _of_arrow(self, array: Any, path: Path, fill: object, is_ragged: bool) -> object:
-        """Convert an Arrow array, falling back to a list of Python objects."""
-        pa, dtype = arrow(), array.type
-        if pa.types.is_struct(dtype):
-            is_covered = fill is not MISSING or self.fill_values.keys_under(path)
-            if is_covered or not array.null_count:
-                return self.node(
-                    zip([field.name for field in dtype], array.flatten(), strict=True), path
-                )
-        if pa.types.is_dictionary(dtype):
-            if not is_ragged:
-                return _categories(array)
-            array, dtype = array.dictionary_decode(), dtype.value_type
-        if is_ragged and str(dtype) in ("string", "large_string", "string_view"):
-            return _text(
-                array.fill_null(fill) if array.null_count and isinstance(fill, str) else array
-            )
-        if array.null_count and fill is not MISSING:
-            array = _fill_nulls(array, fill, path in self.fill_values.by_path)
-        value: object = _dense(array)
-        value = _ragged(array) if value is None else value
-        return array.to_pylist() if value is None else value
+    def _is_covered(self, path: Path, fill: object) -> bool:
+        """Return whether the user gave a fill value for the struct at `path`, or inside it."""
+        return fill is not MISSING or bool(self.fill_values.keys_under(path))
+
+    def _of_objects(self, cells: ObjectColumn, path: Path, fill: object, is_ragged: bool) -> object:
+        """Convert a pandas object column. Unless an array holds it exactly, it keeps its cells."""
+        classes = types_of(cells)
+        has_nulls, classes = type(None) in classes, classes - {type(None)}
+        if classes == {str} and is_ragged:
+            return self._of_arrow(from_cells(cells), path, fill, is_ragged)
+        if classes == {dict} and (not has_nulls or self._is_covered(path, fill)):
+            names = dict.fromkeys(chain.from_iterable(filter(None, cells)))
+            if all(isinstance(name, str) for name in names):
+                fields = (ObjectColumn.of([(c or {}).get(name) for c in cells]) for name in names)
+                return self.node(zip(names, fields, strict=True), path)
+        array = None
+        if all(issubclass(cls, _ARRAY_CELLS + _LIST_CELLS) for cls in classes):
+            with suppress(ImportError, *CONVERSION_ERRORS):  # then the cells stay as they are
+                array = from_cells(cells)
+        if array is None:
+            return list(cells) if classes <= ATOMIC else _copy_cells(cells)
+        value = to_array(self._filled(array, path, fill))
+        if value is None:
+            return self._filled_lists(_copy_cells(cells), array.type, path, fill)
+        return value
+
+    def _of_arrow(self, column: Any, path: Path, fill: object, is_ragged: bool) -> object:
+        """Convert an Arrow array, which may have chunks, falling back to a list of cells."""
+        types, dtype = arrow().types, column.type
+        if types.is_struct(dtype) and (not column.null_count or self._is_covered(path, fill)):
+            return self.node(((f.name, _field(column, i)) for i, f in enumerate(dtype)), path)
+        if is_ragged and is_text(dtype.value_type if types.is_dictionary(dtype) else dtype):
+            return to_text(column, fill if isinstance(fill, str) else None)
+        column = self._filled(as_one_array(column), path, fill)
+        value = to_array(column)
+        return self._filled_lists(to_cells(column), dtype, path, fill) if value is None else value
+
+    def _filled(self, column: Any, path: Path, fill: object) -> Any:
+        if column.null_count and fill is not MISSING:
+            return _fill_nulls(column, fill, path in self.fill_values.by_path)
+        return column
+
+    def _filled_lists(self, cells: list[object], dtype: Any, path: Path, fill: object) -> object:
+        """Return `cells`, filled as `_fill_nulls` would fill them if `dtype` is a type of list."""
+        if fill is MISSING or not _takes_fill(dtype, path in self.fill_values.by_path):
+            return cells
+        return [_copy_cell(_list_of(fill, dtype)) if cell is None else cell for cell in cells]
+
+
+def _field(column: Any, index: int) -> Any:
+    """Return one field of a struct column, with a null wherever the struct is null."""
+    pa, dtype = arrow(), column.type.field(index).type
+    chunks = getattr(column, "chunks", [column])
+    if not column.null_count:
+        return pa.chunked_array([chunk.field(index) for chunk in chunks], dtype)
+    if pa.types.is_union(dtype) or pa.types.is_run_end_encoded(dtype):
+        # These have no bitmap of nulls, and Arrow ends the process if asked to give them one.
+        cells = to_cells(pa.chunked_array([chunk.field(index) for chunk in chunks], dtype))
+        nulls = column.is_null().to_pylist()
+        return [None if is_null else cell for cell, is_null in zip(cells, nulls, strict=True)]
+    return require("pyarrow.compute", "tables").struct_field(column, [index])
+
+
+def _copy_cells(cells: Iterable[object]) -> list[object]:
+    return [cell if type(cell) in ATOMIC else _copy_cell(cell) for cell in cells]
+
+
+def _copy_cell(cell: Any) -> object:
+    """Return a cell of a pandas column with its lists and dicts copied, so that edits stay apart.
+
+    An ndarray of one dimension becomes a list, since that is how pandas holds Arrow's lists.
+    """
+    cls = type(cell)
+    if cls is np.ndarray and cell.ndim == 1:
+        is_time = cell.dtype.kind in "mM"  # tolist() would give nanoseconds as ints
+        return to_cells(from_ndarray(cell)) if is_time else _copy_cells(cell.tolist())
+    if cls in (list, tuple):
+        return cls(_copy_cells(cell))
+    if cls is dict:
+        return dict(zip(cell, _copy_cells(cell.values()), strict=True))
+    return cell.copy() if cls in (np.ndarray, set, bytearray) else cell
 
 
 def _fill_cells(cells: list[object], fill: object, is_named: bool) -> list[object]:
@@ -142,17 +212,22 @@ def _fill_nulls(array: Any, fill: Any, is_named: bool) -> Any:
     """
     pa, dtype = arrow(), array.type
     if pa.types.is_null(dtype):
-        return pa.repeat(fill, len(array))
+        return from_cells([fill.tolist() if is_array(fill) else fill] * len(array))
     if pa.types.is_boolean(dtype):
         return array.fill_null(bool(fill_value(fill if is_named else False, np.dtype(bool))))
     if pa.types.is_integer(dtype):
         return array.fill_null(fill_value(fill, array[:0].to_numpy(zero_copy_only=False).dtype))
     if pa.types.is_timestamp(dtype) and not is_number(fill):
-        return array.fill_null(fill)
-    is_list = _is_list(dtype) or pa.types.is_fixed_size_list(dtype)
-    if is_list and (is_named or _holds_numbers(dtype)):
+        return array.fill_null(from_cells([fill]).cast(dtype)[0])  # raises if it would be cut short
+    if _takes_fill(dtype, is_named) and may_be_array(dtype):
         return array.fill_null(pa.scalar(_list_of(fill, dtype), dtype))
     return array
+
+
+def _takes_fill(dtype: Any, is_named: bool) -> bool:
+    """Return whether `dtype` is a type of list whose nulls are filled."""
+    has_lists = is_list(dtype) or arrow().types.is_fixed_size_list(dtype)
+    return has_lists and (is_named or holds_numbers(dtype))
 
 
 def _list_of(fill: Any, dtype: Any) -> object:
@@ -165,70 +240,4 @@ def _list_of(fill: Any, dtype: Any) -> object:
         return fill.tolist() if is_array(fill) else fill
     if arrow().types.is_fixed_size_list(dtype):
         return [_list_of(fill, dtype.value_type)] * dtype.list_size
-    return [] if _is_list(dtype) else fill
-
-
-def _is_list(dtype: Any) -> bool:
-    """Return whether `dtype` is an Arrow type for lists that may differ in length."""
-    return str(dtype).startswith(("list<", "large_list<", "list_view<", "large_list_view<"))
-
-
-def _holds_numbers(dtype: Any) -> bool:
-    """Return whether an Arrow type is integer, floating or boolean, or nested lists of those."""
-    types = arrow().types
-    if _is_list(dtype) or types.is_fixed_size_list(dtype):
-        return _holds_numbers(dtype.value_type)
-    return bool(types.is_integer(dtype) or types.is_floating(dtype) or types.is_boolean(dtype))
-
-
-def _dense(array: Any) -> Ndarray | None:
-    """Return an Arrow array as one ndarray, or None if its type or its nulls rule that out."""
-    types, dtype = arrow().types, array.type
-    if array.null_count and not types.is_floating(dtype):
-        return None
-    if hasattr(dtype, "permutation"):  # Arrow's tensors
-        return cast(Ndarray, array.to_numpy_ndarray()) if len(array) else None
-    shape = (dtype.list_size,) if types.is_fixed_size_list(dtype) else getattr(dtype, "shape", None)
-    if shape is not None and None not in shape:  # also the Array2D of datasets
-        array, count = getattr(array, "storage", array), len(array)
-        for _ in shape:
-            array = array.flatten()
-        inner = _dense(array)
-        if inner is None or len(inner) != count * prod(shape):
-            return None
-        return inner.reshape(count, *shape, *inner.shape[1:])
-    is_naive_time = types.is_timestamp(dtype) and dtype.tz is None
-    if is_naive_time or (_holds_numbers(dtype) and not _is_list(dtype)):
-        return cast(Ndarray, array.to_numpy(zero_copy_only=False))
-    return None
-
-
-def _ragged(array: Any) -> AnyRagged | None:
-    """Return an Arrow array of lists of numbers as a `Ragged`, or None if it is anything else."""
-    if array.null_count or not (_is_list(array.type) and _holds_numbers(array.type)):
-        return None
-    values = _dense(array.flatten())
-    return None if values is None else Ragged.from_lengths(values, array.value_lengths().to_numpy())
-
-
-def _text(array: Any) -> AnyRagged:
-    """Return an Arrow array of strings as a `Ragged` of text that shares the array's bytes."""
-    if array.null_count:
-        row = array.is_null().index(True).as_py()
-        raise ValueError(
-            f'row {row} is missing, and ragged text has no None. Pass fill={{key: ""}}'
-        )
-    array = array.cast(arrow().large_string())  # widens the offsets, but does not copy the text
-    _, offsets, data = array.buffers()
-    edges = np.zeros(1, np.int64)
-    if len(array):
-        edges = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
-    values = np.frombuffer(memoryview(data or b"").toreadonly(), TEXT)[edges[0] : edges[-1]]
-    return from_offsets(values, edges - edges[0], Size([len(array)]))
-
-
-def _categories(array: Any) -> list[object]:
-    """Return an Arrow dictionary array as a list. Rows of one category share one object."""
-    names = [*array.dictionary.to_pylist(), None]
-    codes = array.indices.cast("int64").fill_null(len(names) - 1).to_numpy()
-    return object_array(names, [len(names)])[codes].tolist()  # type: ignore[no-any-return]
+    return [] if is_list(dtype) else fill

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch import Size
+from torch import Size, Tensor
 
 from .._arrays.backend import is_numeric, to_tensor
 from .._join.joiner import Joiner
@@ -18,6 +18,7 @@ from .._kinds.column.nested_lists import filled
 from .._kinds.column.storage import Column
 from .._kinds.constant import Const
 from .._kinds.containers import MappingKind
+from .._kinds.objects import ObjectKind
 from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._ops.keys import to_dict
@@ -48,6 +49,17 @@ def _is_non_tensor(value: object) -> bool:
     return bool(getattr(type(value), "_is_non_tensor", False))
 
 
+def _is_unbatched(cls: type) -> bool:
+    return bool(library_class(cls, {"tensordict.UnbatchedTensor"}))
+
+
+def _as_constant(unbatched: Any) -> Const[object]:
+    """Return the plain tensor in an `UnbatchedTensor` as a constant."""
+    if not isinstance(unbatched, Tensor):  # in older versions it is a tensorclass
+        return Const(unbatched.data)
+    return Const(vars(unbatched).get("_data", unbatched).as_subclass(Tensor))  # `data` is wrapped
+
+
 def _entries(value: Any) -> Entries:
     """Return the entries of a TensorDict, a tensorclass or a lazy stack of TensorDicts."""
     if getattr(type(value), "_is_tensorclass", False):
@@ -69,10 +81,12 @@ def _entries(value: Any) -> Entries:
 
 
 def _unwrap(entry: Any, shape: Size) -> object:
-    """Convert a TensorDict's non-tensor entry to a list or a constant. Leave any other entry.
+    """Convert a TensorDict's non-tensor or unbatched entry to a list or a constant.
 
-    `shape` is the TensorDict's batch size.
+    Any other entry is returned as it is. `shape` is the TensorDict's batch size.
     """
+    if _is_unbatched(type(entry)):
+        return _as_constant(entry)
     if not _is_non_tensor(entry):
         return entry
     if hasattr(entry, "tensordicts"):
@@ -118,6 +132,18 @@ class TensorDictKind(MappingKind):
 
     def map_inside(self, value: Any, visit: Visit, others: Sequence[object], depth: int) -> object:
         return value if _is_non_tensor(value) else super().map_inside(value, visit, others, depth)
+
+
+class UnbatchedKind(ObjectKind):
+    """The kind of TensorDict's `UnbatchedTensor`, which is stored as a constant plain tensor."""
+
+    is_foreign = True
+
+    def coerce(self, value: Any, shape: Size, depth: int) -> object:
+        return _as_constant(value)
+
+    def looks_like_rows(self, value: Any, count: int) -> str | None:
+        return None
 
 
 class TianshouKind(MappingKind):
@@ -183,5 +209,6 @@ def to_tensordict(node: Node) -> Any:
 
 KINDS.overrides += [
     (_is_tensordict, TensorDictKind()),
+    (_is_unbatched, UnbatchedKind()),
     (lambda cls: bool(library_class(cls, {"tianshou.Batch"})), TianshouKind()),
 ]

@@ -11,7 +11,7 @@ from typing import Any, Final, cast
 
 import torch
 from torch import Size
-from torch.distributions import Distribution
+from torch.distributions import Distribution, MixtureSameFamily
 
 from .._arrays.backend import is_array, is_tensor, to_tensor
 from .._tree.coerce import coerce_entries
@@ -24,7 +24,7 @@ from .constant import Const
 from .objects import ObjectKind
 
 # Constructor arguments that a distribution keeps under another name.
-_ATTRIBUTES: Final = {"base_distribution": "base_dist"}
+_ATTRIBUTES: Final = {"base_distribution": "base_dist", "lims": "_lims"}
 # Arguments that are not stored. The two matrices are other forms of `scale_tril`.
 _SKIPPED: Final = ("self", "validate_args", "covariance_matrix", "precision_matrix")
 
@@ -32,13 +32,13 @@ _SKIPPED: Final = ("self", "validate_args", "covariance_matrix", "precision_matr
 def _arguments(cls: type[Distribution]) -> list[str] | None:
     """Return the names of the constructor arguments from which `cls` can be rebuilt.
 
-    Return None if the constructor is not torch's, or takes transforms, limits or a batch shape.
+    Return None if the constructor is not torch's, or takes transforms or a batch shape.
     """
     if not cls.__init__.__module__.startswith("torch.distributions."):
         return None
     code = cls.__init__.__code__
     names = [name for name in code.co_varnames[: code.co_argcount] if name not in _SKIPPED]
-    return names if {"transforms", "lims", "batch_shape"}.isdisjoint(names) else None
+    return names if {"transforms", "batch_shape"}.isdisjoint(names) else None
 
 
 def _flatten(value: Distribution) -> Entries:
@@ -75,6 +75,47 @@ def _can_rebuild_fully(value: Distribution) -> bool:
     return _try_register(type(value)) and (not is_compound or all(map(_can_rebuild_fully, inner)))
 
 
+def _batch_shapes(value: Distribution) -> dict[str, Size]:
+    """Return the batch shape of each argument that torch does not expand to `value.batch_shape`.
+
+    These broadcast against the other parameters, so their dimensions are counted from the right.
+    """
+    if isinstance(value, MixtureSameFamily):
+        return {
+            "mixture_distribution": value.mixture_distribution.batch_shape,
+            "component_distribution": value.component_distribution.batch_shape[:-1],
+        }
+    temperature = getattr(value, "temperature", None)
+    if is_tensor(temperature) and temperature.numel() != 1:
+        return {"temperature": temperature.shape[: temperature.ndim - len(value.event_shape)]}
+    return {}
+
+
+def _row_members(value: Distribution, shape: Size) -> Entries | None:
+    """Return the arguments of `value`, each with the rows of `shape` or else as a constant.
+
+    Return None if `value` does not have those rows, or cannot be rebuilt.
+    """
+    if not _can_rebuild_fully(value):
+        return None
+    shapes = _batch_shapes(value)
+    whole = torch.broadcast_shapes(value.batch_shape, *shapes.values())
+    # A temperature that is wider than the logits shares their noise, which no row could keep.
+    if whole[: len(shape)] != shape or ("temperature" in shapes and whole != value.batch_shape):
+        return None
+    members: dict[str, Any] = _flatten(value)
+    for name, member in members.items():
+        if name not in shapes:
+            has_rows = isinstance(member, Distribution) or is_tensor(member)
+            members[name] = member if has_rows and name != "temperature" else Const(member)
+        elif len(shapes[name]) <= len(whole) - len(shape) and name != "component_distribution":
+            members[name] = Const(member)
+        elif shapes[name] != whole:
+            own = member.shape if is_tensor(member) else member.batch_shape
+            members[name] = member.expand(whole + own[len(shapes[name]) :])
+    return members
+
+
 class DistributionKind(ObjectKind):
     """The kind of a distribution. In a sample or a list, it is stored like any other object."""
 
@@ -82,20 +123,16 @@ class DistributionKind(ObjectKind):
         return _try_register(cls)
 
     def coerce(self, value: Any, shape: Size, depth: int) -> object:
-        if not (shape and value.batch_shape[: len(shape)] == shape and _can_rebuild_fully(value)):
+        members = _row_members(value, shape) if shape else None
+        if members is None:
             return super().coerce(value, shape, depth)
-        members = {
-            name: m
-            if isinstance(m, Distribution) or (is_tensor(m) and name != "temperature")
-            else Const(m)
-            for name, m in _flatten(value).items()
-        }
         struct = build_struct(type(value), {}, shape)
         struct._data.update(coerce_entries(struct, members, shape, depth + 1))
         return struct
 
     def looks_like_rows(self, value: Any, count: int) -> str | None:
-        if count > 1 and value.batch_shape[:1] == (count,):
+        shapes = (value.batch_shape, *_batch_shapes(value).values())
+        if count > 1 and max(shapes, key=len)[:1] == (count,):
             return "Store its parameters, or pass its class to NestedBatch.register_type"
         return None
 
