@@ -125,6 +125,7 @@ def test_an_unbatched_tensor_is_a_constant(length):
         NestedBatch(td.lazy_stack(list(given.unbind(0)))),
         NestedBatch.stack(list(given.unbind(0))),
         NestedBatch.collate(list(given.unbind(0))),
+        NestedBatch.stack([dict(row.items()) for row in given]),
         NestedBatch(NestedBatch(given).to_tensordict()),
     ):
         assert batch[[2, 0]] == expected

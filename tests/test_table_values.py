@@ -350,10 +350,17 @@ def test_times_that_python_cannot_hold_raise_and_the_fix_works(dtype, count, fix
     assert from_table(pa.table({"x": times.cast(fix)}))["x"].view("i8").tolist() == [count]
 
 
-def test_a_fill_is_not_cut_short():
-    table = pa.table({"x": pa.array([None], pa.timestamp("s"))})
+@pytest.mark.parametrize(
+    ("dtype", "fill"),
+    [
+        (pa.timestamp("s"), NOON.replace(microsecond=1)),
+        (pa.list_(pa.int64()), [1.5]),
+        (pa.list_(pa.int8(), 2), 0.5),
+    ],
+)
+def test_a_fill_is_not_cut_short(dtype, fill):
     with pytest.raises(ValueError, match="'x'"):
-        from_table(table, fill={"x": NOON.replace(microsecond=1)})
+        from_table(pa.table({"x": pa.array([None], dtype)}), fill={"x": fill})
 
 
 @pytest.mark.parametrize("order", [None, [2, 0, 1], [1, 2, 0], [0, 2, 1]])

@@ -9,7 +9,7 @@ from torch import Size
 from .._arrays.backend import Ndarray
 from .._kinds.ragged.array import TEXT, AnyRagged, Ragged, from_offsets
 from .arrow_to_cells import check_not_nat
-from .arrow_types import arrow, holds_numbers, is_list, is_tensor_type
+from .arrow_types import arrow, chunks_of, holds_numbers, is_list, is_tensor_type
 from .cells_to_arrow import grouped
 
 
@@ -27,7 +27,7 @@ def as_one_array(column: Any) -> Any:
     pa, dtype = arrow(), column.type
     if not may_be_array(dtype):
         return column
-    chunks = getattr(column, "chunks", [column]) or [pa.nulls(0, dtype)]
+    chunks = chunks_of(column) or [pa.nulls(0, dtype)]
     is_view = pa.types.is_list_view(dtype) or pa.types.is_large_list_view(dtype)
     if is_view or (pa.types.is_list(dtype) and len(chunks) > 1):
         chunks = list(map(_as_large_list, chunks))
@@ -55,7 +55,7 @@ def to_text(column: Any, fill: str | None) -> AnyRagged:
     It shares the bytes of a single chunk.
     """
     pa = arrow()
-    chunks = list(map(_as_large_string, getattr(column, "chunks", [column])))
+    chunks = list(map(_as_large_string, chunks_of(column)))
     array = chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks or [pa.nulls(0, pa.utf8())])
     if array.null_count and fill is None:
         row = array.is_null().index(True).as_py()

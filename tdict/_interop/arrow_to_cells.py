@@ -10,7 +10,7 @@ from typing import Any, Final
 import numpy as np
 
 from .._arrays.backend import object_array
-from .arrow_types import arrow, is_list, is_tensor_type, types_in
+from .arrow_types import arrow, chunks_of, is_list, is_tensor_type, types_in
 
 NAT: Final = np.iinfo(np.int64).min
 _MS_PER_DAY: Final = 86_400_000
@@ -41,7 +41,7 @@ def to_cells(column: Any) -> list[object]:
     Raise ValueError for a value that no Python object holds exactly.
     """
     dtype = column.type
-    if len(chunks := getattr(column, "chunks", [column])) != 1:
+    if len(chunks := chunks_of(column)) != 1:
         return [cell for chunk in chunks for cell in to_cells(chunk)]
     (array,) = chunks
     try:

@@ -16,6 +16,11 @@ def arrow() -> Any:
     return require("pyarrow", "tables")
 
 
+def chunks_of(column: Any) -> list[Any]:
+    """Return the chunks of an Arrow column. A plain array is its own one chunk."""
+    return getattr(column, "chunks", [column])
+
+
 def is_list(dtype: Any) -> bool:
     """Return whether `dtype` is an Arrow type for lists that may differ in length."""
     return str(dtype).startswith(("list<", "large_list<", "list_view<", "large_list_view<"))

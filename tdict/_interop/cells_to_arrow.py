@@ -106,7 +106,7 @@ def _family_of_class(cls: type) -> Hashable:
 
 def _family(cell: Any) -> Hashable:
     """Return the family of `cell`, which for a few classes depends on the value."""
-    family = _family_of_class(cell.__class__)
+    family: Hashable = _family_of_class(cell.__class__)
     if isinstance(cell, (np.datetime64, np.timedelta64)):
         is_date = family == "datetime" and np.datetime_data(cell.dtype)[0] in _DAY_UNITS
         return None if np.isnat(cell) else "date" if is_date else family
@@ -245,7 +245,7 @@ def _in_arrow_unit(times: Any) -> Any:
 def _in_nanoseconds(cell: Any) -> int:
     """Return a duration, or the time since the epoch, as a number of nanoseconds."""
     cell = getattr(cell, "asm8", cell)  # pandas' times give their whole value as NumPy's
-    if isinstance(cell, np.generic):
+    if isinstance(cell, (np.datetime64, np.timedelta64)):
         if np.datetime_data(cell.dtype) != ("ns", 1):
             cell = _in_arrow_unit(cell)
         return int(cell.astype(np.int64)) * _NANOSECONDS[np.datetime_data(cell.dtype)[0]]
@@ -280,7 +280,8 @@ def _dates(cells: Cells) -> Any:
 
 
 def _offsets(cells: Cells) -> Ndarray:
-    return np.cumsum([0, *(0 if cell is None else len(cell) for cell in cells)], dtype=np.int64)
+    lengths = [0 if cell is None else len(cell) for cell in cells]
+    return np.cumsum(np.fromiter(chain([0], lengths), np.int64, len(cells) + 1))
 
 
 def _holds_pairs(cell: Any) -> bool:
@@ -298,19 +299,24 @@ def _lists(cells: Cells) -> Any:
         firsts = [cell[0] for cell in present if cell]
         if firsts and all(type(key) is not type(item) for key, item in firsts):
             return _maps(cells)
-    arrays = [cell for cell in present if isinstance(cell, np.ndarray)]
-    if any(array.ndim != 1 for array in arrays):
-        raise TypeError("an array in a cell must have one dimension")
-    has_one_dtype = len({array.dtype for array in arrays}) == 1 and arrays[0].dtype != object
-    if has_one_dtype and len(arrays) == len(present) and not any(map(is_masked, arrays)):
-        items = from_ndarray(np.concatenate(arrays))
-    else:
-        lists = [_items_of(cell) for cell in present] if arrays else present
-        items = _from_cells(list(chain.from_iterable(lists)), lists)
+    items = _items(present)
     offsets = _offsets(cells)
     if len(items) > MAX_OFFSET:
         return pa.LargeListArray.from_arrays(offsets, items, mask=_mask(cells))
     return pa.ListArray.from_arrays(offsets.astype(np.int32), items, mask=_mask(cells))
+
+
+def _items(lists: Cells) -> Any:
+    """Return the items of all of `lists`, which may be ndarrays, as one Arrow array."""
+    classes = set(map(type, lists))
+    if any(issubclass(cls, np.ndarray) for cls in classes):
+        if {getattr(cell, "ndim", 1) for cell in lists} != {1}:
+            raise TypeError("an array in a cell must have one dimension")
+        has_one_dtype = classes == {np.ndarray} and len({array.dtype for array in lists}) == 1
+        if has_one_dtype and lists[0].dtype != object:
+            return from_ndarray(np.concatenate(lists))
+        lists = list(map(_items_of, lists))
+    return _from_cells(list(chain.from_iterable(lists)), lists)
 
 
 def _items_of(cell: Any) -> Any:

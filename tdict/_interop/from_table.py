@@ -24,7 +24,7 @@ from .._tree.values import clone_value, types_of
 from .._tree.walk import MISSING, find
 from .arrow_to_arrays import as_one_array, may_be_array, to_array, to_text
 from .arrow_to_cells import to_cells
-from .arrow_types import CONVERSION_ERRORS, arrow, holds_numbers, is_list, is_text
+from .arrow_types import CONVERSION_ERRORS, arrow, chunks_of, holds_numbers, is_list, is_text
 from .cells_to_arrow import from_cells, from_ndarray
 from .table_sources import ObjectColumn, columns_of, plain_form
 
@@ -138,6 +138,10 @@ class TableReader:
             return self.node(((f.name, _field(column, i)) for i, f in enumerate(dtype)), path)
         if is_ragged and is_text(dtype.value_type if types.is_dictionary(dtype) else dtype):
             return to_text(column, fill if isinstance(fill, str) else None)
+        if is_ragged and types.is_dictionary(dtype):
+            dtype = dtype.value_type
+            chunks = [chunk.dictionary_decode() for chunk in chunks_of(column)]
+            column = arrow().chunked_array(chunks, dtype)
         column = self._filled(as_one_array(column), path, fill)
         value = to_array(column)
         return self._filled_lists(to_cells(column), dtype, path, fill) if value is None else value
@@ -157,7 +161,7 @@ class TableReader:
 def _field(column: Any, index: int) -> Any:
     """Return one field of a struct column, with a null wherever the struct is null."""
     pa, dtype = arrow(), column.type.field(index).type
-    chunks = getattr(column, "chunks", [column])
+    chunks = chunks_of(column)
     if not column.null_count:
         return pa.chunked_array([chunk.field(index) for chunk in chunks], dtype)
     if pa.types.is_union(dtype) or pa.types.is_run_end_encoded(dtype):
@@ -218,10 +222,15 @@ def _fill_nulls(array: Any, fill: Any, is_named: bool) -> Any:
     if pa.types.is_integer(dtype):
         return array.fill_null(fill_value(fill, array[:0].to_numpy(zero_copy_only=False).dtype))
     if pa.types.is_timestamp(dtype) and not is_number(fill):
-        return array.fill_null(from_cells([fill]).cast(dtype)[0])  # raises if it would be cut short
+        return array.fill_null(_scalar(fill, dtype))
     if _takes_fill(dtype, is_named) and may_be_array(dtype):
-        return array.fill_null(pa.scalar(_list_of(fill, dtype), dtype))
+        return array.fill_null(_scalar(_list_of(fill, dtype), dtype))
     return array
+
+
+def _scalar(value: object, dtype: Any) -> Any:
+    """Return `value` as an Arrow scalar. Raise where `pa.scalar` would cut it short to fit."""
+    return from_cells([value]).cast(dtype)[0]
 
 
 def _takes_fill(dtype: Any, is_named: bool) -> bool:

@@ -18,13 +18,13 @@ from .._kinds.column.nested_lists import filled
 from .._kinds.column.storage import Column
 from .._kinds.constant import Const
 from .._kinds.containers import MappingKind
-from .._kinds.objects import ObjectKind
+from .._kinds.dense.tensor import TensorKind
 from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._ops.keys import to_dict
 from .._tree.coerce import as_batch, coerce_node, common_rows
 from .._tree.errors import add_path, require
-from .._tree.kind import KINDS, Join, Visit, library_class
+from .._tree.kind import ANY_LENGTH, KINDS, Join, Visit, library_class
 from .._tree.node import NO_ROWS, Entries, Node
 from .._tree.values import holds_rows, types_of, unwrap
 
@@ -134,7 +134,7 @@ class TensorDictKind(MappingKind):
         return value if _is_non_tensor(value) else super().map_inside(value, visit, others, depth)
 
 
-class UnbatchedKind(ObjectKind):
+class UnbatchedKind(TensorKind):
     """The kind of TensorDict's `UnbatchedTensor`, which is stored as a constant plain tensor."""
 
     is_foreign = True
@@ -142,8 +142,12 @@ class UnbatchedKind(ObjectKind):
     def coerce(self, value: Any, shape: Size, depth: int) -> object:
         return _as_constant(value)
 
-    def looks_like_rows(self, value: Any, count: int) -> str | None:
-        return None
+    def count_rows(self, value: Any, depth: int) -> int:
+        return ANY_LENGTH
+
+    def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        values = [_as_constant(v) if _is_unbatched(type(v)) else v for v in values]
+        return KINDS[Const].join(values, types_of(values), join)
 
 
 class TianshouKind(MappingKind):
