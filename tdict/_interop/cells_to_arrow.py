@@ -99,7 +99,8 @@ def _family_of_class(cls: type) -> Hashable:
     """Return the name of the family of `cls`, None for a null, or else `cls` itself."""
     if cls is type(None) or library_class(cls, ("pandas.NaTType", "pandas.NAType")):
         return None
-    if cls is arrow().MonthDayNano:  # an interval, although it is a tuple
+    interval: object = arrow().MonthDayNano
+    if cls is interval:  # a tuple, but not a list
         return cls
     return next((name for name, bases in _FAMILIES if issubclass(cls, bases)), cls)
 
