@@ -20,8 +20,8 @@ import torch
 from torch import Size, Tensor
 from typing_extensions import Self, Unpack, dataclass_transform
 
+from ._arrays.accumulate import Reduction
 from ._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor
-from ._arrays.segments import Reduction
 from ._interop.from_table import TableReader
 from ._interop.functions import call_torch_function
 from ._interop.peers import to_tensordict
@@ -1071,7 +1071,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         `op` is "sum", "mean", "min" or "max". `group` is a process group, by default all ranks.
         """
-        return collectives.all_reduce(self, op, group)
+        return as_class(type(self), collectives.all_reduce(self, op, group), "rebuilt")
 
     # torch and NumPy
 

@@ -33,6 +33,12 @@ def test_register_collate_covers_subclasses():
     assert default_collate([type("Child", (Base,), {})()] * 3) == 3
 
 
+def test_assert_later():
+    private.assert_later(torch.tensor(data=True), "fine")
+    with pytest.raises(RuntimeError, match="not so"):
+        private.assert_later(torch.tensor(data=False), "not so")
+
+
 def test_is_transformed():
     seen = [private.is_transformed(torch.ones(1))]
     torch.vmap(lambda x: seen.append(private.is_transformed(x)) or x)(torch.ones(1))

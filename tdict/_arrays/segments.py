@@ -1,22 +1,18 @@
-"""Gathering and reducing segments: rows of unequal length that lie in one array.
+"""Gathering segments: rows of unequal length that lie in one array.
 
 Lengths and offsets are always ndarrays, even if the values are on another device.
 """
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Final, Literal, cast
+from typing import Any, Final, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .backend import A, Array, Ndarray, expand_trailing, to_device
+from .backend import A, Array, Ndarray, to_device
 from .dtypes import SIGNED_DTYPES
-
-Reduction = Literal["sum", "mean", "std", "min", "max", "any", "all"]
-REDUCTIONS: Final = ("sum", "mean", "std", "min", "max", "any", "all")
 
 # Above this mean row length, one slice per row is faster than an index of every element.
 _LONG_ROW: Final = 512
@@ -105,43 +101,3 @@ def take_elements(values: Array, index: Ndarray) -> Array:
     bits, rows = as_bits(values), torch.from_numpy(index)
     picked = bits.index_select(0, rows if values.is_cpu else to_device(rows, values.device))
     return picked if bits is values else picked.view(values.dtype)
-
-
-def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
-    """Reduce each row of `values` along the first dimension. The rows lie back to back.
-
-    `op` is one of `REDUCTIONS`. The result has the dtype that torch's function of that name gives.
-    The mean and standard deviation of integers or booleans have torch's default dtype.
-    """
-    sizes = to_device(torch.from_numpy(lengths), values.device)
-    rows = torch.repeat_interleave(sizes, output_size=len(values))
-    shape = (len(lengths), *values.shape[1:])
-    counts = expand_trailing(sizes, shape)
-
-    def total(terms: Tensor) -> Tensor:
-        return terms.new_zeros(shape).index_add(0, rows, terms)
-
-    if op in ("any", "all"):
-        hits = total((values != 0).long())
-        return hits > 0 if op == "any" else hits == counts
-    if op in ("min", "max"):
-        terms = values.long() if values.dtype in (torch.uint16, torch.uint32) else values
-        # torch gives part of the gradient to a starting value that ties. Nothing ties with NaN.
-        start = terms.new_full(shape, math.nan if terms.is_floating_point() else 0)
-        index = expand_trailing(rows, terms.shape)
-        return start.scatter_reduce(0, index, terms, f"a{op}", include_self=False).to(values.dtype)
-    is_integral = not (values.is_floating_point() or values.is_complex())
-    if op == "sum" and is_integral:
-        return total(values.long())
-    dtype = torch.get_default_dtype() if is_integral else values.dtype
-    # The terms are added one by one, so a long row needs more precision than the result has.
-    wide = torch.float32 if values.is_mps else torch.float64
-    terms = values.to(torch.promote_types(dtype, wide) if dtype.is_complex else wide)
-    result = total(terms) if op == "sum" else total(terms) / counts
-    if op != "std":
-        return result.to(dtype)
-    variance = total((terms - result[rows]).abs().square()) / (counts - 1).clamp(min=0)
-    is_constant = variance == 0  # sqrt's gradient is infinite here, but torch.std's is zero
-    return (
-        variance.masked_fill(is_constant, 1).sqrt().masked_fill(is_constant, 0).to(dtype.to_real())
-    )

@@ -26,6 +26,9 @@ first_size: Callable[[torch.Tensor], int] = torch._C.TensorBase.__len__  # type:
 # Does `target.copy_(source)` for a list of targets and a list of sources, in one call.
 copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = torch._foreach_copy_
 
+# Raises the message unless a one-element tensor is true. A GPU checks it without a wait.
+assert_later: Callable[[torch.Tensor, str], None] = torch._assert_async
+
 # Tells autograd that the tensors were written to. The public function costs twice as much.
 increment_version: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
 

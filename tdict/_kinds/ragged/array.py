@@ -35,6 +35,7 @@ import torch
 from torch import Size, Tensor
 from typing_extensions import TypeVar
 
+from ..._arrays.accumulate import REDUCTIONS, Reduction
 from ..._arrays.backend import (
     Array,
     Ndarray,
@@ -45,14 +46,9 @@ from ..._arrays.backend import (
     to_ndarray,
     to_tensor,
 )
-from ..._arrays.segments import (
-    REDUCTIONS,
-    Reduction,
-    Segments,
-    element_index,
-    offsets_of,
-    reduce_segments,
-)
+from ..._arrays.blocks import BLOCK_SIZE, can_split
+from ..._arrays.reduce_segments import allocate_result, reduce_segments, reduce_segments_in_blocks
+from ..._arrays.segments import Segments, element_index, offsets_of
 from ..._arrays.torch_private import new_jagged
 from ..._tree.coerce import coerce
 from ..._tree.errors import check_choice
@@ -71,6 +67,8 @@ L = TypeVar("L", Tensor, Ndarray)
 
 # The dtype of text. It is not numeric, so `to`, `apply` and arithmetic skip text.
 TEXT: Final = np.dtype("S1")
+# `reduce` reads the bounds of this many rows at a time. A row needs about ten int64 temporaries.
+_ROWS_AT_ONCE: Final = 1 << 16
 
 
 class _ArrayField:
@@ -224,13 +222,39 @@ class Ragged(Generic[R]):
         and "max" raise ValueError.
         """
         check_choice("op", op, REDUCTIONS)
+        if not self._is_text and self._needs_blocks():
+            return cast(R, self._reduce_in_blocks(op))
         values, lengths = self._numbers("reduced"), self._lengths().reshape(-1)
-        if op in ("min", "max") and not lengths.all():
-            raise ValueError(
-                f"row {lengths.argmin()} is empty, and has no {op}. Leave such rows out"
-            )
+        _check_not_empty(lengths, op, 0)
         result = reduce_segments(to_tensor(values), lengths, op)
-        return cast(R, to_library_of(values, result.reshape((*self._size, *values.shape[1:]))))
+        if len(self._size) != 1:
+            result = result.reshape((*self._size, *values.shape[1:]))
+        return cast(R, result if isinstance(values, Tensor) else to_ndarray(result))
+
+    def _needs_blocks(self) -> bool:
+        """Return whether the rows are too large to reduce at once, and may be split.
+
+        Rows on a device are not split, since each block would upload its own index.
+        """
+        if torch.compiler.is_compiling():
+            return False
+        storage, count = self._values, self._starts.size
+        if count <= _ROWS_AT_ONCE:
+            length, *trailing = storage.shape
+            length = length if self._offsets is not None else int(self._lengths().sum())
+            if max(length, count) * prod(trailing) <= BLOCK_SIZE:
+                return False
+        return getattr(storage, "is_cpu", True) and can_split(storage)
+
+    def _reduce_in_blocks(self, op: Reduction) -> Array:
+        """Do as `reduce` does, without an array as large as the values or the bounds."""
+        out = allocate_result(self._values, self._starts.size, op)
+        for first in range(0, len(out), _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
+            starts, stops = self._view(self._starts.flat[rows], self._stops.flat[rows])._bounds()
+            _check_not_empty(stops - starts, op, first)
+            reduce_segments_in_blocks(self._values, starts, stops, op, out[rows])
+        return out.reshape((*self._size, *out.shape[1:]))
 
     def to_jagged(self) -> Tensor:
         """Return the rows as a torch jagged tensor over `values`.
@@ -383,6 +407,13 @@ class Ragged(Generic[R]):
 
 
 AnyRagged = Ragged[Any]
+
+
+def _check_not_empty(lengths: Ndarray, op: str, first_row: int) -> None:
+    """Raise if `op` has no value for one of these rows, which are numbered from `first_row`."""
+    if op in ("min", "max") and not lengths.all():
+        row = first_row + lengths.argmin()
+        raise ValueError(f"row {row} is empty, and has no {op}. Leave such rows out")
 
 
 def _decode(text: bytes) -> str:
