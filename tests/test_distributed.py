@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tdict import Const, NestedBatch
+from tdict import Const, NestedBatch, Ragged
 from tdict._storage.collectives import wire_device
 
 from .oracle import EVERYTHING, arrays_of, assert_rows, assert_same, everything, numbers
@@ -56,6 +56,71 @@ def check_reductions(rank, count):
     assert (batch.all_reduce("max")["n"], batch.all_reduce("min")["flag"]) == (count - 1, False)
 
 
+def without_data():
+    """What a rank may hold when it got no data. Their keys and dtypes are only guesses."""
+    return [
+        NestedBatch(),
+        NestedBatch(batch_size=(0,)),
+        NestedBatch(x=[], names=[]),
+        NestedBatch(x=torch.tensor([]), other=np.array([])),
+        NestedBatch(x=Ragged([]), k=Const("another")),
+        NestedBatch(x=torch.zeros(0, 3, dtype=torch.int64)),
+    ]
+
+
+def check_empty_inputs(rank, count):
+    rows = NestedBatch(x=torch.full((2, 3), rank + 1), a=np.full(2, -1.0 - rank), k=Const("k"))
+    for number, empty in enumerate(without_data()):
+        assert NestedBatch.broadcast(empty if rank == 0 else None) == empty
+        share = NestedBatch.scatter(empty if rank == 0 else None)
+        assert (share.batch_size, list(share)) == ((0,), list(empty))
+        assert (empty.all_gather().batch_size, list(empty.all_gather())) == ((0,), list(empty))
+        assert empty.all_reduce() == empty
+        idle = number % count
+        values = np.array([r + 1 for r in range(count) if r != idle])
+        mine = empty if rank == idle else rows
+        gathered = mine.all_gather()
+        assert_same(gathered["x"], torch.tensor(values.repeat(6).reshape(-1, 3)))
+        assert (list(gathered), gathered["k"]) == (["x", "a", "k"], "k")
+        sample = empty if rank == idle else NestedBatch(n=rank + 1)
+        assert sample.all_gather()["n"].tolist() == values.tolist()
+        for op in ("sum", "mean", "min", "max"):
+            reduced = mine.all_reduce(op)
+            assert reduced["x"].tolist() == [[getattr(values, op)()] * 3] * 2
+            assert_same(reduced["a"], np.full(2, getattr(-1.0 * values, op)()))
+            assert sample.all_reduce(op)["n"] == getattr(values, op)()
+    nothing = (rows[:0] if rank == 1 else NestedBatch(x=[])).all_gather()
+    assert nothing == rows[:0]
+    assert rows[:0].all_reduce("mean")["x"].dtype == torch.float32
+    info = Info(cost=torch.ones(2))
+    total = (info if rank else info[:0]).all_reduce()
+    assert (type(total), total.cost.tolist()) == (Info, [count - 1] * 2)
+    with pytest.raises(ValueError, match="op='max'"):
+        (rows if rank else NestedBatch()).all_reduce("max" if rank else "sum")
+
+
+def check_extreme_values(rank, count):
+    for wrap in (np.asarray, torch.from_numpy):
+
+        def reduced(first, others, dtype, op, wrap=wrap):
+            batch = NestedBatch(x=wrap(np.array(others if rank else first, dtype)))
+            return batch.all_reduce(op)["x"].tolist()
+
+        top = 2**64 - 1
+        assert reduced([top, 1], [1, 2**63], "u8", "max") == [top, 2**63]
+        assert reduced([top, 1], [1, 2**63], "u8", "min") == [1, 1]
+        assert reduced([2**63 + 2**32 - 1], [1], "u8", "sum") == [2**63 + 2**32 + count - 2]
+        assert reduced([-(2**63), -1], [1, -1], "i8", "sum") == [count - 1 - 2**63, -count]
+        assert reduced([top], [top], "u8", "mean") == [2.0**64]
+        assert reduced([2**62, -3], [2**62, -3], "i8", "mean") == [2.0**62, -3]
+        for first, others, dtype in ((top, 1, "u8"), (2**63 - 1, 1, "i8"), (-(2**63), -1, "i8")):
+            with pytest.raises(ValueError, match=r"'x'.*does not fit"):
+                reduced([first], [others], dtype, "sum")
+        for op in ("min", "max"):
+            result = reduced([np.nan, 1, np.inf], [1, np.nan, np.inf], "f4", op)
+            np.testing.assert_equal(result, [np.nan, np.nan, np.inf])
+
+
 def check_groups(rank, count):
     group = dist.new_group([count - 2, count - 1])
     if rank < count - 2:
@@ -70,6 +135,8 @@ def check_groups(rank, count):
         everything(2), count - 1, group=group
     )
     assert share.select("int64").all_reduce(group=group)["int64"] == 1
+    mine = NestedBatch(n=5) if rank == count - 1 else NestedBatch()
+    assert mine.all_reduce("mean", group=group)["n"] == 5
 
 
 def check_that_all_ranks_raise(rank, count):
@@ -115,6 +182,8 @@ def check_collectives(rank, count):
     for check in (
         check_moves,
         check_reductions,
+        check_empty_inputs,
+        check_extreme_values,
         check_groups,
         check_that_all_ranks_raise,
         check_message_counts,

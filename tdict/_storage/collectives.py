@@ -9,20 +9,21 @@ from typing import Any, Final, Literal
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Size, Tensor
 
 from .._arrays.backend import Array, is_numeric, to_tensor
-from .._arrays.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, family
+from .._arrays.dtypes import BOOL, INTEGER, family, torch_dtype
 from .._join.stacking import cat, stack
 from .._ops.reductions import as_numbers
 from .._ops.split import tensor_split
 from .._tree.casting import cast_like
 from .._tree.coerce import as_batch
 from .._tree.errors import add_path, check_choice
-from .._tree.node import NO_ROWS, N, Node, Path
+from .._tree.node import NO_ROWS, Node, Path
 from .._tree.values import holds_rows, same, unwrap
-from .._tree.walk import leaves, lookup, rebuild
+from .._tree.walk import clone_tree, leaves, lookup, rebuild
 from .messages import Message, encode_or_report
+from .reduce_wire import from_wire, to_wire
 
 Group = Any  # a ProcessGroup or None. Some builds of torch lack the class.
 ReduceOp = Literal["sum", "mean", "min", "max"]
@@ -94,14 +95,27 @@ def recv(src: int, group: Group) -> Node:
     return _transfer(None, lambda tensor: dist.recv(tensor, src, group), group, is_sender=False)
 
 
+def _has_no_data(node: Node) -> bool:
+    """Return whether `node` has no rows, or is a `NestedBatch()`, which has no keys either."""
+    return node._shape[0] == 0 if node._shape else not node._data
+
+
+def _with_no_rows(node: Node) -> Node:
+    """Return `node`, which has no data, with a batch dimension."""
+    return node if node._shape else as_batch({}, Size([0]))
+
+
+def _shares(node: Node, count: int) -> list[Node]:
+    """Split the rows of `node` into `count` parts."""
+    return tensor_split(_with_no_rows(node) if _has_no_data(node) else node, count, 0)
+
+
 def scatter(batch: object, src: int, group: Group) -> Node:
     """Split the rows of rank `src`'s batch among the ranks, and return this rank's share."""
     device, count = _device_for(group), dist.get_world_size(group)
     messages: list[Message] = []
     if dist.get_rank() == src:
-        messages, _ = encode_or_report(
-            lambda: tensor_split(as_batch(batch), count, 0), count, device, src
-        )
+        messages, _ = encode_or_report(lambda: _shares(as_batch(batch), count), count, device, src)
     table = _size_tensor([message.sizes for message in messages] or [[0, 0]] * count, device)
     dist.broadcast(table, src, group)
     sizes = table.tolist()
@@ -150,20 +164,26 @@ def _check_agreement(by_rank: Mapping[int, Mapping[Path, object]]) -> None:
                 raise add_path(ValueError(message), *path)
 
 
+def _information(node: Node) -> tuple[int, int, int]:
+    """Return a key that is greatest for the empty batch that says most about the structure."""
+    values = [value for _, value in leaves(node)]
+    return len(values), sum(value.ndim for value in values if is_numeric(value)), len(node._shape)
+
+
 def all_gather(node: Node, group: Group) -> Node:
     """Return the rows of all ranks, concatenated in rank order. Samples are stacked."""
     batches = _gather_batches(lambda: node, group)
-    # A rank with no rows may have no keys either. Such a rank is left out.
-    known = {rank: b for rank, b in enumerate(batches) if b._data or any(b._shape)}
-    known = known or {0: batches[0]}
+    # A rank with no data could only guess its keys and dtypes, so they need not agree.
+    known = {rank: batch for rank, batch in enumerate(batches) if not _has_no_data(batch)}
+    if not known:
+        return _with_no_rows(max(batches, key=_information))
     has_rows = any(batch._shape for batch in known.values())
     _check_agreement({rank: _structure(batch, has_rows) for rank, batch in known.items()})
     return (cat if has_rows else stack)(list(known.values()))
 
 
-def _arrays_to_reduce(node: Node, op: str) -> dict[Path, Array]:
+def _arrays_to_reduce(node: Node) -> dict[Path, Array]:
     """Return the leaves with rows as numbers, sorted by path so that all ranks use one order."""
-    check_choice("op", op, list(_REDUCE_OPS))
     arrays = {}
     for path, value in sorted(leaves(node), key=lambda pair: pair[0]):
         try:
@@ -174,54 +194,70 @@ def _arrays_to_reduce(node: Node, op: str) -> dict[Path, Array]:
     return arrays
 
 
-def _wire_dtype(tensor: Tensor) -> torch.dtype:
-    """Return the wide dtype in which `tensor` is sent and reduced."""
-    dtype_family = family(tensor.dtype)
-    if dtype_family == COMPLEX:
-        return torch.complex128
-    if dtype_family == FLOAT:
-        return torch.float64 if tensor.itemsize == 8 else torch.float32
-    return torch.int64
-
-
-def all_reduce(node: N, op: ReduceOp, group: Group) -> N:
-    """Return a new batch in which each element is reduced over all ranks by `op`.
-
-    The ranks must agree on `op`, the batch size, keys, dtypes, shapes and constants. If they do
-    not, every rank raises.
-    """
+def _ranks_with_data(node: Node, op: str, group: Group) -> list[int]:
+    """Return the ranks in `group` that have data, after checking that they can be reduced."""
 
     def summary() -> Node:
-        facts: dict[Path, object] = {
-            p: f"dtype {a.dtype} and shape {tuple(a.shape)}"
-            for p, a in _arrays_to_reduce(node, op).items()
-        }
-        facts |= {p: ("the constant", unwrap(v)) for p, v in leaves(node) if not holds_rows(v)}
-        facts[()] = f"op={op!r} and batch size {tuple(node._shape)}"
-        return as_batch({"facts": [facts]}, NO_ROWS)
+        check_choice("op", op, list(_REDUCE_OPS))
+        facts: dict[Path, object] = {}
+        if not _has_no_data(node):
+            arrays = _arrays_to_reduce(node)
+            facts |= {p: f"dtype {a.dtype} and shape {tuple(a.shape)}" for p, a in arrays.items()}
+            facts |= {p: ("the constant", unwrap(v)) for p, v in leaves(node) if not holds_rows(v)}
+            facts[()] = f"batch size {tuple(node._shape)}"
+        return as_batch({"facts": [{(): f"op={op!r}"}, facts]}, NO_ROWS)
 
-    summaries = _gather_batches(summary, group)
-    _check_agreement(
-        {rank: unwrap(batch._data["facts"])[0] for rank, batch in enumerate(summaries)}
-    )
-    device, arrays = _device_for(group), _arrays_to_reduce(node, op)
+    summaries = [unwrap(batch._data["facts"]) for batch in _gather_batches(summary, group)]
+    _check_agreement({rank: ops for rank, (ops, _) in enumerate(summaries)})
+    structures = {rank: facts for rank, (_, facts) in enumerate(summaries) if facts}
+    if structures:
+        _check_agreement(structures)
+    return list(structures)
+
+
+def all_reduce(node: Node, op: ReduceOp, group: Group) -> Node:
+    """Return a new batch in which each element is reduced by `op` over the ranks that have data.
+
+    Those ranks must agree on the batch size, keys, dtypes, shapes and constants, and all ranks on
+    `op`. If they do not, every rank raises.
+    """
+    ranks, is_idle = _ranks_with_data(node, op, group), _has_no_data(node)
+    if not ranks:
+        return rebuild(clone_tree(node), lambda leaf: _empty_result(leaf, op))
+    if len(ranks) < dist.get_world_size(group):
+        # A rank with no data learns the structure from one that has some. Repeating that rank's
+        # values changes no minimum or maximum.
+        source = ranks[0] if group is None else dist.get_global_rank(group, ranks[0])
+        borrowed = broadcast(node, source, group)
+        node = borrowed if is_idle else node
+    device, arrays = _device_for(group), _arrays_to_reduce(node)
     by_dtype: dict[torch.dtype, dict[Path, Tensor]] = {}
     for path, array in arrays.items():
-        tensor = to_tensor(array).detach()
-        by_dtype.setdefault(_wire_dtype(tensor), {})[path] = tensor
+        tensor = to_wire(to_tensor(array).detach().to(device), op)
+        by_dtype.setdefault(tensor.dtype, {})[path] = tensor
     totals: dict[Path, Tensor] = {}
-    for dtype, tensors in by_dtype.items():
-        flat = torch.cat([tensor.to(device, dtype).reshape(-1) for tensor in tensors.values()])
+    for tensors in by_dtype.values():
+        flat = torch.cat(list(tensors.values()))
+        if is_idle and op in ("sum", "mean"):
+            flat.zero_()
         dist.all_reduce(flat, getattr(dist.ReduceOp, _REDUCE_OPS[op]), group)
-        flat = flat / len(summaries) if op == "mean" else flat
         totals.update(zip(tensors, flat.split([t.numel() for t in tensors.values()]), strict=True))
     result = rebuild(node, lambda value: value)
     for path, array in arrays.items():
         try:
-            lookup(result, path[:-1])._data[path[-1]] = _as_result(totals[path], array, op)
+            total = from_wire(totals[path], torch_dtype(array.dtype), op, len(ranks))
+            lookup(result, path[:-1])._data[path[-1]] = _as_result(total, array, op)
         except ValueError as error:
             raise add_path(error, *path) from None
     return result
+
+
+def _empty_result(leaf: object, op: str) -> object:
+    """Return a leaf that has no rows, in the dtype that reducing it would give."""
+    if not is_numeric(leaf):
+        return leaf
+    tensor = to_tensor(leaf).detach()
+    return _as_result(from_wire(to_wire(tensor, op), tensor.dtype, op, 1), leaf, op)
 
 
 def _as_result(total: Tensor, like: Array, op: str) -> Array:
