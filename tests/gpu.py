@@ -51,6 +51,17 @@ def counting():
     counts.transfers = transfers.count
 
 
+@contextmanager
+def measuring():
+    """Gives the `peak` of added device memory, and on the simulator the bytes `transferred`."""
+    sizes, held = SimpleNamespace(), bytes_held()
+    before = SIMULATOR and SIMULATOR.counts()["transferred_bytes"]
+    torch.cuda.reset_peak_memory_stats()
+    yield sizes
+    sizes.peak = torch.cuda.max_memory_allocated() - held
+    sizes.transferred = SIMULATOR and SIMULATOR.counts()["transferred_bytes"] - before
+
+
 def bytes_held():
     gc.collect()
     torch.cuda.synchronize()

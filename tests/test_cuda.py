@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
+from torch.distributions import Categorical
 from torch.utils.data import DataLoader
 
-from tdict import NestedBatch, Pad, Ragged
+from tdict import Const, NestedBatch, Pad, Ragged
 
-from .gpu import SIMULATOR, bytes_held, counting, keep_busy
+from .gpu import SIMULATOR, bytes_held, counting, keep_busy, measuring
 from .oracle import EVERYTHING, arrays_of, assert_rows, everything, numbers
 from .test_devices import storages
 
@@ -177,6 +179,156 @@ def test_pinned_ndarrays_are_not_reused_before_they_are_copied(part, pin):
     with counting():
         moved = [part(pin(batch(i))).to("cuda", non_blocking=True) for i in range(8)]
     assert [b.cpu() for b in moved] == [part(batch(i)).to_torch() for i in range(8)]
+
+
+@pytest.mark.skipif(not SIMULATOR, reason="checks the simulator against torch's Copy.cu")
+@pytest.mark.parametrize(("non_blocking", "expected"), [(False, (2, 2)), (True, (8, 10))])
+def test_torch_casts_on_the_gpu_only_in_a_non_blocking_copy(non_blocking, expected):
+    with measuring() as sizes:
+        torch.ones(1, dtype=torch.float64).to("cuda", torch.float16, non_blocking)
+    assert (sizes.transferred, sizes.peak) == expected
+
+
+@ANY_SOURCE
+def test_a_blocking_move_casts_on_the_host(prepare):
+    x = torch.rand(4, 10_000, dtype=torch.float64)
+    host = NestedBatch(x=x, y=x.numpy() * 2, n=x.long(), ids=Ragged(x + 1), name=list("abcd"))
+    source = prepare(host)
+    with measuring() as sizes, counting() as counts:
+        moved = source.to("cuda", torch.float16)
+    needed = x.numel() * (3 * 2 + 8)
+    assert sizes.peak < needed + 4096
+    assert not SIMULATOR or sizes.transferred < needed + 4096
+    assert counts.transfers == (1 if prepare in PACKERS else 4)
+    assert moved.cpu() == host.to("cpu", torch.float16)
+
+
+def test_a_row_write_casts_on_the_host():
+    batch = NestedBatch(x=torch.zeros(2, 10_000, dtype=torch.float16, device="cuda"))
+    with measuring() as sizes:
+        batch[0] = {"x": np.ones(10_000)}
+    assert sizes.peak < 21_000
+    assert batch["x"].sum(1).tolist() == [10_000, 0]
+
+
+class Doubled:
+    def __init__(self, x):
+        self.x, self.twice = x, x * 2
+
+
+class Mover(Doubled):
+    def to(self, device):
+        return Mover(self.x.to(device))
+
+
+NestedBatch.register_type(Doubled, lambda d: {"x": d.x}, lambda members: Doubled(**members))
+
+
+@pytest.mark.parametrize("prepare", [NestedBatch.copy, NestedBatch.pack])
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_no_object_is_rebuilt_from_an_unfinished_copy(prepare, dtype):
+    def probs():
+        return torch.tensor([0.25, 0.75], device="cuda")
+
+    batch = NestedBatch(
+        x=probs(),
+        constant=Const(Categorical(probs())),
+        deep=Const({"a": [Doubled(probs())]}),
+        cells=[Categorical(probs()), None],
+        movers=[Mover(probs()), None],
+        rows=Categorical(torch.stack([probs(), probs()])),
+        sample=NestedBatch(d=Const(Categorical(probs())), y=probs()),
+    )
+    keep_busy()
+    host = prepare(batch).to("cpu", dtype, non_blocking=True)
+    torch.cuda.synchronize()
+    found = [host["x"], host["deep"]["a"][0].twice / 2, host["movers"][0].twice / 2]
+    found += [d.probs for d in (host["constant"], host["cells"][0], host["sample"]["d"])]
+    for tensor in (*found, host["rows"].probs[1]):
+        assert (tensor.tolist(), tensor.device.type) == ([0.25, 0.75], "cpu")
+    assert host["constant"].probs.dtype == (dtype or torch.float32)
+
+
+@pytest.mark.parametrize("prepare", [NestedBatch.copy, NestedBatch.pack])
+@pytest.mark.parametrize("options", [{}, {"copy": True}, {"dtype": torch.float16}])
+def test_a_queued_fetch_of_arrays_neither_waits_nor_reads_early(prepare, options):
+    def batch(device):
+        x = torch.arange(6.0, device=device).view(3, 2)
+        ids = Ragged([x[0], x[1, :1], x[2]])
+        mixed = [x[0] + 1, torch.ones(3), {"a": x[1] + 1}]
+        constants = {"k": Const(x + 2), "both": Const([x + 3, torch.ones(2)])}
+        others = {"host": torch.ones(3), "mixed": mixed, "views": ids[[2, 0, 1]]}
+        return NestedBatch(constants | others, x=x, y=x + 1, ids=ids)
+
+    source = prepare(batch("cuda"))
+    keep_busy()
+    with counting() as counts:
+        host = source.to("cpu", non_blocking=True, **options)
+    torch.cuda.synchronize()
+    assert counts.waits == 0 and host == batch("cpu").to(**options)
+
+
+@pytest.mark.parametrize("prepare", [NestedBatch.copy, NestedBatch.pack])
+@pytest.mark.parametrize(
+    ("device", "move"),
+    [
+        ("cuda", NestedBatch.cpu),
+        ("cuda", lambda b: b.pack().cpu()),
+        ("cuda", lambda b: b.to("cpu", torch.float64)),
+        ("cpu", NestedBatch.cuda),
+        ("cpu", lambda b: b.to("cuda", torch.float64)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_moves_keep_tangents(prepare, device, move):
+    plain = prepare(small(4).to(device))
+    with forward_ad.dual_level():
+        dual = plain.apply(lambda x: forward_ad.make_dual(x, x + 1))
+        for leaf in move(dual).values():
+            primal, tangent = forward_ad.unpack_dual(leaf)
+            assert torch.equal(tangent, primal + 1)
+
+
+@pytest.mark.parametrize(
+    "rearrange",
+    [
+        lambda b: torch.flip(b, [0]),
+        lambda b: torch.flip(b, [1, 0]),
+        lambda b: torch.roll(b, 2),
+        lambda b: torch.roll(b, (1, -7, 1), (0, 1, 0)),
+        lambda b: torch.tile(b, (2, 3)),
+        lambda b: b.repeat(2, 1, 2),
+        lambda b: b.repeat_interleave(2, 1),
+    ],
+)
+def test_regular_rearrangements_can_be_captured_in_a_graph(rearrange):
+    batch, graph = grid().cuda(), torch.cuda.CUDAGraph()
+    with counting() as counts:
+        rearrange(batch)
+    with torch.cuda.graph(graph):
+        result = rearrange(batch)
+    graph.replay()
+    assert counts.transfers == 0
+    assert torch.equal(result["b"].cpu(), rearrange(grid()["b"]))
+
+
+@pytest.mark.skipif(not SIMULATOR, reason="a failed capture can leave a real stream unusable")
+def test_graph_capture_refuses_an_uploaded_index():
+    batch = grid().cuda()
+    with pytest.raises(RuntimeError, match="capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        batch[[1, 0]]
+
+
+@pytest.mark.parametrize("op", ["sum", "mean", "std", "min", "max", "any", "all"])
+def test_reductions_never_wait(op):
+    n = numbers(6, 5)
+    host = NestedBatch(n=n + 2**50, x=n.float() + 1e6, half=n.half(), flag=n > 3)
+    batch, ragged = host.cuda(), Ragged(host["n"].cuda())
+    with counting() as counts:
+        result, by_row = batch.reduce(op), ragged.reduce(op)
+    assert counts.waits == 0
+    torch.testing.assert_close(dict(result.cpu()), dict(host.reduce(op)))
+    torch.testing.assert_close(by_row.cpu(), Ragged(host["n"]).reduce(op))
 
 
 def grid():

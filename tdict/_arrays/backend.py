@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 from typing_extensions import TypeIs
 
@@ -81,6 +82,11 @@ def detach_array(array: A) -> A:
     return cast(A, array.detach()) if isinstance(array, Tensor) else array
 
 
+def is_differentiated(tensor: Tensor) -> bool:
+    """Return whether `tensor` needs a gradient or has a tangent, which its bytes do not carry."""
+    return tensor.requires_grad or unpack_dual(tensor).tangent is not None
+
+
 def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Return `tensor.to(device, dtype)`, without blocking where that is safe.
 
@@ -89,6 +95,8 @@ def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = 
     is_staged = (
         device.type == "cuda" and tensor.is_cpu and not (is_compiling() or is_pinned(tensor))
     )
+    if is_staged and dtype is not None:
+        tensor = tensor.to(dtype)  # a non-blocking copy would cast on the device
     return tensor.to(device, dtype, is_staged)
 
 

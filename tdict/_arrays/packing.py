@@ -20,6 +20,7 @@ from .backend import (
     clone_keeping_grad,
     device_of,
     is_bytewise,
+    is_differentiated,
     is_masked,
     is_numeric,
     is_tensor,
@@ -262,7 +263,7 @@ def packed_groups(arrays: Sequence[Array]) -> list[tuple[Tensor, dict[int, int]]
     blocks: dict[tuple[torch.device, int], tuple[UntypedStorage, dict[int, int]]] = {}
     for i, array in enumerate(arrays):
         holder = owner(array)
-        if type(holder) is Tensor and not holder.requires_grad and has_address(holder):
+        if type(holder) is Tensor and has_address(holder) and not is_differentiated(holder):
             storage = holder.untyped_storage()
             if 0 < array.nbytes < storage.nbytes() and is_contiguous(array) and is_movable(array):
                 start = storage.data_ptr()

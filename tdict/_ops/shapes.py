@@ -14,6 +14,7 @@ from .._tree.coerce import as_dim, batch_dim, unpack_sizes
 from .._tree.node import N
 from .._tree.rowmaps import ALL, RowMap
 from .._tree.values import describe
+from .array_map import ArrayMap
 from .take import rearrange, take
 
 
@@ -210,8 +211,17 @@ def repeat(node: N, counts: list[int]) -> N:
         )
     if ndim > len(node._shape):
         node = reshape(node, [*[1] * (ndim - len(node._shape)), *node._shape])
-    tiles = [_arange(size).repeat(count) for size, count in zip(node._shape, counts, strict=True)]
-    return take(node, tuple(_along(rows, dim, ndim) for dim, rows in enumerate(tiles)))
+    if not ndim:
+        return take(node, ())
+
+    def tiles(array: Array) -> list[int]:
+        return [*counts, *[1] * (array.ndim - ndim)]
+
+    shape = [size * count for size, count in zip(node._shape, counts, strict=True)]
+    rows = ArrayMap(
+        node._shape, shape, lambda t: t.repeat(tiles(t)), lambda a: np.tile(a, tiles(a))
+    )
+    return rearrange(node, rows)
 
 
 def repeat_interleave(node: N, repeats: int | Sequence[int] | Tensor, dim: int | None) -> N:
@@ -224,6 +234,15 @@ def repeat_interleave(node: N, repeats: int | Sequence[int] | Tensor, dim: int |
         node, dim = node if len(node._shape) == 1 else flatten(node, 0, -1), 0
     dim = batch_dim(node, dim)
     size = node._shape[dim]
+    if type(repeats) is int and repeats >= 0:
+        count, axis = repeats, dim
+        copies = ArrayMap(
+            node._shape,
+            [n * count if d == axis else n for d, n in enumerate(node._shape)],
+            lambda tensor: tensor.repeat_interleave(count, axis),
+            lambda array: array.repeat(count, axis),
+        )
+        return rearrange(node, copies)
     counts = torch.as_tensor(repeats, device="cpu")
     if family(counts.dtype) != INTEGER and counts.numel():
         raise TypeError(f"expected integer counts, got {describe(repeats)}")

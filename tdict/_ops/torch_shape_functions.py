@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from .._arrays.backend import is_tensor
@@ -12,9 +12,10 @@ from .._tree.node import N, Node
 from .._tree.rowmaps import ALL
 from .._tree.values import describe
 from .._tree.walk import clone_tree
+from .array_map import ArrayMap
 from .shapes import expand, permute, repeat, reshape, transpose
 from .split import cut
-from .take import take
+from .take import rearrange, take
 
 Ints = int | Sequence[int]
 
@@ -26,20 +27,13 @@ def _distinct_dims(node: Node, dims: Ints) -> list[int]:
     return found
 
 
-def _pick(node: N, by_dim: dict[int, Tensor]) -> N:
-    """Return a copy with the rows `by_dim[d]` along each dimension `d` that `by_dim` has.
-
-    All rows are kept along the other dimensions.
-    """
-    sizes = enumerate(node._shape)
-    axes = [by_dim[d] if d in by_dim else torch.arange(n, device="cpu") for d, n in sizes]
-    return take(node, torch.meshgrid(*axes, indexing="ij")) if axes else clone_tree(node)
-
-
 def flip(input: N, dims: Ints) -> N:
     """Return a copy with the rows reversed along each of `dims`."""
-    shape, flipped = input._shape, _distinct_dims(input, dims)
-    return _pick(input, {d: torch.arange(shape[d], device="cpu").flip(0) for d in flipped})
+    shape, axes = input._shape, tuple(_distinct_dims(input, dims))
+    if not shape:
+        return clone_tree(input)
+    rows = ArrayMap(shape, shape, lambda t: t.flip(axes), lambda a: np.flip(a, axes).copy())
+    return rearrange(input, rows)
 
 
 def roll(input: N, shifts: Ints, dims: Ints | None = None) -> N:
@@ -52,10 +46,11 @@ def roll(input: N, shifts: Ints, dims: Ints | None = None) -> N:
     steps, requested = unpack_sizes([shifts]), unpack_sizes([dims])
     if len(steps) != len(requested):
         raise ValueError(f"expected one shift for each of the dimensions {dims}, got {shifts}")
-    by_dim: dict[int, Tensor] = {}
-    for step, dim in zip(steps, [batch_dim(input, dim) for dim in requested], strict=True):
-        by_dim[dim] = by_dim.get(dim, torch.arange(input._shape[dim], device="cpu")).roll(step)
-    return _pick(input, by_dim)
+    shape, axes = input._shape, [batch_dim(input, dim) for dim in requested]
+    if not axes:
+        return flip(input, ())
+    rows = ArrayMap(shape, shape, lambda t: t.roll(steps, axes), lambda a: np.roll(a, steps, axes))
+    return rearrange(input, rows)
 
 
 def narrow(input: N, dim: int, start: int, length: int) -> N:

@@ -10,15 +10,25 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._arrays.backend import Array, copy_array, is_array, is_tensor, to_tensor
+from .._arrays.backend import Array, copy_array, is_array, is_differentiated, is_tensor, to_tensor
 from .._arrays.dtypes import FLOAT, NUMPY_DTYPES, TORCH_DTYPES, family
 from .._arrays.memory import ADDRESSED_DEVICES
-from .._arrays.packing import ALIGNMENT, Buffer, group_by_size, is_movable
+from .._arrays.packing import (
+    ALIGNMENT,
+    Buffer,
+    bytes_of,
+    group_by_size,
+    is_movable,
+    lay_out,
+    nbytes_of,
+)
 from .._arrays.to_method import move_object
 from .._arrays.torch_private import copy_each
+from .._tree.kind import Visit
 from .._tree.node import N, Node
 from .._tree.sharing import convert, track_sharing, with_arrays
-from .._tree.values import describe, is_numeric_or_moves
+from .._tree.structs import is_registered
+from .._tree.values import describe, is_numeric_or_moves, map_inside
 from .._tree.walk import batch_arrays
 from .devices import Place, move_buffers
 
@@ -72,6 +82,8 @@ def to(
     move = _Move(device, dtype, non_blocking, copy, memory_format)
     if device is None or is_compiling():
         return convert(node, move.leaf)
+    if device.type == "cpu" and non_blocking:
+        node = _fetch_rebuilt_objects(node, device, dtype)
     try:
         if device.type in ADDRESSED_DEVICES and (device.type != "cpu" or not _is_on_host(node)):
             node = move_buffers(node, move.buffer)
@@ -141,7 +153,32 @@ class _Move:
             )
         if self.memory_format is not None:
             array = _in_format(array, self.memory_format)
-        return array.to(self.device, dtype, self._choose_async(array), self.copy)
+        is_async = self._choose_async(array)
+        if is_async and not self.non_blocking and dtype is not None:
+            array = array.to(dtype)  # as a blocking copy does. A queued one would cast on the GPU.
+        return array.to(self.device, dtype, is_async, self.copy)
+
+    def _dtype_for(self, array: Array) -> torch.dtype | None:
+        """Return the dtype that `array` gets, or None if torch cannot view its bytes."""
+        dtype = TORCH_DTYPES.get(array.dtype, array.dtype)
+        if not isinstance(dtype, torch.dtype):
+            return None
+        return self.dtype if self.dtype is not None and family(dtype) == FLOAT else dtype
+
+    def _is_cast(self, array: Array) -> bool:
+        """Return whether the dtype of `array` changes."""
+        return self._dtype_for(array) not in (None, TORCH_DTYPES.get(array.dtype, array.dtype))
+
+    def _cast_and_move(self, arrays: list[Array]) -> list[Array]:
+        """Cast host arrays into a new packed buffer, and move that in one transfer."""
+        forms = {i: (t, a.shape) for i, a in enumerate(arrays) if (t := self._dtype_for(a))}
+        offsets, size = lay_out(map(nbytes_of, forms.values()))
+        host, places = Buffer.allocate(size, torch.device("cpu")), []
+        for (i, form), offset in zip(forms.items(), offsets, strict=True):
+            places.append((to_tensor(host.cut(form, offset)).copy_(to_tensor(arrays[i])), offset))
+        moved = self._move_buffer(bytes_of(host.storage), places, may_keep=True)
+        by_index = dict(zip(forms, moved or (), strict=True))
+        return [by_index.get(i, array) for i, array in enumerate(arrays)]
 
     def buffer(self, data: Tensor, places: list[Place]) -> list[Array] | None:
         """Move a packed buffer in one transfer, and return its arrays on the new device.
@@ -150,9 +187,18 @@ class _Move:
         """
         if data.device.type == self.target and self.device.index in (None, data.device.index):
             return None
+        casts_on_host = self.dtype is not None and data.is_cpu and not self.non_blocking
+        if casts_on_host and any(self._is_cast(array) for array, _ in places):
+            return self._cast_and_move([array for array, _ in places])
+        return self._move_buffer(data, places, may_keep=self.only_moves)
+
+    def _move_buffer(
+        self, data: Tensor, places: Sequence[Place], *, may_keep: bool
+    ) -> list[Array] | None:
+        """Do the transfer for `buffer`. With `may_keep`, the results may view the moved bytes."""
         # Leaves are copied out if they would be unaligned, or keep a much larger buffer alive.
         keeps_buffer = (
-            self.only_moves
+            may_keep
             and not any(offset % ALIGNMENT for _, offset in places)
             and len(group_by_size([array.nbytes for array, _ in places])) == 1
         )
@@ -166,8 +212,7 @@ class _Move:
             if not isinstance(dtype, torch.dtype):
                 return array
             part = buffer.cut((dtype, array.shape), offset)
-            is_cast = family(dtype) == FLOAT and self.dtype not in (None, dtype)
-            return part if keeps_buffer or is_cast or self.copy else copy_array(part)
+            return part if keeps_buffer or self._is_cast(array) or self.copy else copy_array(part)
 
         return [cut(*place) for place in places]
 
@@ -183,11 +228,33 @@ def _is_on_host(node: Node) -> bool:
     )
 
 
+def _is_rebuilt(value: object) -> bool:
+    """Return whether moving `value` runs code of its class, which may read the moved tensors."""
+    is_candidate = not (is_array(value) or isinstance(value, Node))
+    return is_candidate and (is_registered(type(value)) or is_numeric_or_moves(value))
+
+
+def _fetch_rebuilt_objects(node: N, device: torch.device, dtype: torch.dtype | None) -> N:
+    """Return `node` after a blocking copy to the host of the objects that `_is_rebuilt` picks.
+
+    A `Categorical`, for one, normalizes its argument. It must not be given an unfinished copy.
+    """
+    if not batch_arrays(node, _is_rebuilt):
+        return node
+    move = _Move(device, dtype, non_blocking=False, copy=False, memory_format=None)
+
+    def fetch(value: Any) -> Any:
+        return value if is_array(value) else map_inside(value, visit)
+
+    visit = Visit(move.leaf, is_numeric_or_moves)
+    return convert(node, fetch, _is_rebuilt)
+
+
 def _fetch_small_leaves(node: N) -> N:
     """Return `node` with its small device tensors copied to the host in one transfer."""
 
     def is_small(tensor: Tensor) -> bool:
-        is_plain = not (tensor.is_cpu or tensor.requires_grad) and is_movable(tensor)
+        is_plain = not tensor.is_cpu and is_movable(tensor) and not is_differentiated(tensor)
         return is_plain and tensor.is_contiguous() and 0 < tensor.nbytes <= _FETCHED_TOGETHER
 
     def as_bytes(tensor: Tensor) -> Tensor:

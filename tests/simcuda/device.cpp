@@ -1,6 +1,6 @@
 // Two simulated "cuda" devices for a CPU-only build of torch. Kernels run on the CPU.
-// Modelled: mixed-device errors, pinned memory with events, and copies that finish as late as CUDA
-// allows.
+// Modelled: mixed-device errors, pinned memory with events, copies that finish as late as CUDA
+// allows, the side on which a copy casts, and the copies that graph capture refuses.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -25,6 +25,8 @@ namespace {
 thread_local DeviceIndex current = 0;  // the device
 thread_local int in_kernel = 0;        // the fallback's own copies are not transfers
 std::atomic<long> device_bytes{0}, pinned_bytes{0}, waits{0}, transfers{0}, unrecorded{0};
+std::atomic<long> transferred_bytes{0}, peak_bytes{0};
+std::atomic<bool> capturing{false};
 std::recursive_mutex& state_mutex = *new std::recursive_mutex;
 #define LOCK std::lock_guard<std::recursive_mutex> lock(state_mutex)
 
@@ -88,7 +90,7 @@ struct OnDevice final : Allocator {
     if (!n) return {nullptr, Device(kCUDA, current)};
     char* p = (char*)aligned_alloc(512, (n + 1023) / 512 * 512);
     *(size_t*)p = n;
-    device_bytes += n;
+    peak_bytes = std::max<long>(peak_bytes, device_bytes += n);
     return {p + 512, p,
             [](void* p) {
               device_bytes -= *(size_t*)p;
@@ -213,11 +215,20 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
     d.copy_(s);
     return to;
   }
+  if (to.scalar_type() != from.scalar_type()) {
+    // As in torch, a blocking copy casts on the host, and any other on the device.
+    if (from.is_cuda() == non_blocking) return copy(to, from.to(to.scalar_type()), non_blocking);
+    Tensor arrived = to.new_empty(to.sizes(), to.options().dtype(from.scalar_type()));
+    return to.copy_(copy(arrived, from, non_blocking));
+  }
   LOCK;
   ++transfers;
+  transferred_bytes += d.nbytes();
   int device = (to.is_cuda() ? to : from).device().index();
   const Tensor& host = to.is_cuda() ? from : to;
   bool is_pinned = containing(host.data_ptr()) && host.is_non_overlapping_and_dense();
+  TORCH_CHECK(!capturing || (non_blocking && is_pinned),
+              "graph capture allows only non-blocking copies of pinned memory");
   if (non_blocking && is_pinned && to.is_cuda()) {
     uploads[device].push_back({d, s, to.storage(), record_event(host)});
   } else if (non_blocking && is_pinned) {
@@ -350,8 +361,13 @@ int sim_device() { return current; }
 
 void sim_set_device(int d) { current = d; }
 
+void sim_set_capturing(int on) { capturing = on; }
+
+void sim_reset_peak() { peak_bytes = device_bytes.load(); }
+
 long sim_count(int i) {
-  std::atomic<long>* counters[] = {&device_bytes, &pinned_bytes, &waits, &transfers, &unrecorded};
+  std::atomic<long>* counters[] = {&device_bytes, &pinned_bytes, &waits, &transfers, &unrecorded,
+                                   &transferred_bytes, &peak_bytes};
   return *counters[i];
 }
 }

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from contextlib import contextmanager
 
 from .build import TORCH, build
 
@@ -15,6 +16,7 @@ import torch  # noqa: E402
 from . import nccl  # noqa: E402
 
 COUNTERS = ("device_bytes", "pinned_bytes", "waits", "transfers", "unrecorded")
+COUNTERS += ("transferred_bytes", "peak_bytes")
 
 
 def counts():
@@ -42,6 +44,21 @@ class Stream:
         library.sim_wait(self.index)
 
 
+@contextmanager
+def _graph(graph):
+    """Refuses the copies that capture does. Kernels run at once, so a replay has nothing to do."""
+    library.sim_set_capturing(1)
+    try:
+        yield
+    finally:
+        library.sim_set_capturing(0)
+
+
+class Graph:
+    def replay(self):
+        pass
+
+
 def _new_storage(cls, *args, **kwargs):
     """A CPU build of torch has the CUDA case compiled out."""
     device = torch.device(kwargs.get("device") or "cpu")
@@ -60,6 +77,10 @@ vars(torch.cuda).update(
     set_device=_set_device,
     synchronize=lambda device=None: Stream(device).synchronize(),
     memory_allocated=lambda: counts()["device_bytes"],
+    max_memory_allocated=lambda: counts()["peak_bytes"],
+    reset_peak_memory_stats=library.sim_reset_peak,
+    CUDAGraph=Graph,
+    graph=_graph,
     Stream=Stream,
     current_stream=Stream,
     _lazy_init=lambda: None,
