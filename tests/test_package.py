@@ -83,7 +83,8 @@ def test_modules_classes_and_shared_functions_have_docstrings(path):
 
 
 def test_only_the_ragged_folder_touches_raggeds_private_members():
-    members = {*vars(tdict.Ragged), *tdict.Ragged.__annotations__}
+    classes = tdict.Ragged, tdict.Ragged.__base__
+    members = {name for cls in classes for name in [*vars(cls), *cls.__annotations__]}
     private = {name for name in members if name.startswith("_") and not name.endswith("__")}
     assert {"_values", "_packed"} <= private
     assert not [

@@ -150,3 +150,11 @@ def test_untraced_attribute():
         holder = Holder()
         holder.tensor = torch.tensor(number)
         assert compiled(holder) == number + 1
+
+
+def test_version_of():
+    tensor = torch.zeros(2)
+    before = private.version_of(tensor)
+    with torch.inference_mode():
+        tensor[:1].add_(1)
+    assert private.version_of(tensor) > before

@@ -77,13 +77,13 @@ class Segments:
     def gather(self, values: Array) -> Array:
         """Return a new array that holds these rows of `values`, back to back."""
         starts, offsets, total = self.starts, self.offsets, int(self.offsets[-1])
-        if total > _LONG_ROW * len(starts):
+        # In autograd, each slice or block would cost one full-size gradient.
+        has_grad = isinstance(values, Tensor) and values.requires_grad
+        if total > _LONG_ROW * len(starts) and not has_grad:
             spans = zip(starts.tolist(), self.stops.tolist(), strict=True)
             return concatenate([values[start:stop] for start, stop in spans])
-        # Each block would cost one transfer to a device, or one full-size gradient in autograd.
-        if total <= _BLOCK or (
-            isinstance(values, Tensor) and (values.requires_grad or not values.is_cpu)
-        ):
+        # On a device, each block would cost one transfer.
+        if total <= _BLOCK or has_grad or (isinstance(values, Tensor) and not values.is_cpu):
             if self._index is None:
                 self._index = element_index(starts, offsets)
             return take_elements(values, self._index)

@@ -33,6 +33,11 @@ assert_later: Callable[[torch.Tensor, str], None] = torch._assert_async
 increment_version: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
 
 
+def version_of(tensor: Any) -> int:
+    """Return a number that grows with each in-place change to `tensor` or to a view of it."""
+    return cast(int, tensor._version)
+
+
 def is_traced() -> bool:
     """Return whether a tracer, a transform or forward-mode autograd must see every tensor call."""
     return bool(_dispatch_modes() or _transforms() or _tracer() or forward_ad._current_level >= 0)

@@ -7,7 +7,8 @@ import numpy as np
 from torch import Size
 
 from .._arrays.backend import Ndarray
-from .._kinds.ragged.array import TEXT, AnyRagged, Ragged, from_offsets
+from .._kinds.ragged.array import AnyRagged, Ragged, from_offsets
+from .._kinds.ragged.storage import TEXT
 from .arrow_to_cells import check_not_nat
 from .arrow_types import arrow, chunks_of, holds_numbers, is_list, is_tensor_type
 from .cells_to_arrow import grouped

@@ -75,17 +75,24 @@ def parse_index(node: Node, index: object, *, to_write: bool = False) -> View | 
 
 
 def _check_lone_bool(node: Node, to_write: bool) -> None:
-    """Warn or raise for an index of one bool, which probably came from comparing a list column."""
+    """Warn or raise for an index of one bool, which probably came from comparing two entries."""
     for path, value in leaves(node):
+        message = "the index is one bool, which stands for all rows or none. Comparing "
         if STORED[type(value)].is_list:
-            message = (
-                f"the index is one bool, which stands for all rows or none. Comparing a list such "
-                f"as {show_path(path)} gives that. For one flag per row, compare an array of it, "
-                "as in np.asarray(batch[key]) != value"
+            message += (
+                f"a list such as {show_path(path)} gives that. For one flag per row, compare an "
+                "array of it, as in np.asarray(batch[key]) != value"
             )
-            if to_write:
-                raise TypeError(message)
-            return warn(message)
+        elif STORED[type(value)].is_ragged:
+            message += (
+                f"a Ragged such as {show_path(path)} gives that, except with a number or text with "
+                "a str. For one flag per row, compare the items of its tolist()"
+            )
+        else:
+            continue
+        if to_write:
+            raise TypeError(message)
+        return warn(message)
 
 
 def _is_readable(rows: Tensor) -> bool:

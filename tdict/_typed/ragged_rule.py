@@ -9,8 +9,9 @@ from torch import Size, Tensor
 from .._arrays.backend import device_of, is_array, is_numeric, to_ndarray, to_tensor
 from .._arrays.torch_private import is_jagged
 from .._kinds.ragged import access
-from .._kinds.ragged.array import TEXT, AnyRagged, Ragged, from_offsets
+from .._kinds.ragged.array import AnyRagged, Ragged, from_offsets
 from .._kinds.ragged.kind import as_ragged
+from .._kinds.ragged.storage import TEXT
 from .._tree.kind import Visit
 from .._tree.node import Device, Path
 from .._tree.values import describe, holds_rows, map_inside

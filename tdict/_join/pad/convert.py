@@ -1,8 +1,9 @@
 """`to_ragged` and `to_padded`, which convert between lists, `Ragged` and padded arrays."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 from torch import Size
@@ -19,18 +20,18 @@ from ..._arrays.backend import (
 from ..._arrays.segments import offsets_of, take_elements
 from ..._kinds.column.storage import Column
 from ..._kinds.ragged import access
-from ..._kinds.ragged.array import AnyRagged, Ragged, from_offsets, from_unpacked
+from ..._kinds.ragged.array import AnyRagged, PadKeywords, Ragged, from_offsets, from_unpacked
 from ..._kinds.ragged.kind import as_ragged
 from ..._kinds.ragged.unpacked import as_unpacked, row_join
 from ..._tree.coerce import as_path
-from ..._tree.errors import add_path
+from ..._tree.errors import add_path, suggest
 from ..._tree.kind import Join
 from ..._tree.node import Node, Path, untyped
 from ..._tree.sharing import track_sharing
 from ..._tree.values import describe, holds_rows, is_mapping, is_none, types_of, unbox
 from ..._tree.walk import find, rebuild_with
 from .kernels import check_dims, pad_entry
-from .options import Pads
+from .options import Pad, PadRule, Pads
 
 
 def _replace(node: Node, convert: Callable[[Path, Size, Any], object], copies: bool) -> Node:
@@ -171,10 +172,7 @@ def to_padded(node: Node, pads: Pads) -> Node:
     def convert(path: Path, shape: Size, value: object) -> object:
         join = Join(0, True, "row", (), shape, False, (), path=path)  # noqa: FBT003
         if isinstance(value, Ragged):
-            padded = pad_entry(value, pads, join)
-            if is_tensor(padded) and not is_tensor(access.storage_of(value)):
-                return to_ndarray(padded)
-            return padded
+            return _pad_ragged(value, pads, join)
         rule = pads.named(path)
         if (cells := _cells_of(value, shape)) is not None:
             may_pad = rule or not all(type(cell) is tuple for cell in cells)
@@ -191,3 +189,33 @@ def to_padded(node: Node, pads: Pads) -> Node:
         return to_library_of(value, padded) if is_array(value) and is_tensor(padded) else padded
 
     return pads.finish(_replace(node, convert, copies=True))
+
+
+def _pad_ragged(rows: AnyRagged, pads: Pads, join: Join) -> object:
+    """Return `rows` padded to an array of their own library, or None if no rule applies."""
+    padded = pad_entry(rows, pads, join)
+    is_numpy = is_tensor(padded) and not is_tensor(access.storage_of(rows))
+    return to_ndarray(cast(Array, padded)) if is_numpy else padded
+
+
+def _ragged_to_padded(rows: AnyRagged, value: Any, options: dict[str, Any]) -> object:
+    """Do the work of `Ragged.to_padded`."""
+    for name in options.keys() - {field.name for field in dataclasses.fields(Pad)}:
+        known = suggest(name, ["value", *PadKeywords.__annotations__], "options")
+        raise TypeError(f"Ragged.to_padded has no option {name!r}. {known}")
+    pad = dataclasses.replace(value, **options) if isinstance(value, Pad) else Pad(value, **options)
+    if pad.mask:
+        raise TypeError(
+            "Ragged.to_padded returns one array. For a mask too, write "
+            "NestedBatch(ids=rows).to_padded(mask=True)"
+        )
+    if access.is_text(rows):
+        raise TypeError("text cannot be padded. Tokenise it first")
+    shape = access.batch_size_of(rows)
+    join = Join(0, True, "row", (), shape, False, ())  # noqa: FBT003
+    pads = Pads(pad)
+    cast(PadRule, pads.others).is_named = True  # so that booleans get `value` too, and not False
+    return _pad_ragged(rows, pads, join)
+
+
+access.supply_padding(_ragged_to_padded)

@@ -87,7 +87,9 @@ def unpacked_rows(
 
 def _unpack_ragged(rows: AnyRagged, rule: PadRule) -> UnpackedLists:
     if rule.truncate:
-        rows = access.truncate_rows(rows, rule.lengths[0], keep_start=rule.truncate == "right")
+        (length,), is_right = rule.lengths, rule.truncate == "right"
+        keeps_start = is_right or not length  # a start of -0 would keep the whole row
+        rows = rows.slice_rows(stop=length) if keeps_start else rows.slice_rows(start=-length)
     return UnpackedLists([access.lengths_of(rows).ravel()], to_tensor(access.packed(rows)[0]))
 
 

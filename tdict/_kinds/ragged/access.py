@@ -4,11 +4,13 @@ Users hold `Ragged` objects, so a method without an underscore would be public f
 functions are the package's own interface. Only this folder touches the private members.
 """
 
-import numpy as np
+from collections.abc import Callable
+from typing import Any
+
 from torch import Size
 
 from ..._arrays.backend import Array, Ndarray
-from .array import AnyRagged
+from .array import AnyRagged, Ragged
 
 
 def batch_size_of(rows: AnyRagged) -> Size:
@@ -59,14 +61,11 @@ def flatten_rows(rows: AnyRagged) -> AnyRagged:
     return rows._view(rows._starts.reshape(-1), rows._stops.reshape(-1))
 
 
-def truncate_rows(rows: AnyRagged, length: int, *, keep_start: bool) -> AnyRagged:
-    """Return a view of the first or the last `length` elements of each row."""
-    starts, stops = rows._bounds()
-    kept = np.minimum(stops - starts, length)
-    starts = starts if keep_start else stops - kept
-    return rows._view(np.asarray(starts), np.asarray(starts + kept))
-
-
 def row_starts(rows: AnyRagged) -> Ndarray:
     """Return where each row starts in the storage. A gather indexes this array first."""
     return rows._starts
+
+
+def supply_padding(pad: Callable[[AnyRagged, Any, Any], object]) -> None:
+    """Make `Ragged.to_padded` call `pad(rows, value, options)`. This layer cannot import it."""
+    Ragged._pad = pad

@@ -1,72 +1,69 @@
-"""The public `Ragged`, and the functions that build one.
-
-This docstring describes the private representation, since the class's docstring is for users.
-The *storage* is one array, `_values`. Row `i` is `_values[_starts[i]:_stops[i]]`, and `_starts`
-and `_stops` are the *bounds*. A view shares the storage, and has other bounds:
-
-                                    _values       _starts    _stops     _offsets
-    a = Ragged([[5, 6], [7], [8]])  [5, 6, 7, 8]  [0, 2, 3]  [2, 3, 4]  [0, 2, 3, 4]
-    a[::2]                          the same      [0, 3]     [2, 4]     None
-
-Rows are *contiguous* if each starts where the previous one stops. They are *packed* if they also
-cover the whole storage.
-
-Invariants:
-    - The bounds are int64 ndarrays of shape `_size`. They stay on the host wherever the storage
-      is, so indexing never waits for a device.
-    - If `_offsets` is set, the rows are packed. The reverse need not hold.
-    - Bounds and offsets may be shared with other objects, so operations do not change them in
-      place. Only a `GrowableRagged` writes to its own.
-    - If `_is_checked` is False, the bounds lie in a mapped file that may be damaged or may change.
-      `_bounds()` then checks them on each read.
-    - Text is UTF-8, in an ndarray of dtype `TEXT`.
-"""
+"""The public `Ragged`, and the functions that build one. `storage.py` has its representation."""
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from math import prod
-from typing import TYPE_CHECKING, Any, Final, Generic, NoReturn, cast, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Final,
+    Generic,
+    Literal,
+    NoReturn,
+    Protocol,
+    TypeAlias,
+    TypedDict,
+    cast,
+    overload,
+)
 
 import numpy as np
 import torch
 from torch import Size, Tensor
-from typing_extensions import TypeVar
+from typing_extensions import Self, TypeVar, Unpack
 
 from ..._arrays.accumulate import REDUCTIONS, Reduction
 from ..._arrays.backend import (
     Array,
     Ndarray,
+    device_of,
     is_array,
     is_numeric,
+    is_tensor,
     to_device,
-    to_library_of,
     to_ndarray,
     to_tensor,
 )
 from ..._arrays.blocks import BLOCK_SIZE, can_split
+from ..._arrays.dtypes import NUMPY_DTYPES
+from ..._arrays.host_copies import read_on_host, upload_and_remember
 from ..._arrays.reduce_segments import allocate_result, reduce_segments, reduce_segments_in_blocks
-from ..._arrays.segments import Segments, element_index, offsets_of
+from ..._arrays.segments import element_index, offsets_of
 from ..._arrays.torch_private import new_jagged
 from ..._tree.coerce import coerce
 from ..._tree.errors import check_choice
-from ..._tree.index import parse_index
 from ..._tree.kind import Join
 from ..._tree.node import NO_ROWS, untyped
-from ..._tree.rowmaps import RowMap
-from ..._tree.stored_kind import STORED
-from ..._tree.values import describe, read_table_column, same, summary, types_of, unwrap
+from ..._tree.values import describe, read_table_column, same, summary, types_of
 from ..column.nested_lists import nest
+from . import concatenation, indexing
+from .elementwise import combine, equals_text, where
+from .operands import as_rows
+from .storage import TEXT, RaggedStorage, decode_text
 from .unpacked import UnpackedRagged, as_unpacked, row_join
 
 # The type of one row: a tensor, an ndarray or a string.
 R = TypeVar("R", default=Tensor)
 L = TypeVar("L", Tensor, Ndarray)
+PerRow: TypeAlias = Tensor | Ndarray | Sequence[int]
+Bound: TypeAlias = int | PerRow | None
+Operand: TypeAlias = "complex | np.number[Any] | Array | Ragged[Any]"
 
-# The dtype of text. It is not numeric, so `to`, `apply` and arithmetic skip text.
-TEXT: Final = np.dtype("S1")
 # `reduce` reads the bounds of this many rows at a time. A row needs about ten int64 temporaries.
 _ROWS_AT_ONCE: Final = 1 << 16
 
@@ -83,7 +80,37 @@ class _ArrayField:
         def __get__(self, ragged: object, owner: object = None) -> object: ...
 
 
-class Ragged(Generic[R]):
+class PadKeywords(TypedDict, total=False):
+    """The types of the keywords of `Ragged.to_padded`."""
+
+    dim: int | Sequence[int]
+    side: Literal["right", "left"]
+    length: int | Sequence[int] | None
+    multiple_of: int | Sequence[int] | None
+    truncate: Literal["right", "left"] | None
+
+
+class _Pad(Protocol):
+    """Stands for `Pad` in annotations, since this layer cannot import it."""
+
+    @property
+    def value(self) -> object: ...
+    @property
+    def truncate(self) -> object: ...
+
+
+def _operator(
+    fn: Callable[[Any, Any], Any], *, reflected: bool = False
+) -> Callable[[Ragged[R], Operand], Ragged[R]]:
+    """Return the method for the binary operator `fn`, or for its `reflected` form."""
+
+    def method(self: Ragged[R], other: Operand) -> Any:
+        return combine(fn, self, other, self) if reflected else combine(fn, self, self, other)
+
+    return method
+
+
+class Ragged(RaggedStorage, Generic[R]):
     """Rows of different lengths, held in one array.
 
     All rows share a dtype and a trailing shape, and differ only in their first dimension, which is
@@ -96,7 +123,7 @@ class Ragged(Generic[R]):
     otherwise a tensor. Strings are held as UTF-8, so their lengths count bytes.
 
     A `Ragged` takes any index that a batch takes. An index that picks a single row gives that row,
-    as an array or a string.
+    as an array or a string. One more index reaches into the rows, and operators act on elements.
 
     >>> ids = Ragged([[5, 6, 7], [8]])
     >>> ids.values, ids.lengths, ids.offsets
@@ -111,17 +138,7 @@ class Ragged(Generic[R]):
         max_length: The length of the longest row.
     """
 
-    # The module's docstring defines these terms, and states the invariants.
-    _values: Array  # the storage, which views share
-    _starts: Ndarray
-    _stops: Ndarray
-    _size: Size  # the batch size
-    _offsets: Ndarray | None = None  # set only if the rows are packed
-    _is_checked = True  # False if the bounds lie in a mapped file, and must be checked on each read
-    _read_only_reason: str | None = None  # why row writes are refused
-    _dim: int | None = None  # the ragged dimension of a `Jagged`
-    _would_share = False  # the conversion that made this gave a view, perhaps of a gathered copy
-    _reserve: Any = None  # the `GrowableRagged` whose first rows these are
+    _pad: ClassVar[Callable[[Any, Any, Any], object]]  # `to_padded`, which a higher layer supplies
 
     @overload
     def __init__(self: Ragged[Tensor], rows: Tensor | Iterable[Tensor]) -> None: ...
@@ -147,19 +164,59 @@ class Ragged(Generic[R]):
             source = from_rows(rows if isinstance(rows, list) else list(rows))
         vars(self).update(vars(source))
 
+    @overload
     @staticmethod
-    def from_lengths(values: L, lengths: Tensor | Ndarray | Sequence[int]) -> Ragged[L]:
+    def from_lengths(values: L, lengths: PerRow, *, text: Literal[False] = False) -> Ragged[L]: ...
+    @overload
+    @staticmethod
+    def from_lengths(values: Array, lengths: PerRow, *, text: Literal[True]) -> Ragged[str]: ...
+    @staticmethod
+    def from_lengths(values: Array, lengths: PerRow, *, text: bool = False) -> Ragged[Any]:
         """Split `values` along its first dimension into rows of these `lengths`, without a copy.
 
         The lengths must add up to `len(values)`. If `lengths` has several dimensions, they become
-        the batch dimensions.
+        the batch dimensions. With `text`, the values are UTF-8 bytes as `uint8`, and the rows are
+        strings.
         """
         if not (is_numeric(values) and values.ndim):
             raise TypeError(f"expected an array of numbers for the values, got {describe(values)}")
-        sizes = to_ndarray(lengths) if is_array(lengths) else np.asarray(lengths)
+        if text and not _are_bytes(values):
+            raise TypeError(f"expected text as a flat uint8 array, got {describe(values)}")
+        values = to_ndarray(values).view(TEXT) if text else values
+        sizes = read_on_host(lengths) if is_array(lengths) else np.asarray(lengths)
         if not sizes.ndim or (sizes.size and sizes.dtype.kind not in "iu"):
             raise TypeError(f"expected an integer length for each row, got {describe(lengths)}")
         return from_offsets(values, checked_offsets(sizes, len(values)), Size(sizes.shape))
+
+    @overload
+    @staticmethod
+    def cat(items: Iterable[Ragged[str] | str], dim: int = 0) -> Ragged[str]: ...
+    @overload
+    @staticmethod
+    def cat(items: Iterable[Ragged[L] | L | complex], dim: int = 0) -> Ragged[L]: ...
+    @overload
+    @staticmethod
+    def cat(items: Iterable[object], dim: int = 0) -> Ragged[Any]: ...
+    @staticmethod
+    def cat(items: Iterable[object], dim: int = 0) -> Ragged[Any]:
+        """Join `items` into new rows. With `dim=1`, row `i` is row `i` of each item in turn.
+
+        `dim` counts the batch dimensions, then the ragged one, and then the trailing ones. So
+        `dim=0` gives more rows. An item is a `Ragged`, a jagged tensor, or a dense array with a
+        dimension for the length. In the ragged dimension it may also be a number, or for text a
+        string, which is added to every row. `torch.cat` does the same.
+
+        >>> Ragged.cat([Ragged([[5, 6], []]), Ragged([[7], [8, 9]]), 0], dim=1).tolist()
+        [[5, 6, 7, 0], [8, 9, 0]]
+        """
+        if isinstance(items, Ragged) or is_array(items):
+            raise TypeError(f"expected a list of items, got {describe(items)}. Put it in a list")
+        parts = [Ragged(item) if isinstance(item, list) else item for item in items]
+        if all(as_rows(part) is None for part in parts):
+            parts = [from_dense(p, 1) if is_numeric(p) and p.ndim > 1 else p for p in parts]
+        if all(as_rows(part) is None for part in parts):
+            raise ValueError("expected at least one item that has rows. Pass a Ragged among them")
+        return cast(AnyRagged, concatenation.cat(parts, dim))
 
     if TYPE_CHECKING:
         values = _ArrayField()
@@ -180,12 +237,22 @@ class Ragged(Generic[R]):
         @property
         def lengths(self) -> Array:
             """The length of each row, as int64 on the device of the values."""
-            return self._to_values_device(self._lengths())
+            return upload_and_remember(self._values, self._lengths())
 
         @property
         def offsets(self) -> Array:
             """Where each row starts in `values`, followed by where the last row ends."""
             return self._to_values_device(offsets_of(self._lengths()))
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype of `values`, which is NumPy's for ndarrays, and `uint8` for text."""
+        return np.dtype(np.uint8) if self._is_text else self._values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """The device of `values`. It is the CPU for ndarrays and text."""
+        return device_of(self._values)
 
     @property
     def max_length(self) -> int:
@@ -201,11 +268,15 @@ class Ragged(Generic[R]):
         offsets = offsets_of(self._lengths())
         return self._to_values_device(element_index(np.zeros(len(offsets) - 1, np.int64), offsets))
 
-    def with_values(self, values: L) -> Ragged[L]:
+    @overload
+    def with_values(self: Ragged[str], values: Array) -> Ragged[Any]: ...
+    @overload
+    def with_values(self, values: L) -> Ragged[L]: ...
+    def with_values(self, values: Array) -> Ragged[Any]:
         """Return rows of the same lengths over other `values`, which are not copied.
 
         `values` must be as long as `self.values`, and may have any numeric dtype and trailing
-        shape.
+        shape. Text stays text if `values` is flat and `uint8`.
         """
         offsets = self._offsets if self._offsets is not None else offsets_of(self._lengths())
         if not (is_numeric(values) and values.ndim and len(values) == offsets[-1]):
@@ -213,7 +284,52 @@ class Ragged(Generic[R]):
                 f"expected an array of {offsets[-1]} elements, one for each in the rows, got "
                 f"{describe(values)}. For other lengths, use Ragged.from_lengths"
             )
+        if self._is_text and _are_bytes(values):
+            values = to_ndarray(values).view(TEXT)
         return self._with_packed(values, offsets)._as_plain()
+
+    def slice_rows(self, start: Bound = None, stop: Bound = None) -> Ragged[R]:
+        """Return a view of `row[start:stop]` of each row.
+
+        A bound is None, an int, or one int per row. As in Python, a negative bound counts from the
+        row's end, and a bound beyond the row is clamped. Text cannot be sliced.
+
+        >>> Ragged([[5, 6, 7], [8, 9]]).slice_rows(start=[2, 0], stop=None).tolist()
+        [[7], [8, 9]]
+        """
+        sliced = indexing.slice_rows(self._as_plain(), start, stop)
+        sliced._is_elementwise = self._is_elementwise
+        return cast(Ragged[R], sliced)
+
+    def to(self, *args: Any, **options: Any) -> Ragged[Any]:
+        """Return the rows with their values moved or cast. The arguments are those of `Tensor.to`.
+
+        ndarrays become tensors, unless only a dtype that NumPy has is asked for. Text stays on the
+        host, and takes no dtype.
+        """
+        given = [*args, *[options[name] for name in options.keys() - {"copy", "non_blocking"}]]
+        dtypes = [arg for arg in given if isinstance(arg, torch.dtype)]
+        if self._is_text and not dtypes:
+            return self._with_packed(*self._gathered()) if options.get("copy") else self
+        values = self._numbers("cast")
+        moved: Array = to_tensor(values).to(*args, **options)
+        if moved is values and not options.get("copy"):
+            return self
+        if not is_tensor(values) and len(dtypes) == len(given) and moved.dtype in NUMPY_DTYPES:
+            moved = to_ndarray(moved)
+        return self.with_values(moved)
+
+    def to_padded(self, value: complex | _Pad = 0, **options: Unpack[PadKeywords]) -> R:
+        """Return one dense array of the rows, padded with `value`.
+
+        The options are `side`, `length`, `multiple_of`, `truncate` and `dim`, as in `Pad`. `value`
+        may also be a `Pad`. For a mask as well, put the rows in a batch and call its `to_padded`.
+
+        >>> Ragged([[5, 6], [7]]).to_padded(-100, side="left")
+        tensor([[   5,    6],
+                [-100,    7]])
+        """
+        return cast(R, Ragged._pad(self, value, options))
 
     def reduce(self, op: Reduction) -> R:
         """Return the "sum", "mean", "std", "min", "max", "any" or "all" of each row.
@@ -273,7 +389,7 @@ class Ragged(Generic[R]):
         values = self._packed()[0]
         items: Any = to_ndarray(values).tobytes() if self._is_text else values.tolist()
         rows = [items[a:b] for a, b in pairwise(offsets_of(self._lengths()).tolist())]
-        rows = list(map(_decode, rows)) if self._is_text else rows
+        rows = list(map(decode_text, rows)) if self._is_text else rows
         return cast(list[Any], nest(rows, self._size))
 
     def __len__(self) -> int:
@@ -285,18 +401,109 @@ class Ragged(Generic[R]):
     @overload
     def __getitem__(self, index: int | np.integer[Any]) -> R: ...  # type: ignore[overload-overlap]
     @overload
+    def __getitem__(self, index: tuple[slice, int]) -> R: ...  # type: ignore[overload-overlap]
+    @overload
     def __getitem__(self, index: object) -> Ragged[R]: ...
     def __getitem__(self, index: object) -> object:
-        """Return a single row as an array or a string, or several rows as a `Ragged`."""
-        rows = parse_index(untyped({}, self._size), index)
-        return unwrap(STORED[Ragged].take(self, rows))
+        """Return a single row as an array or a string, or several rows as a `Ragged`.
 
-    def __eq__(self, other: object) -> bool:
-        """Return whether the lengths, dtypes and values all match. NaN equals NaN."""
-        if not isinstance(other, Ragged):
-            return NotImplemented
-        is_alike = np.array_equal(self._lengths(), other._lengths())
-        return is_alike and same(self._packed()[0], other._packed()[0])
+        One index beyond the batch dimensions reaches into the rows. A slice there gives a `Ragged`,
+        and an int gives a dense array. A boolean `Ragged` of the same lengths keeps the elements
+        where it is true.
+
+        >>> ids = Ragged([[5, 0, 7], [8]])
+        >>> ids[:, 1:].tolist(), ids[:, -1], ids[ids != 0].tolist()
+        ([[0, 7], []], tensor([7, 8]), [[5, 7], [8]])
+        """
+        result = indexing.get_item(self, index)
+        if self._is_elementwise and isinstance(result, Ragged):
+            result._is_elementwise = True
+        return result
+
+    def __bool__(self) -> bool:
+        """Return whether there are rows. The result of an operator raises ValueError instead."""
+        if self._is_elementwise:
+            raise ValueError(
+                "the truth value of an elementwise result is ambiguous. Use result.values.any() or "
+                '.all(), or result.reduce("any") for one flag per row'
+            )
+        return len(self) > 0
+
+    @overload  # type: ignore[override]
+    def __eq__(self: Ragged[str], other: str) -> Ndarray: ...  # type: ignore[overload-overlap]
+    @overload
+    def __eq__(self, other: complex | Array) -> Ragged[R]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __eq__(self, other: object) -> bool: ...
+    def __eq__(self, other: object) -> object:
+        """Compare each element with a number, or each row of text with a string.
+
+        Two `Ragged` give one bool: whether their lengths, dtypes and values all match. There, NaN
+        equals NaN.
+        """
+        if isinstance(other, Ragged):
+            is_alike = np.array_equal(self._lengths(), other._lengths())
+            return is_alike and same(self._packed()[0], other._packed()[0])
+        if self._is_text:
+            return equals_text(self, other) if isinstance(other, str) else NotImplemented
+        return combine(operator.eq, self, self, other)
+
+    @overload  # type: ignore[override]
+    def __ne__(self: Ragged[str], other: str) -> Ndarray: ...  # type: ignore[overload-overlap]
+    @overload
+    def __ne__(self, other: complex | Array) -> Ragged[R]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __ne__(self, other: object) -> bool: ...
+    def __ne__(self, other: object) -> object:
+        equal: Any = self.__eq__(other)
+        return equal if equal is NotImplemented else not equal if type(equal) is bool else ~equal
+
+    def __add__(self, other: Operand) -> Ragged[R]:
+        """Add a number, one value per row, or a `Ragged` of the same lengths, to each element.
+
+        The other arithmetic and bitwise operators, and `< <= > >=`, work alike.
+        """
+        return cast(Ragged[R], combine(operator.add, self, self, other))
+
+    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, reflected=True)
+    __truediv__ = _operator(operator.truediv)
+    __rtruediv__ = _operator(operator.truediv, reflected=True)
+    __floordiv__ = _operator(operator.floordiv)
+    __rfloordiv__ = _operator(operator.floordiv, reflected=True)
+    __mod__, __rmod__ = _operator(operator.mod), _operator(operator.mod, reflected=True)
+    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, reflected=True)
+    __radd__ = _operator(operator.add, reflected=True)
+    __mul__ = __rmul__ = _operator(operator.mul)
+    __and__ = __rand__ = _operator(operator.and_)
+    __or__ = __ror__ = _operator(operator.or_)
+    __xor__ = __rxor__ = _operator(operator.xor)
+    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
+    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
+
+    def __neg__(self) -> Ragged[R]:
+        return cast(Ragged[R], combine(operator.neg, self, self))
+
+    def __abs__(self) -> Ragged[R]:
+        return cast(Ragged[R], combine(operator.abs, self, self))
+
+    def __invert__(self) -> Ragged[R]:
+        return cast(Ragged[R], combine(operator.invert, self, self))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.cat, torch.concat, torch.concatenate):
+            named = {
+                "items" if k == "tensors" else "dim" if k == "axis" else k: v
+                for k, v in (kwargs or {}).items()
+            }
+            return Ragged.cat(*args, **named)
+        if func is torch.where and len(args) == 3:
+            return where(*args)
+        # In `tensor * rows`, torch turns this TypeError into a call of `rows.__rmul__`.
+        raise TypeError(
+            f"torch's {getattr(func, '__name__', func)} does not take a Ragged. Call it on the "
+            "elements, as in rows.with_values(torch.exp(rows.values)), or use rows.reduce"
+        )
 
     def __repr__(self) -> str:
         return summary(self)
@@ -314,96 +521,11 @@ class Ragged(Generic[R]):
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("a Ragged is not one array. Use its values, or batch.to_padded()")
 
-    @property
-    def _is_text(self) -> bool:
-        return isinstance(self._values, np.ndarray) and self._values.dtype == TEXT
-
-    def _numbers(self, use: str) -> Array:
-        """Return the packed values. For text, raise an error that says they cannot be `use`."""
-        if self._is_text:
-            raise TypeError(f"only numbers can be {use}, and these rows are text")
-        return self._packed()[0]
-
-    def _to_values_device(self, array: Ndarray) -> Array:
-        """Convert a host array to the library and the device of the storage."""
-        return to_library_of(self._values, array)
-
-    def _bounds(self) -> tuple[Ndarray, Ndarray]:
-        """Return the starts and the stops of the rows, checked if they come from a mapped file.
-
-        Every read of the storage goes through these, so no read can be out of bounds.
-        """
-        starts, stops = self._starts, self._stops
-        if not self._is_checked:
-            starts, stops = starts.copy(), stops.copy()  # the file may change after the check
-            first, last = starts.view(np.uint64), stops.view(np.uint64)  # negatives become huge
-            if np.count_nonzero((first > last) | (last > self._values.shape[0])):
-                raise ValueError("the file is damaged: a ragged row's offsets are out of order")
-        return starts, stops
-
-    def _lengths(self) -> Ndarray:
-        starts, stops = self._bounds()
-        return np.asarray(stops - starts)
-
-    def _contiguous_offsets(self) -> Ndarray | None:
-        """Return the rows' offsets in the storage if they are contiguous, and otherwise None."""
-        starts, stops = self._bounds()
-        starts, stops = starts.ravel(), stops.ravel()
-        if starts[1:].tobytes() != stops[:-1].tobytes():
-            return None
-        return np.concatenate((starts[:1], stops)) if len(starts) else np.zeros(1, np.int64)
-
-    def _packed(self) -> tuple[Array, Ndarray]:
-        """Return the rows back to back, and their offsets. Only non-contiguous rows are copied."""
-        if self._offsets is not None:
-            return self._values, self._offsets
-        offsets = self._contiguous_offsets()
-        if offsets is None:
-            return self._gathered()
-        return self._values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0]
-
-    def _gathered(self, rows: RowMap | None = None) -> tuple[Array, Ndarray]:
-        """Return a copy of the rows, back to back, and the offsets into it.
-
-        A batch's entries often have the same lengths, so the element index is cached on `rows`.
-        """
-        segments = rows and rows.segments
-        if not (segments and segments.fits(self._starts, self._stops, self._values.shape[0])):
-            segments = Segments(*self._bounds())
-        if rows is not None:
-            rows.segments = segments
-        return segments.gather(self._values), segments.offsets
-
-    def _new_like(self) -> Ragged[Any]:
-        """Return an instance with no rows set yet. `Jagged` keeps its class and its `_dim`."""
-        return object.__new__(Ragged)
+    def _new_like(self) -> Self:
+        return cast(Self, object.__new__(Ragged))
 
     def _as_plain(self) -> Ragged[Any]:
-        """Return the same rows as a `Ragged` that is not a `Jagged`."""
         return self
-
-    def _view(self, starts: Ndarray, stops: Ndarray, values: Array | None = None) -> Ragged[Any]:
-        """Return a view with these bounds, over the same storage or over `values`."""
-        view = self._new_like()
-        view._values = self._values if values is None else values
-        view._starts, view._stops, view._size = starts, stops, Size(starts.shape)
-        view._is_checked, view._read_only_reason = self._is_checked, self._read_only_reason
-        return view
-
-    def _with_packed(
-        self, values: Array, offsets: Ndarray, shape: Size | None = None
-    ) -> Ragged[Any]:
-        """Return packed rows like these, over `values`. `shape` defaults to this batch size."""
-        shape = self._size if shape is None else shape
-        result = from_offsets(values, offsets, shape, self._new_like())
-        result._is_checked = self._is_checked or offsets is not self._offsets
-        return result
-
-    def _row(self) -> object:
-        """Return the only row, as an array or a string. The batch size must be `()`."""
-        start, stop = self._bounds()
-        row = self._values[int(start) : int(stop)]
-        return _decode(to_ndarray(row).tobytes()) if self._is_text else row
 
 
 AnyRagged = Ragged[Any]
@@ -416,8 +538,8 @@ def _check_not_empty(lengths: Ndarray, op: str, first_row: int) -> None:
         raise ValueError(f"row {row} is empty, and has no {op}. Leave such rows out")
 
 
-def _decode(text: bytes) -> str:
-    return text.decode(errors="surrogatepass")
+def _are_bytes(values: Array) -> bool:
+    return values.ndim == 1 and values.dtype in (torch.uint8, np.uint8)
 
 
 def checked_offsets(lengths: Ndarray, total: int) -> Ndarray:
@@ -443,11 +565,7 @@ def from_offsets(
         into: An instance from `_new_like` to fill in, in place of a new plain `Ragged`.
     """
     ragged: AnyRagged = object.__new__(Ragged) if into is None else into
-    ragged._values, ragged._offsets, ragged._size = values, offsets, shape
-    ragged._starts, ragged._stops = offsets[:-1], offsets[1:]
-    if len(shape) != 1:
-        ragged._starts, ragged._stops = ragged._starts.reshape(shape), ragged._stops.reshape(shape)
-    return ragged
+    return ragged._set_packed(values, offsets, shape)
 
 
 def from_dense(array: Array, ndim: int) -> AnyRagged:

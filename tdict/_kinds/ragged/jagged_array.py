@@ -5,6 +5,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Size, Tensor
+from typing_extensions import Self
 
 from ..._arrays.backend import Array, Ndarray, device_of, is_tensor, to_ndarray
 from ..._arrays.torch_private import ragged_dim
@@ -58,8 +59,8 @@ class Jagged(Ragged[Tensor]):
         self._values  # noqa: B018  (takes the tensor apart, which may set `_offsets`)
         return super()._packed()
 
-    def _new_like(self) -> AnyRagged:
-        return blank_jagged(self._dim)
+    def _new_like(self) -> Self:
+        return cast(Self, blank_jagged(self._dim))
 
     def _as_plain(self) -> AnyRagged:
         if self._dim:
@@ -72,8 +73,8 @@ class Jagged(Ragged[Tensor]):
         plain._read_only_reason = self._read_only_reason
         return plain
 
-    def _with_packed(self, values: Array, offsets: Ndarray, shape: Size | None = None) -> AnyRagged:
-        result = cast(Jagged, super()._with_packed(values, offsets, shape))
+    def _with_packed(self, values: Array, offsets: Ndarray, shape: Size | None = None) -> Self:
+        result = super()._with_packed(values, offsets, shape)
         original = self._torch_offsets
         if (
             offsets is self._offsets

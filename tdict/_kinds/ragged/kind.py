@@ -54,8 +54,10 @@ from ..._tree.write_plan import CapacityError, Write
 from ..column.nested_lists import checked_cells
 from ..column.storage import Column
 from ..dense.promotion import join_arrays
-from .array import TEXT, AnyRagged, Ragged, from_dense, from_offsets, from_rows
+from .array import AnyRagged, Ragged, from_dense, from_offsets, from_rows
 from .jagged_array import blank_jagged
+from .operands import first_row
+from .storage import TEXT
 from .unpacked import row_join
 
 _IN_ONE_PROCESS: Final = (
@@ -446,7 +448,11 @@ def _paired(value: AnyRagged, other: object) -> Array:
     """Return the packed values of `other`, which must have the same lengths as `value`."""
     rows = _match_jagged_dim(value, as_ragged(other, value._size), other)
     if not np.array_equal(value._lengths(), rows._lengths()):
-        raise ValueError(f"cannot pair ragged rows with {describe(other)}, whose lengths differ")
+        same_rows = value._size == rows._size
+        first = f" in {first_row(value._lengths() != rows._lengths())[0]}" if same_rows else ""
+        raise ValueError(
+            f"cannot pair ragged rows with {describe(other)}, whose lengths differ{first}"
+        )
     return rows._packed()[0]
 
 

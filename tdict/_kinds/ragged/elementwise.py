@@ -1,0 +1,137 @@
+"""Arithmetic, comparisons and `where` on the elements of ragged rows."""
+
+import operator
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, Final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._arrays.backend import Array, Ndarray, is_numeric, is_tensor, to_library_of, to_tensor
+from ..._arrays.dtypes import INTEGER, family, is_number
+from ..._arrays.segments import element_index, offsets_of, take_elements
+from ..._tree.casting import fill_value
+from ..._tree.values import describe
+from .operands import as_rows, check_batch_size, check_same_lengths
+from .storage import RaggedStorage
+
+_COMPARISONS: Final = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+# torch stores these dtypes, but has almost no operators for them.
+_ONLY_STORED: Final = (torch.uint16, torch.uint32)
+
+
+def is_operand(value: object) -> bool:
+    """Return whether `value` is a number, a numeric array or ragged rows."""
+    return is_number(value) or is_numeric(value) or as_rows(value) is not None
+
+
+def combine(fn: Callable[..., Any], rows: RaggedStorage, *operands: object) -> Any:
+    """Return `fn` of the `operands`, element by element, as rows with the lengths of `rows`.
+
+    `rows` is one of the operands. The others may be numbers, arrays with one value per row, or
+    ragged rows of the same lengths. For anything else, return NotImplemented.
+    """
+    if not all(map(is_operand, operands)):
+        return NotImplemented
+    rows = rows._as_plain()
+    values = rows._numbers("used in arithmetic")
+    parts = [values if each is rows else _elements(each, rows) for each in operands]
+    parts = _made_alike(parts, values, compares=fn in _COMPARISONS)
+    offsets = rows._offsets if rows._offsets is not None else offsets_of(rows._lengths())
+    result = rows._with_packed(fn(*parts), offsets)
+    result._is_elementwise = True
+    return result
+
+
+def _elements(operand: Any, rows: RaggedStorage) -> object:
+    """Return `operand` as a number, or as an array with an item for each element of `rows`."""
+    if (other := as_rows(operand)) is not None:
+        check_same_lengths(rows, other, "the other operand")
+        return other._numbers("used in arithmetic")
+    if not is_numeric(operand) or not operand.ndim:
+        is_numpy = isinstance(operand, (np.generic, np.ndarray))
+        return operand.item() if is_numpy else operand
+    size, trailing = rows._size, tuple(rows._values.shape[1:])
+    check_batch_size(size, tuple(operand.shape[: len(size)]), "an array of one value per row")
+    each = tuple(operand.shape[len(size) :])
+    if len(each) == len(trailing) + 1 and each[0] == 1:  # as in `rows * weight[:, None]`
+        each = each[1:]
+    if each and len(each) != len(trailing):
+        raise ValueError(
+            f"expected one value per row, shape {tuple(size)}, got {describe(operand)}. For one "
+            "value per element, pass a Ragged, such as rows.with_values(values)"
+        )
+    row_of_element = np.arange(prod(size)).repeat(rows._lengths().reshape(-1))
+    per_row = operand.reshape((prod(size), *each))
+    is_beside_tensor = is_tensor(rows._values)
+    return take_elements(
+        to_library_of(rows._values, per_row) if is_beside_tensor else per_row, row_of_element
+    )
+
+
+def _made_alike(parts: Sequence[Any], values: Array, *, compares: bool) -> list[Any]:
+    """Return `parts` with their arrays in one library, and of one number of dimensions.
+
+    An array with no trailing shape, such as a mask, applies to whole elements.
+    """
+    shapes = {tuple(part.shape[1:]) for part in parts if is_numeric(part) and part.ndim > 1}
+    if len({len(shape) for shape in shapes}) > 1:
+        raise ValueError(
+            f"expected elements of one shape, got {sorted(shapes)}. Reshape the values"
+        )
+    ndim = 1 + max(map(len, shapes), default=0)
+    has_tensor = any(map(is_tensor, parts))
+    integers = [part for part in parts if type(part) is int]
+    alike = []
+    for part in parts:
+        if is_numeric(part):
+            if has_tensor and not is_tensor(part):
+                part = to_library_of(next(p for p in (values, *parts) if is_tensor(p)), part)
+            part = part.long() if is_tensor(part) and part.dtype in _ONLY_STORED else part
+            part = _wide_enough(part, integers, compares=compares)
+            part = part[(..., *[None] * (ndim - 1))] if part.ndim == 1 and ndim > 1 else part
+        alike.append(part)
+    return alike
+
+
+def _wide_enough(array: Array, integers: list[int], *, compares: bool) -> Array:
+    """Return `array`, widened if it is compared with an int that its dtype would wrap round."""
+    for number in integers if family(array.dtype) == INTEGER else ():
+        try:
+            fill_value(number, array.dtype, "operand")
+        except ValueError:
+            if not compares or array.itemsize == 8:
+                raise
+            return array.long() if isinstance(array, Tensor) else array.astype(np.int64)
+    return array
+
+
+def where(condition: object, chosen: object, other: object) -> RaggedStorage:
+    """Return the elements of `chosen` where `condition` is true, and those of `other` elsewhere."""
+
+    def select(flags: Any, *options: Any) -> Array:
+        if any(map(is_tensor, (flags, *options))):
+            return torch.where(to_tensor(flags), *options)
+        return np.where(flags, *options)
+
+    operands = condition, chosen, other
+    rows = next(rows for rows in map(as_rows, operands) if rows is not None)
+    result = combine(select, rows, *operands)
+    if result is NotImplemented:
+        raise TypeError(
+            f"where takes numbers, arrays and Ragged, got {list(map(describe, operands))}"
+        )
+    return result  # type: ignore[no-any-return]
+
+
+def equals_text(rows: RaggedStorage, text: str) -> Ndarray:
+    """Return, for each row of text, whether it is `text`."""
+    wanted = np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
+    matches = np.asarray(rows._lengths() == len(wanted))
+    starts = rows._bounds()[0][matches]
+    index = element_index(starts, np.arange(len(starts) + 1) * len(wanted))
+    found = np.asarray(rows._values).view(np.uint8)[index].reshape(len(starts), len(wanted))
+    matches[matches.copy()] = (found == wanted).all(1)
+    return matches

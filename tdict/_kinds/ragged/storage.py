@@ -1,0 +1,156 @@
+"""The private representation of a `Ragged`.
+
+The *storage* is one array, `_values`. Row `i` is `_values[_starts[i]:_stops[i]]`, and `_starts`
+and `_stops` are the *bounds*. A view shares the storage, and has other bounds:
+
+                                    _values       _starts    _stops     _offsets
+    a = Ragged([[5, 6], [7], [8]])  [5, 6, 7, 8]  [0, 2, 3]  [2, 3, 4]  [0, 2, 3, 4]
+    a[::2]                          the same      [0, 3]     [2, 4]     None
+
+Rows are *contiguous* if each starts where the previous one stops. They are *packed* if they also
+cover the whole storage.
+
+Invariants:
+    - The bounds are int64 ndarrays of shape `_size`. They stay on the host wherever the storage
+      is, so indexing never waits for a device.
+    - If `_offsets` is set, the rows are packed. The reverse need not hold.
+    - Bounds and offsets may be shared with other objects, so operations do not change them in
+      place. Only a `GrowableRagged` writes to its own.
+    - If `_is_checked` is False, the bounds lie in a mapped file that may be damaged or may change.
+      `_bounds()` then checks them on each read.
+    - Text is UTF-8, in an ndarray of dtype `TEXT`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+import numpy as np
+from torch import Size
+from typing_extensions import Self
+
+from ..._arrays.backend import Array, Ndarray, to_library_of, to_ndarray
+from ..._arrays.segments import Segments
+from ..._tree.rowmaps import RowMap
+
+# The dtype of text. It is not numeric, so `to`, `apply` and arithmetic skip text.
+TEXT: Final = np.dtype("S1")
+
+
+def decode_text(text: bytes) -> str:
+    """Return the string that one row of text holds."""
+    return text.decode(errors="surrogatepass")
+
+
+class RaggedStorage:
+    """The base class of `Ragged`, with its private state. Every instance is a `Ragged`."""
+
+    # The module's docstring defines these terms, and states the invariants.
+    _values: Array  # the storage, which views share
+    _starts: Ndarray
+    _stops: Ndarray
+    _size: Size  # the batch size
+    _offsets: Ndarray | None = None  # set only if the rows are packed
+    _is_checked = True  # False if the bounds lie in a mapped file, and must be checked on each read
+    _read_only_reason: str | None = None  # why row writes are refused
+    _dim: int | None = None  # the ragged dimension of a `Jagged`
+    _would_share = False  # the conversion that made this gave a view, perhaps of a gathered copy
+    _reserve: Any = None  # the `GrowableRagged` whose first rows these are
+    _is_elementwise = False  # an operator made this, so it has no truth value
+
+    @property
+    def _is_text(self) -> bool:
+        return isinstance(self._values, np.ndarray) and self._values.dtype == TEXT
+
+    def _numbers(self, use: str) -> Array:
+        """Return the packed values. For text, raise an error that says they cannot be `use`."""
+        if self._is_text:
+            raise TypeError(f"only numbers can be {use}, and these rows are text")
+        return self._packed()[0]
+
+    def _to_values_device(self, array: Ndarray) -> Array:
+        """Convert a host array to the library and the device of the storage."""
+        return to_library_of(self._values, array)
+
+    def _bounds(self) -> tuple[Ndarray, Ndarray]:
+        """Return the starts and the stops of the rows, checked if they come from a mapped file.
+
+        Every read of the storage goes through these, so no read can be out of bounds.
+        """
+        starts, stops = self._starts, self._stops
+        if not self._is_checked:
+            starts, stops = starts.copy(), stops.copy()  # the file may change after the check
+            first, last = starts.view(np.uint64), stops.view(np.uint64)  # negatives become huge
+            if np.count_nonzero((first > last) | (last > self._values.shape[0])):
+                raise ValueError("the file is damaged: a ragged row's offsets are out of order")
+        return starts, stops
+
+    def _lengths(self) -> Ndarray:
+        starts, stops = self._bounds()
+        return np.asarray(stops - starts)
+
+    def _contiguous_offsets(self) -> Ndarray | None:
+        """Return the rows' offsets in the storage if they are contiguous, and otherwise None."""
+        starts, stops = self._bounds()
+        starts, stops = starts.ravel(), stops.ravel()
+        if starts[1:].tobytes() != stops[:-1].tobytes():
+            return None
+        return np.concatenate((starts[:1], stops)) if len(starts) else np.zeros(1, np.int64)
+
+    def _packed(self) -> tuple[Array, Ndarray]:
+        """Return the rows back to back, and their offsets. Only non-contiguous rows are copied."""
+        if self._offsets is not None:
+            return self._values, self._offsets
+        offsets = self._contiguous_offsets()
+        if offsets is None:
+            return self._gathered()
+        return self._values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0]
+
+    def _gathered(self, rows: RowMap | None = None) -> tuple[Array, Ndarray]:
+        """Return a copy of the rows, back to back, and the offsets into it.
+
+        A batch's entries often have the same lengths, so the element index is cached on `rows`.
+        """
+        segments = rows and rows.segments
+        if not (segments and segments.fits(self._starts, self._stops, self._values.shape[0])):
+            segments = Segments(*self._bounds())
+        if rows is not None:
+            rows.segments = segments
+        return segments.gather(self._values), segments.offsets
+
+    def _new_like(self) -> Self:
+        """Return an instance with no rows set yet. `Jagged` keeps its class and its `_dim`."""
+        raise NotImplementedError
+
+    def _as_plain(self) -> RaggedStorage:
+        """Return the same rows as a `Ragged` that is not a `Jagged`."""
+        raise NotImplementedError
+
+    def _view(self, starts: Ndarray, stops: Ndarray, values: Array | None = None) -> Self:
+        """Return a view with these bounds, over the same storage or over `values`."""
+        view = self._new_like()
+        view._values = self._values if values is None else values
+        view._starts, view._stops, view._size = starts, stops, Size(starts.shape)
+        view._is_checked, view._read_only_reason = self._is_checked, self._read_only_reason
+        return view
+
+    def _set_packed(self, values: Array, offsets: Ndarray, shape: Size) -> Self:
+        """Fill in a new instance with packed rows of batch size `shape`, and return it."""
+        self._values, self._offsets, self._size = values, offsets, shape
+        self._starts, self._stops = offsets[:-1], offsets[1:]
+        if len(shape) != 1:
+            self._starts, self._stops = self._starts.reshape(shape), self._stops.reshape(shape)
+        return self
+
+    def _with_packed(self, values: Array, offsets: Ndarray, shape: Size | None = None) -> Self:
+        """Return packed rows like these, over `values`. `shape` defaults to this batch size."""
+        shape = self._size if shape is None else shape
+        result = self._new_like()._set_packed(values, offsets, shape)
+        result._is_checked = self._is_checked or offsets is not self._offsets
+        return result
+
+    def _row(self) -> object:
+        """Return the only row, as an array or a string. The batch size must be `()`."""
+        start, stop = self._bounds()
+        row = self._values[int(start) : int(stop)]
+        return decode_text(to_ndarray(row).tobytes()) if self._is_text else row
