@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from tdict import NestedBatch, Ragged
@@ -18,24 +19,23 @@ def tiny_model() -> LlamaForCausalLM:
 
 
 def roll_out(model: LlamaForCausalLM) -> NestedBatch:
-    """Several answers to each prompt, with their advantages."""
+    """Several responses to each prompt, with their advantages."""
     prompts = NestedBatch(prompt=Ragged(PROMPTS), name=[f"task {i}" for i in range(len(PROMPTS))])
     rows = prompts.repeat_interleave(GROUP)
-    padded = rows.to_padded({"prompt": PAD}, pad_side="left", mask="real")
-    ids = model.generate(
-        padded["prompt"],
-        attention_mask=padded["real"],
+    padded = rows["prompt"].to_padded(PAD, side="left")
+    generated = model.generate(
+        padded,
+        attention_mask=padded != PAD,
         do_sample=True,
         max_new_tokens=10,
         suppress_tokens=[PAD],
     )
-    is_answer = (torch.arange(ids.shape[1]) >= padded["prompt"].shape[1]).expand_as(ids)
-    rows.update(ids=ids, is_answer=is_answer, real=ids != PAD)
-    rows = rows.to_ragged("ids", "is_answer", mask="real").exclude("real")
+    response = Ragged(generated[:, padded.shape[1] :])
+    response = response[response != PAD]
+    rows["ids"] = Ragged.cat([rows["prompt"], response], dim=1)
 
-    # The reward is the number of even tokens in the answer.
-    hits = (rows["ids"].values % 2 == 0) & rows["is_answer"].values
-    reward = rows["ids"].with_values(hits).reduce("sum").float().view(-1, GROUP)
+    # The reward is the number of even tokens in the response.
+    reward = (response % 2 == 0).reduce("sum").float().view(-1, GROUP)
     advantage = (reward - reward.mean(1, keepdim=True)) / (reward.std(1, keepdim=True) + 1e-4)
     rows["advantage"] = advantage.flatten()
     return rows
@@ -43,12 +43,12 @@ def roll_out(model: LlamaForCausalLM) -> NestedBatch:
 
 def packed_loss(model: LlamaForCausalLM, rows: NestedBatch) -> Tensor:
     """The sum over rows. The model sees where each one starts from its positions."""
-    ids, is_answer = rows["ids"], rows["is_answer"]
-    logits = model(ids.values[None], position_ids=ids.positions()[None], use_cache=False).logits[0]
-    # Each token is predicted at the place before it. A row's first is never part of the answer.
-    log_probs = logits.roll(1, 0).log_softmax(-1).gather(1, ids.values[:, None])[:, 0]
-    totals = ids.with_values(log_probs * is_answer.values).reduce("sum")
-    return -(rows["advantage"] * totals / is_answer.reduce("sum")).sum()
+    inputs, targets = rows["ids"][:, :-1], rows["ids"][:, 1:]
+    positions = inputs.positions()[None]
+    logits = model(inputs.values[None], position_ids=positions, use_cache=False).logits[0]
+    log_probs = targets.with_values(-cross_entropy(logits, targets.values, reduction="none"))
+    of_response = log_probs.slice_rows(start=rows["prompt"].lengths - 1)
+    return -(of_response * rows["advantage"]).reduce("mean").sum()
 
 
 def accumulate_gradients(model: LlamaForCausalLM, rows: NestedBatch) -> float:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tdict import NestedBatch
+from tdict import NestedBatch, Ragged
 
 from .typed_classes import Info, Step, step
 
@@ -182,3 +182,26 @@ def test_an_entry_set_by_compiled_code_outlasts_the_next_append():
     compile_counting(replace)[0](batch)
     batch.append({"x": 1.0})
     assert batch["x"].tolist() == [2] * 6 + [1]
+
+
+@pytest.mark.parametrize("op", ["sum", "mean", "max", "std"])
+def test_ragged_with_values_and_reduce_compile_to_one_graph(op):
+    def fn(rows):
+        return rows.with_values(rows.values * 2).reduce(op)
+
+    torch.compiler.reset()
+    compiled = torch.compile(fn, fullgraph=True, backend="aot_eager")
+    for rows in ([[1.0, 2.0], [3.0, 5.0, 6.0]], [[1.0, 2.0, 4.0], [3.0, 7.0]], [[1.0, 4.0]] * 3):
+        for ragged in (Ragged(rows), Ragged(rows)[1:]):
+            torch.testing.assert_close(compiled(ragged), fn(ragged))
+
+
+def test_compiled_code_still_checks_the_values_and_empty_rows():
+    torch.compiler.reset()
+    options = {"fullgraph": True, "backend": "aot_eager"}
+    with pytest.raises(RuntimeError, match="one value for each element"):
+        torch.compile(lambda rows: rows.with_values(rows.values[1:]), **options)(
+            Ragged([[5, 6], []])
+        )
+    with pytest.raises(RuntimeError, match="empty row has no max"):
+        torch.compile(lambda rows: rows.reduce("max"), **options)(Ragged([[5, 6], []]))

@@ -16,6 +16,7 @@ from tdict import Const, NestedBatch, Pad, Ragged
 from .gpu import SIMULATOR, bytes_held, counting, keep_busy, measuring
 from .oracle import EVERYTHING, arrays_of, assert_rows, everything, numbers
 from .test_devices import storages
+from .test_ragged_sequences import CHECKS, Drawn
 
 pytestmark = pytest.mark.cuda
 
@@ -65,6 +66,32 @@ def test_rows(device):
     assert on_gpu[rows].cpu() == host[:3]
     ragged = [{"x": torch.ones(n, device="cuda")} for n in (1, 2)]
     assert NestedBatch.collate(ragged, pad=0)["x"].tolist() == [[1, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_ragged_rows_behave_as_lists_do(check):
+    for seed in range(40):
+        check(Drawn(seed, "cuda"))
+
+
+def test_editing_ragged_rows_waits_only_for_a_mask():
+    prompt, response = Ragged([[5, 6], [7]]).to("cuda"), Ragged([[1], [2, 3]]).to("cuda")
+    weight = torch.tensor([2, 3], device="cuda")
+    with counting() as counts:
+        full = Ragged.cat([prompt, response, 0], dim=1)
+        tail = full.slice_rows(start=prompt.lengths)[:, :-1] * weight + response
+        results = [tail, full[:, -2], full[:, ::-1], tail.to_padded(9), tail.reduce("sum")]
+    assert counts.waits == 0
+    expected = [[[3], [8, 12]], [1, 3], [[0, 1, 6, 5], [0, 3, 2, 7]], [[3, 9], [8, 12]], [3, 20]]
+    assert [result.tolist() for result in results] == expected
+    with counting() as counts:
+        kept = full[full > 2]
+    assert (counts.waits, kept.tolist()) == (1, [[5, 6], [7, 3]])
+
+
+def test_changed_lengths_are_read_from_the_device():
+    rows = Ragged([[5, 6], [7]]).to("cuda")
+    assert rows.slice_rows(rows.lengths.sub_(1)).tolist() == [[6], [7]]
 
 
 def test_keeps_the_graph():

@@ -18,6 +18,7 @@ EXPECTED = {
     "func_transforms.py": ["0.weight: f32[32, 16, 4]", "losses of 5 models"],
     "corpus.py": ["ids: Ragged(i64[1920, *])", "epoch 1: 1920 of 1920 right"],
     "grpo.py": ["ids: Ragged(i64[16, *])", "the loss fell"],
+    "finetune.py": ["labels: Ragged(i64[6, *])", "equals the padded loss", "the loss fell"],
     "predictions.py": ["items: Ragged(i64[2000, *])", "accuracy 0.9"],
     "distributed.py": ["'e': 16.0", "mean score: 6.0"],
 }
@@ -46,6 +47,7 @@ def test_example(name, tmp_path):
     assert result.returncode == 0, result.stderr
     for text in EXPECTED[name]:
         assert text in result.stdout
+    assert f"{EXAMPLES / name}:" not in result.stderr  # tdict's warnings point at the user's line
 
 
 def test_the_packed_grpo_loss_equals_the_padded_one():
@@ -55,10 +57,8 @@ def test_the_packed_grpo_loss_equals_the_padded_one():
     assert len(set(rows["ids"].lengths.tolist())) > 3
     packed = grpo["accumulate_gradients"](model, rows)
 
-    ids, is_answer = (
-        torch.nn.utils.rnn.pad_sequence(list(rows[key]), batch_first=True)
-        for key in ("ids", "is_answer")
-    )
+    ids = torch.nn.utils.rnn.pad_sequence(list(rows["ids"]), batch_first=True)
+    is_answer = (torch.arange(ids.shape[1]) >= rows["prompt"].lengths[:, None]) & (ids != 0)
     logits = model(ids, attention_mask=ids != 0).logits[:, :-1]
     log_probs = logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0] * is_answer[:, 1:]
     padded = -(rows["advantage"] * log_probs.sum(1) / is_answer.sum(1)).mean()

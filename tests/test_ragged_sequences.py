@@ -312,13 +312,3 @@ def test_sliced_rows_live_in_a_batch(tmp_path):
     batch.append({"ids": [9], "flags": [True]})
     assert batch["ids"].tolist() == [[2, 3], [], [6], [9]]
     assert OTHER.tolist() == [[1, 2, 3], [4], [5, 6]]
-
-
-@pytest.mark.parametrize("op", ["sum", "mean", "max", "std"])
-def test_with_values_and_reduce_compile_to_one_graph(op):
-    def fn(rows):
-        return rows.with_values(rows.values * 2).reduce(op)
-
-    compiled = torch.compile(fn, fullgraph=True, backend="aot_eager")
-    for rows in ([[1.0, 2.0], [3.0, 5.0, 6.0]], [[1.0, 2.0, 4.0], [3.0, 7.0]], [[1.0, 4.0]] * 3):
-        torch.testing.assert_close(compiled(Ragged(rows)), fn(Ragged(rows)))

@@ -94,6 +94,16 @@ class Segments:
         return concatenate([take_elements(values, index) for index in indices])
 
 
+def gather_in_graph(values: Tensor, starts: Ndarray, stops: Ndarray) -> tuple[Tensor, Ndarray]:
+    """Return the rows back to back, and their offsets, with no branch on the bounds' values."""
+    lengths = (stops - starts).reshape(-1)
+    offsets = offsets_of(lengths)
+    shifts = torch.from_numpy(starts.reshape(-1) - offsets[:-1])
+    index = shifts.repeat_interleave(torch.from_numpy(lengths))
+    index = index + torch.arange(index.shape[0])
+    return values.index_select(0, index.to(values.device)), offsets
+
+
 def take_elements(values: Array, index: Ndarray) -> Array:
     """Return `values[index]`, for any dtype and device."""
     if not isinstance(values, Tensor):

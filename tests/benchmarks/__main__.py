@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from . import buffers, core, gpu, jobs, loading, ragged, scale, storage, tables, typed
+from . import buffers, core, gpu, jobs, loading, ragged, scale, sequences, storage, tables, typed
 from .jobs import chart, summary
 from .timing import measure, report
 
@@ -21,6 +21,7 @@ TIMED = {
     "numpy": core.ndarrays,
     "loading": loading.jobs,
     "ragged": ragged.jobs,
+    "sequences": sequences.jobs,
     "tables": tables.jobs,
     "typed": typed.jobs,
     "buffers": buffers.jobs,
@@ -30,6 +31,7 @@ TIMED = {
 }
 OTHERS = {
     "corpus": ragged.memory,
+    "sequence-scale": sequences.scale,
     "bounds": scale.bounds,
     "leaves": scale.by_leaves,
     "rows": scale.by_rows,

@@ -37,6 +37,8 @@ def peak_bytes(function):
 
 
 def show_bytes(count):
+    if count >= 1e9:
+        return f"{count / 1e9:.3g} GB"
     return f"{count / 1e6:.3g} MB" if count >= 1e6 else f"{count / 1e3:.3g} kB"
 
 

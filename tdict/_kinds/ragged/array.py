@@ -44,7 +44,7 @@ from ..._arrays.dtypes import NUMPY_DTYPES
 from ..._arrays.host_copies import read_on_host, upload_and_remember
 from ..._arrays.reduce_segments import allocate_result, reduce_segments, reduce_segments_in_blocks
 from ..._arrays.segments import element_index, offsets_of
-from ..._arrays.torch_private import new_jagged
+from ..._arrays.torch_private import assert_later, new_jagged
 from ..._tree.coerce import coerce
 from ..._tree.errors import check_choice
 from ..._tree.kind import Join
@@ -279,7 +279,7 @@ class Ragged(RaggedStorage, Generic[R]):
         shape. Text stays text if `values` is flat and `uint8`.
         """
         offsets = self._offsets if self._offsets is not None else offsets_of(self._lengths())
-        if not (is_numeric(values) and values.ndim and len(values) == offsets[-1]):
+        if not (is_numeric(values) and values.ndim and _fills(values, offsets)):
             raise ValueError(
                 f"expected an array of {offsets[-1]} elements, one for each in the rows, got "
                 f"{describe(values)}. For other lengths, use Ragged.from_lengths"
@@ -429,7 +429,7 @@ class Ragged(RaggedStorage, Generic[R]):
             )
         return len(self) > 0
 
-    @overload  # type: ignore[override]
+    @overload
     def __eq__(self: Ragged[str], other: str) -> Ndarray: ...  # type: ignore[overload-overlap]
     @overload
     def __eq__(self, other: complex | Array) -> Ragged[R]: ...  # type: ignore[overload-overlap]
@@ -448,7 +448,7 @@ class Ragged(RaggedStorage, Generic[R]):
             return equals_text(self, other) if isinstance(other, str) else NotImplemented
         return combine(operator.eq, self, self, other)
 
-    @overload  # type: ignore[override]
+    @overload
     def __ne__(self: Ragged[str], other: str) -> Ndarray: ...  # type: ignore[overload-overlap]
     @overload
     def __ne__(self, other: complex | Array) -> Ragged[R]: ...  # type: ignore[overload-overlap]
@@ -531,9 +531,27 @@ class Ragged(RaggedStorage, Generic[R]):
 AnyRagged = Ragged[Any]
 
 
+def _holds(condition: Any, message: str) -> bool:
+    """Return a `condition` on the rows' bounds.
+
+    Compiled code cannot branch on it. There, return True, and assert it when the graph runs.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        assert_later(torch.as_tensor(condition), message)
+        return True
+    return bool(condition)
+
+
+def _fills(values: Array, offsets: Ndarray) -> bool:
+    """Return whether `values` has as many elements as the rows at `offsets`."""
+    # Dynamo's NumPy finds every array unequal to a symbolic size, but a tensor compares rightly.
+    total = torch.from_numpy(offsets) if torch.compiler.is_dynamo_compiling() else offsets
+    return _holds(total[-1] == len(values), "with_values expected one value for each element")
+
+
 def _check_not_empty(lengths: Ndarray, op: str, first_row: int) -> None:
     """Raise if `op` has no value for one of these rows, which are numbered from `first_row`."""
-    if op in ("min", "max") and not lengths.all():
+    if op in ("min", "max") and not _holds(lengths.all(), f"an empty row has no {op}"):
         row = first_row + lengths.argmin()
         raise ValueError(f"row {row} is empty, and has no {op}. Leave such rows out")
 

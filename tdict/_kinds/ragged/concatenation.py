@@ -26,7 +26,7 @@ from ..._tree.stored_kind import STORED
 from ..._tree.values import describe, types_of
 from ..dense.promotion import common_dtype, join_arrays, to_common_library
 from .operands import as_rows, check_batch_size, check_same_lengths
-from .storage import RaggedStorage
+from .storage import TEXT, RaggedStorage
 
 # Each part costs a pass over the result's mask, so with more parts one gather is faster.
 _MOST_MASKED: Final = 8
@@ -37,7 +37,7 @@ def cat(items: Sequence[Any], dim: int) -> RaggedStorage:
     items = [item if (rows := as_rows(item)) is None else rows for item in items]
     ragged = [item for item in items if as_rows(item) is not None]
     # Rows with no elements may have a guessed dtype and trailing shape.
-    model = max(ragged, key=lambda rows: (len(rows._values) > 0, rows._values.ndim))
+    model: RaggedStorage = max(ragged, key=lambda rows: (len(rows._values) > 0, rows._values.ndim))
     ndim, dim = len(model._size), as_int(dim)
     rank = ndim + model._values.ndim
     if not -rank <= dim < rank:
@@ -79,7 +79,7 @@ def _cat_row_by_row(items: Sequence[Any], model: RaggedStorage) -> RaggedStorage
     arrays = [model._values[:0] if is_number(part) else part for part in values]
     join = _join(items, 0)
     arrays = list(to_common_library(arrays, types_of(arrays), join.noun))
-    dtype = common_dtype(arrays, join, ignore_empty=True)
+    dtype: Any = common_dtype(arrays, join, ignore_empty=True)
     for i, (part, array) in enumerate(zip(values, arrays, strict=True)):
         if array.dtype != dtype:
             array = array.to(torch_dtype(dtype)) if is_tensor(array) else array.astype(dtype)
@@ -102,7 +102,7 @@ def _values_and_lengths(
     rows, count = as_rows(item), prod(model._size)
     if model._is_text and isinstance(item, str):
         text = item.encode(errors="surrogatepass")
-        return np.frombuffer(text * count, model._values.dtype), len(text)
+        return np.frombuffer(text * count, TEXT), len(text)
     if rows is not None:
         check_batch_size(size, rows._size, noun)
         values, lengths = rows._packed()[0], rows._lengths().reshape(-1)

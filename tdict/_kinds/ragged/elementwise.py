@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 import torch
@@ -111,10 +111,10 @@ def _wide_enough(array: Array, integers: list[int], *, compares: bool) -> Array:
 def where(condition: object, chosen: object, other: object) -> RaggedStorage:
     """Return the elements of `chosen` where `condition` is true, and those of `other` elsewhere."""
 
-    def select(flags: Any, *options: Any) -> Array:
-        if any(map(is_tensor, (flags, *options))):
-            return torch.where(to_tensor(flags), *options)
-        return np.where(flags, *options)
+    def select(flags: Any, if_true: Any, if_false: Any) -> Array:
+        if any(map(is_tensor, (flags, if_true, if_false))):
+            return torch.where(to_tensor(flags), if_true, if_false)
+        return np.asarray(np.where(flags, if_true, if_false))
 
     operands = condition, chosen, other
     rows = next(rows for rows in map(as_rows, operands) if rows is not None)
@@ -123,7 +123,7 @@ def where(condition: object, chosen: object, other: object) -> RaggedStorage:
         raise TypeError(
             f"where takes numbers, arrays and Ragged, got {list(map(describe, operands))}"
         )
-    return result  # type: ignore[no-any-return]
+    return cast(RaggedStorage, result)
 
 
 def equals_text(rows: RaggedStorage, text: str) -> Ndarray:

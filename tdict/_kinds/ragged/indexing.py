@@ -116,12 +116,15 @@ def slice_rows(
         numbers = _integers(bound, name)
         if numbers.ndim:
             check_batch_size(rows._size, numbers.shape, name)
-        return np.minimum(np.maximum(np.where(numbers < 0, numbers + lengths, numbers), low), high)
+        if np.count_nonzero(numbers < 0):
+            numbers = np.maximum(np.where(numbers < 0, numbers + lengths, numbers), low)
+        return np.minimum(numbers, high)
 
     first = position(start, "start", low if stride > 0 else high)
     last = position(stop, "stop", high if stride > 0 else low)
     if stride == 1:
-        view = rows._view(np.asarray(starts + first), np.asarray(starts + np.maximum(first, last)))
+        stops = stops.copy() if stop is None else starts + np.maximum(first, last)
+        view = rows._view(np.asarray(starts + first), np.asarray(stops))
         view._is_checked = True
         return view
     counts = np.asarray(np.maximum(-((first - last) // stride), 0)).reshape(-1)
@@ -150,7 +153,8 @@ def _elements_at(rows: RaggedStorage, positions: Ndarray, *, pairs_up: bool) -> 
     index = np.where(positions < 0, stops, starts) + positions
     if (is_outside := np.asarray((index < starts) | (index >= stops))).any():
         at = first_row(is_outside)[1]
-        name = first_row(is_outside.any(tuple(range(len(rows._size), is_outside.ndim))))[0]
+        inner_dims = tuple(range(len(rows._size), is_outside.ndim))
+        name = first_row(np.asarray(is_outside.any(inner_dims)))[0]
         raise IndexError(
             f"position {positions[at]} is out of range for {name}, which has "
             f"{stops[at] - starts[at]} elements. Leave such rows out, or use a slice"

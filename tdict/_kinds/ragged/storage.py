@@ -26,11 +26,12 @@ from __future__ import annotations
 from typing import Any, Final
 
 import numpy as np
+import torch
 from torch import Size
 from typing_extensions import Self
 
 from ..._arrays.backend import Array, Ndarray, to_library_of, to_ndarray
-from ..._arrays.segments import Segments
+from ..._arrays.segments import Segments, gather_in_graph
 from ..._tree.rowmaps import RowMap
 
 # The dtype of text. It is not numeric, so `to`, `apply` and arithmetic skip text.
@@ -101,6 +102,8 @@ class RaggedStorage:
         """Return the rows back to back, and their offsets. Only non-contiguous rows are copied."""
         if self._offsets is not None:
             return self._values, self._offsets
+        if torch.compiler.is_dynamo_compiling() and isinstance(self._values, torch.Tensor):
+            return gather_in_graph(self._values, *self._bounds())
         offsets = self._contiguous_offsets()
         if offsets is None:
             return self._gathered()
