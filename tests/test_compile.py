@@ -205,3 +205,21 @@ def test_compiled_code_still_checks_the_values_and_empty_rows():
         )
     with pytest.raises(RuntimeError, match="empty row has no max"):
         torch.compile(lambda rows: rows.reduce("max"), **options)(Ragged([[5, 6], []]))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda rows: (rows * torch.ones(2) + rows).reduce("sum"),
+        lambda rows: rows[:, 1:].reduce("sum") + rows[:, -1],
+        lambda rows: rows.slice_rows(rows.lengths - 1).values * 2,
+        lambda rows: Ragged.cat([rows, 1.0, rows], 1).reduce("sum"),
+        lambda rows: rows[rows > 1].reduce("sum"),
+        lambda rows: rows.to_padded(0) * 2,
+    ],
+)
+def test_compiled_code_can_edit_ragged_rows(fn):
+    torch.compiler.reset()
+    compiled = torch.compile(fn, backend="aot_eager")
+    for rows in ([[1.0, 2.0], [3.0]], [[4.0], [5.0, 6.0, 7.0]], [[4.0, 1.0, 1.0], [5.0]]):
+        torch.testing.assert_close(compiled(Ragged(rows)), fn(Ragged(rows)))

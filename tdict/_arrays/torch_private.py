@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -86,6 +86,17 @@ def run_while_compiling(function: F) -> F:
 def never_compiled(function: F) -> F:
     """Return `torch.compiler.disable(function)`, or `function` if the compiler is not imported."""
     return cast(F, torch.compiler.disable(function)) if "torch._dynamo" in sys.modules else function
+
+
+def outside_graphs(function: F) -> F:
+    """Decorate `function` so that compiled code breaks its graph, and calls it eagerly."""
+
+    @wraps(function)
+    def call(*args: object, **kwargs: object) -> object:
+        is_compiling = torch.compiler.is_dynamo_compiling()
+        return (never_compiled(function) if is_compiling else function)(*args, **kwargs)
+
+    return cast(F, call)
 
 
 def is_jagged_type(cls: type) -> bool:

@@ -44,7 +44,7 @@ from ..._arrays.dtypes import NUMPY_DTYPES
 from ..._arrays.host_copies import read_on_host, upload_and_remember
 from ..._arrays.reduce_segments import allocate_result, reduce_segments, reduce_segments_in_blocks
 from ..._arrays.segments import element_index, offsets_of
-from ..._arrays.torch_private import assert_later, new_jagged
+from ..._arrays.torch_private import assert_later, new_jagged, outside_graphs
 from ..._tree.coerce import coerce
 from ..._tree.errors import check_choice
 from ..._tree.kind import Join
@@ -329,7 +329,7 @@ class Ragged(RaggedStorage, Generic[R]):
         tensor([[   5,    6],
                 [-100,    7]])
         """
-        return cast(R, Ragged._pad(self, value, options))
+        return cast(R, outside_graphs(Ragged._pad)(self, value, options))
 
     def reduce(self, op: Reduction) -> R:
         """Return the "sum", "mean", "std", "min", "max", "any" or "all" of each row.

@@ -18,7 +18,7 @@ from ..._arrays.backend import (
 )
 from ..._arrays.dtypes import NUMPY_DTYPES, is_number, torch_dtype
 from ..._arrays.segments import concatenate, element_index, offsets_of, take_elements
-from ..._arrays.torch_private import is_traced
+from ..._arrays.torch_private import is_traced, outside_graphs
 from ..._tree.casting import fill_value
 from ..._tree.coerce import as_int
 from ..._tree.kind import Join
@@ -32,6 +32,7 @@ from .storage import TEXT, RaggedStorage
 _MOST_MASKED: Final = 8
 
 
+@outside_graphs
 def cat(items: Sequence[Any], dim: int) -> RaggedStorage:
     """Join `items` along `dim`, as `Ragged.cat` describes. At least one must be ragged."""
     items = [item if (rows := as_rows(item)) is None else rows for item in items]

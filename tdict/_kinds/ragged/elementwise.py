@@ -81,7 +81,7 @@ def _made_alike(parts: Sequence[Any], values: Array, *, compares: bool) -> list[
         raise ValueError(
             f"expected elements of one shape, got {sorted(shapes)}. Reshape the values"
         )
-    ndim = 1 + max(map(len, shapes), default=0)
+    ndim = 1 + max([0, *map(len, shapes)])
     has_tensor = any(map(is_tensor, parts))
     integers = [part for part in parts if type(part) is int]
     alike = []

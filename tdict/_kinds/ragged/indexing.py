@@ -12,6 +12,7 @@ from ..._arrays.backend import Array, Ndarray, is_array, to_ndarray
 from ..._arrays.dtypes import BOOL, family
 from ..._arrays.host_copies import read_on_host
 from ..._arrays.segments import element_index, offsets_of, take_elements
+from ..._arrays.torch_private import outside_graphs
 from ..._tree.errors import warn
 from ..._tree.index import parse_index
 from ..._tree.node import untyped
@@ -34,6 +35,12 @@ def get_item(rows: RaggedStorage, index: object) -> object:
         if len(parts) > 1:
             _warn_of_ellipsis(parts)
         return unwrap(STORED[type(rows)].take(rows, parse_index(untyped({}, rows._size), index)))
+    return _inside_rows(rows, parts, extra)
+
+
+@outside_graphs
+def _inside_rows(rows: RaggedStorage, parts: tuple[Any, ...], extra: int) -> object:
+    """Return `rows[parts]`, where `parts` uses `extra` more dimensions than the batch size has."""
     *outer, inner = parts[:-1] if parts[-1] is ... else parts
     if extra > 1 or _dims_used(inner) != 1 or any(as_rows(part) is not None for part in parts):
         raise IndexError(
@@ -95,6 +102,7 @@ def _check_not_text(rows: RaggedStorage) -> None:
         )
 
 
+@outside_graphs
 def slice_rows(
     rows: RaggedStorage, start: object, stop: object, step: object = None
 ) -> RaggedStorage:
@@ -163,6 +171,7 @@ def _elements_at(rows: RaggedStorage, positions: Ndarray, *, pairs_up: bool) -> 
     return elements.reshape(Size(positions.shape) + rows._values.shape[1:])
 
 
+@outside_graphs
 def _masked(rows: RaggedStorage, mask: RaggedStorage) -> RaggedStorage:
     """Return a copy of the elements where `mask` is true. Every row stays, though it may empty."""
     _check_not_text(rows)
