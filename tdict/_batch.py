@@ -22,6 +22,9 @@ from typing_extensions import Self, Unpack, dataclass_transform
 
 from ._arrays.accumulate import Reduction
 from ._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor
+from ._inspect import compare
+from ._inspect.report import Summary
+from ._inspect.summary import summarize
 from ._interop.from_table import TableReader
 from ._interop.functions import call_torch_function
 from ._interop.peers import to_tensordict
@@ -449,6 +452,53 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def __repr__(self) -> str:
         return display.as_text(self)
+
+    def summarize(self, rows: int = 3, *, read_all: bool = False) -> Summary:
+        """Return a report on the values, which prints as a table and renders in a notebook.
+
+        For each entry it shows the type, dtype, shape, device and size, the minimum, mean and
+        maximum of the finite numbers, the counts of NaN and infinity, the range of lengths, and the
+        start of the first `rows` rows. Numbers and arrays inside lists count too.
+
+        Of a large mapped file it reads only a sample, and says so, unless `read_all` is set. Memory
+        use is bounded either way.
+        """
+        return summarize(self, rows, read_all)
+
+    def allclose(
+        self,
+        other: Mapping[str, Any],
+        *,
+        rtol: float = 1e-5,
+        atol: float = 1e-8,
+        equal_nan: bool = False,
+    ) -> bool:
+        """Return whether `other` holds the same data, with a tolerance for floating numbers.
+
+        A floating or complex `a` is close to `other`'s `b` if `abs(a - b) <= atol + rtol * abs(b)`.
+        NaN matches NaN only with `equal_nan`. All else must match as in `==`: the keys, batch
+        sizes, shapes, lengths, dtypes, integers and objects. Devices may differ.
+
+        >>> batch = NestedBatch(x=torch.ones(2), name=["a", "b"])
+        >>> batch.allclose(batch + 1e-6), batch.allclose(batch + 1e-3)
+        (True, False)
+        """
+        return compare.allclose(self, other, rtol, atol, equal_nan)
+
+    def assert_close(
+        self,
+        other: Mapping[str, Any],
+        *,
+        rtol: float = 1e-5,
+        atol: float = 1e-8,
+        equal_nan: bool = False,
+    ) -> None:
+        """Raise AssertionError unless `allclose` is true for `other`, `rtol`, `atol`, `equal_nan`.
+
+        The message lists every entry that differs, with its worst row.
+        """
+        __tracebackhide__ = True  # pytest then shows the user's line
+        compare.assert_close(self, other, rtol, atol, equal_nan)
 
     def _repr_html_(self) -> str:
         return display.as_html(self)

@@ -18,6 +18,7 @@ LAYERS = [
     "_arrays",
     "_tree",
     "_kinds",
+    "_inspect",
     "_ops",
     "_rows",
     "_join",

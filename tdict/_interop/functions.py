@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._arrays.backend import Array, to_tensor
+from .._inspect.compare import allclose
 from .._join.stacking import cat, stack
 from .._join.where import where
 from .._ops import torch_shape_functions
@@ -100,6 +101,21 @@ def _cat(tensors: Iterable[object], dim: int = 0) -> Node:
     return cat(tensors, dim)
 
 
+def _allclose(
+    input: object, other: object, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    if not isinstance(input, Node):
+        raise TypeError(
+            f"expected two batches to compare, got {describe(input)} and a batch. To compare one "
+            "entry, pass batch[key]"
+        )
+    return allclose(input, other, rtol, atol, equal_nan)
+
+
+def _equal(input: object, other: object) -> bool:
+    return _allclose(input, other, rtol=0, atol=0)  # as for tensors, NaN does not equal NaN
+
+
 _FUNCTIONS: Final[dict[object, Callable[..., object]]] = {
     **{getattr(torch, name): _method(name) for name in _SAME_AS_METHODS},
     **{getattr(torch, name): getattr(torch_shape_functions, name) for name in _SHAPE_FUNCTIONS},
@@ -108,6 +124,8 @@ _FUNCTIONS: Final[dict[object, Callable[..., object]]] = {
     torch.cat: _cat,
     torch.concat: _cat,
     torch.where: _where,
+    torch.allclose: _allclose,
+    torch.equal: _equal,
     torch.zeros_like: _like(torch.zeros_like, np.zeros_like),
     torch.ones_like: _like(torch.ones_like, np.ones_like),
     torch.empty_like: _like(torch.empty_like, np.empty_like),

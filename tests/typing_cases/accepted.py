@@ -61,6 +61,9 @@ assert_type(Step.load("file"), Step)
 assert_type(Step.load("file", keys=["obs"]), NestedBatch)
 assert_type(dataclasses.replace(step, obs=x), Step)
 assert_type(NestedBatch({"a": x}, 2, b=Const(1)), NestedBatch)
+assert_type(step.allclose(scored, rtol=0, atol=1e-3, equal_nan=True), bool)
+assert_type(step.assert_close({"obs": x}), None)
+print(step.summarize(rows=5, read_all=True))
 loader = DataLoader(step.rows, collate_fn=Step.collator())
 step.at[0].obs = x
 

@@ -31,3 +31,6 @@ step.reduce("median")  # wrong
 Pad(0, side="top")  # wrong
 Ragged(["a"]).reduce("median")  # wrong
 Step.cat([step], constants="list")  # wrong
+step.allclose(x)  # wrong
+step.assert_close(step, 1e-3)  # wrong
+step.summarize(rows="all")  # wrong
