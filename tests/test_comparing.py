@@ -141,6 +141,7 @@ UNLIKE = [
     (x, x.numpy(), "an ndarray"),
     (x, x.to("meta"), "device cpu vs meta"),
     (x.to("meta"), x[:, :1].to("meta"), "shape (2, 1)"),
+    (Ragged(x), Ragged(x.to("meta")), "device cpu vs meta"),
     (x, list(x), "a list of 2"),
     (x, Const(x), "the constant"),
     (x, Ragged(list(x)), "Ragged"),
@@ -178,6 +179,11 @@ def test_nothing_is_broadcast_or_skipped(a, b, expected):
     assert expected in report(first, second)[0]
     assert len(report(second, first)) == 1
     first.assert_close(NestedBatch(x=a, batch_size=2))
+
+
+def test_a_nan_in_a_record_does_not_hide_its_other_fields():
+    batch = NestedBatch(x=np.array([(nan, 1), (nan, 2)], [("a", "f4"), ("n", "i4")]))
+    assert report(batch[0], batch[1], equal_nan=True) == ["'x': at ['n']: 1 vs 2 (off by 1)"]
 
 
 def test_batch_sizes_must_match():

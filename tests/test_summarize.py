@@ -92,7 +92,7 @@ def first(batch):
         (np.ma.masked_array([1, 99, 3], [0, 1, 0]), "1 2 3 0 0"),
         (torch.tensor([nan]), "   1 "),
         ([True, 2.5, None, "a", np.int8(-2)], "-2 0.5 2.5 0 0"),
-        ([0, 10**5000], "0 >1e307 >1e307 0 0"),
+        ([0, 10**5000], "0 >1e308 >1e308 0 0"),
         (torch.arange(1_000_001), "0 5e+05 1000000 0 0"),
         (Ragged(torch.arange(900_000).view(-1, 9))[1::2], "9 4.5e+05 899999 0 0"),
         (torch.ones(2, device="meta"), "    "),
@@ -210,7 +210,7 @@ def test_a_mapped_file_of_10_gb_is_sampled(tmp_path, is_ragged):
     like = {"x": torch.zeros(2500), "reward": torch.zeros(())}
     batch = NestedBatch.allocate(tmp_path / "big", like, 1_000_000)
     batch.at[-1]["reward"] = nan
-    batch.at[990_000:]["x"] = 7.0
+    batch["x"][990_000:] = 7.0
     batch = NestedBatch.load(tmp_path / "big", mmap=True)
     if is_ragged:
         batch["x"] = Ragged(batch["x"])

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, takewhile
 from math import inf
 from numbers import Real
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 
@@ -94,15 +94,17 @@ class Comparison:
             yield from self._arrays(a, b, at)
         elif isinstance(a, Ragged) and isinstance(b, Ragged):
             yield from self._ragged(a, b, at)
-        elif type(a) is type(b) is list and types_of(a) | types_of(b) <= _EXACT and a == b:
+        elif (types := _item_types(a, b)) == {float}:
+            yield from self._elements(np.array(a), np.array(b), at)
+        elif types and types <= _EXACT and a == b:
             return
         elif _is_same_container(a, b):
             yield from self._containers(a, b, at)
         elif isinstance(a, _INEXACT) and isinstance(b, _INEXACT):
             if _python_number(a) != _python_number(b):  # NumPy is slow on one number
                 yield from self._elements(np.asarray(a), np.asarray(b), at)
-        elif not same(_python_number(a), _python_number(b)):
-            yield _unequal(a, b, at)
+        elif isinstance(a, Node) or not same(_python_number(a), _python_number(b)):
+            yield _unequal(a, b, at)  # a node that gets here has another type than `b`
 
     def _containers(self, a: object, b: object, at: Position) -> Differences:
         ours, theirs = members(a) or {}, members(b) or {}
@@ -161,6 +163,8 @@ class Comparison:
                 strings = [side.slice(first, first + len(run)).tolist() for side in (ours, theirs)]
                 for found in self.values(strings[0], strings[1], ()):
                     yield dataclasses.replace(found, at=(*at, first + found.at[0], *found.at[1:]))
+        elif why_unreadable(ours.empty_row) or why_unreadable(cast(Array, theirs.empty_row)):
+            yield from self._arrays(ours.empty_row, theirs.empty_row, at)
         else:
             yield from self._blocks(zip(ours.blocks(), theirs.blocks(), strict=True), at)
 
@@ -234,6 +238,13 @@ def _python_number(value: object) -> object:
     return value.item() if isinstance(value, np.generic) and value.dtype.kind in "iufc" else value
 
 
+def _item_types(a: object, b: object) -> set[type] | None:
+    """Return the types of the items of two lists of one length, and None for any other values."""
+    if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
+        return types_of(a) | types_of(b)
+    return None
+
+
 def _is_same_form(a: Array | str, b: Array | str) -> bool:
     """Return whether both are strings, or both are arrays of one library, shape and dtype."""
     if isinstance(a, str) or isinstance(b, str):
@@ -266,7 +277,7 @@ def _unequal(a: Any, b: Any, at: Position) -> Difference:
         equal = sum(1 for _ in takewhile(bool, map(operator.eq, a, b)))
         skipped = equal - 10  # so that long strings show where they differ
         a, b = ("..." + a[skipped:], "..." + b[skipped:]) if skipped > 10 else (a, b)
-    texts = [_show(side, with_type=type(a) is not type(b)) for side in (a, b)]
+    texts = [_show(side, with_type=struct_type(a) is not struct_type(b)) for side in (a, b)]
     x, y = _python_number(a), _python_number(b)
     error = abs(x - y) if type(x) is int and type(y) is int else inf
     return Difference(at, " vs ".join(texts), error)

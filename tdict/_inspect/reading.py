@@ -44,6 +44,8 @@ def contents(value: Any) -> Any:
         return KINDS[Ragged].unwrap(value)  # unlike its own kind, this leaves a `Jagged` as it is
     if is_tensor(value):
         return list(value.unbind()) if value.is_nested else value
+    if isinstance(value, (np.ndarray, np.void)) and value.dtype.names:
+        return np.asanyarray(value)  # one record is read as an array too, field by field
     inner = value.peek() if isinstance(value, Column) else unwrap(value)
     return value if inner is value else contents(inner)
 
@@ -67,6 +69,8 @@ def why_unreadable(array: Array) -> str | None:
         return None
     if array.is_meta:
         return "it is on the meta device"
+    if array.is_mkldnn:
+        return "it has the MKLDNN layout"
     if is_freed(array):
         return "its storage was freed"
     if type(array).__torch_dispatch__ is not Tensor.__torch_dispatch__:

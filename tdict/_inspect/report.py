@@ -1,6 +1,7 @@
 """What `summarize` returns, laid out as text for a terminal and as HTML for a notebook."""
 
 import dataclasses
+import sys
 from collections.abc import Iterator, Sequence
 from html import escape
 from typing import Any, Final
@@ -10,7 +11,7 @@ from .._tree.node import Path
 from .text import clip, printable, show_number, width_of
 
 WIDTH: Final = 100
-PREVIEW_WIDTH: Final = 72  # of one row's values, before the table cuts them further
+PREVIEW_WIDTH: Final = 60  # of one row's values, before the table cuts them further
 _KEY_WIDTH: Final = 32
 _HEADING_EVERY: Final = 40
 _MEASURES: Final = ("size", "min", "mean", "max", "NaN", "inf")
@@ -113,7 +114,8 @@ class Summary:
         heading = ["key", "type", *_MEASURES]
         widths = [max(width_of(row[i]) for row in (heading, *cells)) for i in range(len(heading))]
         room = WIDTH - sum(width + 2 for width in widths[2:]) - 2
-        widths[0] = min(widths[0], _KEY_WIDTH, max(room - widths[1], room // 2))
+        limit = min(_KEY_WIDTH, max(room - widths[1], room // 2))
+        widths[0] = max(w for row in (heading, *cells) if (w := width_of(row[0])) <= limit)
         widths[1] = min(widths[1], room - widths[0])
         lines += _table(heading, [row[:-1] for row in cells], widths)
 
@@ -140,12 +142,14 @@ class Summary:
             cells.append("<br>".join(map(escape, entry.first_rows)))
             rows.append("".join(map(_html_cell, ["td"] * len(names), names, cells)))
         head, *body = [f"<tr>{row}</tr>" for row in rows]
+        for i in range(_HEADING_EVERY, len(body), _HEADING_EVERY):
+            body[i] = head + body[i]
         notes = "".join(f"<div>{escape(note)}</div>" for note in self._notes())
         # The classes stop Jupyter from typesetting text between dollar signs as mathematics.
         return (
             '<div class="tex2jax_ignore mathjax_ignore" style="font:12px/1.5 monospace;'
             f'text-align:left"><b>{escape(self._heading())}</b>{notes}'
-            '<div style="overflow:auto;max-height:40em;margin-top:.5em">'
+            '<div style="overflow-x:auto;margin-top:.5em">'
             '<table style="border-collapse:collapse;table-layout:auto;font:inherit;color:inherit">'
             f"<thead>{head}</thead><tbody>{''.join(body)}</tbody></table></div></div>"
         )
@@ -202,8 +206,8 @@ def _wrap(text: str) -> list[str]:
 
 def _short(number: float) -> str:
     """Return a statistic in at most 11 columns."""
-    if abs(number) >= 2**1023 and isinstance(number, int):
-        return ">1e307" if number > 0 else "<-1e307"
+    if abs(number) > sys.float_info.max:  # a Python int can be
+        return ">1e308" if number > 0 else "<-1e308"
     return show_number(number if abs(number) < 1e10 else float(number))
 
 

@@ -98,7 +98,7 @@ class _Scan:
         elif array.dtype.names:
             before = self.entry.nbytes
             for name in array.dtype.names:
-                self._array(array[name], -1, depth)
+                self._array(array[name], -1, depth + 1)
             self.entry.nbytes = before
         elif array.dtype.kind in "SUT" and not (depth or hasattr(array.dtype, "na_object")):
             self._blocks(array_blocks(array), array, array.size)

@@ -62,6 +62,8 @@ def _pieces(value: Any, width: int) -> Iterator[str]:
     value = contents(value)
     if is_array(value) and why_unreadable(value):
         yield summary(value)
+    elif isinstance(value, np.ndarray) and value.dtype.names and not value.ndim:
+        yield str(value)
     elif is_array(value) and not value.ndim:
         yield from _pieces(None if value is np.ma.masked else on_host(value)[()], width)
     elif is_array(value) or isinstance(value, Ragged):
