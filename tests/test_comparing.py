@@ -279,3 +279,10 @@ def test_devices_may_differ(name):
     host.assert_close(host.to("cuda"))
     assert torch.equal(host.to("cuda"), host)
     assert report(host.to("cuda"), other.to("cuda")) == report(host, other)
+
+
+def test_records_with_a_nan_are_equal_only_if_their_other_fields_are():
+    records = np.array([(np.nan, 1), (np.nan, 2), (np.nan, 1)], "f8, i8")
+    first, second, third = (NestedBatch(x=[record]) for record in records)
+    assert first == third
+    assert first != second

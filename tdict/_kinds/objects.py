@@ -10,6 +10,7 @@ from torch import Size
 from .._arrays.dtypes import NUMBER_TYPES
 from .._tree.kind import KINDS, NOT_A_BATCH, Join, Kind, register
 from .._tree.structs import REGISTERED_STRUCTS
+from .._tree.values import same
 from .column.sample_object import coerce_object
 from .constant import Const
 from .dense.promotion import join_dense
@@ -50,6 +51,8 @@ class ObjectKind(Kind[object]):
     def equal(self, value: object, other: object, depth: int) -> bool:
         if not isinstance(KINDS[type(other)], ObjectKind):
             return False
+        if isinstance(value, np.void):  # a record with one NaN is unequal to itself as a whole
+            return same(np.asarray(value), np.asarray(other), depth + 1)
         try:
             return bool(value == other) or bool(value != value and other != other)
         except (TypeError, ValueError, RuntimeError):  # an element-wise ==, as a DataFrame has
