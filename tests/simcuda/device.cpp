@@ -1,6 +1,7 @@
 // Two simulated "cuda" devices for a CPU-only build of torch. Kernels run on the CPU.
 // Modelled: mixed-device errors, pinned memory with events, copies that finish as late as CUDA
-// allows, the side on which a copy casts, and the copies that graph capture refuses.
+// allows, the side on which a copy casts, the copies that graph capture refuses, and the order of
+// uploads between streams.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -23,12 +24,21 @@ using namespace at;
 
 namespace {
 thread_local DeviceIndex current = 0;  // the device
+thread_local int streams[2] = {0, 0};  // each device's current stream. 0 is the default one.
 thread_local int in_kernel = 0;        // the fallback's own copies are not transfers
 std::atomic<long> device_bytes{0}, pinned_bytes{0}, waits{0}, transfers{0}, unrecorded{0};
-std::atomic<long> transferred_bytes{0}, peak_bytes{0};
+std::atomic<long> transferred_bytes{0}, peak_bytes{0}, unsafe_frees{0}, last_copy{0};
 std::atomic<bool> capturing{false};
 std::recursive_mutex& state_mutex = *new std::recursive_mutex;
 #define LOCK std::lock_guard<std::recursive_mutex> lock(state_mutex)
+
+// A set of streams, with one bit for each.
+using Streams = uint64_t;
+constexpr Streams ALL_STREAMS = ~Streams{0};
+
+Streams only(int stream) { return Streams{1} << stream; }
+
+Streams current_stream(int device) { return only(streams[device]); }
 
 // Pinned memory. A freed block is reused at once, unless a queued copy has been recorded on it.
 
@@ -83,20 +93,35 @@ struct Pinned final : Allocator {
   void copy_data(void* d, const void* s, size_t n) const override { memcpy(d, s, n); }
 } pinned;
 
-// Device memory, aligned as CUDA's is. A header holds each block's size.
+// Device memory, aligned as CUDA's is. A header comes before each block.
+
+struct Header {
+  size_t size;
+  Streams used_on;
+  Streams known;  // the stream that allocated it, and those given to record_stream
+};
+
+// torch's allocator would hand the block out again, without waiting for a stream it does not know.
+void release(void* p) {
+  auto* header = (Header*)p;
+  unsafe_frees += (header->used_on & ~header->known) != 0;
+  device_bytes -= header->size;
+  free(p);
+}
+
+Header* header_of(const Tensor& t) { return t.storage().data_ptr().cast_context<Header>(&release); }
+
+void record_stream_(Tensor& t, Stream stream) {
+  if (Header* header = header_of(t)) header->known |= only(stream.id());
+}
 
 struct OnDevice final : Allocator {
   DataPtr allocate(size_t n) override {
     if (!n) return {nullptr, Device(kCUDA, current)};
     char* p = (char*)aligned_alloc(512, (n + 1023) / 512 * 512);
-    *(size_t*)p = n;
+    *(Header*)p = {n, 0, current_stream(current)};
     peak_bytes = std::max<long>(peak_bytes, device_bytes += n);
-    return {p + 512, p,
-            [](void* p) {
-              device_bytes -= *(size_t*)p;
-              free(p);
-            },
-            Device(kCUDA, current)};
+    return {p + 512, p, &release, Device(kCUDA, current)};
   }
 
   void copy_data(void* d, const void* s, size_t n) const override { memcpy(d, s, n); }
@@ -109,25 +134,33 @@ struct Queued {
   Tensor to, from;
   Storage keep;
   Block* event;
+  Streams awaited_by;  // the streams whose later work comes after this copy
+  long number = ++last_copy;
 };
 
 auto* uploads = new std::vector<Queued>[2];
 auto* downloads = new std::vector<Queued>[2];
 
-void finish(std::vector<Queued>& queue) {
+void finish(std::vector<Queued>& queue, Streams waiting) {
   LOCK;
   c10::InferenceMode guard;
   for (auto& q : std::exchange(queue, {})) {
+    if (!(q.awaited_by & waiting)) {
+      queue.push_back(q);
+      continue;
+    }
     q.to.copy_(q.from);
     if (q.event) --q.event->events;
   }
 }
 
-void wait_for(int device) {
+void wait_for(int device, Streams waiting) {
   ++waits;
-  finish(uploads[device]);
-  finish(downloads[device]);
+  finish(uploads[device], waiting);
+  finish(downloads[device], waiting);
 }
+
+void wait_for(int device) { wait_for(device, current_stream(device)); }
 
 // What torch asks of a device.
 
@@ -169,7 +202,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void synchronizeStream(const Stream& s) const override { wait_for(s.device_index()); }
 
-  void synchronizeDevice(const DeviceIndex d) const override { wait_for(d < 0 ? current : d); }
+  void synchronizeDevice(const DeviceIndex d) const override {
+    wait_for(d < 0 ? current : d, ALL_STREAMS);
+  }
 };
 C10_REGISTER_GUARD_IMPL(CUDA, Guard)
 
@@ -209,9 +244,11 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
   if (!to.numel() || to.is_meta()) return to;
   Tensor d = host_view(to), s = host_view(from);
+  for (const Tensor& t : {to, from})
+    if (Header* header = header_of(t)) header->used_on |= current_stream(t.device().index());
   if (in_kernel || (to.is_cuda() && from.is_cuda())) {
-    finish(uploads[0]);
-    finish(uploads[1]);
+    finish(uploads[0], current_stream(0));
+    finish(uploads[1], current_stream(1));
     d.copy_(s);
     return to;
   }
@@ -229,11 +266,16 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   bool is_pinned = containing(host.data_ptr()) && host.is_non_overlapping_and_dense();
   TORCH_CHECK(!capturing || (non_blocking && is_pinned),
               "graph capture allows only non-blocking copies of pinned memory");
-  if (non_blocking && is_pinned && to.is_cuda()) {
-    uploads[device].push_back({d, s, to.storage(), record_event(host)});
+  Streams stream = current_stream(device);
+  bool is_on_side_stream = streams[device] != 0;
+  if (non_blocking && to.is_cuda() && (is_pinned || is_on_side_stream)) {
+    // The driver stages pageable memory at once, so only its arrival is late.
+    uploads[device].push_back({d, is_pinned ? s : s.clone(), to.storage(),
+                               is_pinned ? record_event(host) : nullptr, stream});
+    if (is_on_side_stream && d.is_contiguous()) memset(d.data_ptr(), 0xA5, d.nbytes());
   } else if (non_blocking && is_pinned) {
-    finish(uploads[device]);
-    downloads[device].push_back({d, s.clone(), {}, record_event(host)});
+    finish(uploads[device], stream);
+    downloads[device].push_back({d, s.clone(), {}, record_event(host), stream});
     memset(d.data_ptr(), 0xA5, d.nbytes());  // so that an early read shows
   } else {
     if (!non_blocking || to.is_cpu()) wait_for(device);
@@ -349,13 +391,28 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
   m.impl("set_.source_Storage", static_cast<Tensor& (*)(Tensor&, Storage)>(&at::native::set_));
   m.impl("set_.source_Storage_storage_offset", &set_at);
   m.impl("set_.source_Tensor", &at::native::set_tensor_);
+  m.impl("record_stream", &record_stream_);
   BOXED("cat");
   BOXED("index.Tensor");
 }
 
 // For plugin.py.
 extern "C" {
-void sim_wait(int d) { wait_for(d); }
+void sim_wait(int d, int stream) { wait_for(d, stream < 0 ? ALL_STREAMS : only(stream)); }
+
+int sim_stream(int d) { return streams[d]; }
+
+void sim_set_stream(int d, int stream) { streams[d] = stream; }
+
+// Puts the later work of `waiting` after the copies that `stream` had queued, up to `number`.
+void sim_wait_event(int d, int waiting, int stream, long number) {
+  LOCK;
+  for (auto* queue : {&uploads[d], &downloads[d]})
+    for (auto& q : *queue)
+      if (q.awaited_by & only(stream) && q.number <= number) q.awaited_by |= only(waiting);
+}
+
+long sim_last_copy() { return last_copy; }
 
 int sim_device() { return current; }
 
@@ -367,7 +424,7 @@ void sim_reset_peak() { peak_bytes = device_bytes.load(); }
 
 long sim_count(int i) {
   std::atomic<long>* counters[] = {&device_bytes, &pinned_bytes, &waits, &transfers, &unrecorded,
-                                   &transferred_bytes, &peak_bytes};
+                                   &transferred_bytes, &peak_bytes, &unsafe_frees};
   return *counters[i];
 }
 }
