@@ -52,6 +52,7 @@ from ._ops import (
     display,
     fsdp,
     growth,
+    guesses,
     keys,
     reductions,
     rollouts,
@@ -59,6 +60,7 @@ from ._ops import (
     shapes,
     shared_memory,
     split,
+    streams,
     transfer,
 )
 from ._ops.apply import Only
@@ -75,8 +77,9 @@ from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds
 from ._tree.node import NO_ROWS, Device, Node, Path, replace_contents
 from ._tree.sharing import convert, share_with_module
 from ._tree.table_columns import read_entry
-from ._tree.values import same, unwrap
+from ._tree.values import is_mapping, same, unwrap
 from ._tree.walk import MISSING, batch_arrays, clone_tree, find, leaves, shallow_copy
+from ._typed.constants import items_with_constants
 from ._typed.declare import declare
 from ._typed.rules import as_class
 
@@ -145,6 +148,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         declare(cls)
+        guesses.leave_ordering_to(cls)
         register_class(cls)
 
     @classmethod
@@ -374,6 +378,27 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         sources = (as_entries(other, explains=False), entries)
         keys.update(self, [source for source in sources if source])
 
+    def __or__(self, other: Mapping[Any, Any]) -> NestedBatch:
+        """Return a view with the entries of `other` set as in `update`.
+
+        A typed batch keeps its class, unless `other` has keys that are not its fields.
+
+        >>> (NestedBatch(x=torch.ones(2)) | {"name": ["a", "b"]}).to_dict()
+        {'x': tensor([1., 1.]), 'name': ['a', 'b']}
+        """
+        if not is_mapping(other):
+            return NotImplemented
+        return _as_nested_batch(keys.merged(self, other))
+
+    def __ror__(self, other: Mapping[Any, Any]) -> NestedBatch:
+        if not is_mapping(other):
+            return NotImplemented
+        return _as_nested_batch(keys.merged(self, other, reflected=True))
+
+    def __ior__(self, other: Mapping[Any, Any]) -> Self:
+        self.update(other)
+        return self
+
     if not TYPE_CHECKING:  # type checkers would otherwise accept any misspelled field
 
         def __getattr__(self, name: str) -> Any:
@@ -384,6 +409,14 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         def __delattr__(self, name: str) -> None:
             attributes.delete_attribute(self, name)
+
+        # These only say what to write instead, so type checkers must go on rejecting them too.
+        keys = guesses.without_options(Mapping.keys)
+        values = guesses.without_options(Mapping.values)
+        items = guesses.without_options(Mapping.items)
+        __lt__, __le__, __gt__, __ge__ = map(guesses.refused_operator, ("<", "<=", ">", ">="))
+        __pow__, __floordiv__, __mod__ = map(guesses.refused_operator, ("**", "//", "%"))
+        __invert__ = guesses.refused_operator("~")
 
     def __dir__(self) -> list[str]:
         return attributes.list_attributes(self, super().__dir__())
@@ -562,7 +595,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         >>> NestedBatch.stack([{"x": 1, "name": "a"}, {"x": 2, "name": "b"}]).to_dict()
         {'x': tensor([1, 2]), 'name': ['a', 'b']}
         """
-        declared = cls._declared_kinds()
+        items, declared = items_with_constants(cls, items, names), cls._declared_kinds()
         joined = stacking.stack(items, dim, key_mode, list_as_tuple, names, fill, dtype, declared)
         return as_class(cls, joined, "joined")
 
@@ -620,6 +653,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         {'ids': tensor([[1, 0], [1, 1]]), 'loss': [0.5, 1.0]}
         """
         pads = Pads(pad, **options) if pad is not None or options else None
+        items = items_with_constants(cls, items)
         joined = stacking.cat(items, dim, key_mode, fill, cls._declared_kinds(), pads, constants)
         return as_class(cls, joined, "joined")
 
@@ -666,6 +700,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         tensor([[1, 2],
                 [3, 0]])
         """
+        samples = items_with_constants(cls, samples, options.get("names"))
         joined = collate.collate(samples, Options(**options), cls._declared_kinds())
         return as_class(cls, joined, "joined")
 
@@ -688,7 +723,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         `value` is the pad value for arrays. The result has a mask under `mask_key` that is false on
         padding; pass None for no mask. `constants` is as in `cat`.
         """
-        return as_class(cls, pad_stack.pad_stack(batches, value, mask_key, constants), "joined")
+        items = items_with_constants(cls, batches)
+        return as_class(cls, pad_stack.pad_stack(items, value, mask_key, constants), "joined")
 
     def unpad(self, mask_key: str = "mask") -> list[NestedBatch]:
         """Return the batches that `pad_stack` joined. `mask_key` names a boolean or 0/1 entry."""
@@ -813,6 +849,14 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         A packed batch is pinned one buffer at a time, rather than one leaf at a time.
         """
         return devices.pin_memory(self)
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        """Call `Tensor.record_stream` on every tensor that `to` moves, except those on the host.
+
+        Call it before `stream` uses a batch that was moved on another stream. The memory is then
+        not reused until `stream` has finished with it.
+        """
+        streams.record_stream(self, stream)
 
     def share_memory_(self) -> Self:
         """Move the arrays to shared memory, where other processes see writes to them."""
@@ -984,6 +1028,28 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def __itruediv__(self, other: NestedBatch | Operand) -> Self:
         return arithmetic.calculate_in_place(operator.truediv, self, other)
 
+    def __neg__(self) -> Self:
+        """Negate the numeric arrays. A boolean or unsigned entry raises."""
+        return arithmetic.negate(self)
+
+    def __abs__(self) -> Self:
+        """Return the absolute values of the numeric arrays."""
+        return arithmetic.absolute(self)
+
+    def lerp_(
+        self, other: Mapping[str, Any], weight: float | Tensor | Ndarray | NestedBatch
+    ) -> Self:
+        """Move each array towards its counterpart in `other`, in place, as `Tensor.lerp_` does.
+
+        The result is `self + weight * (other - self)`. `weight` is a number, one value per row, or
+        a batch. An integer or boolean entry raises.
+
+        >>> NestedBatch(x=torch.zeros(2)).lerp_({"x": torch.tensor([4.0, 8.0])}, 0.25)["x"]
+        tensor([1., 2.])
+        """
+        arithmetic.lerp_in_place(self, other, weight)
+        return self
+
     def where(self, condition: Tensor | Ndarray, other: Mapping[str, Any] | complex) -> Self:
         """Return this batch's rows where `condition` is true, and those of `other` elsewhere.
 
@@ -1135,8 +1201,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
-            "a NestedBatch is not one array. Use batch.numpy() for a batch of ndarrays, or "
-            "batch.apply(fn) to call a NumPy function on each"
+            "a NestedBatch is not one array. Use batch.to_table().to_pandas() for a DataFrame, "
+            "batch.numpy() for a batch of ndarrays, or batch.apply(fn) to call a NumPy function on "
+            "each"
         )
 
 

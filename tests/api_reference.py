@@ -11,7 +11,10 @@ SPECIAL = {
     "__setitem__": "batch[key_or_index] = value",
     "__len__": "len(batch)",
     "__eq__": "batch == other",
+    "__or__": "batch \\| mapping",
     "__add__": "batch + other",
+    "__neg__": "-batch",
+    "__abs__": "abs(batch)",
 }
 
 

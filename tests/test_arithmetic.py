@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tdict import NestedBatch
+from tdict import Const, NestedBatch, Ragged
 
 from .oracle import assert_same, make, numbers, shapes
 
@@ -119,6 +119,24 @@ def test_different_constants_are_not_dropped():
     for op in (operator.add, operator.iadd):
         with pytest.raises(ValueError, match=r"'rate'.*8.*16"):
             op(slow, fast)
+
+
+def test_negation_and_absolute_values():
+    batch = mixed() | {"ids": Ragged([[1, 2], [3]]), "shift": Const(torch.ones(1))}
+    assert -batch == batch * -1 != batch
+    assert abs(-batch) == batch
+    assert abs(NestedBatch(loss=-2.0))["loss"] == 2 == (-NestedBatch(loss=-2.0))["loss"]
+
+
+@pytest.mark.parametrize("leaf", [torch.ones(2).byte(), np.ones(2, np.uint32), np.ones(2, bool)])
+def test_an_entry_without_a_sign(leaf):
+    batch = NestedBatch(x=leaf)
+    with pytest.raises(TypeError, match=r"'x'.*no negative numbers.*exclude"):
+        _ = -batch
+    result = abs(batch)
+    assert result == batch
+    result["x"][0] = 0
+    assert batch["x"][0] == 1
 
 
 def test_integers_stay_integers():

@@ -30,6 +30,9 @@ def write(batch):
 
 
 PROGRAMS = {
+    "signs": lambda b: abs(-b.select("obs")),
+    "merge": lambda b: b | {"obs": b["obs"] * 2},
+    "lerp_": lambda b: b.select("obs").clone().lerp_(b.select("obs") * 2, 0.5),
     "construct": lambda b: NestedBatch(
         x=b["obs"] + 1, sub={"y": b["reward"], "t": (b["obs"], None)}
     ),

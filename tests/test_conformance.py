@@ -107,6 +107,7 @@ VIEWS = {
     "rows": (lambda b: b.rows[2], lambda ids: ids[2]),
     "minibatches": (lambda b: next(b.minibatches(2)), lambda ids: ids[:2]),
     "copy": (lambda b: b.copy(), same),
+    "merged": (lambda b: b | b.select("x"), same),
     "rebuilt": (lambda b: type(b)(b, b.batch_size), same),
     "resized": (lambda b: b.with_batch_size(3).with_batch_size(SHAPE), same),
     "detach": (lambda b: b.detach(), same),

@@ -139,3 +139,10 @@ def test_a_device_with_no_addresses(tmp_path):
     child.start()
     child.join()
     assert child.exitcode == 0
+
+
+def test_record_stream_skips_host_tensors_and_needs_a_stream():
+    batch = NestedBatch(x=torch.ones(2), y=np.ones(2), name=["a", "b"])
+    assert batch.record_stream(torch.Stream("cpu")) is None
+    with pytest.raises(TypeError, match=r"expected a stream.*current_stream"):
+        batch.record_stream("cuda")

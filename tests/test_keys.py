@@ -210,3 +210,41 @@ def test_dir_lists_only_names_that_exist():
         for owner in (cls, cls(x=torch.ones(2))):
             assert [name for name in dir(owner) if not hasattr(owner, name)] == []
         assert dataclasses.is_dataclass(cls) == (cls is Typed)
+
+
+def test_merging_sets_entries_as_update_does_and_changes_neither_side():
+    left = NestedBatch(x=torch.zeros(2), obs={"a": torch.zeros(2)})
+    right = NestedBatch(obs={"b": torch.ones(2)}, extra={"c": torch.ones(2)}, x=torch.ones(2))
+    before, expected = (left.clone(), right.clone()), left.clone()
+    expected.update(right)
+    for merged in (left | right, left | dict(right), dict(left) | right):
+        assert merged == expected and list(merged) == ["x", "obs", "extra"]
+        assert merged["x"] is right["x"] and merged.batch_size == (2,)
+        merged["obs", "new"] = merged["extra", "new"] = torch.ones(2)
+        assert (left, right) == before
+    with pytest.raises(ValueError, match="'bad'"):
+        left | {"y": torch.ones(2), "bad": torch.ones(3)}
+    with pytest.raises(TypeError, match="unsupported operand"):
+        left | 1
+    alias = left
+    left |= right
+    assert alias is left and left == expected
+
+
+def test_a_write_to_a_merge_copies_on_write():
+    data = NestedBatch(x=torch.zeros(2), n=torch.arange(2))
+    half = data.to(torch.float16)
+    merged = NestedBatch(name=["a", "b"]) | half
+    merged[0] = {"name": "z", "x": 9.0, "n": 9}
+    assert (data["n"].tolist(), half["n"].tolist(), half["x"].tolist()) == ([0, 1], [9, 1], [9, 0])
+
+
+def test_a_merge_keeps_a_typed_class_unless_it_adds_keys():
+    class Point(NestedBatch):
+        x: torch.Tensor
+
+    point = Point(x=torch.zeros(2))
+    assert type(point | {"x": torch.ones(2)}) is Point
+    assert type(point | {"y": torch.ones(2)}) is NestedBatch
+    with pytest.raises(TypeError, match=r"Point\.x is declared"):
+        point | {"x": ["a", "b"]}

@@ -6,7 +6,7 @@ from torch import nn
 from torch.func import functional_call, grad, jacrev
 from torch.utils import _pytree as pytree
 
-from tdict import Const, NestedBatch
+from tdict import Const, NestedBatch, Ragged
 
 from .oracle import EVERYTHING, Pair, assert_rows, everything, make, numbers, recipes, shapes
 from .typed_classes import Info, Step, step
@@ -175,3 +175,35 @@ def test_export_with_a_dynamic_batch_dimension(typed, strict, tmp_path):
     result = torch.export.load(tmp_path / "head.pt2").module()(batch)
     assert result.batch_size == (7,)
     assert result == Head()(batch)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        NestedBatch(ids=Ragged([[1, 2], [], [3], [4]]), batch_size=4).reshape(2, 2),
+        NestedBatch(ids=Ragged([[1, 2], [], [3], [4]])[::2], text=Ragged(["é", ""])),
+        NestedBatch(ids=Ragged([torch.ones(1, 2), torch.ones(3, 2)]).to_jagged()).unsqueeze(0),
+    ],
+)
+def test_a_treespec_with_ragged_rows_is_serialised(batch):
+    leaves, spec = pytree.tree_flatten(batch)
+    loaded = pytree.treespec_loads(pytree.treespec_dumps(spec))
+    assert loaded == spec
+    assert pytree.tree_unflatten(leaves, loaded) == batch
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch cannot export a batch")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_an_exported_program_with_ragged_rows_is_saved_and_loaded(tmp_path):
+    class Double(nn.Module):
+        def forward(self, batch):
+            doubled = batch["ids"].with_values(batch["ids"].values * 2)
+            return NestedBatch(ids=doubled, total=doubled.reduce("sum"))
+
+    program = torch.export.export(Double(), (NestedBatch(ids=Ragged([[1.0, 2.0], [3.0]])),))
+    torch.export.save(program, tmp_path / "double.pt2")
+    loaded = torch.export.load(tmp_path / "double.pt2").module()
+    result = loaded(NestedBatch(ids=Ragged([[4.0, 5.0], [6.0]])))
+    assert (result["ids"].tolist(), result["total"].tolist()) == ([[8, 10], [12]], [18, 12])
+    with pytest.raises(ValueError, match="lengths"):  # they are part of the program
+        loaded(NestedBatch(ids=Ragged([[4.0], [5.0, 6.0]])))

@@ -158,3 +158,23 @@ def test_version_of():
     with torch.inference_mode():
         tensor[:1].add_(1)
     assert private.version_of(tensor) > before
+def test_lerp_each():
+    starts = [torch.zeros(2), torch.zeros(1).double()]
+    private.lerp_each(starts, [start + 4 for start in starts], 0.25)
+    assert [start.tolist() for start in starts] == [[1, 1], [1]]
+    assert all(start._version for start in starts)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_inner_tensors():
+    def contents(tensor):
+        return [part.tolist() for part in private.inner_tensors(tensor)]
+
+    dense, rows = torch.tensor([[0.0, 5.0]]), [torch.ones(1), torch.ones(2)]
+    assert contents(dense) == []
+    assert contents(dense.to_sparse()) == [[[0], [1]], [5]]
+    assert contents(dense.to_sparse_csr()) == [[0, 1], [1], [5]]
+    assert contents(dense.to_sparse_csc()) == [[0, 0, 1], [0], [5]]
+    assert contents(torch.nested.nested_tensor(rows)) == [[1, 1, 1]]
+    jagged = torch.nested.nested_tensor(rows, layout=torch.jagged)
+    assert contents(jagged)[:2] == [[1, 1, 1], [0, 1, 3]]

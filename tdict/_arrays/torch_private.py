@@ -26,6 +26,9 @@ first_size: Callable[[torch.Tensor], int] = torch._C.TensorBase.__len__  # type:
 # Does `target.copy_(source)` for a list of targets and a list of sources, in one call.
 copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = torch._foreach_copy_
 
+# Does `start.lerp_(end, weight)` for a list of starts and a list of ends. A GPU fuses the kernels.
+lerp_each: Callable[[list[torch.Tensor], list[torch.Tensor], float], object] = torch._foreach_lerp_
+
 # Raises the message unless a one-element tensor is true. A GPU checks it without a wait.
 assert_later: Callable[[torch.Tensor, str], None] = torch._assert_async
 
@@ -127,6 +130,20 @@ def new_jagged(values: torch.Tensor, offsets: torch.Tensor, dim: int) -> torch.T
 
     # The constructor marks the tensor that it receives, so it gets a detached alias.
     return NestedTensor(values.detach(), offsets, _ragged_idx=dim)
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Return the tensors that hold the memory of a sparse, nested or wrapper tensor, else none."""
+    if hasattr(tensor, "__tensor_flatten__"):  # such as a jagged tensor or a DTensor
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [part for part in inner if isinstance(part, torch.Tensor)]
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]  # the public ones need a coalesced tensor
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor.values()] if tensor.is_nested else []
 
 
 def is_called_by_sharding() -> bool:

@@ -12,7 +12,12 @@ from .._join.stacking import default_collate, stack
 from .._kinds.constant import Const
 from .._kinds.ragged.array import AnyRagged, Ragged
 from .._kinds.ragged.jagged_array import Jagged
-from .._kinds.ragged.pytree import flatten_ragged, unflatten_ragged
+from .._kinds.ragged.pytree import (
+    dump_ragged_context,
+    flatten_ragged,
+    load_ragged_context,
+    unflatten_ragged,
+)
 from .._ops.fsdp import show_to_sharding
 from .._storage.transport import reduce_batch, reduce_mapped_file
 from .._tree.kind import KINDS, register
@@ -81,6 +86,12 @@ def register_library(untyped_class: type[Node]) -> None:
     _allow_in_weights_only(Ragged)
     for cls in (Ragged, Jagged):
         register_pytree_node(
-            cls, flatten_ragged, unflatten_ragged, flatten_with_keys_fn=_ragged_with_keys
+            cls,
+            flatten_ragged,
+            unflatten_ragged,
+            serialized_type_name=f"tdict.{cls.__name__}",
+            to_dumpable_context=dump_ragged_context,
+            from_dumpable_context=load_ragged_context,
+            flatten_with_keys_fn=_ragged_with_keys,
         )
     COLLATES[Ragged] = lambda rows, **_: stack([{"rows": row} for row in rows])._data["rows"]

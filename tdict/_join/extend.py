@@ -30,6 +30,11 @@ def _start_with(node: Node, rows: Node, sample: object = None) -> None:
     node.__dict__["_number_paths"] = () if sample is None else set(_paths_of_numbers(sample))
 
 
+def _as_declared(node: Node, value: object) -> object:
+    """Return new rows or a sample, with `Const` around the fields that `node` declares so."""
+    return value if node._schema is None else node._schema.with_constants(value)
+
+
 def _paths_of_numbers(value: object, path: Path = ()) -> Iterator[Path]:
     """Yield the path of each Python or NumPy number in a sample."""
     for key, member in entries_of(value).items():
@@ -108,7 +113,7 @@ def append(node: Node, sample: object) -> None:
             f"expected a sample to append, as a batch or mapping, got {describe(sample)}"
         )
     if is_empty_batch(node):
-        _start_with(node, stack([sample]), sample)
+        _start_with(node, stack([_as_declared(node, sample)]), sample)
     else:
         _add_rows(node, 1, sample, write_one)
 
@@ -121,11 +126,11 @@ def extend(node: Node, rows: Iterable[object]) -> None:
 
     samples: list[object] = []
     if not has_keys(rows) or type(rows) is tuple:
-        samples = list(rows)
+        samples = [_as_declared(node, sample) for sample in rows]
         if not samples:
             return
         batch = stack(samples)
-    elif is_empty_batch(batch := as_batch(rows)):
+    elif is_empty_batch(batch := as_batch(_as_declared(node, rows))):
         return
     count = require_rows(batch)
     if is_empty_batch(node):

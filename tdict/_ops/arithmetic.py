@@ -1,38 +1,63 @@
-"""The operators `+`, `-`, `*` and `/`, applied to every numeric array of a batch."""
+"""`+`, `-`, `*`, `/`, `abs` and `lerp_`, applied to every numeric array of a batch."""
 
 import operator
-from collections.abc import Callable
-from typing import Any, Final, cast
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays.backend import Array, is_array, is_numeric, is_tensor, to_library_of, to_tensor
+from .._arrays.backend import (
+    Array,
+    copy_array,
+    is_array,
+    is_numeric,
+    is_tensor,
+    to_library_of,
+    to_tensor,
+)
 from .._arrays.dtypes import BOOL, FLOAT, INTEGER, family, is_number, number_family
-from .._arrays.mapped import file_at
-from .._arrays.memory import LOW_ADDRESS, is_freed
+from .._arrays.memory import FREED, is_freed
 from .._tree.casting import cast_like
-from .._tree.copy_on_write import is_shared
+from .._tree.coerce import as_batch
 from .._tree.errors import add_path
 from .._tree.node import Entries, N, Node, build_like
 from .._tree.sharing import prepare_in_place
 from .._tree.stored_kind import STORED
-from .._tree.values import arrays_in, describe, holds_rows, read_table_column, same, unwrap
+from .._tree.values import (
+    arrays_in,
+    describe,
+    holds_rows,
+    is_mapping,
+    read_table_column,
+    same,
+    unwrap,
+)
 from .._tree.walk import MISSING, leaves, lookup, rebuild, replace_leaves
 from .apply import apply_in_place, map_to_copy
+from .direct_arithmetic import Operator, lerp_directly, scale_directly
 from .write import write_rows
 
-Operator = Callable[[Any, Any], Any]
 
-_IN_PLACE: Final[dict[Operator, Operator]] = {
-    operator.add: Tensor.add_,
-    operator.sub: Tensor.sub_,
-    operator.mul: Tensor.mul_,
-    operator.truediv: Tensor.div_,
-}
-# torch computes in these dtypes without widening, so a number may be rounded to them beforehand.
-_FULL_FLOATS: Final = (torch.float32, torch.float64)
+def _unsuitable(problem: str) -> TypeError:
+    return TypeError(
+        f"this entry {problem}. Leave it out with select() or exclude(), or convert it first"
+    )
+
+
+def _counterpart(array: Array, other: object) -> Array:
+    """Return `other` in the library and on the device of `array`, whose shape it must have."""
+    if not is_numeric(other):
+        raise TypeError(f"expected a numeric operand, got {describe(other)}")
+    if other.shape != array.shape:
+        raise ValueError(
+            f"expected an operand of shape {tuple(array.shape)}, got {describe(other)}. To "
+            "broadcast, use apply()"
+        )
+    if is_freed(other):  # torch would crash
+        raise ValueError(FREED)
+    return to_library_of(array, other)
 
 
 def _combine(op: Operator, array: Array, other: Any, reflected: bool = False) -> object:
@@ -43,22 +68,13 @@ def _combine(op: Operator, array: Array, other: Any, reflected: bool = False) ->
     """
     if is_number(other):
         theirs: int | None = number_family(type(other))
-    elif is_numeric(other):
-        theirs = family(other.dtype)
-        if other.shape != array.shape:
-            raise ValueError(
-                f"expected an operand of shape {tuple(array.shape)}, got {describe(other)}. To "
-                "broadcast, use apply()"
-            )
-        other = to_library_of(array, other)
     else:
-        raise TypeError(f"expected a numeric operand, got {describe(other)}")
+        other = _counterpart(array, other)
+        theirs = family(other.dtype)
     ours = family(array.dtype)
     if ours == BOOL or (ours == INTEGER and (op is operator.truediv or (theirs or 0) >= FLOAT)):
         problem = "is boolean" if ours == BOOL else f"would turn from {array.dtype} to floating"
-        raise TypeError(
-            f"this entry {problem}. Leave it out with select() or exclude(), or convert it first"
-        )
+        raise _unsuitable(problem)
     if ours == INTEGER and type(other) is int:
         cast_like(other, array)  # raises where torch would wrap the number round
     if not is_tensor(array) and type(other) in (int, float):
@@ -174,17 +190,81 @@ def calculate_in_place(op: Operator, node: N, other: object) -> N:
     operand = _as_operand(_numbers_as_arrays(node), other)
     if operand is NotImplemented:
         return cast(N, NotImplemented)
+    if isinstance(operand, Node):
+        _update(node, lambda a, b: _combine(op, a, b), [operand])
+    elif not scale_directly(op, node, operand):
+        _update(node, lambda a: _combine(op, a, operand), [])
+    return node
+
+
+def negate(node: N) -> N:
+    """Return `-node` as a new batch. Raise for an unsigned entry, which would wrap round."""
+
+    def on_array(array: Array) -> object:
+        if not _is_signed(array):
+            raise _unsuitable(f"has dtype {array.dtype}, which holds no negative numbers")
+        return -array
+
+    return map_to_copy(_numbers_as_arrays(node), on_array)
+
+
+def absolute(node: N) -> N:
+    """Return `abs(node)` as a new batch."""
+    return map_to_copy(
+        _numbers_as_arrays(node), lambda a: abs(a) if _is_signed(a) else copy_array(a)
+    )
+
+
+def _is_signed(array: Array) -> bool:
+    return array.dtype.is_signed if is_tensor(array) else array.dtype.kind not in "bu"
+
+
+def lerp_in_place(node: Node, other: object, weight: object) -> None:
+    """Write `node + weight * (other - node)` into `node`.
+
+    `other` is a batch or a mapping. `weight` is any operand that `calculate` takes.
+    """
+    if not is_mapping(other):
+        raise TypeError(f"expected a batch or a mapping to move towards, got {describe(other)}")
+    other = as_batch(other, node._shape)
+    if other._shape == node._shape and lerp_directly(node, other, weight):
+        return
+    numeric = _numbers_as_arrays(node)
+    ends, weights = cast(Node, _as_operand(numeric, other)), _as_operand(numeric, weight)
+    if isinstance(weights, Node):
+        _update(node, _lerp, [ends, weights])
+    elif isinstance(weights, (int, float)):
+        _update(node, lambda start, end: _lerp(start, end, weights), [ends])
+    else:
+        raise TypeError(
+            f"expected a real number, one weight per row or a batch, got {describe(weight)}"
+        )
+
+
+def _lerp(start: Array, end: object, weight: Any) -> Tensor:
+    """Return `torch.lerp` of arrays of any library, computed in the widest of their dtypes."""
+    if cast(int, family(start.dtype)) < FLOAT:
+        raise _unsuitable(f"would turn from {start.dtype} to floating")
+    first = to_tensor(start)
+    last = to_tensor(_counterpart(first, end))
+    dtype = torch.promote_types(first.dtype, last.dtype)
+    if not is_number(weight):
+        weight = to_tensor(_counterpart(first, weight))
+        dtype = torch.promote_types(dtype, weight.dtype)
+        weight = weight.to(dtype)
+    return torch.lerp(first.to(dtype), last.to(dtype), weight)
+
+
+def _update(node: Node, fn: Callable[..., object], operands: Sequence[Node]) -> None:
+    """Write into each array of `node` what `fn` gives for it and its counterparts in `operands`."""
     if not node._shape:
         prepare_in_place(node, is_numeric)
     target = _numbers_as_arrays(node)
-    if isinstance(operand, Node):
+    for operand in operands:
         _check_constants(target, operand)
-        apply_in_place(target, lambda a, b: _combine(op, a, b), [operand], is_arithmetic=True)
-    elif not _scale_directly(op, target, operand):
-        apply_in_place(target, lambda a: _combine(op, a, operand), is_arithmetic=True)
+    apply_in_place(target, fn, operands, is_arithmetic=True)
     if target is not node:
         _store_numbers(node, target)
-    return node
 
 
 def _store_numbers(sample: Node, computed: Node) -> None:
@@ -195,53 +275,3 @@ def _store_numbers(sample: Node, computed: Node) -> None:
         return replace_leaves(sample, [value for _, value in leaves(computed)])
     for path, array in numbers:
         write_rows(sample, (), array, path=path)
-
-
-def _scale_directly(op: Operator, node: Node, number: object) -> bool:
-    """Apply `op` with `number` in place, without temporaries, and return whether that was done.
-
-    This fast path runs only if no write can fail or touch another leaf.
-    """
-    if (
-        not isinstance(number, (int, float))
-        or isinstance(number, bool)
-        or abs(number) > 2**53
-        or torch.compiler.is_compiling()
-    ):
-        return False
-    tensors: list[Tensor] = []
-    if not _collect_floats(node, tensors):
-        return False
-    end = 0
-    try:
-        spans = sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors])
-    except RuntimeError:  # sparse, or wrapped by vmap
-        return False
-    if spans and spans[0][0] < LOW_ADDRESS and any(map(is_freed, tensors)):
-        return False
-    for start, size in spans:
-        if start < end or file_at(start) is not None:
-            return False
-        end = start + size
-    # Making a tensor of the number costs as much as the arithmetic, so it is done once per dtype.
-    dtypes = [tensor.dtype for tensor in tensors]
-    wrapped = {d: torch.scalar_tensor(number, dtype=d, device="cpu") for d in set(dtypes)}
-    list(map(_IN_PLACE[op], tensors, map(wrapped.get, dtypes)))  # Ctrl-C cannot split this
-    return True
-
-
-def _collect_floats(node: Node, found: list[Tensor]) -> bool:
-    """Append the leaves to `found`, and return whether all suit `_scale_directly`."""
-    for group in node._groups:
-        if (group.has_lazy_copies or group.nodes is not None) and is_shared(group):
-            return False
-    for value in node._data.values():
-        if type(value) is Tensor:
-            if value.dtype not in _FULL_FLOATS or value.requires_grad or value.is_inference():
-                return False
-            if value.layout != torch.strided or not value.is_contiguous():
-                return False
-            found.append(value)
-        elif not (isinstance(value, Node) and _collect_floats(value, found)):
-            return False
-    return True

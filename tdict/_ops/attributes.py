@@ -1,39 +1,14 @@
 """Reading, setting and deleting the entries of a batch as attributes."""
 
 from collections.abc import Iterable
-from typing import Final
 
 from .._tree.errors import suggest
 from .._tree.kind import KINDS
 from .._tree.node import Node
 from .._tree.table_columns import read_entry
 from .._tree.values import unwrap
+from .guesses import HINTS
 from .keys import assign, remove
-
-# Methods of TensorDict, tianshou and verl that people try first, and what to write instead.
-_SPELLINGS: Final = {
-    "set": "batch[key] = value",
-    "set_": "batch.at[...][key] = value",
-    "set_at_": "batch.at[index][key] = value",
-    "get_at": "batch.at[index][key]",
-    "update_": "batch.at[...].update(other)",
-    "update_at_": "batch.at[index].update(other)",
-    "copy_": "batch[...] = other",
-    "del_": "del batch[key]",
-    "empty": "batch.select()",
-    "named_apply": "batch.apply(fn, with_path=True)",
-    "apply_values_transform": "batch.apply(fn)",
-    "rename_key_": "batch = batch.rename({old: new})",
-    "memmap": "batch.save(path)",
-    "memmap_": "batch.save(path)",
-    "memmap_like": "NestedBatch.allocate(path, sample, batch_size)",
-    "load_memmap": "NestedBatch.load(path, mmap=True)",
-    "consolidate": "batch.pack()",
-    "to_numpy": "batch.numpy()",
-    "auto_batch_size_": "batch = batch.with_batch_size(size)",
-    "union": "batch.update(other)",
-    "reorder": "batch = batch[index]",
-}
 
 
 def get_attribute(node: Node, name: str) -> object:
@@ -50,7 +25,7 @@ def get_attribute(node: Node, name: str) -> object:
         raise AttributeError(f"{type(node).__name__}.{name} is not set, or was removed")
     if hasattr(type(node), name):
         return object.__getattribute__(node, name)  # a property failed: show its own error
-    hint = f"For the method of that name, write {_SPELLINGS[name]}. " if name in _SPELLINGS else ""
+    hint = f"For what other libraries call {name}, write {HINTS[name]}\n" if name in HINTS else ""
     raise AttributeError(
         f"{type(node).__name__} has no key {name!r}. {hint}{suggest(name, node._data)}"
     )

@@ -68,6 +68,7 @@ def construct(
     shape = None if batch_size is None else as_shape(batch_size)
     schema, values, source = node._schema, entries, None
     if isinstance(data, Node):
+        data = data if schema is None else schema.with_constants(data)
         if shape is None and schema is not None and not isinstance(data, type(node)):
             shape = schema.exact_shape(data._data)
         source = shallow_copy(data) if shape is None else with_batch_size(data, shape)

@@ -104,6 +104,27 @@ def update(node: Node, sources: Iterable[object]) -> None:
                 _store(parent, entries)
 
 
+def merged(node: Node, other: object, *, reflected: bool = False) -> Node:
+    """Return `node | other`, or `other | node` if `reflected`, as a view with the size of `node`.
+
+    The entries of the right operand are set as in `update`. A typed batch keeps its class unless
+    it gains keys.
+    """
+    sources = [shallow_copy(s) if isinstance(s, Node) else s for s in (node, other)]
+    left, right = reversed(sources) if reflected else sources
+    is_kept = not reflected and _has_fields_for(node, entries_of(other))
+    result = shallow_copy(node) if is_kept else untyped({}, node._shape)
+    if not is_kept:
+        update(result, [left])
+        result = shallow_copy(result)  # or the next update would reach batches inside a dict
+    update(result, [right])
+    return as_view_of_all(shallow_copy(result), [s for s in sources if isinstance(s, Node)])
+
+
+def _has_fields_for(node: Node, entries: Entries) -> bool:
+    return node._schema is None or entries.keys() <= node._schema.fields.keys()
+
+
 def _merges(node: Node, source: object, path: Path) -> list[tuple[Node, Entries]]:
     """Plan an update from `source`: return each node to change, with its coerced new entries."""
     merges, replaced = [], {}

@@ -89,9 +89,17 @@ def bad_key(key: object) -> TypeError:
         list: "Pass several keys one by one",
         tuple: "For rows of an entry, use batch[key][i]",
     }
+    fix = fixes.get(type(key), "Name the entry with a string")
+    is_numbers = (
+        isinstance(key, list) and key and all(isinstance(n, (int, np.integer)) for n in key)
+    )
+    if is_numbers or isinstance(key, (range, slice, torch.Tensor, np.ndarray)):
+        fix = "To pick rows, write batch[index]"
+    elif isinstance(key, int):
+        fix += ". To pick rows, write batch[index]"
     return TypeError(
         f"a key must be a string, or a tuple of strings for a path, but got the "
-        f"{type(key).__name__} {key!r}. {fixes.get(type(key), 'Name the entry with a string')}"
+        f"{type(key).__name__} {key!r}. {fix}"
     )
 
 

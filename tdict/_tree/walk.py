@@ -154,6 +154,11 @@ def find(node: Node, path: Path) -> Any:
     if value is MISSING:
         depth = next(d for d in range(1, len(path) + 1) if lookup(node, path[:d]) is MISSING)
         parent = lookup(node, path[: depth - 1])
+        if len(set(path)) > 1 and all(key in node._data for key in path):
+            raise KeyError(
+                f"no key {show_path(path)}: a tuple is a path into nested batches. For several "
+                f"entries, write batch.select{path!r}"
+            )
         if not isinstance(parent, Node):
             raise KeyError(
                 f"no key {show_path(path)}: {show_path(path[: depth - 1])} is {describe(parent)}, "

@@ -11,6 +11,7 @@ import numpy as np
 import typing_extensions
 from torch import Tensor
 
+from .._kinds.constant import Const
 from .._kinds.ragged.array import Ragged
 from .._tree.errors import MAX_DEPTH
 from .._tree.kind import KINDS
@@ -19,6 +20,7 @@ from .ragged_rule import RaggedRule
 from .rules import (
     ArrayRule,
     BatchRule,
+    ConstRule,
     JaxtypingRule,
     ListRule,
     LiteralRule,
@@ -113,7 +115,8 @@ def rule_for(hint: Any, scope: Scope, spec: Spec | None = None, depth: int = 0) 
         return rule_for(part, scope, spec, depth + 1)
 
     if origin is Annotated:
-        return inner(args[0], next((note for note in args[1:] if isinstance(note, Spec)), spec))
+        rule = inner(args[0], next((note for note in args[1:] if isinstance(note, Spec)), spec))
+        return ConstRule(rule) if any(note is Const for note in args[1:]) else rule
     if origin is typing.Final:
         return inner(args[0])
     if origin is Union or origin is types.UnionType:

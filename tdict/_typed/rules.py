@@ -61,11 +61,14 @@ class MismatchError(Exception):
     Attributes:
         error: The type of exception that the user gets.
         found: A phrase that describes the value, to follow "but got".
+        fix: The sentence that says what to do.
     """
 
-    def __init__(self, error: type[Exception], found: str) -> None:
+    def __init__(
+        self, error: type[Exception], found: str, fix: str = "Change the value or the annotation"
+    ) -> None:
         super().__init__(found)
-        self.error, self.found = error, found
+        self.error, self.found, self.fix = error, found, fix
 
 
 class Rule:
@@ -111,6 +114,10 @@ class Rule:
         """Return the paths, relative to the field, at which a join must make a `Ragged`."""
         return []
 
+    def constant_paths(self) -> list[Path]:
+        """Return the paths, relative to the field, that are declared as `Const`."""
+        return []
+
     def refuse(self, value: object, check: Check) -> object:
         """Raise `MismatchError` for a value of the wrong type, or return it if it is "rebuilt"."""
         if check.origin == "rebuilt":
@@ -145,6 +152,14 @@ def _cells_of(value: object) -> Iterable[object] | None:
     if isinstance(value, Column):
         return value.cells()
     return value.flat if isinstance(value, np.ndarray) and value.dtype.kind == "O" else None
+
+
+def _has_sequences(value: object) -> bool:
+    """Return whether `value` is a list column of arrays or lists, or a plain numeric `Ragged`."""
+    if isinstance(value, Ragged):
+        return access.jagged_dim(value) is None and not access.is_text(value)
+    cells = value.cells() if isinstance(value, Column) else []
+    return bool(cells) and all(is_array(cell) or isinstance(cell, LIST_TYPES) for cell in cells)
 
 
 class ArrayRule(Rule):
@@ -183,6 +198,13 @@ class ArrayRule(Rule):
     def conform(self, value: object, check: Check) -> object:
         if check.origin == "joined" and is_numeric(value):
             value = to_ndarray(value) if self.cls is np.ndarray else to_tensor(value)
+        if check.origin == "joined" and _has_sequences(value):
+            raise MismatchError(
+                TypeError,
+                describe(value),
+                "Rows that differ in shape make no array. Use collate with pad={key: 0}, or "
+                "declare the field as Ragged",
+            )
         array = value._value if isinstance(value, Const) else value
         if (
             isinstance(array, Ragged)
@@ -422,7 +444,8 @@ def _conform_members(node: Node, rules: Sequence[Rule], check: Check) -> Node:
         try:
             data[key] = rule.conform_stored(member, check)
         except MismatchError as mismatch:
-            raise MismatchError(mismatch.error, f"{mismatch.found} at {key!r}") from None
+            found = f"{mismatch.found} at {key!r}"
+            raise MismatchError(mismatch.error, found, mismatch.fix) from None
         except (TypeError, ValueError) as error:
             raise add_path(error, key) from None
     if all(data[key] is member for key, member in node._data.items()):
@@ -507,6 +530,9 @@ class BatchRule(Rule):
     def ragged_paths(self) -> list[Path]:
         return [] if self.cls._schema is None else list(self.cls._schema.ragged_paths())
 
+    def constant_paths(self) -> list[Path]:
+        return [] if self.cls._schema is None else list(self.cls._schema.constant_paths())
+
     def holds(self, cell: object) -> bool:
         if isinstance(cell, Node):
             return isinstance(cell, self.cls) or type(cell) is Node._untyped
@@ -538,12 +564,38 @@ def as_class(cls: type[N], node: Node, origin: Origin, nested: bool = False) -> 
     """
     if isinstance(node, cls):
         return node
+    if cls._schema is not None:
+        node = cls._schema.with_constants(node)
     result = as_view(build(cls, dict(node._data), node._shape, nested), node)
     # A `cat` of nothing has no rows, and no way to know what its fields would have held.
     is_nothing = origin != "built" and not node._data and node._shape == (0,)
     if cls._schema is not None and not is_nothing:
         cls._schema.fill(result, node._data, node._shape, origin)
     return result
+
+
+class ConstRule(Rule):
+    """The rule for `Annotated[X, Const]`. `Schema` wraps the value before the rule sees it.
+
+    Attributes:
+        inner: The rule for X.
+    """
+
+    def __init__(self, inner: Rule) -> None:
+        self.inner = inner
+
+    def constant_paths(self) -> list[Path]:
+        return [()]
+
+    def holds(self, cell: object) -> bool:
+        return self.inner.holds(cell)
+
+    def conform(self, value: object, check: Check) -> object:
+        if not isinstance(value, Const):
+            return self.refuse(value, check)
+        if isinstance(self.inner, ArrayRule):
+            return self.inner.conform(value, check)
+        return self.inner.conform_objects(value, check)
 
 
 class UnionRule(Rule):
@@ -559,6 +611,9 @@ class UnionRule(Rule):
 
     def ragged_paths(self) -> list[Path]:
         return self.options[0].ragged_paths() if len(self.options) == 1 else []
+
+    def constant_paths(self) -> list[Path]:
+        return self.options[0].constant_paths() if len(self.options) == 1 else []
 
     def check_missing(self) -> None:
         """Raise TypeError if the field cannot be a list column with None in some rows.

@@ -1,7 +1,7 @@
 """Checking a typed batch against its fields, on construction and on assignment."""
 
 from dataclasses import MISSING, Field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Size
@@ -15,8 +15,11 @@ from .._tree.errors import add_path, show_some, suggest
 from .._tree.node import Device, Entries, Node, Origin, Path, add_parent, build
 from .._tree.table_columns import record_original
 from .._tree.values import arrays_in, is_mapping, is_table_column, same, unwrap
+from .constants import with_constants
 from .hints import Scope, rule_for
 from .rules import Check, MismatchError, Rule, UnionRule
+
+T = TypeVar("T")
 
 
 class Schema:
@@ -54,6 +57,7 @@ class Schema:
         self.rules: dict[str, Rule] = {}
         self.is_resolved = False
         self._ragged_paths: list[Path] | None = None
+        self._constant_paths: list[Path] | None = None
 
     def resolve(self, *, final: bool) -> None:
         """Evaluate the annotations, and make the rules.
@@ -119,6 +123,7 @@ class Schema:
         The batch size is `shape`, or is inferred if that is None. `__post_init__` runs only if
         `origin` is "built".
         """
+        entries = self.with_constants(entries)
         if shape is None:
             shape = self.infer(entries)
         rules = self._resolved_rules()
@@ -146,7 +151,7 @@ class Schema:
             if name not in self.fields and name not in self.init_only:
                 raise TypeError(self.no_field(name))
         made = {name: make() for name, make in self.factories.items() if name not in entries}
-        values = {**self.init_only, **self.defaults, **made, **entries}
+        values = self.with_constants({**self.init_only, **self.defaults, **made, **entries})
         needed = [name for name in self.fields if name not in self.set_later]
         needed += self.init_only if origin == "built" else []
         missing = [name for name in needed if values.get(name, MISSING) is MISSING]
@@ -172,6 +177,17 @@ class Schema:
             _find_ragged_paths(self.cls)
         return self._ragged_paths or []
 
+    def constant_paths(self) -> list[Path]:
+        """Return the paths of the fields, at any depth, that are declared as `Const`."""
+        if self._constant_paths is None:
+            _find_constant_paths(self.cls)
+        return self._constant_paths or []
+
+    def with_constants(self, data: T) -> T:
+        """Return a batch or entries like `data`, with `Const` around the fields declared so."""
+        paths = self.constant_paths()
+        return with_constants(data, paths) if paths else data
+
     def no_field(self, name: str) -> str:
         """Return the error message for `name`, which is not a field."""
         return f"{self.name} has no field {name!r}. {suggest(name, self.fields, 'fields')}"
@@ -196,7 +212,7 @@ class Schema:
         except MismatchError as mismatch:
             raise mismatch.error(
                 f"{self.name}.{name} is declared as {_show_hint(self.fields[name].type)}, but got "
-                f"{mismatch.found}. Change the value or the annotation"
+                f"{mismatch.found}. {mismatch.fix}"
             ) from None
         except (TypeError, ValueError) as error:
             add_path(error, name)
@@ -222,9 +238,9 @@ class Schema:
                 except MismatchError:
                     continue  # apply() may have changed its shape
         data = {}
-        for name, value in entries.items():
+        for name, value in self.with_constants(entries).items():
             # A cast may change a dtype. A value that it left unchanged needs no type check.
-            is_kept = name in casting and value is unwrap(node._data.get(name))
+            is_kept = name in casting and entries[name] is unwrap(node._data.get(name))
             check.origin = "rebuilt" if is_kept else "cast" if name in casting else "assigned"
             data[name] = self._conform(node, name, value, check)
         if casting:
@@ -245,10 +261,14 @@ class Schema:
             if made is not None:
                 entries[name] = made
             elif name not in self.defaults and name not in self.factories:
+                fix = (
+                    "Give it a default"
+                    if (name,) in self.constant_paths()
+                    else "Give it a Spec with every size, and pass named sizes to zeros as keywords"
+                )
                 raise ValueError(
                     f"cannot allocate {self.name}.{name} from its annotation, "
-                    f"{_show_hint(self.fields[name].type)}. Give it a Spec with every size, and "
-                    "pass named sizes to zeros as keywords"
+                    f"{_show_hint(self.fields[name].type)}. {fix}"
                 )
         node = build(self.cls, {}, shape)
         self.fill(node, entries, shape, "rebuilt")
@@ -268,6 +288,15 @@ def _find_ragged_paths(cls: Any) -> None:
     schema._ragged_paths = []  # ends the recursion if the class contains itself
     rules = schema._resolved_rules().items()
     schema._ragged_paths = [(name, *path) for name, rule in rules for path in rule.ragged_paths()]
+
+
+@run_while_compiling
+def _find_constant_paths(cls: Any) -> None:
+    """Cache the constant paths of `cls`, as `_find_ragged_paths` does the ragged ones."""
+    schema = cls._schema
+    schema._constant_paths = []
+    rules = schema._resolved_rules().items()
+    schema._constant_paths = [(name, *p) for name, rule in rules for p in rule.constant_paths()]
 
 
 def _show_hint(hint: Any) -> str:

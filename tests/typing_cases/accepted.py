@@ -90,3 +90,17 @@ assert_type(Step.cat([step], pad=Pad(dim=-1), pad_side="left", constants="column
 assert_type(
     Step.stack([step], fill={"obs": 0}, dtype={"obs": torch.half, "info": np.float32}), Step
 )
+assert_type(abs(-step).lerp_(step, 0.5).lerp_({"obs": x}, x), Step)
+assert_type(step | {"extra": x}, NestedBatch)
+assert_type({"extra": x} | step, NestedBatch)
+step |= {"obs": x}
+assert_type(step, Step)
+step.record_stream(torch.cuda.current_stream())
+
+
+class Audio(NestedBatch):
+    wav: Tensor
+    rate: Annotated[int, Const] = 16000
+
+
+assert_type(Audio(wav=x, rate=8000)[0].rate, int)

@@ -34,3 +34,11 @@ Step.cat([step], constants="list")  # wrong
 step.allclose(x)  # wrong
 step.assert_close(step, 1e-3)  # wrong
 step.summarize(rows="all")  # wrong
+step.float()  # wrong
+step.keys(True)  # wrong
+print(step > 0)  # wrong
+print(step | 1)  # wrong
+step.lerp_(step, "half")  # wrong
+step.record_stream("cuda")  # wrong
+torch.cat([step, step])  # wrong
+Step({"obs": x})  # wrong

@@ -1,6 +1,7 @@
 """`Ragged` as a pytree node, whose one child is its values."""
 
 import dataclasses
+import json
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,7 +9,8 @@ from torch import Size
 
 from ..._arrays.backend import Ndarray, is_array
 from ..._arrays.segments import offsets_of
-from .array import AnyRagged
+from .array import AnyRagged, Ragged
+from .jagged_array import blank_jagged
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,3 +59,18 @@ def unflatten_ragged(children: Iterable[object], context: RaggedContext) -> obje
     if is_array(values) and values.shape[:1] == (context.offsets[-1],):
         return context.blank._with_packed(values, context.offsets, context.shape)
     return values
+
+
+def dump_ragged_context(context: RaggedContext) -> str:
+    """Return `context` as JSON, for `torch.export.save`."""
+    lengths = np.diff(context.offsets).tolist()
+    state = {"version": 1, "shape": context.shape, "lengths": lengths, "dim": context.blank._dim}
+    return json.dumps(state)
+
+
+def load_ragged_context(text: str) -> RaggedContext:
+    """Return the context that `dump_ragged_context` wrote as `text`."""
+    state = json.loads(text)
+    blank = object.__new__(Ragged) if state["dim"] is None else blank_jagged(state["dim"])
+    offsets = offsets_of(np.array(state["lengths"], np.int64))
+    return RaggedContext(blank, offsets, Size(state["shape"]))
