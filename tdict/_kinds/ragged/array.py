@@ -45,6 +45,9 @@ from ..._arrays.host_copies import read_on_host, upload_and_remember
 from ..._arrays.reduce_segments import allocate_result, reduce_segments, reduce_segments_in_blocks
 from ..._arrays.segments import element_index, offsets_of
 from ..._arrays.torch_private import assert_later, new_jagged, outside_graphs
+from ..._arrays.segments import Segments, element_index, offsets_of
+from ..._arrays.streams import await_upload, note_upload
+from ..._arrays.torch_private import new_jagged
 from ..._tree.coerce import coerce
 from ..._tree.errors import check_choice
 from ..._tree.kind import Join
@@ -685,7 +688,8 @@ def wrap_jagged(
         if offsets is None:
             with torch.inference_mode(mode=False):  # a later backward pass may save the offsets
                 on_host = torch.from_numpy(offsets_of(lengths))
-                offsets = _JAGGED_OFFSETS[key] = to_device(on_host, values.device)
+                offsets = _JAGGED_OFFSETS[key] = note_upload(to_device(on_host, values.device))
+        await_upload(offsets)  # another stream may have cached them
     values = values.movedim(0, dim) if dim else values
     if values.is_cpu and not values.requires_grad:
         return new_jagged(values, offsets, dim + 1)
