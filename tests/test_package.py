@@ -96,6 +96,7 @@ def test_only_the_ragged_folder_touches_raggeds_private_members():
         if isinstance(node, ast.Attribute)
         and node.attr in private
         and getattr(node.value, "id", None) != "self"
+        and path.name != "torch_private.py"  # a sparse tensor has `_values` too
     ]
 
 
