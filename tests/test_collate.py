@@ -266,7 +266,7 @@ def test_collating_gathered_rows_matches_collating_each(recipe, shape, options):
     def outcome(samples):
         try:
             return collate(samples, **options)
-        except ValueError as error:
+        except (ValueError, UserWarning) as error:
             return str(error)
 
     assert outcome(rows.__getitems__([0, -1])) == outcome([rows[0], rows[-1]])

@@ -158,6 +158,8 @@ def test_version_of():
     with torch.inference_mode():
         tensor[:1].add_(1)
     assert private.version_of(tensor) > before
+
+
 def test_lerp_each():
     starts = [torch.zeros(2), torch.zeros(1).double()]
     private.lerp_each(starts, [start + 4 for start in starts], 0.25)

@@ -44,10 +44,8 @@ from ..._arrays.dtypes import NUMPY_DTYPES
 from ..._arrays.host_copies import read_on_host, upload_and_remember
 from ..._arrays.reduce_segments import allocate_result, reduce_segments, reduce_segments_in_blocks
 from ..._arrays.segments import element_index, offsets_of
-from ..._arrays.torch_private import assert_later, new_jagged, outside_graphs
-from ..._arrays.segments import Segments, element_index, offsets_of
 from ..._arrays.streams import await_upload, note_upload
-from ..._arrays.torch_private import new_jagged
+from ..._arrays.torch_private import assert_later, new_jagged, outside_graphs
 from ..._tree.coerce import coerce
 from ..._tree.errors import check_choice
 from ..._tree.kind import Join
@@ -196,7 +194,12 @@ class Ragged(RaggedStorage, Generic[R]):
     def cat(items: Iterable[Ragged[str] | str], dim: int = 0) -> Ragged[str]: ...
     @overload
     @staticmethod
-    def cat(items: Iterable[Ragged[L] | L | complex], dim: int = 0) -> Ragged[L]: ...
+    def cat(items: Iterable[Ragged[Tensor] | Tensor | complex], dim: int = 0) -> Ragged[Tensor]: ...
+    @overload
+    @staticmethod
+    def cat(
+        items: Iterable[Ragged[Ndarray] | Ndarray | complex], dim: int = 0
+    ) -> Ragged[Ndarray]: ...
     @overload
     @staticmethod
     def cat(items: Iterable[object], dim: int = 0) -> Ragged[Any]: ...
