@@ -194,7 +194,7 @@ class Ragged(RaggedStorage, Generic[R]):
     def cat(items: Iterable[Ragged[str] | str], dim: int = 0) -> Ragged[str]: ...
     @overload
     @staticmethod
-    def cat(items: Iterable[Ragged[Tensor] | Tensor | complex], dim: int = 0) -> Ragged[Tensor]: ...
+    def cat(items: Iterable[Ragged[Tensor] | Tensor | complex], dim: int = 0) -> Ragged[Tensor]: ...  # type: ignore[overload-overlap]
     @overload
     @staticmethod
     def cat(
