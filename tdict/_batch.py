@@ -688,9 +688,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def collate(cls, samples: Iterable[object], **options: Unpack[CollateOptions]) -> Self:
         """Join samples for a model: pad if asked, else make a tensor, else keep a list.
 
-        `pad` is a pad value, a `Pad`, or a mapping from keys to either. `pad_side`,
-        `pad_to_multiple_of` and `mask` set those options for all padded keys. `key_mode`, `fill`,
-        `dtype` and `names` are as in `stack`.
+        `pad` is a pad value, a `Pad`, or a mapping from keys to either. `pad_side` and `mask` set
+        those options for all padded keys, and `pad_to_multiple_of` for the keys that `pad` names.
+        `key_mode`, `fill`, `dtype` and `names` are as in `stack`.
 
         `include` and `exclude` choose keys by regular expressions on the dotted path. In the same
         way, `as_list` and `as_ragged` choose the entries that must be a list or a `Ragged`. With

@@ -166,3 +166,23 @@ def test_reduce_refuses_what_is_not_numbers():
         floats().reduce("median")
     with pytest.raises(ValueError, match="no rows"):
         floats()[:0].reduce("max")
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        torch.ones(2).byte(),
+        np.ones(2, "u1"),
+        torch.ones(2).bool(),
+        [torch.ones(1).byte()],
+        Ragged([[1]]),
+        1,
+    ],
+)
+def test_the_advice_for_integers_works(entry):
+    names = {"batch": NestedBatch(x=entry), "key": "x"}
+    with pytest.raises(TypeError, match="convert it to floats first: ") as caught:
+        names["batch"] - 0.5
+    exec(str(caught.value).partition("first: ")[2], names)
+    result = (names["batch"] - 0.5)["x"]
+    assert (result[0] if isinstance(entry, (list, Ragged)) else result).reshape(-1)[0] == 0.5

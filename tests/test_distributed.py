@@ -13,6 +13,7 @@ from tdict._storage.collectives import wire_device
 
 from .oracle import EVERYTHING, arrays_of, assert_rows, assert_same, everything, numbers
 from .ranks import run_on_ranks
+from .test_docs import ROOT, blocks
 from .typed_classes import Info, Step, step
 
 
@@ -89,6 +90,13 @@ def check_empty_inputs(rank, count):
             assert reduced["x"].tolist() == [[getattr(values, op)()] * 3] * 2
             assert_same(reduced["a"], np.full(2, getattr(-1.0 * values, op)()))
             assert sample.all_reduce(op)["n"] == getattr(values, op)()
+    recipe = {}
+    exec(blocks(ROOT / "docs/distributed.md", "python")[0], recipe)
+    shard = NestedBatch(x=torch.full((rank, 3), rank), a=np.full(rank, rank))
+    mean = np.arange(count).repeat(range(count)).mean()
+    for empty in (shard[:0], *without_data()[1:]):
+        found = recipe["mean_of_all_rows"](shard if rank else empty)
+        assert [*found["x"].tolist(), found["a"]] == pytest.approx([mean] * 4)
     nothing = (rows[:0] if rank == 1 else NestedBatch(x=[])).all_gather()
     assert nothing == rows[:0]
     assert rows[:0].all_reduce("mean")["x"].dtype == torch.float32

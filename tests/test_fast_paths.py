@@ -223,7 +223,7 @@ def test_arithmetic_in_place(number, name):
     if isinstance(number, float) or abs(number) < 2**63:
         assert_agree(
             lambda: getattr(batch.clone(), name)(number),
-            mock.patch.object(arithmetic, "_scale_directly", return_value=False),
+            mock.patch.object(arithmetic, "scale_directly", return_value=False),
         )
 
 

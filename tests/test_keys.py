@@ -248,3 +248,10 @@ def test_a_merge_keeps_a_typed_class_unless_it_adds_keys():
     assert type(point | {"y": torch.ones(2)}) is NestedBatch
     with pytest.raises(TypeError, match=r"Point\.x is declared"):
         point | {"x": ["a", "b"]}
+
+
+def test_a_list_is_never_cut_short_by_one():
+    assert "more" not in repr(NestedBatch({str(i): i for i in range(41)}))
+    for count, end in ((13, "'k12'"), (14, "'k11', and 2 more")):
+        with pytest.raises(KeyError, match=f'{end}"$'):
+            NestedBatch({f"k{i}": i for i in range(count)})["x"]

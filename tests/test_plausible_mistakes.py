@@ -27,6 +27,10 @@ def suggested_pad(message):
     return eval(re.search(r"Pad\([^()]*(\([^()]*\))?\)", message)[0])
 
 
+def dim_for(layout, message):
+    return eval(re.search(rf"dim=(\([^()]*\)|-?\d) for {re.escape(layout)}", message)[1])
+
+
 def by_collate(rows, **options):
     return collate([{"x": row} for row in rows], **options)
 
@@ -62,7 +66,11 @@ def test_a_multiple_for_an_unnamed_dimension_warns(padder, shapes, multiple, mea
     rows = [ones(shape) for shape in shapes]
     message = message_of(lambda: padder(rows, pad={"x": -1.0}, pad_to_multiple_of=multiple))
     assert "'x'" in message
-    padded = padder(rows, pad={"x": suggested_pad(message)}, pad_to_multiple_of=multiple)["x"]
+    layout = "(channels, time)" if len(shapes[0]) == 2 else "(channels, height, width)"
+    pad = (
+        Pad(-1.0, dim=dim_for(layout, message)) if len(set(shapes)) == 1 else suggested_pad(message)
+    )
+    padded = padder(rows, pad={"x": pad}, pad_to_multiple_of=multiple)["x"]
     assert padded.shape == meant
     assert padded.min() == -1
 
@@ -168,7 +176,7 @@ def test_a_nested_batch_that_starts_a_longer_key():
     ("options", "text"),
     [
         ({"exclude": "image_id, ids"}, "as a list: ['image_id', 'ids']"),
-        ({"exclude": ("target", "boxes")}, "write 'target.boxes'"),
+        ({"exclude": ("target", "boxes")}, "In place of the whole tuple, write 'target.boxes'"),
         ({"exclude": "_id"}, "write '.*_id'"),
         ({"exclude": "pair.0"}, "kept or dropped whole"),
         ({"as_list": ""}, "matches every key"),
@@ -314,3 +322,86 @@ def test_one_ragged_row_beside_several_warns():
     for value in ({"ids": torch.tensor([5]), "x": ones(2, 3)}, {"ids": [[5], [6]], "x": ones(3)}):
         with pytest.raises(UserWarning, match="one value fills"):
             batch[:] = value
+
+
+@PADDERS
+@pytest.mark.parametrize(
+    ("shape", "layout", "meant"),
+    [
+        ((2, 4), "a sequence", (40, 4)),
+        ((2, 30), "(channels, time)", (2, 40)),
+        ((30, 20), "(height, width)", (40, 40)),
+        ((3, 30, 20), "(channels, height, width)", (3, 40, 40)),
+        ((30, 20, 3), "(height, width, channels)", (40, 40, 3)),
+    ],
+)
+def test_the_warning_for_an_unnamed_dimension_covers_each_layout(padder, shape, layout, meant):
+    rows = [ones(shape)] * 2
+    message = message_of(lambda: padder(rows, pad={"x": Pad(length=40)}))
+    assert f"shape {shape}" in message
+    pad = Pad(length=40, dim=dim_for(layout, message))
+    assert padder(rows, pad={"x": pad})["x"].shape[1:] == meant
+
+
+@PADDERS
+def test_a_mask_over_channels_warns(padder):
+    rows = [ones(3, 30, 20)] * 2
+    message = message_of(lambda: padder(rows, pad={"x": 0}, mask=True))
+    pad = Pad(dim=dim_for("(channels, height, width)", message))
+    assert padder(rows, pad={"x": pad}, mask=True)["x_mask"].shape == (2, 30, 20)
+    for shape in ((2, 4), (16, 3, 8, 8)):  # boxes, and a video
+        assert padder([ones(shape)] * 2, pad={"x": 0}, mask=True)["x_mask"].shape == (2, shape[0])
+    unequal = [ones(30, 20, 3), ones(40, 50, 3)]
+    assert "dimension 0 and 1," in message_of(lambda: padder(unequal, pad=0, mask=True))
+
+
+@pytest.mark.parametrize("lengths", [(3, 1), (3, 3)])
+@pytest.mark.parametrize(
+    "join",
+    [
+        collate,
+        lambda samples, **options: cat([stack([s]) for s in samples], **options),
+        lambda samples, **options: collate(samples, as_ragged=".*").to_padded(**options),
+    ],
+)
+def test_a_multiple_that_skips_a_sequence_warns(join, lengths):
+    samples = [{"ids": ones(n), "labels": ones(n), "features": ones(5)} for n in lengths]
+
+    def widths(pad):
+        batch = join(samples, pad={"labels": -100, ...: 0, **pad}, pad_to_multiple_of=8)
+        return [value.shape[1] for value in batch.values()]
+
+    message = message_of(lambda: widths({}))
+    assert message.startswith("at key 'ids': pad_to_multiple_of")
+    assert widths({"ids": 0}) == [8, 8, 5]
+    assert widths({"ids": suggested_pad(message)}) == [3, 8, 5]
+    assert widths({...: Pad(multiple_of=8)}) == [8, 8, 8]
+
+
+def test_a_pattern_under_an_excluded_key_is_quiet():
+    samples = [{"target": {"boxes": [1], "box": [2], "labels": [3]}, "x": 1}]
+    assert list(collate(samples, exclude=("target", "target.boxes"))) == ["x"]
+
+
+@pytest.mark.parametrize("label", [1, "cat"])
+def test_an_optional_pad_is_quiet_beside_what_cannot_be_padded(label):
+    assert list(collate([{"label": label}], pad={"labels": Pad(required=False)})) == ["label"]
+
+
+@pytest.mark.parametrize("option", [{"exclude": "labels"}, {"include": "label$"}])
+def test_a_pad_for_a_key_that_was_filtered_out(option):
+    samples = [{"label": [1], "labels": [2]}]
+    assert list(collate(samples, pad={"labels": Pad(required=False)}, **option)) == ["label"]
+    assert "drops it" in message_of(lambda: collate(samples, pad={"labels": 0}, **option), KeyError)
+
+
+def test_several_lengths_need_several_dimensions():
+    message = message_of(lambda: Pad(0, length=(64, 64)), ValueError)
+    pad = Pad(0, length=(64, 64), dim=dim_for("the last 2", message))
+    assert by_collate([ones(3, 5, 7)], pad={"x": pad})["x"].shape == (1, 3, 64, 64)
+
+
+@pytest.mark.parametrize("options", [{}, {"as_ragged": "label"}])
+def test_an_optional_pad_warns_beside_rows_of_unequal_length(options):
+    samples, pad = [{"label": [1]}, {"label": [1, 2]}], {"labels": Pad(required=False)}
+    assert "Did you mean 'label'" in message_of(lambda: collate(samples, pad=pad, **options))

@@ -81,6 +81,7 @@ def test_dense_results_are_exact(op, dims, wrap, either_path):
 
 
 @LIBRARIES
+@pytest.mark.filterwarnings("ignore:the mean of a Ragged of integers")
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("rows", [slice(None), slice(None, None, 2), slice(1, 6)], ids=str)
 def test_ragged_results_are_exact(op, rows, wrap, either_path):
@@ -139,6 +140,7 @@ def reduced_both_ways(array, op):
 
 
 @LIBRARIES
+@pytest.mark.filterwarnings("ignore:the mean of a Ragged of integers")
 def test_extreme_integers(wrap, either_path):
     for values, dtype in (([2**62] * 9, "i8"), ([-(2**63), -1], "i8"), ([2**63] * 9, "u8")):
         for reduce in reduced_both_ways(wrap(np.array(values, dtype)), "sum"):
@@ -244,3 +246,45 @@ def test_memory_is_bounded_by_a_block(op, wrap, rows, tmp_path):
         lambda: results.append(batch[::2]["ragged"].reduce(op)),
     ):
         assert peak_bytes(reduce) - results[-1].nbytes < 24e6
+
+
+def widened(x, message):
+    """Follow the advice in `message`."""
+    call = "x.double()" if torch.is_tensor(x) else "np.array(x, float)"
+    assert call in str(message)
+    return x.with_values(widened(x.values, message)) if isinstance(x, Ragged) else eval(call)
+
+
+@pytest.mark.parametrize("wrap", [np.array, torch.tensor, list])
+def test_the_advice_for_an_integer_overflow_works(wrap):
+    x = wrap([2**62] * 4)
+    with pytest.raises(ValueError, match="does not fit") as caught:
+        NestedBatch(x=x).reduce("sum")
+    assert NestedBatch(x=widened(x, caught.value)).reduce("sum")["x"] == 2.0**64
+    assert widened(Ragged([x]), caught.value).reduce("sum").item() == 2.0**64
+
+
+@LIBRARIES
+@pytest.mark.parametrize("term", [30000, -30000])
+def test_a_float16_sum_that_overflows_warns(wrap, term, either_path):
+    x = wrap(np.full(10, term, "f2"))
+    with pytest.warns(UserWarning, match=r"at key 'a\.x': the sum does not fit float16") as caught:
+        assert NestedBatch(a={"x": x}).reduce("sum")["a", "x"] == term * np.inf
+    assert NestedBatch(x=widened(x, caught[0].message)).reduce("sum")["x"] == 10 * term
+    with pytest.warns(UserWarning, match="does not fit float16"):
+        Ragged.from_lengths(x, [0, 10]).reduce("sum")
+    for reduce in reduced_both_ways(wrap(np.array([-np.inf, 1], "f2")), "sum"):
+        assert reduce() == -np.inf
+
+
+def test_a_ragged_mean_that_float32_rounds_warns(either_path):
+    rows = Ragged([np.array([1700000001, 1700000003] * 5), np.zeros(0, int)])
+    with pytest.warns(UserWarning, match="is float32") as caught:
+        rows.reduce("mean")
+    assert widened(rows, caught[0].message).reduce("mean")[0] == 1700000002
+    assert Ragged([np.array([1, 2])]).reduce("mean").dtype == np.float32
+
+
+def test_a_dimension_outside_the_batch_size_points_to_with_batch_size():
+    with pytest.raises(IndexError, match="with_batch_size"):
+        NestedBatch(x=torch.ones(2, 3)).reduce("mean", (0, 1))

@@ -370,3 +370,32 @@ with pytest.raises(ImportError, match="'tables' extra"):
     batch.to_table()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_empty_shard_changes_no_column():
+    frame = pd.DataFrame({"x": [1.0, 2.0], "ids": [[1], [2, 3]], "name": ["a", "b"]})
+    joined = NestedBatch.cat([from_table(pd.DataFrame(columns=frame.columns)), from_table(frame)])
+    assert [type(value) for value in joined.values()] == [np.ndarray, Ragged, list]
+    assert joined == from_table(frame)
+
+
+def test_plausible_mistakes_say_what_to_write():
+    frame = pd.DataFrame({"text": pd.Categorical(["a", None])})
+    with pytest.warns(UserWarning, match="Did you mean 'text'"):
+        from_table(frame, as_ragged="txet")
+    with pytest.raises(TypeError, match='Give a string, such as ""'):
+        from_table(frame, fill={"text": 0})
+    assert from_table(frame, fill={"text": ""})["text"] == ["a", ""]
+    splits = datasets.DatasetDict(test=datasets.Dataset.from_dict({"x": [1]}))
+    with pytest.raises(TypeError, match=r"Pick a split.*dataset\['test'\]"):
+        from_table(splits)
+
+
+@pytest.mark.parametrize(
+    "column", [pd.cut([1, 2], 2), pd.period_range("2020", periods=2, freq="M")]
+)
+def test_intervals_and_periods_go_back_as_strings(column):
+    frame = pd.DataFrame({"c": column})
+    with pytest.raises(TypeError, match="'c': a table cannot hold"):
+        from_table(frame).to_table()
+    assert from_table(frame.astype(str)).to_table()["c"].to_pylist() == list(map(str, column))

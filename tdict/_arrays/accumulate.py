@@ -17,6 +17,10 @@ _UNSIGNED: Final = (torch.uint16, torch.uint32, torch.uint64)
 # Integers below this are exact in float64, with digits to spare for their mean.
 SAFE_IN_FLOAT: Final = 1 << 32
 SUM_LIMIT: Final = 1 << 63
+HOW_TO_WIDEN: Final = (
+    "To convert an entry x to float64, write x.double() for a tensor, and np.array(x, float) "
+    "otherwise. For a Ragged, convert x.values and pass the result to x.with_values"
+)
 
 
 def is_integral(dtype: torch.dtype) -> bool:
@@ -57,14 +61,14 @@ def from_ordered(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-def _is_readable(tensor: Tensor) -> bool:
+def is_readable(tensor: Tensor) -> bool:
     """Return whether the values can be read without waiting for a device or breaking a trace."""
     return tensor.is_cpu and has_address(tensor) and not is_traced()
 
 
 def magnitude(integers: Tensor) -> int:
     """Return a bound on the absolute values. Only int64 on the host is read for a tight one."""
-    if integers.dtype != torch.int64 or not _is_readable(integers):
+    if integers.dtype != torch.int64 or not is_readable(integers):
         return 1 << 8 * integers.itemsize
     if not integers.numel():
         return 0
@@ -96,8 +100,7 @@ def differences(tensor: Tensor, origin: Tensor, dtype: torch.dtype) -> Tensor:
 def overflow_error(dtype: object) -> ValueError:
     """Return the error for an integer sum that `dtype` cannot hold."""
     return ValueError(
-        f"the sum does not fit dtype {dtype}. Convert the integers to float64 first, or take the "
-        "mean"
+        f"the sum does not fit dtype {dtype}. Take the mean, or sum floats. {HOW_TO_WIDEN}"
     )
 
 
@@ -110,7 +113,7 @@ def checked_sum(wrapped: Tensor, estimate: Tensor, dtype: torch.dtype) -> Tensor
     total = wrapped.to(dtype)
     fits = ((total.to(estimate.dtype) - estimate).abs() < float(SUM_LIMIT)).all()
     if torch.compiler.is_compiling() or (has_address(fits) and (fits.is_cuda or is_traced())):
-        assert_later(fits, "an integer sum does not fit 64 bits. Convert the integers to float64")
+        assert_later(fits, "an integer sum does not fit 64 bits. Convert with x.double() first")
     elif not (fits.is_meta or is_transformed(fits) or is_traced() or fits):
         raise overflow_error(dtype_name(dtype))
     return total

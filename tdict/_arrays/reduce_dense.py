@@ -249,6 +249,9 @@ def _reduce_ndarray(array: Ndarray, op: str, dims: Dims) -> Ndarray:
         return np.asarray(np.sqrt(np.add.reduce(terms * terms, dims) / (count - 1)), dtype)
     is_enough = dtype.kind in "iu" or (count <= _FEW_TERMS and dtype.itemsize >= 4)
     total = np.add.reduce(array, dims, dtype if is_enough else wide)
+    if op == "sum" and dtype.char == "e":
+        with np.errstate(over="ignore"):  # `reduce` warns, and names the key
+            return np.asarray(total, dtype)
     return np.asarray(total if op == "sum" else total / count, dtype)
 
 

@@ -201,9 +201,9 @@ def _fill_cells(cells: list[object], fill: object, is_named: bool) -> list[objec
     model = next((cell for cell in cells if cell is not None), fill)
     if is_number(fill) and not is_number(model) and not isinstance(model, Decimal):
         if is_named:
-            raise TypeError(
-                f"fill gives a number for a column of {type(model).__name__}. Give one of those"
-            )
+            name = type(model).__name__
+            wanted = 'a string, such as ""' if isinstance(model, str) else f"a value of type {name}"
+            raise TypeError(f"fill gives a number for a column of {name}. Give {wanted}")
         return cells  # a number given for a whole struct is not meant for its strings
     return [clone_value(fill) if cell is None else cell for cell in cells]
 

@@ -11,6 +11,7 @@ from typing import Any, Final
 import numpy as np
 
 from .._arrays.backend import Ndarray, is_masked, object_array
+from .._tree.errors import show_some
 from .._tree.kind import library_class
 from .._tree.values import describe
 from .arrow_chunks import take_rows
@@ -68,6 +69,11 @@ def columns_of(table: Any) -> tuple[list[tuple[object, object]], int]:
     if isinstance(table, np.ndarray) and table.dtype.names is not None and table.ndim == 1:
         rows = table.copy() if table.flags.writeable else table
         return [(name, rows[name]) for name in table.dtype.names], len(table)
+    if library_class(type(table), ("datasets.DatasetDict",)):
+        raise TypeError(
+            f"expected one table, got a DatasetDict with the splits {show_some(map(repr, table))}. "
+            f"Pick a split, as in from_table(dataset[{next(iter(table), 'train')!r}])"
+        )
     raise TypeError(
         "expected a pandas or polars DataFrame, an Arrow table or record batch, a datasets.Dataset "
         f"or a structured ndarray of one dimension, got {describe(table)}. Collect a lazy table "

@@ -71,7 +71,12 @@ def collate(
     if batch._data:  # if no key is left, `options.filter` has already warned
         for matcher in (options.include, options.exclude, options.as_list, options.as_ragged):
             matcher.warn_of_mistakes(lambda: [*paths_in(items[0]), *paths_in(batch)])
-    batch = options.pads.finish(batch)
+
+    def was_dropped(dotted: str) -> bool:
+        before = (".".join(path) for item in items for path in paths_in(item))
+        return dotted in before and dotted not in map(".".join, paths_in(batch))
+
+    batch = options.pads.finish(batch, was_dropped)
     return compute_deferred(batch) if policy.in_worker else batch
 
 

@@ -79,22 +79,31 @@ class Matcher:
         text, names = pattern.pattern, sorted(map(".".join, known))
         problem = f"the {self._option} pattern {text!r} matches no key"
         parts = re.split(r"[,\s]+", text.strip())
-        # A path that another pattern covers needs no advice, unless a tuple was meant as one path.
-        missed = sorted(path for path in known if path == self._sources or not self._covers(path))
+        missed = sorted(path for path in known if not self._covers(path))
         inner = [".".join(path) for path in missed if _matches_a_tail(pattern, path)]
-        if len(parts) > 1 and set(parts) <= set(names):
+        untested = [path[:-1] for path in known if pattern.match(".".join(path))]
+        if untested:  # the key exists, but the walk stopped at a node above it
+            is_inside_leaf = any(self._seen.get(parent) is False for parent in untested)
+            if is_inside_leaf and self._option in ("include", "exclude"):
+                warn(
+                    f"{problem}, because a tuple or dataclass is kept or dropped whole. "
+                    "Name its key"
+                )
+        elif self._sources in known:
+            dotted = ".".join(map(str, self._sources))
+            warn(
+                f"{self._option}={self._sources!r} is several patterns and not a path, so it "
+                f"matches all of {self._sources[0]!r}. In place of the whole tuple, write "
+                f"{dotted!r}"
+            )
+        elif len(parts) > 1 and set(parts) <= set(names):
             warn(f"{problem}. Pass several keys as a list: {parts}")
         elif inner:
             warn(f"{problem}. Patterns match from the start of the path, so write {inner[0]!r}")
         elif text.startswith("_") and any(pattern.search(".".join(path)) for path in missed):
             warn(f"{problem}. Patterns match from the start of the path, so write {'.*' + text!r}")
-        elif self._option in ("include", "exclude") and any(
-            pattern.match(".".join(path)) and path[:-1] in self._seen and not self._seen[path[:-1]]
-            for path in known
-        ):
-            warn(f"{problem}, because a tuple or dataclass is kept or dropped whole. Name its key")
-        elif near := get_close_matches(text, [n for n in names if not pattern.match(n)], 1, _NEAR):
-            warn(f"{problem}. Did you mean {near[0]!r}?")
+        elif near := _misspelt(text, names):
+            warn(f"{problem}. Did you mean {near!r}?")
 
     def _covers(self, path: Path) -> bool:
         return any(pattern.match(".".join(path)) for pattern in self._patterns)
@@ -120,12 +129,28 @@ def _matches_a_tail(pattern: re.Pattern[str], path: Path) -> bool:
     return any(pattern.fullmatch(".".join(path[start:])) for start in range(1, len(path)))
 
 
-def warn_of_near_miss(option: str, name: str, known: Iterable[Path]) -> None:
-    """Warn if `name`, which `option` names and no item has, seems to be meant for a known path."""
+def _misspelt(text: str, names: list[str]) -> str | None:
+    """Return the one of `names` that `text` seems to misspell, if there is one."""
+    # difflib rates two swapped letters in a short name too low. Swapped digits are another key.
+    swaps = {
+        text[:i] + text[i + 1] + text[i] + text[i + 2 :]
+        for i in range(len(text) - 1)
+        if text[i : i + 2].isalpha() and len(text) > 2
+    }
+    near = [name for name in names if name in swaps] or get_close_matches(text, names, 1, _NEAR)
+    return near[0] if near else None
+
+
+def near_miss(name: str, known: Iterable[Path]) -> str | None:
+    """Return the dotted known path that ends in `name`, or that `name` misspells. Or None."""
     names = sorted(map(".".join, known))
-    near = [n for n in names if n.endswith(f".{name}")] or get_close_matches(name, names, 1, _NEAR)
-    if near:
-        warn(f"{option} names {name!r}, which no item has. Did you mean {near[0]!r}?")
+    return next((n for n in names if n.endswith(f".{name}")), None) or _misspelt(name, names)
+
+
+def warn_of_near_miss(option: str, name: str, known: Iterable[Path]) -> None:
+    """Warn if `name`, which `option` names and no entry has, seems meant for a known path."""
+    if near := near_miss(name, known):
+        warn(f"{option} names {name!r}, which matches no entry. Did you mean {near!r}?")
 
 
 def paths_in(value: object, path: Path = ()) -> Iterator[Path]:

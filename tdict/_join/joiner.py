@@ -4,7 +4,8 @@ Samples that are mappings are walked as they are, without first making a batch o
 """
 
 from collections.abc import Collection, Sequence
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, compress
 from typing import Any, Final, Literal, Protocol
 
 import torch
@@ -21,6 +22,7 @@ from .casts import Casts, Dtypes
 from .fast_paths import FastPaths
 from .fill import Fills, FillValues, Layout, with_dots_split
 from .filters import warn_of_near_miss
+from .rowless import have_rows, that_matter
 
 KeyMode = Literal["same", "intersect", "union"]
 KEY_MODES: Final = ("same", "intersect", "union")
@@ -114,6 +116,9 @@ class Joiner:
     def join(self, values: Sequence[object], shapes: list[Size], shape: Size, path: Path) -> object:
         """Fill, cast and join the `values` that the items hold at `path`, by the general path."""
         policy, casts, filled = self.policy, self.casts, None
+        if not policy.stacks and (kept := that_matter(values, shapes, policy.dim)):
+            with suppress(TypeError, ValueError):  # an error must number all of the items
+                return self.join([*compress(values, kept)], [*compress(shapes, kept)], shape, path)
         if self.fill_values is not None:
             # Cast first, because a filled value takes its dtype from the other items.
             if casts is not None and not any(map(has_keys, values)):
@@ -318,12 +323,15 @@ class Joiner:
         entries, fill_values = list(map(entries_of, nodes)), self.fill_values
         named = fill_values.keys_under(path) if fill_values else []
         matched: list[Entries] = [{} for _ in entries]
+        may_skip = self.key_mode == "intersect" and not self.policy.stacks
+        has_rows = have_rows(shapes, self.policy.dim) if may_skip else None
         for key in dict.fromkeys(chain(*entries, named)):
             present = [key in node for node in entries]
             is_filled = (
                 fill_values is not None and fill_values.value_for((*path, key)) is not MISSING
             )
-            if self.key_mode == "union" or all(present) or is_filled or key in named:
+            is_common = all(present if has_rows is None else compress(present, has_rows))
+            if self.key_mode == "union" or is_common or is_filled or key in named:
                 is_node = key in named and not is_filled  # `fill=` names a path under this key
                 for node, kept, shape in zip(entries, matched, shapes, strict=True):
                     kept[key] = node[key] if key in node else coerce({} if is_node else None, shape)

@@ -16,7 +16,7 @@ from .._tree.errors import check_choice
 from .._tree.kind import KINDS, NO_KINDS, DeclaredKinds, Join
 from .._tree.node import Node, Path, build
 from .._tree.sharing import compute_deferred
-from .._tree.values import has_keys, holds_rows, join_values, same, types_of, unbox
+from .._tree.values import holds_rows, join_values, same, types_of, unbox
 from .casts import Dtypes
 from .custom import CustomCollates
 from .fast_paths import fast_paths_for
@@ -24,6 +24,7 @@ from .fill import Fills, Layout
 from .joiner import KEY_MODES, Joiner, KeyMode
 from .pad.cat import cat_padded
 from .pad.options import Pads
+from .rowless import without_rowless
 from .samples import Constants, as_batches, as_samples, listed
 
 
@@ -189,7 +190,7 @@ def cat(
     try:
         return _cat(batches, dim, key_mode, fill, declared, pads, constants)
     except (TypeError, ValueError):
-        kept = _without_rowless(batches, dim)
+        kept = without_rowless(batches, dim)
         if len(kept) == len(batches):
             raise
         if pads is not None:
@@ -197,24 +198,6 @@ def cat(
         with suppress(TypeError, ValueError):  # the first error numbers the items rightly
             return _cat(kept, dim, key_mode, fill, declared, pads, constants)
         raise
-
-
-def _without_rowless(items: Sequence[object], dim: int) -> Sequence[object]:
-    """Return `items` without those that add neither rows nor keys to a `cat` along `dim`.
-
-    Whoever has no data must guess its dtypes and shapes, so such an item need not fit the others.
-    """
-    if is_dynamo_compiling() or not (items and type(dim) is int and all(map(has_keys, items))):
-        return items
-    batches = [as_batch(item) for item in items]
-    is_rowless = [batch._shape[dim:][:1] == (0,) for batch in batches]
-    model = max(range(len(items)), key=lambda i: (not is_rowless[i], len(batches[i]._data)))
-    keys = batches[model]._data.keys()
-    return [
-        item
-        for i, item in enumerate(items)
-        if i == model or not (is_rowless[i] and batches[i]._data.keys() <= keys)
-    ]
 
 
 def _cat(

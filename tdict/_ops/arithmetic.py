@@ -40,9 +40,14 @@ from .direct_arithmetic import Operator, lerp_directly, scale_directly
 from .write import write_rows
 
 
-def _unsuitable(problem: str) -> TypeError:
+def _unsuitable(array: Array, problem: str) -> TypeError:
+    # An array of no dimensions may stand for a sample's number, which apply() does not reach.
+    call = (
+        "batch = batch.apply(lambda x: x * 1.0)" if array.ndim else "batch[key] = batch[key] * 1.0"
+    )
     return TypeError(
-        f"this entry {problem}. Leave it out with select() or exclude(), or convert it first"
+        f"this entry {problem}. Leave it out with select() or exclude(), or convert it to floats "
+        f"first: {call}"
     )
 
 
@@ -74,7 +79,7 @@ def _combine(op: Operator, array: Array, other: Any, reflected: bool = False) ->
     ours = family(array.dtype)
     if ours == BOOL or (ours == INTEGER and (op is operator.truediv or (theirs or 0) >= FLOAT)):
         problem = "is boolean" if ours == BOOL else f"would turn from {array.dtype} to floating"
-        raise _unsuitable(problem)
+        raise _unsuitable(array, problem)
     if ours == INTEGER and type(other) is int:
         cast_like(other, array)  # raises where torch would wrap the number round
     if not is_tensor(array) and type(other) in (int, float):
@@ -202,7 +207,7 @@ def negate(node: N) -> N:
 
     def on_array(array: Array) -> object:
         if not _is_signed(array):
-            raise _unsuitable(f"has dtype {array.dtype}, which holds no negative numbers")
+            raise _unsuitable(array, f"has dtype {array.dtype}, which holds no negative numbers")
         return -array
 
     return map_to_copy(_numbers_as_arrays(node), on_array)
@@ -244,7 +249,7 @@ def lerp_in_place(node: Node, other: object, weight: object) -> None:
 def _lerp(start: Array, end: object, weight: Any) -> Tensor:
     """Return `torch.lerp` of arrays of any library, computed in the widest of their dtypes."""
     if cast(int, family(start.dtype)) < FLOAT:
-        raise _unsuitable(f"would turn from {start.dtype} to floating")
+        raise _unsuitable(start, f"would turn from {start.dtype} to floating")
     first = to_tensor(start)
     last = to_tensor(_counterpart(first, end))
     dtype = torch.promote_types(first.dtype, last.dtype)

@@ -21,9 +21,10 @@ def _title(node: Node, parent: Node | None) -> str:
 
 def _shown(node: Node) -> tuple[list[tuple[str, object]], int]:
     """Return the entries to display, with printable keys, and the number that are left out."""
+    count = len(node._data) if len(node._data) <= _MOST_ENTRIES + 1 else _MOST_ENTRIES
     entries = [
         (key if key.isprintable() and key.strip() else repr(key), value)
-        for key, value in list(node._data.items())[:_MOST_ENTRIES]
+        for key, value in list(node._data.items())[:count]
     ]
     return entries, len(node._data) - len(entries)
 

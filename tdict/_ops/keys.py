@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Size
 
-from .._tree.coerce import as_path, check_nesting, coerce, coerce_entries
+from .._tree.coerce import as_path, check_nesting, coerce, coerce_entries, stands_for_any_keys
 from .._tree.errors import MAX_DEPTH, add_path, show_path, too_deep
 from .._tree.node import Entries, Node, Path, Struct, add_parent, as_view, untyped
 from .._tree.sharing import as_view_of_all
@@ -158,7 +158,7 @@ def _path_tree(node: Node, keys: Iterable[object], strict: bool) -> Entries:
     A path that `node` lacks raises KeyError if `strict`, and is skipped otherwise. A batch with
     zero rows and no keys, such as a `cat` of nothing, stands for any keys and so never raises.
     """
-    strict = strict and bool(node._data or node._shape != (0,))
+    strict = strict and not stands_for_any_keys(node)
     tree: Entries = {}
     for key in keys:
         path = as_path(key)
@@ -241,6 +241,8 @@ def rename(node: Node, mapping: Mapping[Any, object]) -> Node:
                 f"cannot rename both {show_path(old)} and a batch that holds it at once"
             )
     result = exclude(node, moves)
+    if stands_for_any_keys(node):
+        return result
     for old, new in moves.items():
         _insert(result, new, find(node, old))
     for parent in {old[:-1] for old, new in moves.items() if old[:-1] == new[:-1]}:

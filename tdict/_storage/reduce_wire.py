@@ -9,7 +9,7 @@ from typing import Final
 import torch
 from torch import Tensor
 
-from .._arrays.accumulate import from_ordered, is_integral, to_ordered
+from .._arrays.accumulate import HOW_TO_WIDEN, from_ordered, is_integral, to_ordered
 from .._arrays.dtypes import dtype_name
 
 _HALF: Final = 32
@@ -62,7 +62,7 @@ def from_wire(total: Tensor, dtype: torch.dtype, op: str, count: int) -> Tensor:
     limits = torch.iinfo(dtype)
     if ((high < limits.min >> _HALF) | (high > limits.max >> _HALF)).any():
         raise ValueError(
-            f"the sum over the ranks does not fit dtype {dtype_name(dtype)}. Convert the integers "
-            "to float64 first, or take the mean"
+            f"the sum over the ranks does not fit dtype {dtype_name(dtype)}. Take the mean, or "
+            f"sum floats. {HOW_TO_WIDEN}"
         )
     return (high << _HALF | low).view(dtype)

@@ -222,6 +222,11 @@ def is_empty_batch(node: Node) -> bool:
     return tuple(node._shape) in ((), (0,)) and not node._data
 
 
+def stands_for_any_keys(node: Node) -> bool:
+    """Return whether `node` has zero rows and no keys, as a `cat` of nothing has."""
+    return not node._data and node._shape == (0,)
+
+
 def require_rows(node: Node) -> int:
     """Return the number of rows. For a sample, raise an error that says why it has none."""
     if node._shape:
@@ -248,7 +253,7 @@ def as_dim(dim: int, ndim: int) -> int:
     if not -ndim <= dim < ndim:
         raise IndexError(
             f"dim {dim} is out of range: expected {-ndim} to {ndim - 1}. Only batch dimensions "
-            "count; use apply() to reach the others"
+            "count. Make more of them with with_batch_size(), or use apply() to reach the others"
         )
     return dim % ndim
 

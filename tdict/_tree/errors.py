@@ -40,7 +40,7 @@ def show_path(path: Sequence[str]) -> str:
 def show_some(texts: Iterable[str]) -> str:
     """Join `texts` with commas, and cut a long list short with "and 5 more"."""
     shown = list(texts)
-    if len(shown) > _MOST_SHOWN:
+    if len(shown) > _MOST_SHOWN + 1:  # "and 1 more" would save no room
         shown[_MOST_SHOWN:] = [f"and {len(shown) - _MOST_SHOWN} more"]
     return ", ".join(shown) or "none"
 

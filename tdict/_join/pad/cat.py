@@ -102,6 +102,9 @@ def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) 
         if rule.mask:
             real = mask.new_ones(()).expand([blocks[i].shape[d] for d in spanned])
             write_padded(mask[rows], real, None, rule.left)
+    if pads.skipped_multiple:
+        per_item = [np.full(join.shapes[i], blocks[i].shape[ndim]) for i in nonempty]
+        pads.record_lengths(join.path, rule, np.concatenate(per_item, join.dim).ravel())
     if rule.mask:
         pads.masks.append((join.path, rule.mask, mask))
     if has_subclass(types):

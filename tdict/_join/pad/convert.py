@@ -23,7 +23,7 @@ from ..._kinds.ragged import access
 from ..._kinds.ragged.array import AnyRagged, PadKeywords, Ragged, from_offsets, from_unpacked
 from ..._kinds.ragged.kind import as_ragged
 from ..._kinds.ragged.unpacked import as_unpacked, row_join
-from ..._tree.coerce import as_path
+from ..._tree.coerce import as_path, stands_for_any_keys
 from ..._tree.errors import add_path, suggest
 from ..._tree.kind import Join
 from ..._tree.node import Node, Path, untyped
@@ -94,6 +94,8 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
             the mask's shape lose their padding.
     """
     paths = [as_path(key) for key in keys]
+    if stands_for_any_keys(node):
+        return untyped({}, node._shape)
     for path in paths:
         find(node, path)
     mask_path = None if mask_key is None else as_path(mask_key)
@@ -168,6 +170,8 @@ def to_padded(node: Node, pads: Pads) -> Node:
     A rule for all keys pads `Ragged` entries, and cells that are numeric sequences. A dense entry
     is padded only if `pads` names it.
     """
+    if stands_for_any_keys(node):
+        return untyped({}, node._shape)
 
     def convert(path: Path, shape: Size, value: object) -> object:
         join = Join(0, True, "row", (), shape, False, (), path=path)  # noqa: FBT003

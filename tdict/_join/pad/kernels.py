@@ -7,7 +7,7 @@ are counted in one row, without the batch dimensions.
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
-from typing import Any, cast
+from typing import Any, Final, cast
 
 import numpy as np
 import torch
@@ -45,6 +45,9 @@ from ..._tree.values import describe, types_of, unwrap
 from .masks import nested_mask, sequence_mask
 from .mistakes import Placement
 from .options import PadRule, Pads, Side
+
+# An image has at most this many channels, as in RGBA.
+_MOST_CHANNELS: Final = 4
 
 
 def unpacked_rows(
@@ -197,19 +200,33 @@ def check_dims(
     has_doubtful_mask = rule.mask and not (is_nested and 0 in ragged_dims)
     if unasked and (rule.multiples or has_doubtful_mask):
         warn(
-            f"the samples differ in dimension {' and '.join(map(str, unasked))}, but mask and "
-            "pad_to_multiple_of go by dimension 0. Say which to pad with "
+            f"the samples differ in dimension {' and '.join(map(str, sorted(ragged_dims)))}, but "
+            "mask and pad_to_multiple_of go by dimension 0 alone. Say which to pad with "
             f"{_show_pad(rule, ragged_dims, ndim)}",
             path,
         )
-    elif not ragged_dims and (rule.multiples or rule.lengths) and rule.lengths != longest[:1]:
-        last = range(max(1, ndim - 2), ndim)
-        warn(
-            f"the samples have {ndim} dimensions and none was named, so length and multiple go by "
-            f"dimension 0. Say which to pad with {_show_pad(rule, last, ndim)}, or with dim=0 if "
-            "you mean the first",
-            path,
-        )
+    elif not ragged_dims:
+        resizes = (rule.multiples or rule.lengths) and rule.lengths != longest[:1]
+        # Sequences often happen to have one length, so only a mask over likely channels is suspect.
+        masks_channels = rule.mask and ndim > 2 and 0 < longest[0] <= _MOST_CHANNELS
+        if resizes or masks_channels:
+            warn(_unnamed_dim_message(rule, longest), path)
+
+
+def _unnamed_dim_message(rule: PadRule, shape: Sequence[int]) -> str:
+    """Return the warning for rows of one `shape`, which does not show which dimension is meant."""
+    how = f"Write Pad({rule.value}, dim=...), with" if rule.grows_all else "Add to the Pad"
+    layouts = (
+        "dim=-1 for (channels, time), or dim=(0, 1) for (height, width)"
+        if len(shape) == 2
+        else "dim=(-2, -1) for (channels, height, width), or dim=(-3, -2) for (height, width, "
+        "channels)"
+    )
+    return (
+        f"the samples have shape {tuple(shape)}, and of those dimensions none was named, so "
+        f"length, multiple and mask go by dimension 0. {how} dim=0 for a sequence of boxes, frames "
+        f"or other items, {layouts}"
+    )
 
 
 def _show_pad(rule: PadRule, dims: Iterable[int], ndim: int) -> str:
@@ -408,6 +425,7 @@ def pad_entry(
     is_ragged = isinstance(rows, Ragged) and not (defers or join.filled)
     if is_ragged and (fast := _pad_packed(cast(AnyRagged, rows), rule)) is not None:
         padded, is_data, lengths = fast
+        pads.record_lengths(join.path, rule, lengths)
         pads.from_ragged[join.path] = Placement(lengths, is_data.shape[1], rule.left)
         if rule.mask:
             pads.masks.append((join.path, rule.mask, torch.from_numpy(is_data)))
@@ -433,6 +451,7 @@ def pad_entry(
     shape = access.batch_size_of(rows) if isinstance(rows, Ragged) else join.shape
     defers = defers and len(shape) == 1 and not (is_subclass or cuts_to_nothing)
     result, mask = pad_rows(unpacked, pad_by, join, defers)
+    pads.record_lengths(join.path, rule, unpacked.lengths)
     if cuts_to_nothing:
         result, mask = _emptied(cast(Tensor, result), mask, rule)
     elif is_sequence and rule.dims == (0,):

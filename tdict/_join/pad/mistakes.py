@@ -1,15 +1,17 @@
 """Warnings for padding that succeeded, but is probably not what the user meant."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from ..._arrays.backend import Ndarray, is_numeric, to_ndarray
+from ..._arrays.backend import Ndarray, has_dims, is_numeric, to_ndarray
 from ..._arrays.dtypes import BOOL, INTEGER, family
 from ..._arrays.packing import is_on_host
 from ..._tree.errors import show_path, warn
 from ..._tree.node import Node, Path
+from ..._tree.stored_kind import STORED
 from ..._tree.walk import leaves, lookup
 from .masks import sequence_mask
 
@@ -48,6 +50,38 @@ def warn_of_flag_as_value(batch: Node, key: Path, flag: bool) -> None:
             warn(
                 f"pad takes the value to fill with, so {flag} pads with {flag:d}. Pass a number, "
                 "or leave the key out of pad for no padding",
+                path,
+            )
+
+
+def has_sequences(batch: Node, path: Path) -> bool:
+    """Return whether the rows of the entry at `path` look like something that can be padded."""
+    value = lookup(batch, path)
+    kind, shape = STORED[type(value)], lookup(batch, path[:-1])._shape
+    if not kind.is_list:
+        return kind.is_ragged or (is_numeric(value) and value.ndim > len(shape))
+    cells: Any = [kind.to_rows(value, shape)]
+    for _ in shape:
+        cells = chain.from_iterable(cells)
+    return any(isinstance(cell, (list, tuple)) or has_dims(cell) for cell in cells)
+
+
+def warn_of_skipped_multiple(
+    multiple: int, named: Mapping[Path, Ndarray], unnamed: Mapping[Path, Ndarray]
+) -> None:
+    """Warn of each sequence that `pad_to_multiple_of` skipped because only `...` covers its key.
+
+    `named` and `unnamed` have the row lengths of the padded entries. An entry counts as a sequence
+    if its lengths vary, or are those of a named entry. Any other may well have a fixed size.
+    """
+    for path, lengths in unnamed.items():
+        longest = lengths.max(initial=0)
+        is_like_named = any(np.array_equal(lengths, other) for other in named.values())
+        if longest % multiple and (is_like_named or lengths.min() < longest):
+            warn(
+                "pad_to_multiple_of applies only to the keys that pad names, and not to those "
+                "under `...`. Name this key in pad too. To leave it unrounded, name it with "
+                "Pad(multiple_of=1)",
                 path,
             )
 

@@ -1,21 +1,28 @@
 """The public `Pad`, and the checked form of a call's padding options."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, Literal, SupportsIndex, TypedDict, cast
 
 import numpy as np
 from torch import Tensor
 
-from ..._arrays.backend import is_numeric, to_tensor
+from ..._arrays.backend import Ndarray, is_numeric, to_tensor
 from ..._arrays.dtypes import is_number
 from ..._tree.coerce import as_int, as_path
 from ..._tree.errors import add_path, check_choice, show_path, show_some, suggest, warn
 from ..._tree.node import Node, Path, Struct, set_groups, untyped
 from ..._tree.values import describe
 from ..._tree.walk import leaves
-from ..filters import warn_of_near_miss
-from .mistakes import FLAG_TYPES, Placement, warn_of_flag_as_value, warn_of_stale_mask
+from ..filters import near_miss, warn_of_near_miss
+from .mistakes import (
+    FLAG_TYPES,
+    Placement,
+    has_sequences,
+    warn_of_flag_as_value,
+    warn_of_skipped_multiple,
+    warn_of_stale_mask,
+)
 
 Side = Literal["right", "left"]
 _SIDES: Final = ("right", "left")
@@ -122,6 +129,11 @@ def _sizes(name: str, option: object, count: int | None, least: int | None) -> t
         )
     except TypeError:
         raise TypeError(f"{name} must be an int or a sequence of ints, got {option!r}") from None
+    if least is not None and count == 1 < len(sizes):
+        raise ValueError(
+            f"{name}={option!r} has {len(sizes)} sizes, but dim names one dimension. Name one for "
+            f"each size: add dim={tuple(range(-len(sizes), 0))} for the last {len(sizes)}"
+        )
     if least is not None and (len(sizes) != count or min(sizes) < least):
         raise ValueError(f"{name} must be {least} or more, once or for each of dim, got {option!r}")
     return sizes
@@ -179,6 +191,8 @@ class Pads:
         others: The rule for all other keys, from a single pad value or the key `...`. May be None.
         is_set: Whether the user passed `pad=`.
         mask_name: The `mask=` option, if it is a name.
+        skipped_multiple: `pad_to_multiple_of`, if there is an `others` rule that it does not reach.
+        lengths: If `skipped_multiple` is set, the row lengths of each padded entry, by path.
         used: The keys of `by_path` that `named` has found.
         masks: The masks for `finish` to add, each as (entry's path, `PadRule.mask`, mask).
         from_ragged: Where the data lies in each entry that was padded from a `Ragged`, by path.
@@ -251,6 +265,9 @@ class Pads:
         self.others = rule(by_key.pop(...), is_named=False) if ... in by_key else None
         self.by_path = {as_path(key): rule(value, is_named=True) for key, value in by_key.items()}
         self.is_set = pad is not None
+        is_skipped = self.others and not (self.others.multiples or self.others.lengths)
+        self.skipped_multiple = pad_to_multiple_of if is_skipped else None
+        self.lengths: dict[Path, Ndarray] = {}
         self.used: set[Path] = set()
         self.masks: list[tuple[Path, bool | str, Tensor]] = []
         self.from_ragged: dict[Path, Placement] = {}
@@ -263,27 +280,42 @@ class Pads:
                 return self.by_path[key]
         return None
 
+    def record_lengths(self, path: Path, rule: PadRule, lengths: Ndarray) -> None:
+        """Note the row lengths of the entry that `rule` has padded, if `finish` will need them."""
+        if self.skipped_multiple and rule.dims == (0,):
+            self.lengths[path] = lengths
+
     def forget_results(self) -> None:
         """Drop what a failed join has recorded, so that another attempt can use these options."""
-        self.masks, self.from_ragged = [], {}
+        self.masks, self.from_ragged, self.lengths = [], {}, {}
 
-    def finish(self, batch: Node) -> Node:
+    def finish(self, batch: Node, was_dropped: Callable[[str], bool] = lambda _: False) -> Node:
         """Return `batch` with the masks added. Raise KeyError if a required key was never seen.
 
-        Warn of the mistakes that show only in the whole result.
+        Warn of the mistakes that show only in the whole result. `was_dropped` gets the dotted path
+        of a key that `batch` lacks, and returns whether `include` or `exclude` dropped it.
         """
         for path, rule in self.by_path.items():
+            dotted = ".".join(path)
             if path in self.used:
                 if rule.grows_all and isinstance(rule.value, FLAG_TYPES):
                     warn_of_flag_as_value(batch, path, bool(rule.value))
             elif not rule.required:
                 unpadded = [leaf for leaf, _ in leaves(batch) if not self.named(leaf)]
-                warn_of_near_miss("pad", ".".join(path), unpadded)
+                if near_miss(dotted, unpadded) and not was_dropped(dotted):
+                    warn_of_near_miss(
+                        "pad", dotted, [p for p in unpadded if has_sequences(batch, p)]
+                    )
+            elif was_dropped(dotted):
+                raise KeyError(
+                    f"pad names {show_path(path)}, but include or exclude drops it. Take it out of "
+                    "pad, or use Pad(required=False)"
+                )
             else:
                 known = [".".join(leaf) for leaf, _ in leaves(batch)]
                 raise KeyError(
                     f"pad names {show_path(path)}, which is not an array or list in any sample. "
-                    f"{suggest('.'.join(path), known)}. If it may be absent, use "
+                    f"{suggest(dotted, known)}. If it may be absent, use "
                     "Pad(required=False)"
                 )
         unnamed = [path for path, name, _ in self.masks if name is True]
@@ -296,6 +328,10 @@ class Pads:
         for path, name, mask in self.masks:
             takes_mask_name = name is True and self.mask_name and len(unnamed) == 1
             batch = _with_mask(batch, path, self.mask_name if takes_mask_name else name, mask)
+        if self.skipped_multiple:
+            named = {path: rows for path, rows in self.lengths.items() if self.named(path)}
+            rest = {path: rows for path, rows in self.lengths.items() if path not in named}
+            warn_of_skipped_multiple(self.skipped_multiple, named, rest)
         for path in self.from_ragged:
             warn_of_stale_mask(batch, path, self.from_ragged)
         return batch

@@ -42,12 +42,13 @@ from ..._arrays.backend import (
 from ..._arrays.blocks import BLOCK_SIZE, can_split
 from ..._arrays.dtypes import NUMPY_DTYPES
 from ..._arrays.host_copies import read_on_host, upload_and_remember
+from ..._arrays.narrow_results import OVERFLOWED_SUM, ROUNDED_MEAN, has_overflowed, is_rounded_mean
 from ..._arrays.reduce_segments import allocate_result, reduce_segments, reduce_segments_in_blocks
 from ..._arrays.segments import element_index, offsets_of
 from ..._arrays.streams import await_upload, note_upload
 from ..._arrays.torch_private import assert_later, new_jagged, outside_graphs
 from ..._tree.coerce import coerce
-from ..._tree.errors import check_choice
+from ..._tree.errors import check_choice, warn
 from ..._tree.kind import Join
 from ..._tree.node import NO_ROWS, untyped
 from ..._tree.values import describe, read_table_column, same, summary, types_of
@@ -341,17 +342,26 @@ class Ragged(RaggedStorage, Generic[R]):
         """Return the "sum", "mean", "std", "min", "max", "any" or "all" of each row.
 
         The trailing shape is kept. An empty row has the sum 0 and the mean NaN, and makes "min"
-        and "max" raise ValueError.
+        and "max" raise ValueError. The result has the dtype that torch gives, even for ndarrays, so
+        the mean of integers is float32.
         """
         check_choice("op", op, REDUCTIONS)
+        result = self._reduce(op)
+        if op == "sum" and has_overflowed(result, lambda: self._reduce("mean")):
+            warn(OVERFLOWED_SUM)
+        elif op == "mean" and is_rounded_mean(self._values, result):
+            warn(ROUNDED_MEAN)
+        return cast(R, result)
+
+    def _reduce(self, op: Reduction) -> Array:
         if not self._is_text and self._needs_blocks():
-            return cast(R, self._reduce_in_blocks(op))
+            return self._reduce_in_blocks(op)
         values, lengths = self._numbers("reduced"), self._lengths().reshape(-1)
         _check_not_empty(lengths, op, 0)
         result = reduce_segments(to_tensor(values), lengths, op)
         if len(self._size) != 1:
             result = result.reshape((*self._size, *values.shape[1:]))
-        return cast(R, result if isinstance(values, Tensor) else to_ndarray(result))
+        return result if isinstance(values, Tensor) else to_ndarray(result)
 
     def _needs_blocks(self) -> bool:
         """Return whether the rows are too large to reduce at once, and may be split.
