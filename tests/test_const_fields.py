@@ -129,3 +129,19 @@ def test_zeros_needs_a_default():
     assert Blank.zeros(3) == Blank(x=torch.zeros(3))
     with pytest.raises(ValueError, match=r"Required\.rate.*Give it a default"):
         Required.zeros(3)
+
+
+@pytest.mark.parametrize("cls", [Audio, NestedBatch])
+@pytest.mark.parametrize("join", ["cat", "pad_stack"])
+@pytest.mark.parametrize("change", [{"rate": 4}, {"window": None}])
+def test_a_join_never_makes_a_column_of_the_field(cls, join, change):
+    audio = Audio(**entries())
+    options = {"constants": "column"} | ({"mask_key": None} if join == "pad_stack" else {})
+    assert getattr(cls, join)([audio, audio], **options)["rate"] == 8
+    with pytest.raises(ValueError, match="declared as Const"):
+        getattr(cls, join)([audio, audio | change], **options)
+
+
+def test_errors_show_the_annotation_as_it_was_written():
+    with pytest.raises(TypeError, match=r"declared as Annotated\[int, Const\],"):
+        Audio(**entries("x"))

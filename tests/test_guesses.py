@@ -3,7 +3,9 @@
 import ast
 import functools
 import importlib
+import inspect
 import operator
+import pickle
 import re
 from unittest import mock
 
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tdict import NestedBatch, Ragged
+from tdict._kinds.ragged.guesses import HINTS as RAGGED_HINTS
 from tdict._ops.guesses import HINTS
 
 PEERS = {"torch": "Tensor", "tensordict": "TensorDict", "tianshou.data": "Batch"}
@@ -198,3 +201,88 @@ def test_a_typed_collate_points_to_pad(samples):
     assert Text.collate(samples, pad={"ids": 0}).ids.tolist() == [[1, 2], [3, 0]]
     with pytest.raises(TypeError, match="Change the value or the annotation"):
         Text.collate([{"ids": "a"}, {"ids": "b"}])
+
+
+@pytest.mark.parametrize("names", [["b", "c", "a"], Ragged(["b", "c", "a"])])
+def test_the_hint_for_sort_covers_lists_and_text(names):
+    batch = NestedBatch(x=names)
+    code = HINTS["sort"].partition("text: ")[2]
+    assert list(run(code, batch=batch, np=np)["x"]) == ["a", "b", "c"]
+
+
+ROWS = [[3.0, 1.0, 4.0], [2.0], [5.0, 0.5]]
+
+
+def ragged(library):
+    return Ragged([library.asarray(row, dtype=library.float32) for row in ROWS])
+
+
+def follow_for_rows(code, rows):
+    names = {"torch": torch, "NestedBatch": NestedBatch, "Ragged": Ragged, "f": torch.exp}
+    names |= {"rows": rows, "other": rows * 1, "mask": rows > 2, "value": 0, "low": 2, "high": 3}
+    return eval(code.removeprefix("rows = "), names | {"dtype": np.float64})
+
+
+# Each hint must give what the tensor method of that name gives on each row.
+ON_EACH_ROW = {
+    "cumsum": lambda x, name: x.cumsum(0),
+    "clamp clip": lambda x, name: x.clamp(2, 3),
+    "masked_fill masked_fill_": lambda x, name: x.masked_fill(x > 2, 0),
+    "eq ne lt le gt ge": lambda x, name: getattr(x, name)(x),
+    "astype": lambda x, name: x.double(),
+    "copy numpy": lambda x, name: x,
+    "shape size": lambda x, name: torch.tensor(len(x)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:std")
+@pytest.mark.parametrize("library", [torch, np])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.cuda] * (n == "cuda")) for n in RAGGED_HINTS]
+)
+def test_every_hint_for_a_ragged_works(name, library):
+    rows = ragged(library)
+    assert not (hasattr(rows, name) or hasattr(Ragged, name) or name in dir(rows))
+    (code,) = advice(lambda: getattr(rows, name))
+    result = follow_for_rows(code, rows)
+    if name in ("equal", "allclose"):
+        assert result is True
+    elif name == "stack":
+        assert result.tolist() == [ROWS, ROWS]
+    elif name in ("flatten", "ravel"):
+        assert result.tolist() == [x for row in ROWS for x in row]
+    else:
+        on_row = next((fn for names, fn in ON_EACH_ROW.items() if name in names.split()), None)
+        for ours, row in zip(result, map(torch.tensor, ROWS), strict=True):
+            expected = on_row(row, name) if on_row else getattr(row, name)()
+            torch.testing.assert_close(torch.as_tensor(ours), expected, equal_nan=True)
+    if name in ("clone", "copy"):
+        result.values[:] = 0
+        assert rows.tolist() == ROWS
+
+
+@pytest.mark.parametrize("library", [torch, np])
+def test_torch_functions_that_refuse_a_ragged_give_advice(library):
+    rows = ragged(library)
+    for name, args in {"stack": [[rows, rows]], "equal": [rows] * 2, "sum": [rows]}.items():
+        call = functools.partial(getattr(torch, name), *args)
+        assert advice(call, TypeError) == [RAGGED_HINTS[name]]
+    each_element, each_row = advice(lambda: torch.expm1(rows), TypeError)
+    for code in (each_element, each_row):
+        assert follow_for_rows(code, rows).values.allclose(ragged(torch).values.exp())
+
+
+def test_the_hints_of_a_ragged_stay_out_of_the_way():
+    rows = ragged(torch)
+    assert not hasattr(Ragged, "__getattr__")  # it would slow every attribute down
+    assert pickle.loads(pickle.dumps(rows)) == rows
+    assert "cat" in dict(inspect.getmembers(rows))
+    assert advice(lambda: NestedBatch(x=rows.to_jagged()).numpy()["x"].sum)
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def double(rows):
+        return rows.values * (3 if hasattr(rows, "shape") else 2)
+
+    assert double(rows).equal(rows.values * 2)
+    join = torch.compile(lambda a: Ragged.cat([a, a], 1).values, backend="eager")
+    assert join(rows).tolist() == [x for row in ROWS for x in row * 2]

@@ -151,6 +151,19 @@ def check_operator(drawn):
     drawn.check(abs(-rows), plain)
 
 
+def check_torch_functions(drawn):
+    rows, plain = drawn.rows()
+    other, others = drawn.rows([len(row) for row in plain])
+    name = drawn.rng.choice(["eq", "ne", "lt", "le", "gt", "ge"])
+    drawn.check(getattr(torch, name)(rows, other), deep(getattr(operator, name), plain, others))
+    for filled, number in [
+        (torch.full_like(rows, -100), -100),
+        (torch.zeros_like(rows), 0),
+        (torch.ones_like(rows), 1),
+    ]:
+        drawn.check(filled, deep(lambda _, b: b, plain, number))
+
+
 def check_to_padded(drawn):
     rows, plain = drawn.rows()
     length, side = drawn.rng.randint(0, 5), drawn.rng.choice(["left", "right"])
@@ -232,6 +245,19 @@ TEXT = Ragged(["code", "né", "", "cod"])
         (lambda: IDS.to_padded(0, lenght=3), TypeError, "length"),
         (lambda: torch.exp(IDS), TypeError, "with_values"),
         (lambda: IDS.to(torch.uint8) + 300, ValueError, "300"),
+        (lambda: -IDS.to(torch.uint64), TypeError, r"rows.to\(torch.int64\)"),
+        (lambda: (IDS != OTHER) * IDS, TypeError, r"torch.ne\(a, b\)"),
+        (lambda: (IDS > 5) & (IDS == OTHER), TypeError, "one bool"),
+        (lambda: operator.setitem(IDS, IDS > 5, 0), TypeError, "torch.where"),
+        (lambda: IDS.cat([OTHER]), TypeError, r"Ragged.cat\(\[a, b\]"),
+        (lambda: OTHER[:, [2, 0, 1]], IndexError, r"rows\[torch.arange\(len\(rows\)\), positions"),
+        (lambda: OTHER[:, [0, 2]], IndexError, "use a slice"),
+        (lambda: Ragged.cat([IDS, [1, 2]], 1), TypeError, r"\*suffix"),
+        (lambda: Ragged.cat([IDS, torch.tensor([1, 2])], 1), ValueError, r"\*suffix"),
+        (lambda: Ragged.cat([IDS, IDS * 0.5], 1), TypeError, "but item 0 has .* and item 1 has"),
+        (lambda: Ragged([torch.ones(2, 3)] * 2) * torch.ones(3), ValueError, "per feature"),
+        (lambda: NestedBatch(x=IDS).reduce("sum"), TypeError, r"'x'.*Ragged\.reduce"),
+        (lambda: IDS.with_values(torch.nn.ReLU()), ValueError, "got an object of type ReLU"),
     ],
 )
 def test_errors_name_the_row_or_the_fix(call, error, message):
@@ -250,6 +276,42 @@ def test_narrow_integers_compare_by_value():
     tokens = Ragged([np.array([1, 65436], np.uint16)])
     assert (tokens != -100).tolist() == [[True, True]]
     assert (Ragged([torch.tensor([156], dtype=torch.uint8)]) == -100).tolist() == [[False]]
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32])
+def test_unsigned_rows_do_not_wrap_round(dtype, convert):
+    rows = Ragged.from_lengths(convert(np.array([5, 200, 8], dtype)), [2, 1])
+    assert (rows * 0 - 100).tolist() == [[-100, -100], [-100]]
+    assert (-rows).tolist() == (rows - rows - rows).tolist() == [[-5, -200], [-8]]
+    assert (6 - rows).tolist() == [[1, -194], [-2]]
+    assert type((-rows).values) is type(rows.values)
+    assert (rows - convert(np.float32([0.5, 9]))).tolist() == [[4.5, 199.5], [-1]]
+    if dtype != np.uint8:
+        assert (rows * 50_000_000).values.max() == 10**10
+        assert torch.where(rows > 6, rows, -100).tolist() == [[-100, 200], [8]]
+    for call in (rows.to_padded, lambda fill: torch.full_like(rows, fill)):
+        with pytest.raises(ValueError, match=r"dtype uint\d+ cannot .*x\.to\(torch\.int64\)"):
+            call(-100)
+    for wide in (rows.to(torch.int64), rows.to(np.int64), rows.to(dtype=np.dtype("i8"))):
+        assert type(wide.values) is type(rows.values)
+        assert wide.to_padded(-100).tolist() == [[5, 200], [8, -100]]
+    assert torch.full_like(rows, -100, dtype=torch.int64) == rows.to(np.int64) * 0 - 100
+
+
+def test_one_bool_warns_as_an_index_and_stays_a_value_elsewhere():
+    with pytest.warns(UserWarning, match=r"one bool.*torch\.eq"):
+        assert IDS[IDS == IDS].tolist() == [IDS.tolist()]
+    mask = IDS > 5
+    assert operator.eq(mask, False) == ~mask == torch.where(mask, False, True)
+    assert (mask & torch.tensor(True)) == mask
+
+
+def test_values_are_a_view_only_of_rows_that_lie_back_to_back():
+    rows = Ragged([[5, 6, 7], [8], [1, 2]])
+    rows[:, :2].values[:] = 0
+    rows[1:].values[:] = 9
+    assert rows.tolist() == [[5, 6, 7], [9], [9, 9]]
 
 
 def test_text():

@@ -171,7 +171,7 @@ def test_200_keys_each_have_a_line_and_the_columns_line_up():
     lines = str(batch.summarize()).replace("漢", "..").splitlines()
     measured = [line for line in lines if "f32[2]" in line]
     assert len(measured) == 200 and len(set(map(len, measured))) == 1
-    assert lines[-1] == "'150': has NaN or infinity"
+    assert lines[-1] == "'150' (first in row 1): has NaN or infinity"
 
 
 def test_users_text_stays_text():
@@ -253,3 +253,16 @@ def test_it_needs_little_gpu_memory():
     with measuring() as sizes:
         assert stats(first(batch)) == "1 1 1 0 0" and batch.allclose(batch)
     assert sizes.peak < batch.nbytes / 4
+
+
+def test_notes_name_the_first_row_with_a_nan_and_the_lists_with_none():
+    wide = torch.zeros(300_000, 3).T  # read in several blocks, of which the first has row 2
+    wide[2, 0] = wide[1, -1] = torch.nan
+    ids = Ragged([[1.0, 2.0], [], [3.0, torch.inf]])
+    batch = NestedBatch(wide=wide, ids=ids, cells=[1.0, None, torch.nan])
+    assert str(batch.summarize()).splitlines()[-2:] == [
+        "'wide' (first in row 1), 'ids' (first in row 2), 'cells': has NaN or infinity",
+        "'cells': has None",
+    ]
+    grid = NestedBatch(x=np.array([[0, 0], [np.nan, 0]]), batch_size=(2, 2))
+    assert "'x' (first in row (1, 0))" in str(grid.summarize())

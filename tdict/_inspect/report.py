@@ -48,6 +48,7 @@ class Entry:
         lengths: The shortest and the longest length of its rows, if they have lengths.
         holds: The types of its cells, if it is a column of objects.
         share_read: The fraction of its mapped data that the statistics cover.
+        first_nonfinite: The index of the first row that has a NaN or an infinity, if that is known.
     """
 
     path: Path
@@ -60,6 +61,7 @@ class Entry:
     devices: dict[str, None] = dataclasses.field(default_factory=dict)
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
     share_read: float = 1.0
+    first_nonfinite: tuple[int, ...] = ()
 
     def cells(self) -> list[str]:
         """Return the text for the key, the type, each of `_MEASURES` and the lengths."""
@@ -95,7 +97,10 @@ class Summary:
         """Return the lines below the table. Each names the entries that it is about."""
         notes: dict[str, list[str]] = {}
         for entry in self._entries:
-            found = ["has NaN or infinity"] * bool(entry.stats.nans or entry.stats.infs)
+            key, row, found = clip(show_path(entry.path), WIDTH // 2), entry.first_nonfinite, []
+            if entry.stats.nans or entry.stats.infs:
+                where = f" (first in row {row if row[1:] else row[0]})" if row else ""
+                notes.setdefault("has NaN or infinity", []).append(key + where)
             if entry.share_read < 1:
                 share = f"{entry.share_read * 100:.2g}" if entry.share_read < 0.99 else "99"
                 found.append(
@@ -103,7 +108,7 @@ class Summary:
                     "Pass read_all=True to read every row"
                 )
             for note in (*found, *entry.notes):
-                notes.setdefault(note, []).append(clip(show_path(entry.path), WIDTH // 2))
+                notes.setdefault(note, []).append(key)
         return [printable(f"{show_some(keys)}: {note}") for note, keys in notes.items()]
 
     def __repr__(self) -> str:

@@ -39,6 +39,7 @@ class _Scan:
     """Walks through the value of one entry, and adds what it finds to `entry`.
 
     Attributes:
+        row_dims: The number of batch dimensions if the entry is one array or `Ragged`, and else 0.
         numbers: The Python numbers that were found. They are measured together at the end.
         mapped: The blocks of each array in a mapped file, with the bytes of one element. They are
             read at the end, when the share that may be read is known.
@@ -46,6 +47,7 @@ class _Scan:
     """
 
     entry: Entry
+    row_dims: int = 0
     numbers: list[Any] = dataclasses.field(default_factory=list)
     mapped: list[tuple[Iterable[Block], int]] = dataclasses.field(default_factory=list)
     mapped_bytes: int = 0
@@ -71,6 +73,8 @@ class _Scan:
                 self._array(array, -1, depth)
         if ndim == 0 and depth:  # a cell of a column
             self.entry.holds[_type_of_cell(value)] = None
+            if value is None:
+                self.entry.notes["has None"] = None
             if isinstance(value, (str, bytes, list, tuple)) or (is_array(value) and value.ndim):
                 self._lengths(len(value), len(value))
 
@@ -123,7 +127,17 @@ class _Scan:
             self.mapped_bytes += size * source.itemsize
         else:
             for block in blocks:
-                self._measure(block.read())
+                self._measure_block(block)
+
+    def _measure_block(self, block: Block) -> None:
+        """Measure `block`, and record the row of its first NaN or infinity."""
+        entry, values = self.entry, block.read()
+        before = entry.stats.nans + entry.stats.infs
+        self._measure(values)
+        if self.row_dims and entry.stats.nans + entry.stats.infs > before:
+            index: Any = np.unravel_index(np.isfinite(values).argmin(), values.shape)
+            row = block.locate(index)[: self.row_dims]
+            entry.first_nonfinite = min(row, entry.first_nonfinite or row)
 
     def finish(self, budget: float) -> None:
         """Measure the numbers, and about `budget` bytes of evenly spaced mapped blocks."""
@@ -137,7 +151,7 @@ class _Scan:
         for blocks, itemsize in self.mapped:
             for block in blocks:
                 if read <= seen * (budget / self.mapped_bytes) or budget >= self.mapped_bytes:
-                    self._measure(block.read())
+                    self._measure_block(block)
                     read += block.size * itemsize
                 seen += block.size * itemsize
         self.entry.share_read = read / seen if seen else 1.0
@@ -206,7 +220,10 @@ def summarize(batch: Node, rows: int, read_all: bool) -> Summary:
         try:
             form = "empty batch" if isinstance(value, Node) else summary(value)
             scan = _Scan(Entry(path, form, _first_rows(node, value, operator.index(rows))))
-            scan.value(value, len(node._shape) if KINDS[type(value)].has_rows else -1)
+            ndim = len(node._shape) if KINDS[type(value)].has_rows else -1
+            if is_numeric(value) or isinstance(value, Ragged):
+                scan.row_dims = ndim
+            scan.value(value, ndim)
         except Exception as error:
             add_path(error, *path)
             raise

@@ -264,8 +264,8 @@ class Joiner:
                     joined = None
                 if joined is None:
                     joined = self.join(values, shapes, shape, (*path, key))
-                    if cls._schema is not None and any(map(is_none, values)):
-                        cls._schema.check_missing(key, joined)
+                    if cls._schema is not None:
+                        cls._schema.check_joined(key, values, joined)
                 data[key] = joined
             except Exception as error:
                 add_path(error, key)

@@ -94,7 +94,7 @@ _TABLE: Final = {
     "argmin argmax argsort unique": "batch[key].NAME()",
     "cumsum": "batch.apply(lambda x: x.cumsum(0))",
     # Rows
-    "sort": "batch[batch[key].argsort()]",
+    "sort": "batch[batch[key].argsort()]  # a list or text: batch[np.argsort(list(batch[key]))]",
     "topk": "batch[batch[key].topk(n).indices]",
     "filter masked_select": "batch[mask]  # one boolean for each row",
     "dropnull": "batch[~batch[key].isnan()]",

@@ -19,6 +19,12 @@ from .._tree.walk import leaves, rebuild
 def as_numbers(value: object) -> Array:
     """Return the rows of a leaf as one numeric array, or raise TypeError if that is impossible."""
     array = STORED[type(value)].as_array(value)
+    if array is None and STORED[type(value)].is_ragged:
+        raise TypeError(
+            f"a batch cannot reduce rows of different lengths, got {describe(value)}. Leave it out "
+            "with exclude(). For one result per row, Ragged.reduce takes rows of numbers, as in "
+            'Ragged(batch[key]).reduce("sum")'
+        )
     if array is None:
         raise TypeError(
             f"only numbers can be reduced, got {describe(value)}. Leave it out with exclude()"

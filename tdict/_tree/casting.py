@@ -8,7 +8,17 @@ from torch import Tensor, bfloat16
 from torch.compiler import is_compiling
 
 from .._arrays.backend import Array, Ndarray, is_array, to_device, to_ndarray, to_tensor
-from .._arrays.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, DType, family, is_number, torch_dtype
+from .._arrays.dtypes import (
+    BOOL,
+    COMPLEX,
+    FLOAT,
+    INTEGER,
+    DType,
+    dtype_name,
+    family,
+    is_number,
+    torch_dtype,
+)
 from .._arrays.memory import FREED, is_freed
 from .._arrays.packing import is_on_host
 from .node import Path
@@ -177,8 +187,11 @@ def fill_value(value: object, dtype: DType, noun: str = "fill value") -> complex
         fits = not float(info.max) < abs(number) < float("inf")
         fits = fits and (wanted != FLOAT or not isinstance(number, complex))
     if not fits:
+        wider = "complex128" if isinstance(number, complex) else "float64"
+        if wanted in (BOOL, INTEGER) and isinstance(number, int) and abs(number) < 2**63:
+            wider = "int64"
         raise ValueError(
-            f"dtype {dtype} cannot hold the {noun} {value!r}. Choose a value that fits, or "
-            "convert the data first"
+            f"dtype {dtype_name(dtype)} cannot hold the {noun} {value!r}. Choose a value that "
+            f"fits, or convert the data first: for a tensor or a Ragged, write x.to(torch.{wider})"
         )
     return cast(complex, number)

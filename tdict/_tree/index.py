@@ -85,8 +85,8 @@ def _check_lone_bool(node: Node, to_write: bool) -> None:
             )
         elif STORED[type(value)].is_ragged:
             message += (
-                f"a Ragged such as {show_path(path)} gives that, except with a number or text with "
-                "a str. For one flag per row, compare the items of its tolist()"
+                f"a Ragged such as {show_path(path)} with another Ragged or a list gives that. For "
+                "one flag per row, write [x == y for x, y in zip(a.tolist(), b.tolist())]"
             )
         else:
             continue

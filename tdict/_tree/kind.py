@@ -74,9 +74,9 @@ class Join:
     filled: Mapping[int, complex] | None = None
 
     def mismatch(self, values: Sequence[object], odd: int, usual: int = 0) -> str:
-        """Return "item 0 has ... but item 3 has ..." for the values at `usual` and `odd`."""
+        """Return "item 0 has ... and item 3 has ..." for the values at `usual` and `odd`."""
         phrases = [(i, KINDS[type(values[i])].describe(values[i])) for i in (usual, odd)]
-        return " but ".join(f"{self.noun} {i} has {phrase}" for i, phrase in phrases)
+        return " and ".join(f"{self.noun} {i} has {phrase}" for i, phrase in phrases)
 
 
 class Kind(ABC, Generic[V]):
@@ -156,7 +156,8 @@ class Kind(ABC, Generic[V]):
 
     def describe(self, value: V) -> str:
         """Return a phrase for an error message, such as "a tensor of shape (2,)"."""
-        return f"the {type(value).__name__} {short_repr(value)}"
+        name, shown = type(value).__name__, short_repr(value)
+        return f"an object of type {name}" if shown == f"<{name}>" else f"the {name} {shown}"
 
     def summary(self, value: V) -> str:
         """Return the value's line in a batch's `repr`, without waiting for a device."""

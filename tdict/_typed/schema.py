@@ -1,5 +1,7 @@
 """Checking a typed batch against its fields, on construction and on assignment."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import MISSING, Field
 from typing import Any, TypeVar
 
@@ -14,7 +16,7 @@ from .._tree.coerce import coerce, infer_shape
 from .._tree.errors import add_path, show_some, suggest
 from .._tree.node import Device, Entries, Node, Origin, Path, add_parent, build
 from .._tree.table_columns import record_original
-from .._tree.values import arrays_in, is_mapping, is_table_column, same, unwrap
+from .._tree.values import arrays_in, is_mapping, is_none, is_table_column, same, unwrap
 from .constants import with_constants
 from .hints import Scope, rule_for
 from .rules import Check, MismatchError, Rule, UnionRule
@@ -162,13 +164,18 @@ class Schema:
             )
         return values, [values[name] for name in self.init_only]
 
-    def check_missing(self, name: str, value: object) -> None:
-        """Raise TypeError if a join made a list column of a field that cannot be one.
-
-        Call this with the joined `value` when some items had None for the field `name`.
-        """
+    def check_joined(self, name: str, values: Sequence[object], joined: object) -> None:
+        """Raise if joining the items' `values` made a list column of a field that cannot be one."""
+        if not isinstance(joined, Column):
+            return
+        if (name,) in self.constant_paths():
+            raise ValueError(
+                f"expected one value for all rows, since {self.name}.{name} is declared as Const, "
+                "but the items differ. Join only items that agree, or remove Const from the "
+                "annotation"
+            )
         rule = self._resolved_rules().get(name)
-        if isinstance(rule, UnionRule) and isinstance(value, Column):
+        if isinstance(rule, UnionRule) and any(map(is_none, values)):
             rule.check_missing()
 
     def ragged_paths(self) -> list[Path]:
@@ -302,4 +309,5 @@ def _find_constant_paths(cls: Any) -> None:
 def _show_hint(hint: Any) -> str:
     if isinstance(hint, type) and not hasattr(hint, "__origin__"):
         return hint.__name__
-    return (hint if isinstance(hint, str) else repr(hint)).replace("typing.", "")
+    text = (hint if isinstance(hint, str) else repr(hint)).replace("typing.", "")
+    return re.sub(r"<class '(?:[^']*\.)?(\w+)'>", r"\1", text)

@@ -40,7 +40,7 @@ from ..._arrays.backend import (
     to_tensor,
 )
 from ..._arrays.blocks import BLOCK_SIZE, can_split
-from ..._arrays.dtypes import NUMPY_DTYPES
+from ..._arrays.dtypes import NUMPY_DTYPES, is_number, torch_dtype
 from ..._arrays.host_copies import read_on_host, upload_and_remember
 from ..._arrays.narrow_results import OVERFLOWED_SUM, ROUNDED_MEAN, has_overflowed, is_rounded_mean
 from ..._arrays.reduce_segments import allocate_result, reduce_segments, reduce_segments_in_blocks
@@ -53,8 +53,8 @@ from ..._tree.kind import Join
 from ..._tree.node import NO_ROWS, untyped
 from ..._tree.values import describe, read_table_column, same, summary, types_of
 from ..column.nested_lists import nest
-from . import concatenation, indexing
-from .elementwise import combine, equals_text, where
+from . import concatenation, guesses, indexing
+from .elementwise import TORCH_FUNCTIONS, combine, equals_text
 from .operands import as_rows
 from .storage import TEXT, RaggedStorage, decode_text
 from .unpacked import UnpackedRagged, as_unpacked, row_join
@@ -211,14 +211,18 @@ class Ragged(RaggedStorage, Generic[R]):
         `dim` counts the batch dimensions, then the ragged one, and then the trailing ones. So
         `dim=0` gives more rows. An item is a `Ragged`, a jagged tensor, or a dense array with a
         dimension for the length. In the ragged dimension it may also be a number, or for text a
-        string, which is added to every row. `torch.cat` does the same.
+        string, which is added to every row. `torch.cat` does the same for `Ragged` and tensor
+        items, but torch refuses numbers and strings.
 
         >>> Ragged.cat([Ragged([[5, 6], []]), Ragged([[7], [8, 9]]), 0], dim=1).tolist()
         [[5, 6, 7, 0], [8, 9, 0]]
         """
         if isinstance(items, Ragged) or is_array(items):
             raise TypeError(f"expected a list of items, got {describe(items)}. Put it in a list")
-        parts = [Ragged(item) if isinstance(item, list) else item for item in items]
+        parts = [
+            Ragged(item) if isinstance(item, list) and not (item and is_number(item[0])) else item
+            for item in items
+        ]
         if all(as_rows(part) is None for part in parts):
             parts = [from_dense(p, 1) if is_numeric(p) and p.ndim > 1 else p for p in parts]
         if all(as_rows(part) is None for part in parts):
@@ -230,13 +234,22 @@ class Ragged(RaggedStorage, Generic[R]):
         lengths = _ArrayField()
         offsets = _ArrayField()
     else:
+        cat = guesses.ClassOnlyCat(cat.__func__)
+
+        def __setitem__(self, index: object, value: object) -> NoReturn:
+            raise TypeError(
+                "a Ragged takes no assignment to an index. For new elements where a mask is true, "
+                "write rows = torch.where(mask, value, rows)\nTo replace whole rows, put the "
+                "Ragged in a batch and call with_rows"
+            )
 
         @property
         def values(self) -> Array:
             """The elements of all rows, back to back. Text is given as uint8.
 
-            This is a view, unless the rows come from a view that skips or reorders rows. Each read
-            then makes a copy.
+            This is a view only if the rows lie back to back in memory. After skipping, reordering
+            or cutting rows, as in `rows[::2]`, `rows[:, :2]` or `slice_rows`, each read makes a
+            copy, and a write to that copy is lost.
             """
             values = self._values if self._offsets is not None else self._packed()[0]
             return values.view(np.uint8) if self._is_text else values
@@ -311,9 +324,11 @@ class Ragged(RaggedStorage, Generic[R]):
     def to(self, *args: Any, **options: Any) -> Ragged[Any]:
         """Return the rows with their values moved or cast. The arguments are those of `Tensor.to`.
 
-        ndarrays become tensors, unless only a dtype that NumPy has is asked for. Text stays on the
-        host, and takes no dtype.
+        A dtype may also be NumPy's. ndarrays become tensors, unless only a dtype that NumPy has is
+        asked for. Text stays on the host, and takes no dtype.
         """
+        args = tuple(map(_with_torch_dtype, args))
+        options = {name: _with_torch_dtype(option) for name, option in options.items()}
         given = [*args, *[options[name] for name in options.keys() - {"copy", "non_blocking"}]]
         dtypes = [arg for arg in given if isinstance(arg, torch.dtype)]
         if self._is_text and not dtypes:
@@ -455,7 +470,7 @@ class Ragged(RaggedStorage, Generic[R]):
         """Compare each element with a number, or each row of text with a string.
 
         Two `Ragged` give one bool: whether their lengths, dtypes and values all match. There, NaN
-        equals NaN.
+        equals NaN. To compare their elements, use `torch.eq`.
         """
         if isinstance(other, Ragged):
             is_alike = np.array_equal(self._lengths(), other._lengths())
@@ -513,13 +528,13 @@ class Ragged(RaggedStorage, Generic[R]):
                 for k, v in (kwargs or {}).items()
             }
             return Ragged.cat(*args, **named)
-        if func is torch.where and len(args) == 3:
-            return where(*args)
+        if func in TORCH_FUNCTIONS and (func is not torch.where or len(args) == 3):
+            return TORCH_FUNCTIONS[func](*args, **(kwargs or {}))
         # In `tensor * rows`, torch turns this TypeError into a call of `rows.__rmul__`.
-        raise TypeError(
-            f"torch's {getattr(func, '__name__', func)} does not take a Ragged. Call it on the "
-            "elements, as in rows.with_values(torch.exp(rows.values)), or use rows.reduce"
-        )
+        raise guesses.refused_function(getattr(func, "__name__", str(func)))
+
+    def __dir__(self) -> list[str]:
+        return [n for n in super().__dir__() if n not in guesses.HINTS or hasattr(self, n)]
 
     def __repr__(self) -> str:
         return summary(self)
@@ -545,6 +560,15 @@ class Ragged(RaggedStorage, Generic[R]):
 
 
 AnyRagged = Ragged[Any]
+
+for _name in guesses.HINTS:
+    setattr(Ragged, _name, guesses.Missing(_name))
+
+
+def _with_torch_dtype(arg: Any) -> Any:
+    """Return a NumPy dtype or scalar type as torch's dtype, and anything else as it is."""
+    is_numpy = isinstance(arg, np.dtype) or (isinstance(arg, type) and issubclass(arg, np.generic))
+    return torch_dtype(np.dtype(arg)) if is_numpy else arg
 
 
 def _holds(condition: Any, message: str) -> bool:

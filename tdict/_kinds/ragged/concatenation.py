@@ -125,9 +125,14 @@ def _values_and_lengths(
             width = item.shape[len(size)]
             return item.reshape((count * width, *trailing)), width
     wanted = "a string" if model._is_text else "a number"
-    raise (TypeError if rows is None and not is_numeric(item) else ValueError)(
-        f"expected {wanted} or rows like {describe(model)} in {noun}, got {describe(item)}. A "
+    fix = (
+        "Join text only with text"
+        if model._is_text
+        else "To add several numbers to every row, pass them one by one, as in [rows, *suffix]. A "
         "dense array needs a dimension for the length: for one element per row, write x[:, None]"
+    )
+    raise (TypeError if rows is None and not is_numeric(item) else ValueError)(
+        f"expected {wanted} or rows like {describe(model)} in {noun}, got {describe(item)}. {fix}"
     )
 
 

@@ -1,7 +1,8 @@
-"""Arithmetic, comparisons and `where` on the elements of ragged rows."""
+"""Arithmetic, comparisons, `where` and `full_like` on the elements of ragged rows."""
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Any, Final, cast
 
@@ -9,12 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._arrays.backend import Array, Ndarray, is_numeric, is_tensor, to_library_of, to_tensor
-from ..._arrays.dtypes import INTEGER, family, is_number
+from ..._arrays.backend import (
+    Array,
+    Ndarray,
+    is_numeric,
+    is_tensor,
+    to_library_of,
+    to_ndarray,
+    to_tensor,
+)
+from ..._arrays.dtypes import INTEGER, NUMPY_DTYPES, family, is_number
 from ..._arrays.segments import element_index, offsets_of, take_elements
-from ..._tree.casting import fill_value
+from ..._tree import casting
 from ..._tree.values import describe
-from .operands import as_rows, check_batch_size, check_same_lengths
+from .operands import as_rows, check_same_lengths
 from .storage import RaggedStorage
 
 _COMPARISONS: Final = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
@@ -35,10 +44,16 @@ def combine(fn: Callable[..., Any], rows: RaggedStorage, *operands: object) -> A
     """
     if not all(map(is_operand, operands)):
         return NotImplemented
+    if bool in map(type, operands) and fn not in (operator.eq, operator.ne, _select):
+        raise TypeError(
+            "expected a number, an array or a Ragged as the operand, got one bool, which is what "
+            "a == b and a != b give for two Ragged. To compare their elements, write "
+            "torch.eq(a, b) or torch.ne(a, b). If you do mean one flag, pass torch.tensor(flag)"
+        )
     rows = rows._as_plain()
     values = rows._numbers("used in arithmetic")
     parts = [values if each is rows else _elements(each, rows) for each in operands]
-    parts = _made_alike(parts, values, compares=fn in _COMPARISONS)
+    parts = _made_alike(fn, parts, values)
     offsets = rows._offsets if rows._offsets is not None else offsets_of(rows._lengths())
     result = rows._with_packed(fn(*parts), offsets)
     result._is_elementwise = True
@@ -54,14 +69,14 @@ def _elements(operand: Any, rows: RaggedStorage) -> object:
         is_numpy = isinstance(operand, (np.generic, np.ndarray))
         return operand.item() if is_numpy else operand
     size, trailing = rows._size, tuple(rows._values.shape[1:])
-    check_batch_size(size, tuple(operand.shape[: len(size)]), "an array of one value per row")
     each = tuple(operand.shape[len(size) :])
     if len(each) == len(trailing) + 1 and each[0] == 1:  # as in `rows * weight[:, None]`
         each = each[1:]
-    if each and len(each) != len(trailing):
+    if operand.shape[: len(size)] != size or (each and len(each) != len(trailing)):
         raise ValueError(
             f"expected one value per row, shape {tuple(size)}, got {describe(operand)}. For one "
-            "value per element, pass a Ragged, such as rows.with_values(values)"
+            f"value per {'feature or per ' * bool(trailing)}element, compute on the values, as in "
+            "rows.with_values(rows.values * x)"
         )
     row_of_element = np.arange(prod(size)).repeat(rows._lengths().reshape(-1))
     per_row = operand.reshape((prod(size), *each))
@@ -71,7 +86,7 @@ def _elements(operand: Any, rows: RaggedStorage) -> object:
     )
 
 
-def _made_alike(parts: Sequence[Any], values: Array, *, compares: bool) -> list[Any]:
+def _made_alike(fn: object, parts: Sequence[Any], values: Array) -> list[Any]:
     """Return `parts` with their arrays in one library, and of one number of dimensions.
 
     An array with no trailing shape, such as a mask, applies to whole elements.
@@ -84,46 +99,90 @@ def _made_alike(parts: Sequence[Any], values: Array, *, compares: bool) -> list[
     ndim = 1 + max([0, *map(len, shapes)])
     has_tensor = any(map(is_tensor, parts))
     integers = [part for part in parts if type(part) is int]
+    has_floats = any(is_numeric(p) and (family(p.dtype) or 0) > INTEGER for p in parts)
+    subtracts, compares = fn in (operator.sub, operator.neg), fn in _COMPARISONS
     alike = []
     for part in parts:
         if is_numeric(part):
             if has_tensor and not is_tensor(part):
                 part = to_library_of(next(p for p in (values, *parts) if is_tensor(p)), part)
             part = part.long() if is_tensor(part) and part.dtype in _ONLY_STORED else part
+            if not (has_floats or compares):
+                part = _widen_unsigned(part, subtracts=subtracts)
             part = _wide_enough(part, integers, compares=compares)
             part = part[(..., *[None] * (ndim - 1))] if part.ndim == 1 and ndim > 1 else part
         alike.append(part)
     return alike
 
 
+def _widen_unsigned(array: Array, *, subtracts: bool) -> Array:
+    """Return uint16 and uint32 as int64, and also uint8 if the result may be negative."""
+    dtype = array.dtype
+    is_signed = dtype.is_signed if isinstance(dtype, torch.dtype) else dtype.kind != "u"
+    if is_signed or family(dtype) != INTEGER or not (subtracts or array.itemsize in (2, 4)):
+        return array
+    if array.itemsize == 8:
+        raise TypeError(
+            "uint64 holds no negative numbers, so the result could wrap round. Convert it first, "
+            "as in rows.to(torch.int64)"
+        )
+    return _as_int64(array)
+
+
+def _as_int64(array: Array) -> Array:
+    return array.long() if isinstance(array, Tensor) else array.astype(np.int64)
+
+
 def _wide_enough(array: Array, integers: list[int], *, compares: bool) -> Array:
     """Return `array`, widened if it is compared with an int that its dtype would wrap round."""
     for number in integers if family(array.dtype) == INTEGER else ():
         try:
-            fill_value(number, array.dtype, "operand")
+            casting.fill_value(number, array.dtype, "operand")
         except ValueError:
             if not compares or array.itemsize == 8:
                 raise
-            return array.long() if isinstance(array, Tensor) else array.astype(np.int64)
+            return _as_int64(array)
     return array
 
 
-def where(condition: object, chosen: object, other: object) -> RaggedStorage:
-    """Return the elements of `chosen` where `condition` is true, and those of `other` elsewhere."""
+def _select(flags: Any, if_true: Any, if_false: Any) -> Array:
+    if any(map(is_tensor, (flags, if_true, if_false))):
+        return torch.where(to_tensor(flags), if_true, if_false)
+    return np.asarray(np.where(flags, if_true, if_false))
 
-    def select(flags: Any, if_true: Any, if_false: Any) -> Array:
-        if any(map(is_tensor, (flags, if_true, if_false))):
-            return torch.where(to_tensor(flags), if_true, if_false)
-        return np.asarray(np.where(flags, if_true, if_false))
 
-    operands = condition, chosen, other
+def _combine_any(fn: Callable[..., Any], *operands: object) -> RaggedStorage:
+    """Do as `combine` does, with the lengths of the first operand that is ragged."""
     rows = next(rows for rows in map(as_rows, operands) if rows is not None)
-    result = combine(select, rows, *operands)
+    result = combine(fn, rows, *operands)
     if result is NotImplemented:
-        raise TypeError(
-            f"where takes numbers, arrays and Ragged, got {list(map(describe, operands))}"
-        )
+        raise TypeError(f"expected numbers, arrays and Ragged, got {list(map(describe, operands))}")
     return cast(RaggedStorage, result)
+
+
+def _compare(fn: Callable[..., Any], input: object, other: object) -> RaggedStorage:
+    return _combine_any(fn, input, other)
+
+
+def _full_like(input: RaggedStorage, fill_value: object, **options: Any) -> RaggedStorage:
+    """Return rows of the same lengths and library, in which every element is `fill_value`."""
+    rows = input._as_plain()
+    values = rows._numbers("filled")
+    empty = torch.empty_like(to_tensor(values), **options)
+    full: Array = torch.full_like(empty, casting.fill_value(fill_value, empty.dtype), **options)
+    if not is_tensor(values) and options.keys() <= {"dtype"} and empty.dtype in NUMPY_DTYPES:
+        full = to_ndarray(full)
+    return rows._with_packed(full, offsets_of(rows._lengths()))
+
+
+# What runs when one of these torch functions is given a `Ragged`.
+TORCH_FUNCTIONS: Final[dict[object, Callable[..., RaggedStorage]]] = {
+    **{getattr(torch, fn.__name__): partial(_compare, fn) for fn in _COMPARISONS},
+    torch.where: partial(_combine_any, _select),
+    torch.full_like: _full_like,
+    torch.zeros_like: partial(_full_like, fill_value=0),
+    torch.ones_like: partial(_full_like, fill_value=1),
+}
 
 
 def equals_text(rows: RaggedStorage, text: str) -> Ndarray:

@@ -30,6 +30,12 @@ def get_item(rows: RaggedStorage, index: object) -> object:
     parts = index if type(index) is tuple else (index,)
     if type(index) is not int and (mask := as_rows(index)) is not None:
         return _masked(rows._as_plain(), mask)
+    if type(index) is not int and bool in map(type, parts):
+        warn(
+            "the index is one bool, which stands for all rows or none. a == b and a != b give "
+            "that for two Ragged. For a mask of their elements, write torch.eq(a, b) or "
+            "torch.ne(a, b)"
+        )
     extra = sum(map(_dims_used, parts)) - len(rows._size) if type(index) is not int else 0
     if extra <= 0 or not rows._size:
         if len(parts) > 1:
@@ -150,6 +156,12 @@ def _elements_at(rows: RaggedStorage, positions: Ndarray, *, pairs_up: bool) -> 
     """
     _check_not_text(rows)
     starts, stops = rows._bounds()
+    fix = "Leave such rows out, or use a slice"
+    if not pairs_up and positions.ndim == 1 and positions.shape == rows._size:
+        fix = (
+            "rows[:, positions] takes all the positions from every row. For one position per row, "
+            "write rows[torch.arange(len(rows)), positions]"
+        )
     new_dims = (...,) if pairs_up else (..., *[None] * positions.ndim)
     try:
         starts, stops, positions = np.broadcast_arrays(starts[new_dims], stops[new_dims], positions)
@@ -165,7 +177,7 @@ def _elements_at(rows: RaggedStorage, positions: Ndarray, *, pairs_up: bool) -> 
         name = first_row(np.asarray(is_outside.any(inner_dims)))[0]
         raise IndexError(
             f"position {positions[at]} is out of range for {name}, which has "
-            f"{stops[at] - starts[at]} elements. Leave such rows out, or use a slice"
+            f"{stops[at] - starts[at]} elements. {fix}"
         )
     elements = take_elements(rows._values, np.reshape(index, -1))
     return elements.reshape(Size(positions.shape) + rows._values.shape[1:])
