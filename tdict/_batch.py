@@ -68,6 +68,8 @@ from ._ops.at import At
 from ._ops.construct import as_entries, construct
 from ._ops.rows import Rows
 from ._ops.take import take
+from ._ops.take_windows import take_windows
+from ._ops.windows import Ends, Offsets
 from ._ops.write import write_rows
 from ._storage import collectives, loading, pickling, saving
 from ._storage.collectives import Group
@@ -933,6 +935,26 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Any rows after the last such row form a final, unfinished episode.
         """
         return sampling.split_episodes(self, as_path(done_key), find(self, as_path(done_key)))
+
+    def take_windows(
+        self, rows: Index, offsets: Offsets, *, ends: Ends = None, episode: Key | None = None
+    ) -> NestedBatch:
+        """Return a copy of `rows`, with some entries taken from earlier or later in their episode.
+
+        `offsets` maps keys or paths to steps along the first dimension. An int takes the entry from
+        that row. A sequence adds a dimension to the entry, and a boolean entry `<key>_mask`. If
+        `offsets` is itself a sequence, it adds a batch dimension, and the mask is called "mask".
+
+        An episode ends after a row in which any entry named in `ends` is true, or where the entry
+        `episode` changes. An offset that leaves the episode or the data is clamped, and its mask is
+        false. With several batch dimensions, `rows` is a tuple with an index array for each.
+
+        >>> data = NestedBatch(obs=torch.arange(4), done=torch.tensor([False, True, False, False]))
+        >>> stacks = data.take_windows([1, 2], {"obs": [-1, 0]}, ends="done")
+        >>> stacks["obs"], stacks["obs_mask"]
+        (tensor([[0, 1], [2, 2]]), tensor([[ True,  True], [False,  True]]))
+        """
+        return _as_nested_batch(take_windows(self, rows, offsets, ends, episode))
 
     # Shapes
 

@@ -20,9 +20,9 @@ class Matcher:
 
     Attributes:
         is_set: Whether the user passed the option, even with no patterns.
+        patterns: The compiled patterns.
         _option: The option's name, for messages.
         _sources: The patterns as the user gave them.
-        _patterns: The compiled patterns.
         _seen: The result for each path that has been tested.
     """
 
@@ -31,7 +31,7 @@ class Matcher:
         sources = [patterns] if isinstance(patterns, (str, re.Pattern)) else patterns or ()
         try:
             self._sources = tuple(sources)
-            self._patterns = [re.compile(pattern) for pattern in self._sources]
+            self.patterns = [re.compile(pattern) for pattern in self._sources]
         except re.error as error:
             raise ValueError(
                 f"{option} takes regular expressions, and {error.pattern!r} is not one: {error}"
@@ -45,11 +45,11 @@ class Matcher:
 
     def matches(self, path: Path) -> bool:
         """Return whether any pattern matches `path`."""
-        if not self._patterns:
+        if not self.patterns:
             return False
         if path not in self._seen:
             dotted = ".".join(path)
-            self._seen[path] = any(pattern.match(dotted) for pattern in self._patterns)
+            self._seen[path] = any(pattern.match(dotted) for pattern in self.patterns)
         return self._seen[path]
 
     def names(self, path: Path) -> bool:
@@ -61,10 +61,10 @@ class Matcher:
 
         `known` returns the paths in the data. It is called only if a pattern has matched nothing.
         """
-        if not self._patterns:
+        if not self.patterns:
             return
         tested = [".".join(path) for path in self._seen]
-        for pattern in self._patterns:
+        for pattern in self.patterns:
             matched = [name for name in tested if pattern.match(name)]
             if not matched:
                 self._warn_if_near(pattern, {*self._seen, *known()})
@@ -106,13 +106,13 @@ class Matcher:
             warn(f"{problem}. Did you mean {near!r}?")
 
     def _covers(self, path: Path) -> bool:
-        return any(pattern.match(".".join(path)) for pattern in self._patterns)
+        return any(pattern.match(".".join(path)) for pattern in self.patterns)
 
     def _warn_if_too_wide(self, text: str, matched: list[str]) -> None:
         """Warn if the pattern `text` is empty, or is one key and also `matched` a longer key."""
         if not text:
             return warn(f"the empty {self._option} pattern matches every key. Pass None for none")
-        others = [pattern for pattern in self._patterns if pattern.pattern != text]
+        others = [pattern for pattern in self.patterns if pattern.pattern != text]
         named = {text, *[name for name in matched if any(p.fullmatch(name) for p in others)]}
         longer = [n for n in matched if not any(f"{n}.".startswith(f"{key}.") for key in named)]
         has_members = any(name.startswith(f"{text}.") for name in matched)

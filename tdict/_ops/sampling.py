@@ -21,15 +21,20 @@ from .take import take
 Random: TypeAlias = "torch.Generator | np.random.Generator | None"
 
 
+def check_generator(generator: object) -> None:
+    """Raise TypeError unless `generator` is None, or a torch or NumPy generator."""
+    if not (generator is None or isinstance(generator, (torch.Generator, np.random.Generator))):
+        raise TypeError(
+            f"generator takes a torch.Generator or a np.random.Generator, got {describe(generator)}"
+        )
+
+
 def _torch_generator(generator: Random) -> torch.Generator | None:
     """Return a torch generator or None. A NumPy generator is used to seed a new one."""
-    if generator is None or isinstance(generator, torch.Generator):
-        return generator
+    check_generator(generator)
     if isinstance(generator, np.random.Generator):
         return torch.Generator().manual_seed(int(generator.integers(2**63)))
-    raise TypeError(
-        f"generator takes a torch.Generator or a np.random.Generator, got {describe(generator)}"
-    )
+    return generator
 
 
 def _device_of(generator: torch.Generator | None) -> torch.device | str:

@@ -32,6 +32,7 @@ from .stand_ins import name_struct
 from .standard import encode_standard
 
 MAX_STRUCT_TYPES: Final = 256
+_PART_BYTES: Final = 1 << 24
 
 FilePath = str | os.PathLike[str]
 
@@ -169,7 +170,16 @@ def save(node: Node, path: FilePath) -> None:
     with replacing(path) as file:
         file.write(header)
         for array in arrays:
-            file.write(raw_bytes(array).data)
+            for part in _parts(array):
+                file.write(raw_bytes(part).data)
+
+
+def _parts(array: Array) -> Iterable[Array]:
+    """Return `array` in runs of rows, since a strided or GPU array is copied to be written."""
+    if array.nbytes <= _PART_BYTES or not array.ndim:
+        return [array]
+    step = max(len(array) * _PART_BYTES // array.nbytes, 1)
+    return (array[start : start + step] for start in range(0, len(array), step))
 
 
 def save_zeros(sample: Node, shape: Size, path: FilePath) -> None:

@@ -9,13 +9,13 @@ import torch
 from torch import Size, SymInt, Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._arrays.backend import Ndarray, to_tensor
+from .._arrays.backend import Ndarray, to_ndarray, to_tensor
 from .._arrays.dtypes import BOOL, INTEGER, family
 from .._arrays.torch_private import is_transformed
 from .coerce import as_int, require_rows
 from .errors import show_path, warn
 from .node import NO_ROWS, Node
-from .rowmaps import ALL, Gather, Selection, View
+from .rowmaps import ALL, Gather, Selection, View, gathered_shape
 from .stored_kind import STORED
 from .values import describe, is_table_column, read_table_column
 from .walk import leaves
@@ -72,6 +72,33 @@ def parse_index(node: Node, index: object, *, to_write: bool = False) -> View | 
     if shape and type(part) is slice and (part.step is None or part.step > 0):
         return View(shape, part, slice_head(part, shape[0]))
     return _parse_parts(node, [part])
+
+
+def index_arrays(node: Node, index: object) -> tuple[Ndarray, ...]:
+    """Return `index` as checked row numbers on the host, with one array for each batch dimension.
+
+    `index` has an int, an integer array or a mask for each dimension, or one slice.
+    """
+    shape, arrays = node._shape, list[Tensor]()
+    parts = [_normalise(part) for part in (index if type(index) is tuple else (index,))]
+    if sum(map(_dims_used, parts)) != len(shape) or (len(parts) > 1 and slice in map(type, parts)):
+        raise IndexError(
+            f"expected an array of row numbers for each dimension of batch size {tuple(shape)}, "
+            f"got {describe(index)}. For two dimensions, pass a tuple such as (steps, envs)"
+        )
+    for part in parts:
+        if isinstance(part, slice):
+            part = _index_tensor(range(shape[0])[part])
+        elif isinstance(part, int):
+            part = torch.tensor(part, device="cpu")
+        elif not isinstance(part, Tensor) or not part.ndim:
+            raise _bad_index(part)
+        if part.dtype == torch.bool:
+            arrays += _mask_rows(part.cpu(), shape, len(arrays))
+        else:
+            arrays.append(_in_range(part.cpu(), shape, len(arrays)))
+    gathered_shape(shape, arrays)  # raises unless they can be broadcast
+    return tuple(map(to_ndarray, arrays))
 
 
 def _check_lone_bool(node: Node, to_write: bool) -> None:

@@ -191,7 +191,7 @@ class Selection(RowMap):
         self.is_view = not (gathers or flips)
         self._by_device: dict[torch.device, tuple[Tensor | slice, ...]] = {}
         viewed = torch.empty((), device="cpu").expand(source)[self.basic].shape
-        self.shape = _gathered_shape(viewed, self.advanced) if gathers else viewed
+        self.shape = gathered_shape(viewed, self.advanced) if gathers else viewed
 
     def tensor(self, tensor: Tensor) -> Tensor:
         if not self.is_view and _needs_signed_view(tensor):
@@ -225,7 +225,7 @@ def _needs_signed_view(tensor: Tensor) -> bool:
     return tensor.dtype in SIGNED_DTYPES and not tensor.requires_grad
 
 
-def _gathered_shape(viewed: Size, advanced: Sequence[Any]) -> Size:
+def gathered_shape(viewed: Size, advanced: Sequence[Any]) -> Size:
     """Return the shape that indexing a tensor of shape `viewed` by `advanced` gives."""
     dims = [dim for dim, part in enumerate(advanced) if isinstance(part, Tensor)]
     shapes = [advanced[dim].shape for dim in dims]

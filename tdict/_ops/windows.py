@@ -1,0 +1,215 @@
+"""Windows in time: the one rule behind `take_windows` and a replay buffer's `offsets`.
+
+A window holds the rows at some offsets from a *base* row. An offset that would leave the base row's
+episode, or the data, is clamped to the first or last row that it can reach:
+
+    row          0  1  2  3  4  5
+    is last      .  .  x  .  .  .
+    base row 1, offsets [-2, -1, 0, 1, 2]   ->   rows [0, 0, 1, 2, 2], mask [F, T, T, T, F]
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Final, TypeAlias
+
+import numpy as np
+import torch
+from torch import Size
+
+from .._arrays.backend import Array, Ndarray, is_array, is_numeric, to_library_of, to_ndarray
+from .._tree.coerce import as_path, coerce, with_batch_size
+from .._tree.errors import add_path, show_path, suggest
+from .._tree.node import Node, Path, build_like, untyped
+from .._tree.values import arrays_in, describe
+from .._tree.walk import MISSING, batch_arrays, find, lookup
+
+Key: TypeAlias = str | tuple[str, ...]
+Steps: TypeAlias = int | Sequence[int] | Array
+Offsets: TypeAlias = Steps | Mapping[Any, Steps]
+Ends: TypeAlias = Key | Iterable[Key] | None
+# Parsed offsets: an int adds no dimension to its entry, and a tuple adds one.
+_Steps: TypeAlias = int | tuple[int, ...]
+
+# Further than any data reaches, and small enough to add to a row number.
+_FAR: Final = 1 << 60
+
+
+class Timeline(ABC):
+    """Base rows in some data whose first dimension is time, and how to read the rows near them.
+
+    Attributes:
+        rows: The positions of the base rows. Their shape is the batch size of the result.
+        stride: How far apart the positions of two consecutive steps are.
+        total: The number of positions. After the last comes the first, as in a ring.
+    """
+
+    rows: Ndarray
+    stride: int
+    total: int
+
+    @abstractmethod
+    def rows_after(self) -> Ndarray:
+        """Return, for each base row, how many later rows the data has."""
+
+    @abstractmethod
+    def rows_before(self) -> Ndarray:
+        """Return, for each base row, how many earlier rows the data has."""
+
+    @abstractmethod
+    def is_last(self, positions: Ndarray) -> Ndarray:
+        """Return whether an episode ends after each of these rows."""
+
+    @abstractmethod
+    def read(self, entry: Any, positions: Ndarray) -> Any:
+        """Return a copy of these rows of one `entry` of the data, in the form that is stored."""
+
+
+def as_paths(ends: Ends) -> list[Path]:
+    """Return an `ends` argument, which is one key or path or a list of them, as paths."""
+    keys = () if ends is None else [ends] if isinstance(ends, (str, tuple)) and ends else ends
+    return [as_path(key) for key in keys]
+
+
+def find_end(node: Node, path: Path) -> Any:
+    """Return the entry at a `path` of `ends`, or raise KeyError."""
+    if lookup(node, path) is MISSING and len(path) > 1 and all(key in node._data for key in path):
+        raise KeyError(f"no key {show_path(path)}. A tuple is a path, so write ends={list(path)}")
+    return find(node, path)
+
+
+def _as_steps(steps: Any) -> _Steps:
+    if type(steps) is int:
+        return steps
+    if type(steps) is range:
+        return tuple(steps)
+    array = to_ndarray(steps) if is_array(steps) else np.asarray(steps)
+    if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(
+            f"expected an int or a sequence of ints for the offsets, got {describe(steps)}. "
+            "Write, for example, 2 or range(-3, 1)"
+        )
+    return tuple(array.tolist()) if array.ndim else int(array)
+
+
+def _parse(node: Node, offsets: Offsets) -> dict[Path, _Steps]:
+    """Return the checked offsets by path. The empty path stands for all entries."""
+    if not isinstance(offsets, Mapping):
+        return {(): _as_steps(offsets)}
+    by_path = {}
+    for key, steps in offsets.items():
+        path = as_path(key)
+        if lookup(node, path) is MISSING:
+            known = suggest(path[-1], find(node, path[:-1])._data) if len(path) == 1 else ""
+            raise add_path(KeyError(f"the offsets name no entry of the data. {known}"), *path)
+        try:
+            by_path[path] = _as_steps(steps)
+        except TypeError as error:
+            raise add_path(error, *path) from None
+    for path in by_path:
+        if len(path) > 1 and any(path[:depth] in by_path for depth in range(1, len(path))):
+            message = (
+                "the offsets also name a nested batch around this entry. Name its keys instead"
+            )
+            raise add_path(ValueError(message), *path)
+    return by_path
+
+
+def _reach(timeline: Timeline, span: int, *, backwards: bool) -> Ndarray | int:
+    """Return how many steps each base row can go in one direction, up to `span`."""
+    if span <= 0 or not timeline.rows.size:
+        return 0
+    limit = timeline.rows_before() if backwards else timeline.rows_after()
+    span = min(span, timeline.total // timeline.stride)
+    distance = np.arange(span).reshape(-1, *[1] * limit.ndim)
+    # Going forwards, a last row is the final one to take. Going backwards, it is the first not to.
+    steps = -1 - distance if backwards else distance
+    is_border = timeline.is_last((timeline.rows + steps * timeline.stride) % timeline.total)
+    return np.asarray(np.minimum.reduce(np.where(is_border, np.minimum(distance, limit), limit)))
+
+
+def _locate(
+    timeline: Timeline, wanted: Iterable[_Steps]
+) -> dict[_Steps, tuple[Ndarray, Ndarray | None]]:
+    """Return the clamped positions for each of the `wanted` offsets, and a mask for each tuple."""
+    distinct = set(wanted)
+    every = [0, *[n for steps in distinct for n in ((steps,) if isinstance(steps, int) else steps)]]
+    low = -_reach(timeline, -min(every), backwards=True)
+    high = _reach(timeline, max(every), backwards=False)
+    located: dict[_Steps, tuple[Ndarray, Ndarray | None]] = {0: (timeline.rows, None)}
+    for steps in distinct - {0}:
+        if isinstance(steps, int):
+            asked = np.asarray(min(max(steps, -_FAR), _FAR))
+        else:  # with the offsets in front, NumPy's inner loops run over the many base rows
+            asked = np.array(steps, np.int64).reshape(-1, *[1] * timeline.rows.ndim)
+        clamped = np.minimum(np.maximum(asked, low) if min(every) else asked, high)
+        positions = (timeline.rows + clamped * timeline.stride) % timeline.total
+        if isinstance(steps, int):
+            located[steps] = np.asarray(positions), None
+        else:
+            mask = np.equal(clamped, asked, out=np.empty(positions.shape, bool))
+            order = (*range(1, positions.ndim), 0)
+            located[steps] = positions.transpose(order).copy(), mask.transpose(order).copy()
+    return located
+
+
+def read_windows(node: Node, offsets: Offsets, timeline: Timeline) -> Node:
+    """Return the windows at `offsets` from the base rows, with their masks.
+
+    `node` has the keys of the data, and its entries are passed to `timeline.read`. A batch that
+    gains a mask is a plain `NestedBatch`, since it no longer fits a typed class.
+    """
+    by_path = _parse(node, offsets)
+    located = _locate(timeline, by_path.values())
+    if () not in by_path:
+        return _assemble(node, (), {path: located[n] for path, n in by_path.items()}, timeline)
+    positions, mask = located[by_path[()]]
+    data = {key: timeline.read(entry, positions) for key, entry in node._data.items()}
+    result = build_like(node, data, Size(positions.shape))
+    if mask is None:
+        return result
+    if "mask" in data:
+        raise _mask_is_taken(("mask",))
+    return untyped({**data, "mask": _beside(result, mask)}, result._shape)
+
+
+def _assemble(
+    node: Node, path: Path, windows: dict[Path, tuple[Ndarray, Ndarray | None]], timeline: Timeline
+) -> Node:
+    """Return the node at `path`, with `windows` for the entries that they name."""
+    shape, data, has_masks = Size(timeline.rows.shape), {}, False
+    parents = {named[len(path)] for named in windows if named[: len(path)] == path}
+    for key, entry in node._data.items():
+        if key not in parents:
+            data[key] = timeline.read(entry, timeline.rows)
+        elif (window := windows.get((*path, key))) is None:
+            data[key] = _assemble(entry, (*path, key), windows, timeline)
+        elif window[1] is None:
+            data[key] = timeline.read(entry, window[0])
+        else:
+            if (name := f"{key}_mask") in node._data:
+                raise _mask_is_taken((*path, name))
+            data[key] = _under(timeline.read(entry, window[0]), shape)
+            data[name], has_masks = _beside(data[key], window[1]), True
+    return (
+        untyped(data, shape, bool(path)) if has_masks else build_like(node, data, shape, bool(path))
+    )
+
+
+def _mask_is_taken(path: Path) -> ValueError:
+    message = "the windows need this key for their mask, and the data has it. Rename that entry"
+    return add_path(ValueError(message), *path)
+
+
+def _under(value: Any, shape: Size) -> object:
+    """Return `value`, whose last batch dimension is the window, as an entry of size `shape`."""
+    if isinstance(value, Node):
+        return with_batch_size(value, shape, 2) if value._is_struct else value
+    return value if is_array(value) else coerce(value, shape)
+
+
+def _beside(value: object, mask: Ndarray) -> Array:
+    """Return `mask` in the library and on the device of the first numbers in `value`."""
+    if is_numeric(value):
+        return to_library_of(value, mask)
+    arrays = batch_arrays(value) if isinstance(value, Node) else arrays_in(value)
+    return to_library_of(arrays[0], mask) if arrays else torch.from_numpy(mask)

@@ -1,0 +1,1 @@
+"""The replay buffer. Start with `buffer.py`; docs/architecture.md shows how the parts fit."""

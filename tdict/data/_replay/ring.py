@@ -1,0 +1,107 @@
+"""Where a replay buffer's rows lie, and which of them are still stored.
+
+Each environment's steps are numbered from 0, and each has a ring of `length` rows. The rings are
+interleaved, so that one step of all environments is one run of *slots*:
+
+    row id = step * envs + environment
+    slot   = row id % capacity
+
+A row's id is never used again, so it also tells whether the row has been overwritten.
+"""
+
+from typing import TypeAlias
+
+import numpy as np
+
+from ..._arrays.backend import Ndarray
+from ..._ops.sampling import Random
+from .draws import integers
+
+# A number for each environment, or one int if it is the same for all.
+PerEnv: TypeAlias = int | Ndarray
+
+
+class Ring:
+    """The counters of a replay buffer.
+
+    Attributes:
+        length: The most rows that each environment keeps.
+        envs: The number of environments.
+        capacity: The number of slots.
+        counts: How many steps each environment has added so far. It is an int until one is skipped.
+            An array here is replaced, and never changed in place.
+    """
+
+    def __init__(self, length: int, envs: int, counts: PerEnv = 0) -> None:
+        self.length, self.envs, self.capacity = length, envs, length * envs
+        self.counts = counts
+        self._every_env = np.arange(envs)
+
+    def __len__(self) -> int:
+        if isinstance(self.counts, int):
+            return min(self.counts, self.length) * self.envs
+        return int(self.sizes().sum())
+
+    def count_of_each(self) -> Ndarray:
+        """Return `counts` as an array."""
+        return np.full(self.envs, self.counts)
+
+    def sizes(self) -> Ndarray:
+        """Return how many rows each environment has stored."""
+        return np.asarray(np.minimum(self.count_of_each(), self.length))
+
+    def slots_of(self, steps: PerEnv) -> Ndarray:
+        """Return the slots of `steps`, whose last dimension is broadcast over the environments."""
+        return steps % self.length * self.envs + self._every_env
+
+    def slots_since(self, earlier: PerEnv) -> Ndarray:
+        """Return the slots of the stored rows that came after `counts` was `earlier`.
+
+        They are ordered by environment, and then from oldest to newest.
+        """
+        counts = self.counts
+        if isinstance(counts, int) and isinstance(earlier, int):
+            first = max(earlier, counts - self.length)
+            ids = np.arange(first * self.envs, counts * self.envs)
+            return (ids % self.capacity).reshape(-1, self.envs).T.reshape(-1)
+        firsts = np.maximum(earlier, self.count_of_each() - self.length)
+        steps = firsts + np.arange((counts - firsts).max())[:, None]
+        return np.asarray(self.slots_of(steps).T[(steps < counts).T])
+
+    def draw(self, count: int, generator: Random) -> Ndarray:
+        """Return the slots of `count` stored rows, drawn uniformly. There must be some."""
+        stored = len(self)
+        drawn = integers(generator, stored, count)
+        if stored == self.capacity or isinstance(self.counts, int):
+            return drawn
+        sizes = self.sizes()
+        ends = sizes.cumsum()
+        envs = ends.searchsorted(drawn, "right")
+        return np.asarray((drawn - (ends - sizes)[envs]) * self.envs + envs)
+
+    def _counts_at(self, slots: Ndarray) -> PerEnv:
+        """Return the count of the environment of each slot or row id."""
+        return self.counts if isinstance(self.counts, int) else self.counts[slots % self.envs]
+
+    def rows_after(self, slots: Ndarray) -> Ndarray:
+        """Return how many newer rows its environment has, for the row in each slot."""
+        places = slots if self.envs == 1 else slots // self.envs
+        return np.asarray((self._counts_at(slots) - 1 - places) % self.length)
+
+    def rows_before(self, slots: Ndarray) -> Ndarray:
+        """Return how many older rows are stored for each slot. It is negative for an empty one."""
+        stored = np.minimum(self._counts_at(slots), self.length)
+        return np.asarray(stored - 1 - self.rows_after(slots))
+
+    def ids_of(self, slots: Ndarray) -> Ndarray:
+        """Return the id of the row in each slot."""
+        last_id = self._counts_at(slots) * self.envs - 1
+        return np.asarray(slots + (last_id - slots) // self.capacity * self.capacity)
+
+    def ages_of(self, ids: Ndarray) -> Ndarray:
+        """Return how many steps ago each row id was added, which is 0 for the newest.
+
+        The row has been overwritten if that is `length` or more, and is yet to come if it is
+        negative.
+        """
+        return np.asarray(self._counts_at(ids) - 1 - ids // self.envs)

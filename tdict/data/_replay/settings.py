@@ -1,0 +1,99 @@
+"""The options that a replay buffer was made with, checked, and as plain data for storing."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Size
+
+from ..._arrays.dtypes import dtype_name
+from ..._join.filters import Patterns, matcher
+from ..._ops.windows import Ends, as_paths
+from ..._storage.dtype_codec import TORCH_BY_NAME
+from ..._tree.node import Path
+from ..._tree.values import describe
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options that a stored buffer keeps. `ReplayBuffer` explains them."""
+
+    capacity: int
+    envs: int | None
+    ends: list[Path]
+    alpha: float | None
+    dtype: torch.dtype | None
+    as_list: list[str]
+    as_ragged: list[str]
+
+    @property
+    def step_shape(self) -> Size:
+        """The dimensions that each entry of a step starts with."""
+        return Size(() if self.envs is None else (self.envs,))
+
+    def to_plain(self) -> dict[str, object]:
+        """Return the settings as numbers, strings and lists."""
+        dtype = None if self.dtype is None else dtype_name(self.dtype)
+        return vars(self) | {"ends": [list(path) for path in self.ends], "dtype": dtype}
+
+
+def settings_from_plain(plain: Mapping[str, Any]) -> Settings:
+    """Check a result of `Settings.to_plain`, and return the settings."""
+    dtype = None if plain["dtype"] is None else TORCH_BY_NAME[plain["dtype"]]
+    return checked_settings(**{**plain, "ends": list(map(tuple, plain["ends"])), "dtype": dtype})
+
+
+def checked_settings(
+    capacity: int,
+    envs: int | None,
+    ends: Ends,
+    alpha: float | None,
+    dtype: torch.dtype | None,
+    as_list: Patterns,
+    as_ragged: Patterns,
+) -> Settings:
+    """Return the settings for a user's options, or raise an error that names the bad one."""
+    envs = None if envs is None else at_least(1, envs, "envs")
+    capacity = at_least(envs or 1, capacity, "capacity")
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(
+            f"dtype takes a floating dtype of torch, such as torch.float32, got {dtype}"
+        )
+    return Settings(
+        capacity - capacity % (envs or 1),
+        envs,
+        as_paths(ends),
+        None if alpha is None else exponent(alpha, "alpha"),
+        dtype,
+        _pattern_texts("as_list", as_list),
+        _pattern_texts("as_ragged", as_ragged),
+    )
+
+
+def at_least(least: int, value: Any, name: str) -> int:
+    """Return `value`, the argument called `name`, as an int that is `least` or more."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, got {describe(value)}. Write 1_000_000 for 1e6")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
+def exponent(value: float, name: str) -> float:
+    """Return `value`, the argument called `name`, as a finite float that is not negative."""
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be 0 or more, and is usually at most 1, got {value}")
+    return float(value)
+
+
+def _pattern_texts(option: str, patterns: Patterns) -> list[str]:
+    """Return each pattern as a string, with its flags written into it."""
+    flags = {"i": re.IGNORECASE, "s": re.DOTALL, "x": re.VERBOSE}
+    texts = []
+    for pattern in matcher(option, patterns).patterns:
+        letters = "".join(letter for letter, flag in flags.items() if pattern.flags & flag)
+        texts.append(f"(?{letters}){pattern.pattern}" if letters else pattern.pattern)
+    return texts

@@ -1,0 +1,164 @@
+"""The fast path of `ReplayBuffer.add`, which builds a step's records in a scratch array.
+
+It takes only steps that are sure to be accepted as they are. `Layout.check` handles all others,
+and words all errors.
+"""
+
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+from numpy import ndarray, vdot
+from torch import Size, Tensor
+
+from ..._arrays.backend import Ndarray, to_ndarray
+from ..._arrays.dtypes import NUMPY_DTYPES
+from ..._arrays.lossless import FLOAT32_LIMIT
+from ..._arrays.memory import is_freed
+from ..._tree.node import Node
+from ..._tree.values import entries_of, is_mapping, unbox
+from ..._tree.write_plan import Assignment
+from .layout import Layout
+from .stores import DenseStore, Store
+
+_SAFE_SQUARE: Final = FLOAT32_LIMIT**2
+_PYTHON_NUMBERS: Final = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(float)}
+
+# The stores outside the records, each with its checked rows.
+Unstaged = list[tuple[Any, Any]]
+
+
+class _Entry(NamedTuple):
+    """How to stage one key.
+
+    Attributes:
+        key: The key.
+        accepted: The dtypes, and the types of number, that may be assigned to `place` as they are.
+        shape: The shape of the entry in a step.
+        place: The part of the scratch array that the entry goes into, or None if it has none.
+        rest: The entry's store, or for a nested batch its entries.
+    """
+
+    key: str
+    accepted: frozenset[object]
+    shape: tuple[int, ...]
+    place: Any
+    rest: "Store | list[tuple[Any, ...]]"
+
+
+class Stager:
+    """Turns steps into records.
+
+    A float64 may be too large for a float32 entry, and one check of all such entries costs the same
+    as a check of one. So they are first gathered in `_wide`, and then checked and cast together.
+
+    Attributes:
+        staged: A record for each environment, which `stage` fills in.
+        staged_bytes: The same memory as bytes, which a slice of `record_bytes` takes quickest.
+        staged_records: The same memory with one opaque item per record, for `assignment`.
+        record_bytes: The buffer's records, as bytes.
+        _wide: For each environment, the float32 entries as float64.
+        _narrow: The float32 entries in `staged`.
+    """
+
+    def __init__(self, layout: Layout, records: Ndarray, lead: Size) -> None:
+        self._lead, self._records, self._names = lead, records, layout.field_names
+        self.staged = np.zeros(lead.numel(), records.dtype)
+        self.staged_bytes = self.staged.view(np.uint8).data
+        self.record_bytes = records.view(np.uint8).data
+        # NumPy copies a structured dtype field by field, but an opaque one whole.
+        opaque = f"V{records.itemsize}"
+        self.staged_records, self._opaque_records = self.staged.view(opaque), records.view(opaque)
+        fields = dict(records.dtype.fields or {})
+        floats = [field[:2] for field in fields.values() if field[0].base == np.float32]
+        self._start, size = floats[0][1] if floats else 0, sum(f[0].itemsize for f in floats)
+        by_env = self.staged.view(np.uint8).reshape(len(self.staged), -1)
+        self._narrow = by_env[:, self._start : self._start + size].view(np.float32)
+        self._wide = np.zeros(self._narrow.shape)
+        self._all_wide = self._wide.reshape(-1)
+        self._plan = self._plan_for(layout.tree)
+
+    def _plan_for(self, node: Node) -> list[tuple[Any, ...]]:
+        """Return an `_Entry` for each key, as a plain tuple, which is quicker to unpack."""
+        plan = []
+        for key, store in node._data.items():
+            rest = self._plan_for(store) if isinstance(store, Node) else store
+            entry = _Entry(key, frozenset(), (), None, rest)
+            if isinstance(store, DenseStore) and np.may_share_memory(store.array, self._records):
+                shape = (*self._lead, *store.shape)
+                place = self._place(self._names[store.path]).reshape(shape)
+                is_plain = store.model.dtype in NUMPY_DTYPES
+                accepted = _accepted(place.dtype, shape) if is_plain else frozenset()
+                entry = _Entry(key, accepted, shape, place, store)
+            plan.append(tuple(entry))
+        return plan
+
+    def _place(self, name: str) -> Ndarray:
+        dtype, offset = dict(self.staged.dtype.fields or {})[name][:2]
+        if dtype.base != np.float32:
+            return self.staged[name]
+        first = (offset - self._start) // 4
+        return self._wide[:, first : first + dtype.itemsize // 4]
+
+    def stage(self, step: object) -> Unstaged | None:
+        """Put `step` in `staged`, and return its other entries. None means the general path."""
+        unstaged: Unstaged = []
+        try:
+            self._stage_entries(self._plan, step, unstaged)
+        except (LookupError, TypeError, ValueError, OverflowError):
+            return None
+        if not vdot(self._all_wide, self._all_wide) < _SAFE_SQUARE:
+            return None
+        self._narrow[...] = self._wide
+        return unstaged
+
+    def assignment(self, slots: Ndarray, rows: Ndarray) -> Assignment:
+        """Return the assignment that puts `rows` of `staged_records` in `slots`."""
+        return self._opaque_records, slots, rows
+
+    def _stage_entries(self, plan: list[tuple[Any, ...]], step: Any, unstaged: Unstaged) -> None:
+        if type(step) is not dict:
+            if not (is_mapping(step) or plan is not self._plan):
+                raise TypeError
+            step = entries_of(step)
+        if len(step) != len(plan):
+            raise KeyError
+        for key, accepted, shape, place, rest in plan:
+            value = step[key]
+            if type(value) is ndarray:
+                if value.dtype in accepted and value.shape == shape:
+                    place[...] = value
+                    continue
+            elif type(value) in accepted:
+                place[...] = value
+                continue
+            if place is not None:
+                place[...] = self._as_staged(value, accepted, shape, rest)
+            elif type(rest) is list:
+                self._stage_entries(rest, value, unstaged)
+            else:
+                unstaged.append((rest, rest.check(value, self._lead)))
+
+    def _as_staged(
+        self, value: Any, accepted: frozenset[object], shape: tuple[int, ...], store: Store
+    ) -> object:
+        """Return a tensor or any other value in a form that its place in the record can take."""
+        value = unbox(value)
+        if type(value) is Tensor and NUMPY_DTYPES.get(value.dtype) in accepted:
+            if value.shape == shape and not is_freed(value):
+                return to_ndarray(value)
+        elif type(value) in accepted:
+            return value
+        return store.check(value, self._lead).reshape(shape)
+
+
+def _accepted(dtype: np.dtype[Any], shape: tuple[int, ...]) -> frozenset[object]:
+    """Return the dtypes that `dtype` holds exactly, and if `shape` is `()` such types of number."""
+    dtypes = {
+        source
+        for source in NUMPY_DTYPES.values()
+        if source == dtype or (np.can_cast(source, dtype) and source.itemsize < dtype.itemsize)
+    }
+    if dtype == np.float64:  # as in a row write, where a 64-bit integer is rounded silently
+        dtypes.add(np.dtype(np.int64))
+    numbers = [cls for cls, source in _PYTHON_NUMBERS.items() if source in dtypes]
+    return frozenset([*dtypes, *([*numbers, *[each.type for each in dtypes]] if not shape else ())])

@@ -1,0 +1,128 @@
+"""A replay buffer's contents as a dict, and as the batch in its file. docs/formats.md has both."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Final
+
+import numpy as np
+import torch
+from torch import Size
+
+from ..._arrays.backend import to_ndarray
+from ..._kinds.constant import Const
+from ..._ops.take import take
+from ..._tree.coerce import as_batch
+from ..._tree.commit import assign_all
+from ..._tree.node import NO_ROWS, Node
+from ..._tree.values import unwrap
+from ..._tree.walk import clone_tree
+from ..._typed.rules import as_class
+from .contents import Contents
+from .memory import Memory
+from .priorities import MOST_WEIGHT
+from .settings import settings_from_plain
+from .template import Template
+
+VERSION: Final = 1
+_HEADER: Final = "replay_buffer"
+# Rows are copied back in this many at a time, which bounds the temporary arrays.
+_ROWS_AT_ONCE: Final = 1 << 12
+
+
+def get_state(contents: Contents, *, copies: bool) -> dict[str, Any]:
+    """Return the state of `contents`. Unless it `copies`, the arrays are views of the storage."""
+    layout, priorities, used = contents.layout, contents.priorities, contents.used
+    header = {
+        "version": VERSION,
+        "settings": contents.settings.to_plain(),
+        "guesses": sorted(map(list, layout.guesses())) if layout else [],
+    }
+    state: dict[str, Any] = {
+        _HEADER: header,
+        "counts": torch.from_numpy(contents.ring.count_of_each()),
+    }
+    if layout is not None:
+        state["rows"] = clone_tree(layout.first(used)) if copies else layout.first(used)
+    if priorities is not None:
+        priorities.catch_up()
+        header["highest_priority"] = priorities.highest
+        state["weights"] = torch.from_numpy(priorities.weights[:used].copy())
+    return state
+
+
+def state_as_batch(state: dict[str, Any]) -> Node:
+    """Return the batch that a file holds for `state`."""
+    return as_batch({**state, _HEADER: Const(state[_HEADER])}, NO_ROWS)
+
+
+def from_state(
+    state: Mapping[str, Any],
+    new_memory: Callable[[], Memory],
+    cls: type[Node] | None,
+    source: str,
+) -> Contents:
+    """Return new contents for a result of `get_state`, which may be damaged.
+
+    `cls` is a typed class for the rows. `source` says in errors where the state came from.
+    """
+    if not isinstance(state, Mapping) or _HEADER not in state:
+        raise ValueError(
+            f"{source} is not a saved replay buffer. To fill a buffer from a batch, call extend"
+        )
+    with _damage_reported(source):
+        header = unwrap(state[_HEADER])
+        is_newer = header["version"] > VERSION
+    if is_newer:
+        raise ValueError(f"{source} is from a later release of tdict. Upgrade tdict")
+    with _damage_reported(source):
+        contents = Contents(settings_from_plain(header["settings"]), new_memory)
+        _restore_counts(contents, state)
+        if contents.priorities is not None:
+            _restore_priorities(contents, state["weights"], header["highest_priority"])
+        guesses = set(map(tuple, header["guesses"]))
+    contents.typed_class = cls
+    if "rows" in state:
+        rows: Node = state["rows"]
+        template = as_class(cls or type(rows), take(rows, slice(0)), "joined")
+        with _damage_reported(source):
+            _restore_rows(contents, rows, Template(template, guesses))
+    return contents
+
+
+@contextmanager
+def _damage_reported(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        found = f"{type(error).__name__}: {error}"
+        raise ValueError(f"{source} is damaged ({found}). Use an earlier copy") from error
+
+
+def _restore_counts(contents: Contents, state: Mapping[str, Any]) -> None:
+    counts, ring = to_ndarray(state["counts"]).copy(), contents.ring
+    is_plausible = counts.dtype == np.int64 and counts.shape == (ring.envs,)
+    if not (is_plausible and counts.min() >= 0 and counts.max() < 2**62 // ring.envs):
+        raise ValueError("the counts of steps are impossible")
+    ring.counts = int(counts[0]) if (counts == counts[0]).all() else counts
+    if (state["rows"]._shape if "rows" in state else (0,)) != (contents.used,):
+        raise ValueError("the rows do not match the counts of steps")
+
+
+def _restore_priorities(contents: Contents, stored: Any, highest: float) -> None:
+    assert contents.priorities is not None
+    weights, is_empty = to_ndarray(stored), contents.ring.rows_before(np.arange(contents.used)) < 0
+    is_valid = (weights >= 0) & (weights <= np.where(is_empty, 0, MOST_WEIGHT))
+    if weights.shape != is_empty.shape or not (is_valid.all() and 1 <= highest < math.inf):
+        raise ValueError("the priorities are impossible")
+    contents.priorities.restore(weights, float(highest))
+
+
+def _restore_rows(contents: Contents, rows: Node, template: Template) -> None:
+    contents.layout = layout = contents.allocate(template)
+    for start in range(0, contents.used, _ROWS_AT_ONCE):
+        part = take(rows, slice(start, start + _ROWS_AT_ONCE))
+        slots = np.arange(start, start + part._shape[0])
+        checked, replacements = layout.check(part, Size(slots.shape), start)
+        assign_all([*replacements, *[store.assignment(slots, new) for store, new in checked]])
+    contents.catch_up()
