@@ -61,6 +61,26 @@ def test_gather(recipe, shape, rows, form):
     )
 
 
+@given(recipes(), shapes(), st.data(), st.sampled_from([np.array, torch.tensor]), st.booleans())
+def test_gather_by_several_index_arrays(recipe, shape, data, form, is_strided):
+    batch = make(recipe, numbers(*shape))
+    batch = batch.transpose(0, -1) if is_strided and shape else batch
+    rows = st.lists(st.integers(-1, 2), min_size=2, max_size=2)
+    parts = rows | st.lists(rows, min_size=1, max_size=3)
+    index = tuple(map(form, data.draw(st.lists(parts, min_size=1, max_size=3))))
+    assert_agree(lambda: batch[index], mock.patch.object(take, "_flat_gather", return_value=None))
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_selecting_wide_rows_of_strided_tensors(requires_grad):
+    whole = torch.arange(1080.0, requires_grad=requires_grad).view(3, 4, 5, 18)
+    a, b, every = torch.tensor([[0, 1], [-1, 1]]), torch.tensor([1, 0]), slice(None)
+    views = [whole, whole.transpose(0, 2), whole[1:, ::2, :, ::2], whole[:1].expand(2, -1, -1, -1)]
+    for x in views:
+        for index in [(a,), (a, b), (every, a), (every, a, b), (a, every, b), (a, b, b)]:
+            assert torch.equal(NestedBatch(x=x, batch_size=x.shape[:3])[index]["x"], x[index])
+
+
 STEP_VALUES = VALUES | st.sampled_from(
     [
         *[np.array([x, 0.1]) for x in (1.5, 1e-50, 2.0**24 + 1, 1e39, np.nan, -np.inf)],

@@ -27,6 +27,7 @@ LAYERS = [
     "_interop",
     "_batch",
     "__init__",
+    "data",
 ]
 
 
@@ -101,8 +102,14 @@ def test_only_the_ragged_folder_touches_raggeds_private_members():
 
 
 def test_only_five_names_are_public():
-    assert [name for name in dir(tdict) if not name.startswith("_")] == tdict.__all__
+    public = [name for name in dir(tdict) if not name.startswith("_") and name != "data"]
+    assert public == tdict.__all__
     assert tdict.__all__ == ["Const", "NestedBatch", "Pad", "Ragged", "Spec"]
+
+
+def test_the_data_package_is_imported_only_on_request():
+    code = "import sys, tdict; print('tdict.data' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
 def test_private_torch_apis_stay_in_one_module():
@@ -147,7 +154,7 @@ HOT_LOOPS = {
     "_ops/arithmetic.py": {"_pair_floats"},
     "_ops/at.py": {"__getitem__"},
     "_ops/direct_arithmetic.py": {"_collect_floats"},
-    "_ops/take.py": {"_unchecked_gather", "view_rows", "gather_rows"},
+    "_ops/take.py": {"_unchecked_gather", "_flat_gather", "view_rows", "gather_rows"},
     "_ops/write_one.py": {"_plan"},
     "_tree/coerce.py": {"coerce_entries", "check_nesting"},
     "_tree/walk.py": {"rebuild"},

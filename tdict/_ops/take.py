@@ -12,13 +12,14 @@ from torch import Size, Tensor, int64
 from torch import bool as torch_bool
 from torch.compiler import is_dynamo_compiling
 
+from .._arrays.torch_private import is_traced
 from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._tree.copy_on_write import is_lazy_copy
 from .._tree.errors import add_path
 from .._tree.index import parse_index
 from .._tree.node import NO_ROWS, N, Node, build_like
-from .._tree.rowmaps import Gather, RowMap, View
+from .._tree.rowmaps import FlatGather, Gather, RowMap, View
 from .._tree.sharing import track_sharing
 from .._tree.stored_kind import STORED
 from .._tree.walk import move_rows
@@ -52,7 +53,7 @@ def take(node: N, index: Any) -> N:
                 return gather_rows(node, rows)
             except (IndexError, RuntimeError):
                 pass  # negative rows, or an error that the general path explains better
-        return rearrange(node, parse_index(node, index))
+        return rearrange(node, _flat_gather(shape, index) or parse_index(node, index))
     try:
         view = view_rows(node, index, head)
     except RuntimeError:  # a sparse tensor
@@ -87,6 +88,21 @@ def _unchecked_gather(node: Node, index: Any) -> Gather | None:
         if rows.ndim == 1 and rows.dtype is _INT64:
             return Gather(node._shape, rows)
     return None
+
+
+def _flat_gather(shape: Size, index: Any) -> FlatGather | None:
+    """Return a gather if `index` is one or more int64 arrays on the host, and otherwise None."""
+    parts = []
+    for part in index if type(index) is tuple else (index,):
+        if type(part) is Tensor and part.dtype is int64 and part.is_cpu and not is_traced():
+            part = part.clone().numpy()  # or the user's tensor could no longer be resized
+        if not (type(part) is ndarray and part.dtype is _INT64 and part.ndim):
+            return None
+        parts.append(part)
+    try:
+        return FlatGather(shape, parts) if 0 < len(parts) <= len(shape) else None
+    except (ValueError, TypeError):  # negative rows, or an error that the general path explains
+        return None
 
 
 def rearrange(node: N, rows: RowMap) -> N:

@@ -268,4 +268,6 @@ def _parse_parts(node: Node, parts: list[Part]) -> Selection:
             basic.append(None)
             advanced.append(torch.zeros(int(part), dtype=torch.int64, device="cpu"))
         dim += width
-    return Selection(shape, basic, flips, advanced)
+    selection = Selection(shape, basic, flips, advanced)
+    selection.readable = all(_is_readable(p) for p in selection.advanced if isinstance(p, Tensor))
+    return selection

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from math import prod
-from typing import Any, Final
+from functools import cached_property, reduce
+from math import gcd, prod
+from operator import add
+from typing import Any, Final, cast
 
 import numpy as np
 import torch
@@ -13,8 +15,11 @@ from torch.compiler import is_compiling
 from .._arrays.backend import Array, Ndarray, to_device, to_ndarray, to_tensor
 from .._arrays.dtypes import SIGNED_DTYPES
 from .._arrays.segments import Segments
+from .._arrays.torch_private import is_traced
 
 ALL: Final = slice(None)
+# With fewer elements for each index, working out a flat index costs more than it saves.
+_WORTH_FLAT: Final = 8
 
 
 class RowMap(ABC):
@@ -174,7 +179,10 @@ class Selection(RowMap):
         flips: The dimensions that the second step reverses, as torch has no backward slices.
         advanced: The third step's index, of tensors and full slices. It is empty if there are no
             tensors.
+        readable: Those tensors are on the host, in range and not negative.
     """
+
+    readable = False
 
     def __init__(
         self,
@@ -201,7 +209,40 @@ class Selection(RowMap):
             tensor = tensor.flip(self.flips)
         if not self.advanced:
             return tensor
+        if tensor.is_cpu and (picked := self._select_flat(tensor)) is not None:
+            return picked
         return tensor[self._advanced_on(tensor.device)]
+
+    def _select_flat(self, tensor: Tensor) -> Tensor | None:
+        """Gather by one flat index, or return None if that is not possible.
+
+        torch's indexing copies element by element, but `index_select` copies whole rows.
+        """
+        if not self.readable or type(tensor) is not Tensor or is_traced():
+            return None
+        dims = [dim for dim, part in enumerate(self.advanced) if isinstance(part, Tensor)]
+        shape, strides = tensor.shape, tensor.stride()
+        kept = [dim for dim in range(len(shape)) if dim not in dims]
+        at = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+        if not tensor.numel() or prod([shape[dim] for dim in kept]) < _WORTH_FLAT:
+            return None
+        parts = cast(list[Tensor], [self.advanced[dim] for dim in dims])
+        if len(dims) == 1:
+            rows, flat = parts[0], tensor
+        elif tensor.requires_grad:  # the gradient of `as_strided` would span the whole storage
+            return None
+        else:  # number the rows by their places in memory, which works for any strides
+            unit = gcd(*[strides[dim] for dim in dims]) or 1
+            rows = reduce(
+                add, [part * (strides[d] // unit) for part, d in zip(parts, dims, strict=True)]
+            )
+            count = sum((shape[dim] - 1) * strides[dim] for dim in dims) // unit + 1
+            dims_of_view = [(shape[dim], strides[dim]) for dim in kept]
+            dims_of_view.insert(at, (count, unit))
+            flat = tensor.as_strided(*zip(*dims_of_view, strict=True))
+        if at and not flat.is_contiguous():  # `index_select` would first copy all of it
+            return None
+        return flat.index_select(at, rows.reshape(-1)).unflatten(at, rows.shape)
 
     def _advanced_on(self, device: torch.device) -> tuple[Tensor | slice, ...]:
         if device not in self._by_device:
@@ -218,6 +259,52 @@ class Selection(RowMap):
             parts = self._advanced_on(torch.device("cpu"))
             return array[tuple(to_ndarray(p) if isinstance(p, Tensor) else p for p in parts)]
         return array.copy() if self.flips else array
+
+
+class FlatGather(RowMap):
+    """Index arrays of any shape for the leading dimensions, turned into one flat index.
+
+    This is a fast path for what `Selection` does. Its constructor raises ValueError unless the
+    arrays broadcast together, and count from zero within range.
+
+    Attributes:
+        _parts: The index arrays, as ndarrays.
+        _flat: The positions in the leading dimensions.
+        _head: The shape that replaces those dimensions.
+    """
+
+    def __init__(self, source: Size, parts: Sequence[Ndarray]) -> None:
+        flat = np.asarray(np.ravel_multi_index(tuple(parts), source[: len(parts)]))
+        self._parts, self._flat, self._head = parts, flat, flat.shape
+        self._flat_tensor = torch.from_numpy(flat.reshape(-1))
+        self.source, self.shape = source, Size(flat.shape) + source[len(parts) :]
+
+    @cached_property
+    def _general(self) -> Selection:
+        selection = Selection(self.source, (), (), list(map(to_tensor, self._parts)))
+        selection.readable = True
+        return selection
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        count = len(self._parts)
+        is_plain = type(tensor) is Tensor and tensor.is_cpu and tensor.dtype not in SIGNED_DTYPES
+        if not (is_plain and (count == 1 or tensor.is_contiguous())):
+            return self._general.tensor(tensor)
+        rows = tensor.flatten(0, count - 1) if count > 1 else tensor
+        picked = rows.index_select(0, self._flat_tensor)
+        return picked if len(self._head) == 1 else picked.view(*self._head, *picked.shape[1:])
+
+    def array(self, array: Ndarray) -> Ndarray:
+        if not (type(array) is np.ndarray and array.flags.c_contiguous and array.flags.aligned):
+            return array[tuple(self._parts)]
+        count = len(self._parts)
+        rows = (
+            array.reshape(prod(array.shape[:count]), *array.shape[count:]) if count > 1 else array
+        )
+        return rows.take(self._flat, 0)
+
+    def positions(self) -> Sequence[int]:
+        return expand_positions(self._flat.ravel().tolist(), prod(self.source[len(self._parts) :]))
 
 
 def _needs_signed_view(tensor: Tensor) -> bool:

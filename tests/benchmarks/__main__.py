@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from . import buffers, core, gpu, jobs, loading, ragged, scale, sequences, storage, tables, typed
-from .jobs import chart, summary
+from .jobs import chart, episodes, summary
 from .timing import measure, report
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -25,6 +25,7 @@ TIMED = {
     "tables": tables.jobs,
     "typed": typed.jobs,
     "buffers": buffers.jobs,
+    "replay": episodes.jobs,
     "compile": buffers.compiled,
     "storage": storage.jobs,
     "gpu": gpu.jobs,
@@ -32,6 +33,7 @@ TIMED = {
 OTHERS = {
     "corpus": ragged.memory,
     "sequence-scale": sequences.scale,
+    "replay-scale": episodes.scale,
     "bounds": scale.bounds,
     "leaves": scale.by_leaves,
     "rows": scale.by_rows,

@@ -13,6 +13,7 @@ from tianshou import data as tianshou
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 from tdict import NestedBatch
+from tdict.data import ReplayBuffer
 
 from ..timing import BY_HAND, OURS, Job
 
@@ -68,17 +69,18 @@ class Ring:
 
 
 class Tdict(Ring):
-    def __init__(self, columns, size):
-        sample = NestedBatch(as_tensors(columns))[0]
-        self.buffer, self.size, self.row = sample.new_zeros(size), size, 0
-        self.buffer[:] = as_tensors(columns)
+    def __init__(self, columns, size, **options):
+        self.buffer = ReplayBuffer(size, ends=["terminated", "truncated"], **options)
+        self.buffer.extend(columns)
 
     def add(self, step):
-        self.buffer[self.row] = step
-        self.row = (self.row + 1) % self.size
+        self.buffer.add(step)
 
     def sample(self):
-        return self.buffer.sample_rows(SAMPLE)
+        return self.buffer.sample(SAMPLE)
+
+    def stored_columns(self):
+        return self.buffer.to_batch()[-STEPS:]
 
 
 class ByHand(Ring):
@@ -207,7 +209,7 @@ def _check_rows(actual, expected):
         assert np.array_equal(np.asarray(actual[key][: len(column)]).ravel(), column.ravel()), key
 
 
-def _check_sample(sample, steps):
+def check_sample(sample, steps):
     """Assert that each row of `sample` is one whole step, which its reward identifies."""
     by_reward = {np.float32(step["rew"]): step for step in steps}
     drawn = [by_reward[reward] for reward in sample["rew"].numpy().ravel()]
@@ -226,7 +228,7 @@ def _rings(kinds, size):
         native_steps = [ring.native_step(step) for step in steps]
         _adding(ring, native_steps)()
         _check_rows(ring.stored_columns(), as_columns(steps, STEPS))
-        _check_sample(ring.sampled_columns(), steps)
+        check_sample(ring.sampled_columns(), steps)
         yield name, ring, native_steps
 
 
@@ -238,7 +240,7 @@ def _adding(ring, steps):
     return run
 
 
-def _adding_and_sampling(ring, steps):
+def adding_and_sampling(ring, steps):
     def run():
         for step in steps:
             ring.add(step)
@@ -248,14 +250,14 @@ def _adding_and_sampling(ring, steps):
 
 
 def write_a_step(scale, peers):
-    rings = _rings({OURS: Tdict} | (PEERS if peers else {}), 100_000 * scale)
+    rings = _rings({OURS: Tdict} | (PEERS if peers else {}), 1_000_000 * scale)
     contenders = {name: _adding(ring, steps[:200]) for name, ring, steps in rings}
-    return Job("write a step", contenders, per=200)
+    return Job("add a step", contenders, per=200)
 
 
 def off_policy(scale, peers):
     rings = _rings({OURS: Tdict} | (PEERS if peers else {}), 1_000_000 * scale)
-    contenders = {name: _adding_and_sampling(ring, steps[:50]) for name, ring, steps in rings}
+    contenders = {name: adding_and_sampling(ring, steps[:50]) for name, ring, steps in rings}
     return Job("an off-policy loop", contenders, per=50)
 
 
