@@ -179,7 +179,7 @@ def test_a_step_from_an_environment_takes_the_fast_path(monkeypatch):
     step = {"obs": {"x": np.ones(3)}, "act": torch.tensor(1), "rew": 0.5, "done": np.bool_(False)}
     buffer = ReplayBuffer(4, dtype=torch.float32)
     buffer.add(step)
-    monkeypatch.setattr(staging.DenseStore, "check", None)
+    monkeypatch.setattr(staging.FieldStore, "check", None)
     buffer.add(step)
     assert buffer.to_batch()[1] == buffer.to_batch()[0]
 
@@ -259,7 +259,7 @@ def test_structures_constants_and_text(tmp_path):
     step = {"obs": (np.ones(2), 3), "pose": Pose(np.ones(2)), "text": "né", "none": None}
     buffer.add(step | {"gamma": Const(0.9)})
     buffer.add(step)
-    with pytest.raises(ValueError, match="'gamma'.*all rows share"):
+    with pytest.raises(ValueError, match=r"'gamma'.*all rows share"):
         buffer.add(step | {"gamma": 0.5})
     rows = buffer.sample(3, offsets={"obs": [0, 1]})
     assert type(rows["obs"]) is tuple and rows["obs"][1].tolist() == [[3, 3]] * 3
@@ -346,7 +346,7 @@ def test_a_bad_first_step_fixes_nothing():
     buffer = ReplayBuffer(4, envs=2, ends="done")
     with pytest.raises(KeyError, match="'done'"):
         buffer.add({"x": np.zeros(2)})
-    with pytest.raises(ValueError, match="'done'.*for each row"):
+    with pytest.raises(ValueError, match=r"'done'.*for each row"):
         buffer.add({"x": np.zeros(2), "done": False})
     buffer.add({"y": np.zeros(2), "done": [False, True]})
     assert list(buffer.to_batch()) == ["y", "done"]

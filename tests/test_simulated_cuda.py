@@ -13,6 +13,7 @@ from .simcuda.build import CannotBuildError, build
 
 FILES = ["test_cuda.py", "test_conformance.py", "test_comparing.py", "test_summarize.py"]
 FILES += ["test_streams.py", "test_guesses.py", "test_windows.py", "test_replay_model.py"]
+FILES += ["test_replay.py"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the CUDA tests ran on the GPU")

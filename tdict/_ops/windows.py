@@ -10,13 +10,22 @@ episode, or the data, is clamped to the first or last row that it can reach:
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Final, TypeAlias
 
 import numpy as np
 import torch
 from torch import Size
 
-from .._arrays.backend import Array, Ndarray, is_array, is_numeric, to_library_of, to_ndarray
+from .._arrays.backend import (
+    Array,
+    Ndarray,
+    is_array,
+    is_numeric,
+    is_tensor,
+    to_library_of,
+    to_ndarray,
+)
 from .._tree.coerce import as_path, coerce, with_batch_size
 from .._tree.errors import add_path, show_path, suggest
 from .._tree.node import Node, Path, build_like, untyped
@@ -114,37 +123,53 @@ def _parse(node: Node, offsets: Offsets) -> dict[Path, _Steps]:
     return by_path
 
 
-def _reach(timeline: Timeline, span: int, *, backwards: bool) -> Ndarray | int:
-    """Return how many steps each base row can go in one direction, up to `span`."""
-    if span <= 0 or not timeline.rows.size:
-        return 0
+@lru_cache(maxsize=64)
+def _as_column(steps: _Steps, dims: int) -> Ndarray:
+    """Return `steps` as an array that broadcasts against base rows of `dims` dimensions.
+
+    The steps are in front, so that NumPy's inner loops run over the many base rows.
+    """
+    if isinstance(steps, int):
+        return np.asarray(min(max(steps, -_FAR), _FAR))
+    return np.array(steps, np.int64).reshape(-1, *[1] * dims)
+
+
+def _moved(timeline: Timeline, steps: Ndarray) -> Ndarray:
+    """Return the positions that lie `steps` after the base rows."""
+    distances = steps if timeline.stride == 1 else steps * timeline.stride
+    return np.asarray((timeline.rows + distances) % timeline.total)
+
+
+def _reach(timeline: Timeline, span: int, *, backwards: bool) -> Ndarray:
+    """Return how many steps each base row can go in one direction, looking `span` steps far."""
+    if not timeline.rows.size:
+        return timeline.rows
     limit = timeline.rows_before() if backwards else timeline.rows_after()
     span = min(span, timeline.total // timeline.stride)
-    distance = np.arange(span).reshape(-1, *[1] * limit.ndim)
+    distances = np.arange(span).reshape(-1, *[1] * limit.ndim)
     # Going forwards, a last row is the final one to take. Going backwards, it is the first not to.
-    steps = -1 - distance if backwards else distance
-    is_border = timeline.is_last((timeline.rows + steps * timeline.stride) % timeline.total)
-    return np.asarray(np.minimum.reduce(np.where(is_border, np.minimum(distance, limit), limit)))
+    is_border = timeline.is_last(_moved(timeline, ~distances if backwards else distances))
+    return np.asarray(np.minimum(np.minimum.reduce(np.where(is_border, distances, span)), limit))
 
 
 def _locate(
     timeline: Timeline, wanted: Iterable[_Steps]
 ) -> dict[_Steps, tuple[Ndarray, Ndarray | None]]:
     """Return the clamped positions for each of the `wanted` offsets, and a mask for each tuple."""
-    distinct = set(wanted)
-    every = [0, *[n for steps in distinct for n in ((steps,) if isinstance(steps, int) else steps)]]
-    low = -_reach(timeline, -min(every), backwards=True)
-    high = _reach(timeline, max(every), backwards=False)
+    distinct, dims = set(wanted), timeline.rows.ndim
+    every = [0]
+    for steps in distinct:
+        every += [steps] if isinstance(steps, int) else steps
+    low = -_reach(timeline, -min(every), backwards=True) if min(every) else None
+    high = _reach(timeline, max(every), backwards=False) if max(every) else None
     located: dict[_Steps, tuple[Ndarray, Ndarray | None]] = {0: (timeline.rows, None)}
     for steps in distinct - {0}:
+        clamped = asked = _as_column(steps, dims)
+        clamped = clamped if low is None else np.maximum(clamped, low)
+        clamped = clamped if high is None else np.minimum(clamped, high)
+        positions = _moved(timeline, clamped)
         if isinstance(steps, int):
-            asked = np.asarray(min(max(steps, -_FAR), _FAR))
-        else:  # with the offsets in front, NumPy's inner loops run over the many base rows
-            asked = np.array(steps, np.int64).reshape(-1, *[1] * timeline.rows.ndim)
-        clamped = np.minimum(np.maximum(asked, low) if min(every) else asked, high)
-        positions = (timeline.rows + clamped * timeline.stride) % timeline.total
-        if isinstance(steps, int):
-            located[steps] = np.asarray(positions), None
+            located[steps] = positions, None
         else:
             mask = np.equal(clamped, asked, out=np.empty(positions.shape, bool))
             order = (*range(1, positions.ndim), 0)
@@ -210,6 +235,7 @@ def _under(value: Any, shape: Size) -> object:
 def _beside(value: object, mask: Ndarray) -> Array:
     """Return `mask` in the library and on the device of the first numbers in `value`."""
     if is_numeric(value):
-        return to_library_of(value, mask)
+        is_on_host = is_tensor(value) and value.is_cpu
+        return torch.from_numpy(mask) if is_on_host else to_library_of(value, mask)
     arrays = batch_arrays(value) if isinstance(value, Node) else arrays_in(value)
     return to_library_of(arrays[0], mask) if arrays else torch.from_numpy(mask)

@@ -237,12 +237,13 @@ class Selection(RowMap):
                 add, [part * (strides[d] // unit) for part, d in zip(parts, dims, strict=True)]
             )
             count = sum((shape[dim] - 1) * strides[dim] for dim in dims) // unit + 1
-            dims_of_view = [(shape[dim], strides[dim]) for dim in kept]
-            dims_of_view.insert(at, (count, unit))
-            flat = tensor.as_strided(*zip(*dims_of_view, strict=True))
+            sizes, steps = [shape[dim] for dim in kept], [strides[dim] for dim in kept]
+            sizes.insert(at, count)
+            steps.insert(at, unit)
+            flat = tensor.as_strided(sizes, steps)
         if at and not flat.is_contiguous():  # `index_select` would first copy all of it
             return None
-        return flat.index_select(at, rows.reshape(-1)).unflatten(at, rows.shape)
+        return torch.unflatten(flat.index_select(at, rows.reshape(-1)), at, rows.shape)
 
     def _advanced_on(self, device: torch.device) -> tuple[Tensor | slice, ...]:
         if device not in self._by_device:

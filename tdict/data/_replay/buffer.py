@@ -235,7 +235,7 @@ class ReplayBuffer(Generic[B]):
 
     def _read(self, layout: Layout, slots: Ndarray, offsets: Offsets | None) -> NestedBatch:
         if offsets is None:
-            rows = read_rows(layout.tree, slots, nested=False)
+            rows = read_rows(layout.tree, slots, layout.records_in(slots), nested=False)
         else:
             timeline = BufferTimeline(self._contents.ring, layout, slots)
             rows = read_windows(layout.tree, offsets, timeline)

@@ -73,9 +73,7 @@ class Contents:
         if stager is None or (rows := stager.stage(step)) is None:
             rows, writes = self._check(step, self.settings.step_shape)
         elif picked is None and type(counts) is int:
-            size = len(stager.staged_bytes)
-            start = counts % ring.length * size
-            writes = [(stager.record_bytes, slice(start, start + size), stager.staged_bytes)]
+            writes = [(stager.records_by_step, counts % ring.length, stager.staged_step)]
         else:
             rows, writes = [(stager, stager.staged_records), *rows], []
         if rows:
@@ -157,7 +155,7 @@ class BufferTimeline(Timeline):
 
     def __init__(self, ring: Ring, layout: Layout, slots: Ndarray) -> None:
         self.rows, self.stride, self.total = slots, ring.envs, ring.capacity
-        self._ring, self._layout = ring, layout
+        self._ring, self._layout, self._records = ring, layout, layout.records_in(slots)
 
     def rows_after(self) -> Ndarray:
         return self._ring.rows_after(self.rows)
@@ -169,4 +167,4 @@ class BufferTimeline(Timeline):
         return self._layout.is_last(positions)
 
     def read(self, entry: Node | Store, positions: Ndarray) -> Any:
-        return read_rows(entry, positions)
+        return read_rows(entry, positions, self._records if positions is self.rows else None)

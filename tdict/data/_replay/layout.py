@@ -9,8 +9,9 @@ frames, have arrays of their own.
 """
 
 from collections.abc import Iterator
+from functools import reduce
 from math import prod
-from typing import Any, Final, cast
+from typing import Any, Final
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ from ..._tree.write_plan import Assignment
 from .memory import Memory
 from .object_stores import ConstantStore, ObjectStore, RaggedStore, TextStore
 from .settings import Settings
-from .stores import DenseStore, Store, bits_dtype
+from .stores import DenseStore, FieldStore, Store, bits_dtype, with_opaque_fields
 from .template import Template
 
 # An entry with more bytes in a row is not in the records, since it would be copied twice on adding.
@@ -43,7 +44,7 @@ class Layout:
     Attributes:
         tree: Nodes like those of a sample, with a `Store` in place of each leaf.
         records: The records, as one structured ndarray. It is None if no entry is in them.
-        field_names: By path, the field of `records` that holds the entry.
+        _field_names: By path, the field of `records` that holds the entry.
         is_all_dense: No entry holds objects, ragged rows or a constant.
     """
 
@@ -58,8 +59,9 @@ class Layout:
             if is_numeric(value)
         }
         self.is_all_dense = len(models) == len(entries)
-        self.field_names, record = _record_dtype(models if memory.device is None else {})
-        self.records = memory.ndarray((settings.capacity,), record) if self.field_names else None
+        self._field_names, record = _record_dtype(models if memory.device is None else {})
+        self.records = memory.ndarray((settings.capacity,), record) if self._field_names else None
+        self._opaque = None if self.records is None else with_opaque_fields(self.records)
         self.tree = rebuild(template.batch, lambda leaf: leaf)
         stores = [self._new_store(path, value, models.get(path)) for path, value in entries.items()]
         for store in stores:
@@ -71,8 +73,9 @@ class Layout:
     def _new_store(self, path: Path, value: Any, model: Tensor | None) -> Store:
         capacity, memory = self._settings.capacity, self._memory
         if model is not None:
-            if self.records is not None and path in self.field_names:
-                dense = DenseStore(path, model, self.records[self.field_names[path]], memory)
+            if self.records is not None and path in self._field_names:
+                name = self._field_names[path]
+                dense: DenseStore = FieldStore(path, model, self.records, name, memory)
             else:
                 dense = DenseStore.allocate(path, model, capacity, memory)
             dense.is_numpy = not is_tensor(value)
@@ -113,23 +116,30 @@ class Layout:
 
     def is_last(self, slots: Ndarray) -> Ndarray:
         """Return whether an episode ends after the row in each slot."""
-        flags = np.zeros(slots.shape, bool)
-        for path in self._settings.ends:
-            np.logical_or(flags, cast(DenseStore, find(self.tree, path)).flags(slots), out=flags)
-        return flags
+        flags = [find(self.tree, path).flags(slots) for path in self._settings.ends]
+        return reduce(np.logical_or, flags) if flags else np.zeros(slots.shape, bool)
+
+    def records_in(self, slots: Ndarray) -> Ndarray | None:
+        """Return a copy of the records in `slots`, for `read_rows`."""
+        return None if self._opaque is None else self._opaque.take(slots)
 
     def first(self, count: int) -> Node:
         """Return the first `count` slots as a batch, whose arrays are views of the storage."""
         return rebuild(self.tree, lambda store: store.first(count), shape=Size([count]))
 
 
-def read_rows(entry: Node | Store, slots: Ndarray, nested: bool = True) -> Any:
-    """Return a copy of the rows in `slots`, for a store or a tree of stores."""
+def read_rows(
+    entry: Node | Store, slots: Ndarray, records: Ndarray | None, nested: bool = True
+) -> Any:
+    """Return a copy of the rows in `slots`, for a store or a tree of stores.
+
+    `records` is `Layout.records_in(slots)`, or None to gather each field by itself.
+    """
+    if type(entry) is FieldStore and records is not None:
+        return entry.as_rows(records[entry.name].copy())
     if not isinstance(entry, Node):
         return entry.read(slots)
-    data = entry._data.copy()
-    for key, inner in data.items():
-        data[key] = read_rows(inner, slots) if isinstance(inner, Node) else inner.read(slots)
+    data = {key: read_rows(inner, slots, records) for key, inner in entry._data.items()}
     return build_like(entry, data, Size(slots.shape), nested)
 
 

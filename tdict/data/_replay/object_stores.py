@@ -68,7 +68,7 @@ def cells_of(value: Any, lead: Size) -> list[Any]:
         return [unwrap(value)]
     if has_keys(value):
         members = {}
-        for key, member in entries_of(value).items():
+        for key, member in (value if type(value) is dict else entries_of(value)).items():
             try:
                 members[key] = cells_of(member, lead)
             except ValueError as error:

@@ -5,6 +5,7 @@ costs a few NumPy calls, whatever its width.
 """
 
 from itertools import pairwise
+from math import log
 from typing import Final
 
 import numpy as np
@@ -17,7 +18,9 @@ from .ring import PerEnv, Ring
 
 _WIDTH: Final = 16
 # The top level has at most this many nodes, and is searched through its running sum.
-_MOST_ON_TOP: Final = 4096
+_MOST_ON_TOP: Final = 1024
+# A product with this vector adds up a node's children, several times faster than `sum(1)`.
+_SUM: Final = np.ones(_WIDTH)
 # A product with this matrix gives, for each child, the sum of the children before it.
 _SUM_BEFORE: Final = np.tril(np.ones((_WIDTH, _WIDTH)), -1)
 # Any number of weights up to this size have a finite sum.
@@ -62,14 +65,14 @@ class Priorities:
 
     def update(self, ids: Ndarray, priorities: Ndarray) -> None:
         """Set the `priorities` of the rows with these `ids`, unless they have been overwritten."""
-        ring, most = self._ring, priorities.max()
+        ring, most = self._ring, float(priorities.max())
         if not (priorities.min() >= 0 and most < np.inf):
             at = int(np.argmin((priorities >= 0) & np.isfinite(priorities)))
             raise ValueError(
                 f"expected priorities that are finite and not negative, got {priorities[at]} at "
                 f"position {at}. Pass errors.abs(), and check the errors for NaN"
             )
-        if most > 1 and self._alpha * np.log(most) > np.log(MOST_WEIGHT):
+        if most > 1 and self._alpha * log(most) > log(MOST_WEIGHT):
             raise ValueError(f"the priority {most} is too large to add up. Clamp the priorities")
         ages = ring.ages_of(ids)
         if min(ages.min(), ids.min()) < 0:
@@ -79,9 +82,9 @@ class Priorities:
             )
         if ages.max() >= ring.length:
             ids, priorities = ids[ages < ring.length], priorities[ages < ring.length]
-            most = priorities.max(initial=0)
+            most = float(priorities.max(initial=0))
         self.catch_up()
-        self._set(ids % ring.capacity, priorities**self._alpha, max(self.highest, float(most)))
+        self._set(ids % ring.capacity, priorities**self._alpha, max(self.highest, most))
 
     def _set(self, slots: Ndarray, weights: Ndarray | float, highest: float) -> None:
         self._stale.append(slots)
@@ -96,10 +99,10 @@ class Priorities:
         nodes = np.concatenate(self._stale)
         for children, sums in pairwise(self._levels):
             if len(nodes) > len(sums):
-                sums[:] = children.reshape(-1, _WIDTH).sum(1)
+                sums[:] = children.reshape(-1, _WIDTH) @ _SUM
             else:
                 nodes = nodes // _WIDTH
-                sums[nodes] = children.reshape(-1, _WIDTH).take(nodes, 0).sum(1)
+                sums[nodes] = children.reshape(-1, _WIDTH).take(nodes, 0) @ _SUM
         self._stale = []
 
     def draw(self, count: int, generator: Random) -> tuple[Ndarray, Ndarray]:

@@ -90,7 +90,10 @@ class Ring:
 
     def rows_before(self, slots: Ndarray) -> Ndarray:
         """Return how many older rows are stored for each slot. It is negative for an empty one."""
-        stored = np.minimum(self._counts_at(slots), self.length)
+        counts = self._counts_at(slots)
+        stored = (
+            min(counts, self.length) if isinstance(counts, int) else np.minimum(counts, self.length)
+        )
         return np.asarray(stored - 1 - self.rows_after(slots))
 
     def ids_of(self, slots: Ndarray) -> Ndarray:

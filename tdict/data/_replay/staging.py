@@ -18,7 +18,7 @@ from ..._tree.node import Node
 from ..._tree.values import entries_of, is_mapping, unbox
 from ..._tree.write_plan import Assignment
 from .layout import Layout
-from .stores import DenseStore, Store
+from .stores import FieldStore, Store
 
 _SAFE_SQUARE: Final = FLOAT32_LIMIT**2
 _PYTHON_NUMBERS: Final = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(float)}
@@ -53,18 +53,19 @@ class Stager:
 
     Attributes:
         staged: A record for each environment, which `stage` fills in.
-        staged_bytes: The same memory as bytes, which a slice of `record_bytes` takes quickest.
+        staged_step: The same memory as one opaque item, which `records_by_step` takes quickest.
         staged_records: The same memory with one opaque item per record, for `assignment`.
-        record_bytes: The buffer's records, as bytes.
+        records_by_step: The buffer's records, with one item for each step of all environments.
         _wide: For each environment, the float32 entries as float64.
         _narrow: The float32 entries in `staged`.
     """
 
     def __init__(self, layout: Layout, records: Ndarray, lead: Size) -> None:
-        self._lead, self._records, self._names = lead, records, layout.field_names
+        self._lead = lead
         self.staged = np.zeros(lead.numel(), records.dtype)
-        self.staged_bytes = self.staged.view(np.uint8).data
-        self.record_bytes = records.view(np.uint8).data
+        whole_step = f"V{self.staged.nbytes}"
+        self.staged_step = self.staged.view(whole_step).reshape(())
+        self.records_by_step = records.view(whole_step)
         # NumPy copies a structured dtype field by field, but an opaque one whole.
         opaque = f"V{records.itemsize}"
         self.staged_records, self._opaque_records = self.staged.view(opaque), records.view(opaque)
@@ -83,9 +84,9 @@ class Stager:
         for key, store in node._data.items():
             rest = self._plan_for(store) if isinstance(store, Node) else store
             entry = _Entry(key, frozenset(), (), None, rest)
-            if isinstance(store, DenseStore) and np.may_share_memory(store.array, self._records):
+            if isinstance(store, FieldStore):
                 shape = (*self._lead, *store.shape)
-                place = self._place(self._names[store.path]).reshape(shape)
+                place = self._place(store.name).reshape(shape)
                 is_plain = store.model.dtype in NUMPY_DTYPES
                 accepted = _accepted(place.dtype, shape) if is_plain else frozenset()
                 entry = _Entry(key, accepted, shape, place, store)

@@ -13,7 +13,7 @@ from typing import Any, Final, cast
 
 import numpy as np
 import torch
-from torch import Size, Tensor
+from torch import Size, Tensor, from_numpy
 
 from ..._arrays.backend import (
     Array,
@@ -109,12 +109,6 @@ class DenseStore(Store):
         self.shape, self.is_numpy = tuple(model.shape[1:]), False
         self._has_bits = bits_dtype(model.dtype) is not model.dtype
         self._exact = NUMPY_DTYPES.get(model.dtype) if isinstance(array, np.ndarray) else None
-        # NumPy gathers from a strided array far faster if each row is one opaque element.
-        self._opaque: Ndarray | None = None
-        if isinstance(array, np.ndarray) and not array.flags.c_contiguous:
-            rows = array.reshape(len(array), -1)
-            self._opaque = rows.view(f"V{rows[0].nbytes}")[:, 0] if self.shape else array
-            self._row_dtype = np.dtype((array.dtype, self.shape))
 
     @classmethod
     def allocate(cls, path: Path, model: Tensor, capacity: int, memory: Memory) -> "DenseStore":
@@ -155,26 +149,24 @@ class DenseStore(Store):
         return self.array, self._memory.upload(slots) if is_tensor(self.array) else slots, rows
 
     def read(self, slots: Ndarray) -> Array:
-        if (opaque := self._opaque) is not None:
-            rows = opaque[slots].view(self._row_dtype) if self.shape else opaque[slots]
-        elif isinstance(self.array, np.ndarray):
-            rows = self.array.take(slots, 0)
-        else:
-            return self.array[self._memory.upload(slots)].view(self.model.dtype)
-        return self._as_entry(rows) if self._has_bits or self.is_numpy else torch.from_numpy(rows)
+        if isinstance(self.array, np.ndarray):
+            return self._as_entry(self.array.take(slots, 0))
+        return self.array[self._memory.upload(slots)].view(self.model.dtype)
 
     def first(self, count: int) -> Array:
         rows = self.array[:count]
         return rows.view(self.model.dtype) if is_tensor(rows) else self._as_entry(rows)
 
     def flags(self, slots: Ndarray) -> Ndarray:
-        """Return the one number in each of these slots, on the host."""
+        """Return whether the one number in each of these slots is true, on the host."""
         if isinstance(self.array, np.ndarray) and not (self._has_bits or self.shape):
-            return np.asarray(self.array[slots])
-        return to_ndarray(self.read(slots)).reshape(slots.shape)
+            return self.array[slots].astype(bool, copy=False)
+        return to_ndarray(self.read(slots)).reshape(slots.shape).astype(bool)
 
     def _as_entry(self, rows: Ndarray) -> Array:
-        return rows if self.is_numpy else torch.from_numpy(rows).view(self.model.dtype)
+        if self.is_numpy:
+            return rows
+        return from_numpy(rows).view(self.model.dtype) if self._has_bits else from_numpy(rows)
 
     def settled(self, value: Any, lead: Size, dtype: torch.dtype | None, used: int) -> Store:
         numbers = as_array(unwrap(value))
@@ -185,6 +177,39 @@ class DenseStore(Store):
         slots, rows = np.arange(used), store.check(self.first(used), Size([used]))
         assign_all([store.assignment(slots, rows)])
         return store
+
+
+class FieldStore(DenseStore):
+    """Small arrays on the host, which are one field of the buffer's records.
+
+    Attributes:
+        name: The name of the field.
+        _opaque: The same rows, each as one item. NumPy copies those faster than strided numbers.
+    """
+
+    def __init__(
+        self, path: Path, model: Tensor, records: Ndarray, name: str, memory: Memory
+    ) -> None:
+        super().__init__(path, model, records[name], memory)
+        self.name, self._opaque = name, with_opaque_fields(records)[name]
+        self._row_dtype = records.dtype[name]
+
+    def read(self, slots: Ndarray) -> Array:
+        return self.as_rows(self._opaque[slots])
+
+    def as_rows(self, items: Ndarray) -> Array:
+        """Return this field of some `with_opaque_fields` records as an entry, without a copy."""
+        return self._as_entry(items.view(self._row_dtype) if self.shape else items)
+
+
+def with_opaque_fields(records: Ndarray) -> Ndarray:
+    """Return a view of `records` in which each field that has a shape is one item of bytes."""
+    fields = dict(records.dtype.fields or {})
+    formats = [f"V{dtype.itemsize}" if dtype.shape else dtype for dtype, *_ in fields.values()]
+    offsets = [field[1] for field in fields.values()]
+    layout = {"names": [*fields], "formats": formats, "offsets": offsets}
+    opaque: np.dtype[Any] = np.dtype(cast(Any, {**layout, "itemsize": records.itemsize}))
+    return records.view(opaque)
 
 
 def as_array(value: Any) -> Any:
