@@ -4,9 +4,10 @@ import argparse
 import time
 from collections import deque
 from statistics import mean
-from typing import Annotated
+from typing import Annotated, Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical
@@ -23,6 +24,7 @@ class Rollout(NestedBatch):
     value: Annotated[Tensor, Spec()]
     reward: Annotated[Tensor, Spec()]
     done: Annotated[Tensor, Spec(dtype=bool)]
+    lost_value: Annotated[Tensor, Spec()]
     advantage: Annotated[Tensor, Spec()]
 
 
@@ -32,10 +34,18 @@ def network(outputs: int) -> nn.Module:
     )
 
 
+def lost_value(critic: nn.Module, was_cut: np.ndarray, info: dict[str, Any]) -> Tensor:
+    """Return the value of the last state where a time limit cut an episode short, and else 0."""
+    value = torch.zeros(ENVS)
+    if was_cut.any():  # `step` returned the first observation of the next episode instead
+        value[was_cut] = critic(torch.as_tensor(np.stack(info["final_obs"][was_cut])))[:, 0]
+    return value
+
+
 def add_advantages(rollout: Rollout, value: Tensor) -> None:
     advantage = torch.zeros(ENVS)
     for step in reversed(rollout.rows):
-        future = GAMMA * ~step.done * (value + LAMBDA * advantage)
+        future = GAMMA * torch.where(step.done, step.lost_value, value + LAMBDA * advantage)
         advantage, value = step.reward + future - step.value, step.value
         step.advantage.copy_(advantage)  # a row is a view
 
@@ -65,8 +75,9 @@ def main(updates: int) -> None:
                 policy = Categorical(logits=actor(obs))
                 action, step = policy.sample(), rollout.at[t]
                 step.update(obs=obs, action=action, log_prob=policy.log_prob(action))
-                next_obs, reward, terminated, truncated, _ = envs.step(action.numpy())
+                next_obs, reward, terminated, truncated, info = envs.step(action.numpy())
                 step.update(value=critic(obs)[:, 0], reward=reward, done=terminated | truncated)
+                step.update(lost_value=lost_value(critic, truncated & ~terminated, info))
                 obs = torch.as_tensor(next_obs)
                 running += step.reward
                 returns.extend(running[step.done].tolist())

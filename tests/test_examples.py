@@ -5,13 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 EXPECTED = {
     "cartpole.py": ["obs: f32[200, 4] numpy", "they stack back: True"],
-    "replay_buffer.py": ["NestedBatch(batch_size=[32])", "action: i64[32]"],
+    "dqn.py": ["\nsolved"],
+    "imitation.py": ["obs: f32[256, 2, 3]", "action_mask: bool[256, 4]", "episodes: learnt"],
     "ppo.py": ["\nsolved"],
     "text.py": ["'The cat sat on the mat.' is nearest to 'A kitten"],
     "typed_batch.py": ["bright: ['3.jpg', '2.jpg']", "refused: Picture.pixels"],
@@ -65,3 +67,33 @@ def test_the_packed_grpo_loss_equals_the_padded_one():
     assert packed == pytest.approx(padded.item(), abs=1e-6)
     gradients = torch.autograd.grad(padded, list(model.parameters()))
     torch.testing.assert_close([p.grad for p in model.parameters()], list(gradients))
+
+
+def test_the_dqn_resumes_from_its_checkpoint(tmp_path, capsys):
+    dqn, file = runpy.run_path(str(EXAMPLES / "dqn.py")), tmp_path / "run.pt"
+    threads = torch.get_num_threads()
+    dqn["main"](file, steps=200)
+    before = torch.load(file)["agent"]
+    rows = capsys.readouterr().out.split()[-2]
+    dqn["main"](file, steps=5)
+    torch.set_num_threads(threads)
+    assert f"resumed at step 200 with {rows} rows" in capsys.readouterr().out
+    after = torch.load(file)["agent"]
+    assert after["optimizer"]["state"][0]["step"] == before["optimizer"]["state"][0]["step"] + 5
+
+    agent = dqn["Agent"]()
+    agent.load_state_dict(after)
+    steps = agent.buffer.to_batch()
+    goes_on = ~(steps["terminated"] | steps["truncated"])[:-1]
+    assert torch.equal(steps["next_obs"][:-1][goes_on], steps["obs"][1:][goes_on])
+    assert (steps["reward"] == 1).all()  # a reset step has the reward 0
+
+
+def test_ppo_bootstraps_after_a_time_limit_but_not_after_termination():
+    ppo = runpy.run_path(str(EXAMPLES / "ppo.py"))
+    rollout, was_cut = ppo["Rollout"].zeros((1, 16)), np.arange(16) == 1
+    info = {"final_obs": np.array([None, np.full(4, 7, np.float32), *[None] * 14], object)}
+    rollout.done[0, :2] = True
+    rollout.lost_value[0] = ppo["lost_value"](lambda obs: obs, was_cut, info)
+    ppo["add_advantages"](rollout, torch.full((16,), 3.0))
+    assert rollout.advantage[0, :3].tolist() == pytest.approx([0, 0.98 * 7, 0.98 * 3])
