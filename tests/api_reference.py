@@ -70,7 +70,7 @@ def section(file, class_name, name):
 
 def render():
     intro = (
-        "# API reference\n\nThese five names are all that tdict exports. "
+        "# API reference\n\n`tdict` exports five names, and `tdict.data` the rest. "
         "A batch also has the rest of `MutableMapping`:\n"
         "`keys`, `values`, `items`, `clear`, `in`, `del` and iteration."
     )
@@ -80,6 +80,7 @@ def render():
         section("_join/pad/options.py", "Pad", "pad"),
         section("_kinds/constant.py", "Const", "const"),
         section("_typed/spec.py", "Spec", "spec"),
+        section("data/_replay/buffer.py", "ReplayBuffer", "buffer"),
     ]
     return "\n".join([intro, *parts, ""])
 

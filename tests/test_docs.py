@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tdict import Const, NestedBatch, Pad, Ragged, Spec
+from tdict.data import ReplayBuffer
 
 from . import api_reference
 
@@ -57,13 +58,15 @@ def test_docstrings():
         Pad,
         Ragged,
         Spec,
+        ReplayBuffer,
         NestedBatch,
         *(getattr(NestedBatch, name, None) for name in vars(NestedBatch)),
     ]
     texts = {text for owner in owners if ">>>" in (text := getattr(owner, "__doc__", None) or "")}
     assert len(texts) >= 8
+    extra = {"Annotated": Annotated, "Tensor": torch.Tensor, "ReplayBuffer": ReplayBuffer}
     for text in texts:
-        run_session(text, {**IMPORTED, "Annotated": Annotated, "Tensor": torch.Tensor})
+        run_session(text, {**IMPORTED, **extra})
 
 
 def test_the_api_reference_is_current_and_complete():

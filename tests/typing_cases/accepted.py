@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from typing_extensions import assert_type
 
 from tdict import Const, NestedBatch, Pad, Ragged, Spec
+from tdict.data import ReplayBuffer
 
 
 class Info(NestedBatch):
@@ -104,3 +105,10 @@ class Audio(NestedBatch):
 
 
 assert_type(Audio(wav=x, rate=8000)[0].rate, int)
+
+replay = ReplayBuffer(100, like=Step)
+assert_type(replay.sample(4, length=2), Step)
+assert_type(replay.sample(4, offsets={"obs": range(-3, 1)}), NestedBatch)
+assert_type(replay.sample_prioritized(4), tuple[Step, Tensor, Tensor])
+assert_type(ReplayBuffer(100, ends=["done"]).to_batch(), NestedBatch)
+assert_type(step.take_windows([0], {"obs": [-1, 0]}, ends="done"), NestedBatch)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tdict import NestedBatch, Pad, Ragged
+from tdict.data import ReplayBuffer
 
 
 class Step(NestedBatch):
@@ -42,3 +43,5 @@ step.lerp_(step, "half")  # wrong
 step.record_stream("cuda")  # wrong
 torch.cat([step, step])  # wrong
 Step({"obs": x})  # wrong
+print(ReplayBuffer(100, like=Step).sample(4).missing)  # wrong
+ReplayBuffer(100).sample(4, length="all")  # wrong
