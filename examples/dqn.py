@@ -80,21 +80,20 @@ def train(agent: Agent, steps: range) -> int:
         done = terminated | truncated
         returns.extend(running[done])
         running[done] = 0
-        is_last = t == steps[-1] or mean(returns) > GOAL
         step = {
             "obs": obs,
             "action": action,
             "reward": reward,
             "next_obs": next_obs,
             "terminated": terminated,
-            # A resumed run starts new episodes, so stopping truncates the current ones.
-            "truncated": truncated | is_last,
+            "truncated": truncated,
         }
         # Gymnasium spends the step after an episode's end on the reset. That is no transition.
         agent.buffer.add(step, where=~was_reset)
         obs, was_reset = next_obs, done
         if len(agent.buffer) >= 1000:
             agent.learn()
+        is_last = t == steps[-1] or mean(returns) > GOAL
         if t % 100 == 0 or is_last:
             print(f"\rstep {t:5}, mean return {mean(returns):5.1f}", end="", flush=True)
         if is_last:
@@ -110,6 +109,7 @@ def main(checkpoint: Path | None, steps: int) -> None:
     if checkpoint and checkpoint.exists():
         state = torch.load(checkpoint)
         agent.load_state_dict(state["agent"])
+        agent.buffer.end_episodes("truncated")  # the environments will start new ones
         torch.set_rng_state(state["random"])
         start = state["step"]
         print(f"resumed at step {start} with {len(agent.buffer)} rows")

@@ -6,7 +6,9 @@ import tempfile
 import warnings
 from pathlib import Path
 
-SEEDS = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("fixtures/*.safetensors"))]
+SEEDS = [
+    path.read_bytes() for path in sorted(Path(__file__).parent.glob("fixtures/v*.safetensors"))
+]
 
 
 def with_header(header, data=b""):

@@ -376,7 +376,7 @@ def with_no_priority():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: ReplayBuffer(1e6), TypeError, "1_000_000"),
+        (lambda: ReplayBuffer(1e6), TypeError, "with int"),
         (lambda: ReplayBuffer(2, envs=3), ValueError, "capacity must be at least 3"),
         (lambda: ReplayBuffer(2, alpha=-1), ValueError, "alpha"),
         (lambda: ReplayBuffer(2, dtype=torch.uint8), TypeError, "floating"),
@@ -453,3 +453,41 @@ def test_a_gpu_buffer_takes_steps_from_the_gpu_and_samples_without_a_wait():
         batch, _, weight = buffer.sample_prioritized(4)
     assert counts.waits == 0 and batch["x"].is_cuda and weight.is_cuda
     assert buffer.to_batch()["n"].tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("count", [1, 4, 30])
+def test_extend_with_where_equals_adds(count):
+    random = np.random.default_rng(count)
+    steps = NestedBatch(n=np.arange(3 * count).reshape(count, 3), batch_size=(count, 3))
+    steps["done"], steps["name"] = steps["n"] % 4 == 0, steps["n"].astype(str).tolist()
+    at_once, one_by_one = (ReplayBuffer(15, envs=3, ends="done", alpha=1) for _ in range(2))
+    for where in random.random((3, count, 3)) < 0.6:
+        at_once.extend(steps, where=where)
+        for step, flags in zip(steps.rows, where, strict=True):
+            one_by_one.add(step, where=flags)
+        assert at_once.to_batch() == one_by_one.to_batch()
+    with pytest.raises(ValueError, match=rf"shape \({count}, 3\).*envs=3"):
+        at_once.extend(steps, where=where[0])
+
+
+def test_end_episodes_stops_windows_and_sequences():
+    buffer = ReplayBuffer(20, envs=2, ends="done")
+    buffer.end_episodes("done")
+    for t in (0, 1, 100, 101):
+        buffer.add({"t": [t, t], "done": [False, False]}, where=[True, t > 1])
+        if t == 1:
+            buffer.sample(1, length=2)  # which indexes the rows so far
+            buffer.end_episodes("done")
+    assert buffer.to_batch()["done"].tolist() == [False, True, *[False] * 4]
+    assert buffer.sample(200, length=2)["t"].unique(dim=0).tolist() == [[0, 1], [100, 101]]
+    assert buffer.sample(200, offsets={"t": [0, 1]})["t"].diff().max() == 1
+    with pytest.raises(KeyError, match=r"'t' is not one of the buffer's ends.*'done'"):
+        buffer.end_episodes("t")
+
+
+def test_the_wrong_one_of_add_and_extend_names_the_other():
+    buffer = ReplayBuffer(10, like={"obs": np.zeros(4), "reward": 0.0})
+    with pytest.raises(ValueError, match="call extend"):
+        buffer.add({"obs": np.zeros((3, 4)), "reward": np.zeros(3)})
+    with pytest.raises(ValueError, match="call add"):
+        buffer.extend({"obs": np.zeros(4), "reward": 0.0})

@@ -95,7 +95,7 @@ def _as_steps(steps: Any) -> _Steps:
     if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(
             f"expected an int or a sequence of ints for the offsets, got {describe(steps)}. "
-            "Write, for example, 2 or range(-3, 1)"
+            "Offsets count rows, not seconds: write, for example, 2 or range(-3, 1)"
         )
     return tuple(array.tolist()) if array.ndim else int(array)
 
@@ -108,7 +108,9 @@ def _parse(node: Node, offsets: Offsets) -> dict[Path, _Steps]:
     for key, steps in offsets.items():
         path = as_path(key)
         if lookup(node, path) is MISSING:
-            known = suggest(path[-1], find(node, path[:-1])._data) if len(path) == 1 else ""
+            known = suggest(path[0], node._data) if len(path) == 1 else ""
+            if lookup(node, parts := tuple(".".join(path).split("."))) is not MISSING:
+                known = f"A path is a tuple: {parts}"
             raise add_path(KeyError(f"the offsets name no entry of the data. {known}"), *path)
         try:
             by_path[path] = _as_steps(steps)

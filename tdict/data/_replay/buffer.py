@@ -15,15 +15,16 @@ from torch import Size, Tensor
 from typing_extensions import Self, TypeVar
 
 from ..._arrays.backend import Array, Ndarray, is_array, to_device, to_ndarray
+from ..._arrays.dtypes import is_number
 from ..._batch import NestedBatch
 from ..._join.filters import Patterns
 from ..._ops.sampling import Random
-from ..._ops.windows import Ends, Offsets, read_windows
+from ..._ops.windows import Ends, Key, Offsets, read_windows
 from ..._storage import saving
 from ..._storage.saving import FilePath
-from ..._tree.coerce import as_batch, require_rows
+from ..._tree.coerce import as_batch, as_path, require_rows
 from ..._tree.node import NO_ROWS, Device, Node
-from ..._tree.values import describe, entries_of, is_mapping
+from ..._tree.values import describe, entries_of, is_mapping, unwrap
 from .contents import BufferTimeline, Contents
 from .layout import Layout, read_rows
 from .memory import Memory, OneProcessLock, ScratchFile, check_replaceable
@@ -80,7 +81,7 @@ class ReplayBuffer(Generic[B]):
                 blank = like.zeros(0)
             if blank is not None:
                 contents.layout = contents.allocate(infer_template(blank, Size([0]), settings))
-        elif is_mapping(like):
+        elif is_mapping(like) and not hasattr(like, "spaces"):  # a Gymnasium space is no step
             contents.layout = contents.allocate(infer_template(like, NO_ROWS, settings))
         elif like is not None:
             raise TypeError(f"like takes one step or a typed class, got {describe(like)}")
@@ -129,15 +130,23 @@ class ReplayBuffer(Generic[B]):
         with self._lock:
             self._contents.add(step, where)
 
-    def extend(self, steps: Mapping[str, Any]) -> None:
+    def extend(self, steps: Mapping[str, Any], *, where: Array | None = None) -> None:
         """Store a copy of `steps`, a batch of size `(T,)` or with `envs` of size `(T, envs)`.
 
-        This gives the same buffer as `T` calls of `add`.
+        This gives the same buffer as `T` calls of `add`. `where` has a bool for each of the rows.
         """
         count = _count_steps(steps, self._contents.settings.step_shape)
         if count:
             with self._lock:
-                self._contents.extend(steps, count)
+                self._contents.extend(steps, count, where)
+
+    def end_episodes(self, key: Key) -> None:
+        """Set the entry `key`, which is one of `ends`, to true in each environment's newest row.
+
+        Call it when the next steps will not continue these episodes, as after a resume.
+        """
+        with self._lock:
+            self._contents.end_episodes(as_path(key))
 
     @overload
     def sample(
@@ -343,4 +352,7 @@ def _count_steps(steps: Any, step_shape: Size) -> int:
         return steps._shape[0]
     if not entries_of(steps):
         return 0
-    return require_rows(as_batch(steps))
+    batch = as_batch(steps)
+    if not batch._shape and any(is_number(unwrap(value)) for value in batch._data.values()):
+        raise ValueError(f"expected a batch of size {size}, got numbers. For one step, call add")
+    return require_rows(batch)

@@ -14,8 +14,10 @@ from torch import Size
 from ..._arrays.backend import Ndarray, is_array, to_library_of, to_ndarray
 from ..._ops.windows import Timeline
 from ..._tree.commit import assign_all
-from ..._tree.node import Node
+from ..._tree.errors import show_path, show_some
+from ..._tree.node import Node, Path
 from ..._tree.values import describe, is_mapping
+from ..._tree.walk import find
 from ..._tree.write_plan import Assignment
 from .layout import Layout, read_rows
 from .memory import Memory
@@ -69,7 +71,7 @@ class Contents:
         """Store one step of each environment that `where` picks."""
         ring, stager = self.ring, self._stager
         counts = ring.counts
-        picked = None if where is None else self._picked(where)
+        picked = None if where is None else self._picked(where, self.settings.step_shape)
         if stager is None or (rows := stager.stage(step)) is None:
             rows, writes = self._check(step, self.settings.step_shape)
         elif picked is None and type(counts) is int:
@@ -85,29 +87,54 @@ class Contents:
         if self._adds_left < 0:
             self.catch_up()
 
-    def _picked(self, where: Any) -> Ndarray | None:
-        """Return `where` as a flag for each environment, or None if it picks them all."""
-        flags, shape = (
-            to_ndarray(where) if is_array(where) else np.asarray(where),
-            self.settings.step_shape,
-        )
-        if flags.dtype != bool or flags.shape != shape:
-            raise (ValueError if flags.dtype == bool else TypeError)(
-                f"where takes a bool for each environment, of shape {tuple(shape)}, got "
-                f"{describe(where)}. Write, for example, where=~was_reset with a boolean array"
+    def _picked(self, where: Any, lead: Size) -> Ndarray | None:
+        """Return `where` as a flat flag for each row of `lead`, or None if it picks them all."""
+        flags = to_ndarray(where) if is_array(where) else np.asarray(where)
+        if flags.dtype != bool:
+            raise TypeError(
+                f"where takes a bool for each environment, got {describe(where)}. Write, for "
+                "example, where=~was_reset with a boolean array"
+            )
+        if flags.shape != lead:
+            raise ValueError(
+                f"where takes a bool for each environment, of shape {tuple(lead)}, got "
+                f"{describe(where)}. Check the buffer's envs={self.settings.envs}"
             )
         return None if np.count_nonzero(flags) == flags.size else flags.reshape(-1)
 
-    def extend(self, steps: object, count: int) -> None:
-        """Store `count` steps of every environment. Of too many, only the last are kept."""
-        ring = self.ring
-        rows, writes = self._check(steps, Size([count, *self.settings.step_shape]))
-        dropped = max(count - ring.length, 0)
-        slots = ring.slots_of(ring.counts + np.arange(dropped, count)[:, None]).reshape(-1)
-        kept = [(store, new[dropped * ring.envs :]) for store, new in rows]
-        counts: PerEnv = ring.counts + count
-        assign_all([*writes, *_assignments(kept, slots, None), (vars(ring), "counts", counts)])
+    def extend(self, steps: object, count: int, where: object) -> None:
+        """Store those of `count` steps that `where` picks. Of too many, only the last are kept."""
+        ring, lead = self.ring, Size([count, *self.settings.step_shape])
+        picked = None if where is None else self._picked(where, lead)
+        rows, writes = self._check(steps, lead)
+        if picked is None:
+            dropped = max(count - ring.length, 0)
+            slots = ring.slots_of(ring.counts + np.arange(dropped, count)[:, None]).reshape(-1)
+            kept = [(store, new[dropped * ring.envs :]) for store, new in rows]
+            writes += _assignments(kept, slots, None)
+            counts: PerEnv = ring.counts + count
+        else:
+            so_far = picked.reshape(count, ring.envs).cumsum(0)
+            slots = ring.slots_of(ring.counts + so_far - 1).reshape(-1)
+            is_kept = picked & (so_far[-1] - so_far < ring.length).reshape(-1)
+            writes += _assignments(rows, slots, np.flatnonzero(is_kept))
+            counts = ring.counts + so_far[-1]
+        assign_all([*writes, (vars(ring), "counts", counts)])
         self.catch_up()
+
+    def end_episodes(self, path: Path) -> None:
+        """Set the flag at `path` in each environment's newest row.
+
+        No index changes, since a row's flag is first read when the next row is indexed.
+        """
+        if path not in self.settings.ends:
+            known = show_some(map(show_path, self.settings.ends))
+            raise KeyError(f"{show_path(path)} is not one of the buffer's ends, which are: {known}")
+        if self.layout is not None:
+            store, ring = find(self.layout.tree, path), self.ring
+            slots = ring.slots_of(ring.counts - 1)[ring.sizes() > 0]
+            flags = store.check(np.ones((len(slots), *store.shape), bool), Size(slots.shape))
+            assign_all([store.assignment(slots, flags)])
 
     def _check(self, value: object, lead: Size) -> tuple[list[tuple[Any, Any]], list[Assignment]]:
         """Return each store with its new rows, and the assignments that install any new stores."""

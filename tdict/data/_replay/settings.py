@@ -76,7 +76,8 @@ def checked_settings(
 def at_least(least: int, value: Any, name: str) -> int:
     """Return `value`, the argument called `name`, as an int that is `least` or more."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int, got {describe(value)}. Write 1_000_000 for 1e6")
+        fix = "Pass envs.num_envs" if hasattr(value, "num_envs") else "Convert it with int()"
+        raise TypeError(f"{name} must be an int, got {describe(value)}. {fix}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
     return int(value)

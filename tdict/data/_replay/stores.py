@@ -55,7 +55,7 @@ def lead_error(value: object, lead: Size) -> ValueError:
     """Return the error for a `value` that lacks the leading dimensions `lead`."""
     return ValueError(
         f"expected a value for each row, with the shape {tuple(lead)} in front, got "
-        f"{describe(value)}. Give an array or a list, or wrap a value that all rows share in Const"
+        f"{describe(value)}. Check the buffer's envs=, or wrap a value that all rows share in Const"
     )
 
 
@@ -134,12 +134,19 @@ class DenseStore(Store):
             raise TypeError(
                 f"expected rows of shape {self.shape}, got {describe(value)}. {_VARIES}"
             )
-        rows = cast(Tensor, cast_like(as_array(value), self.model, self.path))
+        try:
+            rows = cast(Tensor, cast_like(as_array(value), self.model, self.path))
+        except TypeError:
+            raise TypeError(
+                f"expected numbers that fit dtype {self.model.dtype}, got {describe(value)}. "
+                "Convert the value, or give the first step the dtype that you want"
+            ) from None
         rows = rows.expand(*lead, *rows.shape) if is_shared else rows
         if rows.shape[: len(lead)] != lead:
             raise lead_error(value, lead)
         if rows.shape != (shape := (*lead, *self.shape)):
-            raise ValueError(f"expected shape {shape}, got {describe(value)}. {_VARIES}")
+            fix = "For several steps, call extend" if rows.shape[1:] == shape else _VARIES
+            raise ValueError(f"expected shape {shape}, got {describe(value)}. {fix}")
         rows = rows.reshape(prod(lead), *self.shape)
         if isinstance(self.array, Tensor):
             return rows.resolve_conj().view(self.array.dtype)
