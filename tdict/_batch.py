@@ -47,6 +47,7 @@ from ._ops import (
     apply,
     arithmetic,
     attributes,
+    balance,
     copying,
     devices,
     display,
@@ -71,7 +72,7 @@ from ._ops.take import take
 from ._ops.take_windows import take_windows
 from ._ops.windows import Ends, Offsets
 from ._ops.write import write_rows
-from ._storage import collectives, loading, pickling, saving
+from ._storage import checkpoints, collectives, loading, pickling, saving
 from ._storage.collectives import Group
 from ._storage.saving import FilePath
 from ._tree.coerce import as_batch, as_path, as_shape, unpack_sizes, with_batch_size
@@ -929,6 +930,17 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """
         return sampling.sample_rows(self, n, replacement, generator)
 
+    def balance_rows(self, n: int, *, by: Key, equal_rows: bool = False) -> list[Tensor]:
+        """Return the row numbers of `n` parts whose total lengths in the entry `by` nearly match.
+
+        With `equal_rows`, the parts' numbers of rows differ by one at most.
+
+        >>> batch = NestedBatch(ids=Ragged([[1], [2, 2, 2], [3, 3]]))
+        >>> batch.balance_rows(2, by="ids")
+        [tensor([1]), tensor([0, 2])]
+        """
+        return balance.balance_rows(self, n, as_path(by), equal_rows)
+
     def split_episodes(self, done_key: Key) -> list[Self]:
         """Return one view per episode. An episode ends at a row whose `done_key` entry is true.
 
@@ -1147,6 +1159,23 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """Wait until the writes to a batch opened with `mmap="r+"` are on disk."""
         loading.flush(self)
 
+    @attributes.unless_key
+    def state_dict(self) -> dict[str, Any]:
+        """Return a detached copy as nested dicts, for `torch.distributed.checkpoint`.
+
+        If the batch has a key called "state_dict", this attribute is that entry instead.
+        """
+        return checkpoints.state_dict(self)
+
+    @attributes.unless_key
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take a copy of the values in `state`, which must have the same keys.
+
+        They are written in place if all sizes and dtypes match, and otherwise replace the entries.
+        A key called "load_state_dict" hides this method.
+        """
+        checkpoints.load_state_dict(self, state)
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...] | str:
         if (
             type(self).__getstate__ is not NestedBatch.__getstate__
@@ -1175,11 +1204,18 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return as_class(cls, collectives.broadcast(batch, src, group), "loaded")
 
     @classmethod
-    def scatter(cls, batch: Mapping[str, Any] | None, src: int = 0, *, group: Group = None) -> Self:
+    def scatter(
+        cls,
+        batch: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None,
+        src: int = 0,
+        *,
+        group: Group = None,
+    ) -> Self:
         """Split the rows of rank `src`'s batch among the ranks, and return this rank's share.
 
-        Shares differ by one row at most. The other ranks may pass None. `group` is a process group,
-        by default all ranks. `src` is a global rank, not one in `group`.
+        Shares differ by one row at most. To choose them yourself, pass a list with one batch for
+        each rank. The other ranks may pass None. `group` is a process group, by default all ranks.
+        `src` is a global rank, not one in `group`.
         """
         return as_class(cls, collectives.scatter(batch, src, group), "loaded")
 

@@ -1,4 +1,5 @@
 import os
+import re
 import runpy
 import socket
 import subprocess
@@ -8,6 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+
+from tdict.data import MinibatchSampler, ShardedDataset
+
+from . import loopback
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 EXPECTED = {
@@ -23,33 +28,59 @@ EXPECTED = {
     "finetune.py": ["labels: Ragged(i64[6, *])", "equals the padded loss", "the loss fell"],
     "predictions.py": ["items: Ragged(i64[2000, *])", "accuracy 0.9"],
     "distributed.py": ["'e': 16.0", "mean score: 6.0"],
+    "ray_actors.py": ["log_probs: Ragged(f32[128, *])", "the order is restored"],
+    "ray_data.py": ["ids: i64[100, 9]", "300 rows, with 1799 of 1799 tokens"],
 }
+IN_TURN = {"write_shards.py", "train_on_shards.py"}
 
 
-def torchrun():
+def torchrun(ranks):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    return ["-m", "torch.distributed.run", *options]
+    options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return [sys.executable, "-m", "torch.distributed.run", *options]
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
-def test_example(name, tmp_path):
-    launcher = torchrun() if name == "distributed.py" else []
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
+def output_of(name, folder, *arguments, ranks=None):
+    launcher = torchrun(ranks) if ranks else [sys.executable]
+    if name.startswith("ray_"):
+        if not loopback.is_available():
+            pytest.skip("needs a network namespace")
+        launcher = [*loopback.PREFIX, *launcher]
+    interface = "lo0" if sys.platform == "darwin" else "lo"
     result = subprocess.run(
-        [sys.executable, *launcher, EXAMPLES / name],
-        cwd=tmp_path,
-        env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
+        [*launcher, EXAMPLES / name, *arguments],
+        cwd=folder,
+        env={**os.environ, "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface},
         capture_output=True,
         text=True,
         timeout=600,
     )
     assert result.returncode == 0, result.stderr
-    for text in EXPECTED[name]:
-        assert text in result.stdout
     assert f"{EXAMPLES / name}:" not in result.stderr  # tdict's warnings point at the user's line
+    return result.stdout
+
+
+@pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - IN_TURN))
+def test_example(name, tmp_path):
+    output = output_of(name, tmp_path, ranks=2 if name == "distributed.py" else None)
+    for text in EXPECTED[name]:
+        assert text in output
+
+
+def test_writing_shards_and_training_on_them(tmp_path):
+    assert "keys=['ids', 'text']" in output_of("write_shards.py", tmp_path)
+    first = output_of("train_on_shards.py", tmp_path, "--steps=4", ranks=2)
+    second = output_of("train_on_shards.py", tmp_path, "--steps=4", ranks=1)
+    steps = re.findall(r"step (\d+), (\d+) rows, loss (.*)", first + second)
+    assert f"resumed on 1 ranks: {{'epoch': 0, 'step': 4, 'rows': {steps[3][1]}}}" in second
+    assert [int(step) for step, _, _ in steps] == list(range(1, 9))
+    assert float(steps[-1][2]) < float(steps[0][2]) - 1
+    # Twelve minibatches were taken: the first of the epoch, in one process's order.
+    data = ShardedDataset(tmp_path / "corpus", keys=["ids"])
+    minibatches = list(MinibatchSampler(data, 256, by="ids", padded=True))
+    assert int(steps[-1][1]) == sum(map(len, minibatches[:12]))
 
 
 def test_the_packed_grpo_loss_equals_the_padded_one():

@@ -15,7 +15,7 @@ from torch import Tensor, float32
 from .dtypes import NUMPY_DTYPES
 from .lossless import BOUNDS
 from .mapped import file_at
-from .memory import has_address
+from .memory import has_address, is_borrowed
 
 
 class Alias:
@@ -70,7 +70,7 @@ def alias_of(tensor: Tensor) -> Alias | None:
     if not is_plain or tensor.requires_grad or tensor.is_inference() or tensor.is_complex():
         return None
     is_allocated = _end_of(tensor) <= tensor.untyped_storage().nbytes()
-    is_special = tensor.is_neg() or file_at(tensor.data_ptr())
+    is_special = tensor.is_neg() or file_at(tensor.data_ptr()) or is_borrowed(tensor)
     return Alias(tensor) if is_allocated and not is_special else None
 
 

@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from bisect import bisect_right, insort
+from contextlib import suppress
 from operator import attrgetter
 from typing import Final
 
@@ -94,8 +95,14 @@ def changed_pages(file: MappedFile, start: int, stop: int) -> dict[int, bytes] |
     Only the pages between the addresses `start` and `stop` are examined. Return None if the system
     has no readable `/proc/self/pagemap`.
     """
-    size = mmap.PAGESIZE
-    pages = {}
+    addresses = _changed_addresses(start, stop)
+    if addresses is None:
+        return None
+    return {(at := a - file.start): file[at : at + mmap.PAGESIZE] for a in addresses}
+
+
+def _changed_addresses(start: int, stop: int) -> list[int] | None:
+    size, addresses = mmap.PAGESIZE, []
     try:
         with open("/proc/self/pagemap", "rb") as table:
             for first in range(start // size, -(-stop // size), _PAGES_PER_READ):
@@ -103,12 +110,11 @@ def changed_pages(file: MappedFile, start: int, stop: int) -> dict[int, bytes] |
                 count = min(_PAGES_PER_READ, -(-stop // size) - first)
                 # An entry's top three bits mean: in memory, swapped out, backed by the file.
                 state = np.frombuffer(table.read(count * 8), np.uint64, count) >> np.uint64(61)
-                for page in np.flatnonzero((state == 0b100) | (state == 0b010)).tolist():
-                    offset = (first + page) * size - file.start
-                    pages[offset] = file[offset : offset + size]
+                pages = np.flatnonzero((state == 0b100) | (state == 0b010))
+                addresses += ((first + pages) * size).tolist()
     except (OSError, ValueError):
         return None
-    return pages
+    return addresses
 
 
 def is_file_backed(array: Array) -> bool:
@@ -121,3 +127,44 @@ def is_external(array: Array) -> bool:
     if file := file_of(array):
         return file.writes_through
     return is_file_backed(array) or shared_storage(array) is not None
+
+
+class ForeignMappings:
+    """The files that other code has mapped, such as `np.memmap`. Only Linux can list them.
+
+    Attributes:
+        _lines: The fields of each line of `/proc/self/maps`, which is read on first use.
+        _files: By path, tdict's own private mapping of each file that was found.
+    """
+
+    def __init__(self) -> None:
+        self._lines: list[list[str]] | None = None
+        self._files: dict[str, MappedFile] = {}
+
+    def find(self, start: int, stop: int) -> tuple[MappedFile, int] | None:
+        """Return a new mapping that has the bytes between these addresses, and their offset in it.
+
+        Return None unless they are those of a file that is still there under its name.
+        """
+        with suppress(OSError, ValueError):
+            if self._lines is None:
+                with open("/proc/self/maps", "rb") as table:
+                    self._lines = [os.fsdecode(line[:-1]).split(maxsplit=5) for line in table]
+            for span, access, offset, _, inode, *path in self._lines:
+                first, last = (int(bound, 16) for bound in span.split("-"))
+                if (
+                    first <= start
+                    and stop <= last
+                    and path
+                    and os.stat(path[0]).st_ino == int(inode)
+                ):
+                    if access.endswith("p") and _changed_addresses(start, stop) != []:
+                        return None
+                    return self._mapping_of(path[0]), int(offset, 16) + start - first
+        return None
+
+    def _mapping_of(self, path: str) -> MappedFile:
+        if path not in self._files:
+            with open(path, "rb") as file:
+                self._files[path] = map_file(file.fileno(), path, writes_through=False)
+        return self._files[path]

@@ -1,8 +1,9 @@
 """Where an array lies in memory, whether it overlaps another, and whether it can be written to."""
 
+import weakref
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import Final
+from typing import Final, cast
 
 import numpy as np
 import torch
@@ -20,6 +21,11 @@ LOW_ADDRESS: Final = 1 << 40
 FREED: Final = "the tensor's storage has been freed. Allocate it again, or replace the entry"
 _AUTOGRAD_REASON: Final = "autograd forbids it for this tensor"
 _AUTOGRAD_FIX: Final = "Write under torch.no_grad(), since a write to a clone would not reach it"
+
+# By id, the storages that are borrowed.
+_BORROWED: Final[dict[int, object]] = {}
+# Returns how many there are. It is quick enough for the fast paths to call first.
+has_borrowed: Final = _BORROWED.__len__
 
 
 def has_address(array: Array) -> bool:
@@ -153,6 +159,21 @@ def is_freed(array: object) -> bool:
         return False
 
 
+def mark_borrowed(tensor: Tensor) -> None:
+    """Record that `tensor` lies in a buffer that must not change, as in Ray's object store."""
+    key = id(storage := tensor.untyped_storage())
+    _BORROWED[key] = weakref.ref(storage, lambda _: _BORROWED.pop(key, None))
+
+
+def is_borrowed(array: Array) -> bool:
+    """Return whether `array` views a tensor that `mark_borrowed` was called on."""
+    if is_compiling() or not _BORROWED:
+        return False
+    holder = owner(array)
+    is_plain = isinstance(holder, Tensor) and has_address(holder)
+    return is_plain and id(cast(Tensor, holder).untyped_storage()) in _BORROWED
+
+
 def check_writable(array: Array) -> None:
     """Raise ValueError if `array` cannot be written to in place.
 
@@ -162,6 +183,8 @@ def check_writable(array: Array) -> None:
         reason = None if array.flags.writeable else "the ndarray is read-only"
     else:
         reason = _why_not_writable(array)
+    if reason is None and is_borrowed(array):
+        reason = "the array lies in a buffer that ZeroCopy received"
     if reason is None and is_expanded(array):
         reason = "the array is expanded, so several of its elements share their memory"
     if reason:

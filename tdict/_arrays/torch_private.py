@@ -1,6 +1,7 @@
 """Every use of a private torch API. Each has a test, so an upgrade that breaks one shows here."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
@@ -9,6 +10,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -157,6 +159,12 @@ def is_called_by_sharding() -> bool:
         "torch.nn.parallel.distributed",
     )
     return str(frame.f_globals.get("__name__")).startswith(callers)
+
+
+def is_called_by_prefetching_loader() -> bool:
+    """Return whether the caller feeds a plain `DataLoader`'s workers, ahead of its loop."""
+    fetch = _MultiProcessingDataLoaderIter._try_put_index.__code__
+    return any(frame.f_code is fetch for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def is_pinned(tensor: torch.Tensor) -> bool:

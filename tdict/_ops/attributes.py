@@ -1,6 +1,8 @@
 """Reading, setting and deleting the entries of a batch as attributes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from inspect import getattr_static
+from typing import Any, TypeVar, cast
 
 from .._tree.errors import suggest
 from .._tree.kind import KINDS
@@ -9,6 +11,8 @@ from .._tree.table_columns import read_entry
 from .._tree.values import unwrap
 from .guesses import HINTS
 from .keys import assign, remove
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def get_attribute(node: Node, name: str) -> object:
@@ -47,7 +51,7 @@ def set_attribute(node: Node, name: str, value: object) -> None:
         )
     elif getattr(getattr(cls, name, None), "fset", None) is not None:
         object.__setattr__(node, name, value)
-    elif hasattr(cls, name):
+    elif hides_key(cls, name):
         fixes = {"batch_size": "with_batch_size()", "shape": "reshape()", "device": "to()"}
         fix = f", or call {fixes[name]}" if name in fixes else ""
         raise AttributeError(
@@ -74,3 +78,28 @@ def list_attributes(node: Node, usual: Iterable[str]) -> list[str]:
     """Return the names for `dir`: those `usual` ones that can be read, and the keys."""
     missing = {n for n in ("__dataclass_fields__", "_entries_from_buffer") if not hasattr(node, n)}
     return sorted({*usual, *filter(str.isidentifier, node._data)} - missing)
+
+
+def unless_key(method: F) -> F:
+    """Decorate a method whose name a key or a field may also have, and then takes precedence."""
+    return cast(F, _UnlessKey(method))
+
+
+class _UnlessKey:
+    """A method that is hidden by an entry of the same name."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, node: Node | None, cls: type) -> object:
+        name = self._method.__name__
+        if node is not None and name in node._data:
+            return read_entry(node, name)
+        if node is None and name in getattr(cls, "__annotations__", ()):
+            raise AttributeError(name)  # or a dataclass would take this for the field's default
+        return self._method.__get__(node, cls)
+
+
+def hides_key(cls: type, name: str) -> bool:
+    """Return whether `cls` has a member that a key or a field called `name` cannot replace."""
+    return hasattr(cls, name) and not isinstance(getattr_static(cls, name, None), _UnlessKey)

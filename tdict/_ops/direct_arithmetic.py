@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from .._arrays.mapped import file_at
-from .._arrays.memory import LOW_ADDRESS, is_freed
+from .._arrays.memory import LOW_ADDRESS, has_borrowed, is_borrowed, is_freed
 from .._arrays.torch_private import is_traced, lerp_each
 from .._tree.copy_on_write import is_shared
 from .._tree.node import Node
@@ -79,6 +79,8 @@ def _are_separate(tensors: list[Tensor]) -> bool:
     except RuntimeError:  # sparse, or wrapped by vmap
         return False
     if spans and spans[0][0] < LOW_ADDRESS and any(map(is_freed, tensors)):
+        return False
+    if has_borrowed() and any(map(is_borrowed, tensors)):
         return False
     end = 0
     for start, size in spans:

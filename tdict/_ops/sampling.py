@@ -65,7 +65,8 @@ def minibatches(
         order = torch.randperm(count, generator=generator, device=_device_of(generator)).cpu()
     edges: Iterable[int]
     if by is not None:
-        lengths = _lengths_by(node, as_path(by), size)
+        lengths = row_lengths(node, as_path(by))
+        check_lengths(lengths, size, as_path(by))
         edges = _edges_by_length(
             lengths if order is None else lengths[to_ndarray(order)], size, drop_last
         )
@@ -75,8 +76,8 @@ def minibatches(
     return (take(node, span if order is None else order[span]) for span in spans)
 
 
-def _lengths_by(node: Node, path: Path, size: int) -> Ndarray:
-    """Return the number of elements in each row of the entry at `path`. None may exceed `size`."""
+def row_lengths(node: Node, path: Path) -> Ndarray:
+    """Return the number of elements in each row of the entry at `path`."""
     value, shape = find(node, path), find(node, path[:-1])._shape
     lengths = None if isinstance(value, Node) else STORED[type(value)].lengths(value, shape)
     if lengths is None:
@@ -84,14 +85,17 @@ def _lengths_by(node: Node, path: Path, size: int) -> Ndarray:
             f"by= counts the elements in each row, and {describe(value)} has none. Name a sequence"
         )
         raise add_path(TypeError(message), *path)
-    totals: Ndarray = lengths.sum(tuple(range(1, lengths.ndim)))
-    if totals.max(initial=0) > size:
+    return np.asarray(lengths.sum(tuple(range(1, lengths.ndim))))
+
+
+def check_lengths(lengths: Ndarray, size: int, path: Path, first_row: int = 0) -> None:
+    """Raise if a row is too long for a minibatch. `lengths` are those from `first_row` on."""
+    if lengths.max(initial=0) > size:
         message = (
-            f"row {totals.argmax()} has {totals.max()} elements, and a minibatch holds {size}. "
-            "Raise the size, or cut or leave out such rows"
+            f"row {first_row + lengths.argmax()} has {lengths.max()} elements, and a minibatch "
+            f"holds {size}. Raise the size, or cut or leave out such rows"
         )
         raise add_path(ValueError(message), *path)
-    return totals
 
 
 def _edges_by_length(lengths: Ndarray, size: int, drop_last: bool) -> list[int]:

@@ -17,7 +17,7 @@ from .._arrays.aliases import Alias, alias_of
 from .._arrays.backend import Array, Ndarray, is_array
 from .._arrays.lossless import BOUNDS, FLOAT32_LIMIT, LOSSLESS_CASTS
 from .._arrays.mapped import file_of, has_mapped_files
-from .._arrays.memory import LOW_ADDRESS, AddressRanges, is_freed
+from .._arrays.memory import LOW_ADDRESS, AddressRanges, has_borrowed, is_borrowed, is_freed
 from .._arrays.torch_private import increment_version, is_traced
 from .._kinds.column.storage import Column
 from .._tree.commit import assign_all
@@ -88,7 +88,7 @@ def _plan(
         uncopied: Gets the sources that were too large to copy, which must not overlap a target.
     """
     sources = value if type(value) is dict or not isinstance(value, Node) else value._data
-    data, aliases, has_files = node._data, None, has_mapped_files()
+    data, aliases, has_files = node._data, None, has_mapped_files() or has_borrowed()
     if type(sources) is not dict or len(sources) != len(data):
         return False
     for group in node._groups:
@@ -153,7 +153,7 @@ def _plan(
                 assignments.append((alias.array, index, _cast(source, alias.array.dtype, uncopied)))
             aliased.append(target)
         elif cls is ndarray:
-            if not target.flags.carray or (has_files and _is_in_file(node, key, target)):
+            if not target.flags.carray or (has_files and _is_special(node, key, target)):
                 return False
             if source_cls is ndarray and source.shape == target.shape[1:]:
                 dtype = target.dtype
@@ -199,14 +199,14 @@ def _cast(source: Ndarray, dtype: np.dtype[Any], uncopied: list[Array]) -> Ndarr
     raise ValueError("the cast needs a closer look")
 
 
-def _is_in_file(node: Node, key: str, array: Ndarray) -> bool:
-    """Return whether `array`, the entry `key` of `node`, is mapped from a file.
+def _is_special(node: Node, key: str, array: Ndarray) -> bool:
+    """Return whether `array`, the entry `key` of `node`, is mapped from a file or borrowed.
 
-    An ndarray is slow to give its address, so `node` remembers the arrays that are not in a file.
+    An ndarray is slow to give its address, so `node` remembers the arrays that are neither.
     """
     known = node.__dict__.setdefault("_in_memory", {})
     if key not in known or known[key]() is not array:
-        if file_of(array):
+        if file_of(array) or is_borrowed(array):
             return True
         known[key] = weakref.ref(array)
     return False

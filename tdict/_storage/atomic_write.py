@@ -12,18 +12,19 @@ from .._arrays.disk import sync
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def replacing(path: str | os.PathLike[str], tag: str = "tdict") -> Iterator[BinaryIO]:
     """Yield a temporary file that replaces `path` once it is complete and on the disk.
 
     If the block raises, the temporary file is deleted. The new file keeps the old file's
-    permissions. If `path` is a symbolic link, its target is replaced.
+    permissions. If `path` is a symbolic link, its target is replaced. The temporary file's name
+    starts with a dot and `tag`.
     """
     target = os.path.realpath(path)
     folder = os.path.dirname(target)
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"cannot save to {os.fspath(path)!r}: create {folder!r} first")
     mode = _mode_to_keep(target, os.fspath(path))
-    temporary = os.path.join(folder, f".tdict-{os.urandom(8).hex()}.tmp")
+    temporary = os.path.join(folder, f".{tag}-{os.urandom(8).hex()}.tmp")
     try:
         with open(temporary, "xb", opener=partial(os.open, mode=mode or 0o666)) as file:
             if mode is not None:

@@ -22,7 +22,7 @@ from .._tree.errors import add_path, check_choice
 from .._tree.node import NO_ROWS, Node, Path
 from .._tree.values import holds_rows, same, unwrap
 from .._tree.walk import clone_tree, leaves, lookup, rebuild
-from .messages import Message, encode_or_report
+from .messages import Message, check_not_sharded, encode_or_report
 from .reduce_wire import from_wire, to_wire
 
 Group = Any  # a ProcessGroup or None. Some builds of torch lack the class.
@@ -105,8 +105,16 @@ def _with_no_rows(node: Node) -> Node:
     return node if node._shape else as_batch({}, Size([0]))
 
 
-def _shares(node: Node, count: int) -> list[Node]:
-    """Split the rows of `node` into `count` parts."""
+def _shares(batch: Any, count: int) -> list[Node]:
+    """Return `count` parts of a batch's rows, or the batches in a list of that many."""
+    if type(batch) is list:
+        if len(batch) != count:
+            raise ValueError(
+                f"expected a list with one batch for each of {count} ranks, got {len(batch)}"
+            )
+        return list(map(as_batch, batch))
+    node = as_batch(batch)
+    check_not_sharded(node)
     return tensor_split(_with_no_rows(node) if _has_no_data(node) else node, count, 0)
 
 
@@ -115,7 +123,7 @@ def scatter(batch: object, src: int, group: Group) -> Node:
     device, count = _device_for(group), dist.get_world_size(group)
     messages: list[Message] = []
     if dist.get_rank() == src:
-        messages, _ = encode_or_report(lambda: _shares(as_batch(batch), count), count, device, src)
+        messages, _ = encode_or_report(lambda: _shares(batch, count), count, device, src)
     table = _size_tensor([message.sizes for message in messages] or [[0, 0]] * count, device)
     dist.broadcast(table, src, group)
     sizes = table.tolist()
@@ -199,6 +207,7 @@ def _ranks_with_data(node: Node, op: str, group: Group) -> list[int]:
 
     def summary() -> Node:
         check_choice("op", op, list(_REDUCE_OPS))
+        check_not_sharded(node)
         facts: dict[Path, object] = {}
         if not _has_no_data(node):
             arrays = _arrays_to_reduce(node)

@@ -1,6 +1,8 @@
 """Converting NumPy dtypes to plain data and back, and arrays to bytes."""
 
 import re
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Final
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._arrays.backend import Array, Ndarray
-from .._arrays.dtypes import NUMPY_DTYPES, dtype_name
+from .._arrays.dtypes import NUMPY_DTYPES, DType, dtype_name
 from .._tree.errors import MAX_DEPTH, too_deep
 
 # np.dtype parses a small language. Only the part that tdict writes is accepted from stored data.
@@ -39,8 +41,8 @@ def parse_dtype(description: Any, depth: int = 0) -> np.dtype[Any]:
     if depth > MAX_DEPTH:
         raise too_deep()
     match description:
-        case str() if _SIMPLE.fullmatch(description):
-            return np.dtype(description)
+        case str() if (simple := _parse_simple(description)) is not None:
+            return simple
         case ["subarray", base, list(shape)]:
             return np.dtype((parse_dtype(base, depth + 1), tuple(shape)))
         case ["fields", list(fields), int(itemsize)]:
@@ -49,6 +51,21 @@ def parse_dtype(description: Any, depth: int = 0) -> np.dtype[Any]:
             layout = {"names": names, "formats": parsed, "offsets": offsets, "itemsize": itemsize}
             return np.dtype(layout)  # type: ignore[call-overload, no-any-return]
     raise ValueError(f"{str(description)[:40]!r} is not a known NumPy dtype")
+
+
+@lru_cache(maxsize=256)
+def _parse_simple(description: str) -> np.dtype[Any] | None:
+    return np.dtype(description) if _SIMPLE.fullmatch(description) else None
+
+
+def array_over(data: Any, dtype: DType, shape: Sequence[int]) -> Array:
+    """Return an array that views the bytes `data`. It is a tensor if `dtype` is torch's."""
+    if not isinstance(dtype, torch.dtype):
+        return np.ndarray(shape, dtype, data)
+    if not len(data):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    flat = torch.frombuffer(data, dtype=dtype)
+    return flat if len(shape) == 1 else flat.resize_(shape)
 
 
 def raw_bytes(array: Array) -> Ndarray:
@@ -63,4 +80,4 @@ def raw_bytes(array: Array) -> Ndarray:
             return array.numpy(force=True).ravel().view(np.uint8)
         dense = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
         return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return np.ascontiguousarray(array).ravel().view(np.uint8)

@@ -2,7 +2,8 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
@@ -90,7 +91,7 @@ def _find_registered(module: str, name: str) -> type:
     return max(named, key=lambda cls: cls.__module__ == module)
 
 
-class _Reader:
+class ArrayReader:
     """Reads or maps the arrays of a file. Each array may be read only once.
 
     Attributes:
@@ -102,22 +103,28 @@ class _Reader:
 
     def __init__(self, file: BinaryIO, entries: dict[str, Entry], mmap: Mmap) -> None:
         self.file, self.unread = file, dict(entries)
-        path = os.path.realpath(file.name)
-        self.mapped = map_file(file.fileno(), path, mmap == "r+") if mmap else None
+        self.mapped = (
+            map_file(file.fileno(), os.path.realpath(file.name), mmap == "r+") if mmap else None
+        )
         self.unmapped: list[str] = []
 
-    def read(
+    def locate(
         self, name: str, library: str = "torch", dtype: Manifest = None, shape: Manifest = None
-    ) -> Array:
-        """Return the array called `name`. The arguments are one item of the manifest's "arrays".
+    ) -> tuple[Form, int]:
+        """Return an array's form and offset. The arguments are one item of the manifest's "arrays".
 
         `dtype` and `shape` are present only if safetensors lacks the dtype, and so stores bytes.
         """
         if name not in self.unread:
             raise ValueError(f"the array {str(name)[:60]!r} is missing, or is used twice")
         stored, offset = self.unread.pop(name)
-        form = _true_form(stored, library, dtype, shape)
+        return _true_form(stored, library, dtype, shape), offset
+
+    def read(self, name: str, library: str = "torch", *true_form: Manifest) -> Array:
+        """Return the array that `locate` finds with the same arguments."""
+        form, offset = self.locate(name, library, *true_form)
         size = nbytes_of(form)
+        dtype: Any
         dtype, shape = form
         if not size and library == "numpy":
             return np.empty(shape, dtype)
@@ -164,7 +171,7 @@ class _UnknownKeyError(Exception):
     """Wraps the KeyError for a key in `keys=`, so that `load` does not report a damaged file."""
 
 
-def _pruned(manifest: Manifest, paths: Sequence[Path], at: Path = ()) -> Manifest:
+def pruned(manifest: Manifest, paths: Sequence[Path], at: Path = ()) -> Manifest:
     """Return `manifest` with only the entries that `paths` lead to, so that no others are read.
 
     `at` is the path of `manifest` itself, for errors.
@@ -177,20 +184,32 @@ def _pruned(manifest: Manifest, paths: Sequence[Path], at: Path = ()) -> Manifes
         if key not in entries:
             raise _UnknownKeyError(missing_key((*at, key), entries))
         tails = [path[1:] for path in paths if path[0] == key]
-        kept[key] = _pruned(entries[key], tails, (*at, key))
+        kept[key] = pruned(entries[key], tails, (*at, key))
     return [*head, kept]
 
 
-def _read(file: BinaryIO, size: int, mmap: Mmap, paths: Sequence[Path] | None) -> Node:
-    """Return the batch in an open file of `size` bytes, or only its entries at `paths`."""
-    entries, metadata = read_header(file, size)
-    reader = _Reader(file, entries, mmap)
-    version = metadata.get("tdict.version")
-    if version is None:
+def read_manifest(metadata: dict[str, str]) -> tuple[Manifest, list[Manifest]]:
+    """Return the manifest in the `metadata` of a file that tdict wrote, and its list of arrays."""
+    if (version := metadata["tdict.version"]) not in map(str, range(1, VERSION + 1)):
+        raise ValueError(
+            f"it is in format version {version[:20]}, and this release of tdict reads up to "
+            f"{VERSION}. Upgrade tdict"
+        )
+    manifest = parse_json(metadata["tdict.outline"])
+    if manifest["tree"][0] != "batch":
+        raise ValueError("its manifest is not that of a batch")
+    return manifest["tree"], manifest["arrays"]
+
+
+def _read(file: BinaryIO, mmap: Mmap, paths: Sequence[Path] | None) -> Node:
+    """Return the batch in an open file, or only its entries at `paths`."""
+    entries, metadata = read_header(file, os.fstat(file.fileno()).st_size)
+    reader = ArrayReader(file, entries, mmap)
+    if "tdict.version" not in metadata:
         # Another program wrote this file, so the keys are flat and the batch size is inferred.
         names = entries
         if paths is not None:
-            names = _pruned(["batch", entries], [(".".join(p),) for p in paths])[1]
+            names = pruned(["batch", entries], [(".".join(p),) for p in paths])[1]
         batch = as_batch({name: reader.read(name) for name in names})
         if reader.unmapped:
             warn(
@@ -199,17 +218,9 @@ def _read(file: BinaryIO, size: int, mmap: Mmap, paths: Sequence[Path] | None) -
                 "file, load and save it once"
             )
         return batch
-    if version not in map(str, range(1, VERSION + 1)):
-        raise ValueError(
-            f"it is in format version {version[:20]}, and this release of tdict reads up to "
-            f"{VERSION}. Upgrade tdict"
-        )
-    manifest = parse_json(metadata["tdict.outline"])
-    tree, table = manifest["tree"], manifest["arrays"]
-    if tree[0] != "batch":
-        raise ValueError("its manifest is not that of a batch")
+    tree, table = read_manifest(metadata)
     decoder = JsonDecoder(lambda position: reader.read(*table[position]))
-    node = decoder.node(tree if paths is None else _pruned(tree, paths))
+    node = decoder.node(tree if paths is None else pruned(tree, paths))
     if paths is None and reader.unread:
         raise ValueError(f"its outline leaves out the array {next(iter(reader.unread))[:60]!r}")
     try:
@@ -220,6 +231,23 @@ def _read(file: BinaryIO, size: int, mmap: Mmap, paths: Sequence[Path] | None) -
 
 def _open_nonblocking(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))  # a named pipe would block
+
+
+@contextmanager
+def opened(path: FilePath, mode: Literal["rb", "r+b"] = "rb") -> Iterator[BinaryIO]:
+    """Yield the open file. An error from damaged contents becomes a ValueError that names it."""
+    with open(os.fspath(path), mode, opener=_open_nonblocking) as file:
+        problem = f"cannot load {os.fspath(path)!r}"
+        try:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise ValueError("it is not a regular file")
+            yield file
+        except _UnknownKeyError as error:
+            raise error.args[0] from None
+        except ValueError as error:
+            raise ValueError(f"{problem}: {error}") from None
+        except (LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
+            raise ValueError(f"{problem}: its outline is malformed ({error!r:.200})") from None
 
 
 def load(path: FilePath, mmap: Mmap, keys: Iterable[object] | None, device: Device | None) -> Node:
@@ -237,19 +265,8 @@ def load(path: FilePath, mmap: Mmap, keys: Iterable[object] | None, device: Devi
         raise ValueError(f'writes on {device} cannot reach the file. Drop mmap="r+" or device')
     keys = [keys] if isinstance(keys, str) else keys
     paths = None if keys is None else [as_path(key) for key in keys]
-    with open(os.fspath(path), "r+b" if mmap == "r+" else "rb", opener=_open_nonblocking) as file:
-        status = os.fstat(file.fileno())
-        problem = f"cannot load {os.fspath(path)!r}"
-        try:
-            if not stat.S_ISREG(status.st_mode):
-                raise ValueError("it is not a regular file")
-            node = _read(file, status.st_size, mmap, paths)
-        except _UnknownKeyError as error:
-            raise error.args[0] from None
-        except ValueError as error:
-            raise ValueError(f"{problem}: {error}") from None
-        except (LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
-            raise ValueError(f"{problem}: its outline is malformed ({error!r:.200})") from None
+    with opened(path, "r+b" if mmap == "r+" else "rb") as file:
+        node = _read(file, mmap, paths)
     if mmap == "r+":
         freeze_process_local(node)
     return node

@@ -36,6 +36,7 @@ VERSION: Final = 2
 _VERSION_2_TAGS: Final = ("ragged", "flat")
 
 _PLAIN_TYPES: Final = frozenset((str, int, float, bool, type(None)))
+_PLAIN_ARRAYS: Final = (Tensor, np.ndarray)
 _COLLECTIONS: Final[dict[str, Any]] = {
     "list": list,
     "tuple": tuple,
@@ -70,7 +71,10 @@ class Encoder:
         entries = {}
         for key, value in node._data.items():
             try:
-                entries[key] = self.entry(value, (*path, key), depth + 1)
+                if type(value) in _PLAIN_ARRAYS and depth < MAX_DEPTH and is_bytewise(value):
+                    entries[key] = self.array(value, (*path, key))  # as `entry` would, but faster
+                else:
+                    entries[key] = self.entry(value, (*path, key), depth + 1)
             except Exception as error:
                 add_path(error, key)
                 raise

@@ -6,7 +6,9 @@ the sections. If the sender failed, the metadata is an exception instead.
 """
 
 import pickle
+import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +23,10 @@ from .._arrays.packing import (
     is_packable,
     lay_out,
 )
+from .._tree.errors import add_path
 from .._tree.node import Node
+from .._tree.values import arrays_in
+from .._tree.walk import leaves
 from .dtype_codec import raw_bytes
 from .manifest import Decoder, Encoder
 
@@ -70,11 +75,34 @@ class Message:
         return Decoder(arrays.__getitem__).node(tree)
 
 
+def check_not_sharded(node: Node) -> None:
+    """Raise TypeError for a `DTensor` of which this rank has only a part."""
+    module = sys.modules.get("torch.distributed.tensor")
+    if module is None:
+        return
+
+    def is_part(value: Any) -> bool:
+        if not isinstance(value, module.DTensor):
+            return False
+        places = zip(value.placements, value.device_mesh.shape, strict=True)
+        return any(ranks > 1 and not placement.is_replicate() for placement, ranks in places)
+
+    for path, leaf in leaves(node):
+        if arrays_in(leaf, is_part):
+            message = (
+                "this rank has only a part of the DTensor. Send its full_tensor(), which all ranks "
+                "must call, or its to_local()"
+            )
+            raise add_path(TypeError(message), *path)
+
+
 def encode_message(node: Node, device: torch.device) -> Message:
     """Return a message on `device` that holds a copy of `node`."""
     encoder = Encoder()
     tree = encoder.node(node)
     arrays = encoder.arrays
+    if not all(map(is_packable, arrays)):
+        check_not_sharded(node)
     by_device: dict[str, list[int]] = {}
     for i, array in enumerate(arrays):
         if is_packable(array):

@@ -3,42 +3,57 @@
 The state adds only types that `torch.load(weights_only=True)` accepts to the user's own objects.
 """
 
-from typing import cast
+from pickle import PickleBuffer
+from typing import Final, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._arrays.backend import Array, is_plain_strided
-from .._arrays.dtypes import SIGNED_DTYPES, dtype_name
+from .._arrays.dtypes import SIGNED_DTYPES, DType, dtype_name
 from .._arrays.memory import is_expanded
 from .._arrays.packing import is_on_host
 from .._tree.node import Node, replace_contents
-from .dtype_codec import TORCH_BY_NAME, describe_dtype, parse_dtype, raw_bytes
+from .dtype_codec import TORCH_BY_NAME, array_over, describe_dtype, parse_dtype, raw_bytes
 from .manifest import VERSION, Decoder, Encoder, Manifest
 from .relink import relink
+
+# The tags of the arrays that are stored as their bytes.
+BYTE_FORMS: Final = ("tensor bytes", "ndarray bytes")
 
 
 def get_state(node: Node, protocol: int = 2) -> dict[str, Manifest]:
     """Return the format version, manifest and arrays of `node`, for a pickle of `protocol`."""
     encoder = Encoder()
-    tree = encoder.node(node)
+    tree, version = encoder.node(node), encoder.version
     # Tensors pickle slowly. Only torch.save needs them as tensors, and it uses protocol 2.
-    store = _store_bytes if encoder.version > 1 and protocol > 3 else _store
-    return {"version": encoder.version, "tree": tree, "arrays": list(map(store, encoder.arrays))}
+    if protocol < 4:
+        arrays = list(map(_store, encoder.arrays))
+    elif version > 1:
+        arrays = [store_bytes(array, protocol) for array in encoder.arrays]
+    else:
+        arrays = [_store_keeping_identity(array, protocol) for array in encoder.arrays]
+        version = 1 if all(isinstance(array, Tensor) for array in arrays) else 2
+    return {"version": version, "tree": tree, "arrays": arrays}
 
 
-def set_state(node: Node, state: dict[str, Manifest]) -> None:
-    """Fill `node` from a result of `get_state`, and relink it to batches that share its tensors."""
+def check_version(state: dict[str, Manifest]) -> None:
+    """Raise ValueError if a later release pickled `state`."""
     if state["version"] > VERSION:
         raise ValueError(
             f"this batch was pickled in format version {state['version']}, and this release of "
             f"tdict reads up to {VERSION}. Upgrade tdict"
         )
-    arrays = [_restore(array) for array in state["arrays"]]
-    loaded = Decoder(arrays.__getitem__).node(state["tree"])
-    replace_contents(node, loaded)
-    relink(node, [array for array in state["arrays"] if isinstance(array, Tensor)])
+
+
+def set_state(node: Node, state: dict[str, Manifest]) -> None:
+    """Fill `node` from a result of `get_state`, and relink it to batches that share its tensors."""
+    check_version(state)
+    arrays = list(map(restore, state["arrays"]))
+    replace_contents(node, Decoder(arrays.__getitem__).node(state["tree"]))
+    if tensors := [array for array in state["arrays"] if type(array) is not list]:
+        relink(node, tensors)
 
 
 def _store(array: Array) -> Manifest:
@@ -53,14 +68,31 @@ def _store(array: Array) -> Manifest:
     return ["ndarray", describe_dtype(array.dtype), list(array.shape), data]
 
 
-def _store_bytes(array: Array) -> Manifest:
+def store_bytes(array: Array, protocol: int) -> Manifest:
     """Return `array` as a tagged list that holds bytes. Use `_store` if bytes would lose state."""
     if not isinstance(array, Tensor):
-        dtype = describe_dtype(array.dtype)
-        return ["ndarray bytes", dtype, list(array.shape), raw_bytes(array).tobytes()]
-    if type(array) is not Tensor or array.requires_grad or not is_on_host(array) or vars(array):
+        form, dtype = "ndarray bytes", describe_dtype(array.dtype)
+    elif type(array) is not Tensor or array.requires_grad or not is_on_host(array) or vars(array):
         return _store(array)
-    return ["tensor bytes", dtype_name(array.dtype), list(array.shape), raw_bytes(array).tobytes()]
+    else:
+        form, dtype = "tensor bytes", dtype_name(array.dtype)
+    data = raw_bytes(array)
+    return [
+        form,
+        dtype,
+        list(array.shape),
+        PickleBuffer(data.data) if protocol > 4 else data.tobytes(),
+    ]
+
+
+def _store_keeping_identity(array: Array, protocol: int) -> Manifest:
+    """Return `array` as bytes, unless it is a whole tensor, which other objects may hold too."""
+    if isinstance(array, Tensor):
+        if array.dtype in SIGNED_DTYPES and is_plain_strided(array):
+            return store_bytes(array.detach().clone(), protocol)
+        compact = _compact(array)
+        return array if compact is array else store_bytes(compact, protocol)
+    return store_bytes(array, protocol)
 
 
 def _compact(tensor: Tensor) -> Tensor:
@@ -80,21 +112,20 @@ def _compact(tensor: Tensor) -> Tensor:
     return copy.requires_grad_(tensor.requires_grad)
 
 
-def _restore(stored: Manifest) -> Array:
-    """Return the array for a result of `_store` or `_store_bytes`."""
-    if isinstance(stored, Tensor):
-        return stored
+def dtype_of(stored: Manifest) -> DType:
+    """Return the dtype of an array that is stored as bytes."""
+    return TORCH_BY_NAME[stored[1]] if stored[0] == "tensor bytes" else parse_dtype(stored[1])
+
+
+def restore(stored: Manifest) -> Array:
+    """Return the array for a result of `_store` or `store_bytes`. It owns its memory."""
+    if type(stored) is not list:
+        return cast(Tensor, stored)
     if stored[0] == "bits":
         return cast(Tensor, stored[2]).view(TORCH_BY_NAME[stored[1]])
     form, dtype, shape, data = stored
-    if form != "tensor bytes":
-        array = np.empty(shape, parse_dtype(dtype))
-        # map_location may have moved a tensor of bytes.
-        raw_bytes(array)[:] = (
-            data.cpu().numpy() if form == "ndarray" else np.frombuffer(data, np.uint8)
-        )
-        return array
-    if not data:
-        return torch.empty(shape, dtype=TORCH_BY_NAME[dtype], device="cpu")
-    flat = torch.frombuffer(bytearray(data), dtype=TORCH_BY_NAME[dtype])
-    return flat if len(shape) == 1 else flat.view(shape)
+    if form == "tensor bytes":
+        return array_over(bytearray(data), TORCH_BY_NAME[dtype], shape)
+    # map_location may have moved a tensor of bytes.
+    data = data.cpu().numpy() if form == "ndarray" else data
+    return np.ndarray(shape, parse_dtype(dtype), data).copy()

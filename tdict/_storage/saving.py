@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 
-from .._arrays.backend import Array, is_bytewise, is_plain_strided
+from .._arrays.backend import Array, Ndarray, is_bytewise, is_plain_strided
 from .._arrays.dtypes import TORCH_DTYPES, dtype_name
 from .._arrays.packing import Form, is_packable
 from .._ops.growth import new_zeros
@@ -96,6 +96,22 @@ class JsonEncoder(Encoder):
         return name
 
 
+class JsonLines:
+    """A list column whose cells are encoded already, which `save` takes in place of a leaf.
+
+    In the file each cell has a line of its own, so that a reader can find it without parsing.
+
+    Attributes:
+        START: The first bytes of such a column in a file.
+        text: The column's JSON, made from `lines`: each cell's manifest, a comma and a newline.
+    """
+
+    START: Final = b'["list",[\n'
+
+    def __init__(self, lines: Ndarray) -> None:
+        self.text = np.frombuffer(b"".join([self.START, lines[:-2].data, b"\n]]"]), np.uint8)
+
+
 class _FileEncoder(JsonEncoder):
     """A JSON encoder that also names each array, and stores bulky parts as arrays.
 
@@ -106,6 +122,12 @@ class _FileEncoder(JsonEncoder):
     def __init__(self) -> None:
         super().__init__()
         self.names: dict[str, None] = {}
+
+    def entry(self, value: object, path: Path, depth: int) -> Manifest:
+        if not isinstance(value, JsonLines):
+            return super().entry(value, path, depth)
+        self.version = 2
+        return ["column", ["json", self.array(value.text, path)[1]]]
 
     def array(self, array: Array, path: Path) -> Manifest:
         is_storable = is_plain_strided(array) if isinstance(array, Tensor) else is_packable(array)
@@ -126,16 +148,17 @@ class _FileEncoder(JsonEncoder):
 
         So the header stays small, and `load` does not read the columns that it was not asked for.
         """
-        text = _to_json(self.value(rows, path, depth))
+        text = to_json(self.value(rows, path, depth))
         return ["json", self.array(np.frombuffer(text.encode(), np.uint8), path)[1]]
 
 
-def _to_json(value: object) -> str:
+def to_json(value: object) -> str:
+    """Return a manifest as compact JSON, which has no newline."""
     return json.dumps(value, separators=(",", ":"))
 
 
 def _stored_as(array: Array) -> tuple[Form, list[object]]:
-    """Return the form for the safetensors header, and the further arguments of `_Reader.read`.
+    """Return the form for the safetensors header, and the further arguments of `ArrayReader.read`.
 
     If safetensors lacks the dtype, the form is bytes, and the arguments give the dtype and shape.
     """
@@ -158,16 +181,19 @@ def _plan(node: Node) -> tuple[bytes, list[Array], int]:
     metadata = {
         "format": "pt",
         "tdict.version": str(encoder.version),
-        "tdict.outline": _to_json({"tree": tree, "arrays": table}),
+        "tdict.outline": to_json({"tree": tree, "arrays": table}),
     }
     header = encode_header(names, [form for form, _ in stored], offsets, metadata)
     return header, [arrays[i] for i in sorted(range(len(arrays)), key=offsets.__getitem__)], total
 
 
-def save(node: Node, path: FilePath) -> None:
-    """Write `node` to `path`. Any old file stays until the new one is complete and on the disk."""
+def save(node: Node, path: FilePath, tag: str = "tdict") -> None:
+    """Write `node` to `path`. Any old file stays until the new one is complete and on the disk.
+
+    `tag` goes into the name of the temporary file.
+    """
     header, arrays, _ = _plan(node)
-    with replacing(path) as file:
+    with replacing(path, tag) as file:
         file.write(header)
         for array in arrays:
             for part in _parts(array):

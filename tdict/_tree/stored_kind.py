@@ -183,6 +183,13 @@ class StoredKind(Kind[V]):
         """
         return encode(value)
 
+    def as_scattered(self, value: V, least_bytes: int) -> tuple[Any, ...] | None:
+        """Return how to send rows that `encode` would gather, if they have `least_bytes` or more.
+
+        The result is `(storage, rebuild, *parts)`, and `rebuild(storage, *parts)` gives the value.
+        """
+        return None
+
     def decode(self, tag: str, parts: list[object], shape: Size) -> V:
         """Rebuild a value from its decoded `parts`. They may come from a damaged file."""
         raise NotImplementedError

@@ -10,6 +10,7 @@ from typing import Any, Final
 
 from torch import Tensor
 
+from .._ops.attributes import hides_key
 from .._tree.node import Node
 from .._tree.table_columns import read_entry
 from .hints import Scope
@@ -152,7 +153,7 @@ def _check_name(cls: type, name: str) -> None:
         raise TypeError(
             f"{cls.__name__}.{name}: a field cannot start with an underscore. Rename it"
         )
-    if hasattr(Node._untyped, name):
+    if hides_key(Node._untyped, name):
         raise TypeError(
             f"{cls.__name__}.{name}: a field cannot have this name, since it would hide "
             f"NestedBatch.{name}. Rename it, for example to {name + '_'!r}"

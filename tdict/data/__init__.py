@@ -1,8 +1,13 @@
 """Objects that hold batches and have state of their own."""
 
 from ._replay.buffer import ReplayBuffer
+from ._sampler.sampler import MinibatchSampler
+from ._shards.dataset import ShardedDataset
+from ._shards.writer import ShardWriter
+from ._zero_copy import ZeroCopy
 
-__all__ = ["ReplayBuffer"]
+__all__ = ["MinibatchSampler", "ReplayBuffer", "ShardWriter", "ShardedDataset", "ZeroCopy"]
 
-# Pickles record this name, so it must not depend on the layout of the package.
-ReplayBuffer.__module__ = __name__
+# Pickles record these names, so they must not depend on the layout of the package.
+MinibatchSampler.__module__ = ReplayBuffer.__module__ = ShardWriter.__module__ = __name__
+ShardedDataset.__module__ = ZeroCopy.__module__ = __name__

@@ -406,6 +406,14 @@ class RaggedKind(StoredKind[AnyRagged]):
             values = values.view(np.uint8)
         return ["ragged", form, encode(value._size), encode(values), encode(offsets)]
 
+    def as_scattered(self, value: AnyRagged, least_bytes: int) -> tuple[Any, ...] | None:
+        values = value._values
+        if value._offsets is not None or value._read_only_reason or not len(values):
+            return None
+        if value._lengths().sum() * (values.nbytes // len(values)) < least_bytes:
+            return None
+        return values, _from_bounds, value._starts, value._stops, value._dim
+
     def decode(self, tag: str, parts: list[object], shape: Size) -> AnyRagged:
         form, size, values, offsets = parts
         is_valid_size = isinstance(size, Size) and min(size, default=0) >= 0 and len(size) <= 32
@@ -437,6 +445,14 @@ class RaggedKind(StoredKind[AnyRagged]):
             ragged._bounds()
             ragged._is_checked = True
         return ragged
+
+
+def _from_bounds(values: Array, starts: Ndarray, stops: Ndarray, dim: int | None) -> AnyRagged:
+    """Return the rows of `values` between these bounds, as `as_scattered` took them apart."""
+    blank = None if dim is None else blank_jagged(dim)
+    rows = from_offsets(values, np.zeros(1, np.int64), Size([0]), blank)._view(starts, stops)
+    rows._is_checked = False  # the bounds may lie in a mapped file
+    return rows
 
 
 def _would_share(result: object) -> bool:

@@ -25,11 +25,12 @@ from ..._storage.saving import FilePath
 from ..._tree.coerce import as_batch, as_path, require_rows
 from ..._tree.node import NO_ROWS, Device, Node
 from ..._tree.values import describe, entries_of, is_mapping, unwrap
+from .._arguments import at_least, batch_class
 from .contents import BufferTimeline, Contents
 from .layout import Layout, read_rows
 from .memory import Memory, OneProcessLock, ScratchFile, check_replaceable
 from .priorities import Priorities
-from .settings import at_least, checked_settings, exponent
+from .settings import checked_settings, exponent
 from .state import from_state, get_state, state_as_batch
 from .template import infer_template
 
@@ -75,7 +76,7 @@ class ReplayBuffer(Generic[B]):
         self._place(device, path)
         self._contents = contents = Contents(settings, self._memory_maker())
         if isinstance(like, type):
-            contents.typed_class = _batch_class(like)
+            contents.typed_class = batch_class(like, "like")
             blank = None
             with suppress(TypeError, ValueError):  # the first step supplies what the specs lack
                 blank = like.zeros(0)
@@ -295,7 +296,7 @@ class ReplayBuffer(Generic[B]):
         buffer = object.__new__(cls)
         buffer._place(device, path)
         state, source = NestedBatch.load(file, mmap=True), f"the file {os.fspath(file)!r}"
-        typed_class = None if like is None else _batch_class(like)
+        typed_class = None if like is None else batch_class(like, "like")
         buffer._contents = from_state(state, buffer._memory_maker(), typed_class, source)
         return buffer
 
@@ -313,12 +314,6 @@ class ReplayBuffer(Generic[B]):
 
 # `typing` adds the last of these to the result of `ReplayBuffer[Step](...)`.
 _PRIVATE: Final = ("_contents", "_device", "_path", "_lock", "__orig_class__")
-
-
-def _batch_class(cls: object) -> type[Node]:
-    if not (isinstance(cls, type) and issubclass(cls, NestedBatch)):
-        raise TypeError(f"like takes a subclass of NestedBatch, got {cls!r}")
-    return cls
 
 
 def _layout_with_rows(contents: Contents) -> Layout:

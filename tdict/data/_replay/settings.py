@@ -14,7 +14,7 @@ from ..._join.filters import Patterns, matcher
 from ..._ops.windows import Ends, as_paths
 from ..._storage.dtype_codec import TORCH_BY_NAME
 from ..._tree.node import Path
-from ..._tree.values import describe
+from .._arguments import at_least
 
 
 @dataclass(frozen=True)
@@ -71,16 +71,6 @@ def checked_settings(
         _pattern_texts("as_list", as_list),
         _pattern_texts("as_ragged", as_ragged),
     )
-
-
-def at_least(least: int, value: Any, name: str) -> int:
-    """Return `value`, the argument called `name`, as an int that is `least` or more."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        fix = "Pass envs.num_envs" if hasattr(value, "num_envs") else "Convert it with int()"
-        raise TypeError(f"{name} must be an int, got {describe(value)}. {fix}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-    return int(value)
 
 
 def exponent(value: float, name: str) -> float:

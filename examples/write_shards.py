@@ -1,0 +1,54 @@
+"""Tokenises text into shards, in several processes. Run it again to go on after a kill.
+
+python examples/write_shards.py corpus a.txt b.txt   # with no files, it uses Python's own manual
+"""
+
+import argparse
+import multiprocessing
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from tqdm import tqdm
+from transformers import AutoTokenizer
+
+from tdict import Ragged
+from tdict.data import ShardedDataset, ShardWriter
+
+TOKENIZER, MOST_TOKENS, WORKERS = "distilbert/distilgpt2", 128, 2
+
+
+def paragraphs(files: list[Path]) -> Iterator[str]:
+    texts = (file.read_text("utf-8") for file in files) if files else topics.values()
+    for text in texts:
+        yield from filter(None, (" ".join(part.split()) for part in text.split("\n\n")))
+
+
+def write_share(folder: Path, files: list[Path], worker: int) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    # Real shards are best left at their default size. These are small, so that there are several.
+    options = {"shard_bytes": 100_000, "dtype": {"ids": torch.int32}, "resume": True}
+    with ShardWriter(folder, f"worker{worker}", **options) as writer:
+        done = writer.rows_written
+        share = islice(paragraphs(files), worker + WORKERS * done, None, WORKERS)
+        with tqdm(desc=f"worker {worker}", initial=done, unit=" rows", position=worker) as bar:
+            while texts := list(islice(share, 256)):
+                ids = tokenizer(texts, truncation=True, max_length=MOST_TOKENS - 1).input_ids
+                ids = Ragged.cat([Ragged(ids), tokenizer.eos_token_id], dim=1)
+                writer.extend({"ids": ids, "text": texts})
+                bar.update(len(texts))
+
+
+def main(folder: Path, files: list[Path]) -> None:
+    with multiprocessing.get_context("spawn").Pool(WORKERS) as pool:
+        pool.starmap(write_share, [(folder, files, worker) for worker in range(WORKERS)])
+    print(ShardedDataset(folder))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, nargs="?", default=Path("corpus"))
+    parser.add_argument("files", type=Path, nargs="*", help="text, with empty lines between rows")
+    main(**vars(parser.parse_args()))

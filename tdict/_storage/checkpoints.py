@@ -1,0 +1,116 @@
+"""`state_dict` and `load_state_dict`, in the form that `torch.distributed.checkpoint` needs.
+
+That library asks for a state, overwrites its tensors and replaces its other values, and hands it
+back. So the state is a copy, and the batch changes in one step at the end.
+"""
+
+from collections import UserList
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Size
+
+from .._arrays.backend import is_array, is_tensor
+from .._ops.devices import detach
+from .._ops.keys import to_dict
+from .._ops.write import write_rows
+from .._tree.coerce import as_batch, coerce, common_rows, is_empty_batch
+from .._tree.commit import assign_all
+from .._tree.errors import add_path, warn
+from .._tree.node import Entries, Node, build_like, is_nested, replace_contents
+from .._tree.stored_kind import STORED
+from .._tree.values import describe, entries_of, has_keys, holds_rows, is_mapping, same
+from .._tree.walk import clone_tree, find, leaves
+
+
+def state_dict(node: Node) -> dict[str, Any]:
+    """Return a detached copy of `node` as nested dicts."""
+    return _kept_whole(to_dict(clone_tree(detach(node))))
+
+
+def _kept_whole(entries: Entries) -> Entries:
+    """Wrap each list that a checkpoint would take apart, and so load only in its present form."""
+
+    def has_parts(cell: object) -> bool:
+        is_part = isinstance(cell, Mapping) or is_tensor(cell)
+        return is_part or (isinstance(cell, list) and any(map(has_parts, cell)))
+
+    for key, value in entries.items():
+        if type(value) is dict:
+            _kept_whole(value)
+        elif type(value) is list and has_parts(value):
+            entries[key] = UserList(value)
+    return entries
+
+
+def load_state_dict(node: Node, state: object) -> None:
+    """Give `node` a copy of the values in `state`, in place if they have the same sizes."""
+    if not is_mapping(state):
+        raise TypeError(f"expected the result of state_dict(), got {describe(state)}")
+    if is_empty_batch(node):
+        if not entries_of(state):
+            warn(
+                "the batch and the state are both empty. torch.distributed.checkpoint loads only "
+                "the keys that a batch already has, so give it its keys and shapes first"
+            )
+        return replace_contents(node, clone_tree(as_batch(state)))
+    rows = common_rows([state], 1) if node._shape else -1
+    loaded = _shaped_like(node, state, node._shape[:1] if rows < 0 else Size([rows]))
+    if _has_same_sizes(node, loaded):
+        with torch.no_grad():
+            write_rows(node, ..., _only_rows(loaded), partial=True)
+        constants = [(p, leaf) for p, leaf in leaves(clone_tree(loaded)) if not holds_rows(leaf)]
+        assign_all([(find(node, path[:-1])._data, path[-1], leaf) for path, leaf in constants])
+    elif is_nested(node) and loaded._shape != node._shape:
+        raise ValueError("a nested batch cannot change its size. Load the batch around it")
+    else:
+        replace_contents(node, clone_tree(loaded))
+
+
+def _shaped_like(model: Node, state: object, first: Size) -> Node:
+    """Return `state` as nodes like `model`, whose first batch dimension is `first`."""
+    if not has_keys(state):
+        raise TypeError(f"expected a dict with the keys {list(model._data)}, got {describe(state)}")
+    entries, shape = entries_of(state), first + model._shape[len(first) :]
+    for key in entries.keys() ^ model._data.keys():
+        side = "the state has this key, and the batch" if key in entries else "the state"
+        raise add_path(KeyError(f"{side} lacks it. Give both the same keys"), key)
+    result = build_like(model, {}, shape, nested=True)
+    for key, old in model._data.items():
+        try:
+            new = list(entries[key]) if type(entries[key]) is UserList else entries[key]
+            is_node = isinstance(old, Node)
+            result._data[key] = _shaped_like(old, new, first) if is_node else coerce(new, shape)
+        except (KeyError, TypeError, ValueError) as error:
+            raise add_path(error, key) from None
+    if model._schema is not None:
+        model._schema.fill(result, dict(result._data), shape, "loaded")
+    return result
+
+
+def _has_same_sizes(node: Node, loaded: Node) -> bool:
+    """Return whether each entry of `loaded` can be written into that of `node`."""
+
+    def fits(old: Any, new: Any, shape: Size) -> bool:
+        if not (holds_rows(old) and holds_rows(new)):
+            return holds_rows(old) == holds_rows(new)
+        if is_array(old) and is_array(new):
+            return old.shape == new.shape and old.dtype == new.dtype
+        kind = STORED[type(old)]
+        if kind is not STORED[type(new)]:
+            return False
+        return not kind.is_ragged or same(kind.lengths(old, shape), kind.lengths(new, shape))
+
+    pairs = ((old, find(loaded, path)) for path, old in leaves(node))
+    return node._shape == loaded._shape and all(fits(*pair, node._shape) for pair in pairs)
+
+
+def _only_rows(node: Node) -> Node:
+    """Return `node` without its constants."""
+    data = {
+        key: _only_rows(value) if isinstance(value, Node) else value
+        for key, value in node._data.items()
+        if holds_rows(value)
+    }
+    return build_like(node, data, node._shape, nested=True)

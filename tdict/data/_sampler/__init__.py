@@ -1,0 +1,1 @@
+"""`MinibatchSampler`, which shares an epoch among ranks and can resume it."""

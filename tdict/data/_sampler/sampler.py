@@ -1,0 +1,244 @@
+"""The public `MinibatchSampler`, which keeps track of where in an epoch its ranks are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any, Final, NamedTuple
+
+import torch.distributed as dist
+from torch.utils.data import Sampler
+from typing_extensions import Self
+
+from ..._arrays.backend import Ndarray
+from ..._arrays.torch_private import is_called_by_prefetching_loader
+from ..._batch import Key
+from ..._tree.coerce import as_int, as_path
+from ..._tree.errors import warn
+from .._arguments import at_least
+from . import plan
+from .source import DataFacts
+
+_VERSION: Final = 1
+
+
+class _Position(NamedTuple):
+    """A place in an epoch. It is the same on all ranks.
+
+    Attributes:
+        epoch: The epoch.
+        origin: How far into the epoch's order the run with this number of ranks began.
+        steps: The minibatches that each rank has taken since.
+    """
+
+    epoch: int
+    origin: int = 0
+    steps: int = 0
+
+
+class MinibatchSampler(Sampler[list[int]]):
+    """Yields the row numbers of this rank's minibatches. Pass it as a loader's `batch_sampler`.
+
+    In an epoch, each row of `data` comes exactly once over all ranks, and all ranks take the same
+    number of steps. `rank` and `world_size` default to those of `torch.distributed`.
+
+    `size` is the number of rows in a minibatch. With `by`, the key of a ragged entry, it limits the
+    sum of that entry's lengths instead. With `padded` too, it limits the rows times the longest,
+    and rows of similar length go together. `shuffle` draws each epoch's order from `seed`.
+    `drop_last` leaves out a last step that is not full, where it would otherwise be split up.
+
+    >>> data = NestedBatch(ids=Ragged([[1, 2, 3], [4], [5, 6], [7, 8]]))
+    >>> list(MinibatchSampler(data, 4, by="ids", shuffle=False))
+    [[0, 1], [2, 3]]
+    """
+
+    def __init__(
+        self,
+        data: Sized,
+        size: int,
+        *,
+        by: Key | None = None,
+        padded: bool = False,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        self._size, self._seed = at_least(1, size, "size"), as_int(seed)
+        self._by = None if by is None else as_path(by)
+        if padded and by is None:
+            raise ValueError("padded=True groups rows by their length. Name the entry with by=")
+        self._padded, self._shuffle, self._drop_last = bool(padded), bool(shuffle), bool(drop_last)
+        self._rank = None if rank is None else at_least(0, rank, "rank")
+        self._world_size = None if world_size is None else at_least(1, world_size, "world_size")
+        if world_size is not None and rank is not None:
+            self._place()
+        self._data = DataFacts(data, self._by, self._size)
+        self._epoch = 0
+        self._is_epoch_new = False  # `set_epoch` was called, and no pass has begun since
+        self._resume: _Position | None = None  # where the next pass starts, if in its epoch
+        self._start = self._reached = _Position(0)  # those of the latest pass
+        self._is_read_ahead = False  # a DataLoader takes minibatches before the loop asks for them
+        self._plan: tuple[int, plan.Plan] | None = None
+        self._edges: tuple[tuple[int, int, int], Ndarray] | None = None
+
+    def _place(self) -> tuple[int, int]:
+        """Return the rank and the world size. A framework may set them up after making this."""
+        is_set_up = dist.is_available() and dist.is_initialized()
+        ranks = self._world_size or (dist.get_world_size() if is_set_up else 1)
+        if self._rank is None and ranks > 1 and not is_set_up:
+            raise ValueError(f"world_size is {ranks}, but the rank is unknown. Pass rank= too")
+        rank = self._rank if self._rank is not None else dist.get_rank() if ranks > 1 else 0
+        if rank >= ranks:
+            raise ValueError(f"rank must be less than world_size, which is {ranks}, got {rank}")
+        return rank, ranks
+
+    def _plan_of(self, epoch: int) -> plan.Plan:
+        if self._plan is None or self._plan[0] != epoch:
+            self._plan = self._edges = None  # so that two epochs are not in memory at once
+            random = plan.random_state(self._seed, epoch) if self._shuffle else None
+            order, lengths = plan.row_order(self._data.count, random), self._data.lengths
+            if lengths is None:
+                whole = len(order) - len(order) % self._size
+                made = plan.cut_by_rows(order[:whole] if self._drop_last else order, self._size)
+            elif self._padded:
+                made = plan.cut_by_longest(order, lengths, self._size, random)
+            else:
+                made = plan.cut_by_total(order, lengths, self._size)
+                made = self._without_short_last(made, lengths) if self._drop_last else made
+            self._plan = epoch, made
+        return self._plan[1]
+
+    def _without_short_last(self, made: plan.Plan, lengths: Ndarray) -> plan.Plan:
+        """Return `made` without its last minibatch, if that has room for the longest row."""
+        total = lengths[made.order[made.edges[-2] :]].sum() if len(made.order) else self._size
+        is_short = int(total) + int(lengths.max(initial=1)) <= self._size
+        return plan.Plan(made.order, made.edges[:-1]) if is_short else made
+
+    def _edges_from(self, position: _Position, ranks: int) -> Ndarray:
+        """Return the edges of the minibatches of all `ranks`, from the `position`'s origin on."""
+        key = position.epoch, position.origin, ranks
+        if self._edges is None or self._edges[0] != key:
+            edges = self._plan_of(position.epoch).edges
+            evened = plan.edges_for_ranks(edges, position.origin, ranks, drop_last=self._drop_last)
+            self._edges = key, evened
+        return self._edges[1]
+
+    def _position(self) -> _Position:
+        """Return where the next pass will start, or else how far the latest has come."""
+        if self._resume is not None and self._resume.epoch == self._epoch:
+            return self._resume
+        return _Position(self._epoch) if self._is_epoch_new else self._reached
+
+    def __len__(self) -> int:
+        """Return the steps that each rank takes in this epoch, including any that are skipped."""
+        ranks = self._place()[1]
+        return (len(self._edges_from(self._position(), ranks)) - 1) // ranks
+
+    def __iter__(self) -> Iterator[list[int]]:
+        # A DataLoader makes iterators that it never uses, so nothing happens until the first step.
+        (rank, ranks), start = self._place(), self._resume
+        start = (
+            start if start is not None and start.epoch == self._epoch else _Position(self._epoch)
+        )
+        order, edges = self._plan_of(start.epoch).order, self._edges_from(start, ranks)
+        self._start = self._reached = start
+        self._resume, self._is_epoch_new = None, False
+        self._is_read_ahead = is_called_by_prefetching_loader()
+        for step in range(start.steps, (len(edges) - 1) // ranks):
+            i, self._reached = step * ranks + rank, _Position(start.epoch, start.origin, step + 1)
+            yield order[edges[i] : edges[i + 1]].tolist()
+
+    def set_epoch(self, epoch: int, skip: int = 0) -> None:
+        """Make the next pass that of `epoch`, without its first `skip` steps.
+
+        Call it before each epoch, or all have the same order. After `load_state_dict`, setting the
+        state's own epoch keeps its place.
+        """
+        epoch, skip = at_least(0, epoch, "epoch"), at_least(0, skip, "skip")
+        if skip:
+            ranks = self._place()[1]
+            steps = (len(self._edges_from(_Position(epoch), ranks)) - 1) // ranks
+            if skip > steps:
+                raise ValueError(
+                    f"cannot skip {skip} steps, as epoch {epoch} has {steps}. Count the steps from "
+                    "the start of the epoch"
+                )
+            self._resume = _Position(epoch, 0, skip)
+        self._epoch, self._is_epoch_new = epoch, True
+
+    @property
+    def sampler(self) -> Self:
+        """This sampler. Lightning calls `set_epoch` only on a batch sampler's `sampler`."""
+        return self
+
+    def _settings(self) -> dict[str, Any]:
+        """Return everything that the plan of an epoch depends on."""
+        return {
+            "rows": self._data.count,
+            "size": self._size,
+            "by": self._by and ".".join(self._by),
+            "padded": self._padded,
+            "shuffle": self._shuffle,
+            "seed": self._seed,
+            "drop_last": self._drop_last,
+            "checksum": self._data.checksum,
+        }
+
+    def state_dict(self, steps: int | None = None) -> dict[str, Any]:
+        """Return the place after the last minibatch that was taken. It is the same on all ranks.
+
+        A `DataLoader` with workers takes minibatches ahead of your loop. Then pass as `steps` how
+        many your `for` loop has finished, or use torchdata's `StatefulDataLoader`.
+        """
+        position = self._position()
+        if steps is not None:
+            start = self._start if position is self._reached else position
+            if at_least(0, steps, "steps") > position.steps - start.steps:
+                raise ValueError(
+                    f"steps is {steps}, but this pass has yielded {position.steps - start.steps} "
+                    "minibatches. Count from the start of the `for` loop"
+                )
+            position = start._replace(steps=start.steps + steps)
+        elif self._is_read_ahead and position is self._reached and position.steps < len(self):
+            warn(
+                "the DataLoader's workers have taken minibatches that your loop has not seen, and "
+                "this state skips them. Call state_dict(steps=...), or use StatefulDataLoader"
+            )
+        place = {**position._asdict(), "world_size": self._place()[1]}
+        return {"version": _VERSION, **self._settings(), **place}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass yield the rest of the `state`'s epoch, under any number of ranks."""
+        self._check_state(state)
+        position = _Position(state["epoch"], state["origin"], state["steps"])
+        edges, taken = self._edges_from(position, state["world_size"]), state["world_size"]
+        taken *= position.steps
+        if not 0 <= taken < len(edges):
+            raise ValueError("the state is damaged: its place is outside the epoch")
+        is_over = taken == len(edges) - 1
+        if state["world_size"] != self._place()[1]:
+            position = _Position(position.epoch, self._data.count if is_over else int(edges[taken]))
+        # StatefulDataLoader loads the state only once the loop has set the next epoch.
+        if not (is_over and self._is_epoch_new and self._epoch > position.epoch):
+            self._epoch = position.epoch
+        self._resume = position
+
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        needed = {"version", *self._settings(), *_Position._fields, "world_size"}
+        if isinstance(state, Mapping) and state.get("version", 0) > _VERSION:
+            raise ValueError("the state is from a later release of tdict. Upgrade tdict")
+        if not (isinstance(state, Mapping) and needed <= state.keys()):
+            raise ValueError("this is not a sampler's state. Pass the result of its state_dict()")
+        for name, ours in self._settings().items():
+            if state[name] == ours:
+                continue
+            if name in ("rows", "checksum"):
+                raise ValueError(
+                    f"the state is from other data, whose {state['rows']} rows differ from these "
+                    f"{self._data.count}. Open the same data, or start an epoch with set_epoch"
+                )
+            raise ValueError(
+                f"the state is of a sampler with {name}={state[name]!r}, and this one has "
+                f"{ours!r}. Make the sampler with the same options"
+            )

@@ -1,0 +1,1 @@
+"""A corpus in many files: `ShardWriter` writes it, and `ShardedDataset` reads it."""

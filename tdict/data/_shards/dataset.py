@@ -1,0 +1,186 @@
+"""The public `ShardedDataset`, which finds the shard and the place of each row."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path as FilePath
+from typing import Any, Final, Generic, SupportsIndex, cast
+
+import numpy as np
+from torch import Size
+from torch.utils.data import Dataset
+from typing_extensions import TypeVar
+
+from ..._arrays.backend import Array, Ndarray
+from ..._arrays.segments import offsets_of
+from ..._batch import Key, NestedBatch
+from ..._ops.rows import GatheredRows
+from ..._ops.sampling import row_lengths
+from ..._ops.shapes import reshape
+from ..._ops.take import take
+from ..._tree.coerce import as_path
+from ..._tree.index import index_arrays
+from ..._tree.node import Node, Path, untyped
+from ..._tree.values import clone_value
+from ..._tree.walk import find, leaves, rebuild, replace_leaves
+from ..._typed.rules import as_class
+from .._arguments import batch_class
+from .folder import ShardSize, check_size, list_shards
+from .outline import Located, check_agreement, read_outline
+from .readers import DenseReader, RaggedReader, Reader, Request, reader_for
+from .sources import ShardFile, Source, Sources
+
+B = TypeVar("B", bound=NestedBatch, default=NestedBatch)
+Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+# Iterating reads this many rows at a time.
+_ROWS_AT_ONCE: Final = 64
+
+
+class ShardedDataset(Dataset[B], Generic[B]):
+    """The rows of many files as one torch `Dataset`, in the order of the files' names.
+
+    `files` is a folder or a list of files, which `ShardWriter` or `NestedBatch.save` wrote. `keys`
+    selects entries, and `cls` is a typed class for the rows. `partial` opens a folder whose writers
+    have not all finished.
+
+    An int, a slice, an index array or a mask gives a copy of those rows. Opening reads only the
+    headers, and a pickle holds only the paths.
+
+    >>> NestedBatch(x=torch.arange(3)).save("a.safetensors")
+    >>> NestedBatch(x=torch.arange(3, 5)).save("b.safetensors")
+    >>> data = ShardedDataset(["a.safetensors", "b.safetensors"])
+    >>> len(data), data[[4, 0]]["x"]
+    (5, tensor([4, 0]))
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        *,
+        keys: Iterable[Key] | None = None,
+        cls: type[B] | None = None,
+        partial: bool = False,
+    ) -> None:
+        if isinstance(files, (str, os.PathLike)) and os.path.isdir(files):
+            paths, recorded = list_shards(FilePath(files).absolute(), partial=partial)
+        else:
+            named = [files] if isinstance(files, (str, os.PathLike)) else files
+            paths, recorded = [FilePath(file).absolute() for file in named], {}
+            if not paths:
+                raise ValueError("the list of files is empty. Check the pattern that made it")
+        keys = [keys] if isinstance(keys, str) else keys
+        self._keys = None if keys is None else [as_path(key) for key in keys]
+        self._class = NestedBatch if cls is None else batch_class(cls, "cls")
+        self._open(sorted(paths, key=str), recorded)
+
+    def _open(self, paths: Sequence[FilePath], recorded: dict[FilePath, ShardSize]) -> None:
+        """Read and compare the headers of the shards at `paths`, and make the readers."""
+        files, self._sizes = [], []
+        first: tuple[FilePath, Node] | None = None
+        places: dict[Path, list[Located]] = {}
+        for path in paths:
+            tree, size, modified = read_outline(path, self._keys)
+            check_size(path, size, recorded.get(path))
+            if size.rows:  # a shard with none may only have guessed its keys and dtypes
+                first = first or (path, tree)
+                check_agreement(first, (path, tree))
+                files.append(ShardFile(path, (size.nbytes, modified)))
+                self._sizes.append(size)
+                for where, place in leaves(tree):
+                    places.setdefault(where, []).append(place)
+        self._tree = untyped({}, Size([0])) if first is None else first[1]
+        readers = [
+            reader_for(path, files, places[path]) if isinstance(leaf, Located) else leaf
+            for path, leaf in leaves(self._tree)
+        ]
+        replace_leaves(self._tree, readers)
+        self._sources = Sources(files)
+        self._edges = offsets_of(np.array([size.rows for size in self._sizes], np.int64))
+        self._read(self._request_for_slice(0, min(len(self), 1)))  # checks the typed class
+
+    def __len__(self) -> int:
+        """Return the number of rows in all the shards."""
+        return int(self._edges[-1])
+
+    def __repr__(self) -> str:
+        keys = [".".join(path) for path, _ in leaves(self._tree)]
+        return f"ShardedDataset({len(self)} rows in {len(self._sizes)} shards, keys={keys})"
+
+    def __getitem__(self, index: SupportsIndex | slice | Sequence[int] | Array) -> B:
+        """Return a copy of the rows at `index`. An int gives a sample, of batch size `()`."""
+        if type(index) is slice and index.step is None:
+            span = range(len(self))[index]
+            return self._read(self._request_for_slice(span.start, max(span.start, span.stop)))
+        rows = self._row_numbers(index)
+        batch = self._read(self._request_for(rows.reshape(-1)))
+        if rows.ndim == 1:
+            return batch
+        return reshape(batch, [*rows.shape, *batch._shape[1:]]) if rows.ndim else take(batch, 0)
+
+    def __getitems__(self, indices: Sequence[int]) -> GatheredRows[B]:
+        """Read a whole minibatch at once. The DataLoader calls this in place of `__getitem__`."""
+        return GatheredRows(self[indices])
+
+    def __iter__(self) -> Iterator[B]:
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            yield from self[start : start + _ROWS_AT_ONCE].unbind()
+
+    def _row_numbers(self, index: object) -> Ndarray:
+        """Return `index` as checked row numbers, counted from 0."""
+        if isinstance(index, str):
+            raise TypeError(f"a dataset is indexed by rows. For an entry, write data[:][{index!r}]")
+        if type(index) in (int, np.ndarray) or (type(index) is list and index):
+            rows = np.asarray(index)
+            is_plain = rows.dtype == np.int64 and rows.size
+            if is_plain and rows.view(np.uint64).max() < len(self):  # negatives become huge
+                return rows
+        return index_arrays(untyped({}, Size([len(self)])), index)[0]
+
+    def _request_for(self, rows: Ndarray) -> Request:
+        shards = self._edges[1:].searchsorted(rows, "right")
+        sources = list(map(self._sources.__getitem__, shards.tolist()))
+        return Request(sources, shards, rows - self._edges[shards], None, Size(rows.shape))
+
+    def _request_for_slice(self, start: int, stop: int) -> Request:
+        """Return a run for each shard. They are not read through mappings, to get read-ahead."""
+        edges = self._edges.clip(start, stop)
+        shards = np.flatnonzero(counts := np.diff(edges))
+        sources: list[Source] = [self._sources.files[shard] for shard in shards.tolist()]
+        firsts = edges[shards] - self._edges[shards]
+        return Request(sources, shards, firsts, counts[shards], Size([stop - start]))
+
+    def _read(self, request: Request) -> B:
+        def read(entry: object) -> object:
+            return entry.read(request) if isinstance(entry, Reader) else clone_value(entry)
+
+        batch = rebuild(self._tree, read, shape=request.size + self._tree._shape[1:])
+        return cast(B, as_class(self._class, batch, "loaded"))
+
+    def _lengths(self, path: Path) -> Iterator[Ndarray]:
+        """Yield the length of the entry at `path` in each row, one shard at a time."""
+        entry = find(self._tree, path) if len(self) else None
+        for start, stop in zip(self._edges[:-1].tolist(), self._edges[1:].tolist(), strict=True):
+            request = self._request_for_slice(
+                start, start + 1 if type(entry) is DenseReader else stop
+            )
+            if isinstance(entry, RaggedReader):
+                yield entry.spans(request)[2]
+            else:
+                yield np.broadcast_to(row_lengths(self._read(request), path), stop - start)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {key: value for key, value in vars(self).items() if key not in _PRIVATE}
+        shards = zip(self._sources.files, self._sizes, strict=True)
+        sizes = [[str(file.path), *size] for file, size in shards]
+        return {"shards": sizes, "keys": self._keys, "cls": self._class, "attributes": own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state["attributes"], _keys=state["keys"], _class=state["cls"])
+        sizes = [(FilePath(path), ShardSize(*size)) for path, *size in state["shards"]]
+        self._open([path for path, _ in sizes], dict(sizes))
+
+
+# `typing` adds the last of these to the result of `ShardedDataset[Step](...)`.
+_PRIVATE: Final = ("_keys", "_class", "_sizes", "_tree", "_sources", "_edges", "__orig_class__")

@@ -1,0 +1,156 @@
+"""The files in a corpus's folder, and what they say about whether it is complete.
+
+worker0-000000.safetensors   the shards of the writer named "worker0", numbered from 0
+worker0.unfinished           present until that writer closes, and locked while it runs
+worker0.finished             written when it closes: the rows and bytes of each shard
+"""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO, Final, NamedTuple
+
+from ..._storage.atomic_write import replacing
+
+_SHARD: Final = ".safetensors"
+_UNFINISHED: Final = ".unfinished"
+_FINISHED: Final = ".finished"
+
+
+class ShardSize(NamedTuple):
+    """A shard's number of rows, and the size of its file."""
+
+    rows: int
+    nbytes: int
+
+
+class WriterFiles:
+    """The files of one writer.
+
+    Attributes:
+        folder: The corpus's folder.
+        name: The writer's name.
+        marker: The file that says that the writer has not finished.
+        record: The file that lists a finished writer's shards.
+    """
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self.name = folder, name
+        self.marker, self.record = folder / (name + _UNFINISHED), folder / (name + _FINISHED)
+
+    def shard(self, number: int) -> Path:
+        """Return the path of the shard with this number."""
+        return self.folder / f"{self.name}-{number:06}{_SHARD}"
+
+    def shards(self, listing: Iterable[str]) -> list[Path]:
+        """Return this writer's shards among the file names in `listing`. Raise if one is lost."""
+        pattern = re.compile(rf"{re.escape(self.name)}-(\d{{6}}){re.escape(_SHARD)}")
+        numbers = {int(found[1]) for found in map(pattern.fullmatch, listing) if found}
+        count = max(max(numbers, default=-1) + 1, len(self.recorded()))
+        for number in sorted(set(range(count)) - numbers):
+            raise FileNotFoundError(
+                f"the shard {str(self.shard(number))!r} is missing. Restore it, or write the "
+                f"shards of {self.name!r} again"
+            )
+        return [self.shard(number) for number in range(count)]
+
+    def recorded(self) -> dict[Path, ShardSize]:
+        """Return the size of each shard as it was when the writer last finished."""
+        try:
+            sizes = json.loads(self.record.read_bytes())["shards"]
+            return {self.shard(i): ShardSize(*size) for i, size in enumerate(sizes)}
+        except FileNotFoundError:
+            return {}
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError(
+                f"{str(self.record)!r} is damaged ({error}). Restore it, or delete it to do "
+                "without the check for missing shards"
+            ) from None
+
+    def lock(self, *, resume: bool) -> BinaryIO:
+        """Mark the folder as unfinished, and return the marker, which is locked until it closes."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        is_used = self.marker.exists() or self.record.exists() or self.shard(0).exists()
+        if is_used and not resume:
+            raise FileExistsError(
+                f"{str(self.folder)!r} already has a writer named {self.name!r}. Give each writer "
+                "its own name, pass resume=True to go on with that one, or delete its files"
+            )
+        marker = self.marker.open("ab")
+        try:
+            _lock(marker)
+        except (BlockingIOError, PermissionError):
+            marker.close()
+            raise FileExistsError(
+                f"another writer named {self.name!r} is writing to {str(self.folder)!r} now. Give "
+                "each writer its own name"
+            ) from None
+        return marker
+
+    def delete_temporary_files(self) -> None:
+        """Delete the partly written shards that a killed writer of this name left behind."""
+        pattern = re.compile(rf"\.{re.escape(self.name)}-[0-9a-f]{{16}}\.tmp")
+        for name in filter(pattern.fullmatch, os.listdir(self.folder)):
+            (self.folder / name).unlink()
+
+    def write_record(self, sizes: list[ShardSize]) -> None:
+        """Record the `sizes` of all the writer's shards."""
+        with replacing(self.record, self.name) as file:
+            file.write(json.dumps({"shards": sizes}).encode())
+
+
+def _lock(file: BinaryIO) -> None:
+    """Lock `file` or raise. The system releases the lock when the process ends, however it ends."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def list_shards(folder: Path, *, partial: bool) -> tuple[list[Path], dict[Path, ShardSize]]:
+    """Return the shards in `folder`, and the sizes that their writers recorded.
+
+    Raise if a shard is missing, or unless `partial` if a writer has not finished.
+    """
+    listing = [name for name in os.listdir(folder) if not name.startswith(".")]
+    markers = sorted(name for name in listing if name.endswith(_UNFINISHED))
+    if markers and not partial:
+        raise ValueError(
+            f"{str(folder)!r} is unfinished: {markers[0]!r} says that a writer is still running, "
+            "or was stopped. Finish it with ShardWriter(..., resume=True), or pass partial=True "
+            "to read the shards that are there"
+        )
+    by_writer: dict[str, list[str]] = {}
+    for name in listing:
+        by_writer.setdefault(name.rpartition("-")[0], []).append(name)
+    writers = {
+        name.rpartition(".")[0] for name in listing if name.endswith((_UNFINISHED, _FINISHED))
+    }
+    recorded = {}
+    for name in sorted(writers):
+        files = WriterFiles(folder, name)
+        files.shards(by_writer.get(name, ()))
+        recorded.update(files.recorded())
+    shards = [folder / name for name in listing if name.endswith(_SHARD)]
+    if not (shards or writers):
+        raise FileNotFoundError(
+            f"{str(folder)!r} has no {_SHARD} files. Name the shards' own folder"
+        )
+    return shards, recorded
+
+
+def check_size(path: Path, found: ShardSize, recorded: ShardSize | None) -> None:
+    """Raise if the shard at `path` is not as its writer recorded it."""
+    if recorded is not None and found != recorded:
+        raise ValueError(
+            f"the shard {str(path)!r} has {found.rows} rows in {found.nbytes} bytes, but its "
+            f"writer recorded {recorded.rows} in {recorded.nbytes}. Restore it, or if you meant to "
+            f"replace it, delete the writer's {_FINISHED} file"
+        )

@@ -1,0 +1,174 @@
+"""What a shard's header says: its entries, their types, and where their bytes lie."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path as FilePath
+from typing import Literal, NamedTuple
+
+import numpy as np
+from torch import Size
+
+from ..._arrays.dtypes import TORCH_DTYPES, DType, dtype_name
+from ..._arrays.packing import Form, nbytes_of
+from ..._storage.header import read_header
+from ..._storage.loading import ArrayReader, JsonDecoder, opened, pruned, read_manifest
+from ..._storage.manifest import Manifest
+from ..._storage.saving import JsonLines
+from ..._tree.errors import add_path
+from ..._tree.node import Entries, Node, Path
+from ..._tree.values import describe, same, unwrap
+from ..._tree.walk import find, nodes
+from .folder import ShardSize
+
+Layout = Literal["dense", "ragged", "text", "lines", "whole"]
+
+
+class Located(NamedTuple):
+    """One entry of a shard.
+
+    Attributes:
+        layout: How its rows can be read. "lines" is a list column with a line of JSON for each
+            row. A "whole" entry cannot be read row by row.
+        description: Its type in words. Shards agree on an entry if they have the same words.
+        start: The offset of its values in the file.
+        nbytes: The size of its values.
+        offsets_start: For ragged rows, the offset in the file of their offsets.
+        form: The dtype of its values, and their shape after the first dimension.
+    """
+
+    layout: Layout
+    description: str
+    start: int
+    nbytes: int
+    offsets_start: int = 0
+    form: Form | None = None
+
+
+class Outline(NamedTuple):
+    """A shard's header.
+
+    Attributes:
+        tree: Its batch, with a `Located` in place of each leaf but the constants.
+        size: Its rows and bytes.
+        modified: When the file was last written, in nanoseconds.
+    """
+
+    tree: Node
+    size: ShardSize
+    modified: int
+
+
+def _in_words(dtype: DType, shape: Sequence[int]) -> str:
+    return f"dtype {dtype_name(TORCH_DTYPES.get(dtype, dtype))} and shape {tuple(shape)}"
+
+
+class _Locator(JsonDecoder):
+    """A decoder that reads only the constants, and says where the other entries are."""
+
+    def __init__(self, reader: ArrayReader, table: list[Manifest]) -> None:
+        super().__init__(lambda position: reader.read(*table[position]))
+        self._reader, self._table = reader, table
+
+    def _locate(self, position: int) -> tuple[Form, int]:
+        return self._reader.locate(*self._table[position])
+
+    def check_entries(self, data: Entries, shape: Size) -> Entries:
+        return data
+
+    def entry(self, manifest: Manifest, shape: Size, depth: int) -> object:
+        match manifest:
+            case ["array", int(position)]:
+                (dtype, sizes), start = self._locate(position)
+                if sizes[: len(shape)] != shape or not shape:
+                    raise ValueError("an array does not fit the batch size")
+                form, words = (dtype, sizes[1:]), f"rows of {_in_words(dtype, sizes[1:])}"
+                return Located("dense", words, start, nbytes_of((dtype, sizes)), 0, form)
+            case ["ragged", form, ["size", list(size)], ["array", int(i)], ["array", int(j)]]:
+                return self._ragged(form, size, self._locate(i), self._locate(j), shape)
+            case ["column", ["json", int(position)]]:
+                form, start = self._locate(position)
+                self._reader.file.seek(start)
+                has_lines = self._reader.file.read(len(JsonLines.START)) == JsonLines.START
+                layout: Layout = "lines" if has_lines and len(shape) == 1 else "whole"
+                return Located(layout, "a list", start, nbytes_of(form))
+            case ["flat", _, ["array", int(position)], _]:
+                return Located("whole", "a list", 0, nbytes_of(self._locate(position)[0]))
+            case ["objects" | "strings" as tag, [_, *sizes], items]:  # these lie in the header
+                return Located("whole", f"{tag} of shape {tuple(sizes)}", 0, 16 * len(items))
+        return super().entry(manifest, shape, depth)
+
+    def _ragged(
+        self,
+        form: object,
+        size: list[int],
+        values: tuple[Form, int],
+        offsets: tuple[Form, int],
+        shape: Size,
+    ) -> Located:
+        (dtype, sizes), start = values
+        words = "text" if form == "text" else f"ragged rows of {_in_words(dtype, sizes[1:])}"
+        if form not in (None, "text") or len(size) != 1:
+            return Located("whole", f"{words} in {(form, size[1:])}", 0, nbytes_of(values[0]))
+        if (size, offsets[0]) != (list(shape), (np.dtype("int64"), (size[0] + 1,))) or not sizes:
+            raise ValueError("ragged rows need one more int64 offset than there are rows")
+        layout: Layout = "text" if form else "ragged"
+        return Located(layout, words, start, nbytes_of(values[0]), offsets[1], (dtype, sizes[1:]))
+
+
+def read_outline(path: FilePath, keys: Sequence[Path] | None) -> Outline:
+    """Return the outline of the shard at `path`, or of its entries at `keys`. Raise if damaged."""
+    try:
+        return _read_outline(path, keys)
+    except KeyError as error:
+        raise KeyError(f"in the shard {str(path)!r}: {error.args[0]}") from None
+
+
+def _read_outline(path: FilePath, keys: Sequence[Path] | None) -> Outline:
+    with opened(path) as file:
+        status = os.fstat(file.fileno())
+        entries, metadata = read_header(file, status.st_size)
+        if "tdict.version" in metadata:
+            manifest, table = read_manifest(metadata)
+        else:  # another program wrote the file
+            table = [[name] for name in entries]
+            size = [list(form[1][:1]) for form, _ in entries.values()] or [[0]]
+            manifest = [
+                "batch",
+                None,
+                size[0],
+                {name: ["array", i] for i, name in enumerate(entries)},
+            ]
+        if not manifest[2]:
+            raise ValueError("it holds one sample, and a shard must have rows")
+        locator = _Locator(ArrayReader(file, entries, mmap=False), table)
+        tree = locator.node(manifest if keys is None else pruned(manifest, keys))
+    for key in keys or ():
+        find(tree, key)  # which raises for a path that leads into a leaf
+    return Outline(tree, ShardSize(tree._shape[0], status.st_size), status.st_mtime_ns)
+
+
+def _facts(tree: Node) -> dict[Path, object]:
+    """Return by path what all shards must agree on: words, or a constant."""
+    facts: dict[Path, object] = {}
+    for path, node in nodes(tree):
+        noun = vars(node)["_type"].__name__ if node._is_struct else "batch"
+        facts[path] = f"a {noun} of size {('n', *node._shape[1:])}".replace("'", "")
+        for key, entry in node._data.items():
+            facts[(*path, key)] = entry.description if isinstance(entry, Located) else entry
+    return facts
+
+
+def check_agreement(first: tuple[FilePath, Node], other: tuple[FilePath, Node]) -> None:
+    """Raise ValueError unless two shards, each a file and its tree, have the same entries."""
+    ours, theirs = _facts(first[1]), _facts(other[1])
+    for path in (*ours, *theirs):
+        pair = [facts.get(path, "no such key") for facts in (ours, theirs)]
+        if not same(pair[0], pair[1]):
+            one, two = (
+                x if type(x) is str else f"the constant {describe(unwrap(x))}" for x in pair
+            )
+            message = (
+                f"the shard {str(other[0])!r} has {two}, but {first[0].name!r} has {one}. Write "
+                "all shards with the same keys and dtype=, or leave the entry out with keys="
+            )
+            raise add_path(ValueError(message), *path)

@@ -1,0 +1,230 @@
+"""Reading some rows of one entry from all shards. There is a *reader* for each layout.
+
+A reader slices each row out of its shard, and joins the pieces once. So the cost does not depend
+on how many shards there are.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+from torch import Size
+
+from ..._arrays.backend import Ndarray
+from ..._arrays.segments import offsets_of
+from ..._join.stacking import cat
+from ..._kinds.ragged.array import from_offsets
+from ..._kinds.ragged.storage import TEXT
+from ..._ops.take import take
+from ..._storage.dtype_codec import array_over
+from ..._storage.header import parse_json
+from ..._storage.loading import JsonDecoder, load
+from ..._tree.coerce import coerce
+from ..._tree.node import Node, Path, untyped
+from ..._tree.walk import clone_tree, find
+from .outline import Located
+from .sources import ShardFile, Source
+
+# A list column's newlines are counted in blocks of this many bytes.
+_BLOCK: Final = 4096
+_BLOCKS_AT_ONCE: Final = 1024
+# The most stored bytes of an entry that a `WholeReader` keeps loaded.
+_MOST_CACHED: Final = 1 << 26
+
+
+class Request(NamedTuple):
+    """Runs of consecutive rows, each within one shard.
+
+    Attributes:
+        sources: What each run is read from.
+        shards: The number of each run's shard.
+        firsts: The number of each run's first row within its shard.
+        counts: The rows in each run, or None if each has one.
+        size: The batch size of the result.
+    """
+
+    sources: Sequence[Source]
+    shards: Ndarray
+    firsts: Ndarray
+    counts: Ndarray | None
+    size: Size
+
+    def read(self, starts: Ndarray, stops: Ndarray) -> bytearray:
+        """Return one range of bytes from each run's file, back to back."""
+        spans = zip(self.sources, starts.tolist(), stops.tolist(), strict=True)
+        return bytearray().join([source[start:stop] for source, start, stop in spans])
+
+    def rows(self) -> Iterator[tuple[Source, int, int]]:
+        """Yield the source, the shard and the number within it of each row."""
+        counts = [1] * len(self.shards) if self.counts is None else self.counts.tolist()
+        runs = zip(self.sources, self.shards.tolist(), self.firsts.tolist(), counts, strict=True)
+        for source, shard, first, count in runs:
+            yield from ((source, shard, row) for row in range(first, first + count))
+
+
+class Reader(ABC):
+    """One entry of all shards.
+
+    Attributes:
+        path: The entry's path.
+        _files: The shards.
+        _starts: By shard, the offset of the entry's values in the file.
+        _sizes: By shard, the bytes that those values take.
+    """
+
+    def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
+        self.path, self._files = path, files
+        self._starts = np.array([place.start for place in places])
+        self._sizes = np.array([place.nbytes for place in places])
+        self._offsets_starts = np.array([place.offsets_start for place in places])
+        self._is_text = places[0].layout == "text"
+        self._dtype, self._shape = places[0].form or (TEXT, ())
+        self._item_bytes = prod(self._shape) * self._dtype.itemsize
+
+    @abstractmethod
+    def read(self, request: Request) -> object:
+        """Return a copy of the rows, as an entry of a batch."""
+
+    def _damaged(self, shard: int, cause: object) -> ValueError:
+        file = str(self._files[shard].path)
+        return ValueError(f"the shard {file!r} is damaged: {cause}. Restore it, or write it again")
+
+
+class DenseReader(Reader):
+    """Rows that all have one size."""
+
+    def read(self, request: Request) -> object:
+        size = self._item_bytes
+        starts = self._starts[request.shards] + request.firsts * size
+        data = request.read(
+            starts, starts + (size if request.counts is None else request.counts * size)
+        )
+        return array_over(data, self._dtype, (*request.size, *self._shape))
+
+
+class RaggedReader(Reader):
+    """Ragged rows or text. The offsets are read from the files too, so none are kept in memory."""
+
+    def spans(self, request: Request) -> tuple[Ndarray, Ndarray, Ndarray]:
+        """Return the first element of each run, the one after its last, and each row's length."""
+        at, counts = self._offsets_starts[request.shards] + 8 * request.firsts, request.counts
+        offsets = np.frombuffer(
+            request.read(at, at + (16 if counts is None else 8 * counts + 8)), "q"
+        )
+        if counts is None:
+            starts, stops = offsets[::2], offsets[1::2]
+            lengths = stops - starts
+        else:
+            edges = offsets_of(counts + 1)
+            starts, stops = offsets[edges[:-1]], offsets[edges[1:] - 1]
+            lengths = np.delete(np.diff(offsets), edges[1:-1] - 1)
+        spare = self._sizes[request.shards] // max(self._item_bytes, 1) - stops
+        # A negative number sets the sign bit of the whole result.
+        if np.bitwise_or.reduce(np.concatenate([offsets, lengths, spare])) < 0:
+            raise self._damaged(self._first_damaged(request), "its ragged offsets are out of order")
+        return starts, stops, lengths
+
+    def _first_damaged(self, request: Request) -> int:
+        for source, shard, row in request.rows():
+            at = int(self._offsets_starts[shard]) + 8 * row
+            start, stop = np.frombuffer(source[at : at + 16], np.int64).tolist()
+            if not 0 <= start <= stop <= self._sizes[shard] // max(self._item_bytes, 1):
+                break
+        return shard
+
+    def read(self, request: Request) -> object:
+        starts, stops, lengths = self.spans(request)
+        base, size, offsets = self._starts[request.shards], self._item_bytes, offsets_of(lengths)
+        data = request.read(base + starts * size, base + stops * size)
+        dtype = TEXT if self._is_text else self._dtype
+        values = array_over(data, dtype, (int(offsets[-1]), *self._shape))
+        return from_offsets(values, offsets, request.size)
+
+
+def _no_array(position: int) -> Any:
+    raise ValueError("a row refers to an array")
+
+
+class LinesReader(Reader):
+    """A list column with a line of JSON for each row.
+
+    Attributes:
+        _newlines: For each shard that has been read, the newlines before each block of its text.
+    """
+
+    def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
+        super().__init__(path, files, places)
+        self._newlines: dict[int, Ndarray] = {}
+
+    def _blocks(self, source: Source, shard: int, first: int, stop: int) -> bytes:
+        start, size = int(self._starts[shard]), int(self._sizes[shard])
+        return bytes(source[start + first * _BLOCK : start + min(stop * _BLOCK, size)])
+
+    def _count_newlines(self, shard: int) -> Ndarray:
+        counts = []
+        for first in range(0, -(-self._sizes[shard] // _BLOCK), _BLOCKS_AT_ONCE):
+            text = self._blocks(self._files[shard], shard, first, first + _BLOCKS_AT_ONCE)
+            counts += [text.count(b"\n", at, at + _BLOCK) for at in range(0, len(text), _BLOCK)]
+        return self._newlines.setdefault(shard, offsets_of(np.array(counts)))
+
+    def _cell(self, source: Source, shard: int, row: int, decoder: JsonDecoder) -> object:
+        before = self._newlines[shard] if shard in self._newlines else self._count_newlines(shard)
+        # The row lies between newline number `row` and the next, counting from 0.
+        first, last = (before.searchsorted((row, row + 1), "right") - 1).tolist()
+        try:
+            lines = self._blocks(source, shard, first, last + 1).split(b"\n")
+            return decoder.value(parse_json(lines[row - before[first] + 1].rstrip(b",")), 2)
+        except (ValueError, LookupError, TypeError) as error:
+            raise self._damaged(shard, error) from None
+
+    def read(self, request: Request) -> object:
+        decoder = JsonDecoder(_no_array)
+        return coerce([self._cell(*row, decoder) for row in request.rows()], request.size)
+
+
+class WholeReader(Reader):
+    """An entry that can only be loaded whole, such as a list column that `save` wrote.
+
+    Attributes:
+        _loaded: By shard, a batch with only this entry. The last one in it was used last.
+    """
+
+    def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
+        super().__init__(path, files, places)
+        self._loaded: dict[int, Node] = {}
+
+    def _entry_of(self, shard: int) -> Node:
+        loaded = self._loaded
+        if (entry := loaded.pop(shard, None)) is None:
+            while loaded and self._sizes[[shard, *loaded]].sum() > _MOST_CACHED:
+                loaded.pop(next(iter(loaded)), None)
+            self._files[shard].open().close()
+            batch = load(self._files[shard].path, mmap=True, keys=[self.path[:1]], device=None)
+            entry = untyped({"": find(batch, self.path)}, find(batch, self.path[:-1])._shape)
+            entry = clone_tree(entry)  # which lets the mapping and its descriptors go
+        loaded[shard] = entry
+        return entry
+
+    def read(self, request: Request) -> object:
+        places = np.array([place[1:] for place in request.rows()], np.int64).reshape(-1, 2)
+        shards, rows = places.T
+        parts = [take(self._entry_of(s), rows[shards == s]) for s in np.unique(shards).tolist()]
+        joined = cat(parts) if parts else take(self._entry_of(0), slice(0))
+        return clone_tree(take(joined, shards.argsort(kind="stable").argsort()))._data[""]
+
+
+def reader_for(path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> Reader:
+    """Return the reader for the entry at `path`, which lies at one of `places` in each file."""
+    layout = places[0].layout if len({place.layout for place in places}) == 1 else "whole"
+    return _READERS[layout](path, files, places)
+
+
+_READERS: Final[dict[str, type[Reader]]] = {
+    "dense": DenseReader,
+    "ragged": RaggedReader,
+    "text": RaggedReader,
+    "lines": LinesReader,
+    "whole": WholeReader,
+}
