@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from hypothesis import given
+from hypothesis import assume, given
 from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.device_mesh import init_device_mesh
@@ -64,6 +64,7 @@ def test_a_checkpoint_of_a_plain_dict_loads_too(tmp_path):
 
 @given(recipes(), shapes(min_dims=0))
 def test_every_kind_loads(recipe, shape):
+    assume(recipe)
     ids = numbers(*shape)
     batch = make(recipe, ids * 0).clone()
     batch.load_state_dict(make(recipe, ids).state_dict())

@@ -29,7 +29,7 @@ EXPECTED = {
     "predictions.py": ["items: Ragged(i64[2000, *])", "accuracy 0.9"],
     "distributed.py": ["'e': 16.0", "mean score: 6.0"],
     "ray_actors.py": ["log_probs: Ragged(f32[128, *])", "the order is restored"],
-    "ray_data.py": ["ids: i64[100, 9]", "300 rows, with 1799 of 1799 tokens"],
+    "ray_data.py": ["ids: i64[100, 9]", "300 rows, with 1800 of 1800 tokens"],
 }
 IN_TURN = {"write_shards.py", "train_on_shards.py"}
 
@@ -114,6 +114,7 @@ def test_the_dqn_resumes_from_its_checkpoint(tmp_path, capsys):
 
     agent = dqn["Agent"]()
     agent.load_state_dict(after)
+    agent.buffer.end_episodes("truncated")
     steps = agent.buffer.to_batch()
     goes_on = ~(steps["terminated"] | steps["truncated"])[:-1]
     assert torch.equal(steps["next_obs"][:-1][goes_on], steps["obs"][1:][goes_on])

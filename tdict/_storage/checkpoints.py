@@ -14,6 +14,7 @@ from torch import Size
 from .._arrays.backend import is_array, is_tensor
 from .._ops.devices import detach
 from .._ops.keys import to_dict
+from .._ops.take import take
 from .._ops.write import write_rows
 from .._tree.coerce import as_batch, coerce, common_rows, is_empty_batch
 from .._tree.commit import assign_all
@@ -80,8 +81,12 @@ def _shaped_like(model: Node, state: object, first: Size) -> Node:
     for key, old in model._data.items():
         try:
             new = list(entries[key]) if type(entries[key]) is UserList else entries[key]
-            is_node = isinstance(old, Node)
-            result._data[key] = _shaped_like(old, new, first) if is_node else coerce(new, shape)
+            if isinstance(old, Node):
+                result._data[key] = _shaped_like(old, new, first)
+            elif has_keys(new) and not shape:  # a sample's cell, and not a nested batch
+                result._data[key] = take(as_batch({key: [new]}), 0)._data[key]
+            else:
+                result._data[key] = coerce(new, shape)
         except (KeyError, TypeError, ValueError) as error:
             raise add_path(error, key) from None
     if model._schema is not None:

@@ -9,7 +9,21 @@ from pathlib import Path
 
 import torch
 
-from . import buffers, core, gpu, jobs, loading, ragged, scale, sequences, storage, tables, typed
+from . import (
+    buffers,
+    core,
+    corpora,
+    gpu,
+    jobs,
+    loading,
+    ragged,
+    scale,
+    sequences,
+    storage,
+    tables,
+    transport,
+    typed,
+)
 from .jobs import chart, episodes, summary
 from .timing import measure, report
 
@@ -28,12 +42,15 @@ TIMED = {
     "replay": episodes.jobs,
     "compile": buffers.compiled,
     "storage": storage.jobs,
+    "shards": corpora.jobs,
+    "transport": transport.jobs,
     "gpu": gpu.jobs,
 }
 OTHERS = {
     "corpus": ragged.memory,
     "sequence-scale": sequences.scale,
     "replay-scale": episodes.scale,
+    "shard-scale": corpora.scale,
     "bounds": scale.bounds,
     "leaves": scale.by_leaves,
     "rows": scale.by_rows,
