@@ -81,6 +81,10 @@ def render():
         section("_kinds/constant.py", "Const", "const"),
         section("_typed/spec.py", "Spec", "spec"),
         section("data/_replay/buffer.py", "ReplayBuffer", "buffer"),
+        section("data/_shards/writer.py", "ShardWriter", "writer"),
+        section("data/_shards/dataset.py", "ShardedDataset", "data"),
+        section("data/_sampler/sampler.py", "MinibatchSampler", "sampler"),
+        section("data/_zero_copy.py", "ZeroCopy", "wrapped"),
     ]
     return "\n".join([intro, *parts, ""])
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
+import tdict.data
 from tdict import Const, NestedBatch, Pad, Ragged, Spec
-from tdict.data import ReplayBuffer
 
 from . import api_reference
 
@@ -41,6 +41,7 @@ def run_session(text, names):
     "page", [p for p in PAGES if blocks(p, "(?:pycon|python)")], ids=lambda page: page.name
 )
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_snippets(page, tmp_path, monkeypatch):
     if page.name == "pytorch.md" and torch.__version__ < "2.13":
         pytest.skip("older torch cannot export a batch")
@@ -52,19 +53,20 @@ def test_snippets(page, tmp_path, monkeypatch):
     run_session("\n".join(blocks(page, "pycon")), {**IMPORTED, "__name__": "snippet"})
 
 
-def test_docstrings():
+def test_docstrings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     owners = [
         Const,
         Pad,
         Ragged,
         Spec,
-        ReplayBuffer,
+        *(getattr(tdict.data, name) for name in tdict.data.__all__),
         NestedBatch,
         *(getattr(NestedBatch, name, None) for name in vars(NestedBatch)),
     ]
     texts = {text for owner in owners if ">>>" in (text := getattr(owner, "__doc__", None) or "")}
     assert len(texts) >= 8
-    extra = {"Annotated": Annotated, "Tensor": torch.Tensor, "ReplayBuffer": ReplayBuffer}
+    extra = {"Annotated": Annotated, "Tensor": torch.Tensor, **vars(tdict.data)}
     for text in texts:
         run_session(text, {**IMPORTED, **extra})
 

@@ -107,6 +107,11 @@ def test_only_five_names_are_public():
     assert tdict.__all__ == ["Const", "NestedBatch", "Pad", "Ragged", "Spec"]
 
 
+def test_the_data_package_needs_no_optional_library():
+    code = "import sys, tdict.data; print({'ray', 'torchdata', 'pyarrow'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
 def test_the_data_package_is_imported_only_on_request():
     code = "import sys, tdict; print('tdict.data' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
@@ -205,6 +210,8 @@ def functions_that_name_a_kind(path):
         rf"|(isinstance|issubclass)\([\w.]+, [^)]*\b({names})\b"
     )
     functions = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef)]
+    for function in functions:
+        function.body = function.body[bool(ast.get_docstring(function)) :]
     return {function.name for function in functions if tests.search(ast.unparse(function))}
 
 

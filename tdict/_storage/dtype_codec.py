@@ -38,11 +38,11 @@ def parse_dtype(description: Any, depth: int = 0) -> np.dtype[Any]:
 
     Dtypes that hold objects are refused.
     """
+    if type(description) is str and (simple := _parse_simple(description)) is not None:
+        return simple
     if depth > MAX_DEPTH:
         raise too_deep()
     match description:
-        case str() if (simple := _parse_simple(description)) is not None:
-            return simple
         case ["subarray", base, list(shape)]:
             return np.dtype((parse_dtype(base, depth + 1), tuple(shape)))
         case ["fields", list(fields), int(itemsize)]:

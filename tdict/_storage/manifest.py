@@ -36,7 +36,6 @@ VERSION: Final = 2
 _VERSION_2_TAGS: Final = ("ragged", "flat")
 
 _PLAIN_TYPES: Final = frozenset((str, int, float, bool, type(None)))
-_PLAIN_ARRAYS: Final = (Tensor, np.ndarray)
 _COLLECTIONS: Final[dict[str, Any]] = {
     "list": list,
     "tuple": tuple,
@@ -71,10 +70,7 @@ class Encoder:
         entries = {}
         for key, value in node._data.items():
             try:
-                if type(value) in _PLAIN_ARRAYS and depth < MAX_DEPTH and is_bytewise(value):
-                    entries[key] = self.array(value, (*path, key))  # as `entry` would, but faster
-                else:
-                    entries[key] = self.entry(value, (*path, key), depth + 1)
+                entries[key] = self.entry(value, (*path, key), depth + 1)
             except Exception as error:
                 add_path(error, key)
                 raise
@@ -85,7 +81,7 @@ class Encoder:
 
     def entry(self, value: object, path: Path, depth: int) -> Manifest:
         """Return the manifest of a value that a node stores. A leaf's kind encodes the leaf."""
-        if isinstance(value, Node):
+        if type(value) is Tensor or isinstance(value, Node):
             return self.value(value, path, depth)
 
         def encode(part: object, *, is_bulky: bool = False) -> Manifest:
@@ -107,11 +103,15 @@ class Encoder:
             return value
         if depth > MAX_DEPTH:
             raise too_deep()
+        if cls is Tensor or (cls is np.ndarray and not value.dtype.hasobject):
+            return self.array(value, path)
+        if cls is Size:
+            return ["size", list(value)]
         if is_jagged(value):
             value = coerce(value, NO_ROWS)
         if KINDS[type(value)].is_ragged:
             return self.entry(value, path, depth)
-        if isinstance(value, Tensor) or (cls in (np.ndarray, np.memmap) and is_bytewise(value)):
+        if isinstance(value, Tensor) or (cls is np.memmap and is_bytewise(value)):
             return self.array(value, path)
         if isinstance(value, Node):
             return self.node(value, path, depth)
@@ -140,8 +140,6 @@ class Encoder:
             return ["bytes", value.hex()]
         if cls is complex:
             return ["complex", value.real, value.imag]
-        if cls is Size:
-            return ["size", list(value)]
         return self.other(value, path, depth)
 
     def array(self, array: Array, path: Path) -> Manifest:
@@ -215,6 +213,8 @@ class Decoder:
         match manifest:
             case ["array", int(position)]:
                 return self.array(position)
+            case ["size", list(sizes)]:
+                return Size(sizes)
             case ["ragged", *_]:
                 return unbox(self.entry(manifest, NO_ROWS, depth))
             case ["batch", _, _, _]:
@@ -238,8 +238,6 @@ class Decoder:
                 return bytes.fromhex(digits)
             case ["complex", float(real), float(imaginary)]:
                 return complex(real, imaginary)
-            case ["size", list(sizes)]:
-                return Size(sizes)
         return self.other(manifest, depth)
 
     def other(self, manifest: Manifest, depth: int) -> object:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays.backend import Array, is_plain_strided
+from .._arrays.backend import Array, Ndarray, is_plain_strided
 from .._arrays.dtypes import SIGNED_DTYPES, DType, dtype_name
 from .._arrays.memory import is_expanded
 from .._arrays.packing import is_on_host
@@ -21,6 +21,7 @@ from .relink import relink
 
 # The tags of the arrays that are stored as their bytes.
 BYTE_FORMS: Final = ("tensor bytes", "ndarray bytes")
+_DTYPE_NAMES: Final = {dtype: name for name, dtype in TORCH_BY_NAME.items()}
 
 
 def get_state(node: Node, protocol: int = 2) -> dict[str, Manifest]:
@@ -72,17 +73,27 @@ def store_bytes(array: Array, protocol: int) -> Manifest:
     """Return `array` as a tagged list that holds bytes. Use `_store` if bytes would lose state."""
     if not isinstance(array, Tensor):
         form, dtype = "ndarray bytes", describe_dtype(array.dtype)
-    elif type(array) is not Tensor or array.requires_grad or not is_on_host(array) or vars(array):
+        data = raw_bytes(array)
+    elif (found := _bytes_of_tensor(array)) is None:
         return _store(array)
     else:
-        form, dtype = "tensor bytes", dtype_name(array.dtype)
-    data = raw_bytes(array)
+        form, dtype, data = "tensor bytes", _DTYPE_NAMES[array.dtype], found
     return [
         form,
         dtype,
         list(array.shape),
         PickleBuffer(data.data) if protocol > 4 else data.tobytes(),
     ]
+
+
+def _bytes_of_tensor(tensor: Tensor) -> Ndarray | None:
+    """Return the bytes of a plain tensor on the host, or None for any other."""
+    if type(tensor) is not Tensor or tensor.requires_grad or tensor.__dict__:
+        return None
+    try:
+        return tensor.numpy().ravel().view(np.uint8)
+    except (TypeError, RuntimeError):  # rarer, and slower to tell apart
+        return raw_bytes(tensor) if is_on_host(tensor) else None
 
 
 def _store_keeping_identity(array: Array, protocol: int) -> Manifest:

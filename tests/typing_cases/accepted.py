@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from typing_extensions import assert_type
 
 from tdict import Const, NestedBatch, Pad, Ragged, Spec
-from tdict.data import ReplayBuffer
+from tdict.data import MinibatchSampler, ReplayBuffer, ShardedDataset
 
 
 class Info(NestedBatch):
@@ -112,3 +112,10 @@ assert_type(replay.sample(4, offsets={"obs": range(-3, 1)}), NestedBatch)
 assert_type(replay.sample_prioritized(4), tuple[Step, Tensor, Tensor])
 assert_type(ReplayBuffer(100, ends=["done"]).to_batch(), NestedBatch)
 assert_type(step.take_windows([0], {"obs": [-1, 0]}, ends="done"), NestedBatch)
+
+corpus = ShardedDataset("corpus", cls=Step)
+assert_type(corpus[[1, 2]], Step)
+assert_type(ShardedDataset(["a", "b"])[0], NestedBatch)
+assert_type(next(iter(MinibatchSampler(corpus, 8, by="ids"))), list[int])
+assert_type(step.balance_rows(2, by="ids"), list[Tensor])
+step.load_state_dict(step.state_dict())

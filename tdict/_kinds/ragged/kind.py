@@ -57,7 +57,7 @@ from ..dense.promotion import join_arrays
 from .array import AnyRagged, Ragged, from_dense, from_offsets, from_rows
 from .jagged_array import blank_jagged
 from .operands import first_row
-from .storage import TEXT
+from .storage import OUT_OF_ORDER, TEXT
 from .unpacked import row_join
 
 _IN_ONE_PROCESS: Final = (
@@ -153,6 +153,22 @@ def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
     return compact(joined._view(starts, starts + sizes))
 
 
+def _cat_alike(parts: Sequence[Any], join: Join) -> AnyRagged | None:
+    """Concatenate rows that have one batch dimension and one dtype, or return None.
+
+    This is a fast path of `join_ragged`.
+    """
+    if join.stacks or torch.compiler.is_dynamo_compiling() or len(join.shape) != 1:
+        return None
+    arrays = [part._values for part in parts]
+    forms = {(type(array), array.dtype, array.shape[1:], device_of(array)) for array in arrays}
+    if len(forms) > 1 or {len(part._size) for part in parts} != {1}:
+        return None
+    starts, stops = zip(*[part._bounds() for part in parts], strict=True)
+    offsets = offsets_of(np.concatenate(stops) - np.concatenate(starts))
+    return from_offsets(concatenate([part._packed()[0] for part in parts]), offsets, join.shape)
+
+
 def _match_jagged_dim(model: AnyRagged | None, rows: AnyRagged, source: object) -> AnyRagged:
     """Return `rows`, with the ragged dimension of a dense tensor chosen as in `model`.
 
@@ -230,6 +246,8 @@ class RaggedKind(StoredKind[AnyRagged]):
 
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
         """Join as ragged rows. Return None if any value or cell is None, which needs a list."""
+        if types == {Ragged} and (joined := _cat_alike(values, join)) is not None:
+            return joined
         cells = chain(values, *[value.cells() for value in values if isinstance(value, Column)])
         return None if any(map(is_none, cells)) else join_ragged(values, join)
 
@@ -416,7 +434,7 @@ class RaggedKind(StoredKind[AnyRagged]):
 
     def decode(self, tag: str, parts: list[object], shape: Size) -> AnyRagged:
         form, size, values, offsets = parts
-        is_valid_size = isinstance(size, Size) and min(size, default=0) >= 0 and len(size) <= 32
+        is_valid_size = isinstance(size, Size) and min((0, *size)) == 0 and len(size) <= 32
         if not (
             is_valid_size and is_numeric(values) and values.ndim and isinstance(offsets, np.ndarray)
         ):
@@ -424,7 +442,7 @@ class RaggedKind(StoredKind[AnyRagged]):
         size = cast(Size, size)
         if offsets.dtype != np.int64 or offsets.shape != (prod(size) + 1,):
             raise ValueError("ragged rows need one more int64 offset than there are rows")
-        if (offsets[0], offsets[-1]) != (0, len(values)):
+        if offsets.item(0) or offsets.item(-1) != values.shape[0]:
             raise ValueError(
                 f"the lengths of ragged rows do not add up to their {len(values)} values"
             )
@@ -437,13 +455,14 @@ class RaggedKind(StoredKind[AnyRagged]):
         if not (form is None or (type(form) is int and 0 <= form < values.ndim)):
             raise ValueError(f"{str(form)[:20]!r} is not a known form of ragged rows")
         blank = None if form is None else blank_jagged(form)
-        if shared_storage(offsets) is not None:  # a view would keep the shared buffer open
+        is_view = offsets.base is not None
+        if is_view and shared_storage(offsets) is not None:  # it would keep the shared buffer open
             offsets = offsets.copy()
         ragged = from_offsets(values, offsets, size, blank)
-        ragged._is_checked = False
-        if not is_file_backed(offsets):
-            ragged._bounds()
-            ragged._is_checked = True
+        if is_view and is_file_backed(offsets):
+            ragged._is_checked = False
+        elif np.count_nonzero(ragged._starts > ragged._stops):
+            raise ValueError(OUT_OF_ORDER)
         return ragged
 
 

@@ -36,6 +36,7 @@ from ..._tree.rowmaps import RowMap
 
 # The dtype of text. It is not numeric, so `to`, `apply` and arithmetic skip text.
 TEXT: Final = np.dtype("S1")
+OUT_OF_ORDER: Final = "the file is damaged: a ragged row's offsets are out of order"
 
 
 def decode_text(text: bytes) -> str:
@@ -83,7 +84,7 @@ class RaggedStorage:
             starts, stops = starts.copy(), stops.copy()  # the file may change after the check
             first, last = starts.view(np.uint64), stops.view(np.uint64)  # negatives become huge
             if np.count_nonzero((first > last) | (last > self._values.shape[0])):
-                raise ValueError("the file is damaged: a ragged row's offsets are out of order")
+                raise ValueError(OUT_OF_ORDER)
         return starts, stops
 
     def _lengths(self) -> Ndarray:

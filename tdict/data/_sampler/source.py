@@ -52,7 +52,7 @@ class DataFacts:
 
 def _lengths_in(data: object, count: int, by: Path, size: int) -> Ndarray:
     if isinstance(data, ShardedDataset):
-        parts = data._lengths(by)
+        parts = data._lengths_by_shard(by)
     elif isinstance(data, Node):
         parts = iter([row_lengths(data, by)] if count else [])
     else:

@@ -158,7 +158,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
         batch = rebuild(self._tree, read, shape=request.size + self._tree._shape[1:])
         return cast(B, as_class(self._class, batch, "loaded"))
 
-    def _lengths(self, path: Path) -> Iterator[Ndarray]:
+    def _lengths_by_shard(self, path: Path) -> Iterator[Ndarray]:
         """Yield the length of the entry at `path` in each row, one shard at a time."""
         entry = find(self._tree, path) if len(self) else None
         for start, stop in zip(self._edges[:-1].tolist(), self._edges[1:].tolist(), strict=True):
