@@ -239,3 +239,21 @@ def test_balance_rows_is_within_a_percent_on_long_tailed_lengths(equal_rows):
     parts = with_lengths(lengths).balance_rows(8, by="ids", equal_rows=equal_rows)
     totals = [lengths[part].sum() for part in parts]
     assert max(totals) < 1.01 * min(totals)
+
+
+def test_balancing_a_padded_entry_warns():
+    with pytest.warns(UserWarning, match=r"'ids_mask'.*to_ragged"):
+        DATA.to_padded(0, mask=True).balance_rows(2, by="ids_mask")
+
+
+def test_a_state_between_two_snapshots_needs_the_same_ranks():
+    def new_loader(count):
+        options = {"num_workers": 1, "snapshot_every_n_steps": 2}
+        return StatefulDataLoader(DATA.rows, batch_sampler=ranks_of(DATA, 10, count)[0], **options)
+
+    first, same, other = new_loader(1), new_loader(1), new_loader(2)
+    done = [batch["n"].tolist() for batch in islice(first, 3)]
+    same.load_state_dict(first.state_dict()), other.load_state_dict(first.state_dict())
+    assert flat([done, [batch["n"].tolist() for batch in same]]) == list(range(100))
+    with pytest.raises(ValueError, match="snapshot_every_n_steps"):
+        iter(other)

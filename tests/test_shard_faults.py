@@ -59,6 +59,8 @@ def test_an_exception_leaves_whole_shards_and_an_unfinished_folder(tmp_path):
         writer.extend(row(i + 0 // (30 - i)) for i in range(40))
     assert 0 < writer.rows_written < 30
     assert_has_rows(tmp_path, writer.rows_written, partial=True)
+    with pytest.raises(ValueError, match="unfinished"):
+        ShardedDataset(tmp_path.glob("*.safetensors"))
     with pytest.raises(ValueError, match="closed"):
         writer.append(row(0))
     write(tmp_path, resume=True)

@@ -186,13 +186,13 @@ GOOD = {"n": 1, "ids": [1], "x": np.zeros(2, "f4"), "s": "a", "m": {"k": 1}, "c"
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"n": 0.5}, TypeError, r"'n'.*dtype=\{'n': torch.float32\}"),
+        ({"n": 0.5}, TypeError, r"'n'.*dtype=\{'n': torch.float64\}"),
         ({"n": None}, ValueError, r"'n'.*fill=\{'n': value\}"),
-        ({"n": "1"}, TypeError, "'n'"),
+        ({"n": "1"}, TypeError, "'n'.*the str.*as_list"),
         ({"n": [1]}, ValueError, r"'n'.*shape \(\)"),
         ({"ids": [0.5]}, TypeError, "'ids'.*dtype="),
         ({"ids": "ab"}, ValueError, "'ids'.*as_list"),
-        ({"ids": 3}, TypeError, "'ids'"),
+        ({"ids": [{"a": 1}]}, TypeError, "'ids'.*as_list"),
         ({"ids": [[1, 2]]}, ValueError, "'ids'.*as_list"),
         ({"x": np.zeros(3, "f4")}, ValueError, "'x'.*as_ragged='x'"),
         ({"s": 1}, TypeError, "'s'.*string"),
@@ -301,6 +301,8 @@ def test_iterating_and_bad_indices(corpus):
             data[index]
     with pytest.raises(TypeError, match="indexed by rows"):
         data["n"]
+    with pytest.raises(TypeError, match="batch_sampler="):
+        next(iter(DataLoader(data, sampler=MinibatchSampler(data, 4))))
     assert len(pickle.dumps(data)) < 200 * len(list(corpus.iterdir()))
 
 

@@ -167,6 +167,18 @@ def is_called_by_prefetching_loader() -> bool:
     return any(frame.f_code is fetch for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
+def steps_that_torchdata_will_skip() -> int:
+    """Return how many steps a `StatefulDataLoader` that is loading a state, and calls this, skips.
+
+    Those are the steps since its last snapshot of the sampler.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        is_torchdata = frame.f_globals.get("__name__", "").startswith("torchdata.")
+        if is_torchdata and (state := frame.f_locals.get("next_iter_state")):
+            return int(state.get("_steps_since_snapshot", 0))
+    return 0
+
+
 def is_pinned(tensor: torch.Tensor) -> bool:
     """Return whether `tensor` is in pinned memory that this process can use.
 

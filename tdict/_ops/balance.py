@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays.backend import Ndarray
+from .._arrays.backend import Ndarray, is_numeric
 from .._tree.coerce import as_int, require_rows
+from .._tree.errors import warn
 from .._tree.node import Node, Path
+from .._tree.walk import find
 from .sampling import row_lengths
 
 # After the greedy pass, rows are swapped at most this many times for each part.
@@ -22,6 +24,12 @@ def balance_rows(node: Node, count: int, by: Path, equal_rows: bool) -> list[Ten
         raise ValueError(f"the number of parts must be positive, got {count}")
     require_rows(node)
     lengths = row_lengths(node, by)
+    if is_numeric(find(node, by)):
+        warn(
+            "this entry is dense, so all rows count as equally long. To count without the padding, "
+            "call to_ragged(mask=...) first",
+            by,
+        )
     parts = _longest_first(lengths, count, equal_rows)
     totals = np.array([lengths[part].sum() for part in parts])
     for _ in range(_SWAPS_PER_PART * count):

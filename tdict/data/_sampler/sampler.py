@@ -10,7 +10,7 @@ from torch.utils.data import Sampler
 from typing_extensions import Self
 
 from ..._arrays.backend import Ndarray
-from ..._arrays.torch_private import is_called_by_prefetching_loader
+from ..._arrays.torch_private import is_called_by_prefetching_loader, steps_that_torchdata_will_skip
 from ..._batch import Key
 from ..._tree.coerce import as_int, as_path
 from ..._tree.errors import warn
@@ -218,6 +218,11 @@ class MinibatchSampler(Sampler[list[int]]):
             raise ValueError("the state is damaged: its place is outside the epoch")
         is_over = taken == len(edges) - 1
         if state["world_size"] != self._place()[1]:
+            if steps_that_torchdata_will_skip():
+                raise ValueError(
+                    "the loader's state is from between two snapshots, so it needs the same number "
+                    "of ranks. Save at a multiple of snapshot_every_n_steps"
+                )
             position = _Position(position.epoch, self._data.count if is_over else int(edges[taken]))
         # StatefulDataLoader loads the state only once the loop has set the next epoch.
         if not (is_over and self._is_epoch_new and self._epoch > position.epoch):

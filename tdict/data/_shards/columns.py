@@ -193,10 +193,17 @@ class NumberColumn(Column):
         try:
             return raw_bytes(cast_like(values, self.model, self.path))
         except TypeError:
+            key = ".".join(self.path)
+            if is_numeric(values):
+                found, fix = str(values.dtype), f"dtype={{{key!r}: torch.float64}}"
+            else:
+                found, fix = (
+                    describe(values.tolist()[0] if values.ndim else values),
+                    f"as_list={key!r}",
+                )
             raise TypeError(
-                f"expected numbers that fit {self.model.dtype}, as in the earlier rows, got "
-                f"{describe(values)}. Convert them, or give the writer a dtype that holds all "
-                f"rows, as in dtype={{{'.'.join(self.path)!r}: torch.float32}}"
+                f"expected {self.model.dtype}, as in the earlier rows, got {found}. Convert the "
+                f"value, or write the corpus with {fix}"
             ) from None
 
     def _as_array(self, data: Ndarray, count: int) -> Array:
@@ -212,7 +219,15 @@ class RaggedColumn(NumberColumn):
         elif not isinstance(rows, Ragged):
             is_wide = self._asked is not None or family(self.model.dtype) == FLOAT
             cells = cells_of(rows)
-            rows = from_rows(cells, join=row_join(len(cells), torch.float64 if is_wide else None))
+            try:
+                rows = from_rows(
+                    cells, join=row_join(len(cells), torch.float64 if is_wide else None)
+                )
+            except (TypeError, ValueError) as error:
+                raise type(error)(
+                    "expected lists of numbers, as the earlier rows were such lists or empty. To "
+                    f"store other values, write the corpus with as_list={'.'.join(self.path)!r}"
+                ) from error
         values, offsets = access.packed(rows)
         if len(values) and (access.is_text(rows) or values.shape[1:] != self.shape):
             raise ValueError(
@@ -260,7 +275,9 @@ class DenseColumn(NumberColumn):
         if shape != self.shape:
             raise ValueError(
                 f"expected the shape {self.shape}, as in the earlier rows, got {tuple(shape)}. If "
-                f"its length varies, give the writer as_ragged={'.'.join(self.path)!r}"
+                f"its first dimension varies, give the writer as_ragged={'.'.join(self.path)!r}"
+                + ", and drop the dimension of size 1 in front"
+                * (shape[:1] == self.shape[:1] == (1,))
             )
 
     def row_bytes(self, value: Any) -> bytes:

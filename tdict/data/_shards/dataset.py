@@ -26,7 +26,7 @@ from ..._tree.values import clone_value
 from ..._tree.walk import find, leaves, rebuild, replace_leaves
 from ..._typed.rules import as_class
 from .._arguments import batch_class
-from .folder import ShardSize, check_size, list_shards
+from .folder import ShardSize, check_listed, check_size, list_shards
 from .outline import Located, check_agreement, read_outline
 from .readers import DenseReader, RaggedReader, Reader, Request, reader_for
 from .sources import ShardFile, Source, Sources
@@ -68,8 +68,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
         else:
             named = [files] if isinstance(files, (str, os.PathLike)) else files
             paths, recorded = [FilePath(file).absolute() for file in named], {}
-            if not paths:
-                raise ValueError("the list of files is empty. Check the pattern that made it")
+            check_listed(paths, partial=partial)
         keys = [keys] if isinstance(keys, str) else keys
         self._keys = None if keys is None else [as_path(key) for key in keys]
         self._class = NestedBatch if cls is None else batch_class(cls, "cls")
@@ -121,6 +120,8 @@ class ShardedDataset(Dataset[B], Generic[B]):
 
     def __getitems__(self, indices: Sequence[int]) -> GatheredRows[B]:
         """Read a whole minibatch at once. The DataLoader calls this in place of `__getitem__`."""
+        if len(indices) and type(indices[0]) is list:  # type: ignore[comparison-overlap]
+            raise TypeError("the sampler yields lists. Pass it to the DataLoader as batch_sampler=")
         return GatheredRows(self[indices])
 
     def __iter__(self) -> Iterator[B]:

@@ -16,7 +16,7 @@ from ..._arrays.backend import Array, Ndarray, is_array, is_numeric
 from ..._arrays.dtypes import DType, is_number, numbers_dtype, torch_dtype
 from ..._join.casts import Casts, Dtypes
 from ..._join.fill import Fills, FillValues, nearest, with_dots_split
-from ..._join.filters import Patterns, matcher, paths_in
+from ..._join.filters import Patterns, matcher, paths_in, warn_of_near_miss
 from ..._kinds.ragged import access
 from ..._kinds.ragged.array import Ragged, from_unpacked
 from ..._kinds.ragged.unpacked import as_unpacked, row_join
@@ -50,7 +50,7 @@ from .columns import (
 )
 
 _NO_ROWS_YET: Final = Size([0])
-_PLAIN: Final = frozenset((str, int, float, bool, list, np.ndarray, torch.Tensor))
+_PLAIN: Final = frozenset((str, int, float, bool, list, torch.Tensor))
 
 
 class _Waiting(NamedTuple):
@@ -97,6 +97,10 @@ class Drafter:
         tree = self._node_for(first, (), is_sample)
         if not tree._data:
             raise ValueError("the sample has no entries. Pass a dict such as {'ids': ids}")
+        for path in self._fills.by_path.keys() - set(paths_in(first)):
+            warn_of_near_miss(
+                "fill", ".".join(path), set(paths_in(first)) - self._fills.by_path.keys()
+            )
         for patterns in (self._as_list, self._as_ragged):
             patterns.warn_of_mistakes(lambda: paths_in(first))
         for path in self._dtypes.keys() - {
@@ -247,7 +251,9 @@ class Drafter:
             where = (*path, key)
             is_filled = self._fills.value_for(where) is not MISSING or self._fills.keys_under(where)
             if isinstance(node._data[key], (Column, _Waiting, Node)) and not is_filled:
-                message = f"the row lacks this key. Add it, or pass fill={{{'.'.join(where)!r}: 0}}"
+                message = (
+                    f"the row lacks this key. Add it, or pass fill={{{'.'.join(where)!r}: ...}}"
+                )
                 raise add_path(KeyError(message), *where)
 
     def put_sample(self, tree: Node, row: int, sample: object) -> tuple[Node, int]:
@@ -347,7 +353,8 @@ def _cell(stored: object) -> Any:
     value = unwrap(stored)
     if isinstance(value, Node):
         return {key: _cell(member) for key, member in value._data.items()}
-    return value.tolist() if isinstance(value, Ragged) else value
+    is_list = isinstance(value, Ragged) or (is_array(value) and _holds_cells(value))
+    return value.tolist() if is_list else value
 
 
 def _holds_cells(array: Array) -> bool:

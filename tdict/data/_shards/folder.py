@@ -114,19 +114,33 @@ def _lock(file: BinaryIO) -> None:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
+def _refuse(markers: Iterable[Path]) -> None:
+    for marker in sorted(markers):
+        raise ValueError(
+            f"{str(marker.parent)!r} is unfinished: {marker.name!r} says that a writer is still "
+            "running, or was stopped. Finish it with ShardWriter(..., resume=True), or pass "
+            "partial=True to read the shards that are there"
+        )
+
+
+def check_listed(shards: list[Path], *, partial: bool) -> None:
+    """Raise unless `shards` are files, and without `partial` unless their writers have finished."""
+    if not shards:
+        raise ValueError("the list of files is empty. Check the pattern that made it")
+    for folder in filter(Path.is_dir, shards):
+        raise IsADirectoryError(f"{str(folder)!r} is a folder. Pass one folder, or a list of files")
+    markers = {shard.with_name(shard.name.rpartition("-")[0] + _UNFINISHED) for shard in shards}
+    _refuse(marker for marker in markers if not partial and marker.exists())
+
+
 def list_shards(folder: Path, *, partial: bool) -> tuple[list[Path], dict[Path, ShardSize]]:
     """Return the shards in `folder`, and the sizes that their writers recorded.
 
     Raise if a shard is missing, or unless `partial` if a writer has not finished.
     """
     listing = [name for name in os.listdir(folder) if not name.startswith(".")]
-    markers = sorted(name for name in listing if name.endswith(_UNFINISHED))
-    if markers and not partial:
-        raise ValueError(
-            f"{str(folder)!r} is unfinished: {markers[0]!r} says that a writer is still running, "
-            "or was stopped. Finish it with ShardWriter(..., resume=True), or pass partial=True "
-            "to read the shards that are there"
-        )
+    if not partial:
+        _refuse(folder / name for name in listing if name.endswith(_UNFINISHED))
     by_writer: dict[str, list[str]] = {}
     for name in listing:
         by_writer.setdefault(name.rpartition("-")[0], []).append(name)

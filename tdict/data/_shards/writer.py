@@ -114,6 +114,8 @@ class ShardWriter:
 
         If any row of a batch is refused, none is added. An iterable is added row by row.
         """
+        if hasattr(batch, "columns") and not has_keys(batch):
+            raise TypeError(f"expected a batch, got {describe(batch)}. Use NestedBatch.from_table")
         if not has_keys(batch) or type(batch) is tuple:
             for sample in batch:
                 self.append(sample)  # type: ignore[arg-type]
