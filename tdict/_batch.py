@@ -21,7 +21,7 @@ from torch import Size, Tensor
 from typing_extensions import Self, Unpack, dataclass_transform
 
 from ._arrays.accumulate import Reduction
-from ._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor
+from ._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor, view_as_tensor
 from ._inspect import compare
 from ._inspect.report import Summary
 from ._inspect.summary import summarize
@@ -37,7 +37,7 @@ from ._join.fill import Fills
 from ._join.filters import Patterns
 from ._join.joiner import KeyMode
 from ._join.pad import pad_stack
-from ._join.pad.convert import to_padded, to_ragged
+from ._join.pad.convert import pad_gathered, to_padded, to_ragged
 from ._join.pad.options import Padding, PadOptions, Pads
 from ._join.samples import Constants
 from ._join.where import where
@@ -78,7 +78,7 @@ from ._storage.saving import FilePath
 from ._tree.coerce import as_batch, as_path, as_shape, unpack_sizes, with_batch_size
 from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds
 from ._tree.node import NO_ROWS, Device, Node, Path, replace_contents
-from ._tree.sharing import convert, share_with_module
+from ._tree.sharing import convert, share_with_module, switch_library
 from ._tree.table_columns import read_entry
 from ._tree.values import is_mapping, same, unwrap
 from ._tree.walk import MISSING, batch_arrays, clone_tree, find, leaves, shallow_copy
@@ -752,7 +752,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         That covers `Ragged`, and list columns and ndarrays of objects that hold numeric sequences.
         `pad`, `pad_side`, `pad_to_multiple_of` and `mask` are as in `collate`.
         """
-        return _as_nested_batch(to_padded(self, Pads(pad, **options)))
+        padded = None if options else pad_gathered(self, pad)
+        return _as_nested_batch(to_padded(self, Pads(pad, **options)) if padded is None else padded)
 
     # Copying and mapping
 
@@ -871,11 +872,13 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Tensors are first detached and moved to the host.
         """
-        return convert(self, to_ndarray)
+        viewed = switch_library(self, Tensor, Tensor.numpy)
+        return convert(self, to_ndarray) if viewed is None else viewed
 
     def to_torch(self) -> Self:
         """Return a batch with tensors for the numeric ndarrays, sharing memory where possible."""
-        return convert(self, to_tensor)
+        viewed = switch_library(self, np.ndarray, view_as_tensor)
+        return convert(self, to_tensor) if viewed is None else viewed
 
     def pack(self) -> Self:
         """Return a copy in which arrays of similar size share one buffer.

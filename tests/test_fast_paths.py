@@ -11,12 +11,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdict import NestedBatch, Pad, Ragged
+from tdict import NestedBatch, Pad, Ragged, _batch
 from tdict._arrays import segments
+from tdict._arrays.backend import copy_array
 from tdict._join import fast_paths, stacking
 from tdict._join.pad import kernels
-from tdict._kinds.ragged import unpacked
-from tdict._ops import arithmetic, growth, take, write
+from tdict._kinds.ragged import kind, storage, unpacked
+from tdict._ops import arithmetic, growth, sampling, take, write
+from tdict._tree import walk
+from tdict._tree.index import parse_index
 from tdict._typed.rules import ArrayRule
 
 from .oracle import make, numbers, recipes, shapes
@@ -261,7 +264,8 @@ def test_typed_fields(obs, reward):
 def test_a_ragged_gather_in_blocks(texts, random):
     batch = NestedBatch(text=Ragged(texts), ids=Ragged([list(map(ord, text)) for text in texts]))
     rows = random.choices(range(len(texts)), k=10)
-    assert_agree(lambda: batch[rows], mock.patch.object(segments, "_BLOCK", 3))
+    with WITHOUT_WIDE_ROWS:
+        assert_agree(lambda: batch[rows], mock.patch.object(segments, "_BLOCK", 3))
 
 
 @given(
@@ -295,9 +299,120 @@ def test_drawing_rows(recipe, shape):
         return batch.sample_rows(3), list(batch.minibatches(2, shuffle=True))
 
     assert_agree(drawn, mock.patch.object(take, "_unchecked_gather", return_value=None))
+    assert_agree(drawn, mock.patch.object(sampling, "is_traced", return_value=True))
 
 
 @pytest.mark.parametrize("dim", [None, 0.0])
 def test_cat_refuses_a_dim_that_is_no_int(dim):
     with pytest.raises(TypeError):
         NestedBatch.cat([NestedBatch(x=torch.ones(2))] * 2, dim)
+
+
+DTYPES = st.sampled_from([torch.int64, torch.uint8, torch.bool, torch.float16, torch.complex64])
+WITHOUT_WIDE_ROWS = mock.patch.object(storage, "gather_wide", return_value=None)
+
+
+@st.composite
+def ragged_gathers(draw, trailing=()):
+    """A batch with a ragged entry, and some of its row numbers."""
+    lengths = draw(st.lists(st.integers(0, 5), min_size=1, max_size=6))
+    values = (torch.rand(sum(lengths), *trailing) * 99).to(draw(DTYPES))
+    ids = Ragged.from_lengths(values.numpy() if draw(st.booleans()) else values, lengths)
+    batch = NestedBatch(ids=ids, **draw(st.sampled_from([{}, {"n": torch.arange(len(lengths))}])))
+    return batch, draw(st.lists(st.integers(0, len(lengths) - 1), min_size=1, max_size=6))
+
+
+@given(ragged_gathers() | ragged_gathers((2,)))
+def test_gathering_wide_rows(case):
+    batch, rows = case
+    assert_agree(lambda: batch[rows], WITHOUT_WIDE_ROWS)
+
+
+@settings(max_examples=300)
+@given(
+    ragged_gathers(), st.sampled_from([0, 1, -1, 0.5, -0.0, Pad(1, mask=True), Pad(side="left")])
+)
+def test_padding_wide_rows(case, pad):
+    batch, rows = case
+    assert_agree(lambda: batch[rows].to_padded(pad), WITHOUT_WIDE_ROWS)
+
+
+def test_wide_rows_are_a_copy_that_follows_later_writes():
+    values = torch.tensor([1, 2, 3])
+    batch = NestedBatch(ids=Ragged.from_lengths(values, [2, 1]))
+    padded_later, written, compiled = (batch[[1, 0]] for _ in range(3))
+    assert "_values" not in vars(written["ids"])
+    values.resize_(99).zero_()
+    with torch.inference_mode():
+        packed = written["ids"].values
+    packed += 1
+    assert padded_later.to_padded()["ids"].tolist() == [[3, 0], [1, 2]]
+    assert written.to_padded()["ids"].tolist() == [[4, 0], [2, 3]]
+    total = torch.compile(lambda b: b["ids"].values.sum(), fullgraph=True, backend="eager")
+    if torch.__version__ >= "2.13":
+        assert (total(compiled), total(written), total(batch[[0, 0]])) == (6, 9, 0)
+
+
+@given(recipes(), shapes(), st.sampled_from([2, 3]))
+def test_cat_of_alike_ragged_rows(recipe, shape, count):
+    batches = [make(recipe, numbers(*shape))[i:] for i in range(count)]
+    assert_agree(
+        lambda: NestedBatch.cat(batches), mock.patch.object(kind, "_cat_alike", return_value=None)
+    )
+
+
+@given(st.lists(STEP_VALUES.filter(lambda x: hasattr(x, "ndim")), max_size=2), st.booleans())
+def test_switching_the_library(leaves, to_numpy):
+    def switched():
+        batch = NestedBatch(sub={str(i): x for i, x in enumerate(leaves)}, batch_size=()).clone()
+        result = batch.numpy() if to_numpy else batch.to_torch()
+        return result, result._groups == batch._groups
+
+    assert_agree(switched, mock.patch.object(_batch, "switch_library", return_value=None))
+
+
+@given(VALUES, VALUES, st.sampled_from(["__iadd__", "__isub__", "__imul__", "__itruediv__"]))
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_arithmetic_in_place_between_batches(first, second, name):
+    a, b = (NestedBatch(w=torch.randn(40), x=x, batch_size=()) for x in (first, second))
+    assert_agree(
+        lambda: getattr(a.clone(), name)(b),
+        mock.patch.object(arithmetic, "combine_directly", return_value=False),
+    )
+
+
+def test_a_models_parameters_change_directly():
+    net = torch.nn.Linear(2, 2)
+    weights, expected = NestedBatch.from_module(net), net.weight.detach() * 0.5 + 1
+    with pytest.raises(ValueError, match="no_grad"):
+        weights *= 0.5
+    with torch.no_grad(), mock.patch.object(arithmetic, "_update", side_effect=AssertionError):
+        weights *= 0.5
+        weights += weights.apply(torch.ones_like)
+    assert torch.equal(net.weight, expected)
+
+
+@given(recipes(), shapes(), st.integers(-4, 4) | st.slices(4) | st.just([0, 0]))
+def test_the_inlined_row_loops(recipe, shape, index):
+    batch = make(recipe, numbers(*shape))
+
+    def described(rows):
+        tree = [(type(n), n._shape, n._nested, n._groups) for _, n in walk.nodes(rows)]
+        lazy = any(group.nodes is not None for group in rows._groups)
+        return rows, [each[:3] for each in tree] if lazy else tree
+
+    general = outcome(lambda: described(take.rearrange(batch, parse_index(batch, index))))
+    assert outcome(lambda: described(batch[index])) == general
+    if type(index) is int and 0 <= index < shape[0]:
+        assert described(batch.unbind()[index]) == general
+
+
+@given(recipes(), shapes(), st.sampled_from([lambda x: x, lambda x: x[...], copy_array]))
+def test_the_inlined_loop_of_apply(recipe, shape, function):
+    batch = make(recipe, numbers(*shape))
+
+    def described(result):
+        return result, result._groups == batch._groups
+
+    general = outcome(lambda: described(batch.apply(lambda _, x: function(x), with_path=True)))
+    assert outcome(lambda: described(batch.apply(function))) == general

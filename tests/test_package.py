@@ -158,7 +158,6 @@ HOT_LOOPS = {
     "_ops/apply.py": {"_map_quickly"},
     "_ops/arithmetic.py": {"_pair_floats"},
     "_ops/at.py": {"__getitem__"},
-    "_ops/direct_arithmetic.py": {"_collect_floats"},
     "_ops/take.py": {"_unchecked_gather", "_flat_gather", "view_rows", "gather_rows"},
     "_ops/write_one.py": {"_plan"},
     "_tree/coerce.py": {"coerce_entries", "check_nesting"},

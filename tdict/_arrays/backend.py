@@ -168,6 +168,19 @@ def to_tensor(array: Array) -> Tensor:
     return tensor
 
 
+def view_as_tensor(array: Ndarray) -> Tensor:
+    """Return what `to_tensor` does for an ordinary array, and raise TypeError for any other."""
+    base = owner(array) if type(array.base) is np.ndarray else array.base
+    if isinstance(base, Tensor):
+        if base.untyped_storage().is_shared() or (torch.cuda.is_initialized() and is_pinned(base)):
+            raise TypeError
+    elif isinstance(base, mmap):
+        raise TypeError
+    if not array.flags.carray:
+        raise TypeError
+    return torch.from_numpy(array)
+
+
 def to_ndarray(array: Array) -> Ndarray:
     """Return `array` as an ndarray, which shares the memory of a CPU tensor if possible.
 

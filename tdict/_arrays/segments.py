@@ -23,7 +23,7 @@ _BLOCK: Final = 1 << 18
 def offsets_of(lengths: Ndarray) -> Ndarray:
     """Return where each row starts if the rows lie back to back, followed by the total length."""
     offsets = np.zeros(lengths.size + 1, np.int64)
-    lengths.cumsum(out=offsets[1:])
+    np.add.accumulate(lengths.ravel(), out=offsets[1:], dtype=np.int64)  # quicker than `cumsum`
     return offsets
 
 
@@ -58,13 +58,19 @@ class Segments:
     Attributes:
         starts: Where each row begins in the source.
         stops: Where each row ends in the source.
+        lengths: The length of each row.
         offsets: Where each row begins in the result, followed by the total length.
+        total: The sum of the lengths.
+        width: The greatest length.
         _index: The cached result of `element_index`.
     """
 
     def __init__(self, starts: Ndarray, stops: Ndarray) -> None:
         self.starts, self.stops = starts.reshape(-1), stops.reshape(-1)
-        self.offsets = offsets_of(self.stops - self.starts)
+        self.lengths = lengths = self.stops - self.starts
+        self.offsets = offsets_of(lengths)
+        self.total: int = self.offsets.item(-1)
+        self.width: int = lengths.item(lengths.argmax()) if self.total else 0
         self._index: Ndarray | None = None
 
     def fits(self, starts: Ndarray, stops: Ndarray, size: int) -> bool:
@@ -72,11 +78,11 @@ class Segments:
         is_same = (
             self.starts.tobytes() == starts.tobytes() and self.stops.tobytes() == stops.tobytes()
         )
-        return is_same and (not stops.size or self.stops[self.stops.argmax()] <= size)
+        return is_same and (not stops.size or self.stops.item(self.stops.argmax()) <= size)
 
     def gather(self, values: Array) -> Array:
         """Return a new array that holds these rows of `values`, back to back."""
-        starts, offsets, total = self.starts, self.offsets, int(self.offsets[-1])
+        starts, offsets, total = self.starts, self.offsets, self.total
         # In autograd, each slice or block would cost one full-size gradient.
         has_grad = isinstance(values, Tensor) and values.requires_grad
         if total > _LONG_ROW * len(starts) and not has_grad:

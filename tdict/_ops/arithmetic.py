@@ -36,7 +36,7 @@ from .._tree.values import (
 )
 from .._tree.walk import MISSING, leaves, lookup, rebuild, replace_leaves
 from .apply import apply_in_place, map_to_copy
-from .direct_arithmetic import Operator, lerp_directly, scale_directly
+from .direct_arithmetic import Operator, combine_directly, lerp_directly, scale_directly
 from .write import write_rows
 
 
@@ -192,12 +192,17 @@ def calculate(op: Operator, node: N, other: object, *, reflected: bool = False) 
 
 def calculate_in_place(op: Operator, node: N, other: object) -> N:
     """Write `op(node, other)` into `node` and return `node`. `other` is as in `calculate`."""
+    if isinstance(other, Node):
+        if other._shape == node._shape and combine_directly(op, node, other):
+            return node
+    elif scale_directly(op, node, other.item() if isinstance(other, np.generic) else other):
+        return node
     operand = _as_operand(_numbers_as_arrays(node), other)
     if operand is NotImplemented:
         return cast(N, NotImplemented)
     if isinstance(operand, Node):
         _update(node, lambda a, b: _combine(op, a, b), [operand])
-    elif not scale_directly(op, node, operand):
+    else:
         _update(node, lambda a: _combine(op, a, operand), [])
     return node
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from .._arrays.mapped import file_at
+from .._arrays.mapped import file_at, has_mapped_files
 from .._arrays.memory import LOW_ADDRESS, has_borrowed, is_borrowed, is_freed
 from .._arrays.torch_private import is_traced, lerp_each
 from .._tree.copy_on_write import is_shared
@@ -51,18 +51,30 @@ def scale_directly(op: Operator, node: Node, number: object) -> bool:
     return True
 
 
+def combine_directly(op: Operator, node: Node, other: Node) -> bool:
+    """Apply `op` with the leaves of `other` in place, and return whether that was done."""
+    if (pairs := _separate_pairs(node, other)) is not None:
+        list(map(_IN_PLACE[op], *pairs))  # Ctrl-C cannot split this
+    return pairs is not None
+
+
 def lerp_directly(node: Node, other: Node, weight: object) -> bool:
     """Move `node` towards `other` by `weight` in one call, and return whether that was done."""
     if not isinstance(weight, (int, float)) or not 0 <= weight <= 1:
         return False  # a large weight may overflow only some of the dtypes
+    if (pairs := _separate_pairs(node, other)) is not None:
+        lerp_each(*pairs, float(weight))
+    return pairs is not None
+
+
+def _separate_pairs(node: Node, other: Node) -> tuple[list[Tensor], list[Tensor]] | None:
+    """Return the leaves of both batches, if they pair up and can be combined in place."""
     if is_compiling() or is_traced():
-        return False
+        return None
     starts: list[Tensor] = []
     ends: list[Tensor] = []
-    if not (_collect_pairs(node, other, starts, ends) and starts and _are_separate(starts + ends)):
-        return False
-    lerp_each(starts, ends, float(weight))
-    return True
+    is_paired = _collect_pairs(node, other, starts, ends)
+    return (starts, ends) if is_paired and starts and _are_separate(starts + ends) else None
 
 
 def _needs_copy_on_write(node: Node) -> bool:
@@ -82,9 +94,9 @@ def _are_separate(tensors: list[Tensor]) -> bool:
         return False
     if has_borrowed() and any(map(is_borrowed, tensors)):
         return False
-    end = 0
+    end, has_files = 0, has_mapped_files()
     for start, size in spans:
-        if start < end or file_at(start) is not None:
+        if start < end or (has_files and file_at(start) is not None):
             return False
         end = start + size
     return True
@@ -94,11 +106,12 @@ def _collect_floats(node: Node, found: list[Tensor]) -> bool:
     """Append the leaves to `found`, and return whether all suit `scale_directly`."""
     if _needs_copy_on_write(node):
         return False
+    has_graph = torch.is_grad_enabled()
     for value in node._data.values():
-        if type(value) is Tensor:
-            if value.dtype not in _FULL_FLOATS or value.requires_grad or value.is_inference():
+        if _is_gapless(value):
+            if value.dtype not in _FULL_FLOATS or value.is_inference():
                 return False
-            if value.layout != torch.strided or not value.is_contiguous():
+            if has_graph and value.requires_grad:
                 return False
             found.append(value)
         elif not (isinstance(value, Node) and _collect_floats(value, found)):
@@ -107,7 +120,7 @@ def _collect_floats(node: Node, found: list[Tensor]) -> bool:
 
 
 def _collect_pairs(node: Node, other: Node, starts: list[Tensor], ends: list[Tensor]) -> bool:
-    """Append the leaves of both, paired by key, and return whether all suit `lerp_directly`."""
+    """Append the leaves of both, paired by key, and return whether all can be combined."""
     theirs, has_graph = other._data, torch.is_grad_enabled()
     if len(theirs) != len(node._data) or _needs_copy_on_write(node):
         return False
@@ -121,7 +134,7 @@ def _collect_pairs(node: Node, other: Node, starts: list[Tensor], ends: list[Ten
             and _is_gapless(end)
             and start.dtype is end.dtype in _FLOATS
             and start.shape == end.shape
-            and start.device == end.device
+            and ((start.is_cpu and end.is_cpu) or start.device == end.device)
             and not (has_graph and (start.requires_grad or end.requires_grad))
             and not start.is_inference()
         ):
@@ -134,6 +147,7 @@ def _collect_pairs(node: Node, other: Node, starts: list[Tensor], ends: list[Ten
 
 def _is_gapless(value: Any) -> bool:
     """Return whether `value` is a plain tensor that fills `nbytes` bytes from its address on."""
-    if type(value) not in _PLAIN_TYPES or value.layout != torch.strided or value.is_nested:
+    if type(value) not in _PLAIN_TYPES or value.layout is not torch.strided or value.is_nested:
         return False
-    return bool(value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last))
+    is_gapless: bool = value.is_contiguous()
+    return is_gapless or value.is_contiguous(memory_format=torch.channels_last)

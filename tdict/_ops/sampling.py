@@ -6,17 +6,21 @@ from typing import TypeAlias
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.compiler import is_compiling
 
 from .._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor
 from .._arrays.segments import offsets_of
+from .._arrays.torch_private import is_traced
 from .._tree.coerce import as_int, as_path, is_empty_batch, require_rows
 from .._tree.errors import add_path
 from .._tree.node import N, Node, Path
+from .._tree.rowmaps import Gather
 from .._tree.stored_kind import STORED
 from .._tree.values import describe, has_keys, holds_rows, unwrap
 from .._tree.walk import find
 from .split import cut
-from .take import take
+from .take import gather_rows, take
 
 Random: TypeAlias = "torch.Generator | np.random.Generator | None"
 
@@ -72,8 +76,23 @@ def minibatches(
         )
     else:
         edges = chain(range(0, count + 1, size), [count] * (bool(count % size) and not drop_last))
-    spans = starmap(slice, pairwise(edges))
-    return (take(node, span if order is None else order[span]) for span in spans)
+    if order is None:
+        return (take(node, span) for span in starmap(slice, pairwise(edges)))
+    return _gather_each(node, order, edges)
+
+
+def _gather_each(node: N, order: Tensor, edges: Iterable[int]) -> Iterator[N]:
+    """Yield a copy of the rows of `order` between each two `edges`, as `node` has them by then."""
+    shape, host = node._shape, None if is_compiling() or is_traced() else order.numpy()
+    for start, stop in pairwise(edges):
+        if host is None or node._shape != shape:
+            yield take(node, order[start:stop])
+            continue
+        try:
+            rows = gather_rows(node, Gather(shape, host[start:stop], trusted=True))
+        except (IndexError, RuntimeError):  # a dtype or a layout that needs the general path
+            rows = take(node, order[start:stop])
+        yield rows
 
 
 def row_lengths(node: Node, path: Path) -> Ndarray:

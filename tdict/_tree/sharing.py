@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._arrays.backend import Array, is_bytewise, is_numeric
@@ -209,3 +210,21 @@ def has_views(node: Node) -> bool:
     if is_owned:
         share_with_module(node)
     return found
+
+
+def switch_library(node: N, source: type, view: Callable[[Any], Array]) -> N | None:
+    """Return `node` with a `view` of each leaf, or None unless all are arrays of type `source`.
+
+    This is a fast path of `convert`. `view` must raise for an array that it would have to copy.
+    """
+
+    def refuse(leaf: object) -> object:
+        raise TypeError
+
+    if is_compiling():
+        return None
+    on_tensor, on_ndarray = (view, None) if source is Tensor else (None, view)
+    try:
+        return rebuild(node, refuse, on_tensor, on_ndarray, is_view=True)
+    except (TypeError, ValueError, RuntimeError):
+        return None

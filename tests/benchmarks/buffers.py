@@ -1,12 +1,15 @@
 """Rollouts, growth, arithmetic and a compiled step."""
 
+import copy
+from functools import partial
+
 import torch
 from tensordict import TensorDict
 
 from tdict import NestedBatch
 
-from .data import ROWS, mapped, nested, wide
-from .timing import OURS, Job
+from .data import ROWS, flat, mapped, nested, wide
+from .timing import FLOOR, OURS, Job
 
 TD = "TensorDict"
 
@@ -41,6 +44,9 @@ def jobs():
     yield Job("`b + b`", {OURS: lambda: a + a, TD: lambda: b + b})
     yield Job("`b *= 0.5`", {OURS: lambda: a.__imul__(0.5), TD: lambda: b.__imul__(0.5)})
 
+    yield from _parameters()
+    yield from _conversions()
+
     rollout = nested(4096)
     steps, td_steps = NestedBatch(rollout), TensorDict(rollout, [4096])
     contenders = {
@@ -55,6 +61,49 @@ def jobs():
         per=100_000,
         rounds=3,
     )
+
+
+def _parameters():
+    """A critic of SAC's size, and a small Transformer."""
+    layers = [torch.nn.Linear(*sizes) for sizes in ((23, 256), (256, 256), (256, 1))]
+    block = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    nets = {
+        "an MLP": torch.nn.Sequential(*layers),
+        "a Transformer": torch.nn.TransformerEncoder(block, 4),
+    }
+    for name, net in nets.items():
+        held = {
+            library: [from_module(copy.deepcopy(net)) for _ in range(2)]
+            for library, from_module in {
+                OURS: NestedBatch.from_module,
+                TD: TensorDict.from_module,
+            }.items()
+        }
+        calls = {
+            "`lerp_`": lambda a, b: a.lerp_(b, 0.005),
+            "`+=`": lambda a, b: a.__iadd__(b),
+            "`*= 1.0`": lambda a, b: a.__imul__(1.0),
+        }
+        for call, function in calls.items():
+            contenders = {
+                lib: partial(torch.no_grad()(function), *pair) for lib, pair in held.items()
+            }
+            yield Job(f"{call} on the parameters of {name}", contenders)
+
+
+def _conversions():
+    tensors = nested()
+    arrays = mapped(lambda x: x.clone().numpy(), tensors)
+    for name, tree, convert in (
+        ("numpy", tensors, torch.Tensor.numpy),
+        ("to_torch", arrays, torch.from_numpy),
+    ):
+        leaves = flat(tree)
+        contenders = {
+            OURS: getattr(NestedBatch(tree), name),
+            FLOOR: lambda leaves=leaves, f=convert: {key: f(x) for key, x in leaves.items()},
+        }
+        yield Job(f"`{name}()`", contenders)
 
 
 def compiled():

@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, TypeGuard, cast
+from typing import Any, Final, TypeGuard, cast
 
 import numpy as np
-from torch import Size
+from torch import Size, Tensor
+from torch.compiler import is_compiling
 
 from ..._arrays.backend import (
     Array,
@@ -17,12 +18,14 @@ from ..._arrays.backend import (
     to_library_of,
     to_ndarray,
 )
+from ..._arrays.dtypes import NUMPY_DTYPES
 from ..._arrays.segments import offsets_of, take_elements
 from ..._kinds.column.storage import Column
 from ..._kinds.ragged import access
 from ..._kinds.ragged.array import AnyRagged, PadKeywords, Ragged, from_offsets, from_unpacked
 from ..._kinds.ragged.kind import as_ragged
 from ..._kinds.ragged.unpacked import as_unpacked, row_join
+from ..._tree.casting import fill_value
 from ..._tree.coerce import as_path, stands_for_any_keys
 from ..._tree.errors import add_path, suggest
 from ..._tree.kind import Join
@@ -32,6 +35,9 @@ from ..._tree.values import describe, holds_rows, is_mapping, is_none, types_of,
 from ..._tree.walk import find, rebuild_with
 from .kernels import check_dims, pad_entry
 from .options import Pad, PadRule, Pads
+
+# The dtypes whose padding needs no more than `fill_value`. Booleans ignore a bare pad value.
+_PLAIN_DTYPES: Final = {d for pair in NUMPY_DTYPES.items() if pair[1].kind in "iuf" for d in pair}
 
 
 def _replace(node: Node, convert: Callable[[Path, Size, Any], object], copies: bool) -> Node:
@@ -195,10 +201,36 @@ def to_padded(node: Node, pads: Pads) -> Node:
     return pads.finish(_replace(node, convert, copies=True))
 
 
+def pad_gathered(node: Node, value: object) -> Node | None:
+    """Do as `to_padded` does with a bare pad value, on a fast path for a new minibatch.
+
+    Return None unless each entry is wide rows of numbers, or a tensor with one number for each row.
+    """
+    if type(value) not in (int, float) or len(node._shape) != 1 or is_compiling():
+        return None
+    data, made = dict(node._data), set()
+    for key, rows in data.items():
+        if type(rows) is Tensor and rows.ndim == 1:
+            continue
+        wide = access.wide_rows(rows) if type(rows) is Ragged else None
+        if wide is None or (dtype := wide.values.dtype) not in _PLAIN_DTYPES:
+            return None
+        try:
+            data[key] = padded = wide.padded(fill_value(value, dtype))
+        except ValueError:  # the general path names the key
+            return None
+        if padded is None:
+            return None
+        made.add(id(padded))
+    result = untyped(data, node._shape)
+    return result if len(made) == len(data) else track_sharing(result, node, copied=made)
+
+
 def _pad_ragged(rows: AnyRagged, pads: Pads, join: Join) -> object:
     """Return `rows` padded to an array of their own library, or None if no rule applies."""
     padded = pad_entry(rows, pads, join)
-    is_numpy = is_tensor(padded) and not is_tensor(access.storage_of(rows))
+    values = wide.values if (wide := access.wide_rows(rows)) else access.storage_of(rows)
+    is_numpy = is_tensor(padded) and not is_tensor(values)
     return to_ndarray(cast(Array, padded)) if is_numpy else padded
 
 

@@ -12,17 +12,19 @@ from typing import Any, Final, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..._arrays.backend import (
     Array,
     Ndarray,
     expand_trailing,
     is_array,
+    is_numeric,
     is_tensor,
     to_device,
     to_tensor,
 )
-from ..._arrays.dtypes import NUMPY_DTYPES, default_dtype, number_family
+from ..._arrays.dtypes import NUMPY_DTYPES, default_dtype, number_family, torch_dtype
 from ..._arrays.packing import DeferredArray, is_worth_deferring
 from ..._arrays.segments import as_bits
 from ..._kinds.column.nested_lists import LIST_TYPES
@@ -380,25 +382,31 @@ def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
     )
 
 
-def _pad_packed(rows: AnyRagged, rule: PadRule) -> tuple[Tensor, Ndarray, Ndarray] | None:
-    """Return `rows` padded, their mask and their lengths, by a fast path for token ids.
+def _pad_packed(rows: AnyRagged, rule: PadRule) -> tuple[Tensor, Ndarray] | None:
+    """Return `rows` padded and their lengths, by a fast path for token ids.
 
     Packed one-dimensional rows on the CPU need no checks when they are padded to the longest.
     Return None for any other rows or rule.
     """
-    values, shape = access.storage_of(rows), access.batch_size_of(rows)
+    shape = access.batch_size_of(rows)
     is_simple = rule.dims == (0,) and not (
         rule.lengths or rule.multiples or access.jagged_dim(rows)
     )
     if not (is_simple and access.is_packed(rows) and len(shape) == 1 and shape[0]):
         return None
+    wide = None if rule.left or is_compiling() else access.wide_rows(rows)
+    if wide is not None and is_numeric(wide.values):
+        padded = wide.padded(pad_value(rule, torch_dtype(wide.values.dtype)))
+        if padded is not None:
+            return to_tensor(padded), wide.segments.lengths
+    values = access.storage_of(rows)
     if type(values) is not Tensor or values.ndim > 1 or not values.is_cpu:
         return None
     lengths, dtype = access.lengths_of(rows), values.dtype
     is_data = sequence_mask(lengths, int(lengths[lengths.argmax()]), rule.left)
     out = values.new_empty(is_data.shape).fill_(pad_value(rule, dtype))
     _scatter(out, is_data, values)
-    return out, is_data, lengths
+    return out, lengths
 
 
 def pad_entry(
@@ -424,10 +432,11 @@ def pad_entry(
         return None
     is_ragged = isinstance(rows, Ragged) and not (defers or join.filled)
     if is_ragged and (fast := _pad_packed(cast(AnyRagged, rows), rule)) is not None:
-        padded, is_data, lengths = fast
+        padded, lengths = fast
         pads.record_lengths(join.path, rule, lengths)
-        pads.from_ragged[join.path] = Placement(lengths, is_data.shape[1], rule.left)
+        pads.from_ragged[join.path] = Placement(lengths, padded.shape[1], rule.left)
         if rule.mask:
+            is_data = sequence_mask(lengths, padded.shape[1], rule.left)
             pads.masks.append((join.path, rule.mask, torch.from_numpy(is_data)))
         return padded
     is_sequence = isinstance(rows, Ragged) and not access.jagged_dim(rows)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Size
 
 from ..._arrays.backend import Array, Ndarray
+from ..._arrays.wide_rows import WideRows
 from .array import AnyRagged, Ragged
 
 
@@ -24,6 +25,11 @@ def storage_of(rows: AnyRagged) -> Array:
     Unless `is_packed(rows)`, it may also hold other rows.
     """
     return rows._values
+
+
+def wide_rows(rows: AnyRagged) -> WideRows | None:
+    """Return the wide rows that a gather left, if any. Other functions here would pack them."""
+    return rows._wide
 
 
 def lengths_of(rows: AnyRagged) -> Ndarray:

@@ -241,8 +241,9 @@ class RaggedKind(StoredKind[AnyRagged]):
         return f"Ragged({dtype}[{sizes}]{notes})"
 
     def take(self, value: AnyRagged, rows: RowMap) -> AnyRagged:
-        view = value._view(rows.metadata(value._starts), rows.metadata(value._stops))
-        return view if rows.is_view else view._with_packed(*view._gathered(rows))
+        if not rows.is_view:
+            return value._copy_of(rows)
+        return value._view(rows.metadata(value._starts), rows.metadata(value._stops))
 
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
         """Join as ragged rows. Return None if any value or cell is None, which needs a list."""

@@ -18,12 +18,14 @@ Invariants:
       place. Only a `GrowableRagged` writes to its own.
     - If `_is_checked` is False, the bounds lie in a mapped file that may be damaged or may change.
       `_bounds()` then checks them on each read.
+    - After a gather, the instance may lack `_values` until they are first read. They are then
+      packed from `_wide`, which is a private copy, so only the time of the work differs.
     - Text is UTF-8, in an ndarray of dtype `TEXT`.
 """
 
 from __future__ import annotations
 
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 import torch
@@ -32,6 +34,8 @@ from typing_extensions import Self
 
 from ..._arrays.backend import Array, Ndarray, to_library_of, to_ndarray
 from ..._arrays.segments import Segments, gather_in_graph
+from ..._arrays.torch_private import untraced_attribute
+from ..._arrays.wide_rows import WideRows, gather_wide
 from ..._tree.rowmaps import RowMap
 
 # The dtype of text. It is not numeric, so `to`, `apply` and arithmetic skip text.
@@ -44,11 +48,28 @@ def decode_text(text: bytes) -> str:
     return text.decode(errors="surrogatepass")
 
 
+def _check_bounds(starts: Ndarray, stops: Ndarray, size: int) -> None:
+    first, last = starts.view(np.uint64), stops.view(np.uint64)  # negatives become huge
+    if np.count_nonzero((first > last) | (last > size)):
+        raise ValueError(OUT_OF_ORDER)
+
+
+class _PackedOnUse:
+    """The class's fallback for `_values`, which packs the instance's wide rows."""
+
+    def __get__(self, rows: Any, cls: object = None) -> object:
+        if rows is None:
+            return self
+        if not torch.compiler.is_dynamo_compiling():  # dynamo guards on `_values` being absent
+            rows._values = rows._packed_wide_rows
+        return rows._packed_wide_rows
+
+
 class RaggedStorage:
     """The base class of `Ragged`, with its private state. Every instance is a `Ragged`."""
 
     # The module's docstring defines these terms, and states the invariants.
-    _values: Array  # the storage, which views share
+    _values: Array = cast(Array, _PackedOnUse())  # the storage, which views share
     _starts: Ndarray
     _stops: Ndarray
     _size: Size  # the batch size
@@ -59,6 +80,8 @@ class RaggedStorage:
     _would_share = False  # the conversion that made this gave a view, perhaps of a gathered copy
     _reserve: Any = None  # the `GrowableRagged` whose first rows these are
     _is_elementwise = False  # an operator made this, so it has no truth value
+    _wide: WideRows | None = None  # the rows as a gather left them
+    _packed_wide_rows = untraced_attribute(lambda rows: rows._wide.pack())
 
     @property
     def _is_text(self) -> bool:
@@ -82,9 +105,7 @@ class RaggedStorage:
         starts, stops = self._starts, self._stops
         if not self._is_checked:
             starts, stops = starts.copy(), stops.copy()  # the file may change after the check
-            first, last = starts.view(np.uint64), stops.view(np.uint64)  # negatives become huge
-            if np.count_nonzero((first > last) | (last > self._values.shape[0])):
-                raise ValueError(OUT_OF_ORDER)
+            _check_bounds(starts, stops, self._values.shape[0])
         return starts, stops
 
     def _lengths(self) -> Ndarray:
@@ -110,17 +131,33 @@ class RaggedStorage:
             return self._gathered()
         return self._values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0]
 
-    def _gathered(self, rows: RowMap | None = None) -> tuple[Array, Ndarray]:
-        """Return a copy of the rows, back to back, and the offsets into it.
-
-        A batch's entries often have the same lengths, so the element index is cached on `rows`.
-        """
-        segments = rows and rows.segments
-        if not (segments and segments.fits(self._starts, self._stops, self._values.shape[0])):
-            segments = Segments(*self._bounds())
-        if rows is not None:
-            rows.segments = segments
+    def _gathered(self) -> tuple[Array, Ndarray]:
+        """Return a copy of the rows, back to back, and the offsets into it."""
+        segments = Segments(*self._bounds())
         return segments.gather(self._values), segments.offsets
+
+    def _copy_of(self, rows: RowMap) -> Self:
+        """Return a packed copy of the rows that `rows` picks.
+
+        A batch's entries often have the same lengths, so the `Segments` are cached on `rows`.
+        """
+        starts, stops, values = (
+            rows.metadata(self._starts),
+            rows.metadata(self._stops),
+            self._values,
+        )
+        segments = rows.segments
+        if not (segments and segments.fits(starts, stops, values.shape[0])):
+            if not self._is_checked:  # a row map that copies has copied the bounds too
+                _check_bounds(starts, stops, values.shape[0])
+            segments = rows.segments = Segments(starts, stops)
+        wide = gather_wide(values, segments) if self._dim is None else None
+        gathered = segments.gather(values) if wide is None else wide.values
+        result = self._new_like()._set_packed(gathered, segments.offsets, Size(starts.shape))
+        if wide is not None:
+            result._wide = wide
+            del result._values
+        return result
 
     def _new_like(self) -> Self:
         """Return an instance with no rows set yet. `Jagged` keeps its class and its `_dim`."""

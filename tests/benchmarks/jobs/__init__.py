@@ -7,11 +7,15 @@ contender gives the right data. With `peers=False` it sets up tdict alone.
 from ..scale import cost
 from ..timing import OURS, table
 from .corpus import corpus_epoch
+from .episodes import prioritized, sequences
 from .post_training import post_training
-from .replay import append_a_step, off_policy, write_a_step
+from .replay import off_policy, write_a_step
 from .rollout import on_policy
+from .shards import shard_reads
+from .workers import through_workers
 
-JOBS = [write_a_step, append_a_step, off_policy, on_policy, post_training, corpus_epoch]
+JOBS = [write_a_step, off_policy, prioritized, sequences, on_policy, post_training]
+JOBS += [corpus_epoch, shard_reads, through_workers]
 
 
 def jobs():

@@ -4,8 +4,11 @@ Each contender saves the corpus at `path`, maps it, and returns a function that 
 """
 
 import tempfile
+from itertools import islice
 from pathlib import Path
 
+import lance
+import litdata.streaming
 import numpy as np
 import pyarrow as pa
 import torch
@@ -71,6 +74,37 @@ def with_datasets(lengths, values, path):
     return epoch
 
 
+def with_lance(lengths, values, path):
+    corpus = lance.write_dataset(as_arrow(lengths, values), path)
+
+    def epoch():
+        for rows in _shuffled_rows(len(lengths)):
+            part = corpus.take(rows)
+            yield _pad_arrow({key: part[key].combine_chunks() for key in values})
+
+    return epoch
+
+
+def with_litdata(lengths, values, path):
+    path.mkdir()
+    cache, ends = litdata.streaming.Cache(str(path), chunk_bytes="64MB"), lengths.cumsum(0)[:-1]
+    for i, row in enumerate(
+        zip(*(np.split(x.numpy(), ends) for x in values.values()), strict=True)
+    ):
+        cache[i] = dict(zip(values, row, strict=True))
+    cache.done()
+    cache.merge()
+    corpus = litdata.StreamingDataset(str(path), shuffle=True)
+
+    def epoch():
+        samples = (sample for sample in corpus)
+        while part := list(islice(samples, MINIBATCH)):
+            joined = {key: np.concatenate([sample[key] for sample in part]) for key in values}
+            yield _pad(np.array([len(sample["ids"]) for sample in part]), joined)
+
+    return epoch
+
+
 def by_hand(lengths, values, path):
     def mapped(name, array):
         np.save(path / f"{name}.npy", array)
@@ -90,7 +124,13 @@ def by_hand(lengths, values, path):
     return epoch
 
 
-PEERS = {"pyarrow": with_pyarrow, "`datasets`": with_datasets, BY_HAND: by_hand}
+PEERS = {
+    "pyarrow": with_pyarrow,
+    "`datasets`": with_datasets,
+    "Lance": with_lance,
+    "litdata": with_litdata,
+    BY_HAND: by_hand,
+}
 
 
 def _fingerprints(part):

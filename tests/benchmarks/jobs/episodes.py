@@ -272,7 +272,7 @@ def sequences(scale, peers, count=32, length=50):
         t = sample()["t"]
         assert t.shape == (count, length) and (t.diff() == 1).all()
         assert (t[:, 0] // 100 == t[:, -1] // 100).all()
-    return Job(f"{count} sequences of {length}", contenders)
+    return Job("sequence sampling", contenders)
 
 
 def frame_stacks(scale, peers, count=32):
@@ -313,7 +313,7 @@ def _gathers():
 
 
 def jobs():
-    for make in (vector_step, prioritized, n_step_returns, sequences, frame_stacks):
+    for make in (vector_step, n_step_returns, frame_stacks, replay.append_a_step):
         yield make(scale=1, peers=True)
     yield _gathers()
 

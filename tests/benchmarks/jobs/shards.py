@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import datasets
+import lance
 import numpy as np
 import pyarrow as pa
 import torch
@@ -56,7 +57,13 @@ def by_hand(lengths, values, shards, folder):
     return read
 
 
-PEERS = {"`datasets`": with_datasets, BY_HAND: by_hand}
+def with_lance(lengths, values, shards, folder):
+    rows = -(-len(lengths) // shards)
+    data = lance.write_dataset(as_arrow(lengths, values), folder, max_rows_per_file=rows)
+    return lambda rows: data.take(rows).combine_chunks()
+
+
+PEERS = {"Lance": with_lance, "`datasets`": with_datasets, BY_HAND: by_hand}
 
 
 def _values(result, key):
@@ -71,7 +78,7 @@ def shard_reads(scale, peers, shards=64):
     minibatches = torch.randint(len(lengths), (200, MINIBATCH)).tolist()
     makers = {OURS: with_tdict} | (PEERS if peers else {})
     if shards > 200:
-        makers.pop(BY_HAND, None)  # it would run out of descriptors
+        makers = {OURS: with_tdict, "`datasets`": with_datasets}  # by hand needs too many files
     expected, contenders = as_ragged(lengths, values)[minibatches[0]], {}
     for name, make in makers.items():
         (place := Path(folder.name, make.__name__)).mkdir()

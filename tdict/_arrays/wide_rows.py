@@ -1,0 +1,134 @@
+"""A gather of short ragged rows that copies each row whole, instead of element by element.
+
+NumPy copies pieces of one size quickly. So each row is first copied at the width of the longest,
+with whatever follows it in the source. From these *wide rows*, either form is one more step:
+
+    wide rows   a a a x      padded   a a a 0      packed   a a a b c c c c
+                b x x x               b 0 0 0
+                c c c c               c c c c
+
+The wide rows are a private copy, so that step can wait until it is known which form is wanted.
+"""
+
+import threading
+from functools import lru_cache
+from typing import Any, Final
+
+import numpy as np
+from torch import Tensor, from_numpy
+from torch.compiler import is_compiling
+
+from .backend import Array, Ndarray
+from .dtypes import NUMPY_DTYPES
+from .segments import Segments
+from .torch_private import is_traced
+
+# Beyond these, an index of elements or a slice for each row is faster, or takes less memory.
+_MOST_WASTE: Final = 3  # the wide rows' size over the packed size
+_MOST_ROW_BYTES: Final = 1 << 13
+_MOST_BYTES: Final = 1 << 22
+_PACKING: Final = threading.Lock()
+
+
+def _pieces(array: Ndarray, width: int) -> Ndarray:
+    """Return a view whose item `i` is the bytes of `array[i : i + width]`."""
+    step = array.nbytes // len(array)
+    return np.ndarray(len(array) - width + 1, _bytes_dtype(width * step), array, 0, (step,))
+
+
+@lru_cache(maxsize=1024)
+def _bytes_dtype(size: int) -> np.dtype[Any]:
+    return np.dtype(f"V{size}")
+
+
+@lru_cache(maxsize=256)
+def _bit_masks(width: int, itemsize: int) -> Ndarray:
+    """Return pieces of `width` integers. Piece `i` has all bits set in all but its last `i`."""
+    return _pieces(np.repeat(np.array([-1, 0], f"i{itemsize}"), width), width)
+
+
+def _on_host(values: Array) -> Ndarray | None:
+    """Return an ndarray over `values` if they are plain and contiguous, and otherwise None."""
+    if type(values) is Tensor:
+        if values.requires_grad or not values.is_cpu or values.dtype not in NUMPY_DTYPES:
+            return None
+        if values.is_neg() or values.is_conj():
+            return None
+        try:  # `numpy()` would stop the storage from being resized, or moved to shared memory
+            values = (
+                np.from_dlpack(values) if values.untyped_storage().resizable() else values.numpy()
+            )
+        except (RuntimeError, BufferError):
+            return None
+    is_plain = type(values) is np.ndarray and values.flags.c_contiguous and values.size
+    return values if is_plain else None  # type: ignore[return-value]
+
+
+class WideRows:
+    """Gathered rows that have not been packed yet.
+
+    Attributes:
+        values: The array that `pack` fills. Until then, only its form means anything.
+        segments: The rows' places in the source and in `values`.
+        _room: The memory of `values`, with room for one more wide row.
+        _rows: The wide rows, or None once they have been packed.
+    """
+
+    def __init__(self, source: Ndarray, segments: Segments, *, as_tensor: bool) -> None:
+        starts, width, total = segments.starts, segments.width, segments.total
+        try:
+            self._rows: Ndarray | None = _pieces(source, width)[starts]
+        except IndexError:
+            self._rows = _read_near_the_end(source, starts, width)
+        self.segments = segments
+        self._room = np.empty((total + width, *source.shape[1:]), source.dtype)
+        self.values: Array = from_numpy(self._room[:total]) if as_tensor else self._room[:total]
+
+    def pack(self) -> Array:
+        """Return the rows back to back."""
+        with _PACKING:
+            if self._rows is not None:
+                # NumPy assigns in order, so each row overwrites the excess of the one before.
+                _pieces(self._room, self.segments.width)[self.segments.offsets[:-1]] = self._rows
+                self._rows = None
+        return self.values
+
+    def padded(self, fill: complex) -> Array | None:
+        """Return rows of numbers, padded on the right. Return None if they have been packed."""
+        rows, dtype, segments = self._rows, self._room.dtype, self.segments
+        if rows is None or self._room.ndim > 1 or dtype.itemsize > 8 or dtype.kind not in "biufc":
+            return None
+        bits = f"i{dtype.itemsize}"
+        out = _bit_masks(segments.width, dtype.itemsize)[segments.width - segments.lengths].view(
+            bits
+        )
+        if type(fill) is int and not fill:
+            out &= rows.view(bits)
+        else:
+            fill_bits = np.array(fill, dtype).view(bits)
+            out &= rows.view(bits) ^ fill_bits
+            out ^= fill_bits
+        padded = np.ndarray((len(rows), segments.width), dtype, out)
+        return padded if type(self.values) is np.ndarray else from_numpy(padded)
+
+
+def _read_near_the_end(source: Ndarray, starts: Ndarray, width: int) -> Ndarray:
+    """Return wide rows, some of which would run past the end of `source`."""
+    last = len(source) - width
+    rows, late = _pieces(source, width)[np.minimum(starts, last)], np.flatnonzero(starts > last)
+    end_twice = np.concatenate([source[last:]] * 2, dtype=source.dtype)
+    rows[late] = _pieces(end_twice, width)[starts[late] - last]
+    return rows
+
+
+def gather_wide(values: Array, segments: Segments) -> WideRows | None:
+    """Return a copy of these rows of `values`, or None if another way of gathering suits them."""
+    if is_compiling() or is_traced() or not segments.total:
+        return None
+    elements = segments.width * len(segments.starts)
+    if elements > _MOST_WASTE * segments.total or (source := _on_host(values)) is None:
+        return None
+    step = source.nbytes // len(source)
+    if segments.width * step > _MOST_ROW_BYTES or elements * step > _MOST_BYTES:
+        return None
+    return WideRows(source, segments, as_tensor=source is not values)
