@@ -13,13 +13,16 @@ from hypothesis import strategies as st
 
 from tdict import NestedBatch, Pad, Ragged, _batch
 from tdict._arrays import segments
-from tdict._arrays.backend import copy_array
+from tdict._arrays.backend import copy_array, is_numeric
 from tdict._join import fast_paths, stacking
 from tdict._join.pad import kernels
 from tdict._kinds.ragged import kind, storage, unpacked
-from tdict._ops import arithmetic, growth, sampling, take, write
+from tdict._ops import apply, arithmetic, growth, sampling, take, write
 from tdict._tree import walk
 from tdict._tree.index import parse_index
+from tdict._tree.kind import Visit
+from tdict._tree.node import groups_of
+from tdict._tree.sharing import track_sharing
 from tdict._typed.rules import ArrayRule
 
 from .oracle import make, numbers, recipes, shapes
@@ -412,7 +415,8 @@ def test_the_inlined_loop_of_apply(recipe, shape, function):
     batch = make(recipe, numbers(*shape))
 
     def described(result):
-        return result, result._groups == batch._groups
+        return result, batch.numel() and set(result._groups) & set(groups_of(batch))
 
-    general = outcome(lambda: described(batch.apply(lambda _, x: function(x), with_path=True)))
-    assert outcome(lambda: described(batch.apply(function))) == general
+    mapped = apply._map(batch, function, (), None, False, None)
+    general = track_sharing(mapped, batch, Visit(function, is_numeric))
+    assert described(batch.apply(function)) == described(general)

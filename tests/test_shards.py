@@ -79,7 +79,7 @@ WHOLE = expected(range(100))
 def test_any_index_gives_what_a_batch_gives(corpus, index, is_mapped):
     data = ShardedDataset(corpus)
     if not is_mapped:
-        data._sources._room = 0
+        data._arena = None
     assert data[index] == WHOLE[index]
 
 
@@ -312,11 +312,10 @@ def test_a_writer_with_no_rows(tmp_path):
     assert len(data) == 0 and list(MinibatchSampler(data, 8, by="ids")) == []
 
 
-def test_a_refused_mapping_falls_back_to_reading(corpus, monkeypatch):
+def test_too_many_shards_to_map_are_read_with_system_calls(corpus, monkeypatch):
     monkeypatch.setattr(sources, "_MOST_MAPPED", 2)
     data = ShardedDataset(corpus)
-    assert data[list(range(100))] == WHOLE
-    assert [type(source) for source in data._sources.values()].count(memoryview) == 2
+    assert data._arena is None and data[list(range(100))] == WHOLE
 
 
 @pytest.mark.parametrize("context", [None, "fork", "spawn"])

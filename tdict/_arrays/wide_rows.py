@@ -30,7 +30,7 @@ _MOST_BYTES: Final = 1 << 22
 _PACKING: Final = threading.Lock()
 
 
-def _pieces(array: Ndarray, width: int) -> Ndarray:
+def pieces(array: Ndarray, width: int) -> Ndarray:
     """Return a view whose item `i` is the bytes of `array[i : i + width]`."""
     step = array.nbytes // len(array)
     return np.ndarray(len(array) - width + 1, _bytes_dtype(width * step), array, 0, (step,))
@@ -44,7 +44,7 @@ def _bytes_dtype(size: int) -> np.dtype[Any]:
 @lru_cache(maxsize=256)
 def _bit_masks(width: int, itemsize: int) -> Ndarray:
     """Return pieces of `width` integers. Piece `i` has all bits set in all but its last `i`."""
-    return _pieces(np.repeat(np.array([-1, 0], f"i{itemsize}"), width), width)
+    return pieces(np.repeat(np.array([-1, 0], f"i{itemsize}"), width), width)
 
 
 def _on_host(values: Array) -> Ndarray | None:
@@ -77,7 +77,7 @@ class WideRows:
     def __init__(self, source: Ndarray, segments: Segments, *, as_tensor: bool) -> None:
         starts, width, total = segments.starts, segments.width, segments.total
         try:
-            self._rows: Ndarray | None = _pieces(source, width)[starts]
+            self._rows: Ndarray | None = pieces(source, width)[starts]
         except IndexError:
             self._rows = _read_near_the_end(source, starts, width)
         self.segments = segments
@@ -89,7 +89,7 @@ class WideRows:
         with _PACKING:
             if self._rows is not None:
                 # NumPy assigns in order, so each row overwrites the excess of the one before.
-                _pieces(self._room, self.segments.width)[self.segments.offsets[:-1]] = self._rows
+                pieces(self._room, self.segments.width)[self.segments.offsets[:-1]] = self._rows
                 self._rows = None
         return self.values
 
@@ -115,14 +115,17 @@ class WideRows:
 def _read_near_the_end(source: Ndarray, starts: Ndarray, width: int) -> Ndarray:
     """Return wide rows, some of which would run past the end of `source`."""
     last = len(source) - width
-    rows, late = _pieces(source, width)[np.minimum(starts, last)], np.flatnonzero(starts > last)
+    rows, late = pieces(source, width)[np.minimum(starts, last)], np.flatnonzero(starts > last)
     end_twice = np.concatenate([source[last:]] * 2, dtype=source.dtype)
-    rows[late] = _pieces(end_twice, width)[starts[late] - last]
+    rows[late] = pieces(end_twice, width)[starts[late] - last]
     return rows
 
 
-def gather_wide(values: Array, segments: Segments) -> WideRows | None:
-    """Return a copy of these rows of `values`, or None if another way of gathering suits them."""
+def gather_wide(values: Array, segments: Segments, *, as_tensor: bool = False) -> WideRows | None:
+    """Return a copy of these rows of `values`, or None if another way of gathering suits them.
+
+    The copy is in the library of `values`, or with `as_tensor` in torch.
+    """
     if is_compiling() or is_traced() or not segments.total:
         return None
     elements = segments.width * len(segments.starts)
@@ -131,4 +134,4 @@ def gather_wide(values: Array, segments: Segments) -> WideRows | None:
     step = source.nbytes // len(source)
     if segments.width * step > _MOST_ROW_BYTES or elements * step > _MOST_BYTES:
         return None
-    return WideRows(source, segments, as_tensor=source is not values)
+    return WideRows(source, segments, as_tensor=as_tensor or source is not values)

@@ -32,6 +32,11 @@ def wide_rows(rows: AnyRagged) -> WideRows | None:
     return rows._wide
 
 
+def from_wide_rows(wide: WideRows) -> AnyRagged:
+    """Return `wide` rows as a `Ragged` with one batch dimension."""
+    return object.__new__(Ragged)._set_wide(wide, Size(wide.segments.lengths.shape))
+
+
 def lengths_of(rows: AnyRagged) -> Ndarray:
     """Return each row's length, on the host."""
     return rows._lengths()

@@ -152,12 +152,16 @@ class RaggedStorage:
                 _check_bounds(starts, stops, values.shape[0])
             segments = rows.segments = Segments(starts, stops)
         wide = gather_wide(values, segments) if self._dim is None else None
-        gathered = segments.gather(values) if wide is None else wide.values
-        result = self._new_like()._set_packed(gathered, segments.offsets, Size(starts.shape))
-        if wide is not None:
-            result._wide = wide
-            del result._values
-        return result
+        result, shape = self._new_like(), Size(starts.shape)
+        if wide is None:
+            return result._set_packed(segments.gather(values), segments.offsets, shape)
+        return result._set_wide(wide, shape)
+
+    def _set_wide(self, wide: WideRows, shape: Size) -> Self:
+        """Fill in a new instance with rows that are packed when they are first read."""
+        self._set_packed(wide.values, wide.segments.offsets, shape)._wide = wide
+        del self._values
+        return self
 
     def _new_like(self) -> Self:
         """Return an instance with no rows set yet. `Jagged` keeps its class and its `_dim`."""

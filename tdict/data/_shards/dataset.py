@@ -29,7 +29,7 @@ from .._arguments import batch_class
 from .folder import ShardSize, check_listed, check_size, list_shards
 from .outline import Located, check_agreement, read_outline
 from .readers import DenseReader, RaggedReader, Reader, Request, reader_for
-from .sources import ShardFile, Source, Sources
+from .sources import ShardFile, arena_for
 
 B = TypeVar("B", bound=NestedBatch, default=NestedBatch)
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -95,7 +95,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
             for path, leaf in leaves(self._tree)
         ]
         replace_leaves(self._tree, readers)
-        self._sources = Sources(files)
+        self._files, self._arena = files, arena_for(files)
         self._edges = offsets_of(np.array([size.rows for size in self._sizes], np.int64))
         self._read(self._request_for_slice(0, min(len(self), 1)))  # checks the typed class
 
@@ -141,16 +141,17 @@ class ShardedDataset(Dataset[B], Generic[B]):
 
     def _request_for(self, rows: Ndarray) -> Request:
         shards = self._edges[1:].searchsorted(rows, "right")
-        sources = list(map(self._sources.__getitem__, shards.tolist()))
-        return Request(sources, shards, rows - self._edges[shards], None, Size(rows.shape))
+        if self._arena is not None:
+            self._arena.map(shards)
+        firsts = rows - self._edges[shards]
+        return Request(self._files, self._arena, shards, firsts, None, Size(rows.shape))
 
     def _request_for_slice(self, start: int, stop: int) -> Request:
         """Return a run for each shard. They are not read through mappings, to get read-ahead."""
         edges = self._edges.clip(start, stop)
         shards = np.flatnonzero(counts := np.diff(edges))
-        sources: list[Source] = [self._sources.files[shard] for shard in shards.tolist()]
         firsts = edges[shards] - self._edges[shards]
-        return Request(sources, shards, firsts, counts[shards], Size([stop - start]))
+        return Request(self._files, None, shards, firsts, counts[shards], Size([stop - start]))
 
     def _read(self, request: Request) -> B:
         def read(entry: object) -> object:
@@ -173,7 +174,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {key: value for key, value in vars(self).items() if key not in _PRIVATE}
-        shards = zip(self._sources.files, self._sizes, strict=True)
+        shards = zip(self._files, self._sizes, strict=True)
         sizes = [[str(file.path), *size] for file, size in shards]
         return {"shards": sizes, "keys": self._keys, "cls": self._class, "attributes": own}
 
@@ -184,4 +185,13 @@ class ShardedDataset(Dataset[B], Generic[B]):
 
 
 # `typing` adds the last of these to the result of `ShardedDataset[Step](...)`.
-_PRIVATE: Final = ("_keys", "_class", "_sizes", "_tree", "_sources", "_edges", "__orig_class__")
+_PRIVATE: Final = (
+    "_keys",
+    "_class",
+    "_sizes",
+    "_tree",
+    "_files",
+    "_arena",
+    "_edges",
+    "__orig_class__",
+)

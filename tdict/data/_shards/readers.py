@@ -1,7 +1,6 @@
 """Reading some rows of one entry from all shards. There is a *reader* for each layout.
 
-A reader slices each row out of its shard, and joins the pieces once. So the cost does not depend
-on how many shards there are.
+A reader gathers from all shards at once, so the cost does not depend on how many there are.
 """
 
 from abc import ABC, abstractmethod
@@ -10,11 +9,15 @@ from math import prod
 from typing import Any, Final, NamedTuple
 
 import numpy as np
+import torch
 from torch import Size
 
 from ..._arrays.backend import Ndarray
-from ..._arrays.segments import offsets_of
+from ..._arrays.dtypes import NUMPY_DTYPES
+from ..._arrays.segments import Segments, offsets_of
+from ..._arrays.wide_rows import gather_wide, pieces
 from ..._join.stacking import cat
+from ..._kinds.ragged import access
 from ..._kinds.ragged.array import from_offsets
 from ..._kinds.ragged.storage import TEXT
 from ..._ops.take import take
@@ -25,7 +28,7 @@ from ..._tree.coerce import coerce
 from ..._tree.node import Node, Path, untyped
 from ..._tree.walk import clone_tree, find
 from .outline import Located
-from .sources import ShardFile, Source
+from .sources import Arena, ShardFile
 
 # A list column's newlines are counted in blocks of this many bytes.
 _BLOCK: Final = 4096
@@ -38,30 +41,44 @@ class Request(NamedTuple):
     """Runs of consecutive rows, each within one shard.
 
     Attributes:
-        sources: What each run is read from.
+        files: All the shards.
+        arena: Where the runs' shards are mapped, if each run has one row. None reads the files.
         shards: The number of each run's shard.
         firsts: The number of each run's first row within its shard.
         counts: The rows in each run, or None if each has one.
         size: The batch size of the result.
     """
 
-    sources: Sequence[Source]
+    files: Sequence[ShardFile]
+    arena: Arena | None
     shards: Ndarray
     firsts: Ndarray
     counts: Ndarray | None
     size: Size
 
-    def read(self, starts: Ndarray, stops: Ndarray) -> bytearray:
-        """Return one range of bytes from each run's file, back to back."""
-        spans = zip(self.sources, starts.tolist(), stops.tolist(), strict=True)
-        return bytearray().join([source[start:stop] for source, start, stop in spans])
+    def read(self, starts: Ndarray, sizes: Ndarray | int) -> Any:
+        """Return a new buffer with `sizes` bytes from `starts` in each run's file, back to back."""
+        if self.arena is None:
+            spans = zip(
+                self.shards.tolist(), starts.tolist(), (starts + sizes).tolist(), strict=True
+            )
+            return bytearray().join([self.files[i][start:stop] for i, start, stop in spans])
+        starts = starts + self.arena.bases[self.shards]
+        if isinstance(sizes, int) and sizes:
+            return pieces(self.arena.memory, sizes)[starts].view(np.uint8)
+        memory, ranges = (
+            self.arena.memory.data,
+            zip(starts.tolist(), (starts + sizes).tolist(), strict=True),
+        )
+        return bytearray().join([memory[start:stop] for start, stop in ranges])
 
-    def rows(self) -> Iterator[tuple[Source, int, int]]:
-        """Yield the source, the shard and the number within it of each row."""
+    def rows(self) -> Iterator[tuple[int, int]]:
+        """Yield the shard of each row, and the row's number within it."""
         counts = [1] * len(self.shards) if self.counts is None else self.counts.tolist()
-        runs = zip(self.sources, self.shards.tolist(), self.firsts.tolist(), counts, strict=True)
-        for source, shard, first, count in runs:
-            yield from ((source, shard, row) for row in range(first, first + count))
+        for shard, first, count in zip(
+            self.shards.tolist(), self.firsts.tolist(), counts, strict=True
+        ):
+            yield from ((shard, row) for row in range(first, first + count))
 
 
 class Reader(ABC):
@@ -78,8 +95,6 @@ class Reader(ABC):
         self.path, self._files = path, files
         self._starts = np.array([place.start for place in places])
         self._sizes = np.array([place.nbytes for place in places])
-        self._offsets_starts = np.array([place.offsets_start for place in places])
-        self._is_text = places[0].layout == "text"
         self._dtype, self._shape = places[0].form or (TEXT, ())
         self._item_bytes = prod(self._shape) * self._dtype.itemsize
 
@@ -98,21 +113,31 @@ class DenseReader(Reader):
     def read(self, request: Request) -> object:
         size = self._item_bytes
         starts = self._starts[request.shards] + request.firsts * size
-        data = request.read(
-            starts, starts + (size if request.counts is None else request.counts * size)
-        )
+        data = request.read(starts, size if request.counts is None else request.counts * size)
         return array_over(data, self._dtype, (*request.size, *self._shape))
 
 
 class RaggedReader(Reader):
-    """Ragged rows or text. The offsets are read from the files too, so none are kept in memory."""
+    """Ragged rows or text. The offsets are read from the files too, so none are kept in memory.
+
+    Attributes:
+        _elements: By shard, the number of elements in all its rows.
+        _plain_dtype: The dtype in which the arena can be viewed as these elements, or None.
+    """
+
+    def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
+        super().__init__(path, files, places)
+        self._offsets_starts = np.array([place.offsets_start for place in places])
+        self._elements = self._sizes // max(self._item_bytes, 1)
+        dtype = self._dtype = TEXT if places[0].layout == "text" else self._dtype
+        is_plain = not (self._shape or (self._starts % dtype.itemsize).any())
+        plain = NUMPY_DTYPES.get(dtype) if isinstance(dtype, torch.dtype) else dtype
+        self._plain_dtype = plain if is_plain else None
 
     def spans(self, request: Request) -> tuple[Ndarray, Ndarray, Ndarray]:
         """Return the first element of each run, the one after its last, and each row's length."""
         at, counts = self._offsets_starts[request.shards] + 8 * request.firsts, request.counts
-        offsets = np.frombuffer(
-            request.read(at, at + (16 if counts is None else 8 * counts + 8)), "q"
-        )
+        offsets = np.frombuffer(request.read(at, 16 if counts is None else 8 * counts + 8), "q")
         if counts is None:
             starts, stops = offsets[::2], offsets[1::2]
             lengths = stops - starts
@@ -120,26 +145,37 @@ class RaggedReader(Reader):
             edges = offsets_of(counts + 1)
             starts, stops = offsets[edges[:-1]], offsets[edges[1:] - 1]
             lengths = np.delete(np.diff(offsets), edges[1:-1] - 1)
-        spare = self._sizes[request.shards] // max(self._item_bytes, 1) - stops
-        # A negative number sets the sign bit of the whole result.
-        if np.bitwise_or.reduce(np.concatenate([offsets, lengths, spare])) < 0:
+        if np.count_nonzero(
+            np.concatenate([offsets, lengths, self._elements[request.shards] - stops]) < 0
+        ):
             raise self._damaged(self._first_damaged(request), "its ragged offsets are out of order")
         return starts, stops, lengths
 
     def _first_damaged(self, request: Request) -> int:
-        for source, shard, row in request.rows():
+        for shard, row in request.rows():
             at = int(self._offsets_starts[shard]) + 8 * row
-            start, stop = np.frombuffer(source[at : at + 16], np.int64).tolist()
-            if not 0 <= start <= stop <= self._sizes[shard] // max(self._item_bytes, 1):
+            start, stop = np.frombuffer(self._files[shard][at : at + 16], np.int64).tolist()
+            if not 0 <= start <= stop <= self._elements[shard]:
                 break
         return shard
 
     def read(self, request: Request) -> object:
         starts, stops, lengths = self.spans(request)
-        base, size, offsets = self._starts[request.shards], self._item_bytes, offsets_of(lengths)
-        data = request.read(base + starts * size, base + stops * size)
-        dtype = TEXT if self._is_text else self._dtype
-        values = array_over(data, dtype, (int(offsets[-1]), *self._shape))
+        size, at = self._item_bytes, self._starts[request.shards]
+        if (arena := request.arena) is not None and self._plain_dtype is not None:
+            firsts = (at + arena.bases[request.shards]) // size + starts
+            source, segments = (
+                arena.memory.view(self._plain_dtype),
+                Segments(firsts, firsts + lengths),
+            )
+            as_tensor = self._dtype is not self._plain_dtype
+            if (wide := gather_wide(source, segments, as_tensor=as_tensor)) is not None:
+                return access.from_wide_rows(wide)
+        data, offsets = (
+            request.read(at + starts * size, (stops - starts) * size),
+            offsets_of(lengths),
+        )
+        values = array_over(data, self._dtype, (int(offsets[-1]), *self._shape))
         return from_offsets(values, offsets, request.size)
 
 
@@ -158,30 +194,34 @@ class LinesReader(Reader):
         super().__init__(path, files, places)
         self._newlines: dict[int, Ndarray] = {}
 
-    def _blocks(self, source: Source, shard: int, first: int, stop: int) -> bytes:
+    def _blocks(self, arena: Arena | None, shard: int, first: int, stop: int) -> bytes:
         start, size = int(self._starts[shard]), int(self._sizes[shard])
-        return bytes(source[start + first * _BLOCK : start + min(stop * _BLOCK, size)])
+        start += 0 if arena is None else int(arena.bases[shard])
+        span = slice(start + first * _BLOCK, start + min(stop * _BLOCK, size))
+        return self._files[shard][span] if arena is None else arena.memory[span].tobytes()
 
     def _count_newlines(self, shard: int) -> Ndarray:
         counts = []
         for first in range(0, -(-self._sizes[shard] // _BLOCK), _BLOCKS_AT_ONCE):
-            text = self._blocks(self._files[shard], shard, first, first + _BLOCKS_AT_ONCE)
+            text = self._blocks(None, shard, first, first + _BLOCKS_AT_ONCE)
             counts += [text.count(b"\n", at, at + _BLOCK) for at in range(0, len(text), _BLOCK)]
         return self._newlines.setdefault(shard, offsets_of(np.array(counts)))
 
-    def _cell(self, source: Source, shard: int, row: int, decoder: JsonDecoder) -> object:
+    def _cell(self, arena: Arena | None, shard: int, row: int, decoder: JsonDecoder) -> object:
         before = self._newlines[shard] if shard in self._newlines else self._count_newlines(shard)
         # The row lies between newline number `row` and the next, counting from 0.
         first, last = (before.searchsorted((row, row + 1), "right") - 1).tolist()
         try:
-            lines = self._blocks(source, shard, first, last + 1).split(b"\n")
+            lines = self._blocks(arena, shard, first, last + 1).split(b"\n")
             return decoder.value(parse_json(lines[row - before[first] + 1].rstrip(b",")), 2)
         except (ValueError, LookupError, TypeError) as error:
             raise self._damaged(shard, error) from None
 
     def read(self, request: Request) -> object:
         decoder = JsonDecoder(_no_array)
-        return coerce([self._cell(*row, decoder) for row in request.rows()], request.size)
+        return coerce(
+            [self._cell(request.arena, *row, decoder) for row in request.rows()], request.size
+        )
 
 
 class WholeReader(Reader):
@@ -208,7 +248,7 @@ class WholeReader(Reader):
         return entry
 
     def read(self, request: Request) -> object:
-        places = np.array([place[1:] for place in request.rows()], np.int64).reshape(-1, 2)
+        places = np.array(list(request.rows()), np.int64).reshape(-1, 2)
         shards, rows = places.T
         parts = [take(self._entry_of(s), rows[shards == s]) for s in np.unique(shards).tolist()]
         joined = cat(parts) if parts else take(self._entry_of(0), slice(0))

@@ -7,18 +7,23 @@ import ctypes
 import mmap
 import os
 import sys
-import weakref
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import BinaryIO, Final
 
 import numpy as np
 
-# Linux allows a process 65,530 mappings by default.
+from ..._arrays.backend import Ndarray
+from ..._arrays.memory import address
+from ..._arrays.segments import offsets_of
+
+# Linux allows a process 65,530 mappings by default, and each shard may split the arena in two.
 _MOST_MAPPED: Final = 30_000
 # In a larger corpus, read-ahead would load far more than the rows that were asked for.
 _LARGE_CORPUS: Final = 1 << 30
+# The zeros at the arena's end, which a wide row may run into.
+_SLACK: Final = 1 << 16
+_MAP_FIXED: Final = 0x10
 
 
 class ShardFile:
@@ -50,69 +55,47 @@ class ShardFile:
             return file.read(span.stop - span.start)
 
 
-Source = memoryview | ShardFile
+class Arena:
+    """One range of addresses in which the shards lie end to end, so that NumPy can index them all.
 
-
-class Sources(dict[int, Source]):
-    """By a shard's number, its mapping, which is made on first use.
-
-    Past the limits on mappings or on address space, the other shards are read with system calls.
+    A shard is mapped over its part when it is first read. Until then the part reads as zeros.
 
     Attributes:
-        files: The shards.
-        _room: How many more bytes may be mapped.
+        bases: The offset of each shard in `memory`.
+        memory: The whole range, as a read-only array of bytes. Freeing it unmaps the shards.
+        _is_mapped: By shard, whether it has been mapped.
     """
 
     def __init__(self, files: Sequence[ShardFile]) -> None:
-        self.files, self._room = files, _address_space_to_use()
-        self._is_large = sum(file.stamp[0] for file in files) > _LARGE_CORPUS
+        sizes = np.array([file.stamp[0] for file in files], np.int64)
+        self._files, self.bases = files, offsets_of(sizes + -sizes % mmap.PAGESIZE)
+        size, self._is_mapped = int(self.bases[-1]) + _SLACK, np.zeros(len(files), bool)
+        self.memory = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
 
-    def __missing__(self, shard: int) -> Source:
-        file = self.files[shard]
-        size, source = file.stamp[0], None
-        if size <= self._room and len(self) < _MOST_MAPPED:
-            with file.open() as opened:
-                source = _map(opened.fileno(), size, is_random=self._is_large)
-            self._room -= size
-        return self.setdefault(shard, file if source is None else source)
+    def map(self, shards: Ndarray) -> None:
+        """Make sure that these shards are mapped."""
+        if np.count_nonzero(is_mapped := self._is_mapped[shards]) < len(shards):
+            for shard in np.unique(shards[~is_mapped]).tolist():
+                self._map_one(self._files[shard], int(self.bases[shard]))
+                self._is_mapped[shard] = True
 
-
-def _address_space_to_use() -> float:
-    """Return half of the address space that `ulimit -v` leaves, or infinity without a limit."""
-    if sys.platform == "linux":
-        import resource
-
-        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-        if limit != resource.RLIM_INFINITY:
-            pages = int(Path("/proc/self/statm").read_text().split()[0])
-            return (limit - pages * mmap.PAGESIZE) / 2
-    return float("inf")
-
-
-class _Mapping:
-    """A read-only mapping that NumPy can view. It is unmapped with its last view."""
-
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1"}
-        weakref.finalize(self, _libc().munmap, address, size).atexit = False
+    def _map_one(self, shard: ShardFile, base: int) -> None:
+        libc, flags = ctypes.CDLL(None, use_errno=True), mmap.MAP_SHARED | _MAP_FIXED
+        libc.mmap.restype = ctypes.c_ssize_t
+        part = ctypes.c_void_p(address(self.memory) + base), ctypes.c_size_t(shard.stamp[0])
+        with shard.open() as file:
+            if libc.mmap(*part, mmap.PROT_READ, flags, file.fileno(), ctypes.c_long(0)) == -1:
+                code = ctypes.get_errno()
+                raise OSError(code, f"Cannot map the shard: {os.strerror(code)}", str(shard.path))
+        if len(self.memory) > _LARGE_CORPUS:
+            libc.madvise(*part, mmap.MADV_RANDOM)
 
 
-@cache
-def _libc() -> ctypes.CDLL:
-    libc, pointer, size, number = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    libc.mmap.argtypes = pointer, size, number, number, number, ctypes.c_long
-    libc.mmap.restype = ctypes.c_ssize_t
-    libc.munmap.argtypes, libc.madvise.argtypes = (pointer, size), (pointer, size, number)
-    return libc
-
-
-def _map(descriptor: int, size: int, *, is_random: bool) -> memoryview | None:
-    """Map a whole file for reading. Return None if the system refuses."""
-    if sys.platform == "win32":  # which has no low limit on open files
-        return memoryview(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ))
-    address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-    if address == -1:
+def arena_for(files: Sequence[ShardFile]) -> Arena | None:
+    """Return an arena for `files`, or None if they must be read with system calls."""
+    if sys.platform == "win32" or len(files) > _MOST_MAPPED:
         return None
-    if is_random:
-        _libc().madvise(address, size, mmap.MADV_RANDOM)
-    return np.asarray(_Mapping(address, size)).data
+    try:
+        return Arena(files)
+    except OSError:  # `ulimit -v` leaves too little address space
+        return None

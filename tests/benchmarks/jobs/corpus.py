@@ -153,8 +153,8 @@ def corpus_epoch(scale, peers):
     assert len(found[0]) == len(lengths)
     assert all(rows == found[0] for rows in found)
 
-    def drain(epoch, keep_alive=folder):
-        return lambda: sum(1 for _ in epoch())
+    def drain(epoch):
+        return lambda keep_alive=folder: sum(1 for _ in epoch())
 
     contenders = {name: drain(epoch) for name, epoch in epochs.items()}
     return Job("a padded epoch over a mapped corpus", contenders, rounds=9)

@@ -27,7 +27,12 @@ def with_tdict(lengths, values, shards, folder):
     for i, (start, stop) in _cuts(len(lengths), shards):
         whole[start:stop].save(folder / f"{i:05}.safetensors")
     data = ShardedDataset(folder)
-    return data.__getitem__
+
+    def read(rows):
+        batch = data[rows]
+        return {key: column.values for key, column in batch.items()}  # which packs them
+
+    return read
 
 
 def with_datasets(lengths, values, shards, folder):
@@ -69,7 +74,7 @@ PEERS = {"Lance": with_lance, "`datasets`": with_datasets, BY_HAND: by_hand}
 def _values(result, key):
     if isinstance(result, pa.Table):
         return result[key].combine_chunks().flatten().to_numpy()
-    return np.asarray(result[key] if type(result) is dict else result[key].values)
+    return np.asarray(result[key])
 
 
 def shard_reads(scale, peers, shards=64):
