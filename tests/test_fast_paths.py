@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tdict import NestedBatch, Pad, Ragged, _batch
-from tdict._arrays import segments
+from tdict._arrays import segments, wide_rows
 from tdict._arrays.backend import copy_array, is_numeric
 from tdict._join import fast_paths, stacking
 from tdict._join.pad import kernels
@@ -329,6 +329,8 @@ def ragged_gathers(draw, trailing=()):
 def test_gathering_wide_rows(case):
     batch, rows = case
     assert_agree(lambda: batch[rows], WITHOUT_WIDE_ROWS)
+    with mock.patch.multiple(wide_rows, _MOST_WAITING=0, _PACKED_AT_ONCE=80):
+        assert_agree(lambda: batch[rows], WITHOUT_WIDE_ROWS)
 
 
 @settings(max_examples=300)

@@ -23,11 +23,12 @@ from .dtypes import NUMPY_DTYPES
 from .segments import Segments
 from .torch_private import is_traced
 
-# Beyond these, an index of elements or a slice for each row is faster, or takes less memory.
+# Beyond these, an index of elements or a slice for each row is faster.
 _MOST_WASTE: Final = 3  # the wide rows' size over the packed size
 _MOST_ROW_BYTES: Final = 1 << 13
-_MOST_BYTES: Final = 1 << 22
-_PACKING: Final = threading.Lock()
+# More wide rows than this are packed at once, in parts that stay in the processor's cache.
+_MOST_WAITING: Final = 1 << 19
+_PACKED_AT_ONCE: Final = 1 << 18
 
 
 def pieces(array: Ndarray, width: int) -> Ndarray:
@@ -65,31 +66,41 @@ def _on_host(values: Array) -> Ndarray | None:
 
 
 class WideRows:
-    """Gathered rows that have not been packed yet.
+    """Gathered rows that may not have been packed yet.
 
     Attributes:
         values: The array that `pack` fills. Until then, only its form means anything.
         segments: The rows' places in the source and in `values`.
         _room: The memory of `values`, with room for one more wide row.
         _rows: The wide rows, or None once they have been packed.
+        _lock: Keeps a second thread from reading `values` while they are half packed.
     """
+
+    _rows: Ndarray | None
 
     def __init__(self, source: Ndarray, segments: Segments, *, as_tensor: bool) -> None:
         starts, width, total = segments.starts, segments.width, segments.total
-        try:
-            self._rows: Ndarray | None = pieces(source, width)[starts]
-        except IndexError:
-            self._rows = _read_near_the_end(source, starts, width)
-        self.segments = segments
+        self.segments, self._rows, self._lock = segments, None, threading.Lock()
         self._room = np.empty((total + width, *source.shape[1:]), source.dtype)
         self.values: Array = from_numpy(self._room[:total]) if as_tensor else self._room[:total]
+        row_bytes = width * source.nbytes // len(source)
+        if row_bytes * len(starts) <= _MOST_WAITING:
+            self._rows = _read(source, starts, width)
+            return
+        step = _PACKED_AT_ONCE // row_bytes
+        for first in range(0, len(starts), step):
+            self._pack(_read(source, starts[first : first + step], width), first)
+
+    def _pack(self, rows: Ndarray, first: int) -> None:
+        # NumPy assigns in order, so each row overwrites the excess of the one before.
+        places = self.segments.offsets[first : first + len(rows)]
+        pieces(self._room, self.segments.width)[places] = rows
 
     def pack(self) -> Array:
         """Return the rows back to back."""
-        with _PACKING:
+        with self._lock:
             if self._rows is not None:
-                # NumPy assigns in order, so each row overwrites the excess of the one before.
-                pieces(self._room, self.segments.width)[self.segments.offsets[:-1]] = self._rows
+                self._pack(self._rows, 0)
                 self._rows = None
         return self.values
 
@@ -112,9 +123,11 @@ class WideRows:
         return padded if type(self.values) is np.ndarray else from_numpy(padded)
 
 
-def _read_near_the_end(source: Ndarray, starts: Ndarray, width: int) -> Ndarray:
-    """Return wide rows, some of which would run past the end of `source`."""
+def _read(source: Ndarray, starts: Ndarray, width: int) -> Ndarray:
+    """Return `width` elements of `source` from each of `starts`, and anything past its end."""
     last = len(source) - width
+    if starts.item(starts.argmax()) <= last:
+        return pieces(source, width)[starts]
     rows, late = pieces(source, width)[np.minimum(starts, last)], np.flatnonzero(starts > last)
     end_twice = np.concatenate([source[last:]] * 2, dtype=source.dtype)
     rows[late] = pieces(end_twice, width)[starts[late] - last]
@@ -131,7 +144,6 @@ def gather_wide(values: Array, segments: Segments, *, as_tensor: bool = False) -
     elements = segments.width * len(segments.starts)
     if elements > _MOST_WASTE * segments.total or (source := _on_host(values)) is None:
         return None
-    step = source.nbytes // len(source)
-    if segments.width * step > _MOST_ROW_BYTES or elements * step > _MOST_BYTES:
+    if segments.width * source.nbytes > _MOST_ROW_BYTES * len(source):
         return None
     return WideRows(source, segments, as_tensor=as_tensor or source is not values)

@@ -3,7 +3,7 @@
 import matplotlib.pyplot as plt
 
 from ..timing import BY_HAND, OURS, show_time
-from .summary import mean_speedups
+from .summary import mean_speedups, processor
 
 FASTER, SLOWER = "#0072b2", "#d55e00"
 
@@ -35,7 +35,7 @@ def _panel(axes, title, speedups, names):
 
 def draw(jobs, path):
     figure, (left, right) = plt.subplots(
-        1, 2, figsize=(10, 4.6), sharex=True, sharey=True, layout="constrained"
+        1, 2, figsize=(11, 6.4), sharex=True, sharey=True, layout="constrained"
     )
     library_mean, hand_mean = mean_speedups(jobs)
     over_library = [*(job.speedup(job.fastest_library) for job in jobs), library_mean]
@@ -53,4 +53,5 @@ def draw(jobs, path):
     labels = [*(label.replace("`", "") for label in labels), "geometric mean"]
     left.set_yticks(range(len(labels)), labels)
     left.invert_yaxis()
+    figure.supxlabel(f"One thread of: {processor()}", fontsize="small")
     figure.savefig(path, dpi=110)

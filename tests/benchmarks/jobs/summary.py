@@ -16,7 +16,7 @@ def mean_speedups(jobs):
     )
 
 
-def _processor():
+def processor():
     cpuinfo = Path("/proc/cpuinfo")
     found = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
     return found[1] if found else platform.processor() or platform.machine()
@@ -30,12 +30,12 @@ def report(jobs):
         cells = {name: f"{name} {show_cell(job, name)}" for name in job.seconds}
         baselines.append([job.name, show_cell(job, OURS), cells[library], show_cell(job, BY_HAND)])
         rest = sorted(job.seconds.keys() - {OURS, library, BY_HAND}, key=job.seconds.get)
-        others.append([job.name, "; ".join(cells[name] for name in rest)])
+        others += [[job.name, "; ".join(cells[name] for name in rest)]] * bool(rest)
     baselines.append(["**Geometric mean**", "", *(f"**{x:.2f}x**" for x in mean_speedups(jobs))])
     return "\n\n".join(
         [
             table(["Job", OURS, "Fastest library", "By hand"], baselines),
             table(["Job", "Other contenders"], others),
-            f"Processor: {_processor()}.",
+            f"Processor: {processor()}.",
         ]
     )
