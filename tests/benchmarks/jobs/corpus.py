@@ -4,11 +4,11 @@ Each contender saves the corpus at `path`, maps it, and returns a function that 
 """
 
 import tempfile
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
 import lance
-import litdata.streaming
 import numpy as np
 import pyarrow as pa
 import torch
@@ -86,6 +86,8 @@ def with_lance(lengths, values, path):
 
 
 def with_litdata(lengths, values, path):
+    import litdata.streaming
+
     path.mkdir()
     cache, ends = litdata.streaming.Cache(str(path), chunk_bytes="64MB"), lengths.cumsum(0)[:-1]
     for i, row in enumerate(
@@ -128,9 +130,10 @@ PEERS = {
     "pyarrow": with_pyarrow,
     "`datasets`": with_datasets,
     "Lance": with_lance,
-    "litdata": with_litdata,
     BY_HAND: by_hand,
 }
+if find_spec("litdata"):  # not in the `bench` extra, since its torchvision must match torch's build
+    PEERS["litdata"] = with_litdata
 
 
 def _fingerprints(part):
