@@ -91,7 +91,7 @@ def check_empty_inputs(rank, count):
             assert_same(reduced["a"], np.full(2, getattr(-1.0 * values, op)()))
             assert sample.all_reduce(op)["n"] == getattr(values, op)()
     recipe = {}
-    exec(blocks(ROOT / "docs/distributed.md", "python")[0], recipe)
+    exec(blocks(ROOT / "docs/concepts/processes.md", "python")[0], recipe)
     shard = NestedBatch(x=torch.full((rank, 3), rank), a=np.full(rank, rank))
     mean = np.arange(count).repeat(range(count)).mean()
     for empty in (shard[:0], *without_data()[1:]):

@@ -120,7 +120,7 @@ def test_cached_offsets_are_safe_on_another_stream():
 
 
 def recipe(without="\0"):
-    (code,) = [b for b in blocks(ROOT / "docs" / "devices.md", "python") if "def prefetch" in b]
+    (code,) = [b for b in blocks(ROOT / "docs/concepts/devices.md", "python") if "def prefetch" in b]
     names = {}
     exec("\n".join(line for line in code.splitlines() if without not in line), names)
     return names["prefetch"]
