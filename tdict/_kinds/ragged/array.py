@@ -115,29 +115,51 @@ def _operator(
 class Ragged(RaggedStorage, Generic[R]):
     """Rows of different lengths, held in one array.
 
-    All rows share a dtype and a trailing shape, and differ only in their first dimension, which is
-    their *length*. A row may be empty. The *values* are the elements of all rows, back to back.
-    Row `i` is `values[offsets[i]:offsets[i + 1]]`.
+    All rows share a dtype and a trailing shape. They differ only in their first dimension, which is
+    their *length*. A row may be empty. The *values* are the elements of all rows, back to back, so
+    row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
-    `rows` is a list or other iterable of tensors, ndarrays, lists of numbers or strings, which are
-    copied. It may also be one dense array, a jagged tensor or another `Ragged`, whose memory is
-    shared where possible. The values are an ndarray if the rows are ndarrays or strings, and
-    otherwise a tensor. Strings are held as UTF-8, so their lengths count bytes.
+    - The values are an ndarray if the rows are ndarrays, strings, or the lists of a table column.
+      Otherwise the values are a tensor. `batch.to_torch()` converts numeric ndarrays.
+    - Strings are held as UTF-8, so their lengths count bytes.
+    - If all rows are empty lists, the dtype is `int64`. A join or an `append` then takes the dtype
+      of the other rows, so a buffer can start from `NestedBatch(ids=Ragged([]))`.
+    - Indexing, `cat`, `slice_rows` and the operators do no Python work per row, and carry
+      gradients. They wait for a GPU only to read a mask or an index that is on the GPU.
+    - A `Ragged` lacks most tensor methods, such as `sum` and `clone`. The error says what to write.
 
-    A `Ragged` takes any index that a batch takes. An index that picks a single row gives that row,
-    as an array or a string. One more index reaches into the rows, and operators act on elements.
+    In a batch, a `Ragged` may have any number of batch dimensions. Every operation but
+    `batch.reduce` works on it:
 
-    >>> ids = Ragged([[5, 6, 7], [8]])
-    >>> ids.values, ids.lengths, ids.offsets
-    (tensor([5, 6, 7, 8]), tensor([3, 1]), tensor([0, 3, 4]))
-    >>> NestedBatch(ids=ids, reward=torch.ones(2))[[1, 0]]["ids"].values
-    tensor([8, 5, 6, 7])
+    - `batch[i]` gives the row as a plain array or string. `stack` makes a `Ragged` of such samples.
+    - `apply` calls its function once, on the values of all rows. The function must keep the number
+      of elements. Text is left as it is.
+    - In arithmetic, a weight for each row applies to every element of that row.
+    - A row write must keep the row's length. `with_rows`, `append` and `extend` take any length.
+    - The rows that `new_zeros`, `resize_` and `pad_stack` add are empty.
+    - In `cat` and `stack`, dense rows and lists become ragged if another item is ragged. An item
+      with None makes the entry a list column, unless you pass `fill={key: []}`.
+    - In a pytree, the values are the leaf, and the lengths are part of the treespec.
 
-    Attributes:
-        values: The elements of all rows, back to back.
-        lengths: The length of each row.
-        offsets: Where each row starts in `values`, followed by the total length.
-        max_length: The length of the longest row.
+    In a typed batch, annotate the field as `Ragged`, `Ragged[np.ndarray]` or `Ragged[str]`. The
+    field's `Spec` describes the dimensions after the ragged one.
+
+    Args:
+        rows: An iterable of tensors, ndarrays, lists of numbers or strings, which are copied. It
+            may also be one dense array, a jagged tensor, a table column or another `Ragged`, whose
+            memory is shared where possible.
+
+    Raises:
+        TypeError: `rows` is one string or a mapping, a row is not a sequence of numbers or a
+            string, or the rows mix integer and floating arrays.
+        ValueError: The rows differ in their trailing shape, or mix text and numbers.
+
+    Example:
+        >>> ids = Ragged([[5, 6, 7], [8]])
+        >>> ids.values, ids.lengths, ids.offsets
+        (tensor([5, 6, 7, 8]), tensor([3, 1]), tensor([0, 3, 4]))
+        >>> NestedBatch(ids=ids, reward=torch.ones(2))[[1, 0]]["ids"].values
+        tensor([8, 5, 6, 7])
     """
 
     _pad: ClassVar[Callable[[Any, Any, Any], object]]  # `to_padded`, which a higher layer supplies
@@ -174,11 +196,27 @@ class Ragged(RaggedStorage, Generic[R]):
     def from_lengths(values: Array, lengths: PerRow, *, text: Literal[True]) -> Ragged[str]: ...
     @staticmethod
     def from_lengths(values: Array, lengths: PerRow, *, text: bool = False) -> Ragged[Any]:
-        """Split `values` along its first dimension into rows of these `lengths`, without a copy.
+        """Split `values` into rows of the given `lengths`, without a copy.
 
-        The lengths must add up to `len(values)`. If `lengths` has several dimensions, they become
-        the batch dimensions. With `text`, the values are UTF-8 bytes as `uint8`, and the rows are
-        strings.
+        `values` may be a mapped array, so the rows need not fit in memory.
+
+        Args:
+            values: A numeric tensor or ndarray, which is split along its first dimension.
+            lengths: The length of each row. If `lengths` has several dimensions, they become the
+                batch dimensions.
+            text: Whether the rows are strings. `values` must then be their UTF-8 bytes, as a flat
+                `uint8` array.
+
+        Returns:
+            A `Ragged` that shares the memory of `values`.
+
+        Raises:
+            TypeError: `values` is not such an array, or `lengths` are not integers.
+            ValueError: A length is negative, or the lengths do not add up to `len(values)`.
+
+        Example:
+            >>> Ragged.from_lengths(torch.arange(5), [2, 0, 3]).tolist()
+            [[0, 1], [], [2, 3, 4]]
         """
         if not (is_numeric(values) and values.ndim):
             raise TypeError(f"expected an array of numbers for the values, got {describe(values)}")
@@ -206,16 +244,34 @@ class Ragged(RaggedStorage, Generic[R]):
     def cat(items: Iterable[object], dim: int = 0) -> Ragged[Any]: ...
     @staticmethod
     def cat(items: Iterable[object], dim: int = 0) -> Ragged[Any]:
-        """Join `items` into new rows. With `dim=1`, row `i` is row `i` of each item in turn.
+        """Join `items` row by row, or into more rows.
 
-        `dim` counts the batch dimensions, then the ragged one, and then the trailing ones. So
-        `dim=0` gives more rows. An item is a `Ragged`, a jagged tensor, or a dense array with a
-        dimension for the length. In the ragged dimension it may also be a number, or for text a
-        string, which is added to every row. `torch.cat` does the same for `Ragged` and tensor
-        items, but torch refuses numbers and strings.
+        `torch.cat` does the same for `Ragged` and tensor items, but refuses numbers and strings.
 
-        >>> Ragged.cat([Ragged([[5, 6], []]), Ragged([[7], [8, 9]]), 0], dim=1).tolist()
-        [[5, 6, 7, 0], [8, 9, 0]]
+        Args:
+            items: Each item is a `Ragged`, a jagged tensor, a list of rows, or a dense array of
+                shape `(rows, length, ...)`. In a join row by row, an item may also be a number,
+                which is added to every row. For text, a string does the same.
+            dim: With 0, the result has the rows of all items. With 1, row `i` of the result is row
+                `i` of each item in turn. `dim` counts the batch dimensions, then the ragged one,
+                and then the trailing ones. So with two batch dimensions, `dim=2` joins row by row.
+
+        Returns:
+            A new `Ragged`.
+
+        Raises:
+            ValueError: No item has rows, the items' shapes do not match, or a number does not fit
+                the dtype.
+            TypeError: The items mix integer and floating arrays, or an item is a number and `dim`
+                is not the ragged dimension. Also if you call `cat` on an instance.
+            IndexError: `dim` is out of range.
+
+        Example:
+            >>> prompt, response = Ragged([[5, 6], []]), Ragged([[7], [8, 9]])
+            >>> Ragged.cat([prompt, response, 0], dim=1).tolist()
+            [[5, 6, 7, 0], [8, 9, 0]]
+            >>> Ragged.cat([prompt, response]).tolist()
+            [[5, 6], [], [7], [8, 9]]
         """
         if isinstance(items, Ragged) or is_array(items):
             raise TypeError(f"expected a list of items, got {describe(items)}. Put it in a list")
@@ -245,38 +301,78 @@ class Ragged(RaggedStorage, Generic[R]):
 
         @property
         def values(self) -> Array:
-            """The elements of all rows, back to back. Text is given as uint8.
+            """The elements of all rows, back to back.
 
-            This is a view only if the rows lie back to back in memory. After skipping, reordering
-            or cutting rows, as in `rows[::2]`, `rows[:, :2]` or `slice_rows`, each read makes a
-            copy, and a write to that copy is lost.
+            For text, `values` is an ndarray of `uint8`.
+
+            `values` is a view only if the rows lie back to back in memory. After you skip, reorder
+            or cut rows, as in `rows[::2]`, `rows[:, :2]` or `slice_rows`, each read makes a copy.
+            A write to that copy is lost. Write through the batch, or make new rows with
+            `torch.where`.
+
+            Example:
+                >>> Ragged([[5, 6, 7], [], [8]]).values
+                tensor([5, 6, 7, 8])
             """
             values = self._values if self._offsets is not None else self._packed()[0]
             return values.view(np.uint8) if self._is_text else values
 
         @property
         def lengths(self) -> Array:
-            """The length of each row, as int64 on the device of the values."""
+            """The length of each row, as a new `int64` array in the shape of the batch size.
+
+            The array has the library and the device of `values`. Text counts bytes.
+
+            Example:
+                >>> Ragged([[5, 6, 7], [], [8]]).lengths
+                tensor([3, 0, 1])
+                >>> Ragged(["né"]).lengths
+                array([3])
+            """
             return upload_and_remember(self._values, self._lengths())
 
         @property
         def offsets(self) -> Array:
-            """Where each row starts in `values`, followed by where the last row ends."""
+            """Where each row starts in `values`, followed by where the last row ends.
+
+            This is a new, flat `int64` array with the library and the device of `values`.
+
+            Example:
+                >>> Ragged([[5, 6, 7], [], [8]]).offsets
+                tensor([0, 3, 3, 4])
+            """
             return self._to_values_device(offsets_of(self._lengths()))
 
     @property
     def dtype(self) -> Any:
-        """The dtype of `values`, which is NumPy's for ndarrays, and `uint8` for text."""
+        """The dtype of `values`, which is NumPy's for ndarrays, and `uint8` for text.
+
+        Example:
+            >>> Ragged([[0.5]]).dtype, Ragged(["a"]).dtype
+            (torch.float32, dtype('uint8'))
+        """
         return np.dtype(np.uint8) if self._is_text else self._values.dtype
 
     @property
     def device(self) -> torch.device:
-        """The device of `values`. It is the CPU for ndarrays and text."""
+        """The device of `values`, which is the CPU for ndarrays and text.
+
+        Example:
+            >>> Ragged([[5, 6], [7]]).device
+            device(type='cpu')
+        """
         return device_of(self._values)
 
     @property
     def max_length(self) -> int:
-        """The length of the longest row, or 0 with no rows. Reading it never waits for a GPU."""
+        """The length of the longest row, or 0 if there are no rows.
+
+        A copy of the lengths stays on the host, so reading `max_length` never waits for a GPU.
+
+        Example:
+            >>> Ragged([[5, 6, 7], [], [8]]).max_length
+            3
+        """
         return int(self._lengths().max(initial=0))
 
     @overload
@@ -284,7 +380,17 @@ class Ragged(RaggedStorage, Generic[R]):
     @overload
     def positions(self) -> R: ...
     def positions(self) -> object:
-        """Return, for each element of `values`, its index within its row."""
+        """Return the index of each element within its row.
+
+        These are the position ids for a model that takes packed rows.
+
+        Returns:
+            A new `int64` array with the length, the library and the device of `values`.
+
+        Example:
+            >>> Ragged([[5, 6, 7], [], [8, 9]]).positions()
+            tensor([0, 1, 2, 0, 1])
+        """
         offsets = offsets_of(self._lengths())
         return self._to_values_device(element_index(np.zeros(len(offsets) - 1, np.int64), offsets))
 
@@ -293,10 +399,27 @@ class Ragged(RaggedStorage, Generic[R]):
     @overload
     def with_values(self, values: L) -> Ragged[L]: ...
     def with_values(self, values: Array) -> Ragged[Any]:
-        """Return rows of the same lengths over other `values`, which are not copied.
+        """Return rows of the same lengths that hold other `values`.
 
-        `values` must be as long as `self.values`, and may have any numeric dtype and trailing
-        shape. Text stays text if `values` is flat and `uint8`.
+        Use `rows.with_values(f(rows.values))` to apply any function `f` to the elements.
+
+        Args:
+            values: An array that is as long as `rows.values`. It may have any numeric dtype and
+                trailing shape. Text stays text if `values` is flat and `uint8`.
+
+        Returns:
+            A `Ragged` that shares the memory of `values`.
+
+        Raises:
+            ValueError: `values` is not a numeric array of that length. In compiled code, a wrong
+                length is a RuntimeError.
+
+        Example:
+            >>> ids = Ragged([[5, 6, 7], [8]])
+            >>> ids.with_values(ids.values.clamp(max=6)).tolist()
+            [[5, 6, 6], [6]]
+            >>> ids.with_values(torch.nn.Embedding(10, 4)(ids.values))[0].shape
+            torch.Size([3, 4])
         """
         offsets = self._offsets if self._offsets is not None else offsets_of(self._lengths())
         if not (is_numeric(values) and values.ndim and _fills(values, offsets)):
@@ -309,23 +432,54 @@ class Ragged(RaggedStorage, Generic[R]):
         return self._with_packed(values, offsets)._as_plain()
 
     def slice_rows(self, start: Bound = None, stop: Bound = None) -> Ragged[R]:
-        """Return a view of `row[start:stop]` of each row.
+        """Return `row[start:stop]` of each row, where the bounds may differ between rows.
 
-        A bound is None, an int, or one int per row. As in Python, a negative bound counts from the
-        row's end, and a bound beyond the row is clamped. Text cannot be sliced.
+        As in Python, a negative bound counts from the row's end, and a bound beyond the row is
+        clamped.
 
-        >>> Ragged([[5, 6, 7], [8, 9]]).slice_rows(start=[2, 0], stop=None).tolist()
-        [[7], [8, 9]]
+        Args:
+            start: An int, one int for each row, or None for the start of the row.
+            stop: An int, one int for each row, or None for the end of the row.
+
+        Returns:
+            A view of the rows.
+
+        Raises:
+            TypeError: A bound is not an integer. Also if the rows are text, since a slice could cut
+                a character.
+            ValueError: An array of bounds does not have one int for each row.
+
+        Example:
+            >>> Ragged([[5, 6, 7], [8, 9]]).slice_rows(start=[1, 0], stop=-1).tolist()
+            [[6], [8]]
         """
         sliced = indexing.slice_rows(self._as_plain(), start, stop)
         sliced._is_elementwise = self._is_elementwise
         return cast(Ragged[R], sliced)
 
     def to(self, *args: Any, **options: Any) -> Ragged[Any]:
-        """Return the rows with their values moved or cast. The arguments are those of `Tensor.to`.
+        """Return the rows with their values moved to a device, or cast to a dtype.
 
-        A dtype may also be NumPy's. ndarrays become tensors, unless only a dtype that NumPy has is
-        asked for. Text stays on the host, and takes no dtype.
+        ndarrays become tensors, unless you pass only a dtype that NumPy has. Text stays on the
+        host.
+
+        Args:
+            args: A device, a dtype or both, as for `Tensor.to`. The dtype may also be NumPy's.
+            options: The keywords of `Tensor.to`, such as `non_blocking`. `copy=True` clones the
+                rows.
+
+        Returns:
+            A `Ragged` of the same lengths. It is this one if the values are a tensor that needs no
+            change.
+
+        Raises:
+            TypeError: The rows are text, and a dtype is given.
+
+        Example:
+            >>> Ragged([[5, 6], [7]]).to(torch.float32).values
+            tensor([5., 6., 7.])
+            >>> Ragged([np.arange(2)]).to(np.uint16).values
+            array([0, 1], dtype=uint16)
         """
         args = tuple(map(_with_torch_dtype, args))
         options = {name: _with_torch_dtype(option) for name, option in options.items()}
@@ -342,23 +496,58 @@ class Ragged(RaggedStorage, Generic[R]):
         return self.with_values(moved)
 
     def to_padded(self, value: complex | _Pad = 0, **options: Unpack[PadKeywords]) -> R:
-        """Return one dense array of the rows, padded with `value`.
+        """Return the rows as one dense array, padded to the same length.
 
-        The options are `side`, `length`, `multiple_of`, `truncate` and `dim`, as in `Pad`. `value`
-        may also be a `Pad`. For a mask as well, put the rows in a batch and call its `to_padded`.
+        For a mask as well, put the rows in a batch and call the batch's `to_padded`.
 
-        >>> Ragged([[5, 6], [7]]).to_padded(-100, side="left")
-        tensor([[   5,    6],
-                [-100,    7]])
+        Args:
+            value: The number that fills the padding, or a `Pad`.
+            dim: The dimension of one row to pad, or several. The default is 0, the ragged one.
+            side: Where the padding goes: "right", which is the default, or "left".
+            length: The size to pad to. The default is the length of the longest row.
+            multiple_of: Rounds that size up to a multiple of this number.
+            truncate: The side to cut from a row that is longer than `length`: "right" or "left".
+
+        Returns:
+            A tensor, or an ndarray if the values are one.
+
+        Raises:
+            ValueError: The dtype cannot hold `value`, or a row is longer than `length` and
+                `truncate` is not set.
+            TypeError: The rows are text, or a mask is asked for.
+
+        Example:
+            >>> Ragged([[5, 6], [7]]).to_padded(-100, side="left")
+            tensor([[   5,    6],
+                    [-100,    7]])
         """
         return cast(R, outside_graphs(Ragged._pad)(self, value, options))
 
     def reduce(self, op: Reduction) -> R:
-        """Return the "sum", "mean", "std", "min", "max", "any" or "all" of each row.
+        """Reduce each row over its length.
 
-        The trailing shape is kept. An empty row has the sum 0 and the mean NaN, and makes "min"
-        and "max" raise ValueError. The result has the dtype that torch gives, even for ndarrays, so
-        the mean of integers is float32.
+        - An empty row has the sum 0, and its mean is NaN. "std" uses Bessel's correction, so it is
+          NaN for a row with fewer than two elements.
+        - The result has the dtype that torch gives, even for ndarrays. So the mean of integers is
+          `float32`. For ndarrays, a mean above 2^24 warns, since `float32` skips integers there.
+        - A `float16` sum above 65504 is infinite. On the host, that warns.
+        - Mapped rows are read in blocks, so they need not fit in memory.
+
+        Args:
+            op: "sum", "mean", "std", "min", "max", "any" or "all".
+
+        Returns:
+            A dense array in the library of `values`. Its shape is the batch size, followed by the
+            trailing shape.
+
+        Raises:
+            ValueError: `op` is unknown, a row is empty for "min" or "max", or an integer sum does
+                not fit 64 bits.
+            TypeError: The rows are text.
+
+        Example:
+            >>> Ragged([[1.0, 2.0], [], [4.0]]).reduce("mean")
+            tensor([1.5000,    nan, 4.0000])
         """
         check_choice("op", op, REDUCTIONS)
         result = self._reduce(op)
@@ -404,9 +593,31 @@ class Ragged(RaggedStorage, Generic[R]):
         return out.reshape((*self._size, *out.shape[1:]))
 
     def to_jagged(self) -> Tensor:
-        """Return the rows as a torch jagged tensor over `values`.
+        """Return the rows as a torch jagged tensor.
 
-        The rows must be numeric, and have exactly one batch dimension.
+        `Ragged(tensor)` converts back without a copy. A batch also holds jagged tensors as they
+        are, with the same operations as for a `Ragged`:
+
+        - The tensor may have `lengths`, and its ragged dimension need not be the first of a row.
+        - `apply` passes the whole jagged tensor to its function.
+        - Two entries of a batch can be added if their rows have the same lengths, even after a
+          gather, a join or pickling. To add entries of different batches, add the batches.
+        - A jagged tensor has one batch dimension, and cannot hold ndarrays. So after `reshape` or
+          `numpy()`, the entry reads as a `Ragged` until a jagged tensor can hold it again.
+        - Reading the entry from a view that skips or cuts rows gives a copy.
+        - On a GPU, the first row operation waits once, to read the offsets.
+
+        Returns:
+            A nested tensor with the layout `torch.jagged`, which shares the memory of `values`.
+
+        Raises:
+            ValueError: The rows do not have exactly one batch dimension.
+            TypeError: The rows are text.
+
+        Example:
+            >>> jagged = Ragged([[5, 6, 7], [8]]).to_jagged()
+            >>> jagged.values(), jagged.offsets()
+            (tensor([5, 6, 7, 8]), tensor([0, 3, 4]))
         """
         if len(self._size) != 1:
             raise ValueError(
@@ -416,7 +627,15 @@ class Ragged(RaggedStorage, Generic[R]):
         return wrap_jagged(to_tensor(self._numbers("a jagged tensor")), self._lengths())
 
     def tolist(self) -> list[Any]:
-        """Return the rows as plain Python lists, or as strings."""
+        """Return the rows as Python lists, or as strings.
+
+        Returns:
+            A list with one item for each row. With several batch dimensions, the lists are nested.
+
+        Example:
+            >>> Ragged([[5, 6], []]).tolist(), Ragged(["a cat", "né"]).tolist()
+            ([[5, 6], []], ['a cat', 'né'])
+        """
         values = self._packed()[0]
         items: Any = to_ndarray(values).tobytes() if self._is_text else values.tolist()
         rows = [items[a:b] for a, b in pairwise(offsets_of(self._lengths()).tolist())]
@@ -424,9 +643,27 @@ class Ragged(RaggedStorage, Generic[R]):
         return cast(list[Any], nest(rows, self._size))
 
     def __len__(self) -> int:
+        """Return the number of rows.
+
+        Returns:
+            The size of the first batch dimension.
+
+        Example:
+            >>> len(Ragged([[5, 6, 7], [8]]))
+            2
+        """
         return self._size[0]
 
     def __iter__(self) -> Iterator[Any]:
+        """Iterate over the rows.
+
+        Yields:
+            Each row, as an array or a string. With several batch dimensions, each is a `Ragged`.
+
+        Example:
+            >>> list(Ragged([[5, 6], [7]]))
+            [tensor([5, 6]), tensor([7])]
+        """
         return (self[i] for i in range(len(self)))
 
     @overload
@@ -436,15 +673,40 @@ class Ragged(RaggedStorage, Generic[R]):
     @overload
     def __getitem__(self, index: object) -> Ragged[R]: ...
     def __getitem__(self, index: object) -> object:
-        """Return a single row as an array or a string, or several rows as a `Ragged`.
+        """Select rows, or elements inside the rows.
 
-        One index beyond the batch dimensions reaches into the rows. A slice there gives a `Ragged`,
-        and an int gives a dense array. A boolean `Ragged` of the same lengths keeps the elements
-        where it is true.
+        One index beyond the batch dimensions reaches into the rows. With one batch dimension:
 
-        >>> ids = Ragged([[5, 0, 7], [8]])
-        >>> ids[:, 1:].tolist(), ids[:, -1], ids[ids != 0].tolist()
-        ([[0, 7], []], tensor([7, 8]), [[5, 7], [8]])
+        - `rows[:, 1:]` takes the same slice of every row. It is a view, or with a step a copy.
+        - `rows[:, -1]` takes one element of each row.
+        - `rows[torch.arange(len(rows)), positions]` takes a different position from each row.
+        - `rows[mask]` keeps the elements where a boolean `Ragged` of the same lengths is true.
+
+        With two batch dimensions, write `rows[:, :, 1:]`. Two forms are likely mistakes, and warn.
+        `rows[..., i]` selects row `i`, and not an element. One `bool` selects all rows or none.
+
+        A `Ragged` takes no assignment. For `rows[mask] = x`, write `torch.where(mask, x, rows)`.
+
+        Args:
+            index: Any row index that a batch takes, which one int, slice or integer array may
+                follow. Or a boolean `Ragged`.
+
+        Returns:
+            An array or a string for a single row, and a dense array for positions in the rows.
+            Otherwise a `Ragged`.
+
+        Raises:
+            IndexError: A row does not exist, or is too short for a position.
+            ValueError: The mask has other lengths. The error names the first row that differs.
+            TypeError: The mask is not boolean. Also if the index reaches into text, since it could
+                cut a character.
+
+        Example:
+            >>> ids = Ragged([[5, 0, 7], [8]])
+            >>> ids[0], ids[:, -1]
+            (tensor([5, 0, 7]), tensor([7, 8]))
+            >>> ids[:, 1:].tolist(), ids[ids != 0].tolist()
+            ([[0, 7], []], [[5, 7], [8]])
         """
         result = indexing.get_item(self, index)
         if self._is_elementwise and isinstance(result, Ragged):
@@ -452,7 +714,19 @@ class Ragged(RaggedStorage, Generic[R]):
         return result
 
     def __bool__(self) -> bool:
-        """Return whether there are rows. The result of an operator raises ValueError instead."""
+        """Return whether there are any rows.
+
+        Returns:
+            True if there is a row, even an empty one.
+
+        Raises:
+            ValueError: The rows are the result of an operator, as in `if rows > 0`. Write
+                `(rows > 0).values.all()`.
+
+        Example:
+            >>> bool(Ragged([])), bool(Ragged([[]]))
+            (False, True)
+        """
         if self._is_elementwise:
             raise ValueError(
                 "the truth value of an elementwise result is ambiguous. Use result.values.any() or "
@@ -467,10 +741,29 @@ class Ragged(RaggedStorage, Generic[R]):
     @overload
     def __eq__(self, other: object) -> bool: ...
     def __eq__(self, other: object) -> object:
-        """Compare each element with a number, or each row of text with a string.
+        """Compare each element with a number, or compare two `Ragged` as wholes.
 
-        Two `Ragged` give one bool: whether their lengths, dtypes and values all match. There, NaN
-        equals NaN. To compare their elements, use `torch.eq`.
+        `!=` gives the opposite. To compare the elements of two `Ragged`, write `torch.eq(a, b)` or
+        `torch.ne(a, b)`. `torch.lt`, `le`, `gt` and `ge` work too.
+
+        Args:
+            other: A number, an array with one value for each row, or a `Ragged`. Text can be
+                compared with a string.
+
+        Returns:
+            For a number or an array, a boolean `Ragged`. For a string, an ndarray with one boolean
+            for each row. For a `Ragged`, one `bool`: whether the lengths, dtypes and values all
+            match. In that case NaN equals NaN, and a tensor never equals an ndarray.
+
+        Raises:
+            ValueError: An array does not have one value for each row.
+
+        Example:
+            >>> ids = Ragged([[5, 0], [0]])
+            >>> (ids == 0).tolist(), ids == Ragged([[5, 0], [0]])
+            ([[False, True], [True]], True)
+            >>> Ragged(["a cat", ""]) != ""
+            array([ True, False])
         """
         if isinstance(other, Ragged):
             is_alike = np.array_equal(self._lengths(), other._lengths())
@@ -490,9 +783,37 @@ class Ragged(RaggedStorage, Generic[R]):
         return equal if equal is NotImplemented else not equal if type(equal) is bool else ~equal
 
     def __add__(self, other: Operand) -> Ragged[R]:
-        """Add a number, one value per row, or a `Ragged` of the same lengths, to each element.
+        """Add `other` to each element.
 
-        The other arithmetic and bitwise operators, and `< <= > >=`, work alike.
+        These work alike: `- * / // % **`, `& | ^`, `< <= > >=`, `-rows`, `~rows`, `abs(rows)` and
+        `torch.where(mask, rows, other)`.
+
+        `torch.full_like(rows, x)`, `zeros_like` and `ones_like` give rows of the same lengths that
+        hold one number. The number must fit the dtype, which `dtype=` can change.
+
+        Integer arithmetic and `torch.where` turn `uint16` and `uint32` into `int64`, for tensors
+        and ndarrays alike. Subtraction and negation also widen `uint8`, and refuse `uint64`, so a
+        negative result never wraps round.
+
+        Args:
+            other: A number, an array with one value for each row, or a `Ragged` of the same
+                lengths.
+
+        Returns:
+            A new `Ragged` of the same lengths.
+
+        Raises:
+            ValueError: `other` has the wrong shape, or is an int that the dtype cannot hold. If the
+                lengths do not match, the error names the first row that differs.
+            TypeError: The rows are text. Also if `other` is one `bool`, which is what `a == b`
+                gives for two `Ragged`.
+
+        Example:
+            >>> ids = Ragged([[5, 0], [7]])
+            >>> (ids + torch.tensor([10, 100])).tolist()
+            [[15, 10], [107]]
+            >>> torch.where(ids > 0, ids, -100).tolist()
+            [[5, -100], [7]]
         """
         return cast(Ragged[R], combine(operator.add, self, self, other))
 
