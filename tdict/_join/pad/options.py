@@ -48,25 +48,79 @@ _FIRST: Final = _DefaultDim(0)
 
 @dataclasses.dataclass(frozen=True)
 class Pad:
-    """How to pad one entry. Pass it to `pad=` in place of a number.
+    """How to pad one entry, for use in `pad=` in place of a number.
 
-    `value` is the number that fills the padding. `dim` is the dimension to pad, or a sequence of
-    them, counted in one sample. The samples must agree in all other dimensions. `side` is where the
-    padding goes: "right" or "left". If you leave `side` out, the call's `pad_side` applies.
+    `collate`, `collator`, `cat` and `to_padded` all take a `Pad`. It is a frozen dataclass, whose
+    attributes are its arguments.
 
-    Each padded dimension grows to the size of the longest sample, or to `length` if you set it.
-    That size is then rounded up to a multiple of `multiple_of`. Both options take one int, or one
-    int for each dimension in `dim`. A sample longer than `length` raises an error, unless
-    `truncate` names the side to cut: "right" or "left".
+    A shape does not show what its dimensions mean, so pass `dim` if a sample has more than one:
 
-    `mask` adds a boolean entry that covers the dimensions in `dim`, and is true on data and false
-    on padding. `mask=True` names the entry `<key>_mask`, and a string gives it that name. With
-    `required=False`, the key may be absent from all samples.
+    - `dim=0` for a sequence of items, such as `(boxes, 4)` or `(frames, features)`
+    - `dim=-1` for `(channels, time)`
+    - `dim=(-2, -1)` for `(channels, height, width)`
+    - `dim=(-3, -2)` for `(height, width, channels)`
 
-    >>> samples = [{"audio": torch.ones(2, 3)}, {"audio": torch.ones(2, 1)}]
-    >>> NestedBatch.collate(samples, pad={"audio": Pad(0.0, dim=-1, mask="real")})["real"]
-    tensor([[ True,  True,  True],
-            [ True, False, False]])
+    If you leave `dim` out, and the samples all have the same shape of several dimensions, `length`
+    and `multiple_of` warn. `mask` warns too if that shape looks like an image's: three or more
+    dimensions, of which the first has a size of at most 4.
+
+    The rare cases:
+
+    - The samples must agree outside `dim`, or the call raises ValueError. So convert mono and
+      stereo clips to the same number of channels first. A bare pad value, as in `pad=0`, instead
+      pads every dimension that differs. Its `mask` and `pad_to_multiple_of` apply only to the
+      first.
+    - If a sample lacks the entry and `fill` supplies it, the whole row holds the fill value. The
+      row's mask is false.
+    - An empty list has no dtype and no trailing shape. If all rows are empty lists, the entry takes
+      the dtype of `value`, and has no trailing dimensions. To avoid that, pass `dtype` to
+      `collate`, or give an empty row as an array, such as `torch.zeros(0, 4)`.
+    - `to_ragged(key, mask=mask_key)` removes padding only from the first dimension of each row. If
+      you padded another dimension, move it to the front first.
+    - `to_ragged` keeps the mask. Exclude the mask before you pad again, and let `Pad` make a new
+      one. Padding a `Ragged` warns if a mask on the host no longer matches it.
+
+    Args:
+        value: The number that fills the padding. The entry keeps its dtype, and the call raises
+            ValueError if that dtype cannot hold `value`.
+        dim: The dimension to pad, or a sequence of them, counted in one sample.
+        side: Where the padding goes: "right" or "left". If you leave `side` out, the call's
+            `pad_side` applies.
+        length: The size to pad to: one int, or one for each dimension in `dim`. The default is the
+            size of the longest sample. A longer sample raises ValueError, unless `truncate` is set.
+        multiple_of: Rounds the size up to a multiple, after `length` is applied. It is one int, or
+            one for each dimension in `dim`. If it is None, and `pad` names the key, the call's
+            `pad_to_multiple_of` applies.
+        truncate: The side to cut from a sample that is longer than `length`: "right" or "left". To
+            cut long text but pad only to the longest sample, truncate in the tokenizer instead.
+        mask: Adds a boolean entry over the dimensions in `dim`, which is true on data and false on
+            padding. True names the entry `<key>_mask`, and a string gives it that name. If `mask`
+            is False, the call's `mask` applies.
+        required: If False, all samples may lack the key, as a test set lacks labels. Otherwise the
+            call then raises KeyError.
+
+    Raises:
+        TypeError: `value` is not a number, a size or a dimension is not an int, or `mask` is not a
+            bool or a name.
+        ValueError: A side is unknown, `dim` is empty or repeats a dimension, a size is out of
+            range, the sizes do not match `dim` in number, or `truncate` is set without `length`.
+
+    Example:
+        >>> samples = [{"audio": torch.ones(2, 3)}, {"audio": torch.ones(2, 1)}]
+        >>> NestedBatch.collate(samples, pad={"audio": Pad(0.0, dim=-1, mask="real")})["real"]
+        tensor([[ True,  True,  True],
+                [ True, False, False]])
+
+        >>> samples = [{"ids": [1] * n, "image": torch.ones(3, 10 * n, 20)} for n in (2, 6)]
+        >>> NestedBatch.collate(samples, pad={
+        ...     "ids": Pad(0, length=4, truncate="right"),
+        ...     "image": Pad(0.0, dim=(-2, -1), multiple_of=32, mask=True),
+        ...     "labels": Pad(-100, required=False),
+        ... })
+        NestedBatch(batch_size=[2])
+          ids: i64[2, 4]
+          image: f32[2, 3, 64, 32]
+          image_mask: bool[2, 64, 32]
     """
 
     value: complex = 0
