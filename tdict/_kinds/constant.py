@@ -30,15 +30,37 @@ T_co = TypeVar("T_co", covariant=True)
 class Const(Generic[T_co]):
     """A value that is the same for all rows of a batch.
 
-    Wrap a list or an array in `Const` to stop the batch from reading it as one item per row.
-    Indexing leaves a constant as it is, and reading its key gives the value without the wrapper.
+    Wrap a list or an array in `Const` to stop the batch from reading it as one item per row. Wrap a
+    number to stop it from making the batch size `()`. A string or None beside entries with rows is
+    a constant without the wrapper.
 
-    >>> batch = NestedBatch(x=torch.zeros(4), classes=Const(["cat", "dog"]))
-    >>> batch[0]["classes"]
-    ['cat', 'dog']
+    - A constant has no effect on the batch size, and stays a constant in rows and slices. Reading
+      its key gives the value without the wrapper.
+    - `to` and `clone` reach the arrays in a constant. `apply`, arithmetic and `reduce` leave a
+      constant as it is.
+    - The items of a join must agree on a constant. `cat` and `pad_stack` take `constants="column"`
+      to make a list column of differing values instead.
+    - A row write cannot change a constant. As the value in a row write, `Const(x)` puts `x` in
+      every chosen row.
 
-    Attributes:
-        value: The wrapped value, which is not copied.
+    In a typed batch, a field of type `Annotated[X, Const]` takes a plain `X`, and stores it as a
+    constant. The items of a join must agree on such a field, even with `constants="column"`. So
+    must the rows of a table or a plain batch that is converted to the class. `zeros` needs the
+    field to have a default.
+
+    Args:
+        value: Any object. It is not copied.
+
+    Example:
+        >>> batch = NestedBatch(x=torch.zeros(4), classes=Const(["cat", "dog"]))
+        >>> batch[0]["classes"]
+        ['cat', 'dog']
+
+        >>> class Audio(NestedBatch):
+        ...     wav: Tensor
+        ...     rate: Annotated[int, Const]
+        >>> Audio.collate([{"wav": torch.zeros(100), "rate": 8000}] * 2).rate
+        8000
     """
 
     __slots__ = ("_value",)
@@ -48,7 +70,12 @@ class Const(Generic[T_co]):
 
     @property
     def value(self) -> T_co:
-        """The wrapped value."""
+        """The wrapped value.
+
+        Example:
+            >>> Const(8000).value
+            8000
+        """
         return self._value
 
     def __repr__(self) -> str:

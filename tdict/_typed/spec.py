@@ -23,17 +23,36 @@ _FAMILIES: Final[dict[Any, int]] = {bool: BOOL, int: INTEGER, float: FLOAT, comp
 class Spec:
     """The shape and dtype of one row of a typed batch's field, for use in `Annotated`.
 
-    `dims` are the dimensions that follow the batch dimensions. Each is an int for a fixed size,
-    None for any size, or a name. A name must have the same size in all the fields of a batch.
-    `Spec()`, with no dimensions, means one number per row.
+    A typed batch checks its specs when you build it or assign a field. A wrong shape raises
+    ValueError, and a wrong dtype raises TypeError.
 
-    `dtype` is an exact torch or NumPy dtype. It may also be `float`, `int`, `bool` or `complex`, to
-    allow any dtype of that category. By default, every dtype is allowed.
+    - Specs tell the class which dimensions are the batch size, so it can infer more than one.
+    - `zeros` allocates a batch from the specs. Pass the size of each named dimension as a keyword.
+      `zeros` cannot allocate a dimension that is None. A field that defaults to None stays None.
+    - For a `Ragged` field, the spec describes the dimensions after the ragged one.
+    - jaxtyping's `Float[Tensor, "batch 3"]` can take the place of a spec. Its dimensions may
+      describe the whole array or one row. Its names are not compared across fields.
 
-    >>> class Step(NestedBatch):
-    ...     obs: Annotated[Tensor, Spec(4, dtype=torch.float32)]
-    >>> Step(obs=torch.zeros(5, 2, 4)).batch_size
-    torch.Size([5, 2])
+    Args:
+        dims: The dimensions that follow the batch dimensions. Each is an int for a fixed size, None
+            for any size, or a name. A name must have the same size in all the fields of a batch.
+            `Spec()`, with no dimensions, means one number per row.
+        dtype: An exact dtype. Matching torch and NumPy dtypes count as equal. `float`, `int`,
+            `bool` or `complex` allows any dtype of that category, and None allows every dtype.
+
+    Raises:
+        TypeError: A dimension is not a size, a name or None, or `dtype` is not a dtype.
+
+    Example:
+        >>> class Text(NestedBatch):
+        ...     ids: Annotated[Tensor, Spec("length", dtype=int)]
+        ...     score: Annotated[Tensor, Spec(dtype=torch.float32)]
+        >>> Text(ids=torch.ones(5, 2, 7).long(), score=torch.ones(5, 2)).batch_size
+        torch.Size([5, 2])
+        >>> Text.zeros(2, length=3)
+        Text(batch_size=[2])
+          ids: i64[2, 3]
+          score: f32[2]
     """
 
     __slots__ = ("_dims", "_dtype", "_exact")
@@ -56,12 +75,22 @@ class Spec:
 
     @property
     def dims(self) -> tuple[int | str | None, ...]:
-        """The dimensions that follow the batch dimensions."""
+        """The dimensions that follow the batch dimensions.
+
+        Example:
+            >>> Spec(3, "length", None).dims
+            (3, 'length', None)
+        """
         return self._dims
 
     @property
     def dtype(self) -> Any:
-        """The `dtype` argument as you passed it: a dtype, a type such as `float`, or None."""
+        """The `dtype` argument as you passed it: a dtype, a type such as `float`, or None.
+
+        Example:
+            >>> Spec(3, dtype=torch.uint8).dtype
+            torch.uint8
+        """
         return self._dtype
 
     def __repr__(self) -> str:
