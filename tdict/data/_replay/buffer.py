@@ -38,24 +38,58 @@ B = TypeVar("B", bound=NestedBatch, default=NestedBatch)
 
 
 class ReplayBuffer(Generic[B]):
-    """A ring of an agent's latest steps, from which it samples rows, windows and sequences.
+    """A store of an agent's latest steps, from which to sample rows, windows and sequences.
 
-    `capacity` counts the rows of all environments together, and each gets an equal share. With
-    `envs`, each entry of a step starts with that many values. `ends` names the entries that are
-    true in an episode's last row. `alpha` turns on priorities.
+    When the buffer is full, a new step overwrites the oldest. The first step fixes the keys, shapes
+    and dtypes, unless you pass `like`. Numbers and numeric ndarrays are sampled as tensors.
 
-    The first step fixes the keys, shapes and dtypes, unless `like` gives one environment's step or
-    a typed class. `dtype` casts the floating entries. `as_list` and `as_ragged` take regular
-    expressions, as in `collate`, for the entries whose keys or lengths vary.
+    - Python floats are stored as `float32`. An entry that began as a Python `int`, such as a reward
+      of `0`, becomes floating when a float arrives.
+    - By default the rows are in RAM, and memory is taken as rows arrive. Ragged rows, strings and
+      objects stay in RAM even with `device` or `path`.
+    - A row costs about 4 bytes beyond its data, and 9 more with priorities.
+    - Any thread may add or sample. A buffer belongs to one process, so actors in other processes
+      must send their steps to it.
+    - Pickling copies the rows. The copy of a buffer with `path` is in RAM.
 
-    `device` keeps the arrays on a GPU. `path` keeps them in a mapped scratch file, which is deleted
-    with the buffer. Any thread may add or sample.
+    Args:
+        capacity: The most rows to keep, over all environments. It is rounded down to a multiple of
+            `envs`, and each environment gets an equal share.
+        envs: The number of environments. Each entry of a step then starts with that many values.
+            Leave it out for one environment.
+        ends: The key of the entry that is true in an episode's last row, or a list of such keys.
+            A tuple is one path. Without `ends`, windows and sequences run on into the next episode.
+        alpha: Turns on priorities. `sample_prioritized` draws a row in proportion to
+            `priority ** alpha`.
+        dtype: The torch dtype in which to store all floating entries.
+        like: One environment's step, or a typed class, which fixes the keys, shapes and dtypes. The
+            first step supplies what the class's specs leave open. Samples have that class, unless
+            they gain a mask.
+        as_list: Regular expressions, as in `collate`, for the entries that hold any Python object,
+            such as an `info` dict whose keys vary. With `envs`, each member of that dict has a
+            value for each environment, and each row gets its own dict.
+        as_ragged: Regular expressions for the entries whose lengths vary.
+        device: The device on which to keep the arrays and return the samples. Row numbers are drawn
+            on the host. `offsets`, `length` and `update_priorities` read from a GPU, and so wait
+            for it.
+        path: A scratch file in which to keep the arrays, for a buffer larger than memory. The file
+            is mapped, and is deleted with the buffer. To keep the rows, call `save`. Using such a
+            buffer in a forked process raises RuntimeError.
 
-    >>> buffer = ReplayBuffer(1000, ends="done")
-    >>> for t in range(5):
-    ...     buffer.add({"obs": np.full(4, t), "reward": 1.0, "done": t == 4})
-    >>> len(buffer), buffer.sample(32)["obs"].shape
-    (5, torch.Size([32, 4]))
+    Raises:
+        ValueError: `capacity` is too small for one row of each environment, `alpha` is negative, or
+            both a GPU and `path` are given.
+        TypeError: `capacity` or `envs` is not an int, `dtype` is not a floating dtype of torch, or
+            `like` is not a step or a typed class.
+        FileExistsError: `path` exists, and is neither an empty file nor an earlier scratch file.
+        FileNotFoundError: The folder of `path` does not exist.
+
+    Example:
+        >>> buffer = ReplayBuffer(1000, ends="done")
+        >>> for t in range(5):
+        ...     buffer.add({"obs": np.full(4, t), "reward": 1.0, "done": t == 4})
+        >>> len(buffer), buffer.sample(32)["obs"].shape
+        (5, torch.Size([32, 4]))
     """
 
     def __init__(
@@ -109,11 +143,26 @@ class ReplayBuffer(Generic[B]):
 
     @property
     def capacity(self) -> int:
-        """The most rows that the buffer holds. It was rounded down to a multiple of `envs`."""
+        """The most rows that the buffer holds, which is a multiple of `envs`.
+
+        Example:
+            >>> ReplayBuffer(1000, envs=16).capacity
+            992
+        """
         return self._contents.settings.capacity
 
     def __len__(self) -> int:
-        """Return the number of stored rows, over all environments."""
+        """Return the number of stored rows.
+
+        Returns:
+            The rows of all environments together, which are at most `capacity`.
+
+        Example:
+            >>> buffer = ReplayBuffer(1000, envs=4)
+            >>> buffer.add({"reward": np.ones(4)})
+            >>> len(buffer)
+            4
+        """
         return len(self._contents.ring)
 
     def __repr__(self) -> str:
@@ -123,18 +172,54 @@ class ReplayBuffer(Generic[B]):
     def add(
         self, step: Mapping[str, Any], *, where: Array | Sequence[bool] | bool | None = None
     ) -> None:
-        """Store a copy of one step, or with `envs` of one step of each environment.
+        """Store a copy of one step.
 
-        `where` has a bool for each environment, and skips those for which it is false. The step is
-        checked as a row write is. If any entry is refused, nothing is stored.
+        The copy is detached, and the environment may reuse its arrays. The step is checked as a
+        row write is. If any entry is refused, nothing is stored.
+
+        Args:
+            step: A dict or a batch. With `envs`, each entry has one value for each environment.
+            where: One bool for each environment. An environment is skipped where it is false, as
+                for the step that Gymnasium spends on a reset. Skipping does not end an episode.
+
+        Raises:
+            KeyError: The step's keys differ from the buffer's, or it lacks one of `ends`.
+            ValueError: An entry or `where` has the wrong shape.
+            TypeError: A value does not fit its entry's dtype, or `where` is not boolean.
+            OSError: The disk has no space for the file at `path`.
+
+        Example:
+            >>> buffer = ReplayBuffer(100, envs=2)
+            >>> buffer.add({"obs": np.array([1, 10])})
+            >>> buffer.add({"obs": np.array([2, 20])}, where=[True, False])
+            >>> buffer.to_batch()["obs"]
+            tensor([ 1,  2, 10])
         """
         with self._lock:
             self._contents.add(step, where)
 
     def extend(self, steps: Mapping[str, Any], *, where: Array | None = None) -> None:
-        """Store a copy of `steps`, a batch of size `(T,)` or with `envs` of size `(T, envs)`.
+        """Store a copy of `T` consecutive steps.
 
-        This gives the same buffer as `T` calls of `add`. `where` has a bool for each of the rows.
+        The result is the same as after `T` calls of `add`. If any entry is refused, nothing is
+        stored.
+
+        Args:
+            steps: A batch or a dict, whose entries start with the shape `(T,)`, or with `envs` the
+                shape `(T, envs)`. For a list of steps, pass `NestedBatch.stack(steps)`.
+            where: A boolean array of that same shape. A row is skipped where it is false.
+
+        Raises:
+            KeyError: The keys differ from the buffer's.
+            ValueError: `steps` is a single step, or an entry or `where` has the wrong shape.
+            TypeError: `steps` is not a mapping, a value does not fit its entry's dtype, or `where`
+                is not boolean.
+
+        Example:
+            >>> buffer = ReplayBuffer(3)
+            >>> buffer.extend({"obs": torch.arange(5)})
+            >>> buffer.to_batch()["obs"]
+            tensor([2, 3, 4])
         """
         count = _count_steps(steps, self._contents.settings.step_shape)
         if count:
@@ -142,9 +227,24 @@ class ReplayBuffer(Generic[B]):
                 self._contents.extend(steps, count, where)
 
     def end_episodes(self, key: Key) -> None:
-        """Set the entry `key`, which is one of `ends`, to true in each environment's newest row.
+        """End the current episode of every environment.
 
-        Call it when the next steps will not continue these episodes, as after a resume.
+        Call this method when the next steps will not continue the stored episodes, as after a
+        resume, or between the rollouts of different actors. Otherwise a window would run from the
+        old episode into the new one.
+
+        Args:
+            key: The entry to set to true in each environment's newest row.
+
+        Raises:
+            KeyError: `key` is not one of the buffer's `ends`.
+
+        Example:
+            >>> buffer = ReplayBuffer(100, ends="truncated")
+            >>> buffer.extend({"truncated": torch.tensor([False, False])})
+            >>> buffer.end_episodes("truncated")
+            >>> buffer.to_batch()["truncated"]
+            tensor([False,  True])
         """
         with self._lock:
             self._contents.end_episodes(as_path(key))
@@ -165,12 +265,38 @@ class ReplayBuffer(Generic[B]):
         offsets: Offsets | None = None,
         generator: Random = None,
     ) -> NestedBatch:
-        """Return a copy of `n` rows, drawn uniformly and with replacement.
+        """Draw `n` rows or sequences, uniformly and with replacement.
 
-        With `length`, draw `n` sequences of that many rows, each within one episode. The batch size
-        is then `(n, length)`. `offsets` takes some entries from earlier or later rows, as in
-        `NestedBatch.take_windows`. `generator` is a torch or NumPy generator; the default is
-        torch's global one.
+        Args:
+            n: The number of rows or sequences.
+            length: Draws sequences of this many rows, each wholly inside one episode. To use
+                shorter episodes too, pass `offsets=range(length)` instead. That repeats an
+                episode's last row, and adds the entry `"mask"`.
+            offsets: Takes entries from earlier or later rows, as in `NestedBatch.take_windows`. An
+                offset is clamped at the ends of its episode, at the newest step, and at the oldest
+                step that is still stored. The mask is false where an offset was clamped.
+            generator: A torch or NumPy generator. The default is torch's global one.
+
+        Returns:
+            A copy of the rows, with batch size `(n,)`, or `(n, length)` for sequences. Offsets
+            without keys add one more batch dimension.
+
+        Raises:
+            ValueError: The buffer is empty, or no stored episode has `length` rows.
+            KeyError: `offsets` names a key that the buffer lacks.
+
+        Example:
+            >>> buffer = ReplayBuffer(100, ends="done")
+            >>> for t in range(6):
+            ...     buffer.add({"obs": np.full(4, t), "reward": 1.0, "done": t % 3 == 2})
+            >>> buffer.sample(32, length=3).batch_size
+            torch.Size([32, 3])
+            >>> buffer.sample(32, offsets={"reward": range(3)})
+            NestedBatch(batch_size=[32])
+              obs: i64[32, 4]
+              reward: f32[32, 3]
+              reward_mask: bool[32, 3]
+              done: bool[32]
         """
         n = n if type(n) is int and n >= 0 else at_least(0, n, "n")
         with self._lock:
@@ -194,10 +320,33 @@ class ReplayBuffer(Generic[B]):
     def sample_prioritized(
         self, n: int, *, beta: float = 0.4, offsets: Offsets | None = None, generator: Random = None
     ) -> tuple[NestedBatch, Tensor, Tensor]:
-        """Return `n` rows drawn in proportion to `priority ** alpha`, their index and their weight.
+        """Draw `n` rows in proportion to `priority ** alpha`, with replacement.
 
-        The index is for `update_priorities`. The weight is `probability ** -beta`, divided by the
-        largest in this minibatch. `offsets` and `generator` are as in `sample`.
+        A new row gets the highest priority so far, which starts at 1. For sequences, pass
+        `offsets=range(length)`.
+
+        Args:
+            n: The number of rows.
+            beta: How far the weights correct for the priorities. 0 is not at all, and 1 is fully.
+            offsets: Takes entries from earlier or later rows, as in `sample`.
+            generator: A torch or NumPy generator. The default is torch's global one.
+
+        Returns:
+            A tuple `(batch, index, weight)`. `batch` is a copy of the rows. `index` is a tensor on
+            the host that identifies them for `update_priorities`. `weight` is each row's
+            `probability ** -beta`, divided by the largest in this minibatch. Multiply each row's
+            loss by its weight.
+
+        Raises:
+            ValueError: The buffer has no `alpha`, is empty, or has only priorities of 0. Also if
+                `beta` is negative.
+
+        Example:
+            >>> buffer = ReplayBuffer(100, alpha=0.6)
+            >>> buffer.extend({"obs": torch.randn(10, 4)})
+            >>> batch, index, weight = buffer.sample_prioritized(3)
+            >>> batch["obs"].shape, weight
+            (torch.Size([3, 4]), tensor([1., 1., 1.]))
         """
         n, beta = at_least(0, n, "n"), exponent(beta, "beta")
         with self._lock:
@@ -214,10 +363,29 @@ class ReplayBuffer(Generic[B]):
     def update_priorities(
         self, index: Array | Sequence[int], priorities: Array | Sequence[float]
     ) -> None:
-        """Set the `priorities` of the rows at an `index` that `sample_prioritized` returned.
+        """Set the priorities of rows that `sample_prioritized` drew.
 
-        A row that has been overwritten since is skipped. If a row comes twice, its last priority
-        counts. A negative or non-finite priority raises ValueError, and none is set.
+        A row that has been overwritten since is skipped, so a learner may lag behind its actors.
+        If a row comes twice, its last priority counts. If the call raises, no priority is set.
+
+        Args:
+            index: The index that `sample_prioritized` returned, or a part of it.
+            priorities: One number for each row, such as `errors.abs() + 1e-6`. A row with the
+                priority 0 is not drawn again, unless `alpha` is 0.
+
+        Raises:
+            ValueError: The buffer has no `alpha`, the two shapes differ, or a priority is negative,
+                not finite or too large to add up.
+            TypeError: `index` does not hold integers, or `priorities` does not hold numbers.
+            IndexError: No row of this buffer has ever had such an index.
+
+        Example:
+            >>> buffer = ReplayBuffer(100, alpha=0.6)
+            >>> buffer.extend({"obs": torch.arange(2)})
+            >>> batch, index, weight = buffer.sample_prioritized(64)
+            >>> buffer.update_priorities(index, batch["obs"].float())  # the first row gets 0
+            >>> buffer.sample_prioritized(4)[0]["obs"]
+            tensor([1, 1, 1, 1])
         """
         ids, values = (to_ndarray(x) if is_array(x) else np.asarray(x) for x in (index, priorities))
         if ids.size and (ids.dtype.kind not in "iu" or values.dtype.kind not in "iuf"):
@@ -236,7 +404,18 @@ class ReplayBuffer(Generic[B]):
                 tree.update(ids.astype(np.int64).ravel(), values.astype(np.float64).ravel())
 
     def to_batch(self) -> B:
-        """Return a copy of all rows, oldest first, one environment after another."""
+        """Return a copy of all stored rows.
+
+        Returns:
+            A batch of size `(len(buffer),)`. It has the first environment's rows from oldest to
+            newest, then the second environment's, and so on.
+
+        Example:
+            >>> buffer = ReplayBuffer(100, envs=2)
+            >>> buffer.extend({"obs": torch.tensor([[1, 10], [2, 20]])})
+            >>> buffer.to_batch()["obs"]
+            tensor([ 1,  2, 10, 20])
+        """
         with self._lock:
             layout, ring = self._contents.layout, self._contents.ring
             if layout is None:
@@ -253,14 +432,39 @@ class ReplayBuffer(Generic[B]):
         return batch if self._device is None or layout.is_all_dense else batch.to(self._device)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a copy of the rows, the priorities and the options, for `load_state_dict`."""
+        """Return a copy of the rows, the priorities and the options.
+
+        The copy is in memory. For a large buffer, use `save`, which makes no copy.
+
+        Returns:
+            A dict for `load_state_dict`, which can be part of a `torch.save` checkpoint.
+
+        Example:
+            >>> buffer = ReplayBuffer(100)
+            >>> buffer.add({"reward": 1.0})
+            >>> torch.save({"step": 1, "replay": buffer.state_dict()}, "checkpoint.pt")
+        """
         with self._lock:
             return get_state(self._contents, copies=True)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace the contents by those of `state`, or raise and keep them.
+        """Replace the buffer's contents by those of `state`.
 
-        The state's buffer must have had the same `capacity`, `envs`, `ends` and `alpha`.
+        The buffer keeps its own `device` or `path`. If the call raises, the contents are unchanged.
+
+        Args:
+            state: A result of `state_dict`.
+
+        Raises:
+            ValueError: The state's buffer had a different `capacity`, `envs`, `ends` or `alpha`.
+                Also if `state` is not a buffer's, is damaged, or is from a later release of tdict.
+
+        Example:
+            >>> buffer, resumed = ReplayBuffer(100), ReplayBuffer(100)
+            >>> buffer.add({"reward": 1.0})
+            >>> resumed.load_state_dict(buffer.state_dict())
+            >>> resumed.to_batch()["reward"]
+            tensor([1.])
         """
         with self._lock:
             ours = self._contents
@@ -275,7 +479,22 @@ class ReplayBuffer(Generic[B]):
             self._contents = loaded
 
     def save(self, file: FilePath) -> None:
-        """Write one safetensors file. An existing file is replaced only once the write is done."""
+        """Write the rows, the priorities and the options to one safetensors file.
+
+        Args:
+            file: The path to write. An existing file is replaced only once the write is done.
+
+        Raises:
+            TypeError: An entry holds an object that a file cannot store, as in `NestedBatch.save`.
+                Pickle the buffer instead.
+
+        Example:
+            >>> buffer = ReplayBuffer(100)
+            >>> buffer.add({"reward": 1.0})
+            >>> buffer.save("replay.safetensors")
+            >>> ReplayBuffer.load("replay.safetensors")
+            ReplayBuffer(1 of 100 rows)
+        """
         with self._lock:
             saving.save(state_as_batch(get_state(self._contents, copies=False)), file)
 
@@ -288,10 +507,31 @@ class ReplayBuffer(Generic[B]):
         device: Device | None = None,
         path: FilePath | None = None,
     ) -> Self:
-        """Return the buffer that `save` wrote to `file`, which is not changed or kept open.
+        """Read a buffer that `save` wrote.
 
-        A file names no class, so pass a typed class as `like` again. `device` and `path` say where
-        the rows are to be kept, as in the constructor.
+        With the same generator state, the new buffer gives the same samples as the saved one. If
+        the environments start again, call `end_episodes` before you add steps.
+
+        Args:
+            file: The saved file. It is not changed or kept open.
+            like: The typed class of the samples. A file names no class, so pass it again.
+            device: The device on which to keep the arrays, as in the constructor.
+            path: The scratch file in which to keep the arrays, as in the constructor.
+
+        Returns:
+            A new buffer with the saved rows, priorities and options.
+
+        Raises:
+            FileNotFoundError: `file` does not exist.
+            ValueError: `file` is not a saved buffer, is damaged, or is from a later release of
+                tdict.
+
+        Example:
+            >>> buffer = ReplayBuffer(100)
+            >>> buffer.extend({"obs": torch.arange(3)})
+            >>> buffer.save("replay.safetensors")
+            >>> ReplayBuffer.load("replay.safetensors").to_batch()["obs"]
+            tensor([0, 1, 2])
         """
         buffer = object.__new__(cls)
         buffer._place(device, path)
