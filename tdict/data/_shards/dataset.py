@@ -39,20 +39,40 @@ _ROWS_AT_ONCE: Final = 64
 
 
 class ShardedDataset(Dataset[B], Generic[B]):
-    """The rows of many files as one torch `Dataset`, in the order of the files' names.
+    """The rows of many files, as one torch `Dataset`.
 
-    `files` is a folder or a list of files, which `ShardWriter` or `NestedBatch.save` wrote. `keys`
-    selects entries, and `cls` is a typed class for the rows. `partial` opens a folder whose writers
-    have not all finished.
+    The files are ordered by name, so `worker10` comes before `worker2`. Opening reads and compares
+    their headers. It cannot know of a writer that never started.
 
-    An int, a slice, an index array or a mask gives a copy of those rows. Opening reads only the
-    headers, and a pickle holds only the paths.
+    - In a `DataLoader`, each minibatch is read at once. A pickle of the dataset holds the paths
+      and no rows, so workers do not copy the data.
+    - Files from `NestedBatch.save` are shards too. Their list columns are loaded a whole shard at a
+      time, which makes random reads slow. Call `to_ragged()` before saving, or leave those entries
+      out of `keys`.
+    - Do not change a shard while it is being read. Truncating a shard in place kills the reading
+      process, as with any mapped file.
+    - Random reads need a local SSD, or a file system that seeks as quickly. Object stores are not
+      supported.
 
-    >>> NestedBatch(x=torch.arange(3)).save("a.safetensors")
-    >>> NestedBatch(x=torch.arange(3, 5)).save("b.safetensors")
-    >>> data = ShardedDataset(["a.safetensors", "b.safetensors"])
-    >>> len(data), data[[4, 0]]["x"]
-    (5, tensor([4, 0]))
+    Args:
+        files: A folder, a file or a list of files, which `ShardWriter` or `NestedBatch.save` wrote.
+        keys: The keys or paths of the entries to read. The default is all entries.
+        cls: A typed class for the rows. The first row is checked against it on opening.
+        partial: Whether to read the shards that are there, although a writer has not finished.
+
+    Raises:
+        FileNotFoundError: A shard is missing, or the folder has no shards.
+        ValueError: A writer has not finished, or a shard is truncated or damaged. Also if the
+            shards differ in their keys, dtypes or shapes. The error names the file.
+        KeyError: A shard lacks one of `keys`.
+        TypeError: The entries do not match the fields of `cls`.
+
+    Example:
+        >>> NestedBatch(x=torch.arange(3)).save("a.safetensors")
+        >>> NestedBatch(x=torch.arange(3, 5)).save("b.safetensors")
+        >>> data = ShardedDataset(["a.safetensors", "b.safetensors"])
+        >>> len(data), data[[4, 0]]["x"]
+        (5, tensor([4, 0]))
     """
 
     def __init__(
@@ -100,7 +120,16 @@ class ShardedDataset(Dataset[B], Generic[B]):
         self._read(self._request_for_slice(0, min(len(self), 1)))  # checks the typed class
 
     def __len__(self) -> int:
-        """Return the number of rows in all the shards."""
+        """Return the number of rows.
+
+        Returns:
+            The rows of all the shards together.
+
+        Example:
+            >>> NestedBatch(x=torch.arange(3)).save("a.safetensors")
+            >>> len(ShardedDataset(["a.safetensors"]))
+            3
+        """
         return int(self._edges[-1])
 
     def __repr__(self) -> str:
@@ -108,7 +137,26 @@ class ShardedDataset(Dataset[B], Generic[B]):
         return f"ShardedDataset({len(self)} rows in {len(self._sizes)} shards, keys={keys})"
 
     def __getitem__(self, index: SupportsIndex | slice | Sequence[int] | Array) -> B:
-        """Return a copy of the rows at `index`. An int gives a sample, of batch size `()`."""
+        """Read the rows at `index`.
+
+        Args:
+            index: An int, a slice, a list or array of row numbers, or a boolean mask. Negative
+                numbers count from the end.
+
+        Returns:
+            A batch with a copy of the rows. An int gives a sample, of batch size `()`. An array of
+            row numbers gives a batch size of its own shape.
+
+        Raises:
+            IndexError: A row does not exist.
+            TypeError: `index` is a key. To read a whole entry, write `data[:][key]`.
+
+        Example:
+            >>> NestedBatch(x=torch.arange(5)).save("a.safetensors")
+            >>> data = ShardedDataset(["a.safetensors"])
+            >>> data[-1]["x"], data[1:3]["x"], data[[4, 0]]["x"]
+            (tensor(4), tensor([1, 2]), tensor([4, 0]))
+        """
         if type(index) is slice and index.step is None:
             span = range(len(self))[index]
             return self._read(self._request_for_slice(span.start, max(span.start, span.stop)))
@@ -125,6 +173,16 @@ class ShardedDataset(Dataset[B], Generic[B]):
         return GatheredRows(self[indices])
 
     def __iter__(self) -> Iterator[B]:
+        """Iterate over the rows in order.
+
+        Yields:
+            Each row, as a sample.
+
+        Example:
+            >>> NestedBatch(x=torch.arange(3)).save("a.safetensors")
+            >>> [int(row["x"]) for row in ShardedDataset(["a.safetensors"])]
+            [0, 1, 2]
+        """
         for start in range(0, len(self), _ROWS_AT_ONCE):
             yield from self[start : start + _ROWS_AT_ONCE].unbind()
 

@@ -41,21 +41,53 @@ class _Progress(NamedTuple):
 
 
 class ShardWriter:
-    """Writes rows to `folder`, as files of about `shard_bytes` each, and holds one in memory.
+    """A writer that stores rows in a folder of shards, for `ShardedDataset` to read.
 
-    Any number of processes may write to one folder, each under its own `name`. The folder counts as
-    unfinished until every writer has closed. After a kill or an exception, `resume=True` goes on
-    after the last whole shard, and `rows_written` says how many rows to skip.
+    The writer holds one shard in memory. A shard appears in the folder only once it is whole. Any
+    number of processes may write to one folder, each with its own writer and `name`. The folder
+    counts as unfinished until every writer has closed.
 
-    The first value of each entry fixes its type. Strings and lists of numbers become `Ragged`, and
-    arrays are dense unless `as_ragged` names them. `dtype`, `fill`, `as_list` and `as_ragged` are
-    as in `NestedBatch.collate`.
+    Use the writer in a `with` block, which calls `close` on success. After an exception or a kill,
+    the rows since the last whole shard are lost, and the folder stays unfinished.
 
-    >>> with ShardWriter("corpus") as writer:
-    ...     writer.append({"ids": [5, 6, 7], "text": "a b c"})
-    ...     writer.extend({"ids": [[8], [9, 9]], "text": ["d", "e e"]})
-    >>> ShardedDataset("corpus")[[2, 0]]["ids"].tolist()
-    [[9, 9], [5, 6, 7]]
+    The first value of each entry fixes how the entry is stored:
+
+    - A string or a list of numbers becomes `Ragged`.
+    - A Python number becomes `int64`, `float32` or `bool`.
+    - An array is dense, so every row must have its shape.
+    - A dict becomes a nested batch, so every row must have its keys.
+    - An empty list leaves the choice to the first list with items. If a whole shard has none, the
+      entry is a `Ragged` of integers.
+    - Any other object, such as a date, goes in a list column, which cannot hold arrays.
+
+    Args:
+        folder: The corpus's folder. It is created if it does not exist.
+        name: The start of this writer's file names, as in `<name>-000000.safetensors`.
+        shard_bytes: The approximate size of each shard.
+        dtype: A mapping from keys to the dtypes in which to store them. Name a floating dtype if an
+            entry's first value is an `int` and later ones are not.
+        fill: What to store where a row lacks a key or has None, as in `NestedBatch.collate`. To
+            store None itself, pass `as_list="note", fill={"note": None}`.
+        as_list: Regular expressions, as in `collate`, for the entries to store as list columns,
+            such as dicts whose keys vary.
+        as_ragged: Regular expressions for the arrays whose lengths vary.
+        resume: Whether to continue after the last whole shard of this `name`. `rows_written` then
+            says how many of your rows to skip. This also adds rows to those of a finished writer,
+            and starts from 0 in a new folder.
+
+    Raises:
+        FileExistsError: The folder already has this `name`, and `resume` is false. Also if a writer
+            with this `name` is running, provided that the file system supports locks.
+        FileNotFoundError: On a resume, one of the writer's shards is missing.
+        ValueError: `name` is empty, starts with a dot or includes a folder. Also if, on a resume, a
+            shard is not as the writer recorded it.
+
+    Example:
+        >>> with ShardWriter("corpus", dtype={"ids": torch.int32}) as writer:
+        ...     writer.append({"ids": [5, 6, 7], "text": "a b c"})
+        ...     writer.extend({"ids": [[8], [9, 9]], "text": ["d", "e e"]})
+        >>> ShardedDataset("corpus")[[2, 0]]["ids"].tolist()
+        [[9, 9], [5, 6, 7]]
     """
 
     def __init__(
@@ -97,11 +129,46 @@ class ShardWriter:
 
     @property
     def rows_written(self) -> int:
-        """The number of rows under this name so far. After a resume, skip that many of yours."""
+        """The number of rows that have been accepted under this writer's name.
+
+        The count includes the rows that are still in memory. After a resume, skip this many of
+        your rows. Refused rows do not count, so filter your source before you skip.
+
+        Example:
+            >>> samples = [{"x": i} for i in range(5)]
+            >>> with ShardWriter("corpus") as writer:
+            ...     writer.extend(samples[:3])
+            >>> with ShardWriter("corpus", resume=True) as writer:
+            ...     writer.extend(samples[writer.rows_written :])
+            >>> ShardedDataset("corpus")[:]["x"]
+            tensor([0, 1, 2, 3, 4])
+        """
         return sum(shard.rows for shard in self._progress.shards) + self._progress.rows
 
     def append(self, sample: Mapping[str, Any]) -> None:
-        """Add a copy of one row. If any of its entries is refused, nothing is added."""
+        """Add a copy of one row.
+
+        If any entry is refused, nothing is added, and the writer can still be used.
+
+        Args:
+            sample: A dict, or a batch that stands for one row.
+
+        Raises:
+            KeyError: The row has a new key, or lacks a key that has no `fill`.
+            TypeError: A value does not fit its entry's type or dtype, or a file cannot store it.
+            ValueError: An array has the wrong shape, a value is None and has no `fill`, or the
+                writer is closed.
+            OSError: The disk is full. The writer keeps its earlier rows, so you can free space and
+                continue from `rows_written`.
+            RuntimeError: Another process made the writer.
+
+        Example:
+            >>> with ShardWriter("corpus", fill={"score": 0.0}) as writer:
+            ...     writer.append({"text": "a", "score": 0.5})
+            ...     writer.append({"text": "b"})
+            >>> ShardedDataset("corpus")[:]["score"]
+            tensor([0.5000, 0.0000])
+        """
         if type(sample) is not dict and not has_keys(sample):
             raise TypeError(f"expected one row, as a dict or a batch, got {describe(sample)}")
         tree, rows, nbytes, shards = self._make_room()
@@ -112,7 +179,31 @@ class ShardWriter:
     def extend(self, batch: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
         """Add a copy of a batch's rows, or of each sample in an iterable.
 
-        If any row of a batch is refused, none is added. An iterable is added row by row.
+        - If any row of a batch is refused, none is added. An iterable is added row by row, so the
+          samples before a refused one stay.
+        - In a batch, a list of arrays becomes `Ragged`.
+        - A constant, such as one string beside the rows, is stored once. It must be the same in all
+          batches.
+
+        Args:
+            batch: A batch or a dict with one batch dimension, or an iterable of samples. Convert a
+                table with `NestedBatch.from_table` first.
+
+        Raises:
+            KeyError: The keys differ from those of the earlier rows, as in `append`.
+            TypeError: `batch` is a table, or a value does not fit its entry's type or dtype.
+            ValueError: The batch does not have exactly one batch dimension, a shape or a constant
+                differs from the earlier rows, or the writer is closed.
+            OSError: The disk is full. Some of the rows may have been added. Free space, and
+                continue from `rows_written`.
+
+        Example:
+            >>> with ShardWriter("corpus") as writer:
+            ...     writer.extend({"wave": [torch.ones(3), torch.ones(1)], "source": "mic"})
+            >>> ShardedDataset("corpus")[:]
+            NestedBatch(batch_size=[2])
+              wave: Ragged(f32[2, *])
+              source: Const('mic')
         """
         if hasattr(batch, "columns") and not has_keys(batch):
             raise TypeError(f"expected a batch, got {describe(batch)}. Use NestedBatch.from_table")
@@ -170,7 +261,21 @@ class ShardWriter:
         self._progress = _Progress(tree, 0, 0, [*shards, ShardSize(rows, path.stat().st_size)])
 
     def close(self) -> None:
-        """Write the last shard, and mark this writer as finished. `with` calls it on success."""
+        """Write the last shard, and mark this writer as finished.
+
+        A `with` block calls `close` if it ends without an exception. A second call does nothing.
+
+        Raises:
+            OSError: The disk is full. Outside a `with` block, the writer keeps its rows, so you can
+                free space and call `close` again.
+
+        Example:
+            >>> writer = ShardWriter("corpus")
+            >>> writer.append({"x": 1})
+            >>> writer.close()
+            >>> len(ShardedDataset("corpus"))
+            1
+        """
         if self._marker.closed:
             return
         self._check_open()
