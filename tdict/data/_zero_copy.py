@@ -16,17 +16,36 @@ B = TypeVar("B", bound=Mapping[str, Any], default=NestedBatch)
 
 
 class ZeroCopy(Generic[B]):
-    """Wraps `batch` for sending. It unpickles as a batch over the receiver's buffers.
+    """A wrapper that lets a pickled batch arrive without a copy of its arrays.
 
-    With pickle protocol 5, as in Ray, no array is copied on arrival. A write through the received
-    batch copies the entry first. Do not write straight into its tensors, as in `batch["x"] += 1`:
-    torch has no read-only tensors, so that would change the buffer for everyone who reads it.
+    Send `ZeroCopy(batch)` in place of `batch`. The receiver gets a batch of the same class, whose
+    arrays lie in the buffers that carried them. That needs pickle's out-of-band buffers, which Ray
+    uses: write `ray.put(ZeroCopy(batch))`, or return `ZeroCopy(result)` from an actor.
 
-    >>> import pickle
-    >>> batch, buffers = NestedBatch(x=torch.ones(2)), []
-    >>> sent = pickle.dumps(ZeroCopy(batch), 5, buffer_callback=buffers.append)
-    >>> pickle.loads(sent, buffers=buffers)["x"]
-    tensor([1., 1.])
+    - A write through the received batch, as in `batch.at[0]["x"] = 0` or `batch *= 2`, copies the
+      entry first. So the buffers stay as they were.
+    - **Never write straight into a received tensor**, as in `batch["x"] += 1`, `batch["x"][0] = 0`
+      or `batch.apply(torch.relu_)`. torch has no read-only tensors, so that changes the buffer for
+      every reader. `clone()` the batch first. Received ndarrays are read-only.
+    - Only dense and ragged entries use the buffers. Arrays in list columns and in constants are
+      copied. So is an array whose buffer is not aligned for its dtype.
+
+    Args:
+        batch: A batch, or a mapping to convert to one.
+
+    Raises:
+        TypeError: `batch` is not a mapping. For a list of batches, wrap each batch.
+
+    Example:
+        >>> import pickle
+        >>> batch, buffers = NestedBatch(x=torch.ones(2)), []
+        >>> sent = pickle.dumps(ZeroCopy(batch), protocol=5, buffer_callback=buffers.append)
+        >>> received = pickle.loads(sent, buffers=buffers)
+        >>> received["x"].data_ptr() == batch["x"].data_ptr()
+        True
+        >>> received *= 2
+        >>> received["x"], batch["x"]
+        (tensor([2., 2.]), tensor([1., 1.]))
     """
 
     def __init__(self, batch: B) -> None:

@@ -36,19 +36,47 @@ class _Position(NamedTuple):
 
 
 class MinibatchSampler(Sampler[list[int]]):
-    """Yields the row numbers of this rank's minibatches. Pass it as a loader's `batch_sampler`.
+    """A `batch_sampler` that divides each epoch's rows among ranks, and can resume in an epoch.
 
-    In an epoch, each row of `data` comes exactly once over all ranks, and all ranks take the same
-    number of steps. `rank` and `world_size` default to those of `torch.distributed`.
+    In an epoch, each row comes exactly once over all ranks, and all ranks take the same number of
+    steps. To even out the last step, the sampler splits minibatches. Call `set_epoch` before each
+    epoch, or every epoch has the same order.
 
-    `size` is the number of rows in a minibatch. With `by`, the key of a ragged entry, it limits the
-    sum of that entry's lengths instead. With `padded` too, it limits the rows times the longest,
-    and rows of similar length go together. `shuffle` draws each epoch's order from `seed`.
-    `drop_last` leaves out a last step that is not full, where it would otherwise be split up.
+    Every rank plans the whole epoch. The plan takes 4 bytes a row, 4 more with `by`, and 16 bytes a
+    minibatch.
 
-    >>> data = NestedBatch(ids=Ragged([[1, 2, 3], [4], [5, 6], [7, 8]]))
-    >>> list(MinibatchSampler(data, 4, by="ids", shuffle=False))
-    [[0, 1], [2, 3]]
+    Lightning and accelerate would divide the minibatches among the ranks a second time. Pass
+    `use_distributed_sampler=False` to Lightning's `Trainer`. With accelerate, leave the loader out
+    of `prepare`.
+
+    Args:
+        data: A batch, its `rows`, or a `ShardedDataset`. Without `by`, any dataset with a length.
+        size: The most rows in a minibatch. With `by`, the most elements.
+        by: The key of an entry whose rows have lengths, such as ragged token ids. `size` then
+            limits the sum of those lengths.
+        padded: Whether `size` also counts padding, and so limits the number of rows times the
+            longest length. Rows of similar length then go together, even without `shuffle`.
+        shuffle: Whether each epoch has its own random order.
+        seed: The seed for the order. All ranks must use the same seed.
+        drop_last: Whether to leave out a last step that is not full, instead of splitting
+            minibatches.
+        rank: This process's rank. The default comes from `torch.distributed`, or is 0.
+        world_size: The number of ranks. The default comes from `torch.distributed`, or is 1. Pass
+            `rank` and `world_size` if only some ranks divide the data, as with tensor parallelism.
+
+    Raises:
+        ValueError: A row is longer than `size`, `padded` is set without `by`, or `rank` is not less
+            than `world_size`.
+        KeyError: `data` has no entry `by`.
+        TypeError: The rows of that entry have no length, or `by` is set for another kind of
+            dataset.
+
+    Example:
+        >>> from torch.utils.data import DataLoader
+        >>> data = NestedBatch(ids=Ragged([[1, 2, 3], [4], [5, 6], [7, 8]]))
+        >>> sampler = MinibatchSampler(data, 4, by="ids", shuffle=False)
+        >>> [batch["ids"].tolist() for batch in DataLoader(data.rows, batch_sampler=sampler)]
+        [[[1, 2, 3], [4]], [[5, 6], [7, 8]]]
     """
 
     def __init__(
@@ -131,11 +159,40 @@ class MinibatchSampler(Sampler[list[int]]):
         return _Position(self._epoch) if self._is_epoch_new else self._reached
 
     def __len__(self) -> int:
-        """Return the steps that each rank takes in this epoch, including any that are skipped."""
+        """Return the number of steps in the current epoch.
+
+        With `by`, the number may differ between epochs.
+
+        Returns:
+            The steps that each rank takes, including those that a resume skips. After a resume
+            under a different number of ranks, the count starts at the resumed position.
+
+        Raises:
+            ValueError: There are too few rows to give all ranks the same number of steps.
+
+        Example:
+            >>> len(MinibatchSampler(range(100), 10, rank=0, world_size=2))
+            5
+        """
         ranks = self._place()[1]
         return (len(self._edges_from(self._position(), ranks)) - 1) // ranks
 
     def __iter__(self) -> Iterator[list[int]]:
+        """Iterate over this rank's minibatches in the current epoch.
+
+        Yields:
+            The row numbers of each minibatch, as a list.
+
+        Raises:
+            ValueError: There are too few rows to give all ranks the same number of steps. Raise
+                `size`, use fewer ranks, or pass `drop_last=True`.
+
+        Example:
+            >>> for rank in range(2):
+            ...     print(*MinibatchSampler(range(5), 2, shuffle=False, rank=rank, world_size=2))
+            [0] [2, 3]
+            [1] [4]
+        """
         # A DataLoader makes iterators that it never uses, so nothing happens until the first step.
         (rank, ranks), start = self._place(), self._resume
         start = (
@@ -150,10 +207,26 @@ class MinibatchSampler(Sampler[list[int]]):
             yield order[edges[i] : edges[i + 1]].tolist()
 
     def set_epoch(self, epoch: int, skip: int = 0) -> None:
-        """Make the next pass that of `epoch`, without its first `skip` steps.
+        """Choose the epoch for the next pass over the sampler.
 
-        Call it before each epoch, or all have the same order. After `load_state_dict`, setting the
-        state's own epoch keeps its place.
+        Call this method before each epoch, or every epoch has the same order. After
+        `load_state_dict`, setting the state's own epoch keeps the loaded position.
+
+        Args:
+            epoch: The epoch's number, from 0.
+            skip: The number of steps to leave out at the start of the next pass. Use it to resume
+                under the same number of ranks.
+
+        Raises:
+            ValueError: An argument is negative, or the epoch has fewer than `skip` steps.
+
+        Example:
+            >>> sampler = MinibatchSampler(range(6), 2)
+            >>> sampler.set_epoch(3)
+            >>> whole = list(sampler)
+            >>> sampler.set_epoch(3, skip=1)
+            >>> list(sampler) == whole[1:]
+            True
         """
         epoch, skip = at_least(0, epoch, "epoch"), at_least(0, skip, "skip")
         if skip:
@@ -169,7 +242,13 @@ class MinibatchSampler(Sampler[list[int]]):
 
     @property
     def sampler(self) -> Self:
-        """This sampler. Lightning calls `set_epoch` only on a batch sampler's `sampler`."""
+        """This sampler itself, since Lightning calls `set_epoch` on a batch sampler's `sampler`.
+
+        Example:
+            >>> sampler = MinibatchSampler(range(6), 2)
+            >>> sampler.sampler is sampler
+            True
+        """
         return self
 
     def _settings(self) -> dict[str, Any]:
@@ -186,10 +265,30 @@ class MinibatchSampler(Sampler[list[int]]):
         }
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
-        """Return the place after the last minibatch that was taken. It is the same on all ranks.
+        """Return the position after the last minibatch that was taken.
 
-        A `DataLoader` with workers takes minibatches ahead of your loop. Then pass as `steps` how
-        many your `for` loop has finished, or use torchdata's `StatefulDataLoader`.
+        A `DataLoader` with workers takes minibatches before your loop needs them, so the sampler
+        is ahead of the loop. In that case, pass `steps` or use torchdata's `StatefulDataLoader`.
+        Otherwise the call warns, since the state would skip minibatches.
+
+        Args:
+            steps: The number of steps that your current `for` loop has finished. The default is
+                the number of minibatches that the sampler has yielded.
+
+        Returns:
+            A small dict for `load_state_dict`, which is the same on all ranks. The epoch is under
+            the key `"epoch"`.
+
+        Raises:
+            ValueError: `steps` is more than the current pass has yielded.
+
+        Example:
+            >>> sampler = MinibatchSampler(range(6), 2, shuffle=False)
+            >>> list(sampler)  # a loader has taken all three, but the loop has finished only one
+            [[0, 1], [2, 3], [4, 5]]
+            >>> sampler.load_state_dict(sampler.state_dict(steps=1))
+            >>> list(sampler)
+            [[2, 3], [4, 5]]
         """
         position = self._position()
         if steps is not None:
@@ -209,7 +308,31 @@ class MinibatchSampler(Sampler[list[int]]):
         return {"version": _VERSION, **self._settings(), **place}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass yield the rest of the `state`'s epoch, under any number of ranks."""
+        """Make the next pass yield the rest of the epoch in `state`.
+
+        The number of ranks may differ from when the state was saved. The remaining rows still come
+        once each. The position applies only to the next pass, so do not use up that pass to look
+        at a batch.
+
+        Args:
+            state: A result of `state_dict`, from any rank.
+
+        Raises:
+            ValueError: The state is from other data or other options, is damaged, or is from a
+                later release of tdict. Also if the number of ranks has changed, and a
+                `StatefulDataLoader` saved the state between two of its snapshots.
+
+        Example:
+            >>> sampler = MinibatchSampler(range(6), 2, shuffle=False)
+            >>> next(iter(sampler))
+            [0, 1]
+            >>> for rank in range(2):
+            ...     resumed = MinibatchSampler(range(6), 2, shuffle=False, rank=rank, world_size=2)
+            ...     resumed.load_state_dict(sampler.state_dict())
+            ...     print(*resumed)
+            [2, 3]
+            [4, 5]
+        """
         self._check_state(state)
         position = _Position(state["epoch"], state["origin"], state["steps"])
         edges, taken = self._edges_from(position, state["world_size"]), state["world_size"]
