@@ -120,7 +120,8 @@ def test_cached_offsets_are_safe_on_another_stream():
 
 
 def recipe(without="\0"):
-    (code,) = [b for b in blocks(ROOT / "docs/concepts/devices.md", "python") if "def prefetch" in b]
+    page = ROOT / "docs/concepts/devices.md"
+    (code,) = [block for block in blocks(page, "python") if "def prefetch" in block]
     names = {}
     exec("\n".join(line for line in code.splitlines() if without not in line), names)
     return names["prefetch"]

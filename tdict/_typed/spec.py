@@ -33,6 +33,29 @@ class Spec:
     - jaxtyping's `Float[Tensor, "batch 3"]` can take the place of a spec. Its dimensions may
       describe the whole array or one row. Its names are not compared across fields.
 
+    What the annotations of a typed batch accept, with or without a spec:
+
+    - `Tensor`, `np.ndarray` and `NDArray[np.float32]` accept that type of array. `Ragged`,
+      `Ragged[np.ndarray]` and `Ragged[str]` accept ragged rows.
+    - One row's type, such as `str` or your own class, accepts one value, a list column or an array.
+    - `list[X]` accepts a list column of `X`, or one row's list and its batched forms.
+    - Another typed batch accepts an instance, or a mapping that is converted to one.
+    - `tuple[X, Y]`, `dict[str, X]`, unions and `Literal` check their members in turn.
+    - `Any`, protocols, and names that exist only under `TYPE_CHECKING` accept anything.
+
+    When a typed batch is checked:
+
+    - Keywords, `from_dict` and `dataclasses.replace` check names, types, shapes and dtypes, and
+      run `__post_init__`.
+    - `stack` and `collate` of plain samples, and `load`, check the same, without `__post_init__`.
+    - `Step(mapping)`, which is how frameworks rebuild a batch, checks only names and shapes.
+    - An operation that keeps the keys checks nothing. If only some items of a join have an
+      optional array or batch field, the join raises, and asks for `fill`.
+
+    `field(default_factory=...)`, `InitVar`, properties and `dataclasses.fields` work as in any
+    dataclass. Adding `@dataclass` does no harm, although `slots` is refused, and `frozen` blocks
+    only assignment by attribute. A field's name cannot start with an underscore or be a method's.
+
     Args:
         dims: The dimensions that follow the batch dimensions. Each is an int for a fixed size, None
             for any size, or a name. A name must have the same size in all the fields of a batch.

@@ -235,7 +235,7 @@ class Drafter:
                 yield (*path, key), entry, value.get(key)
             elif key in value and not same(unwrap(entry), unwrap(value[key])):
                 message = (
-                    f"expected the constant {describe(unwrap(entry))} of the earlier rows, got "
+                    f"expected {describe(unwrap(entry))}, the constant of the earlier rows, got "
                     f"{describe(unwrap(value[key]))}. If it varies, give it a value for each row"
                 )
                 raise add_path(ValueError(message), *path, key)

@@ -165,7 +165,7 @@ def check_agreement(first: tuple[FilePath, Node], other: tuple[FilePath, Node]) 
         pair = [facts.get(path, "no such key") for facts in (ours, theirs)]
         if not same(pair[0], pair[1]):
             one, two = (
-                x if type(x) is str else f"the constant {describe(unwrap(x))}" for x in pair
+                x if type(x) is str else f"{describe(unwrap(x))} as a constant" for x in pair
             )
             message = (
                 f"the shard {str(other[0])!r} has {two}, but {first[0].name!r} has {one}. Write "
