@@ -7,6 +7,7 @@ hooks: [docs/hooks.py]
 exclude_docs: |
   hooks.py
   __pycache__/
+extra_css: [wide.css]
 watch: [README.md, examples]
 
 validation:
