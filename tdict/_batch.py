@@ -1428,6 +1428,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Arrays of equal shape, numbers and lists of numbers become one tensor. Anything else becomes
         a list. So an entry whose shape varies is a tensor in a minibatch whose shapes happen to
         agree, and a list in the others. Name every such entry in `pad`, `as_list` or `as_ragged`.
+        In rows that a loader reads from a batch or from shards, a `Ragged` stays one unless padded.
 
         A tuple is collated member by member, unless `pad` names its key. Python floats become
         `float32`, while torch's `default_collate` makes them `float64`. A type in torch's

@@ -186,6 +186,14 @@ def test_a_nan_in_a_record_does_not_hide_its_other_fields():
     assert report(batch[0], batch[1], equal_nan=True) == ["'x': at ['n']: 1 vs 2 (off by 1)"]
 
 
+def test_only_a_nan_on_both_sides_suggests_equal_nan():
+    batch = NestedBatch(x=torch.tensor([nan]))
+    with pytest.raises(AssertionError, match="pass equal_nan=True"):
+        batch.assert_close(batch)
+    with pytest.raises(AssertionError, match=r"nan vs 1\.0$"):
+        batch.assert_close({"x": torch.ones(1)})
+
+
 def test_batch_sizes_must_match():
     batch = NestedBatch(x=torch.zeros(2, 2))
     assert report(batch, batch[:1]) == ["batch size (2,) vs (1,)"]

@@ -175,6 +175,10 @@ def test_misaligned_rows_raise_at_the_first_row_operation():
             use()
     with pytest.raises(IndexError):
         batch[0]
+    with pytest.raises(ValueError, match=r"1 row in 'a'; 2 rows in 'b'.* in Const$"):
+        NestedBatch(a=torch.ones(1), b=torch.ones(2))[0]
+    with pytest.raises(ValueError, match=r"no rows in 'b'.*constants=.column"):
+        NestedBatch.cat([{"a": torch.ones(2), "b": 1.0}])
 
 
 def test_cycles_and_depth():

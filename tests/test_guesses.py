@@ -249,6 +249,9 @@ def test_every_hint_for_a_ragged_works(name, library):
         assert result is True
     elif name == "stack":
         assert result.tolist() == [ROWS, ROWS]
+    elif name in ("view", "reshape"):
+        width = max(map(len, ROWS))
+        assert result.tolist() == [x for row in ROWS for x in [*row, *[0] * (width - len(row))]]
     elif name in ("flatten", "ravel"):
         assert result.tolist() == [x for row in ROWS for x in row]
     else:

@@ -171,6 +171,15 @@ def test_cat_never_calls_earlier_padding_real():
         cat(parts, pad={"x": Pad(mask=True), "x_mask": 0})
 
 
+def test_a_tokenizers_own_mask_gets_advice_that_works():
+    samples = [{"ids": [1] * n, "attention_mask": [1] * n} for n in (2, 1)]
+    pad = {"ids": Pad(0, mask="attention_mask")}
+    with pytest.raises(ValueError, match="adding 'attention_mask': 0 to pad"):
+        collate(samples, pad=pad)
+    batch = collate(samples, pad=pad | {"attention_mask": 0})
+    assert batch["attention_mask"].tolist() == [[1, 1], [1, 0]]
+
+
 def test_constants_that_differ_become_a_column():
     parts = [
         {"x": torch.ones(n), "task": task, "kind": "same", "ret": float(n)}

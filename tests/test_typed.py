@@ -306,6 +306,16 @@ def test_named_dimensions_must_agree():
         Text.zeros(2)
 
 
+def test_rows_that_are_all_empty_lists_get_advice_that_works():
+    class Targets(NestedBatch):
+        boxes: Annotated[Tensor, Spec("n", 4)]
+
+    with pytest.raises(ValueError, match=r"Targets\.boxes.*give torch\.zeros\(0, 4\)"):
+        Targets.collate([{"boxes": []}] * 2, pad={"boxes": 0.0})
+    samples = [{"boxes": torch.zeros(0, 4)}] * 2
+    assert Targets.collate(samples, pad={"boxes": 0.0}).boxes.shape == (2, 0, 4)
+
+
 def test_zeros():
     class Slot(NestedBatch):
         obs: Annotated[Tensor, Spec(4, dtype=torch.uint8)]

@@ -324,6 +324,8 @@ def assert_close(batch: Node, other: object, rtol: float, atol: float, equal_nan
     differences = Comparison(rtol, atol, equal_nan).batches(batch, other)
     entries = groupby(differences, lambda found: _entry_at(batch, found.at))
     lines = [_line(path, ndim, group) for (path, ndim), group in entries]
+    if any(line.endswith(": nan vs nan") for line in lines):
+        lines.append("To count NaN as equal to NaN, pass equal_nan=True")
     if lines:
         options = f"rtol={rtol}, atol={atol}, equal_nan={equal_nan}"
         raise AssertionError("\n".join([f"the batches differ ({options}):", *lines]))

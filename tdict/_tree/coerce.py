@@ -237,13 +237,15 @@ def require_rows(node: Node) -> int:
         if rows != ANY_LENGTH:
             by_rows.setdefault(rows, []).append(show_path(path))
     counts = "".join(
-        f"; {'no' if rows < 0 else rows} rows in {show_some(paths)}"
+        f"; {'no' if rows < 0 else rows} row{'s' * (rows != 1)} in {show_some(paths)}"
         for rows, paths in by_rows.items()
     )
+    has_scalars = any(rows < 0 for rows in by_rows)
+    in_cat = ', or in a cat pass constants="column"' if has_scalars else ""
     raise NoRowsError(
         f"this operation needs rows, but the batch size is (){counts}. To make a batch, give "
         "every entry the same number of rows, and pass batch_size= or call with_batch_size(). "
-        'Wrap a value that is the same for all rows in Const, or in a cat pass constants="column"'
+        f"Wrap a value that is the same for all rows in Const{in_cat}"
     )
 
 

@@ -281,7 +281,11 @@ def check_spec(spec: Spec, array: Array, batch_dims: int, check: Check) -> None:
         elif dim is not None and dim != size:
             fits = False
     if not fits:
-        raise MismatchError(ValueError, f"{describe(array)} for batch size {tuple(check.shape)}")
+        found = f"{describe(array)} for batch size {tuple(check.shape)}"
+        if len(dims) > 1 and shape[batch_dims:] == (0,):
+            sizes = ", ".join(str(dim if isinstance(dim, int) else 0) for dim in dims)
+            found += f". An empty list has one dimension, so give torch.zeros({sizes}) in its place"
+        raise MismatchError(ValueError, found)
 
 
 class JaxtypingRule(ArrayRule):

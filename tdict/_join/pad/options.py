@@ -73,8 +73,8 @@ class Pad:
     - If a sample lacks the entry and `fill` supplies it, the whole row holds the fill value. The
       row's mask is false.
     - An empty list has no dtype and no trailing shape. If all rows are empty lists, the entry takes
-      the dtype of `value`, and has no trailing dimensions. To avoid that, pass `dtype` to
-      `collate`, or give an empty row as an array, such as `torch.zeros(0, 4)`.
+      the dtype of `value`, and has no trailing dimensions. To keep both, give an empty row as an
+      array, such as `torch.zeros(0, 4)`. The `dtype` option of `collate` sets only the dtype.
     - `to_ragged(key, mask=mask_key)` removes padding only from the first dimension of each row. If
       you padded another dimension, move it to the front first.
     - `to_ragged` keeps the mask. Exclude the mask before you pad again, and let `Pad` make a new
@@ -414,6 +414,9 @@ def _with_mask(node: Node, path: Path, name: object, mask: Tensor) -> Node:
             and old.shape == mask.shape
             and bool((to_tensor(old).to(mask.device) == mask).all())
         ):
-            message = "the mask would overwrite this entry. Exclude it, or leave mask off"
+            message = (
+                "the mask would overwrite this entry. Exclude it, or leave mask off. If it is the "
+                f"samples' own mask, pad it too, by adding {key!r}: 0 to pad"
+            )
             raise add_path(ValueError(message), key)
     return set_groups(untyped(data, node._shape, node._nested), node._groups)

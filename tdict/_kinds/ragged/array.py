@@ -251,7 +251,7 @@ class Ragged(RaggedStorage, Generic[R]):
         Args:
             items: Each item is a `Ragged`, a jagged tensor, a list of rows, or a dense array of
                 shape `(rows, length, ...)`. In a join row by row, an item may also be a number,
-                which is added to every row. For text, a string does the same.
+                which becomes one element of each row. For text, it may be a string.
             dim: With 0, the result has the rows of all items. With 1, row `i` of the result is row
                 `i` of each item in turn. `dim` counts the batch dimensions, then the ragged one,
                 and then the trailing ones. So with two batch dimensions, `dim=2` joins row by row.

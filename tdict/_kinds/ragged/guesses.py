@@ -11,6 +11,7 @@ _VALUES: Final = "torch.as_tensor(rows.values)"
 _TABLE: Final = {
     "shape size": "rows.lengths  # or len(rows), or rows.values.shape",
     "flatten ravel": "rows.values",
+    "view reshape": "rows.to_padded(0).reshape(-1)  # or name this entry in the collator's pad=",
     "sum mean std min max any all": 'rows.reduce("NAME")  # of each row. Or rows.values.NAME()',
     "argmin argmax": "[row.NAME() for row in rows]",
     "cumsum": "Ragged([row.cumsum(0) for row in rows])",
