@@ -10,6 +10,7 @@ from typing import Any, Final, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .backend import A, Array, Ndarray, to_device
 from .dtypes import SIGNED_DTYPES
@@ -23,7 +24,10 @@ _BLOCK: Final = 1 << 18
 def offsets_of(lengths: Ndarray) -> Ndarray:
     """Return where each row starts if the rows lie back to back, followed by the total length."""
     offsets = np.zeros(lengths.size + 1, np.int64)
-    np.add.accumulate(lengths.ravel(), out=offsets[1:], dtype=np.int64)  # quicker than `cumsum`
+    if is_compiling():  # `accumulate` is quicker, but cannot be traced
+        lengths.cumsum(out=offsets[1:])
+    else:
+        np.add.accumulate(lengths.ravel(), out=offsets[1:], dtype=np.int64)
     return offsets
 
 
