@@ -155,12 +155,14 @@ def test_a_wheel_from_a_git_url_runs_outside_the_checkout(tmp_path):
 HOT_LOOPS = {
     "_batch.py": {"__getitem__"},
     "_join/fast_paths.py": {"join_ndarrays", "deferred_stack"},
+    "_join/pad/convert.py": {"pad_gathered"},
     "_ops/apply.py": {"_map_quickly"},
     "_ops/arithmetic.py": {"_pair_floats"},
     "_ops/at.py": {"__getitem__"},
     "_ops/take.py": {"_unchecked_gather", "_flat_gather", "view_rows", "gather_rows"},
     "_ops/write_one.py": {"_plan"},
     "_tree/coerce.py": {"coerce_entries", "check_nesting"},
+    "_tree/sharing.py": {"switch_library"},
     "_tree/walk.py": {"rebuild"},
 }
 # The functions whose job is to turn one kind into another.
@@ -217,7 +219,8 @@ def functions_that_name_a_kind(path):
 @pytest.mark.parametrize("path", OPERATIONS, ids=lambda path: "/".join(name_of(path)))
 def test_operations_name_no_kind(path):
     key = "/".join(name_of(path)) + ".py"
-    assert functions_that_name_a_kind(path) == (HOT_LOOPS | CONVERTERS).get(key, set())
+    allowed = HOT_LOOPS.get(key, set()) | CONVERTERS.get(key, set())
+    assert functions_that_name_a_kind(path) == allowed
 
 
 def test_stored_data_reaches_the_kinds_only_through_their_table():

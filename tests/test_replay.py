@@ -391,7 +391,7 @@ def with_no_priority():
         (lambda: ReplayBuffer(2, envs=2).add(STEP, where=True), ValueError, r"\(2,\)"),
         (lambda: ReplayBuffer(2).extend([{"x": 1}]), TypeError, "stack"),
         (lambda: ReplayBuffer(2).extend(NestedBatch(STEP, 2)[None]), ValueError, "envs="),
-        (lambda: ReplayBuffer(2).extend({"x": [1, 2], "y": [1]}), ValueError, "1 rows in 'y'"),
+        (lambda: ReplayBuffer(2).extend({"x": [1, 2], "y": [1]}), ValueError, "1 row in 'y'"),
         (lambda: ReplayBuffer(4, envs=2).extend({"x": np.ones((3, 4))}), ValueError, "'x'"),
         (lambda: prioritized().sample(-1), ValueError, "n must"),
         (lambda: prioritized().sample(1, length=0), ValueError, "length"),
