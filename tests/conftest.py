@@ -26,3 +26,5 @@ def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("cuda")])
         items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+        # It is the longest test, so with several processes it must not start last.
+        items.sort(key=lambda item: item.path.name != "test_simulated_cuda.py")
