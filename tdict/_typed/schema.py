@@ -115,9 +115,11 @@ class Schema:
         default = self.defaults.get(name, MISSING)
         if name in self.init_only or default is value:
             return True
+        if default is MISSING:
+            return False
         # An array is data even if it happens to equal the default.
         is_plain = isinstance(value, (int, float, complex, tuple, np.generic))
-        return is_plain and default is not MISSING and not arrays_in(value) and same(default, value)
+        return is_plain and not arrays_in(value) and same(default, value)
 
     def fill(self, node: Node, entries: Entries, shape: Size | None, origin: Origin) -> None:
         """Check `entries`, add the defaults, and store them as the contents of `node`.

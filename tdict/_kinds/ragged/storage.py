@@ -60,9 +60,10 @@ class _PackedOnUse:
     def __get__(self, rows: Any, cls: object = None) -> object:
         if rows is None:
             return self
+        values = rows._packed_wide_rows
         if not torch.compiler.is_dynamo_compiling():  # dynamo guards on `_values` being absent
-            rows._values = rows._packed_wide_rows
-        return rows._packed_wide_rows
+            rows._values = values
+        return values
 
 
 class RaggedStorage:

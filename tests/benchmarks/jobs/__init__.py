@@ -12,6 +12,7 @@ from .post_training import post_training
 from .replay import off_policy, write_a_step
 from .rollout import on_policy
 from .shards import shard_reads
+from .summary import processor
 from .workers import through_workers
 
 JOBS = [write_a_step, off_policy, prioritized, sequences, on_policy, post_training]
@@ -30,4 +31,5 @@ def larger():
         job = make(scale=1, peers=False)
         return [job.name, cell(job), cell(make(scale=10, peers=False))]
 
-    return table(["Job", "As above", "Ten times the size"], map(row, JOBS))
+    costs = table(["Job", "The job's size", "Ten times the size"], map(row, JOBS))
+    return f"{costs}\n\nProcessor: {processor()}."
