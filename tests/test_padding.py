@@ -427,3 +427,10 @@ def test_a_lone_number_is_always_a_column():
 def test_pad_true_is_not_a_switch():
     with pytest.warns(UserWarning, match="pads with 1"):
         collate([{"x": [1]}], pad=True)
+
+
+def test_an_option_of_pad_that_is_given_to_to_padded_names_pad():
+    batch = NestedBatch(ids=Ragged([[1], [2, 3]]))
+    with pytest.raises(TypeError, match=r"pass Pad\(length=\.\.\.\) in place of the pad value"):
+        batch.to_padded(0, length=3)
+    assert batch.to_padded(Pad(length=3))["ids"].tolist() == [[1, 0, 0], [2, 3, 0]]

@@ -46,8 +46,8 @@ def _unsuitable(array: Array, problem: str) -> TypeError:
         "batch = batch.apply(lambda x: x * 1.0)" if array.ndim else "batch[key] = batch[key] * 1.0"
     )
     return TypeError(
-        f"this entry {problem}. Leave it out with select() or exclude(), or convert it to floats "
-        f"first: {call}"
+        f"this entry {problem}. Leave it out with select() or exclude(). Or, unless it must stay "
+        f"a module's own tensor, convert it to floats first: {call}"
     )
 
 

@@ -262,6 +262,8 @@ class Pads:
     ) -> None:
         for name in unknown:
             known = suggest(name, PadOptions.__annotations__, "padding options")
+            if name in Pad.__annotations__:
+                known = f"It is an option of Pad: pass Pad({name}=...) in place of the pad value"
             raise TypeError(f"there is no option {name!r}. {known}")
         check_choice("pad_side", pad_side, _SIDES)
         by_key = dict(pad) if isinstance(pad, Mapping) else {} if pad is None else {...: pad}

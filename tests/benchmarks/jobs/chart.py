@@ -53,5 +53,5 @@ def draw(jobs, path):
     labels = [*(label.replace("`", "") for label in labels), "geometric mean"]
     left.set_yticks(range(len(labels)), labels)
     left.invert_yaxis()
-    figure.supxlabel(f"One thread of: {processor()}", fontsize="small")
+    figure.supxlabel(f"On one thread. Processor:  {processor()}", fontsize="small")
     figure.savefig(path, dpi=110)

@@ -53,6 +53,15 @@ def tensordict_stacked(steps):
     return lambda: _tensordict_epochs(torch.stack([TensorDict(step, [ENVS]) for step in steps]))
 
 
+def tensordict_split(steps):
+    def run():
+        flat = torch.stack([TensorDict(step, [ENVS]) for step in steps]).reshape(-1)
+        epochs = (flat[torch.randperm(len(flat))] for _ in range(EPOCHS))
+        return [part for epoch in epochs for part in epoch.split(MINIBATCH)]
+
+    return run
+
+
 def tensordict_written(steps):
     rollout = TensorDict(steps[0], [ENVS]).expand(len(steps), ENVS).clone()
 
@@ -136,6 +145,7 @@ def by_hand(steps):
 PEERS = {
     "tdict, by row writes": tdict_written,
     "TensorDict": tensordict_stacked,
+    "TensorDict, by `split`": tensordict_split,
     "TensorDict, by row writes": tensordict_written,
     "stable-baselines3": stable_baselines,
     "cpprb": with_cpprb,
