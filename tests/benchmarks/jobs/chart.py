@@ -40,7 +40,7 @@ def draw(jobs, path):
     library_mean, hand_mean = mean_speedups(jobs)
     over_library = [*(job.speedup(job.fastest_library) for job in jobs), library_mean]
     over_hand = [*(job.speedup(BY_HAND) for job in jobs), hand_mean]
-    libraries = [f"vs {job.fastest_library.strip('`')}" for job in jobs]
+    libraries = [f"vs {job.fastest_library.replace('`', '')}" for job in jobs]
     _panel(left, "tdict against the fastest library", over_library, [*libraries, ""])
     _panel(right, "tdict against hand-written code", over_hand, [""] * len(over_hand))
 
@@ -53,5 +53,5 @@ def draw(jobs, path):
     labels = [*(label.replace("`", "") for label in labels), "geometric mean"]
     left.set_yticks(range(len(labels)), labels)
     left.invert_yaxis()
-    figure.supxlabel(f"On one thread. Processor:  {processor()}", fontsize="small")
+    figure.supxlabel(f"On one thread. Processor: {processor()}", fontsize="small")
     figure.savefig(path, dpi=110)
