@@ -100,6 +100,7 @@ def test_a_hint_gives_what_the_tensor_method_does(name, args, tmp_path):
 
 
 def test_every_name_is_a_member_of_a_peer():
+    pytest.importorskip("tianshou", minversion="1")  # which needs Python 3.11
     peers = [getattr(pytest.importorskip(module), cls) for module, cls in PEERS.items()]
     assert len(HINTS) >= 80
     assert {name for name in HINTS if not any(hasattr(peer, name) for peer in peers)} <= VERL
@@ -258,6 +259,7 @@ def test_every_hint_for_a_ragged_works(name, library):
         on_row = next((fn for names, fn in ON_EACH_ROW.items() if name in names.split()), None)
         for ours, row in zip(result, map(torch.tensor, ROWS), strict=True):
             expected = on_row(row, name) if on_row else getattr(row, name)()
+            ours = np.asarray(ours) if isinstance(ours, np.generic) else ours
             torch.testing.assert_close(torch.as_tensor(ours), expected, equal_nan=True)
     if name in ("clone", "copy"):
         result.values[:] = 0

@@ -187,6 +187,7 @@ def test_large_inputs_keep_gradients_and_tangents(op):
         assert torch.autograd.gradcheck(function, x, check_forward_ad=True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers cannot trace a batch")
 @pytest.mark.parametrize("op", OPS)
 def test_compiles_once_for_any_number_of_rows(op):
     def function(x, n):

@@ -57,7 +57,8 @@ def check_against_a_walk(seed, device="cpu"):
     assert found["u"].tolist() == whole["t"].tolist() == [[t for t, _ in row] for row in by_row]
     masks = [[is_inside for _, is_inside in row] for row in by_row]
     assert found["u_mask"].tolist() == whole["mask"].tolist() == masks
-    assert type(found["u_mask"]) is type(data["u"]) and found["u_mask"].device == data["u"].device
+    assert type(found["u_mask"]) is type(data["u"])
+    assert isinstance(data["u"], np.ndarray) or found["u_mask"].device == data["u"].device
 
 
 def test_windows_are_those_of_a_walk():
