@@ -2,13 +2,26 @@
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import BinaryIO
+from typing import BinaryIO, Final
 
 from .._arrays.disk import sync
+
+# `Path` turns "s3://b" into "s3:/b". One letter before the colon is a Windows drive.
+_SCHEME: Final = re.compile(r"[A-Za-z][\w+.-]+(::[\w+.-]+)*:([/\\]|$)")
+
+
+def check_local(path: str | os.PathLike[str]) -> None:
+    """Raise ValueError if `path`, as the user gave it, starts with a scheme such as `s3://`."""
+    if _SCHEME.match(name := os.fsdecode(path)):
+        raise ValueError(
+            f"{name!r} starts with a scheme, and tdict uses only local files. Mount the storage, "
+            "or copy the data. If it is a local path, make it absolute"
+        )
 
 
 @contextmanager
@@ -19,6 +32,7 @@ def replacing(path: str | os.PathLike[str], tag: str = "tdict") -> Iterator[Bina
     permissions. If `path` is a symbolic link, its target is replaced. The temporary file's name
     starts with a dot and `tag`.
     """
+    check_local(path)
     target = os.path.realpath(path)
     folder = os.path.dirname(target)
     if not os.path.isdir(folder):

@@ -24,6 +24,7 @@ from .._tree.stored_kind import backing_arrays
 from .._tree.structs import REGISTERED_STRUCTS
 from .._tree.values import arrays_in
 from .._tree.walk import leaves
+from .atomic_write import check_local
 from .dtype_codec import TORCH_BY_NAME, parse_dtype, raw_bytes
 from .header import Entry, alignment, as_sizes, parse_json, read_header
 from .manifest import VERSION, Decoder, Manifest
@@ -236,6 +237,7 @@ def _open_nonblocking(path: str, flags: int) -> int:
 @contextmanager
 def opened(path: FilePath, mode: Literal["rb", "r+b"] = "rb") -> Iterator[BinaryIO]:
     """Yield the open file. An error from damaged contents becomes a ValueError that names it."""
+    check_local(path)
     with open(os.fspath(path), mode, opener=_open_nonblocking) as file:
         problem = f"cannot load {os.fspath(path)!r}"
         try:

@@ -20,5 +20,9 @@ def fractions(generator: Random, count: int) -> Ndarray:
     if isinstance(generator, np.random.Generator):
         return generator.random(count)
     check_generator(generator)
-    drawn = torch.rand(count, generator=generator, dtype=torch.float64, device=generator.device)
+    device = generator.device
+    if device.type == "mps":  # it has no float64, so it only seeds a generator on the host
+        seed = torch.randint(2**31, (2,), generator=generator, device=device)
+        return np.random.default_rng(seed.tolist()).random(count)
+    drawn = torch.rand(count, generator=generator, dtype=torch.float64, device=device)
     return drawn.numpy(force=True)

@@ -19,6 +19,7 @@ from ..._ops.rows import GatheredRows
 from ..._ops.sampling import row_lengths
 from ..._ops.shapes import reshape
 from ..._ops.take import take
+from ..._storage.atomic_write import check_local
 from ..._tree.coerce import as_path
 from ..._tree.index import index_arrays
 from ..._tree.node import Node, Path, untyped
@@ -46,13 +47,15 @@ class ShardedDataset(Dataset[B], Generic[B]):
 
     - In a `DataLoader`, each minibatch is read at once. A pickle of the dataset holds the paths
       and no rows, so workers do not copy the data.
+    - A subclass that overrides `__getitem__` is asked for one row at a time instead, as torch's
+      datasets are.
     - Files from `NestedBatch.save` are shards too. Their list columns are loaded a whole shard at a
       time, which makes random reads slow. Call `to_ragged()` before saving, or leave those entries
       out of `keys`.
     - Do not change a shard while it is being read. Truncating a shard in place kills the reading
       process, as with any mapped file.
-    - Random reads need a local SSD, or a file system that seeks as quickly. Object stores are not
-      supported.
+    - Random reads need a local SSD, or a file system that seeks as quickly. Mount an object
+      store, or copy from it.
 
     Args:
         files: A folder, a file or a list of files, which `ShardWriter` or `NestedBatch.save` wrote.
@@ -63,7 +66,8 @@ class ShardedDataset(Dataset[B], Generic[B]):
     Raises:
         FileNotFoundError: A shard is missing, or the folder has no shards.
         ValueError: A writer has not finished, or a shard is truncated or damaged. Also if the
-            shards differ in their keys, dtypes or shapes. The error names the file.
+            shards differ in their keys, dtypes or shapes, or if a path has a scheme such as
+            `s3://`. The error names the file.
         KeyError: A shard lacks one of `keys`.
         TypeError: The entries do not match the fields of `cls`.
 
@@ -83,16 +87,19 @@ class ShardedDataset(Dataset[B], Generic[B]):
         cls: type[B] | None = None,
         partial: bool = False,
     ) -> None:
+        named = [files] if isinstance(files, (str, os.PathLike)) else list(files)
+        for file in named:
+            check_local(file)
         if isinstance(files, (str, os.PathLike)) and os.path.isdir(files):
             paths, recorded = list_shards(FilePath(files).absolute(), partial=partial)
         else:
-            named = [files] if isinstance(files, (str, os.PathLike)) else files
             paths, recorded = [FilePath(file).absolute() for file in named], {}
             check_listed(paths, partial=partial)
         keys = [keys] if isinstance(keys, str) else keys
         self._keys = None if keys is None else [as_path(key) for key in keys]
         self._class = NestedBatch if cls is None else batch_class(cls, "cls")
         self._open(sorted(paths, key=str), recorded)
+        self._read(self._request_for_slice(0, min(self._count, 1)))  # checks the typed class
 
     def _open(self, paths: Sequence[FilePath], recorded: dict[FilePath, ShardSize]) -> None:
         """Read and compare the headers of the shards at `paths`, and make the readers."""
@@ -117,7 +124,15 @@ class ShardedDataset(Dataset[B], Generic[B]):
         replace_leaves(self._tree, readers)
         self._files, self._arena = files, arena_for(files)
         self._edges = offsets_of(np.array([size.rows for size in self._sizes], np.int64))
-        self._read(self._request_for_slice(0, min(len(self), 1)))  # checks the typed class
+
+    @property
+    def _count(self) -> int:
+        """The number of stored rows. A subclass may give `len` another meaning."""
+        return int(self._edges[-1])
+
+    def _reads_by_row(self) -> bool:
+        """Return whether a subclass has its own `__getitem__`, which expects one row number."""
+        return type(self).__getitem__ is not ShardedDataset.__getitem__
 
     def __len__(self) -> int:
         """Return the number of rows.
@@ -130,7 +145,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
             >>> len(ShardedDataset(["a.safetensors"]))
             3
         """
-        return int(self._edges[-1])
+        return self._count
 
     def __repr__(self) -> str:
         keys = [".".join(path) for path, _ in leaves(self._tree)]
@@ -158,7 +173,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
             (tensor(4), tensor([1, 2]), tensor([4, 0]))
         """
         if type(index) is slice and index.step is None:
-            span = range(len(self))[index]
+            span = range(self._count)[index]
             return self._read(self._request_for_slice(span.start, max(span.start, span.stop)))
         rows = self._row_numbers(index)
         batch = self._read(self._request_for(rows.reshape(-1)))
@@ -166,11 +181,11 @@ class ShardedDataset(Dataset[B], Generic[B]):
             return batch
         return reshape(batch, [*rows.shape, *batch._shape[1:]]) if rows.ndim else take(batch, 0)
 
-    def __getitems__(self, indices: Sequence[int]) -> GatheredRows[B]:
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[B]:
         """Read a whole minibatch at once. The DataLoader calls this in place of `__getitem__`."""
         if len(indices) and type(indices[0]) is list:  # type: ignore[comparison-overlap]
             raise TypeError("the sampler yields lists. Pass it to the DataLoader as batch_sampler=")
-        return GatheredRows(self[indices])
+        return [self[i] for i in indices] if self._reads_by_row() else GatheredRows(self[indices])
 
     def __iter__(self) -> Iterator[B]:
         """Iterate over the rows in order.
@@ -184,7 +199,9 @@ class ShardedDataset(Dataset[B], Generic[B]):
             [0, 1, 2]
         """
         for start in range(0, len(self), _ROWS_AT_ONCE):
-            yield from self[start : start + _ROWS_AT_ONCE].unbind()
+            span = slice(start, min(start + _ROWS_AT_ONCE, len(self)))
+            by_row = map(self.__getitem__, range(span.start, span.stop))
+            yield from by_row if self._reads_by_row() else self[span].unbind()
 
     def _row_numbers(self, index: object) -> Ndarray:
         """Return `index` as checked row numbers, counted from 0."""
@@ -193,16 +210,15 @@ class ShardedDataset(Dataset[B], Generic[B]):
         if type(index) in (int, np.ndarray) or (type(index) is list and index):
             rows = np.asarray(index)
             is_plain = rows.dtype == np.int64 and rows.size
-            if is_plain and rows.view(np.uint64).max() < len(self):  # negatives become huge
+            if is_plain and rows.view(np.uint64).max() < self._count:  # negatives become huge
                 return rows
-        return index_arrays(untyped({}, Size([len(self)])), index)[0]
+        return index_arrays(untyped({}, Size([self._count])), index)[0]
 
     def _request_for(self, rows: Ndarray) -> Request:
         shards = self._edges[1:].searchsorted(rows, "right")
-        if self._arena is not None:
-            self._arena.map(shards)
+        arena = self._arena if self._arena is not None and self._arena.map(shards) else None
         firsts = rows - self._edges[shards]
-        return Request(self._files, self._arena, shards, firsts, None, Size(rows.shape))
+        return Request(self._files, arena, shards, firsts, None, Size(rows.shape))
 
     def _request_for_slice(self, start: int, stop: int) -> Request:
         """Return a run for each shard. They are not read through mappings, to get read-ahead."""
@@ -220,7 +236,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
 
     def _lengths_by_shard(self, path: Path) -> Iterator[Ndarray]:
         """Yield the length of the entry at `path` in each row, one shard at a time."""
-        entry = find(self._tree, path) if len(self) else None
+        entry = find(self._tree, path) if self._count else None
         for start, stop in zip(self._edges[:-1].tolist(), self._edges[1:].tolist(), strict=True):
             request = self._request_for_slice(
                 start, start + 1 if type(entry) is DenseReader else stop
@@ -234,12 +250,17 @@ class ShardedDataset(Dataset[B], Generic[B]):
         own = {key: value for key, value in vars(self).items() if key not in _PRIVATE}
         shards = zip(self._files, self._sizes, strict=True)
         sizes = [[str(file.path), *size] for file, size in shards]
-        return {"shards": sizes, "keys": self._keys, "cls": self._class, "attributes": own}
+        files = {"shards": sizes, "checksums": [file.checksum() for file in self._files]}
+        return {**files, "keys": self._keys, "cls": self._class, "attributes": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"], _keys=state["keys"], _class=state["cls"])
         sizes = [(FilePath(path), ShardSize(*size)) for path, *size in state["shards"]]
         self._open([path for path, _ in sizes], dict(sizes))
+        for file, checksum in zip(self._files, state.get("checksums", ()), strict=False):
+            if file.checksum() != checksum:
+                # Reading it raises. An error here would only end a worker, with no message.
+                file.stamp = (file.stamp[0], -1)
 
 
 # `typing` adds the last of these to the result of `ShardedDataset[Step](...)`.

@@ -5,15 +5,24 @@ worker0.unfinished           present until that writer closes, and locked while 
 worker0.finished             written when it closes: the rows and bytes of each shard
 """
 
+import io
 import json
 import os
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Final, NamedTuple
+from typing import Final, NamedTuple
+from weakref import WeakSet
 
 from ..._storage.atomic_write import replacing
+from ..._storage.header import parse_json
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
 
 _SHARD: Final = ".safetensors"
 _UNFINISHED: Final = ".unfinished"
@@ -60,7 +69,7 @@ class WriterFiles:
     def recorded(self) -> dict[Path, ShardSize]:
         """Return the size of each shard as it was when the writer last finished."""
         try:
-            sizes = json.loads(self.record.read_bytes())["shards"]
+            sizes = parse_json(self.record.read_bytes())["shards"]
             return {self.shard(i): ShardSize(*size) for i, size in enumerate(sizes)}
         except FileNotFoundError:
             return {}
@@ -70,7 +79,7 @@ class WriterFiles:
                 "without the check for missing shards"
             ) from None
 
-    def lock(self, *, resume: bool) -> BinaryIO:
+    def lock(self, *, resume: bool) -> "Marker":
         """Mark the folder as unfinished, and return the marker, which is locked until it closes."""
         self.folder.mkdir(parents=True, exist_ok=True)
         is_used = self.marker.exists() or self.record.exists() or self.shard(0).exists()
@@ -79,15 +88,17 @@ class WriterFiles:
                 f"{str(self.folder)!r} already has a writer named {self.name!r}. Give each writer "
                 "its own name, pass resume=True to go on with that one, or delete its files"
             )
-        marker = self.marker.open("ab")
+        marker = Marker(self.marker, "a")
         try:
-            _lock(marker)
+            marker.lock()
         except (BlockingIOError, PermissionError):
             marker.close()
             raise FileExistsError(
                 f"another writer named {self.name!r} is writing to {str(self.folder)!r} now. Give "
                 "each writer its own name"
             ) from None
+        except OSError:
+            pass  # Lustre and NFS may be mounted without locks
         return marker
 
     def delete_temporary_files(self) -> None:
@@ -102,16 +113,35 @@ class WriterFiles:
             file.write(json.dumps({"shards": sizes}).encode())
 
 
-def _lock(file: BinaryIO) -> None:
-    """Lock `file` or raise. The system releases the lock when the process ends, however it ends."""
-    if sys.platform == "win32":
-        import msvcrt
+class Marker(io.FileIO):
+    """A writer's open `.unfinished` file. Only the process that locked it holds the lock."""
 
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
+    def lock(self) -> None:
+        """Lock the file or raise. The system unlocks it when the process ends, however it ends."""
+        _MARKERS.add(self)
+        if sys.platform == "win32":
+            msvcrt.locking(self.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(self, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    def close(self) -> None:
+        if sys.platform != "win32" and not self.closed:
+            with suppress(OSError):  # a child that was only just forked may still share the lock
+                fcntl.flock(self, fcntl.LOCK_UN)
+        super().close()
+
+
+def _give_up_locks() -> None:
+    """Point a forked child's markers at the null device, or it would share its parent's locks."""
+    for marker in _MARKERS:
+        if not marker.closed:
+            with open(os.devnull, "wb") as null:
+                os.dup2(null.fileno(), marker.fileno(), inheritable=False)
+
+
+_MARKERS: Final[WeakSet[Marker]] = WeakSet()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_give_up_locks)
 
 
 def _refuse(markers: Iterable[Path]) -> None:

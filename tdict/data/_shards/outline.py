@@ -34,6 +34,7 @@ class Located(NamedTuple):
         nbytes: The size of its values.
         offsets_start: For ragged rows, the offset in the file of their offsets.
         form: The dtype of its values, and their shape after the first dimension.
+        elements: For ragged rows, the size of that first dimension.
     """
 
     layout: Layout
@@ -42,6 +43,7 @@ class Located(NamedTuple):
     nbytes: int
     offsets_start: int = 0
     form: Form | None = None
+    elements: int = 0
 
 
 class Outline(NamedTuple):
@@ -112,7 +114,8 @@ class _Locator(JsonDecoder):
         if (size, offsets[0]) != (list(shape), (np.dtype("int64"), (size[0] + 1,))) or not sizes:
             raise ValueError("ragged rows need one more int64 offset than there are rows")
         layout: Layout = "text" if form else "ragged"
-        return Located(layout, words, start, nbytes_of(values[0]), offsets[1], (dtype, sizes[1:]))
+        element = (dtype, sizes[1:])
+        return Located(layout, words, start, nbytes_of(values[0]), offsets[1], element, sizes[0])
 
 
 def read_outline(path: FilePath, keys: Sequence[Path] | None) -> Outline:

@@ -128,7 +128,7 @@ class RaggedReader(Reader):
     def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
         super().__init__(path, files, places)
         self._offsets_starts = np.array([place.offsets_start for place in places])
-        self._elements = self._sizes // max(self._item_bytes, 1)
+        self._elements = np.array([place.elements for place in places])
         dtype = self._dtype = TEXT if places[0].layout == "text" else self._dtype
         is_plain = not (self._shape or (self._starts % dtype.itemsize).any())
         plain = NUMPY_DTYPES.get(dtype) if isinstance(dtype, torch.dtype) else dtype
@@ -241,9 +241,8 @@ class WholeReader(Reader):
             while loaded and self._sizes[[shard, *loaded]].sum() > _MOST_CACHED:
                 loaded.pop(next(iter(loaded)), None)
             self._files[shard].open().close()
-            batch = load(self._files[shard].path, mmap=True, keys=[self.path[:1]], device=None)
+            batch = load(self._files[shard].path, mmap=False, keys=[self.path], device=None)
             entry = untyped({"": find(batch, self.path)}, find(batch, self.path[:-1])._shape)
-            entry = clone_tree(entry)  # which lets the mapping and its descriptors go
         loaded[shard] = entry
         return entry
 
