@@ -4,7 +4,6 @@ import dataclasses
 import gc
 import itertools
 import tracemalloc
-import warnings
 from typing import Annotated
 
 import numpy as np
@@ -179,7 +178,7 @@ def test_a_step_from_an_environment_takes_the_fast_path(monkeypatch):
     step = {"obs": {"x": np.ones(3)}, "act": torch.tensor(1), "rew": 0.5, "done": np.bool_(False)}
     buffer = ReplayBuffer(4, dtype=torch.float32)
     buffer.add(step)
-    monkeypatch.setattr(staging.FieldStore, "check", None)
+    monkeypatch.setattr(staging.FieldStore, "prepare", None)
     buffer.add(step)
     assert buffer.to_batch()[1] == buffer.to_batch()[0]
 
@@ -219,7 +218,7 @@ def test_dtype_casts_only_floating_entries(dtype):
 def test_a_python_int_becomes_floating_when_a_float_arrives(tmp_path):
     buffer = ReplayBuffer(3)
     for reward in (1, 2, 3, 4):
-        buffer.add({"reward": reward, "action": np.int64(1)})
+        buffer.add({"reward": reward, "action": np.array(1)})
     with pytest.raises(TypeError, match="'action'"):
         buffer.add({"reward": 0.5, "action": 0.5})
     assert buffer.to_batch()["reward"].dtype == torch.int64
@@ -321,7 +320,7 @@ STEP = {"obs": np.zeros((2, 3)), "n": np.zeros(2, np.uint8), "info": {}, "name":
     [
         ({"obs": np.zeros(3)}, ValueError, r"'obs'.*\(2,\) in front"),
         ({"obs": np.zeros((1, 3))}, ValueError, "'obs'"),
-        ({"obs": np.zeros((2, 1))}, ValueError, r"'obs'.*\(2, 3\).*as_ragged"),
+        ({"obs": np.zeros((2, 1))}, ValueError, r"'obs'.*\(3,\).*as_ragged"),
         ({"obs": np.full((2, 3), 1e39)}, ValueError, "'obs'.*does not fit"),
         ({"obs": [np.zeros(3), np.zeros(2)]}, ValueError, "'obs'.*as_ragged"),
         ({"n": 1}, ValueError, "'n'.*for each row"),
@@ -352,15 +351,11 @@ def test_a_bad_first_step_fixes_nothing():
     assert list(buffer.to_batch()) == ["y", "done"]
 
 
-def test_rounding_warns_as_in_a_row_write():
-    buffer = ReplayBuffer(4)
-    buffer.add({"time": 0.0})
-    with pytest.warns(UserWarning, match="'time'.*rounding") as caught:
-        buffer.add({"time": 1_700_000_001.0})
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        buffer.add({"time": float("inf")})
+def test_a_timestamp_widens_an_entry_of_python_floats():
+    buffer, times = ReplayBuffer(4), [0.5, float("inf"), 1_700_000_001.25]
+    for time in times:
+        buffer.add({"time": time})
+    assert buffer.to_batch()["time"].tolist() == times
 
 
 def prioritized():

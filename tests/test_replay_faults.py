@@ -7,13 +7,16 @@ import io
 import itertools
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +25,8 @@ import torch
 
 from tdict import Const, NestedBatch
 from tdict._storage import saving
-from tdict.data import ReplayBuffer
+from tdict.data import ReplayBuffer, ShardWriter
+from tdict.data._replay.memory import Memory
 
 from .test_replay_model import as_one, assert_whole, row_for, samples_of
 
@@ -251,3 +255,101 @@ def test_a_forked_process_cannot_write_to_its_parents_scratch_file(tmp_path):
             os._exit(7 if isinstance(sys.exc_info()[1], RuntimeError) else 0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
     assert buffer.to_batch() == filled().to_batch()
+
+
+def test_environments_that_caught_up_draw_the_same_rows_after_a_load():
+    buffer = ReplayBuffer(20, envs=2, **OPTIONS)
+    for t, where in enumerate([[True, False], [False, True], None]):
+        buffer.add(step_for(t), where=where)
+    assert samples_of(buffer) == samples_of(pickle.loads(pickle.dumps(buffer)))
+
+
+def test_a_refused_state_changes_neither_the_scratch_file_nor_the_dtype(tmp_path, monkeypatch):
+    buffer = filled(path=(scratch := tmp_path / "scratch"))
+    before, state = scratch.stat(), buffer.state_dict()
+    for other in (filled(capacity=20), filled(dtype=torch.float16)):
+        with pytest.raises(ValueError, match="same options"):
+            buffer.load_state_dict(other.state_dict())
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    with pytest.raises(OSError, match="No space"):
+        buffer.load_state_dict(state)
+    gc.collect()
+    assert list(tmp_path.iterdir()) == [scratch] and os.path.samestat(before, scratch.stat())
+    assert buffer.to_batch() == filled().to_batch()
+
+
+def test_the_largest_priority_and_flagged_patterns_round_trip():
+    buffer = ReplayBuffer(4, alpha=1, as_list=re.compile("INFO", re.IGNORECASE))
+    buffer.add({"x": 1, "info": {}})
+    buffer.update_priorities([0], [1.00000000000001e280])
+    copied = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(buffer))))
+    assert copied.state_dict()["replay_buffer"] == buffer.state_dict()["replay_buffer"]
+    assert copied.state_dict()["weights"].tolist() == [1.00000000000001e280]
+
+
+def test_objects_take_memory_as_rows_arrive():
+    buffer = ReplayBuffer(10**8, as_ragged="r")
+    tracemalloc.start()
+    buffer.add({"x": "a", "r": [1]})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10**6 and buffer.sample(1)["x"] == ["a"]
+
+
+def calls_made(action):
+    count = itertools.count()
+    sys.setprofile(lambda *_: next(count))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return next(count)
+
+
+def test_the_work_of_the_first_step_and_of_a_load_is_linear_in_the_keys():
+    def use(keys):
+        buffer = ReplayBuffer(4)
+        buffer.add({f"k{i}": 0.5 for i in range(keys)})
+        pickle.loads(pickle.dumps(buffer))
+
+    assert calls_made(lambda: use(400)) < 4.4 * calls_made(lambda: use(100))
+
+
+def test_a_scratch_file_where_space_cannot_be_reserved(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EOPNOTSUPP, "not supported")
+
+    monkeypatch.setattr(os, "posix_fallocate", refuse, raising=False)
+    assert filled(path=tmp_path / "a").to_batch() == filled().to_batch()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=6_000_000))
+    frame = np.zeros(4000, np.uint8)
+    ReplayBuffer(1000, path=tmp_path / "b").add({"x": frame})
+    with pytest.raises(OSError, match="No space"):
+        ReplayBuffer(1000, path=tmp_path / "b").add({"x": frame, "y": frame})
+
+
+def test_places_that_cannot_hold_the_rows_name_the_fix(tmp_path, monkeypatch):
+    with pytest.raises(TypeError, match=r"dtype=torch\.float32"):
+        Memory(torch.device("mps")).tensor((1,), torch.float64)
+    with pytest.raises(ValueError, match="scheme"):
+        ReplayBuffer(4, path="s3://bucket/scratch")
+    with pytest.raises(ValueError, match="scheme"):
+        ShardWriter("memory://bucket/c")
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(OSError, match="Linux or macOS"):
+        ReplayBuffer(4, path=tmp_path / "scratch")
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda: ReplayBuffer(10**30), "capacity"),
+        (lambda: ReplayBuffer(10**9, envs=10**9), "envs"),
+        (lambda: filled().sample(10**30), "n must"),
+        (lambda: filled().sample_prioritized(10**30), "n must"),
+        (lambda: filled().sample(1, length=10**30), "the length"),
+    ],
+)
+def test_absurd_sizes_are_refused_by_name(call, name):
+    with pytest.raises(ValueError, match=name):
+        call()

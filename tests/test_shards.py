@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader
 
 from tdict import Const, NestedBatch, Ragged
 from tdict.data import MinibatchSampler, ShardedDataset, ShardWriter
-from tdict.data._shards import columns, readers, sources
+from tdict.data._row_types.entry_types import Sequences
+from tdict.data._shards import readers, sources
 
 from .oracle import everything
 
@@ -175,9 +176,10 @@ NUMBERS = st.one_of(
     st.booleans(),
 )
 def test_the_fast_path_for_lists_agrees_with_the_general_one(numbers, dtype, is_asked):
-    column = columns.RaggedColumn(("x",), torch.empty(0, dtype=dtype), dtype if is_asked else None)
-    if (fast := column._packed(numbers)) is not None and max(map(abs, numbers), default=0) < 2**63:
-        assert fast == column.check([numbers]).data.tobytes()
+    entry = Sequences(("x",), dtype, (), is_guess=not is_asked, is_asked=is_asked)
+    fast = entry._pack_quickly(numbers)
+    if fast is not None and max(map(abs, numbers), default=0) < 2**63:
+        assert fast == bytes(entry.check([numbers], torch.Size([1])).data)
 
 
 GOOD = {"n": 1, "ids": [1], "x": np.zeros(2, "f4"), "s": "a", "m": {"k": 1}, "c": Const(1)}
@@ -203,7 +205,7 @@ GOOD = {"n": 1, "ids": [1], "x": np.zeros(2, "f4"), "s": "a", "m": {"k": 1}, "c"
     ],
 )
 def test_a_refused_row_changes_nothing(tmp_path, change, error, message):
-    with ShardWriter(tmp_path) as writer:
+    with ShardWriter(tmp_path, shard_bytes=1) as writer:
         writer.append(GOOD)
         with pytest.raises(error, match=message):
             writer.append(GOOD | {"ids": [7, 7, 7]} | change)
@@ -220,8 +222,6 @@ def test_a_refused_first_row_fixes_no_type(tmp_path):
             writer.append({"a": "text", "n": 300})
         with pytest.raises(TypeError, match=r"'a'.*cannot store"):
             writer.append({"a": object(), "n": 1})
-        with pytest.raises(TypeError, match=r"'a'.*arrays inside"):
-            writer.append({"a": [{"x": np.ones(2)}], "n": 1})
         with pytest.raises(KeyError, match="dtype names"):
             writer.append({"m": 1})
         with pytest.raises(ValueError, match="flatten"):

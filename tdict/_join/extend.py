@@ -5,12 +5,13 @@ filled by a row write.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import cast
 
+import numpy as np
 import torch
 
 from .._arrays.backend import Array, is_numeric, to_library_of
-from .._arrays.dtypes import default_dtype, family, is_number, numbers_dtype, torch_dtype
+from .._arrays.dtypes import is_number, numbers_dtype, torch_dtype
+from .._kinds.dense.promotion import wider_dtype
 from .._ops.growth import check_not_nested, grow
 from .._ops.write import plan_write, write_rows
 from .._tree.casting import cast_like
@@ -87,16 +88,18 @@ def _promote_entries(node: Node, value: object, numbers: Collection[Path], path:
 
 
 def _widened(old: object, new: object, path: Path) -> Array | None:
-    """Return the array `old` in a dtype of the family of `new`. Return None if that is no wider."""
+    """Return the array `old` in a dtype that also holds `new`, or None if none is wider."""
     number = unbox(new)
     if not (is_numeric(old) and (is_number(number) or is_numeric(number))):
         return None
-    dtype = torch_dtype(number.dtype) if is_numeric(number) else numbers_dtype({type(number)})
-    found = cast(int, family(dtype))
-    if found <= cast(int, family(old.dtype)):
+    if is_numeric(number):
+        natural, exact = torch_dtype(number.dtype), number
+    else:
+        natural, exact = numbers_dtype({type(number)}), np.asarray(number)
+    dtype = wider_dtype(old, exact, natural)
+    if dtype == torch_dtype(old.dtype):
         return None
-    model = torch.empty(0, dtype=torch.promote_types(dtype, default_dtype(found)), device="cpu")
-    return cast_like(old, to_library_of(old, model), path)
+    return cast_like(old, to_library_of(old, torch.empty(0, dtype=dtype, device="cpu")), path)
 
 
 def append(node: Node, sample: object) -> None:

@@ -1,7 +1,7 @@
 """The `fill=` option of a join: what an item gets where it lacks a key or has None."""
 
 from collections.abc import Mapping, Sequence, Sized
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -76,7 +76,15 @@ class FillValues:
 
     def keys_under(self, path: Path) -> list[str]:
         """Return the keys of the node at `path` that the option names or has a path through."""
-        return [p[len(path)] for p in self.by_path if p[: len(path)] == path != p]
+        return self._keys_by_node.get(path, [])
+
+    @cached_property
+    def _keys_by_node(self) -> dict[Path, list[str]]:
+        keys: dict[Path, list[str]] = {}
+        for path in self.by_path:
+            for depth, key in enumerate(path):
+                keys.setdefault(path[:depth], []).append(key)
+        return keys
 
     def fill(
         self, values: Sequence[object], shapes: Sequence[Size], path: Path, layout: Layout

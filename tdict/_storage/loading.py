@@ -1,16 +1,18 @@
 """Reading a file. Its contents are not trusted, and nothing that it names is imported."""
 
 import os
+import re
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, BinaryIO, Literal
+from itertools import pairwise
+from typing import Any, BinaryIO, Final, Literal
 
 import numpy as np
 import torch
 from torch import Size
 
-from .._arrays.backend import Array, Ndarray, is_bytewise
+from .._arrays.backend import Array, Ndarray, is_bytewise, to_ndarray
 from .._arrays.disk import sync
 from .._arrays.dtypes import NUMPY_DTYPES
 from .._arrays.mapped import file_of, map_file
@@ -25,11 +27,13 @@ from .._tree.structs import REGISTERED_STRUCTS
 from .._tree.values import arrays_in
 from .._tree.walk import leaves
 from .atomic_write import check_local
-from .dtype_codec import TORCH_BY_NAME, parse_dtype, raw_bytes
+from .dtype_codec import TORCH_BY_NAME, array_over, parse_dtype, raw_bytes
 from .header import Entry, alignment, as_sizes, parse_json, read_header
 from .manifest import VERSION, Decoder, Manifest
 from .saving import MAX_STRUCT_TYPES, FilePath, is_simple_key
 from .standard import decode_standard
+
+_NEWLINE: Final = re.compile(b"\n")
 
 Mmap = bool | Literal["r+"]
 
@@ -53,6 +57,9 @@ class JsonDecoder(Decoder):
         match manifest:
             case ["json", int(position)]:
                 return self.value(parse_json(raw_bytes(self.array(position)).tobytes()), depth)
+            case ["records", ["array", int(i)], ["array", int(j)]]:
+                data, offsets = raw_bytes(self.array(i)), to_ndarray(self.array(j))
+                return list(RecordDecoder().cells(data, offsets))
         return decode_standard(manifest)
 
     def check_entries(self, data: Entries, shape: Size) -> Entries:
@@ -76,6 +83,60 @@ class JsonDecoder(Decoder):
         elif members != [str(i) for i in range(len(members))]:
             raise ValueError("a tuple's members are not numbered in order")
         return super().struct_type(cls, members)
+
+
+class RecordDecoder(JsonDecoder):
+    """A decoder for the untrusted output of `RecordEncoder`.
+
+    Attributes:
+        _unread: The rest of the current record.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(_no_array)
+        self._unread = memoryview(b"")
+
+    def cells(self, data: Ndarray, offsets: Ndarray) -> Iterator[object]:
+        """Yield the cell in each record of `data`, which `offsets` cuts up."""
+        is_flat = offsets.dtype == np.int64 and offsets.ndim == 1 and len(offsets)
+        if (
+            not is_flat
+            or offsets[0]
+            or offsets[-1] != len(data)
+            or (offsets[1:] < offsets[:-1]).any()
+        ):
+            raise ValueError("the offsets of its records are out of order")
+        memory = data.data
+        for start, stop in pairwise(offsets.tolist()):
+            yield self._cell(memory[start:stop])
+
+    def _cell(self, record: memoryview) -> object:
+        if (newline := _NEWLINE.search(record)) is None:
+            raise ValueError("a record has no end of line")
+        self._unread = record[newline.end() :]
+        cell = self.value(parse_json(bytes(record[: newline.start()])), 2)
+        if self._unread:
+            raise ValueError("a record has bytes that it does not use")
+        return cell
+
+    def other(self, manifest: Manifest, depth: int) -> object:
+        match manifest:
+            case ["raw", int(size)]:
+                return bytes(self._take(size))
+            case ["raw", int(size), library, dtype, shape] if dtype is not None:
+                form = _true_form((torch.uint8, (size,)), library, dtype, shape)
+                return array_over(bytearray(self._take(size)), *form)
+        return super().other(manifest, depth)
+
+    def _take(self, size: int) -> memoryview:
+        if not 0 <= size <= len(self._unread):
+            raise ValueError("a record is shorter than it says")
+        taken, self._unread = self._unread[:size], self._unread[size:]
+        return taken
+
+
+def _no_array(position: int) -> Array:
+    raise ValueError("a row refers to an array outside it")
 
 
 def _find_registered(module: str, name: str) -> type:

@@ -32,7 +32,7 @@ from .stand_ins import is_stand_in, name_struct, stand_in
 
 Manifest = Any  # plain data, which in a pickle may also hold any object
 
-VERSION: Final = 2
+VERSION: Final = 3
 _VERSION_2_TAGS: Final = ("ragged", "flat")
 
 _PLAIN_TYPES: Final = frozenset((str, int, float, bool, type(None)))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from datetime import date
 from enum import Enum
 from pathlib import PurePath
-from typing import Final
+from typing import Final, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,7 @@ from .standard import encode_standard
 
 MAX_STRUCT_TYPES: Final = 256
 _PART_BYTES: Final = 1 << 24
+_DEPTH_OF_CELL: Final = 3  # below the batch, the column and its list
 
 FilePath = str | os.PathLike[str]
 
@@ -96,20 +97,48 @@ class JsonEncoder(Encoder):
         return name
 
 
-class JsonLines:
-    """A list column whose cells are encoded already, which `save` takes in place of a leaf.
+class RecordEncoder(JsonEncoder):
+    """An encoder for one cell of a list column, which can then be read without the others."""
 
-    In the file each cell has a line of its own, so that a reader can find it without parsing.
+    def record(self, cell: object, path: Path) -> bytes:
+        """Return a line of JSON for `cell`, followed by the bytes and arrays inside it."""
+        self.arrays = []
+        line = to_json(self.value(cell, path, _DEPTH_OF_CELL)).encode()
+        return b"".join([line, b"\n", *[raw_bytes(array).data for array in self.arrays]])
 
-    Attributes:
-        START: The first bytes of such a column in a file.
-        text: The column's JSON, made from `lines`: each cell's manifest, a comma and a newline.
-    """
+    def value(self, value: object, path: Path, depth: int) -> Manifest:
+        if type(value) is not bytes:
+            return super().value(value, path, depth)
+        self.arrays.append(np.frombuffer(value, np.uint8))
+        return ["raw", len(value)]
 
-    START: Final = b'["list",[\n'
+    def array(self, array: Array, path: Path) -> Manifest:
+        _check_storable(array)
+        self.arrays.append(array)
+        return ["raw", array.nbytes, *_true_form(array)]
 
-    def __init__(self, lines: Ndarray) -> None:
-        self.text = np.frombuffer(b"".join([self.START, lines[:-2].data, b"\n]]"]), np.uint8)
+
+class Records(NamedTuple):
+    """A list column whose cells are encoded already, which `save` takes in place of a leaf."""
+
+    data: Ndarray
+    offsets: Ndarray
+
+
+def _check_storable(array: Array) -> None:
+    is_storable = is_plain_strided(array) if isinstance(array, Tensor) else is_packable(array)
+    if not is_storable or array.ndim > MAX_DIMS or not array.itemsize:
+        raise TypeError(
+            f"a file stores only plain dense arrays of up to {MAX_DIMS} dimensions, and this "
+            f"{type(array).__name__} is not one. Convert it, or use torch.save"
+        )
+
+
+def _true_form(array: Array) -> list[object]:
+    """Return the library, the dtype and the shape of `array`, as plain data."""
+    if isinstance(array, Tensor):
+        return ["torch", dtype_name(array.dtype), list(array.shape)]
+    return ["numpy", describe_dtype(array.dtype), list(array.shape)]
 
 
 class _FileEncoder(JsonEncoder):
@@ -124,18 +153,13 @@ class _FileEncoder(JsonEncoder):
         self.names: dict[str, None] = {}
 
     def entry(self, value: object, path: Path, depth: int) -> Manifest:
-        if not isinstance(value, JsonLines):
+        if type(value) is not Records:
             return super().entry(value, path, depth)
-        self.version = 2
-        return ["column", ["json", self.array(value.text, path)[1]]]
+        self.version = 3
+        return ["column", ["records", *[self.array(part, path) for part in value]]]
 
     def array(self, array: Array, path: Path) -> Manifest:
-        is_storable = is_plain_strided(array) if isinstance(array, Tensor) else is_packable(array)
-        if not is_storable or array.ndim > MAX_DIMS or not array.itemsize:
-            raise TypeError(
-                f"a file stores only plain dense arrays of up to {MAX_DIMS} dimensions, and this "
-                f"{type(array).__name__} is not one. Convert it, or use torch.save"
-            )
+        _check_storable(array)
         # Only other programs read these names. The manifest refers to arrays by position.
         name = ".".join(path).encode(errors="replace").decode()
         while name in self.names or name == "__metadata__":
@@ -166,8 +190,7 @@ def _stored_as(array: Array) -> tuple[Form, list[object]]:
     dtype = array.dtype if library == "torch" else TORCH_DTYPES.get(array.dtype)
     if dtype is not None and (dtype in CODES or (dtype is FP4_PAIRS and array.ndim)):
         return (dtype, tuple(array.shape)), [library]
-    name = dtype_name(array.dtype) if isinstance(array, Tensor) else describe_dtype(array.dtype)
-    return (torch.uint8, (array.nbytes,)), [library, name, list(array.shape)]
+    return (torch.uint8, (array.nbytes,)), _true_form(array)
 
 
 def _plan(node: Node) -> tuple[bytes, list[Array], int]:

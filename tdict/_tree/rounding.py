@@ -8,8 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays.backend import Ndarray, to_tensor
-from .._arrays.dtypes import COMPLEX, NUMPY_DTYPES, DType, family, numbers_dtype, torch_dtype
+from .._arrays.backend import Array, Ndarray, to_ndarray, to_tensor
+from .._arrays.dtypes import (
+    BOOL,
+    COMPLEX,
+    FLOAT,
+    NUMPY_DTYPES,
+    DType,
+    family,
+    numbers_dtype,
+    torch_dtype,
+)
+from .._arrays.lossless import FLOAT32_LIMIT
 from .errors import warn
 from .node import Path
 
@@ -27,6 +37,21 @@ def _is_small(values: Ndarray, dtype: DType) -> bool:
     It compares the sum of squares, which is the quickest test that NumPy has. NaN gives False.
     """
     return bool(np.vdot(values, values).real < _safe_square(dtype))
+
+
+def moves_large_numbers(values: Array, dtype: DType) -> bool:
+    """Return whether the floating `dtype` would round one of `values` that is 2^24 or more in size.
+
+    Such a number is a count, an id or a timestamp, whose last digits matter.
+    """
+    found, wanted = family(values.dtype), family(dtype)
+    if wanted is None or wanted < FLOAT or found is None or not BOOL < found <= wanted:
+        return False
+    if found >= FLOAT and values.itemsize <= dtype.itemsize:
+        return False
+    exact = to_ndarray(values)
+    large = exact[np.isfinite(exact) & (np.abs(exact) >= FLOAT32_LIMIT)]
+    return bool(large.size) and to_tensor(large).to(torch_dtype(dtype)).tolist() != large.tolist()
 
 
 def check_rounding(exact: Ndarray, dtype: DType, path: Path, *, warns: bool = True) -> None:

@@ -33,7 +33,7 @@ from ..._arrays.dtypes import (
 )
 from ..._tree.errors import first_mismatch
 from ..._tree.kind import Join
-from ..._tree.rounding import numbers_to_tensor
+from ..._tree.rounding import moves_large_numbers, numbers_to_tensor
 
 
 def join_dense(values: Sequence[Any], types: set[type], join: Join) -> Array | None:
@@ -99,6 +99,19 @@ def _promote(dtypes: Collection[Any]) -> DType | None:
         return cast(torch.dtype, functools.reduce(torch.promote_types, dtypes))
     except (TypeError, RuntimeError):
         return None
+
+
+def wider_dtype(old: Array, new: Array, natural: torch.dtype) -> torch.dtype:
+    """Return the dtype for an entry whose dtype was a guess, once the `new` numbers do not fit.
+
+    `old` has the entry's numbers. `natural` is the dtype that `new` would get on their own.
+    """
+    dtype = torch_dtype(old.dtype)
+    is_higher = cast(int, family(natural)) > cast(int, family(dtype))
+    dtype = natural if is_higher else torch_dtype(_promote({dtype, natural}) or dtype)
+    if moves_large_numbers(old, dtype) or moves_large_numbers(new, dtype):
+        return torch.promote_types(dtype, torch.float64)
+    return dtype
 
 
 def to_common_library(

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
-from functools import partial
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from multiprocessing.context import get_spawning_popen
 from typing import Any, Final, Generic, cast, overload
 
 import numpy as np
@@ -21,6 +20,7 @@ from ..._join.filters import Patterns
 from ..._ops.sampling import Random
 from ..._ops.windows import Ends, Key, Offsets, read_windows
 from ..._storage import saving
+from ..._storage.atomic_write import check_local
 from ..._storage.saving import FilePath
 from ..._tree.coerce import as_batch, as_path, require_rows
 from ..._tree.node import NO_ROWS, Device, Node
@@ -28,11 +28,11 @@ from ..._tree.values import describe, entries_of, is_mapping, unwrap
 from .._arguments import at_least, batch_class
 from .contents import BufferTimeline, Contents
 from .layout import Layout, read_rows
-from .memory import Memory, OneProcessLock, ScratchFile, check_replaceable
+from .locks import Access
+from .memory import Memory, ScratchFile
 from .priorities import Priorities
-from .settings import checked_settings, exponent
+from .settings import MOST_ROWS, Settings, checked_settings, exponent
 from .state import from_state, get_state, state_as_batch
-from .template import infer_template
 
 B = TypeVar("B", bound=NestedBatch, default=NestedBatch)
 
@@ -43,20 +43,20 @@ class ReplayBuffer(Generic[B]):
     When the buffer is full, a new step overwrites the oldest. The first step fixes the keys, shapes
     and dtypes, unless you pass `like`. Numbers and numeric ndarrays are sampled as tensors.
 
-    - Python floats are stored as `float32`. An entry that began as a Python `int`, such as a reward
-      of `0`, becomes floating when a float arrives.
+    - Python floats are stored as `float32`. An entry that began with plain numbers, such as a
+      reward of `0`, widens when a later one does not fit. So does an `int64` entry from `extend`.
     - By default the rows are in RAM, and memory is taken as rows arrive. Ragged rows, strings and
       objects stay in RAM even with `device` or `path`.
     - A row costs about 4 bytes beyond its data, and 9 more with priorities.
-    - Any thread may add or sample. A buffer belongs to one process, so actors in other processes
-      must send their steps to it.
+    - Any thread may add or sample. A child process can sample the rows that it started with, and
+      gets RuntimeError if it changes the buffer. So actors send their steps to the parent.
     - Pickling copies the rows. The copy of a buffer with `path` is in RAM.
 
     Args:
-        capacity: The most rows to keep, over all environments. It is rounded down to a multiple of
-            `envs`, and each environment gets an equal share.
-        envs: The number of environments. Each entry of a step then starts with that many values.
-            Leave it out for one environment.
+        capacity: The most rows to keep, over all environments, up to 2^32. It is rounded down to a
+            multiple of `envs`, and each environment gets an equal share.
+        envs: The number of environments, up to 2^24. Each entry of a step then starts with that
+            many values. Leave it out for one environment.
         ends: The key of the entry that is true in an episode's last row, or a list of such keys.
             A tuple is one path. Without `ends`, windows and sequences run on into the next episode.
         alpha: Turns on priorities. `sample_prioritized` draws a row in proportion to
@@ -73,8 +73,8 @@ class ReplayBuffer(Generic[B]):
             on the host. `offsets`, `length` and `update_priorities` read from a GPU, and so wait
             for it.
         path: A scratch file in which to keep the arrays, for a buffer larger than memory. The file
-            is mapped, and is deleted with the buffer. To keep the rows, call `save`. Using such a
-            buffer in a forked process raises RuntimeError.
+            is mapped, and is deleted with the buffer. To keep the rows, call `save`. A forked
+            process cannot use such a buffer. It needs Linux or macOS.
 
     Raises:
         ValueError: `capacity` is too small for one row of each environment, `alpha` is negative, or
@@ -108,18 +108,19 @@ class ReplayBuffer(Generic[B]):
     ) -> None:
         settings = checked_settings(capacity, envs, ends, alpha, dtype, as_list, as_ragged)
         self._place(device, path)
-        self._contents = contents = Contents(settings, self._memory_maker())
+        self._contents = contents = Contents(settings, self._new_memory())
         if isinstance(like, type):
             contents.typed_class = batch_class(like, "like")
             blank = None
             with suppress(TypeError, ValueError):  # the first step supplies what the specs lack
                 blank = like.zeros(0)
             if blank is not None:
-                contents.layout = contents.allocate(infer_template(blank, Size([0]), settings))
+                contents.layout = contents.allocate(contents.types_for(blank, Size([0])))
         elif is_mapping(like) and not hasattr(like, "spaces"):  # a Gymnasium space is no step
-            contents.layout = contents.allocate(infer_template(like, NO_ROWS, settings))
+            contents.layout = contents.allocate(contents.types_for(like, NO_ROWS))
         elif like is not None:
             raise TypeError(f"like takes one step or a typed class, got {describe(like)}")
+        contents.memory.claim()
 
     def _place(self, device: Device | None, path: FilePath | None) -> None:
         """Check and record where the storage goes, and make the lock."""
@@ -128,18 +129,23 @@ class ReplayBuffer(Generic[B]):
         if path is not None:
             if self._device is not None:
                 raise ValueError("pass either device or path. Move the samples with to(device)")
-            check_replaceable(path)
-        self._path = None if path is None else os.path.abspath(path)
-        self._lock: AbstractContextManager[object] = (
-            threading.RLock() if path is None else OneProcessLock()
-        )
+            check_local(path)
+        self._path = None if path is None else os.path.realpath(path)
+        self._access = Access(has_file=path is not None)
 
-    def _memory_maker(self) -> Callable[[], Memory]:
-        return (
-            partial(Memory, self._device)
-            if self._path is None
-            else partial(ScratchFile, self._path)
-        )
+    def _new_memory(self) -> Memory:
+        return Memory(self._device) if self._path is None else ScratchFile(self._path)
+
+    def _restore(
+        self,
+        state: Mapping[str, Any],
+        cls: type[Node] | None,
+        source: str,
+        settings: Settings | None = None,
+    ) -> None:
+        contents = from_state(state, self._new_memory(), cls, source, settings)
+        contents.memory.claim()
+        self._contents = contents
 
     @property
     def capacity(self) -> int:
@@ -195,7 +201,7 @@ class ReplayBuffer(Generic[B]):
             >>> buffer.to_batch()["obs"]
             tensor([ 1,  2, 10])
         """
-        with self._lock:
+        with self._access.writing:
             self._contents.add(step, where)
 
     def extend(self, steps: Mapping[str, Any], *, where: Array | None = None) -> None:
@@ -223,7 +229,7 @@ class ReplayBuffer(Generic[B]):
         """
         count = _count_steps(steps, self._contents.settings.step_shape)
         if count:
-            with self._lock:
+            with self._access.writing:
                 self._contents.extend(steps, count, where)
 
     def end_episodes(self, key: Key) -> None:
@@ -246,7 +252,7 @@ class ReplayBuffer(Generic[B]):
             >>> buffer.to_batch()["truncated"]
             tensor([False,  True])
         """
-        with self._lock:
+        with self._access.writing:
             self._contents.end_episodes(as_path(key))
 
     @overload
@@ -298,8 +304,8 @@ class ReplayBuffer(Generic[B]):
               reward_mask: bool[32, 3]
               done: bool[32]
         """
-        n = n if type(n) is int and n >= 0 else at_least(0, n, "n")
-        with self._lock:
+        n = n if type(n) is int and 0 <= n <= MOST_ROWS else _as_count(n)
+        with self._access.reading:
             contents = self._contents
             layout = _layout_with_rows(contents)
             if length is None:
@@ -348,8 +354,8 @@ class ReplayBuffer(Generic[B]):
             >>> batch["obs"].shape, weight
             (torch.Size([3, 4]), tensor([1., 1., 1.]))
         """
-        n, beta = at_least(0, n, "n"), exponent(beta, "beta")
-        with self._lock:
+        n, beta = _as_count(n), exponent(beta, "beta")
+        with self._access.reading:
             contents = self._contents
             priorities, layout = _priorities_of(contents), _layout_with_rows(contents)
             slots, shares = priorities.draw(n, generator)
@@ -398,7 +404,7 @@ class ReplayBuffer(Generic[B]):
                 f"expected one priority for each row, of shape {ids.shape}, got "
                 f"{describe(priorities)}. Reduce its other dimensions, as in errors.abs().mean(1)"
             )
-        with self._lock:
+        with self._access.writing:
             tree = _priorities_of(self._contents)
             if ids.size:
                 tree.update(ids.astype(np.int64).ravel(), values.astype(np.float64).ravel())
@@ -416,7 +422,7 @@ class ReplayBuffer(Generic[B]):
             >>> buffer.to_batch()["obs"]
             tensor([ 1,  2, 10, 20])
         """
-        with self._lock:
+        with self._access.reading:
             layout, ring = self._contents.layout, self._contents.ring
             if layout is None:
                 return cast(B, NestedBatch(batch_size=0))
@@ -444,7 +450,7 @@ class ReplayBuffer(Generic[B]):
             >>> buffer.add({"reward": 1.0})
             >>> torch.save({"step": 1, "replay": buffer.state_dict()}, "checkpoint.pt")
         """
-        with self._lock:
+        with self._access.reading:
             return get_state(self._contents, copies=True)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -456,8 +462,8 @@ class ReplayBuffer(Generic[B]):
             state: A result of `state_dict`.
 
         Raises:
-            ValueError: The state's buffer had a different `capacity`, `envs`, `ends` or `alpha`.
-                Also if `state` is not a buffer's, is damaged, or is from a later release of tdict.
+            ValueError: The state's buffer had a different `capacity`, `envs`, `ends`, `alpha` or
+                `dtype`. Also if `state` is not a buffer's, is damaged, or is from a later release.
 
         Example:
             >>> buffer, resumed = ReplayBuffer(100), ReplayBuffer(100)
@@ -466,17 +472,8 @@ class ReplayBuffer(Generic[B]):
             >>> resumed.to_batch()["reward"]
             tensor([1.])
         """
-        with self._lock:
-            ours = self._contents
-            loaded = from_state(state, self._memory_maker(), ours.typed_class, "the state")
-            for name in ("capacity", "envs", "ends", "alpha"):
-                here, there = (getattr(each.settings, name) for each in (ours, loaded))
-                if here != there:
-                    raise ValueError(
-                        f"the state is of a buffer with {name}={there}, and this one has {here}. "
-                        "Make the buffer with the same options"
-                    )
-            self._contents = loaded
+        with self._access.writing:
+            self._restore(state, self._contents.typed_class, "the state", self._contents.settings)
 
     def save(self, file: FilePath) -> None:
         """Write the rows, the priorities and the options to one safetensors file.
@@ -495,7 +492,7 @@ class ReplayBuffer(Generic[B]):
             >>> ReplayBuffer.load("replay.safetensors")
             ReplayBuffer(1 of 100 rows)
         """
-        with self._lock:
+        with self._access.reading:
             saving.save(state_as_batch(get_state(self._contents, copies=False)), file)
 
     @classmethod
@@ -537,23 +534,31 @@ class ReplayBuffer(Generic[B]):
         buffer._place(device, path)
         state, source = NestedBatch.load(file, mmap=True), f"the file {os.fspath(file)!r}"
         typed_class = None if like is None else batch_class(like, "like")
-        buffer._contents = from_state(state, buffer._memory_maker(), typed_class, source)
+        buffer._restore(state, typed_class, source)
         return buffer
 
     def __getstate__(self) -> dict[str, Any]:
         own = {key: value for key, value in vars(self).items() if key not in _PRIVATE}
         place = {"device": self._device, "like": self._contents.typed_class}
-        return {"contents": self.state_dict(), **place, "attributes": own}
+        is_inherited = get_spawning_popen() is not None  # a spawned child is like a forked one
+        return {"contents": self.state_dict(), **place, "attributes": own, "child": is_inherited}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])  # those of a subclass
         self._place(state["device"], None)
-        new_memory = self._memory_maker()
-        self._contents = from_state(state["contents"], new_memory, state["like"], "the pickle")
+        self._restore(state["contents"], state["like"], "the pickle")
+        if state.get("child"):
+            self._access.restrict_to_child()
 
 
 # `typing` adds the last of these to the result of `ReplayBuffer[Step](...)`.
-_PRIVATE: Final = ("_contents", "_device", "_path", "_lock", "__orig_class__")
+_PRIVATE: Final = ("_contents", "_device", "_path", "_access", "__orig_class__")
+
+
+def _as_count(n: int) -> int:
+    if at_least(0, n, "n") > MOST_ROWS:
+        raise ValueError(f"n must be at most {MOST_ROWS}, got {n}. Draw fewer rows")
+    return int(n)
 
 
 def _layout_with_rows(contents: Contents) -> Layout:

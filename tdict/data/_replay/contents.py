@@ -5,8 +5,7 @@ A write is planned and then committed, as in a batch. It changes only the stores
 or repeated catch-up does no harm.
 """
 
-from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 from torch import Size
@@ -17,17 +16,19 @@ from ..._tree.commit import assign_all
 from ..._tree.errors import show_path, show_some
 from ..._tree.node import Node, Path
 from ..._tree.values import describe, is_mapping
-from ..._tree.walk import find
+from ..._tree.walk import leaves, rebuild
 from ..._tree.write_plan import Assignment
-from .layout import Layout, read_rows
+from ..._typed.rules import as_class
+from .._row_types.checker import RowChecker
+from .._row_types.entry_types import Undecided
+from .layout import Layout, check_ends, read_rows
 from .memory import Memory
 from .priorities import Priorities
 from .ring import PerEnv, Ring
 from .sequences import Sequences
 from .settings import Settings
 from .staging import Stager
-from .stores import Store
-from .template import Template, infer_template
+from .stores import DenseStore, Store
 
 # `add` lets the indexes lag by about this many rows, which bounds the work of the next sample.
 _MOST_UNINDEXED: Final = 1 << 14
@@ -43,13 +44,21 @@ class Contents:
         sequences: The index for `length=`.
         priorities: The priorities, or None without `alpha`.
         typed_class: The class that the first step is to be checked against, if `like` named one.
-        _new_memory: Makes the `Memory` for a layout.
+        checker: Checks new rows.
+        memory: Where the stores are allocated.
         _stager: The fast path of `add`. It is None if there are no records, or until it is needed.
         _adds_left: How many more steps `add` takes before it lets the indexes catch up.
     """
 
-    def __init__(self, settings: Settings, new_memory: Callable[[], Memory]) -> None:
-        self.settings, self._new_memory = settings, new_memory
+    def __init__(self, settings: Settings, memory: Memory) -> None:
+        self.settings, self.memory = settings, memory
+        self.checker = RowChecker(
+            settings.as_list,
+            settings.as_ragged,
+            for_shards=False,
+            floats=settings.dtype,
+            ends=settings.ends,
+        )
         self.ring = Ring(settings.capacity // (settings.envs or 1), settings.envs or 1)
         self.layout: Layout | None = None
         self.sequences = Sequences(self.ring)
@@ -63,9 +72,20 @@ class Contents:
         """The number of slots up to the last step that any environment has stored."""
         return int(self.ring.sizes().max()) * self.ring.envs
 
-    def allocate(self, template: Template) -> Layout:
-        """Return new stores for `template`, which the caller may make this buffer's."""
-        return Layout(template, self.settings, self._new_memory())
+    def types_for(self, first: object, lead: Size) -> Node:
+        """Return the keys and types that the `first` rows fix, with those of a typed class."""
+        cls = self.typed_class or (type(first) if isinstance(first, Node) else Node._untyped)
+        if cls._schema is None:
+            return as_class(cls, self.checker.tree_for(first, lead), "joined")
+        types = self.checker.tree_for(cls._schema.with_constants(first), lead, cls)
+        undecided = {path for path, entry in leaves(types) if isinstance(entry, Undecided)}
+        no_rows = rebuild(types, lambda entry: entry.without_rows())
+        return self.checker.tree_like(as_class(cls, no_rows, "joined"), undecided)
+
+    def allocate(self, types: Node) -> Layout:
+        """Return new stores for `types`, which the caller may make this buffer's."""
+        check_ends(types, self.settings.ends)
+        return Layout(types, self.settings, self.memory)
 
     def add(self, step: object, where: object) -> None:
         """Store one step of each environment that `where` picks."""
@@ -131,10 +151,10 @@ class Contents:
             known = show_some(map(show_path, self.settings.ends))
             raise KeyError(f"{show_path(path)} is not one of the buffer's ends, which are: {known}")
         if self.layout is not None:
-            store, ring = find(self.layout.tree, path), self.ring
+            store, ring = cast(DenseStore, self.layout.stores[path]), self.ring
             slots = ring.slots_of(ring.counts - 1)[ring.sizes() > 0]
-            flags = store.check(np.ones((len(slots), *store.shape), bool), Size(slots.shape))
-            assign_all([store.assignment(slots, flags)])
+            flags = store.type.check(np.ones((len(slots), *store.shape), bool), Size(slots.shape))
+            assign_all([store.assignment(slots, store.prepare(flags))])
 
     def _check(self, value: object, lead: Size) -> tuple[list[tuple[Any, Any]], list[Assignment]]:
         """Return each store with its new rows, and the assignments that install any new stores."""
@@ -142,18 +162,20 @@ class Contents:
             raise TypeError(
                 f"expected a dict or a batch of the step's entries, got {describe(value)}"
             )
-        layout = self.layout or self.allocate(
-            infer_template(value, lead, self.settings, self.typed_class)
-        )
-        rows, writes = layout.check(value, lead, self.used)
-        if writes or layout is not self.layout:
-            state = vars(self)
-            writes += [
-                (state, "layout", layout),
-                (state, "_stager", None),
-                (state, "_adds_left", 0),
-            ]
-        return rows, writes
+        layout = self.layout
+        if layout is None:
+            checked = self.checker.check(self.types_for(value, lead), value, lead, None)
+            layout = self.allocate(checked.tree)
+        else:
+            stores = layout.stores
+            checked = self.checker.check(
+                layout.types, value, lead, lambda path: stores[path].first(self.used)
+            )
+            if not checked.converted:
+                return layout.prepare(checked), []
+            layout = layout.converted(checked)
+        changes = {"layout": layout, "_stager": None, "_adds_left": 0}
+        return layout.prepare(checked), [(vars(self), *change) for change in changes.items()]
 
     def catch_up(self) -> None:
         """Bring the indexes and the fast path up to date with the stores."""

@@ -3,10 +3,10 @@
 import mmap
 import os
 import shutil
-import threading
+import sys
 import weakref
 from contextlib import suppress
-from errno import ENOSPC
+from errno import EINVAL, ENOSPC, EOPNOTSUPP
 from math import prod
 from typing import Any, Final
 
@@ -19,6 +19,7 @@ from ..._storage.saving import FilePath
 
 # The first bytes of a scratch file. They mark one that a killed process left as safe to replace.
 _SIGNATURE: Final = b"tdict replay buffer scratch file\n"
+_STAT_BLOCK: Final = 512  # the unit of `st_blocks`
 
 
 class Memory:
@@ -35,10 +36,18 @@ class Memory:
 
     def ndarray(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Ndarray:
         """Return a new ndarray of zeros."""
-        return np.zeros(shape, dtype)
+        try:
+            return np.zeros(shape, dtype)
+        except MemoryError as error:
+            raise MemoryError(f"{error}. Lower the capacity, or pass path=") from None
+
+    def claim(self) -> None:
+        """Take the place of the buffer's earlier memory, now that nothing can fail."""
 
     def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Return a new tensor of zeros on the device."""
+        if dtype is torch.float64 and self.device is not None and self.device.type == "mps":
+            raise TypeError("MPS has no float64. Make the buffer with dtype=torch.float32")
         with torch.inference_mode(mode=False):  # or it could be written only in that mode
             return torch.zeros(shape, dtype=dtype, device=self.device)
 
@@ -53,40 +62,57 @@ class Memory:
 class ScratchFile(Memory):
     """Allocates ndarrays in a mapped file, which is deleted with this object.
 
+    Until `claim`, the file has ".new" after its name, so that a refused load leaves the old one.
+
     Attributes:
         _path: The file's path.
         _descriptor: The open file.
         _end: The number of bytes that are in use.
     """
 
-    def __init__(self, path: FilePath) -> None:
+    def __init__(self, path: str) -> None:
         super().__init__()
-        self._path = os.path.realpath(path)
+        self._path, self._new_path = path, path + ".new"
         check_replaceable(self._path)
+        check_replaceable(self._new_path)
         with suppress(FileNotFoundError):
-            os.unlink(self._path)  # a live buffer that has this file keeps it
-        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        weakref.finalize(self, _delete, self._path, self._descriptor, os.getpid())
+            os.unlink(self._new_path)
+        self._descriptor = os.open(self._new_path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        weakref.finalize(self, _delete, [path, self._new_path], self._descriptor, os.getpid())
         self._end = os.write(self._descriptor, _SIGNATURE)
+
+    def claim(self) -> None:
+        os.replace(self._new_path, self._path)  # a live buffer that has the old file keeps it
 
     def ndarray(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Ndarray:
         start = self._end + -self._end % mmap.ALLOCATIONGRANULARITY
         size = max(prod(shape) * dtype.itemsize, 1)
-        if size > (free := shutil.disk_usage(os.path.dirname(self._path)).free):
-            message = f"No space left: the buffer needs {size} more bytes, and the disk has {free}"
+        # Where space cannot be reserved, the earlier arrays have yet to take theirs.
+        needed = start + size - os.fstat(self._descriptor).st_blocks * _STAT_BLOCK
+        if needed > (free := shutil.disk_usage(os.path.dirname(self._path)).free):
+            message = (
+                f"No space left: the buffer needs {needed} more bytes, and the disk has {free}"
+            )
             raise OSError(ENOSPC, message, self._path)
         os.ftruncate(self._descriptor, start + size)
-        if hasattr(os, "posix_fallocate"):  # on a full disk, a write to a hole kills the process
-            os.posix_fallocate(self._descriptor, start, size)
+        try:
+            if hasattr(
+                os, "posix_fallocate"
+            ):  # on a full disk, a write to a hole kills the process
+                os.posix_fallocate(self._descriptor, start, size)
+        except OSError as error:
+            if error.errno not in (EOPNOTSUPP, EINVAL):
+                raise
         pages = mmap.mmap(self._descriptor, size, offset=start)
-        if hasattr(mmap, "MADV_RANDOM"):
-            pages.madvise(mmap.MADV_RANDOM)  # read-ahead would load megabytes for each sampled row
+        pages.madvise(mmap.MADV_RANDOM)  # read-ahead would load megabytes for each sampled row
         self._end = start + size
         return np.ndarray(shape, dtype, pages)
 
 
 def check_replaceable(path: FilePath) -> None:
     """Raise unless `path` is new, an empty file or an old scratch file, in an existing folder."""
+    if sys.platform == "win32":  # which cannot replace or delete a file while it is mapped
+        raise OSError("path= needs Linux or macOS. Leave it out, to keep the rows in RAM")
     name, folder = os.fspath(path), os.path.dirname(os.path.realpath(path))
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"cannot make the scratch file {name!r}: create {folder!r} first")
@@ -101,28 +127,11 @@ def check_replaceable(path: FilePath) -> None:
         )
 
 
-def _delete(path: str, descriptor: int, owner: int) -> None:
-    """Close a scratch file, and delete it unless this is a fork or the path has a new file."""
+def _delete(paths: list[str], descriptor: int, owner: int) -> None:
+    """Close a scratch file, and delete it unless this is a fork or its path has a new file."""
     opened = os.fstat(descriptor)
     os.close(descriptor)
-    with suppress(OSError):
-        if os.getpid() == owner and os.path.samestat(opened, os.stat(path)):
-            os.unlink(path)
-
-
-class OneProcessLock:
-    """A lock that a forked process cannot take, since it would share its parent's scratch file."""
-
-    def __init__(self) -> None:
-        self._lock, self._owner = threading.RLock(), os.getpid()
-
-    def __enter__(self) -> None:
-        if os.getpid() != self._owner:
-            raise RuntimeError(
-                "a buffer with path= belongs to the process that made it. Send steps to that "
-                "process through a queue"
-            )
-        self._lock.acquire()
-
-    def __exit__(self, *error: object) -> None:
-        self._lock.release()
+    for path in paths:
+        with suppress(OSError):
+            if os.getpid() == owner and os.path.samestat(opened, os.stat(path)):
+                os.unlink(path)

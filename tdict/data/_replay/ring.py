@@ -75,6 +75,8 @@ class Ring:
         if stored == self.capacity or isinstance(self.counts, int):
             return drawn
         sizes = self.sizes()
+        if sizes.min() == sizes.max():  # as with an int, which is how a loaded buffer counts these
+            return drawn
         ends = sizes.cumsum()
         envs = ends.searchsorted(drawn, "right")
         return np.asarray((drawn - (ends - sizes)[envs]) * self.envs + envs)

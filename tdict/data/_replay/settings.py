@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch import Size
@@ -15,6 +15,9 @@ from ..._ops.windows import Ends, as_paths
 from ..._storage.dtype_codec import TORCH_BY_NAME
 from ..._tree.node import Path
 from .._arguments import at_least
+
+MOST_ROWS: Final = 2**32
+MOST_ENVS: Final = 2**24
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,9 @@ def checked_settings(
     """Return the settings for a user's options, or raise an error that names the bad one."""
     envs = None if envs is None else at_least(1, envs, "envs")
     capacity = at_least(envs or 1, capacity, "capacity")
+    for name, count, most in (("envs", envs or 1, MOST_ENVS), ("capacity", capacity, MOST_ROWS)):
+        if count > most:
+            raise ValueError(f"{name} must be at most {most}, got {count}. Lower it")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(
             f"dtype takes a floating dtype of torch, such as torch.float32, got {dtype}"
@@ -82,9 +88,10 @@ def exponent(value: float, name: str) -> float:
 
 def _pattern_texts(option: str, patterns: Patterns) -> list[str]:
     """Return each pattern as a string, with its flags written into it."""
-    flags = {"i": re.IGNORECASE, "s": re.DOTALL, "x": re.VERBOSE}
+    flags = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
     texts = []
     for pattern in matcher(option, patterns).patterns:
         letters = "".join(letter for letter, flag in flags.items() if pattern.flags & flag)
-        texts.append(f"(?{letters}){pattern.pattern}" if letters else pattern.pattern)
+        bare = re.sub(r"^(\(\?[aimsx]+\))+", "", pattern.pattern)
+        texts.append(f"(?{letters}){bare}" if letters else bare)
     return texts

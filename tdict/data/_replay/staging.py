@@ -1,6 +1,6 @@
 """The fast path of `ReplayBuffer.add`, which builds a step's records in a scratch array.
 
-It takes only steps that are sure to be accepted as they are. `Layout.check` handles all others,
+It takes only steps that are sure to be accepted as they are. `RowChecker` handles all others,
 and words all errors.
 """
 
@@ -69,7 +69,7 @@ class Stager:
         # NumPy copies a structured dtype field by field, but an opaque one whole.
         opaque = f"V{records.itemsize}"
         self.staged_records, self._opaque_records = self.staged.view(opaque), records.view(opaque)
-        fields = dict(records.dtype.fields or {})
+        self._fields = fields = dict(records.dtype.fields or {})
         floats = [field[:2] for field in fields.values() if field[0].base == np.float32]
         self._start, size = floats[0][1] if floats else 0, sum(f[0].itemsize for f in floats)
         by_env = self.staged.view(np.uint8).reshape(len(self.staged), -1)
@@ -87,14 +87,14 @@ class Stager:
             if isinstance(store, FieldStore):
                 shape = (*self._lead, *store.shape)
                 place = self._place(store.name).reshape(shape)
-                is_plain = store.model.dtype in NUMPY_DTYPES
+                is_plain = store.dtype in NUMPY_DTYPES
                 accepted = _accepted(place.dtype, shape) if is_plain else frozenset()
                 entry = _Entry(key, accepted, shape, place, store)
             plan.append(tuple(entry))
         return plan
 
     def _place(self, name: str) -> Ndarray:
-        dtype, offset = dict(self.staged.dtype.fields or {})[name][:2]
+        dtype, offset = self._fields[name][:2]
         if dtype.base != np.float32:
             return self.staged[name]
         first = (offset - self._start) // 4
@@ -136,11 +136,11 @@ class Stager:
                 place[...] = self._as_staged(value, accepted, shape, rest)
             elif type(rest) is list:
                 self._stage_entries(rest, value, unstaged)
-            else:
-                unstaged.append((rest, rest.check(value, self._lead)))
+            elif (rows := rest.type.check(value, self._lead)) is not None:
+                unstaged.append((rest, rest.prepare(rows)))
 
     def _as_staged(
-        self, value: Any, accepted: frozenset[object], shape: tuple[int, ...], store: Store
+        self, value: Any, accepted: frozenset[object], shape: tuple[int, ...], store: FieldStore
     ) -> object:
         """Return a tensor or any other value in a form that its place in the record can take."""
         value = unbox(value)
@@ -149,7 +149,7 @@ class Stager:
                 return to_ndarray(value)
         elif type(value) in accepted:
             return value
-        return store.check(value, self._lead).reshape(shape)
+        return store.prepare(store.type.check(value, self._lead)).reshape(shape)
 
 
 def _accepted(dtype: np.dtype[Any], shape: tuple[int, ...]) -> frozenset[object]:

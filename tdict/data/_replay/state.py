@@ -1,7 +1,7 @@
 """A replay buffer's contents as a dict, and as the batch in its file. docs/formats.md has both."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Final
 
@@ -14,15 +14,14 @@ from ..._kinds.constant import Const
 from ..._ops.take import take
 from ..._tree.coerce import as_batch
 from ..._tree.commit import assign_all
-from ..._tree.node import NO_ROWS, Node
+from ..._tree.node import NO_ROWS, Node, Path
 from ..._tree.values import unwrap
 from ..._tree.walk import clone_tree
 from ..._typed.rules import as_class
 from .contents import Contents
 from .memory import Memory
 from .priorities import MOST_WEIGHT
-from .settings import settings_from_plain
-from .template import Template
+from .settings import Settings, settings_from_plain
 
 VERSION: Final = 1
 _HEADER: Final = "replay_buffer"
@@ -33,10 +32,11 @@ _ROWS_AT_ONCE: Final = 1 << 12
 def get_state(contents: Contents, *, copies: bool) -> dict[str, Any]:
     """Return the state of `contents`. Unless it `copies`, the arrays are views of the storage."""
     layout, priorities, used = contents.layout, contents.priorities, contents.used
+    stores = {} if layout is None else layout.stores
     header = {
         "version": VERSION,
         "settings": contents.settings.to_plain(),
-        "guesses": sorted(map(list, layout.guesses())) if layout else [],
+        "guesses": sorted(list(path) for path, store in stores.items() if store.type.is_guess),
     }
     state: dict[str, Any] = {
         _HEADER: header,
@@ -58,13 +58,15 @@ def state_as_batch(state: dict[str, Any]) -> Node:
 
 def from_state(
     state: Mapping[str, Any],
-    new_memory: Callable[[], Memory],
+    memory: Memory,
     cls: type[Node] | None,
     source: str,
+    settings: Settings | None = None,
 ) -> Contents:
     """Return new contents for a result of `get_state`, which may be damaged.
 
     `cls` is a typed class for the rows. `source` says in errors where the state came from.
+    `settings` are those of the buffer that is to take the contents, if it exists already.
     """
     if not isinstance(state, Mapping) or _HEADER not in state:
         raise ValueError(
@@ -76,18 +78,31 @@ def from_state(
     if is_newer:
         raise ValueError(f"{source} is from a later release of tdict. Upgrade tdict")
     with _damage_reported(source):
-        contents = Contents(settings_from_plain(header["settings"]), new_memory)
+        stored = settings_from_plain(header["settings"])
+    contents = Contents(stored if settings is None else _matched(settings, stored), memory)
+    contents.typed_class = cls
+    with _damage_reported(source):
         _restore_counts(contents, state)
         if contents.priorities is not None:
             _restore_priorities(contents, state["weights"], header["highest_priority"])
         guesses = set(map(tuple, header["guesses"]))
-    contents.typed_class = cls
     if "rows" in state:
-        rows: Node = state["rows"]
-        template = as_class(cls or type(rows), take(rows, slice(0)), "joined")
+        rows = as_class(cls or type(state["rows"]), state["rows"], "joined")
         with _damage_reported(source):
-            _restore_rows(contents, rows, Template(template, guesses))
+            _restore_rows(contents, rows, guesses)
     return contents
+
+
+def _matched(ours: Settings, stored: Settings) -> Settings:
+    """Return the settings after a state is loaded, or raise if they cannot hold it."""
+    for name in ("capacity", "envs", "ends", "alpha", "dtype"):
+        here, there = getattr(ours, name), getattr(stored, name)
+        if here != there:
+            raise ValueError(
+                f"the state is of a buffer with {name}={there}, and this one has {here}. "
+                "Make the buffer with the same options"
+            )
+    return ours if ours.as_list or ours.as_ragged else stored
 
 
 @contextmanager
@@ -112,17 +127,17 @@ def _restore_counts(contents: Contents, state: Mapping[str, Any]) -> None:
 def _restore_priorities(contents: Contents, stored: Any, highest: float) -> None:
     assert contents.priorities is not None
     weights, is_empty = to_ndarray(stored), contents.ring.rows_before(np.arange(contents.used)) < 0
-    is_valid = (weights >= 0) & (weights <= np.where(is_empty, 0, MOST_WEIGHT))
+    is_valid = (weights >= 0) & (weights <= np.where(is_empty, 0, 2 * MOST_WEIGHT))  # with rounding
     if weights.shape != is_empty.shape or not (is_valid.all() and 1 <= highest < math.inf):
         raise ValueError("the priorities are impossible")
     contents.priorities.restore(weights, float(highest))
 
 
-def _restore_rows(contents: Contents, rows: Node, template: Template) -> None:
-    contents.layout = layout = contents.allocate(template)
+def _restore_rows(contents: Contents, rows: Node, guesses: set[Path]) -> None:
+    contents.layout = layout = contents.allocate(contents.checker.tree_like(rows, guesses))
     for start in range(0, contents.used, _ROWS_AT_ONCE):
         part = take(rows, slice(start, start + _ROWS_AT_ONCE))
         slots = np.arange(start, start + part._shape[0])
-        checked, replacements = layout.check(part, Size(slots.shape), start)
-        assign_all([*replacements, *[store.assignment(slots, new) for store, new in checked]])
+        checked = contents.checker.check(layout.types, part, Size(slots.shape), None)
+        assign_all([store.assignment(slots, new) for store, new in layout.prepare(checked)])
     contents.catch_up()

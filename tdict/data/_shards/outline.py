@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path as FilePath
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 import numpy as np
 from torch import Size
@@ -13,22 +13,23 @@ from ..._arrays.packing import Form, nbytes_of
 from ..._storage.header import read_header
 from ..._storage.loading import ArrayReader, JsonDecoder, opened, pruned, read_manifest
 from ..._storage.manifest import Manifest
-from ..._storage.saving import JsonLines
 from ..._tree.errors import add_path
 from ..._tree.node import Entries, Node, Path
 from ..._tree.values import describe, same, unwrap
 from ..._tree.walk import find, nodes
 from .folder import ShardSize
 
-Layout = Literal["dense", "ragged", "text", "lines", "whole"]
+Layout = Literal["dense", "ragged", "text", "records", "lines", "whole"]
+# The first bytes of a list column in format 2 that has a line of JSON for each row.
+_START_OF_LINES: Final = b'["list",[\n'
 
 
 class Located(NamedTuple):
     """One entry of a shard.
 
     Attributes:
-        layout: How its rows can be read. "lines" is a list column with a line of JSON for each
-            row. A "whole" entry cannot be read row by row.
+        layout: How its rows can be read. "records" and "lines" are the list columns of formats 3
+            and 2. A "whole" entry cannot be read row by row.
         description: Its type in words. Shards agree on an entry if they have the same words.
         start: The offset of its values in the file.
         nbytes: The size of its values.
@@ -87,11 +88,15 @@ class _Locator(JsonDecoder):
                 return Located("dense", words, start, nbytes_of((dtype, sizes)), 0, form)
             case ["ragged", form, ["size", list(size)], ["array", int(i)], ["array", int(j)]]:
                 return self._ragged(form, size, self._locate(i), self._locate(j), shape)
+            case ["column", ["records", ["array", int(i)], ["array", int(j)]]]:
+                rows = self._ragged(None, list(shape), self._locate(i), self._locate(j), shape)
+                layout: Layout = "records" if rows.form == (np.dtype("uint8"), ()) else "whole"
+                return rows._replace(layout=layout, description="a list")
             case ["column", ["json", int(position)]]:
                 form, start = self._locate(position)
                 self._reader.file.seek(start)
-                has_lines = self._reader.file.read(len(JsonLines.START)) == JsonLines.START
-                layout: Layout = "lines" if has_lines and len(shape) == 1 else "whole"
+                has_lines = self._reader.file.read(len(_START_OF_LINES)) == _START_OF_LINES
+                layout = "lines" if has_lines and len(shape) == 1 else "whole"
                 return Located(layout, "a list", start, nbytes_of(form))
             case ["flat", _, ["array", int(position)], _]:
                 return Located("whole", "a list", 0, nbytes_of(self._locate(position)[0]))

@@ -23,7 +23,7 @@ from ..._kinds.ragged.storage import TEXT
 from ..._ops.take import take
 from ..._storage.dtype_codec import array_over
 from ..._storage.header import parse_json
-from ..._storage.loading import JsonDecoder, load
+from ..._storage.loading import JsonDecoder, RecordDecoder, load
 from ..._tree.coerce import coerce
 from ..._tree.node import Node, Path, untyped
 from ..._tree.walk import clone_tree, find
@@ -179,12 +179,28 @@ class RaggedReader(Reader):
         return from_offsets(values, offsets, request.size)
 
 
-def _no_array(position: int) -> Any:
-    raise ValueError("a row refers to an array")
+class RecordsReader(RaggedReader):
+    """A list column with a record of bytes for each row."""
+
+    def read(self, request: Request) -> object:
+        starts, stops, lengths = self.spans(request)
+        data = request.read(self._starts[request.shards] + starts, stops - starts)
+        records, offsets, decoder = (
+            np.frombuffer(data, np.uint8),
+            offsets_of(lengths),
+            RecordDecoder(),
+        )
+        cells: list[object] = []
+        try:
+            cells.extend(decoder.cells(records, offsets))
+        except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+            shard, _ = list(request.rows())[len(cells)]
+            raise self._damaged(shard, error) from None
+        return coerce(cells, request.size)
 
 
 class LinesReader(Reader):
-    """A list column with a line of JSON for each row.
+    """A list column of format 2, with a line of JSON for each row.
 
     Attributes:
         _newlines: For each shard that has been read, the newlines before each block of its text.
@@ -218,7 +234,7 @@ class LinesReader(Reader):
             raise self._damaged(shard, error) from None
 
     def read(self, request: Request) -> object:
-        decoder = JsonDecoder(_no_array)
+        decoder = RecordDecoder()
         return coerce(
             [self._cell(request.arena, *row, decoder) for row in request.rows()], request.size
         )
@@ -264,6 +280,7 @@ _READERS: Final[dict[str, type[Reader]]] = {
     "dense": DenseReader,
     "ragged": RaggedReader,
     "text": RaggedReader,
+    "records": RecordsReader,
     "lines": LinesReader,
     "whole": WholeReader,
 }

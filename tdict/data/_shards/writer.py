@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import os
+import threading
 import traceback
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import Size
 from typing_extensions import Self
 
 from ..._join.casts import Dtypes
 from ..._join.fill import Fills
 from ..._join.filters import Patterns
 from ..._storage import loading, saving
+from ..._storage.atomic_write import check_local
 from ..._storage.saving import FilePath
 from ..._tree.coerce import as_batch, require_rows
-from ..._tree.node import Node
+from ..._tree.node import NO_ROWS, Node
 from ..._tree.values import describe, entries_of, has_keys
+from ..._tree.walk import leaves
 from .._arguments import at_least
-from .draft import Drafter, as_shard
+from .._row_types.checker import Checked, RowChecker
+from .draft import Draft
 from .folder import ShardSize, WriterFiles, check_size
 from .outline import read_outline
 
@@ -28,15 +33,11 @@ class _Progress(NamedTuple):
     """What a writer has accepted. It is replaced whole, so Ctrl-C cannot leave half a row counted.
 
     Attributes:
-        tree: The columns of the unwritten rows, or None before the first row.
-        rows: The number of unwritten rows.
-        nbytes: Their size in a shard.
+        draft: The rows that are not written yet, or None before the first row.
         shards: The size of each shard that has been written.
     """
 
-    tree: Node | None
-    rows: int
-    nbytes: int
+    draft: Draft | None
     shards: list[ShardSize]
 
 
@@ -44,8 +45,8 @@ class ShardWriter:
     """A writer that stores rows in a folder of shards, for `ShardedDataset` to read.
 
     The writer holds one shard in memory. A shard appears in the folder only once it is whole. Any
-    number of processes may write to one folder, each with its own writer and `name`. The folder
-    counts as unfinished until every writer has closed.
+    number of processes may write to one folder, each with its own writer and `name`. Threads may
+    share a writer. The folder counts as unfinished until every writer has closed.
 
     Use the writer in a `with` block, which calls `close` on success. After an exception or a kill,
     the rows since the last whole shard are lost, and the folder stays unfinished.
@@ -53,19 +54,20 @@ class ShardWriter:
     The first value of each entry fixes how the entry is stored:
 
     - A string or a list of numbers becomes `Ragged`.
-    - A Python number becomes `int64`, `float32` or `bool`.
+    - A Python number becomes `int64`, `float32` or `bool`. The entry widens when a later number
+      does not fit, as a float after an `int`, until the first shard is written.
     - An array is dense, so every row must have its shape.
     - A dict becomes a nested batch, so every row must have its keys.
     - An empty list leaves the choice to the first list with items. If a whole shard has none, the
       entry is a `Ragged` of integers.
-    - Any other object, such as a date, goes in a list column, which cannot hold arrays.
+    - Any other object, such as a date, `bytes` or a `Ragged`, goes in a list column.
 
     Args:
         folder: The corpus's folder. It is created if it does not exist.
         name: The start of this writer's file names, as in `<name>-000000.safetensors`.
         shard_bytes: The approximate size of each shard.
         dtype: A mapping from keys to the dtypes in which to store them. Name a floating dtype if an
-            entry's first value is an `int` and later ones are not.
+            entry may have only ints in the first shard.
         fill: What to store where a row lacks a key or has None, as in `NestedBatch.collate`. To
             store None itself, pass `as_list="note", fill={"note": None}`.
         as_list: Regular expressions, as in `collate`, for the entries to store as list columns,
@@ -104,9 +106,11 @@ class ShardWriter:
     ) -> None:
         if not isinstance(name, str) or not name or name[0] == "." or Path(name).name != name:
             raise ValueError(f"name starts the names of the files, as in 'worker0', got {name!r}")
-        self._shard_bytes = at_least(1, shard_bytes, "shard_bytes")
-        self._drafter = Drafter(dtype, fill, as_list, as_ragged)
+        check_local(folder)
+        self._shard_bytes = min(at_least(1, shard_bytes, "shard_bytes"), 2**62)
+        self._checker = RowChecker(as_list, as_ragged, for_shards=True, dtype=dtype, fill=fill)
         self._files, self._process = WriterFiles(Path(folder).absolute(), name), os.getpid()
+        self._lock = threading.RLock()
         was_finished = self._files.record.exists() and not self._files.marker.exists()
         self._marker = self._files.lock(resume=resume)
         try:
@@ -124,8 +128,11 @@ class ShardWriter:
         sizes = [read_outline(path, None).size for path in paths]
         for path, size in zip(paths, sizes, strict=True):
             check_size(path, size, recorded.get(path))
-        last = loading.load(paths[-1], mmap=True, keys=None, device=None) if paths else None
-        return _Progress(None if last is None else self._drafter.tree_like(last), 0, 0, sizes)
+        if not paths:
+            return _Progress(None, [])
+        last = loading.load(paths[-1], mmap=True, keys=None, device=None)
+        guesses = dict(leaves(last))  # any dtype may have been one, so none rounds a large number
+        return _Progress(Draft.empty(self._checker.tree_like(last, guesses)), sizes)
 
     @property
     def rows_written(self) -> int:
@@ -143,7 +150,8 @@ class ShardWriter:
             >>> ShardedDataset("corpus")[:]["x"]
             tensor([0, 1, 2, 3, 4])
         """
-        return sum(shard.rows for shard in self._progress.shards) + self._progress.rows
+        draft, shards = self._progress
+        return sum(shard.rows for shard in shards) + (0 if draft is None else draft.rows)
 
     def append(self, sample: Mapping[str, Any]) -> None:
         """Add a copy of one row.
@@ -171,10 +179,10 @@ class ShardWriter:
         """
         if type(sample) is not dict and not has_keys(sample):
             raise TypeError(f"expected one row, as a dict or a batch, got {describe(sample)}")
-        tree, rows, nbytes, shards = self._make_room()
-        tree = self._drafter.tree_for(sample, is_sample=True) if tree is None else tree
-        tree, size = self._drafter.put_sample(tree, rows, sample)
-        self._progress = _Progress(tree, rows + 1, nbytes + size, shards)
+        with self._own_lock():
+            draft, checked = self._check(sample, NO_ROWS)
+            draft, packed = draft.converted(checked)
+            self._progress = _Progress(draft.with_rows(packed, 0, 1), self._progress.shards)
 
     def extend(self, batch: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
         """Add a copy of a batch's rows, or of each sample in an iterable.
@@ -211,54 +219,76 @@ class ShardWriter:
             for sample in batch:
                 self.append(sample)  # type: ignore[arg-type]
             return
-        tree, rows, nbytes, shards = self._make_room()
-        if not entries_of(batch) or not (count := require_rows(node := as_batch(batch))):
-            return
-        if len(node._shape) > 1:
-            raise ValueError(
-                f"expected one batch dimension, got batch size {tuple(node._shape)}. Call "
-                "flatten() on the batch, or with_batch_size() to keep only the first"
-            )
-        tree = self._drafter.tree_for(node, is_sample=False) if tree is None else tree
-        tree, columns, total = self._drafter.check_batch(
-            tree, rows, node, self._shard_bytes - nbytes
-        )
+        with self._own_lock():
+            self._check_open()
+            if not entries_of(batch) or not (count := require_rows(node := as_batch(batch))):
+                return
+            if len(node._shape) > 1:
+                raise ValueError(
+                    f"expected one batch dimension, got batch size {tuple(node._shape)}. Call "
+                    "flatten() on the batch, or with_batch_size() to keep only the first"
+                )
+            self._add_batch(node, count)
+
+    def _add_batch(self, batch: Node, count: int) -> None:
+        """Add the `count` rows of `batch`, and write each shard that they fill."""
+        before, checked = self._check(batch, Size([count]))
+        draft, packed = before.converted(checked)
+        sizes = draft.sizes(packed, count)
+        if not self._progress.shards and draft.nbytes + sizes[-1] >= self._shard_bytes:
+            # The first shard will be written, so no entry can go on waiting for a type.
+            draft, packed = before.converted(self._checker.decide(checked, before.read))
+            sizes = draft.sizes(packed, count)
         start = 0
         while start < count:
-            _, rows, nbytes, shards = self._make_room()
-            stop = min(int(total.searchsorted(total[start] + self._shard_bytes - nbytes)), count)
-            for column, checked in columns:
-                column.put(rows, checked, start, stop)
-            nbytes += int(total[stop] - total[start])
-            self._progress, start = _Progress(tree, rows + stop - start, nbytes, shards), stop
+            if start:
+                draft = self._write_shard(draft)
+            room = self._shard_bytes - draft.nbytes
+            stop = min(max(int(sizes.searchsorted(sizes[start] + room)), start + 1), count)
+            draft, start = draft.with_rows(packed, start, stop), stop
+            self._progress = _Progress(draft, self._progress.shards)
 
-    def _make_room(self) -> _Progress:
-        """Write the shard if it is full. That comes first, so a failure adds no row."""
-        self._check_open()
-        if self._progress.nbytes >= self._shard_bytes:
-            self._write_shard()
-        return self._progress
-
-    def _check_open(self) -> None:
-        if self._marker.closed:
-            raise ValueError("the writer is closed. To add rows, make another with resume=True")
+    def _own_lock(self) -> threading.RLock:
+        """Return the lock, unless this is a forked process, in which it may be held for ever."""
         if os.getpid() != self._process:
             raise RuntimeError(
                 "a writer belongs to one process. Make one in each, with its own name"
             )
+        return self._lock
 
-    def _write_shard(self) -> None:
-        tree, rows, _, shards = self._progress
-        assert tree is not None
-        tree, path = self._drafter.settle_all(tree, rows), self._files.shard(len(shards))
+    def _check_open(self) -> None:
+        if self._marker.closed:
+            raise ValueError("the writer is closed. To add rows, make another with resume=True")
+
+    def _check(self, value: object, lead: Size) -> tuple[Draft, Checked]:
+        """Return the draft and the checked rows of `value`.
+
+        A full shard is written first, so that a failure to write it adds no row.
+        """
+        self._check_open()
+        draft = self._progress.draft
+        if draft is None:
+            draft = Draft.empty(self._checker.tree_for(value, lead))
+        elif draft.nbytes >= self._shard_bytes:
+            draft = self._write_shard(draft)
+        earlier = None if self._progress.shards else draft.read
+        return draft, self._checker.check(draft.tree, value, lead, earlier)
+
+    def _write_shard(self, draft: Draft) -> Draft:
+        """Write the rows of `draft`, and return the draft of the next shard."""
+        draft, _ = draft.converted(self._checker.decide(Checked(draft.tree, {}, {}), draft.read))
+        shards = self._progress.shards
+        path = self._files.shard(len(shards))
         try:
-            saving.save(as_shard(tree, rows), path, self._files.name)
+            saving.save(draft.as_shard(), path, self._files.name)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they view the columns, which must grow
             if isinstance(error, OSError) and error.errno and not error.filename:
                 error.filename = str(path)
             raise
-        self._progress = _Progress(tree, 0, 0, [*shards, ShardSize(rows, path.stat().st_size)])
+        emptied = draft._replace(rows=0, nbytes=0)
+        self._progress = _Progress(emptied, [*shards, ShardSize(draft.rows, path.stat().st_size)])
+        return emptied
 
     def close(self) -> None:
         """Write the last shard, and mark this writer as finished.
@@ -276,23 +306,29 @@ class ShardWriter:
             >>> len(ShardedDataset("corpus"))
             1
         """
-        if self._marker.closed:
-            return
-        self._check_open()
-        if self._progress.rows:
-            self._write_shard()
-        self._files.write_record(self._progress.shards)
-        self._progress = self._progress._replace(tree=None)
+        with self._own_lock():
+            if self._marker.closed:
+                return
+            draft = self._progress.draft
+            if draft is not None and draft.rows:
+                self._write_shard(draft)
+            self._files.write_record(self._progress.shards)
+            self._release()
+            self._files.marker.unlink()
+
+    def _release(self) -> None:
         self._marker.close()
-        self._files.marker.unlink()
+        self._progress = _Progress(None, self._progress.shards)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: object, *error: object) -> None:
-        try:
-            if error_type is None:
-                self.close()
-        finally:
-            self._marker.close()
-            self._progress = _Progress(None, 0, 0, self._progress.shards)
+        if os.getpid() != self._process:  # a forked child that leaves the block wrote nothing
+            return
+        with self._lock:
+            try:
+                if error_type is None:
+                    self.close()
+            finally:
+                self._release()

@@ -1,0 +1,343 @@
+"""`RowChecker`, which matches new rows to the keys and types that the first row fixed.
+
+Those are held as a *tree*: a batch with no rows, and an `EntryType` in place of each leaf. A tree
+never changes. If new rows widen a type, the checker returns another tree, so nothing happens until
+the caller takes the result.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, Final, NamedTuple, cast
+
+import torch
+from torch import Size
+
+from ..._arrays.dtypes import is_number
+from ..._join.casts import Casts, Dtypes
+from ..._join.fill import Fills, FillValues, nearest, with_dots_split
+from ..._join.filters import Patterns, matcher, paths_in, warn_of_near_miss
+from ..._kinds.column.nested_lists import nest
+from ..._kinds.constant import NONE, Const
+from ..._tree.coerce import as_sample_value
+from ..._tree.errors import MAX_DEPTH, add_path, show_some, suggest, too_deep
+from ..._tree.node import NO_ROWS, Entries, Node, Path, build_like, untyped
+from ..._tree.structs import build_struct, is_struct, struct_type
+from ..._tree.values import (
+    describe,
+    entries_of,
+    has_keys,
+    is_mapping,
+    is_none,
+)
+from ..._tree.walk import MISSING, leaves, lookup, rebuild
+from .entry_types import Constant, EntryType, Numbers, Objects, Text, Undecided, is_blank
+from .guessing import Hints, default_type, stored_type, type_for, widened
+from .splitting import cells_of, is_tuple_of_scalars, rows_of
+
+NO_STEPS: Final = Size([0])
+# Returns the rows that are stored at a path, as an entry of a batch with one dimension.
+Earlier = Callable[[Path], Any]
+
+
+class Checked(NamedTuple):
+    """New rows that are ready to be stored.
+
+    Attributes:
+        tree: The tree, with the types that these rows have widened.
+        rows: By path, the new rows.
+        converted: By the path of each widened entry, the earlier rows in its new type, or None if
+            there are none.
+    """
+
+    tree: Node
+    rows: dict[Path, Any]
+    converted: dict[Path, Any]
+
+
+class RowChecker:
+    """The options that decide how entries are stored, and the walks that apply them.
+
+    Args:
+        as_list: The entries that hold any object.
+        as_ragged: The entries whose lengths vary.
+        for_shards: Whether the rows go into files. Strings and lists are then ragged, ndarrays stay
+            ndarrays, a string beside the rows of a batch is a constant, and None needs a `fill`.
+            Otherwise entries get the types that `collate` gives them.
+        dtype: The dtype by key.
+        floats: The dtype of all floating entries.
+        fill: What a row gets where it lacks a key or has None.
+        ends: The flags that end an episode, which never widen.
+    """
+
+    def __init__(
+        self,
+        as_list: Patterns,
+        as_ragged: Patterns,
+        *,
+        for_shards: bool,
+        dtype: Dtypes = None,
+        floats: torch.dtype | None = None,
+        fill: Fills = None,
+        ends: Collection[Path] = (),
+    ) -> None:
+        self._as_list = matcher("as_list", as_list)
+        self._as_ragged = matcher("as_ragged", as_ragged)
+        self._dtypes = {} if dtype is None else Casts(dtype).by_path
+        self._for_shards, self._floats, self._ends = for_shards, floats, ends
+        self._fills = FillValues(fill)
+
+    def tree_for(self, first: object, lead: Size, cls: type[Node] = Node) -> Node:
+        """Return the tree for the `first` rows. `cls` is a typed class that they must fit."""
+        self._resolve_dotted_keys(first)
+        tree = self._node_for(first, lead, (), cls)
+        if not tree._data:
+            raise ValueError("the row has no entries. Pass a dict such as {'x': x}")
+        given = set(paths_in(first))
+        unfilled = given - self._fills.by_path.keys()
+        for path in self._fills.by_path.keys() - given:
+            warn_of_near_miss("fill", ".".join(path), unfilled)
+        for patterns in (self._as_list, self._as_ragged):
+            patterns.warn_of_mistakes(lambda: given)
+        for path in self._dtypes:
+            if lookup(tree, path) is MISSING:
+                known = suggest(path[-1], [".".join(known) for known, _ in leaves(tree)])
+                raise add_path(KeyError(f"dtype names a key that the rows lack. {known}"), *path)
+        return tree
+
+    def tree_like(self, stored: Node, guesses: Collection[Path] = ()) -> Node:
+        """Return the tree for a batch of `stored` rows, whose types at `guesses` may widen."""
+        self._resolve_dotted_keys(stored)
+        types = {
+            path: stored_type(value, self._hints(path), is_guess=path in guesses)
+            for path, value in leaves(stored)
+        }
+        return with_leaves(stored, types)
+
+    def _resolve_dotted_keys(self, first: object) -> None:
+        self._dtypes = with_dots_split(self._dtypes, [entries_of(first)])
+        self._fills = FillValues(with_dots_split(self._fills.by_path, [entries_of(first)]))
+
+    def _hints(self, path: Path, is_ragged: bool = False) -> Hints:
+        is_ragged = is_ragged or self._as_ragged.matches(path)
+        asked = None if (dtype := nearest(self._dtypes, path)) is MISSING else dtype
+        return Hints(
+            path,
+            self._for_shards,
+            is_ragged,
+            asked,
+            self._floats,
+            is_filled=self._fills.value_for(path) is not MISSING,
+            may_widen=path not in self._ends,
+        )
+
+    def _node_for(self, value: object, lead: Size, path: Path, cls: type[Node]) -> Node:
+        if len(path) >= MAX_DEPTH:
+            raise too_deep()
+        data: Entries = {}
+        entries = {} if is_none(value) else _entries(value, lead)
+        is_typed = cls._schema is not None or getattr(type(value), "_schema", None) is not None
+        for key in dict.fromkeys([*entries, *self._fills.keys_under(path)]):
+            try:
+                member, where = entries.get(key), (*path, key)
+                if is_typed and is_none(member) and not self._is_filled(where):
+                    data[key] = Constant(NONE)  # an optional field that is absent
+                else:
+                    data[key] = self._entry_for(member, lead, where, cls)
+            except (TypeError, ValueError) as error:
+                add_path(error, key)
+                raise
+        if is_struct(value):
+            return build_struct(struct_type(value), data, NO_STEPS)
+        if isinstance(value, Node) and path:
+            return build_like(value, data, NO_STEPS, nested=True)
+        return untyped(data, NO_STEPS, nested=bool(path))
+
+    def _entry_for(self, value: object, lead: Size, path: Path, cls: type[Node]) -> object:
+        """Return the node or the type for one value of the first rows."""
+        if self._as_list.matches(path):
+            return Objects()
+        hints = self._hints(path, cls._schema is not None and path in cls._schema.ragged_paths())
+        is_sequence = hints.is_ragged or (bool(lead) and is_tuple_of_scalars(value))
+        is_node = is_mapping(value) or (has_keys(value) and not is_sequence)
+        if is_node or self._fills.keys_under(path):
+            return self._node_for(value, lead, path, cls)
+        is_filled = self._fills.value_for(path) is not MISSING
+        if self._for_shards:
+            is_constant = isinstance(value, Const) and not (is_filled and is_none(value))
+        else:
+            is_constant = type(value) is Const and not is_none(value)
+        if is_constant:
+            return Constant(cast(Const[object], value))
+        return self._type_for(rows_of(value, lead), lead, hints)
+
+    def _type_for(self, rows: Any, lead: Size, hints: Hints) -> EntryType:
+        """Return the type for `rows`, in which a None stands for the entry's fill value."""
+        fill = self._fills.value_for(hints.path)
+        if isinstance(rows, list) and (self._for_shards or fill is not MISSING):
+            rows = [cell for cell in rows if cell is not None]
+            if not (rows or fill is MISSING or is_number(fill) or is_blank(fill)):
+                rows = rows_of(fill, NO_ROWS)
+        entry = type_for(rows, hints, is_batch=bool(lead))
+        if hints.path in self._dtypes and not isinstance(entry, (Numbers, Undecided)):
+            raise TypeError("dtype= needs numbers. Leave this key out of it")
+        return entry
+
+    def check(self, tree: Node, value: object, lead: Size, earlier: Earlier | None) -> Checked:
+        """Check the rows in `value`, whose entries start with the shape `lead`.
+
+        `earlier` reads the stored rows. It is None if their types can no longer change.
+        """
+        rows, changes = {}, {}
+        for path, entry, new in self._pairs(tree, value, lead, ()):
+            try:
+                try:
+                    rows[path] = self._checked(entry, new, lead, path)
+                except (TypeError, ValueError):
+                    if earlier is None or not entry.is_guess:
+                        raise
+                    old = earlier(path)
+                    if (wider := self._widened(entry, old, new, lead, path)) is None:
+                        raise
+                    rows[path] = self._checked(wider, new, lead, path)
+                    changes[path] = wider, self._converted(entry, wider, old, path)
+            except Exception as error:
+                add_path(error, *path)
+                raise
+        return _with_changes(Checked(tree, rows, {}), changes)
+
+    def decide(self, checked: Checked, earlier: Earlier) -> Checked:
+        """Give each `Undecided` entry the type of its fill value, or else ragged integers."""
+        rows, changes = dict(checked.rows), {}
+        for path, entry in leaves(checked.tree):
+            if isinstance(entry, Undecided):
+                old, new = earlier(path), rows.get(path, [])
+                has_lists = entry.is_ragged or any(cell is not None for cell in [*old, *new])
+                example = [] if has_lists else self._fills.value_for(path)
+                decided = default_type(example, self._hints(path))
+                if new:
+                    rows[path] = self._converted(entry, decided, new, path)
+                changes[path] = decided, self._converted(entry, decided, old, path)
+        return _with_changes(checked._replace(rows=rows), changes)
+
+    def _checked(self, entry: EntryType, value: object, lead: Size, path: Path) -> Any:
+        try:
+            return entry.check(self._filled(entry, value, lead, path), lead)
+        except (TypeError, ValueError):
+            if isinstance(entry, (Numbers, Text, Undecided)) and _has_none(value, lead):
+                self._require_fill(path)
+            raise
+
+    def _filled(self, entry: EntryType, value: object, lead: Size, path: Path) -> object:
+        """Return `value` with the fill value in each row that has None, if there is one."""
+        fill = self._fills.value_for(path) if self._fills.by_path else MISSING
+        if fill is MISSING or type(entry) in (Constant, Undecided) or not _has_none(value, lead):
+            return value
+        cells = [entry.filler(fill) if cell is None else cell for cell in cells_of(value, lead)]
+        return nest(cells, lead)
+
+    def _require_fill(self, path: Path) -> None:
+        if self._fills.value_for(path) is MISSING:
+            key = ".".join(path)
+            fix = f"Pass fill={{{key!r}: value}}" if self._for_shards else "Give it a value"
+            raise ValueError(f"the value is None. {fix}, or to keep None, pass as_list={key!r}")
+
+    def _widened(
+        self, entry: EntryType, old: object, new: object, lead: Size, path: Path
+    ) -> EntryType | None:
+        """Return a type that holds both the `old` rows and the `new`, or None if none is wider."""
+        if isinstance(entry, Undecided):
+            return self._type_for(rows_of(new, lead), lead, self._hints(path, entry.is_ragged))
+        assert isinstance(entry, Numbers)
+        return widened(entry, old, self._filled(entry, new, lead, path), lead, self._hints(path))
+
+    def _converted(self, entry: EntryType, wider: EntryType, rows: Any, path: Path) -> Any:
+        """Return `rows`, which were stored with the type `entry`, checked for the type `wider`."""
+        if isinstance(entry, Undecided):
+            rows = [None if cell is None else wider.filler([]) for cell in rows]
+        return self._checked(wider, rows, Size([len(rows)]), path) if len(rows) else None
+
+    def _pairs(
+        self, node: Node, value: object, lead: Size, path: Path
+    ) -> Iterator[tuple[Path, EntryType, object]]:
+        """Yield the path of each type under `node`, the type, and its part of `value` or None."""
+        entries = value if type(value) is dict else self._members(node, value, lead, path)
+        if entries.keys() != node._data.keys():
+            entries = entries_of(entries)  # which nests the keys that are paths
+            self._check_keys(node, entries, path)
+        for key, entry in node._data.items():
+            if isinstance(entry, Node):
+                yield from self._pairs(entry, entries.get(key), lead, (*path, key))
+            elif key in entries or type(entry) is not Constant:
+                yield (*path, key), entry, entries.get(key)
+
+    def _members(self, node: Node, value: object, lead: Size, path: Path) -> Entries:
+        """Return the entries of the `value` for `node`, if that is not a plain dict."""
+        if is_none(value) and self._is_filled(path):
+            return {}
+        value = tuple(value) if node._is_struct and type(value) is list else value
+        if not (has_keys(value) if node._is_struct else is_mapping(value)):
+            message = f"expected a mapping with the keys {list(node._data)}, got {describe(value)}"
+            varies = f". If it varies, pass as_list={'.'.join(path)!r}" if path else ""
+            raise add_path(TypeError(message + varies), *path)
+        return _entries(value, lead)
+
+    def _is_filled(self, path: Path) -> bool:
+        return self._fills.value_for(path) is not MISSING or bool(self._fills.keys_under(path))
+
+    def _check_keys(self, node: Node, entries: Entries, path: Path) -> None:
+        varies = f". If the keys vary, pass as_list={'.'.join(path)!r}" if path else ""
+        for key in entries:
+            if key not in node._data:
+                fix = self._fill_advice((*path, key), entries[key])
+                message = f"the first row had no such key. {suggest(key, node._data)}{fix}"
+                raise add_path(KeyError(message + varies), *path, key)
+        for key, entry in node._data.items():
+            where = (*path, key)
+            if key not in entries and type(entry) is not Constant and not self._is_filled(where):
+                fix = self._fill_advice(where, entry)
+                message = f"the row lacks this key. Give every row the same keys{fix}"
+                raise add_path(KeyError(message + varies), *where)
+
+    def _fill_advice(self, path: Path, value: object) -> str:
+        """Return a sentence with the `fill=` that lets rows lack `value`, which is at `path`."""
+        if not self._for_shards:
+            return ""
+        inner = [(*path, *tail) for tail in _leaf_paths(value)]
+        fills = show_some(f"{key[0] if len(key) == 1 else key!r}: value" for key in inner)
+        return f". For a key that only some rows have, pass fill={{{fills}}}"
+
+
+def _leaf_paths(value: object) -> list[Path]:
+    """Return the path of each leaf inside `value`. That of a leaf itself is `()`."""
+    paths = list(paths_in(value)) if is_mapping(value) else []
+    parents = {path[:-1] for path in paths}
+    return [path for path in paths if path not in parents] or [()]
+
+
+def _has_none(value: object, lead: Size) -> bool:
+    """Return whether some row of `value` is None."""
+    if is_none(value):
+        return True
+    rows = rows_of(value, lead)
+    return isinstance(rows, list) and any(cell is None for cell in rows)
+
+
+def _entries(value: object, lead: Size) -> Entries:
+    """Return the entries of `value`. If one row has a batch size, that was only inferred."""
+    if not lead and isinstance(value, Node) and value._shape:
+        return {k: v if isinstance(v, Node) else as_sample_value(v) for k, v in value._data.items()}
+    return entries_of(value)
+
+
+def with_leaves(tree: Node, new: Mapping[Path, object]) -> Node:
+    """Return a copy of `tree` with no rows, in which `new` replaces the leaves at its paths."""
+    paths = (path for path, _ in leaves(tree))
+    return rebuild(tree, lambda leaf: new.get(next(paths), leaf), shape=NO_STEPS)
+
+
+def _with_changes(checked: Checked, changes: dict[Path, tuple[EntryType, Any]]) -> Checked:
+    """Return `checked` after some entries have each got a new type, and converted earlier rows."""
+    if not changes:
+        return checked
+    tree = with_leaves(checked.tree, {path: entry for path, (entry, _) in changes.items()})
+    converted = {path: rows for path, (_, rows) in changes.items()}
+    return Checked(tree, checked.rows, checked.converted | converted)

@@ -1,0 +1,382 @@
+"""The types that an entry can have. Each checks new rows, and brings them to one form.
+
+| Type | Checked rows |
+| --- | --- |
+| `Dense` | an array of either library, with the entry's dtype |
+| `Sequences`, `Text` | `Packed` bytes |
+| `Objects`, `Undecided` | a list of cells, which are not copied |
+| `Constant` | None |
+"""
+
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
+from math import hypot, prod
+from typing import Any, Final, NamedTuple, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+
+from ..._arrays.backend import (
+    Array,
+    Ndarray,
+    detach_array,
+    is_array,
+    is_numeric,
+    is_tensor,
+    to_ndarray,
+)
+from ..._arrays.dtypes import NUMPY_DTYPES, DType, is_number
+from ..._arrays.lossless import BOUNDS, FLOAT32_LIMIT
+from ..._kinds.column.nested_lists import nest
+from ..._kinds.constant import Const
+from ..._kinds.ragged import access
+from ..._kinds.ragged.array import AnyRagged, Ragged, from_dense, from_offsets, from_rows
+from ..._kinds.ragged.storage import TEXT
+from ..._kinds.ragged.unpacked import row_join
+from ..._storage.dtype_codec import array_over, raw_bytes
+from ..._tree.casting import cast_as_asked, cast_like
+from ..._tree.coerce import coerce
+from ..._tree.kind import Visit
+from ..._tree.node import ATOMIC, Path
+from ..._tree.rounding import moves_large_numbers
+from ..._tree.values import clone_value, describe, map_inside, same, unwrap
+from .splitting import Rows, cells_of, rows_of
+
+V = TypeVar("V")
+
+_STRUCT_CODES: Final = {np.dtype(code): code for code in "bhiqBHIQfd"}
+
+
+class Packed(NamedTuple):
+    """Rows of bytes, back to back. Row `i` is `data[offsets[i]:offsets[i + 1]]`."""
+
+    data: bytes | bytearray | memoryview
+    offsets: Sequence[int] | Ndarray
+
+    @classmethod
+    def of(cls, rows: Sequence[bytes]) -> "Packed":
+        """Return `rows`, joined."""
+        return cls(bytearray().join(rows), [0, *accumulate(map(len, rows))])
+
+
+class EntryType(ABC):
+    """What one entry holds. It never changes: a wider type replaces it.
+
+    Attributes:
+        is_guess: Whether the type was guessed, so that later rows may widen it.
+    """
+
+    is_guess = False
+
+    @abstractmethod
+    def check(self, value: object, lead: Size) -> Any:
+        """Return the rows of `value`, which start with the shape `lead`, or raise."""
+
+    @abstractmethod
+    def entry(self, rows: Any, size: Size) -> object:
+        """Return checked `rows` as an entry of a batch of that `size`. It may share them."""
+
+    def without_rows(self) -> object:
+        """Return an entry of this type, for a batch of size `(0,)`."""
+        return self.entry(Packed.of([]), Size([0]))
+
+    def filler(self, value: object) -> object:
+        """Return the cell that `fill=` gives a row: 0 for a row of two numbers gives `[0, 0]`."""
+        return value
+
+
+def detached_copy(value: V) -> V:
+    """Return a deep copy of a Python object, with its tensors detached."""
+    if type(value) in ATOMIC:
+        return value
+    return cast(V, clone_value(map_inside(value, Visit(detach_array, is_tensor))))
+
+
+class Constant(EntryType):
+    """A value that is the same for all rows, and is stored once."""
+
+    def __init__(self, value: Const[object]) -> None:
+        self.value = detached_copy(value)
+
+    def check(self, value: object, lead: Size) -> None:
+        if not same(self.value.value, unwrap(value)):
+            raise ValueError(
+                f"expected {describe(self.value)}, which all rows share, got {describe(value)}. "
+                "If it varies, give it a value for each row from the first, without Const"
+            )
+
+    def entry(self, rows: object, size: Size) -> object:
+        return clone_value(self.value)
+
+
+class Objects(EntryType):
+    """Any Python object for each row."""
+
+    def check(self, value: object, lead: Size) -> list[object]:
+        return cells_of(value, lead)
+
+    def entry(self, rows: list[object], size: Size) -> object:
+        return coerce(nest(rows, size), size)
+
+    def without_rows(self) -> object:
+        return self.entry([], Size([0]))
+
+
+class Undecided(Objects):
+    """An entry whose rows so far are all empty lists or None, and so say nothing about its type.
+
+    Attributes:
+        is_ragged: Whether the rows may differ in length, once there are any.
+        is_filled: Whether a row may be None.
+    """
+
+    is_guess = True
+
+    def __init__(self, *, is_ragged: bool, is_filled: bool) -> None:
+        self.is_ragged, self.is_filled = is_ragged, is_filled
+
+    def check(self, value: object, lead: Size) -> list[object]:
+        rows = rows_of(value, lead)
+        if are_blank(rows):
+            cells: list[object] = [None if cell is None else [] for cell in rows]
+            if self.is_filled or None not in cells:
+                return cells
+        raise TypeError(
+            "the rows are not blank"
+        )  # so the checker decides the type, or refuses None
+
+    def entry(self, rows: list[object], size: Size) -> AnyRagged:
+        return from_rows([[]] * len(rows), size)
+
+
+def is_blank(cell: object) -> bool:
+    """Return whether `cell` is None or an empty list."""
+    return cell is None or (isinstance(cell, (list, tuple)) and not cell)
+
+
+def are_blank(rows: Rows) -> bool:
+    """Return whether `rows` say nothing about their type. A `Ragged` of empty lists is int64."""
+    if isinstance(rows, Ragged):
+        values = access.storage_of(rows)
+        is_guess = values.dtype is torch.int64 and values.ndim == 1
+        return is_guess and not access.lengths_of(rows).any()
+    return isinstance(rows, list) and all(map(is_blank, rows))
+
+
+class Text(EntryType):
+    """A string for each row, which is read as `Ragged` text."""
+
+    def check(self, value: object, lead: Size) -> Packed:
+        rows = [value] if type(value) is str and not lead else rows_of(value, lead)
+        if isinstance(rows, Ragged) and access.is_text(rows):
+            values, offsets = access.packed(rows)
+            return Packed(raw_bytes(values).data, offsets)
+        for cell in rows:
+            if not isinstance(cell, str):
+                raise TypeError(
+                    f"expected a string, as in the earlier rows, got {describe(cell)}. Convert it, "
+                    "or name the key in as_list"
+                )
+        return Packed.of([cell.encode(errors="surrogatepass") for cell in rows])
+
+    def entry(self, rows: Packed, size: Size) -> AnyRagged:
+        return from_offsets(np.frombuffer(rows.data, TEXT), np.array(rows.offsets, np.int64), size)
+
+    def filler(self, value: object) -> object:
+        return "" if is_number(value) or value == [] else value
+
+
+class Numbers(EntryType):
+    """What dense and ragged arrays have in common.
+
+    Attributes:
+        path: The entry's path, for messages.
+        dtype: The dtype. Its library is that of the entry, when it is read.
+        shape: The shape of a dense row, or of one element of a ragged row.
+        is_asked: Whether the user named the dtype, so that whole floats may become integers.
+        item_bytes: The size of an array of that `shape`.
+        _numpy_dtype: NumPy's equivalent of the dtype, or None.
+    """
+
+    def __init__(
+        self, path: Path, dtype: DType, shape: Sequence[int], *, is_guess: bool, is_asked: bool
+    ) -> None:
+        self.path, self.dtype, self.shape = path, dtype, tuple(shape)
+        self.is_guess, self.is_asked = is_guess, is_asked
+        self.item_bytes = prod(shape) * dtype.itemsize
+        self._numpy_dtype = NUMPY_DTYPES.get(dtype) if isinstance(dtype, torch.dtype) else dtype
+
+    @abstractmethod
+    def numbers_in(self, value: object, lead: Size) -> Array:
+        """Return the numbers in the rows of `value`, not yet cast. Check only their shape."""
+
+    def _cast(self, values: Array) -> Array:
+        """Return `values` in the entry's dtype, on the device where they are."""
+        values = values.detach() if is_tensor(values) else values
+        if type(values) is np.ndarray and values.dtype is self._numpy_dtype:
+            return values
+        if self.is_asked and is_numeric(values):
+            return cast_as_asked(values, self.dtype)
+        if self.is_guess and moves_large_numbers(values, self.dtype):
+            raise ValueError(
+                f"{self.dtype}, the dtype of the earlier rows, cannot hold these large numbers "
+                f"exactly. {self._advice()}"
+            )
+        if is_tensor(values) and isinstance(self.dtype, torch.dtype):
+            target: Array = torch.empty(0, dtype=self.dtype, device=values.device)
+        elif self._numpy_dtype is None:
+            target = array_over(b"", self.dtype, [0])
+        else:
+            target = np.empty(0, self._numpy_dtype)
+        try:
+            return cast_like(values, target, self.path)
+        except TypeError:
+            found = values.dtype if is_numeric(values) else describe(to_ndarray(values).flat[0])
+            fix = self._advice() if is_numeric(values) else self._list_advice()
+            raise TypeError(
+                f"expected {self.dtype}, as in the earlier rows, got {found}. {fix}"
+            ) from None
+
+    def _advice(self) -> str:
+        key = ".".join(self.path)
+        return (
+            "Convert the value, or give the first row a wider dtype. A writer also takes "
+            f"dtype={{{key!r}: torch.float64}}"
+        )
+
+    def _list_advice(self) -> str:
+        return f"Convert the value, or pass as_list={'.'.join(self.path)!r}"
+
+
+class Dense(Numbers):
+    """A number for each row, or arrays of one shape."""
+
+    def check(self, value: object, lead: Size) -> Array:
+        if type(value) is np.ndarray and value.dtype is self._numpy_dtype:
+            if value.shape == (*lead, *self.shape):
+                return value.reshape(prod(lead), *self.shape)
+        elif not (lead or self.shape) and self._holds_exactly(value):
+            return np.array([value], self._numpy_dtype)
+        return self._cast(self.numbers_in(value, lead))
+
+    def _holds_exactly(self, number: Any) -> bool:
+        low, high = BOUNDS.get(self._numpy_dtype, {}).get(type(number), (1, 0))  # type: ignore[arg-type]
+        return low <= high and bool(low <= number <= high)
+
+    def numbers_in(self, value: object, lead: Size) -> Array:
+        rows = rows_of(value, lead)
+        array = rows if is_array(rows) else stacked(list(rows), self.path)
+        if (found := tuple(array.shape[1:])) != self.shape:
+            if not lead and found[1:] == self.shape:
+                fix = "For several rows, call extend. If its length varies, pass"
+            elif found[:1] == self.shape[:1] == (1,):
+                fix = "If its length varies, drop the dimension of size 1 in front, and pass"
+            else:
+                fix = "If its length varies, pass"
+            option = "as_ragged" if found and found[1:] == self.shape[1:] else "as_list"
+            raise ValueError(
+                f"expected rows of shape {self.shape}, as the earlier rows have, got {found}. "
+                f"{fix} {option}={'.'.join(self.path)!r}"
+            )
+        return array
+
+    def entry(self, rows: Packed, size: Size) -> Array:
+        return array_over(rows.data, self.dtype, (*size, *self.shape))
+
+    def filler(self, value: object) -> object:
+        return np.full(self.shape, value) if self.shape and is_number(value) else value
+
+
+def stacked(cells: list[Any], path: Path) -> Ndarray:
+    """Return `cells` as one ndarray, in which Python's numbers are exact."""
+    cells = map_inside(cells, Visit(_as_plain_ndarray, _is_array_or_ragged))
+    try:
+        return np.asarray(cells)
+    except ValueError:
+        key = ".".join(path)
+        raise ValueError(
+            f"expected rows of one shape, got {describe(cells[0] if len(cells) == 1 else cells)}. "
+            f"If only their length varies, pass as_ragged={key!r}, and otherwise as_list={key!r}"
+        ) from None
+
+
+def _is_array_or_ragged(value: object) -> bool:
+    return is_array(value) or isinstance(value, Ragged)
+
+
+def _as_plain_ndarray(array: Array | AnyRagged) -> object:
+    if isinstance(array, Ragged):
+        raise TypeError(f"expected a dense array, got {describe(array)}. Name the key in as_list")
+    return array.tolist() if array.dtype == object else to_ndarray(array)
+
+
+class Sequences(Numbers):
+    """Sequences of numbers, which may differ in length.
+
+    In `Packed` rows an element takes at least one byte, so that rows such as `zeros(3, 0)` keep
+    their length.
+    """
+
+    def check(self, value: object, lead: Size) -> Packed:
+        if type(value) is list and not lead and (data := self._pack_quickly(value)) is not None:
+            return Packed(data, (0, len(data)))
+        values, offsets = self._values_and_offsets(value, lead)
+        if not (self.item_bytes and len(values)):
+            return Packed(bytes(len(values)), offsets)
+        return Packed(raw_bytes(self._cast(values)).data, offsets * self.item_bytes)
+
+    def _pack_quickly(self, numbers: list[Any]) -> bytes | None:
+        """Return Python numbers as bytes if that is sure to give what `_cast` does, else None."""
+        code = None if self.shape else _STRUCT_CODES.get(self._numpy_dtype)  # type: ignore[arg-type]
+        if code and (not numbers or type(numbers[0]) in (int, float)):
+            with suppress(struct.error, TypeError, OverflowError):
+                if code not in "fd" or hypot(*numbers) < FLOAT32_LIMIT:
+                    return struct.pack(f"{len(numbers)}{code}", *numbers)
+        return None
+
+    def numbers_in(self, value: object, lead: Size) -> Array:
+        return self._values_and_offsets(value, lead)[0]
+
+    def _values_and_offsets(self, value: object, lead: Size) -> tuple[Array, Ndarray]:
+        if type(value) in (np.ndarray, Tensor) and is_numeric(value) and value.ndim and not lead:
+            values, offsets = value, np.array([0, len(value)])
+        else:
+            values, offsets = access.packed(self._as_ragged(value, lead))
+        if len(values) and (not is_numeric(values) or values.shape[1:] != self.shape):
+            raise ValueError(
+                f"expected sequences of numbers whose elements have the shape {self.shape}, got "
+                f"{describe(value)}. If more than their length varies, pass "
+                f"as_list={'.'.join(self.path)!r} in place of as_ragged"
+            )
+        return values, offsets
+
+    def _as_ragged(self, value: object, lead: Size) -> AnyRagged:
+        try:
+            return as_ragged(rows_of(value, lead))
+        except TypeError as error:
+            raise TypeError(
+                f"expected sequences of numbers, as the earlier rows were such sequences or empty, "
+                f"got {describe(value)}. {self._list_advice()}"
+            ) from error
+
+    def entry(self, rows: Packed, size: Size) -> AnyRagged:
+        offsets = np.array(rows.offsets, np.int64) // max(self.item_bytes, 1)
+        data = rows.data if self.item_bytes else b""
+        values = array_over(data, self.dtype, (int(offsets[-1]), *self.shape))
+        return from_offsets(values, offsets, size)
+
+    def filler(self, value: object) -> object:
+        return [] if is_number(value) else value  # as in a stack, since a number has no length
+
+
+def as_ragged(rows: Rows) -> AnyRagged:
+    """Return a result of `rows_of` as a `Ragged`, in which Python's numbers are exact."""
+    if isinstance(rows, Ragged):
+        return rows
+    if is_numeric(rows) and rows.ndim > 1:
+        return from_dense(rows, 1)
+    return from_rows(list(rows), join=row_join(len(rows), torch.float64))
