@@ -30,11 +30,9 @@ def buffered(samples, **options):
 
 def appended(samples, **options):
     """`append` has no options, so the first row says which entries are ragged or lists."""
-    batch = NestedBatch.collate(samples[:1], **options)
-    if batch.keys() != {"ragged", "any"}:
-        first, batch = batch[0].select("ragged", "any"), NestedBatch()
-        batch.append({**samples[0], **dict.fromkeys(first, 0)})
-        batch.update(NestedBatch.collate(samples[:1], **options).select("ragged", "any"))
+    batch = NestedBatch()
+    batch.append({key: samples[0][key] for key in ("x", "nested")})
+    batch.update(NestedBatch.collate(samples[:1], **options).select("ragged", "any"))
     for sample in samples[1:]:
         batch.append(sample)
     return batch
@@ -42,6 +40,10 @@ def appended(samples, **options):
 
 def in_pairs(samples, **options):
     return [NestedBatch.collate(samples[i : i + 2], **options) for i in range(0, len(samples), 2)]
+
+
+def name_of(dtype):
+    return getattr(dtype, "name", None) or dtype_name(dtype)
 
 
 def facts(batch):
@@ -53,7 +55,7 @@ def facts(batch):
         elif isinstance(value, list):
             found[key] = value
         else:
-            found[key] = isinstance(value, Ragged), dtype_name(value.dtype), value.tolist()
+            found[key] = isinstance(value, Ragged), name_of(value.dtype), value.tolist()
     return found
 
 
@@ -270,9 +272,8 @@ def test_gymnasiums_tuples_have_an_item_for_each_environment(as_rollout):
         "pair": (np.array([1, 2]), np.array([7, 8])),
     }
     buffer.add(step)
-    buffer.extend(
-        {key: [step[key]] for key in step} | {"pair": tuple(x[None] for x in step["pair"])}
-    ) if as_rollout else buffer.add(step)
+    rollout = {key: [step[key]] for key in step} | {"pair": tuple(x[None] for x in step["pair"])}
+    buffer.extend(rollout) if as_rollout else buffer.add(step)
     rows = buffer.to_batch()[1::2]
     assert rows["ids"].tolist() == [[1, 2], [7, 8]] and rows["stack"][1].sum() == 0
     assert (rows["text"], rows["any"]) == (["ab", "cd"], [(1, 2), (7, 8)])

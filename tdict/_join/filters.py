@@ -153,12 +153,16 @@ def warn_of_near_miss(option: str, name: str, known: Iterable[Path]) -> None:
         warn(f"{option} names {name!r}, which matches no entry. Did you mean {near!r}?")
 
 
-def paths_in(value: object, path: Path = ()) -> Iterator[Path]:
-    """Yield the path of each entry of a batch, mapping or structure, at every depth."""
-    for key, member in entries_of(value).items() if len(path) < MAX_DEPTH else ():
+def paths_in(
+    value: object, path: Path = (), stop: Callable[[Path], bool] | None = None
+) -> Iterator[Path]:
+    """Yield the path of each entry at every depth, but none inside those that `stop` picks."""
+    if len(path) >= MAX_DEPTH:
+        raise too_deep()
+    for key, member in entries_of(value).items():
         yield (*path, key)
-        if has_keys(member):
-            yield from paths_in(member, (*path, key))
+        if has_keys(member) and not (stop and stop((*path, key))):
+            yield from paths_in(member, (*path, key), stop)
 
 
 NOTHING: Final = Matcher("", None)

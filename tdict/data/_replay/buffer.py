@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
@@ -540,14 +541,18 @@ class ReplayBuffer(Generic[B]):
     def __getstate__(self) -> dict[str, Any]:
         own = {key: value for key, value in vars(self).items() if key not in _PRIVATE}
         place = {"device": self._device, "like": self._contents.typed_class}
-        is_inherited = get_spawning_popen() is not None  # a spawned child is like a forked one
-        return {"contents": self.state_dict(), **place, "attributes": own, "child": is_inherited}
+        state = {"contents": self.state_dict(), **place, "attributes": own}
+        if get_spawning_popen() is None:
+            return state
+        # The child is to be like a forked one. As bytes, the rows need no shared memory.
+        return state | {"contents": pickle.dumps(state["contents"], pickle.HIGHEST_PROTOCOL)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])  # those of a subclass
         self._place(state["device"], None)
-        self._restore(state["contents"], state["like"], "the pickle")
-        if state.get("child"):
+        is_child = isinstance(contents := state["contents"], bytes)
+        self._restore(pickle.loads(contents) if is_child else contents, state["like"], "the pickle")
+        if is_child:
             self._access.restrict_to_child()
 
 

@@ -91,7 +91,7 @@ class RowChecker:
         tree = self._node_for(first, lead, (), cls)
         if not tree._data:
             raise ValueError("the row has no entries. Pass a dict such as {'x': x}")
-        given = set(paths_in(first))
+        given = set(paths_in(first, stop=self._as_list.matches))
         unfilled = given - self._fills.by_path.keys()
         for path in self._fills.by_path.keys() - given:
             warn_of_near_miss("fill", ".".join(path), unfilled)
