@@ -6,7 +6,6 @@ torchrun --nproc-per-node 3 examples/train_on_shards.py --steps 10   # goes on, 
 
 import argparse
 import os
-import pickle
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from tdict import NestedBatch
@@ -28,7 +27,7 @@ class Run:
         data = ShardedDataset(corpus, keys=["ids"])
         self.sampler = MinibatchSampler(data, TOKENS_PER_MINIBATCH, by="ids", padded=True)
         collate = NestedBatch.collator(pad=0, mask=True, dtype={"ids": torch.int64})
-        self.loader = StatefulDataLoader(
+        self.loader = DataLoader(
             data, batch_sampler=self.sampler, collate_fn=collate, num_workers=1
         )
         config = GPT2Config(n_positions=128, n_embd=32, n_layer=2, n_head=2)
@@ -48,25 +47,27 @@ class Run:
         self.progress["rows"] += int(totals["rows"])
         return float(totals["loss"]) / dist.get_world_size()
 
-    def _state(self, loader: bytes) -> dict:
+    def _state(self) -> dict:
         model, optimizer = get_state_dict(self.model, self.optimizer)
-        return {"model": model, "optimizer": optimizer, "progress": self.progress, "loader": loader}
+        return {
+            "model": model,
+            "optimizer": optimizer,
+            "progress": self.progress,
+            "sampler": self.sampler,
+        }
 
     def save(self, folder: Path) -> None:
-        # The loader's state changes its keys as it runs, so it goes in as one value.
-        name = f"step-{self.progress['step']:09}"
-        dcp.save(self._state(pickle.dumps(self.loader.state_dict())), checkpoint_id=folder / name)
+        dcp.save(self._state(), checkpoint_id=folder / f"step-{self.progress['step']:09}")
 
     def resume(self, folder: Path) -> None:
         if finished := sorted(folder.glob("step-*/.metadata")):  # a save writes that file last
-            dcp.load(state := self._state(b""), checkpoint_id=finished[-1].parent)
+            dcp.load(state := self._state(), checkpoint_id=finished[-1].parent)
             set_state_dict(
                 self.model,
                 self.optimizer,
                 model_state_dict=state["model"],
                 optim_state_dict=state["optimizer"],
             )
-            self.loader.load_state_dict(pickle.loads(state["loader"]))
             report(f"resumed on {dist.get_world_size()} ranks: {self.progress.to_dict()}")
 
     def train(self, folder: Path, steps: int) -> None:

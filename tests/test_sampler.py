@@ -2,8 +2,12 @@
 
 import json
 import pickle
+import re
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +30,13 @@ def with_lengths(lengths):
 
 
 DATA = with_lengths(np.arange(100) * 7 % 11)
+FIXTURES = Path(__file__).parent / "fixtures"
+# States of samplers over DATA, in the middle of an epoch on two ranks. Never write them again.
+STORED = {
+    name: stored
+    for version in (1, 2)
+    for name, stored in json.loads((FIXTURES / f"sampler_{version}.json").read_text()).items()
+}
 LENGTHS = st.lists(st.integers(0, 9), min_size=1, max_size=80)
 MODES = st.sampled_from([{}, {"by": "ids"}, {"by": "ids", "padded": True}])
 
@@ -104,7 +115,7 @@ def test_resuming_and_skipping_are_exact(count, steps, mode, drop_last):
     whole.set_epoch(2), first.set_epoch(2), skipped.set_epoch(2, skip=steps)
     whole, done = list(whole), list(islice(first, steps))
     resumed.load_state_dict(first.state_dict())
-    assert done + list(resumed) == done + list(skipped) == whole == list(resumed)
+    assert done + list(resumed) == done + list(skipped) == whole
 
 
 def test_orders_depend_on_the_seed_and_the_epoch_alone():
@@ -165,16 +176,189 @@ def test_a_stateful_dataloader_resumes(workers, stop):
     assert epoch_of(second, 2) == expected[1]
 
 
-def test_a_plain_dataloader_reads_ahead():
+def epochs_of(data, size, count, **options):
+    sampler = MinibatchSampler(data, size, **options)
+    return [sampler.set_epoch(epoch) or list(sampler) for epoch in range(count)]
+
+
+def rows_of(loader, steps=None):
+    return [batch["n"].tolist() for batch in islice(loader, steps)]
+
+
+EPOCHS = epochs_of(DATA, 10, 4)
+LOADERS = pytest.mark.parametrize(
+    "new_loader",
+    [
+        partial(cls, DATA.rows, **options)
+        for cls in (DataLoader, StatefulDataLoader)
+        for options in ({}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True})
+    ],
+)
+
+
+@given(LENGTHS, st.integers(9, 40), st.integers(1, 3), MODES, st.booleans(), st.booleans())
+def test_all_epochs_have_the_same_steps(lengths, size, count, mode, drop_last, is_large):
+    samplers = ranks_of(with_lengths(lengths), size, count, drop_last=drop_last, **mode)
+    with pytest.MonkeyPatch.context() as patch:
+        if is_large:  # the count then comes from one epoch, and others are often drawn again
+            patch.setattr(plan, "_TRIAL_ROWS", 1)
+            patch.setattr(plan, "_BLOCK", 16)
+        assume(passes(samplers) is not None)
+        steps = len(samplers[0])
+        for by_rank in (passes(samplers) for _ in range(8)):
+            assert {*map(len, by_rank), *map(len, samplers)} == {steps}
+            assert all(chain(*by_rank)) and len(set(flat(by_rank))) == len(flat(by_rank))
+            assert drop_last or flat(by_rank) == list(range(len(lengths)))
+
+
+def test_an_epoch_that_needs_too_many_steps_is_drawn_again():
+    stored = STORED["longest_epoch"]  # 0.3 gave each of two ranks 16 steps
+    samplers = ranks_of(DATA, 20, 2, by="ids")
+    for sampler in samplers:
+        sampler.set_epoch(stored["state"]["epoch"])
+    by_rank = passes(samplers)
+    assert list(map(len, by_rank)) == [15, 15] and flat(by_rank) == list(range(100))
+
+
+@LOADERS
+def test_only_a_finished_pass_moves_on(new_loader):
+    loader = new_loader(batch_sampler=MinibatchSampler(DATA, 10))
+    assert rows_of(loader, 1) == EPOCHS[0][:1]
+    assert rows_of(loader, 9) == EPOCHS[0][:9]  # workers have fetched the last one too
+    assert rows_of(loader) == EPOCHS[0]
+    assert rows_of(loader, len(loader)) == EPOCHS[1]  # this never sees the end
+    assert rows_of(loader) == EPOCHS[2]
+    loader.batch_sampler.set_epoch(1)
+    assert rows_of(loader) == EPOCHS[1]
+
+
+@LOADERS
+@pytest.mark.parametrize("stop", [6, 9])
+def test_a_state_counts_what_was_received_and_outlasts_a_look(new_loader, stop):
+    first, second = (new_loader(batch_sampler=MinibatchSampler(DATA, 10)) for _ in range(2))
+    done = rows_of(first, stop)
+    second.batch_sampler.load_state_dict(first.batch_sampler.state_dict())
+    next(iter(second))
+    assert [done + rows_of(second), rows_of(second)] == EPOCHS[:2]
+
+
+def test_a_state_at_the_end_of_an_epoch_suits_any_loop():
+    sampler = MinibatchSampler(DATA, 10)
+    list(sampler)
+    state = sampler.state_dict()
+    assert state["epoch"] == 1
+    for epoch, expected in [(None, EPOCHS[1]), (1, EPOCHS[1]), (0, [])]:
+        resumed = MinibatchSampler(DATA, 10)
+        resumed.load_state_dict(state)
+        if epoch is not None:
+            resumed.set_epoch(epoch)
+        assert list(resumed) == expected
+
+
+@pytest.mark.parametrize("every", [1, 3, 4, 20])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_stateful_dataloader_moves_on_after_its_last_snapshot(every, persistent):
+    options = {"num_workers": 1, "snapshot_every_n_steps": every, "persistent_workers": persistent}
+    first, second = (
+        StatefulDataLoader(DATA.rows, batch_sampler=MinibatchSampler(DATA, 10), **options)
+        for _ in range(2)
+    )
+    rows_of(first)
+    second.load_state_dict(first.state_dict())
+    assert [rows_of(second), rows_of(second)] == EPOCHS[1:3]
+
+
+def test_a_break_ends_the_workers_without_the_garbage_collector():
+    iterator = iter(DataLoader(DATA.rows, batch_sampler=MinibatchSampler(DATA, 10), num_workers=1))
+    next(iterator)
+    [worker] = iterator._workers
+    del iterator
+    assert not worker.is_alive()
+
+
+def test_a_state_that_cannot_be_known_needs_steps():
     sampler, resumed = MinibatchSampler(DATA, 10), MinibatchSampler(DATA, 10)
-    loader = DataLoader(DATA.rows, batch_sampler=sampler, num_workers=1)
-    done = [batch["n"].tolist() for batch in islice(loader, 3)]
-    with pytest.warns(UserWarning, match=r"steps=.*StatefulDataLoader"):
+    with ThreadPoolExecutor() as pool:
+        fetched = pool.submit(lambda: list(islice(sampler, 5))).result()
+    with pytest.raises(ValueError, match="steps="):
         sampler.state_dict()
-    resumed.load_state_dict(sampler.state_dict(steps=3))
-    assert flat([done, resumed]) == list(range(100))
     with pytest.raises(ValueError, match="steps is 9"):
         sampler.state_dict(steps=9)
+    resumed.load_state_dict(sampler.state_dict(steps=3))
+    assert fetched[:3] + list(resumed) == EPOCHS[0]
+    rows_of(DataLoader(DATA.rows, batch_sampler=sampler, num_workers=1, in_order=False), 3)
+    with pytest.raises(ValueError, match="in_order=True"):
+        sampler.state_dict()
+
+
+@pytest.mark.parametrize("name", STORED)
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_stored_states_resume(name, count):
+    stored = STORED[name]
+    samplers = ranks_of(DATA, count=count, **stored["options"])
+    for sampler in samplers:
+        sampler.load_state_dict(stored["state"])
+    done = [list(islice(sampler, 2)) for sampler in samplers]
+    again = MinibatchSampler(DATA, **stored["options"])
+    again.load_state_dict(samplers[0].state_dict())
+    assert flat([*done, again]) == stored["remaining"]
+    assert flat([again]) == list(range(100))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_pickles_from_0_3_resume(count):
+    old = pickle.loads((FIXTURES / "sampler_1.pickle").read_bytes())
+    samplers = ranks_of(DATA, 20, count, by="ids")
+    for sampler in samplers:
+        sampler.load_state_dict(pickled_copy(old["running"]).state_dict())
+    assert flat(samplers) == STORED["budget"]["remaining"]
+    assert flat([pickled_copy(old["loaded"])]) == STORED["budget"]["remaining"]
+
+
+def test_a_pickle_goes_on_as_the_sampler_does_and_names_no_private_module():
+    sampler = MinibatchSampler(DATA, 20, by="ids")
+    sampler.set_epoch(2, skip=3)
+    rows_of(DataLoader(DATA.rows, batch_sampler=sampler, num_workers=1), 2)
+    assert not re.search(rb"tdict[\w.]*\._", pickle.dumps(sampler))
+    copy = pickled_copy(sampler)
+    assert copy.state_dict() == sampler.state_dict() and list(copy) == list(sampler)
+
+
+@pytest.mark.parametrize("name", ["epoch", "origin", "steps", "world_size", "fitted", "version"])
+@pytest.mark.parametrize("value", [-3, None, 1.5, "1", [1], np.arange(2)])
+def test_a_damaged_state_is_refused_and_changes_nothing(name, value):
+    sampler = MinibatchSampler(DATA, 10)
+    with pytest.raises(ValueError, match=r"damaged|not a sampler's state"):
+        sampler.load_state_dict(sampler.state_dict() | {"epoch": 2, name: value})
+    assert list(sampler) == EPOCHS[0]
+
+
+@pytest.mark.parametrize(
+    "damage", [{"world_size": 0}, {"steps": 11}, {"origin": 101}, {"steps": 10**30}]
+)
+def test_a_place_outside_the_epoch_is_refused(damage):
+    sampler = MinibatchSampler(DATA, 10)
+    with pytest.raises(ValueError, match="damaged"):
+        sampler.load_state_dict(sampler.state_dict() | damage)
+
+
+@pytest.mark.parametrize("mode", [{}, {"by": "ids"}, {"by": "ids", "padded": True}])
+def test_huge_arguments(mode):
+    huge = 10**30
+    sampler = MinibatchSampler(DATA, huge, seed=huge, **mode)
+    sampler.set_epoch(huge)
+    sampler.load_state_dict(sampler.state_dict())
+    assert len(sampler) == 1 and flat([sampler]) == list(range(100))
+    assert list(MinibatchSampler(DATA, 20, rank=0, world_size=huge, drop_last=True, **mode)) == []
+    for call in (
+        lambda: list(MinibatchSampler(DATA, 20, rank=0, world_size=huge, **mode)),
+        lambda: sampler.set_epoch(0, skip=huge),
+        lambda: sampler.state_dict(steps=huge),
+        lambda: MinibatchSampler(range(huge), 8),
+        lambda: MinibatchSampler(range(10**15), 8),
+    ):
+        with pytest.raises(ValueError):
+            call()
 
 
 @pytest.mark.parametrize(
@@ -201,12 +385,13 @@ def test_a_state_from_elsewhere_is_refused(data, options, message):
         (lambda: MinibatchSampler(DATA, 9, by="id"), KeyError, "Did you mean"),
         (lambda: MinibatchSampler(DATA, 9, padded=True), ValueError, "by="),
         (lambda: MinibatchSampler([1], 9, by="ids"), TypeError, "by= needs"),
+        (lambda: MinibatchSampler(DATA, 20, by=["ids", "n"]), TypeError, "just one of its keys"),
         (lambda: MinibatchSampler(DATA, 0), ValueError, "size"),
         (lambda: MinibatchSampler(DATA, 9, rank=2, world_size=2), ValueError, "rank"),
         (lambda: len(MinibatchSampler(DATA, 9, world_size=2)), ValueError, "rank="),
         (lambda: MinibatchSampler(DATA, 50).set_epoch(0, skip=3), ValueError, "has 2"),
         (lambda: MinibatchSampler(DATA, 9).load_state_dict({}), ValueError, "not a sampler"),
-        (lambda: MinibatchSampler(DATA, 9).load_state_dict({"version": 2}), ValueError, "Upgrade"),
+        (lambda: MinibatchSampler(DATA, 9).load_state_dict({"version": 3}), ValueError, "Upgrade"),
     ],
 )
 def test_errors(call, error, message):

@@ -1,7 +1,9 @@
 """Every use of a private torch API. Each has a test, so an upgrade that breaks one shows here."""
 
+import math
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
@@ -10,7 +12,6 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -161,22 +162,85 @@ def is_called_by_sharding() -> bool:
     return str(frame.f_globals.get("__name__")).startswith(callers)
 
 
-def is_called_by_prefetching_loader() -> bool:
-    """Return whether the caller feeds a plain `DataLoader`'s workers, ahead of its loop."""
-    fetch = _MultiProcessingDataLoaderIter._try_put_index.__code__
-    return any(frame.f_code is fetch for frame, _ in traceback.walk_stack(sys._getframe()))
+def calling_frame(cls: str, *methods: str) -> dict[str, Any]:
+    """Return the locals of the nearest running call of one of `methods` on a `cls`, or `{}`.
 
-
-def steps_that_torchdata_will_skip() -> int:
-    """Return how many steps a `StatefulDataLoader` that is loading a state, and calls this, skips.
-
-    Those are the steps since its last snapshot of the sampler.
+    The class is given by name, so that no framework has to be imported.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        is_torchdata = frame.f_globals.get("__name__", "").startswith("torchdata.")
-        if is_torchdata and (state := frame.f_locals.get("next_iter_state")):
-            return int(state.get("_steps_since_snapshot", 0))
-    return 0
+        if frame.f_code.co_name in methods:
+            classes = type(frame.f_locals.get("self")).__mro__
+            if any(each.__name__ == cls for each in classes):
+                return frame.f_locals
+    return {}
+
+
+def watch_workers(on_batch: Callable[[int], None], on_end: Callable[[], None]) -> bool:
+    """Follow the `DataLoader` iterator that is calling this to feed its workers, if there is one.
+
+    For each batch that it hands out, `on_batch` gets the number that it has fetched ahead.
+    `on_end` is called when it has run out. The result says whether there is such an iterator.
+    """
+    iterator = calling_frame("_BaseDataLoaderIter", "_try_put_index").get("self")
+    if iterator is None:
+        return False
+    watched = weakref.proxy(iterator)  # a cycle would keep the workers alive after a `break`
+    next_data = type(iterator)._next_data
+
+    def next_data_and_report() -> object:
+        try:
+            batch = next_data(iter(watched))  # `iter` gives the object behind the proxy
+        except StopIteration:
+            on_end()
+            raise
+        on_batch(watched._send_idx - watched._rcvd_idx)
+        return batch
+
+    iterator._next_data = next_data_and_report
+    return True
+
+
+def is_loader_out_of_order() -> bool:
+    """Return whether the calling `DataLoader` hands out batches as its workers finish them."""
+    iterator = calling_frame("_BaseDataLoaderIter", "_try_put_index").get("self")
+    return not getattr(iterator, "_in_order", True)
+
+
+def torchdata_loading() -> tuple[int, bool | None]:
+    """Describe the state that a calling `StatefulDataLoader` is loading, or return `(0, None)`.
+
+    Returns:
+        The steps since its last snapshot of the sampler, which it will skip, and whether the loop
+        over it had ended.
+    """
+    state = calling_frame("_StatefulBaseDataLoaderIter", "__init__").get("next_iter_state") or {}
+    return state.get("_steps_since_snapshot", 0), state.get("_iterator_finished")
+
+
+def is_torchdata_saving() -> bool:
+    """Return whether a `StatefulDataLoader` is calling, which allows for its own prefetching."""
+    return bool(calling_frame("_StatefulBaseDataLoaderIter", "state_dict", "_get_main_state"))
+
+
+def lightning_progress() -> tuple[int, int] | None:
+    """Return the epoch and its finished steps, if Lightning is calling to start a training pass.
+
+    Lightning starts a resumed run's workers before it calls `set_epoch`, and never says how many
+    steps it will leave out. The result is None where its `set_epoch` says all there is to know.
+    """
+    setup = calling_frame("_FitLoop", "setup_data")
+    caller = setup or calling_frame("_TrainingEpochLoop", "on_run_start")
+    if not caller or (loop := caller["self"].trainer.fit_loop)._combined_loader is None:
+        return None
+    epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
+    # Saved within an epoch's last step, a run goes on with the next epoch. Saved after that step,
+    # it first returns to the epoch, with no steps left.
+    skips_ahead = batches.is_last_batch and batches.current.completed < batches.current.processed
+    steps = batches.current.processed if loop.restarting and not skips_ahead else 0
+    if loop.trainer.max_steps != -1:  # its count of epochs also goes up where this stopped a run
+        steps_in_epoch = max(*loop._combined_loader.limits, 1)
+        return math.ceil((batches.total.processed - steps) / steps_in_epoch), steps
+    return (epochs.processed + skips_ahead, steps) if setup else None
 
 
 def is_pinned(tensor: torch.Tensor) -> bool:

@@ -5,10 +5,17 @@ so on, so after any whole step the ranks have together seen the start of the ord
 
     order    7 2 | 5 0 3 | 1 | 8 4 | 6 9
     rank      0      1     0    1    0 | 1      the last minibatch is split, to fill the last step
+
+With a budget of elements, the number of minibatches depends on the order. So one number near the
+top of the range is fixed for all epochs. An order that needs fewer has its last minibatches split,
+and one that needs more is drawn again.
 """
 
 import heapq
+import math
 from array import array
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -20,6 +27,9 @@ from ..._arrays.segments import element_index, offsets_of
 _BLOCK: Final = 1 << 18
 # With padding, the rows for about this many minibatches are sorted by length together.
 _POOL: Final = 200
+# The number of minibatches is fixed by planning up to this many epochs, with this many rows in all.
+_TRIAL_EPOCHS: Final = 16
+_TRIAL_ROWS: Final = 1 << 17
 
 
 class Plan(NamedTuple):
@@ -29,22 +39,124 @@ class Plan(NamedTuple):
     edges: Ndarray
 
 
-def random_state(seed: int, epoch: int) -> np.random.RandomState:
-    """Return the epoch's generator. NumPy promises the same numbers forever only for this class."""
-    return np.random.RandomState([seed % 2**32, seed // 2**32 % 2**32, epoch % 2**32])
+class Position(NamedTuple):
+    """A place in an epoch. It is the same on all ranks.
+
+    Attributes:
+        epoch: The epoch.
+        origin: How far into the epoch's order the run with this number of ranks began.
+        steps: The minibatches that each rank has taken since.
+        world_size: That number of ranks.
+        fitted: Whether the epoch is fitted to the fixed number of minibatches. One that was begun
+            with a state of version 1 is not.
+    """
+
+    epoch: int
+    origin: int = 0
+    steps: int = 0
+    world_size: int = 1
+    fitted: bool = True
 
 
-def row_order(count: int, random: np.random.RandomState | None) -> Ndarray:
-    """Return the row numbers, shuffled unless `random` is None."""
-    order = np.arange(count, dtype=np.uint32 if count <= 2**32 else np.int64)
-    if random is not None:
-        random.shuffle(order)
-    return order
+@dataclass
+class Planner:
+    """Plans any epoch from the sampler's options and the rows' lengths, and keeps the latest."""
 
+    rows: int
+    size: int
+    by: str | None
+    padded: bool
+    shuffle: bool
+    seed: int
+    drop_last: bool
+    checksum: int
+    lengths: Ndarray | None
 
-def cut_by_rows(order: Ndarray, size: int) -> Plan:
-    """Return minibatches of `size` rows. The last may have fewer."""
-    return Plan(order, np.append(np.arange(0, len(order), size), len(order)))
+    def __post_init__(self) -> None:
+        self._drawn: dict[tuple[int, int], Plan] = {}
+        self._attempts: dict[int, int] = {}  # by epoch, the draw that fits
+
+    def _draw(self, epoch: int, attempt: int = 0) -> Plan:
+        if (epoch, attempt) not in self._drawn:
+            self._drawn.clear()  # so that two epochs are not in memory at once
+            words = [self.seed % 2**32, self.seed // 2**32 % 2**32, epoch % 2**32]
+            # NumPy promises the same numbers forever only for this class.
+            random = np.random.RandomState([*words, attempt] if attempt else words)
+            self._drawn[epoch, attempt] = self._cut(random if self.shuffle else None)
+        return self._drawn[epoch, attempt]
+
+    def _cut(self, random: np.random.RandomState | None) -> Plan:
+        order: Ndarray = np.arange(self.rows, dtype=np.uint32 if self.rows <= 2**32 else np.int64)
+        if random is not None:
+            random.shuffle(order)
+        size = min(self.size, 2**62)
+        if self.lengths is None:
+            end = self.rows - self.rows % size if self.drop_last else self.rows
+            return Plan(order, np.append(np.arange(0, end, size), end))
+        if self.padded:
+            return _cut_by_longest(order, self.lengths, size, random)
+        edges = _cut_by_total(order, self.lengths, size)
+        if self.drop_last and self.rows:
+            room_in_last = size - int(self.lengths[order[edges[-2] :]].sum())
+            edges = edges[:-1] if room_in_last >= int(self.lengths.max(initial=1)) else edges
+        return Plan(order, edges)
+
+    @cached_property
+    def _count(self) -> int:
+        """The number of minibatches in every epoch, before it is evened out among the ranks."""
+        if self.lengths is None:
+            return self.rows // self.size if self.drop_last else -(-self.rows // self.size)
+        if not (self.shuffle and self.rows):
+            return len(self._draw(0).edges) - 1
+        trials = min(max(_TRIAL_ROWS // self.rows, 1), _TRIAL_EPOCHS)
+        trial_edges = (self._draw(epoch).edges for epoch in range(trials))
+        count, rows = max((len(edges) - 1, int(edges[-1])) for edges in trial_edges)
+        # Few trials need a margin. The count varies by at most about the root of the unused room.
+        unused = max(count - int(self.lengths.sum(dtype=np.int64)) // self.size - 1, 0)
+        return count + min(math.isqrt(unused) // trials, (rows - count) // 2)
+
+    def _fitted(self, epoch: int) -> Plan:
+        """Return the epoch's first draw that can be split into the fixed number of minibatches."""
+        count, attempt = self._count, self._attempts.get(epoch, 0)
+        while not len(edges := self._draw(epoch, attempt).edges) - 1 <= count <= edges[-1]:
+            attempt += 1
+        self._attempts[epoch] = attempt
+        return self._draw(epoch, attempt)
+
+    def steps(self, ranks: int) -> int:
+        """Return the number of steps that each of `ranks` takes in a whole epoch."""
+        return self._steps_for(self._count, self.rows, ranks)
+
+    def _steps_for(self, minibatches: int, rows: int, ranks: int) -> int:
+        steps = minibatches // ranks if self.drop_last else -(-minibatches // ranks)
+        if rows < steps * ranks:
+            raise ValueError(
+                f"{rows} rows cannot give each of {ranks} ranks {steps} minibatches without "
+                "repeating a row. Raise the size, use fewer ranks, or pass drop_last=True. If "
+                "this is the end of a resumed epoch, go on to the next epoch"
+            )
+        return steps
+
+    def plan(self, position: Position) -> Plan:
+        """Return the minibatches from the `position`'s origin on, in whole steps of its ranks."""
+        epoch, origin, _, ranks, fitted = position
+        order, edges = self._fitted(epoch) if fitted else self._draw(epoch)
+        edges = np.append(origin, edges[edges.searchsorted(origin, "right") :])
+        minibatches = self._count if fitted and not origin else len(edges) - 1
+        count = ranks * self._steps_for(minibatches, int(edges[-1]) - origin, ranks)
+        return Plan(order, _split(edges[: count + 1], count, ranks))
+
+    def steps_left(self, position: Position) -> int:
+        """Return the number of steps between `position` and the end of its epoch."""
+        return (len(self.plan(position).edges) - 1) // position.world_size - position.steps
+
+    def for_ranks(self, position: Position, ranks: int) -> Position:
+        """Return the same place in the epoch, for a run with this number of `ranks`."""
+        if position.world_size == ranks:
+            return position
+        edges, taken = self.plan(position).edges, position.steps * position.world_size
+        origin = self.rows if taken == len(edges) - 1 else int(edges[taken])
+        return position._replace(origin=origin, steps=0, world_size=ranks)
 
 
 def _follow(nexts: Ndarray, edges: "array[int]") -> None:
@@ -58,18 +170,18 @@ def _follow(nexts: Ndarray, edges: "array[int]") -> None:
         edges.append(start + at)
 
 
-def cut_by_total(order: Ndarray, lengths: Ndarray, size: int) -> Plan:
-    """Return minibatches of consecutive rows, each with as many as have `size` elements in all."""
+def _cut_by_total(order: Ndarray, lengths: Ndarray, size: int) -> Ndarray:
+    """Return the edges of runs of rows, each with as many as have `size` elements in all."""
     edges = array("q", [0])
     while (start := edges[-1]) < len(order):
         offsets = offsets_of(lengths[order[start : start + _BLOCK]])
         _follow(offsets.searchsorted(offsets[:-1] + min(size, offsets[-1]), "right") - 1, edges)
         if edges[-1] < len(order) and edges[-2] > start:
             edges.pop()  # the block's last minibatch may have room for rows of the next block
-    return Plan(order, np.frombuffer(edges, np.int64))
+    return np.frombuffer(edges, np.int64)
 
 
-def cut_by_longest(
+def _cut_by_longest(
     order: Ndarray, lengths: Ndarray, size: int, random: np.random.RandomState | None
 ) -> Plan:
     """Return minibatches of rows of similar length, which pad to at most `size` elements."""
@@ -79,7 +191,7 @@ def cut_by_longest(
     for start in range(0, len(order), pool_rows):
         pool = order[start : start + pool_rows]
         pool[:] = pool[(-lengths[pool].astype(np.int64)).argsort(kind="stable")]
-        fitting = min(size, 2**62) // np.maximum(lengths[pool], 1).astype(np.int64)
+        fitting = size // np.maximum(lengths[pool], 1).astype(np.int64)
         _follow(np.minimum(np.arange(len(pool)) + fitting, len(pool)), edges)
     cuts = np.frombuffer(edges, np.int64)
     if random is None or not len(order):
@@ -100,26 +212,15 @@ def _rearranged(plan: Plan, minibatches: Ndarray) -> Plan:
     return Plan(order, edges)
 
 
-def edges_for_ranks(edges: Ndarray, origin: int, ranks: int, *, drop_last: bool) -> Ndarray:
-    """Return the edges from the position `origin` on, for a whole number of steps of all `ranks`.
-
-    With `drop_last`, an incomplete last step is left out. Otherwise minibatches are split.
-    """
-    edges = np.append(origin, edges[edges.searchsorted(origin, "right") :])
-    count = len(edges) - 1
-    if drop_last:
-        return edges[: count - count % ranks + 1]
-    missing = -count % ranks
-    if edges[-1] - origin < count + missing:
-        raise ValueError(
-            f"{edges[-1] - origin} rows cannot give each of {ranks} ranks {-(-count // ranks)} "
-            "minibatches without repeating a row. Raise the size, use fewer ranks, or pass "
-            "drop_last=True. If this is the end of a resumed epoch, go on to the next epoch"
-        )
+def _split(edges: Ndarray, count: int, ranks: int) -> Ndarray:
+    """Return `edges`, with as many more as make `count` minibatches."""
+    missing = count - (len(edges) - 1)
+    if not missing:
+        return edges
     # Halve the largest among the last minibatches that have several rows.
     largest = [
         (int(edges[i] - edges[i + 1]), int(edges[i]))
-        for i in np.flatnonzero(np.diff(edges) > 1)[-ranks:]
+        for i in np.flatnonzero(np.diff(edges) > 1)[-max(ranks, missing) :]
     ]
     heapq.heapify(largest)
     cuts = []
@@ -129,4 +230,4 @@ def edges_for_ranks(edges: Ndarray, origin: int, ranks: int, *, drop_last: bool)
         cuts.append(start + half)
         heapq.heappush(largest, (-half, start))
         heapq.heappush(largest, (negative_rows + half, start + half))
-    return np.insert(edges, edges.searchsorted(sorted(cuts)), sorted(cuts)) if cuts else edges
+    return np.insert(edges, edges.searchsorted(sorted(cuts)), sorted(cuts))

@@ -2,52 +2,54 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Mapping, Sized
-from typing import Any, Final, NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any, Final
 
 import torch.distributed as dist
 from torch.utils.data import Sampler
 from typing_extensions import Self
 
-from ..._arrays.backend import Ndarray
-from ..._arrays.torch_private import is_called_by_prefetching_loader, steps_that_torchdata_will_skip
+from ..._arrays import torch_private
+from ..._arrays.torch_private import calling_frame
 from ..._batch import Key
 from ..._tree.coerce import as_int, as_path
-from ..._tree.errors import warn
 from .._arguments import at_least
-from . import plan
+from .plan import Planner, Position
 from .source import DataFacts
 
-_VERSION: Final = 1
+_VERSION: Final = 2
+# Everything that the plan of an epoch depends on. The checksum stands for the lengths.
+_SETTINGS: Final = [field.name for field in fields(Planner) if field.name != "lengths"]
+_Position = Position  # pickles from 0.3 have this name
 
 
-class _Position(NamedTuple):
-    """A place in an epoch. It is the same on all ranks.
+@dataclass
+class _Pass:
+    """How far one iteration over the sampler has come, in steps from its `start`."""
 
-    Attributes:
-        epoch: The epoch.
-        origin: How far into the epoch's order the run with this number of ranks began.
-        steps: The minibatches that each rank has taken since.
-    """
-
-    epoch: int
-    origin: int = 0
-    steps: int = 0
+    start: Position
+    length: int | None = None
+    fetched: int = 0
+    received: int = 0  # by the loop
+    thread: int | None = None  # the one that fetches
+    is_out_of_order: bool = False
+    is_finished: bool = False
 
 
 class MinibatchSampler(Sampler[list[int]]):
     """A `batch_sampler` that divides each epoch's rows among ranks, and can resume in an epoch.
 
     In an epoch, each row comes exactly once over all ranks, and all ranks take the same number of
-    steps. To even out the last step, the sampler splits minibatches. Call `set_epoch` before each
-    epoch, or every epoch has the same order.
+    steps, which is the same in every epoch. To reach it, the sampler splits an epoch's last
+    minibatches. A finished pass moves on to the next epoch, which has another order.
+
+    The sampler follows a `DataLoader`, a `StatefulDataLoader`, Lightning, accelerate and the
+    Hugging Face `Trainer`. On several ranks, Lightning asks for `use_distributed_sampler=False`.
 
     Every rank plans the whole epoch. The plan takes 4 bytes a row, 4 more with `by`, and 16 bytes a
     minibatch.
-
-    Lightning and accelerate would divide the minibatches among the ranks a second time. Pass
-    `use_distributed_sampler=False` to Lightning's `Trainer`. With accelerate, leave the loader out
-    of `prepare`.
 
     Args:
         data: A batch, its `rows`, or a `ShardedDataset`. Without `by`, any dataset with a length.
@@ -65,8 +67,8 @@ class MinibatchSampler(Sampler[list[int]]):
             `rank` and `world_size` if only some ranks divide the data, as with tensor parallelism.
 
     Raises:
-        ValueError: A row is longer than `size`, `padded` is set without `by`, or `rank` is not less
-            than `world_size`.
+        ValueError: A row is longer than `size`, `padded` is set without `by`, `rank` is not less
+            than `world_size`, or there are over 2**36 rows.
         KeyError: `data` has no entry `by`.
         TypeError: The rows of that entry have no length, or `by` is set for another kind of
             dataset.
@@ -78,6 +80,8 @@ class MinibatchSampler(Sampler[list[int]]):
         >>> [batch["ids"].tolist() for batch in DataLoader(data.rows, batch_sampler=sampler)]
         [[[1, 2, 3], [4]], [[5, 6], [7, 8]]]
     """
+
+    _was_epoch_set = False
 
     def __init__(
         self,
@@ -92,26 +96,28 @@ class MinibatchSampler(Sampler[list[int]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self._size, self._seed = at_least(1, size, "size"), as_int(seed)
-        self._by = None if by is None else as_path(by)
+        size, seed = at_least(1, size, "size"), as_int(seed)
+        if isinstance(by, list):
+            raise TypeError(f"by= takes one key, got the list {by}. Pass just one of its keys")
         if padded and by is None:
             raise ValueError("padded=True groups rows by their length. Name the entry with by=")
-        self._padded, self._shuffle, self._drop_last = bool(padded), bool(shuffle), bool(drop_last)
         self._rank = None if rank is None else at_least(0, rank, "rank")
         self._world_size = None if world_size is None else at_least(1, world_size, "world_size")
         if world_size is not None and rank is not None:
             self._place()
-        self._data = DataFacts(data, self._by, self._size)
-        self._epoch = 0
-        self._is_epoch_new = False  # `set_epoch` was called, and no pass has begun since
-        self._resume: _Position | None = None  # where the next pass starts, if in its epoch
-        self._start = self._reached = _Position(0)  # those of the latest pass
-        self._is_read_ahead = False  # a DataLoader takes minibatches before the loop asks for them
-        self._plan: tuple[int, plan.Plan] | None = None
-        self._edges: tuple[tuple[int, int, int], Ndarray] | None = None
+        path = None if by is None else as_path(by)
+        facts, name = DataFacts(data, path, size), ".".join(path) if path else None
+        options = size, name, bool(padded), bool(shuffle), seed, bool(drop_last)
+        self._planner = Planner(facts.count, *options, facts.checksum, facts.lengths)
+        self._epoch = 0  # that of the next pass
+        self._resume: Position | None = None  # where the next pass starts, if in its epoch
+        self._latest: _Pass | None = None
 
-    def _place(self) -> tuple[int, int]:
-        """Return the rank and the world size. A framework may set them up after making this."""
+    def _place(self) -> tuple[range, int]:
+        """Return the ranks to yield for, and the world size. Both may be set up late."""
+        if shard := calling_frame("BatchSamplerShard", "__len__", "_iter_with_no_split"):
+            ranks = shard["self"].num_processes  # accelerate picks out this rank's minibatches
+            return range(ranks), ranks
         is_set_up = dist.is_available() and dist.is_initialized()
         ranks = self._world_size or (dist.get_world_size() if is_set_up else 1)
         if self._rank is None and ranks > 1 and not is_set_up:
@@ -119,53 +125,18 @@ class MinibatchSampler(Sampler[list[int]]):
         rank = self._rank if self._rank is not None else dist.get_rank() if ranks > 1 else 0
         if rank >= ranks:
             raise ValueError(f"rank must be less than world_size, which is {ranks}, got {rank}")
-        return rank, ranks
+        return range(rank, rank + 1), ranks
 
-    def _plan_of(self, epoch: int) -> plan.Plan:
-        if self._plan is None or self._plan[0] != epoch:
-            self._plan = self._edges = None  # so that two epochs are not in memory at once
-            random = plan.random_state(self._seed, epoch) if self._shuffle else None
-            order, lengths = plan.row_order(self._data.count, random), self._data.lengths
-            if lengths is None:
-                whole = len(order) - len(order) % self._size
-                made = plan.cut_by_rows(order[:whole] if self._drop_last else order, self._size)
-            elif self._padded:
-                made = plan.cut_by_longest(order, lengths, self._size, random)
-            else:
-                made = plan.cut_by_total(order, lengths, self._size)
-                made = self._without_short_last(made, lengths) if self._drop_last else made
-            self._plan = epoch, made
-        return self._plan[1]
-
-    def _without_short_last(self, made: plan.Plan, lengths: Ndarray) -> plan.Plan:
-        """Return `made` without its last minibatch, if that has room for the longest row."""
-        total = lengths[made.order[made.edges[-2] :]].sum() if len(made.order) else self._size
-        is_short = int(total) + int(lengths.max(initial=1)) <= self._size
-        return plan.Plan(made.order, made.edges[:-1]) if is_short else made
-
-    def _edges_from(self, position: _Position, ranks: int) -> Ndarray:
-        """Return the edges of the minibatches of all `ranks`, from the `position`'s origin on."""
-        key = position.epoch, position.origin, ranks
-        if self._edges is None or self._edges[0] != key:
-            edges = self._plan_of(position.epoch).edges
-            evened = plan.edges_for_ranks(edges, position.origin, ranks, drop_last=self._drop_last)
-            self._edges = key, evened
-        return self._edges[1]
-
-    def _position(self) -> _Position:
-        """Return where the next pass will start, or else how far the latest has come."""
+    def _next_start(self) -> Position:
         if self._resume is not None and self._resume.epoch == self._epoch:
             return self._resume
-        return _Position(self._epoch) if self._is_epoch_new else self._reached
+        return Position(self._epoch, world_size=self._place()[1])
 
     def __len__(self) -> int:
-        """Return the number of steps in the current epoch.
-
-        With `by`, the number may differ between epochs.
+        """Return the number of steps in an epoch, which is the same for all epochs.
 
         Returns:
-            The steps that each rank takes, including those that a resume skips. After a resume
-            under a different number of ranks, the count starts at the resumed position.
+            The steps that each rank takes, including those that a resume skips.
 
         Raises:
             ValueError: There are too few rows to give all ranks the same number of steps.
@@ -174,14 +145,17 @@ class MinibatchSampler(Sampler[list[int]]):
             >>> len(MinibatchSampler(range(100), 10, rank=0, world_size=2))
             5
         """
-        ranks = self._place()[1]
-        return (len(self._edges_from(self._position(), ranks)) - 1) // ranks
+        served, ranks = self._place()
+        return self._planner.steps(ranks) * len(served)
 
     def __iter__(self) -> Iterator[list[int]]:
         """Iterate over this rank's minibatches in the current epoch.
 
-        Yields:
-            The row numbers of each minibatch, as a list.
+        Once the loop has received the last minibatch, the next pass is over the next epoch. After
+        a `break`, or a look at one minibatch, the next pass starts where this one did.
+
+        Returns:
+            An iterator over the row numbers of each minibatch, as a list.
 
         Raises:
             ValueError: There are too few rows to give all ranks the same number of steps. Raise
@@ -193,24 +167,87 @@ class MinibatchSampler(Sampler[list[int]]):
             [0] [2, 3]
             [1] [4]
         """
+        self._latest = None
+        progress = torch_private.lightning_progress()
+        return self._minibatches(self._start_for_lightning(*progress) if progress else None)
+
+    def _start_for_lightning(self, epoch: int, steps: int) -> Position:
+        """Return where to start, given that Lightning will ask for all but `steps` minibatches."""
+        ranks, length = self._place()[1], max(len(self), 1)
+        is_loaded = self._next_start() is self._resume
+        if not (is_loaded and (steps or self._epoch == epoch)):
+            # Beside a longer loader, Lightning goes through this one several times in an epoch.
+            passes = max(steps - 1, 0) // length
+            return Position(epoch + passes, 0, steps - passes * length, ranks)
+        start = self._planner.for_ranks(self._next_start(), ranks)
+        is_usual_plan = start.fitted and not start.origin
+        if not is_usual_plan and self._planner.steps_left(start) > length - steps:
+            raise ValueError(
+                "Lightning would end the resumed epoch before all its rows have come. Resume with "
+                "the devices= and num_nodes= of the saved run, or from the end of an epoch"
+            )
+        return start
+
+    def _minibatches(self, start: Position | None) -> Iterator[list[int]]:
         # A DataLoader makes iterators that it never uses, so nothing happens until the first step.
-        (rank, ranks), start = self._place(), self._resume
-        start = (
-            start if start is not None and start.epoch == self._epoch else _Position(self._epoch)
-        )
-        order, edges = self._plan_of(start.epoch).order, self._edges_from(start, ranks)
-        self._start = self._reached = start
-        self._resume, self._is_epoch_new = None, False
-        self._is_read_ahead = is_called_by_prefetching_loader()
-        for step in range(start.steps, (len(edges) - 1) // ranks):
-            i, self._reached = step * ranks + rank, _Position(start.epoch, start.origin, step + 1)
-            yield order[edges[i] : edges[i + 1]].tolist()
+        served, ranks = self._place()
+        if calling_frame("DataLoaderDispatcher", "__iter__"):
+            raise ValueError("accelerate would cut up the minibatches. Pass dispatch_batches=False")
+        prepared = calling_frame("DataLoaderShard", "__iter__").get("self")
+        if prepared is not None:  # its `set_epoch` does not get through `skip_first_batches`
+            self._epoch = max(self._epoch, prepared.iteration)
+        held_back = int(prepared is not None)  # accelerate reads one minibatch ahead
+        start = self._planner.for_ranks(start or self._next_start(), ranks)
+        self._check_skipping(start)
+        order, edges = self._planner.plan(start)
+        steps = range(start.steps, (len(edges) - 1) // ranks)
+        this = _Pass(start, len(steps), thread=threading.get_ident())
+        this.is_out_of_order = torch_private.is_loader_out_of_order()
+
+        is_replay = torch_private.torchdata_loading()[0] > 0
+
+        def count_received(ahead: int) -> None:
+            self._latest, this.received = this, max(this.fetched - ahead - held_back, 0)
+            # Some loops never ask for more than `len`. But to take just one is only to look.
+            if this.received == len(steps) and (len(steps) > 1 or is_replay):
+                finish()
+
+        def finish() -> None:
+            if not this.is_finished and self._epoch == start.epoch:
+                self._epoch, self._resume = start.epoch + 1, None
+            this.received, this.is_finished = len(steps), True
+
+        has_workers = torch_private.watch_workers(count_received, finish)
+        for step in steps:
+            self._latest, this.fetched = this, this.fetched + 1
+            if not has_workers:
+                count_received(ahead=0)
+            for rank in served:
+                i = step * ranks + rank
+                yield order[edges[i] : edges[i + 1]].tolist()
+        if not has_workers:
+            finish()
+
+    def _check_skipping(self, start: Position) -> None:
+        """Raise if accelerate's `skip_first_batches` is calling, and would skip the wrong rows."""
+        skipper = calling_frame("SkipBatchSampler", "__iter__").get("self")
+        if skipper is None or not skipper.skip_batches:
+            return
+        if start.steps or start.origin:
+            raise ValueError("the sampler has resumed already. Leave out skip_first_batches")
+        is_epoch_known = self._was_epoch_set or start.epoch or calling_frame("Trainer", "train")
+        if self._planner.shuffle and not is_epoch_known:
+            raise ValueError(
+                "the epoch to resume is unknown. Call sampler.set_epoch(epoch) before "
+                "skip_first_batches"
+            )
 
     def set_epoch(self, epoch: int, skip: int = 0) -> None:
         """Choose the epoch for the next pass over the sampler.
 
-        Call this method before each epoch, or every epoch has the same order. After
-        `load_state_dict`, setting the state's own epoch keeps the loaded position.
+        A finished pass moves on by itself. Call this method if your loop leaves epochs early, or
+        if only some ranks made a pass. After `load_state_dict`, setting the state's own epoch keeps
+        the loaded position.
 
         Args:
             epoch: The epoch's number, from 0.
@@ -229,16 +266,17 @@ class MinibatchSampler(Sampler[list[int]]):
             True
         """
         epoch, skip = at_least(0, epoch, "epoch"), at_least(0, skip, "skip")
+        if calling_frame("DataLoaderShard", "__iter__"):
+            return  # accelerate passes on its own count, which starts at 0 in a resumed run
         if skip:
             ranks = self._place()[1]
-            steps = (len(self._edges_from(_Position(epoch), ranks)) - 1) // ranks
-            if skip > steps:
+            if skip > (steps := self._planner.steps(ranks)):
                 raise ValueError(
                     f"cannot skip {skip} steps, as epoch {epoch} has {steps}. Count the steps from "
                     "the start of the epoch"
                 )
-            self._resume = _Position(epoch, 0, skip)
-        self._epoch, self._is_epoch_new = epoch, True
+            self._resume = Position(epoch, 0, skip, ranks)
+        self._epoch, self._latest, self._was_epoch_set = epoch, None, True
 
     @property
     def sampler(self) -> Self:
@@ -251,68 +289,75 @@ class MinibatchSampler(Sampler[list[int]]):
         """
         return self
 
+    @property
+    def batch_sampler(self) -> Self:
+        """This sampler itself, since the Hugging Face `Trainer` looks here to call `set_epoch`.
+
+        Example:
+            >>> sampler = MinibatchSampler(range(6), 2)
+            >>> sampler.batch_sampler is sampler
+            True
+        """
+        return self
+
     def _settings(self) -> dict[str, Any]:
-        """Return everything that the plan of an epoch depends on."""
-        return {
-            "rows": self._data.count,
-            "size": self._size,
-            "by": self._by and ".".join(self._by),
-            "padded": self._padded,
-            "shuffle": self._shuffle,
-            "seed": self._seed,
-            "drop_last": self._drop_last,
-            "checksum": self._data.checksum,
-        }
+        return {name: getattr(self._planner, name) for name in _SETTINGS}
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
-        """Return the position after the last minibatch that was taken.
+        """Return the position after the last minibatch that your loop has received.
 
-        A `DataLoader` with workers takes minibatches before your loop needs them, so the sampler
-        is ahead of the loop. In that case, pass `steps` or use torchdata's `StatefulDataLoader`.
-        Otherwise the call warns, since the state would skip minibatches.
+        Minibatches that a `DataLoader`'s workers or accelerate have fetched ahead do not count.
+        After an epoch's last minibatch, the position is the start of the next epoch.
 
         Args:
-            steps: The number of steps that your current `for` loop has finished. The default is
-                the number of minibatches that the sampler has yielded.
+            steps: The number of steps that the latest `for` loop has finished. Pass it if your own
+                code fetches ahead.
 
         Returns:
             A small dict for `load_state_dict`, which is the same on all ranks. The epoch is under
             the key `"epoch"`.
 
         Raises:
-            ValueError: `steps` is more than the current pass has yielded.
+            ValueError: `steps` is more than the latest pass has yielded. Or `steps` is needed,
+                since another thread fetches the minibatches, or the loader has `in_order=False`.
 
         Example:
             >>> sampler = MinibatchSampler(range(6), 2, shuffle=False)
-            >>> list(sampler)  # a loader has taken all three, but the loop has finished only one
+            >>> list(sampler)  # a queue has taken all three, but the loop has finished only one
             [[0, 1], [2, 3], [4, 5]]
             >>> sampler.load_state_dict(sampler.state_dict(steps=1))
             >>> list(sampler)
             [[2, 3], [4, 5]]
         """
-        position = self._position()
+        latest = self._latest or _Pass(self._next_start())
+        is_for_torchdata = torch_private.is_torchdata_saving()
+        is_in_other_thread = latest.thread not in (None, threading.get_ident())
         if steps is not None:
-            start = self._start if position is self._reached else position
-            if at_least(0, steps, "steps") > position.steps - start.steps:
+            steps = at_least(0, steps, "steps")
+            if steps > latest.fetched:
                 raise ValueError(
-                    f"steps is {steps}, but this pass has yielded {position.steps - start.steps} "
-                    "minibatches. Count from the start of the `for` loop"
+                    f"steps is {steps}, but this pass has yielded {latest.fetched} minibatches. "
+                    "Count from the start of the `for` loop"
                 )
-            position = start._replace(steps=start.steps + steps)
-        elif self._is_read_ahead and position is self._reached and position.steps < len(self):
-            warn(
-                "the DataLoader's workers have taken minibatches that your loop has not seen, and "
-                "this state skips them. Call state_dict(steps=...), or use StatefulDataLoader"
+        elif is_for_torchdata:
+            steps = latest.fetched
+        elif is_in_other_thread or (latest.is_out_of_order and not latest.is_finished):
+            raise ValueError(
+                "the sampler cannot tell which minibatches your loop has received. Call "
+                "state_dict(steps=...) with their number, and leave the loader at in_order=True"
             )
-        place = {**position._asdict(), "world_size": self._place()[1]}
-        return {"version": _VERSION, **self._settings(), **place}
+        else:
+            steps = latest.received
+        position = latest.start._replace(steps=latest.start.steps + steps)
+        if steps == latest.length and not is_for_torchdata:
+            position = Position(position.epoch + 1, world_size=position.world_size)
+        return {"version": _VERSION, **self._settings(), **position._asdict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass yield the rest of the epoch in `state`.
 
         The number of ranks may differ from when the state was saved. The remaining rows still come
-        once each. The position applies only to the next pass, so do not use up that pass to look
-        at a batch.
+        once each. The position holds until a pass finishes, so you may look at a minibatch first.
 
         Args:
             state: A result of `state_dict`, from any rank.
@@ -333,30 +378,32 @@ class MinibatchSampler(Sampler[list[int]]):
             [2, 3]
             [4, 5]
         """
-        self._check_state(state)
-        position = _Position(state["epoch"], state["origin"], state["steps"])
-        edges, taken = self._edges_from(position, state["world_size"]), state["world_size"]
-        taken *= position.steps
-        if not 0 <= taken < len(edges):
+        position = self._position_in(state)
+        steps_left = self._planner.steps_left(position)
+        if steps_left < 0:
             raise ValueError("the state is damaged: its place is outside the epoch")
-        is_over = taken == len(edges) - 1
-        if state["world_size"] != self._place()[1]:
-            if steps_that_torchdata_will_skip():
-                raise ValueError(
-                    "the loader's state is from between two snapshots, so it needs the same number "
-                    "of ranks. Save at a multiple of snapshot_every_n_steps"
-                )
-            position = _Position(position.epoch, self._data.count if is_over else int(edges[taken]))
-        # StatefulDataLoader loads the state only once the loop has set the next epoch.
-        if not (is_over and self._is_epoch_new and self._epoch > position.epoch):
-            self._epoch = position.epoch
-        self._resume = position
+        epoch = position.epoch
+        steps_to_skip, has_loop_ended = torch_private.torchdata_loading()
+        if steps_to_skip and position.world_size != self._place()[1]:
+            raise ValueError(
+                "the loader's state is from between two snapshots, so it needs the same number "
+                "of ranks. Save at a multiple of snapshot_every_n_steps"
+            )
+        if has_loop_ended is not None and not steps_left:
+            epoch = max(self._epoch, epoch + has_loop_ended)  # torchdata loads after `set_epoch`
+        if not (position.origin or position.steps):
+            # The epoch before is over, so a loop that sets it again has nothing left to do in it.
+            position = Position(epoch - 1, self._planner.rows)
+        self._epoch, self._resume, self._latest = epoch, position, None
 
-    def _check_state(self, state: Mapping[str, Any]) -> None:
-        needed = {"version", *self._settings(), *_Position._fields, "world_size"}
-        if isinstance(state, Mapping) and state.get("version", 0) > _VERSION:
+    def _position_in(self, state: Mapping[str, Any]) -> Position:
+        """Return the position in `state`, or raise if the state is not one of this sampler."""
+        version = state.get("version") if isinstance(state, Mapping) else None
+        version = version if isinstance(version, int) else 0
+        if version > _VERSION:
             raise ValueError("the state is from a later release of tdict. Upgrade tdict")
-        if not (isinstance(state, Mapping) and needed <= state.keys()):
+        state = {**state, "fitted": False} if version == 1 else state
+        if version < 1 or not {*_SETTINGS, *Position._fields} <= state.keys():
             raise ValueError("this is not a sampler's state. Pass the result of its state_dict()")
         for name, ours in self._settings().items():
             if state[name] == ours:
@@ -364,9 +411,49 @@ class MinibatchSampler(Sampler[list[int]]):
             if name in ("rows", "checksum"):
                 raise ValueError(
                     f"the state is from other data, whose {state['rows']} rows differ from these "
-                    f"{self._data.count}. Open the same data, or start an epoch with set_epoch"
+                    f"{self._planner.rows}. Open the same data, or start an epoch with set_epoch"
                 )
             raise ValueError(
                 f"the state is of a sampler with {name}={state[name]!r}, and this one has "
                 f"{ours!r}. Make the sampler with the same options"
             )
+        position = Position(*(state[name] for name in Position._fields))
+        is_typed = list(map(type, position)) == [int, int, int, int, bool]
+        is_counted = is_typed and min(position) >= 0 and position.world_size > 0
+        if not is_counted or position.origin > self._planner.rows:
+            raise ValueError(f"the state is damaged: no epoch has the place {position._asdict()}")
+        return position
+
+    def __getstate__(self) -> dict[str, Any]:
+        latest = self._latest
+        return vars(self) | {
+            "_planner": self._settings() | {"lengths": self._planner.lengths},
+            "_resume": self._resume and tuple(self._resume),
+            "_latest": latest and (tuple(latest.start), latest.length, latest.received),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state if "_planner" in state else _upgraded(state))
+        planner, resume, latest = (vars(self)[name] for name in ("_planner", "_resume", "_latest"))
+        self._planner, self._resume = Planner(**planner), resume and Position(*resume)
+        if latest:
+            start, length, received = latest
+            self._latest = _Pass(Position(*start), length, received, received)
+
+
+def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
+    """Return what `__getstate__` gives for the sampler that 0.3 pickled with these attributes."""
+    facts, resume, start = old.pop("_data"), old["_resume"], old.pop("_start")
+    planner = {name: old.pop(f"_{name}") for name in _SETTINGS if f"_{name}" in old}
+    planner |= {"rows": facts.count, "checksum": facts.checksum, "lengths": facts.lengths}
+    planner["by"] = planner["by"] and ".".join(planner["by"])
+    _, edges = old.pop("_plan"), old.pop("_edges")  # the latter is cached under the world size
+    place = old["_world_size"] or (edges[0][2] if edges else 1), False
+    received = old.pop("_reached").steps - start.steps
+    is_under_way = received and not resume and not old.pop("_is_epoch_new")
+    latest = ((*start[:3], *place), None, received) if is_under_way else None
+    return old | {
+        "_planner": planner,
+        "_resume": resume and (*resume[:3], *place),
+        "_latest": latest,
+    }

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sized
+from contextlib import suppress
 from typing import Final
 
 import numpy as np
@@ -20,6 +21,8 @@ from .._shards.dataset import ShardedDataset
 
 # The checksum covers this many rows, evenly spaced.
 _ROWS_IN_CHECKSUM: Final = 16
+# The order of this many rows takes 512 GiB on each rank.
+_MOST_ROWS: Final = 1 << 36
 
 
 class DataFacts:
@@ -40,7 +43,11 @@ class DataFacts:
         if isinstance(data, Node):
             self.count = 0 if is_empty_batch(data) else require_rows(data)
         else:
-            self.count = len(data)
+            self.count = _MOST_ROWS + 1
+            with suppress(OverflowError):
+                self.count = len(data)
+        if self.count > _MOST_ROWS:
+            raise ValueError(f"a sampler plans at most {_MOST_ROWS} rows. Take a part at a time")
         self.lengths = None if by is None else _lengths_in(data, self.count, by, size)
         self.checksum = zlib.crc32(b"" if self.lengths is None else self.lengths.data)
         if isinstance(data, (Node, ShardedDataset)) and self.count:
