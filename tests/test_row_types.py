@@ -1,6 +1,7 @@
 """The first row fixes the types, and every way of collecting rows agrees on them."""
 
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -280,3 +281,10 @@ def test_gymnasiums_tuples_have_an_item_for_each_environment(as_rollout):
     assert rows[0]["pair"] == (1, 7)
     with pytest.raises(TypeError, match=r"'any'.*a list.*a dict"):
         buffer.add(step | {"any": step["pair"]})
+
+
+def test_the_stored_file_of_format_3_opens():
+    file = Path(__file__).parent / "fixtures" / "v3.safetensors"
+    boxes = [torch.ones(1, 2).half(), np.arange(2, dtype="u2")]
+    expected = NestedBatch(cell=[b"\0\n", {"boxes": boxes, 7: None}, Ragged([[1], []])])
+    assert NestedBatch.load(file) == ShardedDataset(file)[[0, 1, 2]] == expected
