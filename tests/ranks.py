@@ -1,5 +1,6 @@
 """Runs a function on several gloo ranks, over loopback only."""
 
+import atexit
 import os
 import sys
 from datetime import timedelta
@@ -16,6 +17,10 @@ def _join(rank, count, store, function, args):
     function(rank, count, *args)
     dist.barrier()
     dist.destroy_process_group()
+    # torch keeps a group alive in default arguments and in its caches of device meshes. If one of
+    # gloo's threads then frees a tensor while the interpreter shuts down, the process aborts. So a
+    # rank that has passed ends before that shutdown, as a forked process does.
+    atexit.register(os._exit, 0)
 
 
 def run_on_ranks(function, count, folder, *args):

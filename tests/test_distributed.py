@@ -1,5 +1,8 @@
 """Starting ranks is slow, so each test runs many checks on one set of them."""
 
+import os
+import subprocess
+import sys
 from unittest import mock
 
 import numpy as np
@@ -230,6 +233,24 @@ def check_ddp(rank, count):
     for options in ({}, {"static_graph": True}, {"find_unused_parameters": True}):
         for cls in (NestedBatch, Info):
             assert_same(gradients(rank, cls, **options), gradients(rank, dict, **options))
+
+
+ENDS_THE_GROUP = """
+import weakref, torch, torch.distributed as dist
+from tdict import NestedBatch
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+group = weakref.ref(dist.group.WORLD)
+batch = NestedBatch.scatter(NestedBatch.broadcast(NestedBatch(x=torch.ones(2))))
+batch.all_gather().all_reduce()
+dist.destroy_process_group()
+assert group() is None
+"""
+
+
+def test_collectives_do_not_keep_the_group_alive():
+    """Its threads would outlive it, and could abort the process as Python shuts down."""
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    subprocess.run([sys.executable, "-c", ENDS_THE_GROUP], env=os.environ | loopback, check=True)
 
 
 def test_ddp(tmp_path):
