@@ -1,9 +1,11 @@
 """`state_dict`, `torch.distributed.checkpoint`, and resuming a training run on other ranks."""
 
+import io
 import json
 import os
 import pickle
 import signal
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +22,11 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tdict import Const, NestedBatch, Ragged
-from tdict.data import MinibatchSampler, ShardedDataset, ShardWriter
+from tdict.data import MinibatchSampler, ReplayBuffer, ShardedDataset, ShardWriter
 
 from .oracle import assert_rows, make, numbers, recipes, shapes
 from .ranks import run_on_ranks
+from .stored import version_1, version_2
 from .typed_classes import Step, step
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -58,8 +61,60 @@ def test_a_checkpoint_of_a_plain_dict_loads_too(tmp_path):
     batch = NestedBatch(saved).new_zeros(2)
     dcp.load({"b": batch}, checkpoint_id=tmp_path)
     assert batch == saved
-    with pytest.warns(UserWarning, match="only the keys that a batch already has"):
+
+
+def test_a_checkpoint_cannot_load_into_an_empty_batch(tmp_path):
+    dcp.save({"b": mixed(1)}, checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match="only the keys that a batch already has"):
         dcp.load({"b": NestedBatch()}, checkpoint_id=tmp_path)
+    batch = NestedBatch()
+    batch.load_state_dict(through_torch_save(NestedBatch().state_dict()))
+    assert batch == NestedBatch()
+
+
+@pytest.mark.parametrize("hold", [lambda b: {"b": b}, lambda b: [b], lambda b: {"a": {"b": b}}])
+def test_a_batch_below_the_top_level_is_refused_and_its_state_loads(tmp_path, hold):
+    with pytest.raises(dcp.CheckpointException, match=r"below the top level.*state_dict\(\)"):
+        dcp.save({"run": hold(mixed(1))}, checkpoint_id=tmp_path)
+    dcp.save({"run": hold(mixed(1).state_dict())}, checkpoint_id=tmp_path)
+    state = (batch := mixed(2)).state_dict()
+    dcp.load({"run": hold(state)}, checkpoint_id=tmp_path)
+    batch.load_state_dict(state)
+    assert batch == mixed(1)
+
+
+def test_a_buffer_is_refused_and_its_pickle_loads(tmp_path):
+    buffer = ReplayBuffer(8, ends=[])
+    buffer.extend({"x": torch.arange(3)})
+    with pytest.raises(dcp.CheckpointException, match=r"pickle.dumps\(buffer\)"):
+        dcp.save({"replay": buffer}, checkpoint_id=tmp_path)
+    dcp.save({"replay": pickle.dumps(buffer)}, checkpoint_id=tmp_path)
+    dcp.load(state := {"replay": b""}, checkpoint_id=tmp_path)
+    assert pickle.loads(state["replay"]).to_batch() == buffer.to_batch()
+
+
+def through_torch_save(state):
+    torch.save(state, stream := io.BytesIO())
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize("build", [lambda: mixed(1), version_1, version_2])
+@pytest.mark.parametrize("rows", [slice(None), 0])
+def test_a_saved_state_loads_with_weights_only(build, rows):
+    batch = build()[rows]
+    batch["table"] = Const({"mean": np.ones(3), 7: np.float32(1)})
+    target = batch.clone()
+    target["table"] = Const(None)
+    target.load_state_dict(through_torch_save({"b": batch.state_dict()})["b"])
+    assert target == batch
+
+
+def test_a_copy_of_a_state_holds_the_same_values():
+    for copy in (through_torch_save, deepcopy, lambda state: pickle.loads(pickle.dumps(state))):
+        state, empty = copy(mixed(1).state_dict()), NestedBatch()
+        assert type(state["inner"]["a"]) is np.ndarray
+        empty.load_state_dict(state)
+        assert empty == mixed(1)
 
 
 @given(recipes(), shapes(min_dims=0))

@@ -180,3 +180,14 @@ def test_inner_tensors():
     assert contents(torch.nested.nested_tensor(rows)) == [[1, 1, 1]]
     jagged = torch.nested.nested_tensor(rows, layout=torch.jagged)
     assert contents(jagged)[:2] == [[1, 1, 1], [0, 1, 3]]
+
+
+def test_is_checkpoint_walking():
+    from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+
+    class Probe(dict):
+        def items(self):
+            return [("is_walking", private.is_checkpoint_walking())]
+
+    assert Probe().items() == [("is_walking", False)]
+    assert flatten_state_dict({"a": Probe()})[0] == {"a.is_walking": True}

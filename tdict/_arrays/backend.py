@@ -124,6 +124,21 @@ def is_masked(array: object) -> bool:
     return type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray)
 
 
+def check_unmasked(value: object) -> None:
+    """Raise TypeError for a masked array, before a conversion that would show what it hides."""
+    if isinstance(value, np.ndarray) and is_masked(value):
+        raise TypeError("the mask of this masked array would be lost. Call filled() on it first")
+
+
+def check_supported(device: torch.device | None, dtype: torch.dtype) -> None:
+    """Raise TypeError if `device` has no such `dtype`."""
+    if dtype in (torch.float64, torch.complex128) and device is not None and device.type == "mps":
+        raise TypeError(
+            f'MPS has no {dtype}. Pass dtype=torch.float32, as in to("mps", torch.float32). That '
+            "casts the floating entries, so narrow complex ones yourself"
+        )
+
+
 def is_plain_strided(tensor: Tensor) -> bool:
     """Return whether `tensor` is fully described by its dtype, shape, strides and bytes."""
     return (
@@ -143,8 +158,8 @@ def to_tensor(array: Array) -> Tensor:
         return array
     if torch.compiler.is_dynamo_compiling():
         return torch.from_numpy(array)
-    if is_masked(array):
-        raise TypeError("a tensor cannot hold the mask of a masked array. Call filled() on it")
+    if type(array) is not np.ndarray:
+        check_unmasked(array)
     native = NUMPY_DTYPES[torch_dtype(array.dtype)]
     flags = array.flags
     has_plain_strides = flags.c_contiguous and 1 not in array.shape and array.size

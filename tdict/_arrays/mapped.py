@@ -152,12 +152,8 @@ class ForeignMappings:
                     self._lines = [os.fsdecode(line[:-1]).split(maxsplit=5) for line in table]
             for span, access, offset, _, inode, *path in self._lines:
                 first, last = (int(bound, 16) for bound in span.split("-"))
-                if (
-                    first <= start
-                    and stop <= last
-                    and path
-                    and os.stat(path[0]).st_ino == int(inode)
-                ):
+                is_inside = first <= start and stop <= last
+                if is_inside and path and os.stat(path[0]).st_ino == int(inode):
                     if access.endswith("p") and _changed_addresses(start, stop) != []:
                         return None
                     return self._mapping_of(path[0]), int(offset, 16) + start - first

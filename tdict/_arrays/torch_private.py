@@ -198,3 +198,10 @@ def untraced_attribute(getter: Callable[[Any], object]) -> Any:
 
     # The compiler traces a `__get__` only if it is a plain function, so the cache hides `get`.
     return type("Untraced", (), {"__get__": lru_cache(0)(get), "__set__": None})()
+
+
+def is_checkpoint_walking() -> bool:
+    """Return whether the caller was called by the walk of `torch.distributed.checkpoint`."""
+    caller = None if torch.compiler.is_dynamo_compiling() else sys._getframe(1).f_back
+    module = caller and caller.f_globals.get("__name__")
+    return module == "torch.distributed.checkpoint._traverse"

@@ -10,7 +10,7 @@ from .._kinds.column.nested_lists import LIST_TYPES, is_flat_list
 from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._tree.coerce import require_rows
-from .._tree.errors import add_path
+from .._tree.errors import add_path, too_deep
 from .._tree.node import ATOMIC, Node
 from .._tree.values import describe, entries_of, has_keys, holds_rows, unwrap
 from .arrow_to_cells import MapCell, UnionList, UnionStruct
@@ -39,6 +39,8 @@ def _columns(node: Node, count: int) -> dict[str, Any]:
     for key, value in node._data.items():
         try:
             columns[key] = _column(value, count)
+        except RecursionError:
+            raise add_path(too_deep(), key) from None
         except CONVERSION_ERRORS as error:
             if isinstance(value, Node):
                 raise add_path(error, key) from None
@@ -59,11 +61,8 @@ def _column(value: object, count: int) -> Any:
     if isinstance(value, Ragged):
         values, offsets = access.packed(access.as_plain(value))
         if access.is_text(value):
-            buffers = [
-                None,
-                pa.py_buffer(offsets.copy()),
-                pa.py_buffer(to_ndarray(values).tobytes()),
-            ]
+            text = to_ndarray(values).tobytes()
+            buffers = [None, pa.py_buffer(offsets.copy()), pa.py_buffer(text)]
             rows = pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
             rows.validate(full=True)
         else:

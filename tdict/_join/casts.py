@@ -29,7 +29,7 @@ from .._tree.casting import cast_as_asked, fill_value
 from .._tree.coerce import as_path, coerce
 from .._tree.kind import Visit
 from .._tree.node import Node, Path
-from .._tree.values import describe, is_none, map_inside, types_of, unbox, unwrap
+from .._tree.values import check_lists, describe, is_none, map_inside, types_of, unbox, unwrap
 from .._tree.walk import MISSING, find
 from .fill import nearest
 from .filters import paths_in, warn_of_near_miss
@@ -132,6 +132,7 @@ def _cast(value: object, dtype: DType) -> object:
         return cast(Array, _cast([item], dtype))[0, ...]
     if not isinstance(item, (*LIST_TYPES, tuple)):
         return None
+    check_lists(item)
     if family(dtype) == INTEGER and (integers := _as_integers(item, dtype)) is not None:
         return integers
     rows = as_unpacked([item], {type(item)}, row_join(1, torch.float64))

@@ -9,6 +9,7 @@ from .._arrays.backend import Array
 from .._tree.coerce import coerce, common_rows
 from .._tree.errors import short_repr
 from .._tree.kind import ANY_LENGTH, KINDS, Join, Memo, Visit, register
+from .._tree.node import ATOMIC, NO_ROWS, Node, untyped
 from .._tree.rowmaps import RowMap
 from .._tree.stored_kind import Fill, StoredKind
 from .._tree.values import (
@@ -90,7 +91,13 @@ class Const(Generic[T_co]):
         return hash(self._value)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Const, (self._value,)
+        if type(self._value) in ATOMIC:
+            return Const, (self._value,)
+        # A batch stores an ndarray in a form that `torch.load` accepts with `weights_only`.
+        return Const, (None,), untyped({"": self}, NO_ROWS)
+
+    def __setstate__(self, holder: Node) -> None:
+        self._value = unwrap(holder._data[""])
 
 
 class Implied(Const[object]):

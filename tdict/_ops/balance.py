@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._arrays.backend import Ndarray, is_numeric
-from .._tree.coerce import as_int, require_rows
+from .._tree.coerce import MAX_OBJECTS, as_size, require_rows
 from .._tree.errors import warn
 from .._tree.node import Node, Path
 from .._tree.walk import find
@@ -20,8 +20,7 @@ _SWAPS_PER_PART: Final = 8
 
 def balance_rows(node: Node, count: int, by: Path, equal_rows: bool) -> list[Tensor]:
     """Return the row numbers of `count` parts, each in ascending order."""
-    if (count := as_int(count)) < 1:
-        raise ValueError(f"the number of parts must be positive, got {count}")
+    count = as_size(count, "n, the number of parts,", 1, MAX_OBJECTS)
     require_rows(node)
     lengths = row_lengths(node, by)
     if is_numeric(find(node, by)):

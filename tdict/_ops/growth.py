@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from .._arrays.backend import is_tensor
 from .._arrays.mapped import is_file_backed
 from .._arrays.memory import has_address, shared_storage
-from .._tree.coerce import as_int, require_rows
+from .._tree.coerce import as_size, require_rows
 from .._tree.errors import add_path
 from .._tree.node import Entries, N, Node, is_nested, replace_contents
 from .._tree.stored_kind import STORED, Fill, backing_arrays
@@ -208,9 +208,7 @@ def drop_growth_buffer(node: Node) -> GrowthBuffer | None:
 
 def resize(node: Node, count: int) -> None:
     """Set the number of rows to `count` in place, by adding blank rows or dropping the last."""
-    count, current = as_int(count), require_rows(node)
-    if count < 0:
-        raise ValueError(f"the number of rows cannot be negative, got {count}")
+    count, current = as_size(count, "n, the number of rows,"), require_rows(node)
     if count >= current:
         return grow(node, count - current)
     check_not_nested(node)

@@ -9,6 +9,7 @@ from typing import Any, Final, TypeVar
 
 from .._arrays.backend import is_array
 from .._arrays.dtypes import is_number
+from .._arrays.torch_private import is_checkpoint_walking
 from .._tree.node import Node
 
 T = TypeVar("T")
@@ -167,6 +168,12 @@ def without_options(method: Callable[[Any], T]) -> Callable[..., T]:
             raise TypeError(
                 f"{name}() takes no arguments, as in a dict. To look inside nested batches, write "
                 f"{LEAF_HINTS[name]}"
+            )
+        if is_checkpoint_walking():  # it would save the entries, but never load into a batch
+            raise TypeError(
+                "torch.distributed.checkpoint cannot load a batch that is below the top level of "
+                "the state. Give the batch a top-level key, or save batch.state_dict(). For the "
+                "rows of a ReplayBuffer, call its save(), or save pickle.dumps(buffer)"
             )
         return method(self)
 

@@ -12,12 +12,12 @@ from torch.compiler import is_compiling
 from .._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor
 from .._arrays.segments import offsets_of
 from .._arrays.torch_private import is_traced
-from .._tree.coerce import as_int, as_path, is_empty_batch, require_rows
+from .._tree.coerce import as_int, as_path, check_sizes, is_empty_batch, require_rows
 from .._tree.errors import add_path
 from .._tree.node import N, Node, Path
 from .._tree.rowmaps import Gather
 from .._tree.stored_kind import STORED
-from .._tree.values import describe, has_keys, holds_rows, unwrap
+from .._tree.values import as_ndarray, describe, has_keys, holds_rows, unwrap
 from .._tree.walk import find
 from .split import cut
 from .take import gather_rows, take
@@ -71,9 +71,8 @@ def minibatches(
     if by is not None:
         lengths = row_lengths(node, as_path(by))
         check_lengths(lengths, size, as_path(by))
-        edges = _edges_by_length(
-            lengths if order is None else lengths[to_ndarray(order)], size, drop_last
-        )
+        in_order = lengths if order is None else lengths[to_ndarray(order)]
+        edges = _edges_by_length(in_order, size, drop_last)
     else:
         edges = chain(range(0, count + 1, size), [count] * (bool(count % size) and not drop_last))
     if order is None:
@@ -121,9 +120,8 @@ def _edges_by_length(lengths: Ndarray, size: int, drop_last: bool) -> list[int]:
     """Return the edges of consecutive runs of rows, each as long as `size` elements allow."""
     offsets, edges = offsets_of(lengths), [0]
     while edges[-1] < len(lengths):
-        edges.append(
-            int(offsets.searchsorted(offsets[edges[-1]] + min(size, offsets[-1]), "right")) - 1
-        )
+        reach = offsets[edges[-1]] + min(size, offsets[-1])
+        edges.append(int(offsets.searchsorted(reach, "right")) - 1)
     if not (drop_last and len(lengths)):
         return edges
     # Few runs reach `size` exactly. The last is full if another is no fuller, or no row would fit.
@@ -136,6 +134,7 @@ def _edges_by_length(lengths: Ndarray, size: int, drop_last: bool) -> list[int]:
 def sample_rows(node: N, size: int, replacement: bool, generator: Random) -> N:
     """Return a copy of `size` rows of the first dimension, drawn uniformly."""
     count, size, generator = require_rows(node), as_int(size), _torch_generator(generator)
+    check_sizes("n, the number of rows,", [size])
     if size < 0 or (size > count and not (replacement and count)):
         fix = "Add rows first" if replacement else "Ask for fewer, or pass replacement=True"
         raise ValueError(f"cannot sample {size} rows from {count}. {fix}")
@@ -165,7 +164,7 @@ def split_episodes(node: N, path: Path, flag_entry: object) -> list[N]:
     if has_keys(flag_entry) or not holds_rows(flag_entry):
         raise add_path(TypeError(f"expected a flag per row, got {describe(flag_entry)}"), *path)
     done = unwrap(flag_entry)
-    flags = to_tensor(done if is_array(done) else np.asarray(done))
+    flags = to_tensor(done if is_array(done) else as_ndarray(done))
     if flags.numel() != count:
         raise add_path(ValueError(f"expected one flag per row, got {describe(done)}"), *path)
     ends = [i + 1 for i in flags.reshape(-1).nonzero()[:, 0].tolist()]

@@ -10,10 +10,10 @@ from torch.compiler import is_dynamo_compiling
 
 from .._arrays.backend import Array, Ndarray, is_tensor
 from .._arrays.dtypes import INTEGER, family
-from .._tree.coerce import as_dim, batch_dim, unpack_sizes
+from .._tree.coerce import as_dim, batch_dim, check_sizes, unpack_sizes
 from .._tree.node import N
 from .._tree.rowmaps import ALL, RowMap
-from .._tree.values import describe
+from .._tree.values import check_lists, describe
 from .array_map import ArrayMap
 from .take import rearrange, take
 
@@ -102,6 +102,8 @@ class _Expand(RowMap):
 def _infer_sizes(sizes: list[int], old: Sequence[int]) -> list[int]:
     """Return `sizes` with any -1 worked out. Raise unless they hold as many rows as `old`."""
     total = prod(old)
+    if not total:  # then any size would fit beside a 0
+        check_sizes("shape", sizes)
     known = prod([size for size in sizes if size != -1])
     unknown = sum([1 for size in sizes if size == -1])
     result = sizes
@@ -186,6 +188,7 @@ def expand(node: N, sizes: list[int]) -> N:
             f"cannot expand batch size {tuple(old)} to {tuple(sizes)}. Only dimensions of size 1 "
             "can grow, and new ones go in front; repeat() tiles the others"
         )
+    check_sizes("sizes", new)
     return rearrange(node, _Expand(old, new))
 
 
@@ -204,6 +207,7 @@ def repeat(node: N, counts: list[int]) -> N:
     Extra counts add batch dimensions in front, as in `Tensor.repeat`.
     """
     ndim = len(counts)
+    check_sizes("repeats", [*counts, *node._shape])
     if ndim < len(node._shape) or any(count < 0 for count in counts):
         raise ValueError(
             f"expected a count of 0 or more for each dimension of {tuple(node._shape)}, got "
@@ -236,6 +240,7 @@ def repeat_interleave(node: N, repeats: int | Sequence[int] | Tensor, dim: int |
     size = node._shape[dim]
     if type(repeats) is int and repeats >= 0:
         count, axis = repeats, dim
+        check_sizes("repeats", [count, *node._shape])
         copies = ArrayMap(
             node._shape,
             [n * count if d == axis else n for d, n in enumerate(node._shape)],
@@ -243,6 +248,9 @@ def repeat_interleave(node: N, repeats: int | Sequence[int] | Tensor, dim: int |
             lambda array: array.repeat(count, axis),
         )
         return rearrange(node, copies)
+    check_lists(repeats)
+    each = repeats.tolist() if hasattr(repeats, "tolist") else repeats
+    check_sizes("repeats", [max(each, default=0) if isinstance(each, Sequence) else each])
     counts = torch.as_tensor(repeats, device="cpu")
     if family(counts.dtype) != INTEGER and counts.numel():
         raise TypeError(f"expected integer counts, got {describe(repeats)}")

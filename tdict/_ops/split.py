@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from .._arrays.backend import has_dims
-from .._tree.coerce import as_int, batch_dim
+from .._tree.coerce import MAX_OBJECTS, as_int, as_size, batch_dim
 from .._tree.node import N
 from .._tree.rowmaps import ALL
 from .._tree.walk import unbind_first
@@ -41,8 +41,7 @@ def split(node: N, size_or_sizes: Any, dim: int) -> list[N]:
 def chunk(node: N, count: int, dim: int) -> list[N]:
     """Return at most `count` views along `dim`, all of one size but perhaps the last."""
     total = node._shape[batch_dim(node, dim)]
-    if as_int(count) < 1:
-        raise ValueError(f"the number of chunks must be positive, got {count}")
+    count = as_size(count, "n, the number of chunks,", 1, MAX_OBJECTS)
     return split(node, -(-total // count) if total else [0] * count, dim)
 
 
@@ -64,8 +63,6 @@ def tensor_split(node: N, parts_or_edges: Any, dim: int) -> list[N]:
     dim = batch_dim(node, dim)
     if isinstance(parts_or_edges, Sequence) or has_dims(parts_or_edges):
         return cut(node, [0, *map(as_int, parts_or_edges), node._shape[dim]], dim)
-    count = as_int(parts_or_edges)
-    if count < 1:
-        raise ValueError(f"the number of parts must be positive, got {count}")
+    count = as_size(parts_or_edges, "indices_or_sections", 1, MAX_OBJECTS)
     each, spare = divmod(node._shape[dim], count)
     return cut(node, [i * each + min(i, spare) for i in range(count + 1)], dim)

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._arrays.backend import Array, copy_array, is_array, is_differentiated, is_tensor, to_tensor
+from .._arrays.backend import (
+    Array,
+    check_supported,
+    copy_array,
+    is_array,
+    is_differentiated,
+    is_tensor,
+    to_tensor,
+)
 from .._arrays.dtypes import FLOAT, NUMPY_DTYPES, TORCH_DTYPES, family
 from .._arrays.memory import ADDRESSED_DEVICES
 from .._arrays.packing import (
@@ -119,9 +127,10 @@ class _Move:
         copy: bool,
         memory_format: torch.memory_format | None,
     ) -> None:
-        self.device, self.dtype, self.non_blocking = device, dtype, non_blocking
-        self.copy, self.memory_format = copy, memory_format
+        self.device, self.dtype, self.copy, self.memory_format = device, dtype, copy, memory_format
         self.target = None if device is None else device.type
+        # MPS does not keep the source of a queued copy alive, and many sources are temporaries.
+        self.non_blocking = non_blocking and self.target != "mps"
         self.only_moves = dtype is None and memory_format is None and not copy
 
     def _choose_async(self, source: Tensor) -> bool:
@@ -146,11 +155,7 @@ class _Move:
             if self.device is None and (dtype is None or dtype in NUMPY_DTYPES):
                 return array.astype(NUMPY_DTYPES[dtype] if dtype else array.dtype, copy=self.copy)
             array = to_tensor(array)
-        if self.target == "mps" and (dtype or array.dtype) in (torch.float64, torch.complex128):
-            raise TypeError(
-                f'MPS has no {dtype or array.dtype}. Use to("mps", torch.float32), which casts '
-                "the floating entries, and narrow complex ones with apply()"
-            )
+        check_supported(self.device, dtype or array.dtype)
         if self.memory_format is not None:
             array = _in_format(array, self.memory_format)
         is_async = self._choose_async(array)

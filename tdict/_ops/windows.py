@@ -26,10 +26,10 @@ from .._arrays.backend import (
     to_library_of,
     to_ndarray,
 )
-from .._tree.coerce import as_path, coerce, with_batch_size
+from .._tree.coerce import MAX_OBJECTS, as_path, check_sizes, coerce, with_batch_size
 from .._tree.errors import add_path, show_path, suggest
 from .._tree.node import Node, Path, build_like, untyped
-from .._tree.values import arrays_in, describe
+from .._tree.values import arrays_in, as_ndarray, describe
 from .._tree.walk import MISSING, batch_arrays, find, lookup
 
 Key: TypeAlias = str | tuple[str, ...]
@@ -90,8 +90,9 @@ def _as_steps(steps: Any) -> _Steps:
     if type(steps) is int:
         return steps
     if type(steps) is range:
+        check_sizes("offsets", [len(steps[: MAX_OBJECTS + 1])], MAX_OBJECTS)
         return tuple(steps)
-    array = to_ndarray(steps) if is_array(steps) else np.asarray(steps)
+    array = to_ndarray(steps) if is_array(steps) else as_ndarray(steps)
     if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(
             f"expected an int or a sequence of ints for the offsets, got {describe(steps)}. "

@@ -4,9 +4,9 @@ That library asks for a state, overwrites its tensors and replaces its other val
 back. So the state is a copy, and the batch changes in one step at the end.
 """
 
-from collections import UserList
+from collections import OrderedDict, UserList
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Size
@@ -18,19 +18,41 @@ from .._ops.take import take
 from .._ops.write import write_rows
 from .._tree.coerce import as_batch, coerce, common_rows, is_empty_batch
 from .._tree.commit import assign_all
-from .._tree.errors import add_path, warn
-from .._tree.node import Entries, Node, build_like, is_nested, replace_contents
-from .._tree.stored_kind import STORED
+from .._tree.errors import add_path
+from .._tree.node import NO_ROWS, Entries, Node, build_like, is_nested, replace_contents, untyped
+from .._tree.stored_kind import STORED, TAGGED
 from .._tree.values import describe, entries_of, has_keys, holds_rows, is_mapping, same
 from .._tree.walk import clone_tree, find, leaves
 
 
+class _State(dict[str, Any]):
+    """A state that `torch.save` stores as it does a batch, so that `weights_only` accepts it.
+
+    It is loaded as an `OrderedDict`, which `weights_only` allows, and a `dict` it does not.
+
+    Attributes:
+        batch_id: The `id` of the batch that made it.
+    """
+
+    batch_id = 0
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        if int(protocol) != torch.serialization.DEFAULT_PROTOCOL:
+            return dict, (dict(self),)
+        # Each value goes in as a constant, which a batch gives back just as it was.
+        plain = {k: list(v) if type(v) is UserList else v for k, v in self.items()}
+        boxed = {k: TAGGED["const"].decode("const", [v], NO_ROWS) for k, v in plain.items()}
+        return OrderedDict, (untyped(boxed, NO_ROWS),)
+
+
 def state_dict(node: Node) -> dict[str, Any]:
     """Return a detached copy of `node` as nested dicts."""
-    return _kept_whole(to_dict(clone_tree(detach(node))))
+    state = _kept_whole(to_dict(clone_tree(detach(node))))
+    state.batch_id = id(node)
+    return state
 
 
-def _kept_whole(entries: Entries) -> Entries:
+def _kept_whole(entries: Entries) -> _State:
     """Wrap each list that a checkpoint would take apart, and so load only in its present form."""
 
     def has_parts(cell: object) -> bool:
@@ -38,11 +60,11 @@ def _kept_whole(entries: Entries) -> Entries:
         return is_part or (isinstance(cell, list) and any(map(has_parts, cell)))
 
     for key, value in entries.items():
-        if type(value) is dict:
-            _kept_whole(value)
+        if type(value) is dict and all(type(inner) is str for inner in value):
+            entries[key] = _kept_whole(value)
         elif type(value) is list and has_parts(value):
             entries[key] = UserList(value)
-    return entries
+    return _State(entries)
 
 
 def load_state_dict(node: Node, state: object) -> None:
@@ -50,10 +72,10 @@ def load_state_dict(node: Node, state: object) -> None:
     if not is_mapping(state):
         raise TypeError(f"expected the result of state_dict(), got {describe(state)}")
     if is_empty_batch(node):
-        if not entries_of(state):
-            warn(
-                "the batch and the state are both empty. torch.distributed.checkpoint loads only "
-                "the keys that a batch already has, so give it its keys and shapes first"
+        if type(state) is _State and not state and state.batch_id == id(node):
+            raise ValueError(
+                "nothing was loaded. torch.distributed.checkpoint loads only the keys that a batch "
+                "already has, so give it its keys and shapes first, or save pickle.dumps(batch)"
             )
         return replace_contents(node, clone_tree(as_batch(state)))
     rows = common_rows([state], 1) if node._shape else -1

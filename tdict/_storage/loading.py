@@ -104,9 +104,8 @@ class ArrayReader:
 
     def __init__(self, file: BinaryIO, entries: dict[str, Entry], mmap: Mmap) -> None:
         self.file, self.unread = file, dict(entries)
-        self.mapped = (
-            map_file(file.fileno(), os.path.realpath(file.name), mmap == "r+") if mmap else None
-        )
+        path = os.path.realpath(file.name) if mmap else None
+        self.mapped = map_file(file.fileno(), path, mmap == "r+") if path else None
         self.unmapped: list[str] = []
 
     def locate(
@@ -159,11 +158,8 @@ def _true_form(stored: Form, library: str, dtype: Manifest, shape: Manifest) -> 
     if dtype is None:
         return stored if library == "torch" else (NUMPY_DTYPES[stored[0]], stored[1])
     form = TORCH_BY_NAME[dtype] if library == "torch" else parse_dtype(dtype), as_sizes(shape)
-    if (
-        nbytes_of(form) != nbytes_of(stored)
-        or not form[0].itemsize
-        or getattr(form[0], "subdtype", None)
-    ):
+    is_element = form[0].itemsize and not getattr(form[0], "subdtype", None)
+    if nbytes_of(form) != nbytes_of(stored) or not is_element:
         raise ValueError("an array's dtype and shape do not match its bytes")
     return form
 

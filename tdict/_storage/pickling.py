@@ -78,12 +78,8 @@ def store_bytes(array: Array, protocol: int) -> Manifest:
         return _store(array)
     else:
         form, dtype, data = "tensor bytes", _DTYPE_NAMES[array.dtype], found
-    return [
-        form,
-        dtype,
-        list(array.shape),
-        PickleBuffer(data.data) if protocol > 4 else data.tobytes(),
-    ]
+    payload = PickleBuffer(data.data) if protocol > 4 else data.tobytes()
+    return [form, dtype, list(array.shape), payload]
 
 
 def _bytes_of_tensor(tensor: Tensor) -> Ndarray | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, bfloat16
 from torch.compiler import is_compiling
 
-from .._arrays.backend import Array, Ndarray, is_array, to_device, to_ndarray, to_tensor
+from .._arrays.backend import Array, Ndarray, is_array, is_masked, to_device, to_ndarray, to_tensor
 from .._arrays.dtypes import (
     BOOL,
     COMPLEX,
@@ -23,7 +23,7 @@ from .._arrays.memory import FREED, is_freed
 from .._arrays.packing import is_on_host
 from .node import Path
 from .rounding import check_rounding, warn_of_overflow
-from .values import describe
+from .values import check_lists, describe
 
 
 def _limits(dtype: DType) -> tuple[int, int]:
@@ -74,6 +74,8 @@ def cast_like(value: object, target: Array, path: Path = ()) -> Array:
         raise ValueError(FREED)
     if type(value) is np.ndarray and value.dtype is dtype:
         return value
+    if not (is_masked(target) and is_array(value)):
+        check_lists(value)
     wanted = family(dtype)
     plain = value
     if type(value) is int and wanted is not None:

@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from math import prod
+from typing import Any, Final, Literal
 
 import torch
 from numpy import ndarray
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._arrays.backend import has_dims
 from .errors import MAX_DEPTH, NoRowsError, add_path, bad_key, show_path, show_some, too_deep
@@ -17,6 +19,10 @@ from .table_columns import record_original
 from .values import entries_of, holds_rows, is_table_column, unwrap
 from .walk import leaves
 
+# The most rows or elements that an argument may ask for, and the most separate Python objects.
+MAX_SIZE: Final = 2**40
+MAX_OBJECTS: Final = 2**24
+
 
 def as_int(value: Any) -> int:
     """Return `value` as an int, or raise TypeError. A symbolic size stays symbolic."""
@@ -24,12 +30,30 @@ def as_int(value: Any) -> int:
     return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)  # type: ignore[return-value]
 
 
+def check_sizes(name: str, sizes: Sequence[int], most: int = MAX_SIZE) -> None:
+    """Raise ValueError if the argument `name` asks for `sizes` whose product is over `most`."""
+    if is_dynamo_compiling():  # a comparison would constrain a symbolic size
+        return
+    if prod([abs(size) for size in sizes if type(size) is int and size]) > most:
+        raise ValueError(f"{name} is too large: it may ask for at most {most:,}. Ask for less")
+
+
+def as_size(value: object, name: str, least: Literal[0, 1] = 0, most: int = MAX_SIZE) -> int:
+    """Return `value`, the argument called `name`, as an int from `least` to `most`."""
+    size = as_int(value)
+    if size < least:
+        rule = "must be positive" if least else "cannot be negative"
+        raise ValueError(f"{name} {rule}, got {size}")
+    check_sizes(name, [size], most)
+    return size
+
+
 def as_shape(size: Any) -> Size:
     """Return a `batch_size` argument, which is an int or a sequence of ints, as a `Size`."""
     if type(size) is tuple and not size:
         return NO_ROWS  # always the same object, so that stack can compare sizes by identity
     only = size[0] if type(size) in (tuple, list, Size) and len(size) == 1 else size
-    if type(only) is int and only >= 0:
+    if type(only) is int and only >= 0 and (is_dynamo_compiling() or only <= MAX_SIZE):
         return Size((only,))
     try:
         many = isinstance(size, Sequence) or has_dims(size)
@@ -39,6 +63,7 @@ def as_shape(size: Any) -> Size:
     for n in shape:
         if n < 0:
             raise ValueError(f"batch_size cannot be negative, got {tuple(shape)}")
+    check_sizes("batch_size", shape)
     return shape
 
 

@@ -17,7 +17,7 @@ from .errors import show_path, warn
 from .node import NO_ROWS, Node
 from .rowmaps import ALL, Gather, Selection, View, gathered_shape
 from .stored_kind import STORED
-from .values import describe, is_table_column, read_table_column
+from .values import check_lists, describe, is_table_column, read_table_column
 from .walk import leaves
 
 # One dimension of an index. A tensor holds int64 or bool.
@@ -177,6 +177,7 @@ def _index_tensor(part: Sequence[object] | Ndarray) -> Tensor:
             return torch.empty(0, dtype=torch.int64, device="cpu")
         if torch.compiler.is_dynamo_compiling():
             return torch.tensor(part, device="cpu")
+    check_lists(part)
     try:
         array = np.asarray(part)
     except ValueError:

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from collections import UserList
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .._arrays.backend import Array, clone_keeping_grad, copy_array, is_bytewise, is_numeric
+from .._arrays.backend import (
+    Array,
+    Ndarray,
+    check_unmasked,
+    clone_keeping_grad,
+    copy_array,
+    is_bytewise,
+    is_numeric,
+)
 from .errors import MAX_DEPTH, too_deep
 from .kind import KINDS, Join, Memo, Visit, Wanted
 from .node import ATOMIC, Entries, Node
@@ -88,6 +97,25 @@ def clone_value(value: object, memo: Memo | None = None, depth: int = 0) -> obje
     if depth > MAX_DEPTH:
         raise too_deep()
     return value if type(value) in ATOMIC else KINDS[type(value)].clone(value, memo, depth)
+
+
+def check_lists(value: object, depth: int = 0) -> None:
+    """Raise if `value`, or a list or tuple inside it, contains itself or is a masked array.
+
+    NumPy drops such masks, and follows every branch of a cycle until memory runs out.
+    """
+    check_unmasked(value)
+    if isinstance(value, (list, tuple, UserList)) and not ATOMIC.issuperset(map(type, value)):
+        if depth > MAX_DEPTH:
+            raise too_deep()
+        for item in value:
+            check_lists(item, depth + 1)
+
+
+def as_ndarray(value: object, dtype: Any = None) -> Ndarray:
+    """Return `np.asarray` of a user's value, after `check_lists`."""
+    check_lists(value)
+    return np.asarray(value, dtype)
 
 
 def map_inside(value: object, visit: Visit, others: Sequence[object] = (), depth: int = 0) -> Any:

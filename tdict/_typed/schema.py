@@ -12,7 +12,7 @@ from .._arrays.backend import is_array
 from .._arrays.torch_private import run_while_compiling
 from .._kinds.column.storage import Column
 from .._kinds.constant import Const
-from .._tree.coerce import coerce, infer_shape
+from .._tree.coerce import as_size, coerce, infer_shape
 from .._tree.errors import add_path, show_some, suggest
 from .._tree.node import Device, Entries, Node, Origin, Path, add_parent, build
 from .._tree.table_columns import record_original
@@ -262,7 +262,7 @@ class Schema:
         `sizes` has the size of each named dimension. A field that defaults to None stays None. A
         field that cannot be allocated gets its default, and raises ValueError if it has none.
         """
-        entries = {}
+        entries, sizes = {}, {name: as_size(size, name) for name, size in sizes.items()}
         for name, rule in self._resolved_rules().items():
             if name in self.defaults and self.defaults[name] is None:
                 continue

@@ -31,7 +31,7 @@ from ..._tree.errors import add_path, suggest
 from ..._tree.kind import Join
 from ..._tree.node import Node, Path, untyped
 from ..._tree.sharing import track_sharing
-from ..._tree.values import describe, holds_rows, is_mapping, is_none, types_of, unbox
+from ..._tree.values import as_ndarray, describe, holds_rows, is_mapping, is_none, types_of, unbox
 from ..._tree.walk import find, rebuild_with
 from .kernels import check_dims, pad_entry
 from .options import Pad, PadRule, Pads
@@ -153,9 +153,9 @@ def as_flags(node: Node, path: Path) -> Ndarray:
     array = mask
     with suppress(ValueError):
         if isinstance(mask, Column):  # tokenizers return masks as lists
-            array = np.asarray(mask.rows)
+            array = as_ndarray(mask.rows)
         elif holds_one_object_per_row(mask, find(node, path[:-1])._shape):
-            array = np.asarray(mask.tolist())
+            array = as_ndarray(mask.tolist())
     flags = to_ndarray(array) if is_numeric(array) else None
     if flags is None or (flags.dtype != bool and not ((flags == 0) | (flags == 1)).all()):
         message = f"expected a dense mask of booleans, or of 0 and 1, got {describe(mask)}"

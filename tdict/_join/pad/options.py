@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._arrays.backend import Ndarray, is_numeric, to_tensor
 from ..._arrays.dtypes import is_number
-from ..._tree.coerce import as_int, as_path
+from ..._tree.coerce import as_int, as_path, as_size, check_sizes
 from ..._tree.errors import add_path, check_choice, show_path, show_some, suggest, warn
 from ..._tree.node import Node, Path, Struct, set_groups, untyped
 from ..._tree.values import describe
@@ -190,6 +190,7 @@ def _sizes(name: str, option: object, count: int | None, least: int | None) -> t
         )
     if least is not None and (len(sizes) != count or min(sizes) < least):
         raise ValueError(f"{name} must be {least} or more, once or for each of dim, got {option!r}")
+    check_sizes(name, sizes)
     return sizes
 
 
@@ -278,8 +279,7 @@ class Pads:
             _warn_if_flag("pad_to_multiple_of", pad_to_multiple_of)
             if not isinstance(pad_to_multiple_of, SupportsIndex):
                 raise TypeError(f"pad_to_multiple_of must be an int, got {pad_to_multiple_of!r}")
-            if as_int(pad_to_multiple_of) < 1:
-                raise ValueError(f"pad_to_multiple_of must be positive, got {pad_to_multiple_of}")
+            as_size(pad_to_multiple_of, "pad_to_multiple_of", 1)
             if not by_key.keys() - {...}:
                 raise ValueError(
                     "pad_to_multiple_of needs pad by key, as in pad={'input_ids': 0}, or it would "

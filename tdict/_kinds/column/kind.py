@@ -187,7 +187,7 @@ class ColumnKind(StoredKind[Column]):
         # Copying the list after every read would make a loop that appends and reads quadratic.
         if _list_refcount(reserve) > _UNSHARED_REFCOUNT:
             reserve._rows = reserve._rows.copy()
-        blanks = [filled(None, shape[1:]) for _ in range(added)]
+        blanks = filled(None, (max(added, 0), *shape[1:]))
         reserve._rows[min(count, reserve.shape[0]) :] = blanks
         reserve.shape = shape
         return FirstRows(reserve, shape)

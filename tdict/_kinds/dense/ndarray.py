@@ -6,7 +6,14 @@ from typing import cast
 import numpy as np
 from torch import Size, Tensor
 
-from ..._arrays.backend import Ndarray, is_bytewise, is_masked, is_numeric, object_array
+from ..._arrays.backend import (
+    Ndarray,
+    check_unmasked,
+    is_bytewise,
+    is_masked,
+    is_numeric,
+    object_array,
+)
 from ..._arrays.mapped import is_external
 from ..._arrays.memory import check_writable
 from ..._arrays.packing import is_packable
@@ -112,6 +119,7 @@ class NdarrayKind(DenseKind[Ndarray]):
 def _as_objects(new: object, shape: tuple[int, ...]) -> Ndarray:
     """Return `new` as an array of objects to write to cells of `shape`. One object gives 0-d."""
     if isinstance(new, np.ndarray) and (new.dtype.kind == "O" or shape):
+        check_unmasked(new)
         return new.astype(object, copy=False)
     value = unwrap(new)
     if shape and isinstance(value, LIST_TYPES) and holds_rows(new):

@@ -31,6 +31,7 @@ from ..._arrays.accumulate import REDUCTIONS, Reduction
 from ..._arrays.backend import (
     Array,
     Ndarray,
+    check_unmasked,
     device_of,
     is_array,
     is_numeric,
@@ -51,7 +52,15 @@ from ..._tree.coerce import coerce
 from ..._tree.errors import check_choice, warn
 from ..._tree.kind import Join
 from ..._tree.node import NO_ROWS, untyped
-from ..._tree.values import describe, read_table_column, same, summary, types_of
+from ..._tree.values import (
+    as_ndarray,
+    check_lists,
+    describe,
+    read_table_column,
+    same,
+    summary,
+    types_of,
+)
 from ..column.nested_lists import nest
 from . import concatenation, guesses, indexing
 from .elementwise import TORCH_FUNCTIONS, combine, equals_text
@@ -220,10 +229,11 @@ class Ragged(RaggedStorage, Generic[R]):
         """
         if not (is_numeric(values) and values.ndim):
             raise TypeError(f"expected an array of numbers for the values, got {describe(values)}")
+        check_unmasked(values)
         if text and not _are_bytes(values):
             raise TypeError(f"expected text as a flat uint8 array, got {describe(values)}")
         values = to_ndarray(values).view(TEXT) if text else values
-        sizes = read_on_host(lengths) if is_array(lengths) else np.asarray(lengths)
+        sizes = read_on_host(lengths) if is_array(lengths) else as_ndarray(lengths)
         if not sizes.ndim or (sizes.size and sizes.dtype.kind not in "iu"):
             raise TypeError(f"expected an integer length for each row, got {describe(lengths)}")
         return from_offsets(values, checked_offsets(sizes, len(values)), Size(sizes.shape))
@@ -427,6 +437,7 @@ class Ragged(RaggedStorage, Generic[R]):
                 f"expected an array of {offsets[-1]} elements, one for each in the rows, got "
                 f"{describe(values)}. For other lengths, use Ragged.from_lengths"
             )
+        check_unmasked(values)
         if self._is_text and _are_bytes(values):
             values = to_ndarray(values).view(TEXT)
         return self._with_packed(values, offsets)._as_plain()
@@ -488,6 +499,11 @@ class Ragged(RaggedStorage, Generic[R]):
         if self._is_text and not dtypes:
             return self._with_packed(*self._gathered()) if options.get("copy") else self
         values = self._numbers("cast")
+        if any(str(getattr(arg, "device", arg)).startswith("mps") for arg in given):
+            # A queued copy could outlive `values`, which may be a temporary.
+            flags = [arg for arg in args if isinstance(arg, bool)]
+            args = tuple(arg for arg in args if not isinstance(arg, bool))
+            options = {"copy": any(flags[1:]), **options, "non_blocking": False}
         moved: Array = to_tensor(values).to(*args, **options)
         if moved is values and not options.get("copy"):
             return self
@@ -952,6 +968,7 @@ def from_dense(array: Array, ndim: int) -> AnyRagged:
 
     The result shares the array's memory if `reshape` can.
     """
+    check_unmasked(array)
     shape, length = Size(array.shape[:ndim]), array.shape[ndim]
     values = array.reshape((prod(shape) * length, *array.shape[ndim + 1 :]))
     return from_offsets(values, np.arange(prod(shape) + 1) * length, shape)
@@ -998,6 +1015,7 @@ def _empty_values() -> Tensor:
 
 def _not_ragged_error(rows: Sequence[object], join: Join) -> Exception:
     """Return an error that names the row that keeps `rows` from being a `Ragged`."""
+    check_lists(rows)
     alone = [as_unpacked([row], {type(row)}, join) for row in rows]
     shapes = [None if each is None or each.ragged_dims else each.longest[1:] for each in alone]
     forms = ["text" if isinstance(row, str) else shapes[i] for i, row in enumerate(rows)]

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..._arrays.backend import (
     Array,
     Ndarray,
+    check_unmasked,
     is_numeric,
     is_tensor,
     to_library_of,
@@ -65,6 +66,7 @@ def _elements(operand: Any, rows: RaggedStorage) -> object:
     if (other := as_rows(operand)) is not None:
         check_same_lengths(rows, other, "the other operand")
         return other._numbers("used in arithmetic")
+    check_unmasked(operand)
     if not is_numeric(operand) or not operand.ndim:
         is_numpy = isinstance(operand, (np.generic, np.ndarray))
         return operand.item() if is_numpy else operand

@@ -17,7 +17,7 @@ from ..._tree.errors import warn
 from ..._tree.index import parse_index
 from ..._tree.node import untyped
 from ..._tree.stored_kind import STORED
-from ..._tree.values import describe, unwrap
+from ..._tree.values import as_ndarray, describe, unwrap
 from .operands import as_rows, check_batch_size, check_same_lengths, first_row
 from .storage import RaggedStorage
 
@@ -73,7 +73,7 @@ def _dims_used(part: object) -> int:
     if part is None or part is ... or isinstance(part, (bool, np.bool_)):
         return 0
     if isinstance(part, list) and part and type(part[0]) is not int:
-        part = np.asarray(part, object if isinstance(part[0], slice) else None)
+        part = as_ndarray(part, object if isinstance(part[0], slice) else None)
     return part.ndim if is_array(part) and family(part.dtype) == BOOL else 1
 
 
@@ -90,7 +90,7 @@ def _integers(value: Any, noun: str) -> Ndarray:
     """Return an int, or a list or array of ints, as an int64 ndarray on the host."""
     if isinstance(value, int):
         return np.asarray(min(max(value, -_FAR), _FAR))
-    array = read_on_host(value) if is_array(value) else np.asarray(value)
+    array = read_on_host(value) if is_array(value) else as_ndarray(value)
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(
             f"expected ints for {noun}, got {describe(value)}. To keep elements by a mask, make "

@@ -40,6 +40,7 @@ from ..._tree.node import NO_ROWS
 from ..._tree.rowmaps import RowMap
 from ..._tree.stored_kind import STORED, UNCHANGED, VIEW, Fill, Sharing, StoredKind
 from ..._tree.values import (
+    check_lists,
     clone_value,
     describe,
     holds_rows,
@@ -447,11 +448,8 @@ class RaggedKind(StoredKind[AnyRagged]):
             raise ValueError(
                 f"the lengths of ragged rows do not add up to their {len(values)} values"
             )
-        if (
-            form == "text"
-            and isinstance(values, np.ndarray)
-            and (values.dtype, values.ndim) == (np.uint8, 1)
-        ):
+        are_bytes = values.dtype == np.uint8 and values.ndim == 1
+        if form == "text" and isinstance(values, np.ndarray) and are_bytes:
             values, form = values.view(TEXT), None
         if not (form is None or (type(form) is int and 0 <= form < values.ndim)):
             raise ValueError(f"{str(form)[:20]!r} is not a known form of ragged rows")
@@ -515,6 +513,7 @@ def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
     if isinstance(source, Ragged | Column):
         ndim = len(source._size if isinstance(source, Ragged) else source.shape)
     else:
+        check_lists(unwrap(source))
         ndim = max(_depth(unwrap(source)) - (0 if target._is_text else target._values.ndim), 0)
         # Empty lists hide how deep `source` is, so go by what the other entries turned out to be.
         is_ambiguous = (

@@ -142,12 +142,8 @@ class RaggedStorage:
 
         A batch's entries often have the same lengths, so the `Segments` are cached on `rows`.
         """
-        starts, stops, values = (
-            rows.metadata(self._starts),
-            rows.metadata(self._stops),
-            self._values,
-        )
-        segments = rows.segments
+        starts, stops = rows.metadata(self._starts), rows.metadata(self._stops)
+        values, segments = self._values, rows.segments
         if not (segments and segments.fits(starts, stops, values.shape[0])):
             if not self._is_checked:  # a row map that copies has copied the bounds too
                 _check_bounds(starts, stops, values.shape[0])

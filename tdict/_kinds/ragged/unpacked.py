@@ -39,7 +39,7 @@ from ..._arrays.segments import concatenate
 from ..._tree.errors import MAX_DEPTH, too_deep
 from ..._tree.kind import Join
 from ..._tree.rounding import numbers_to_tensor
-from ..._tree.values import types_of
+from ..._tree.values import check_lists, types_of
 from ..column.nested_lists import LIST_TYPES
 from ..dense.promotion import common_dtype, to_common_library
 
@@ -269,6 +269,9 @@ def _from_lists(lists: Sequence[Any], join: Join) -> UnpackedLists | None:
         integers = _as_integers(lists, lengths)
         if integers is not None:
             return UnpackedLists(lengths_by_depth, integers)
+        distinct = dict(zip(map(id, lists), lists, strict=True))
+        if len(distinct) < len(lists):  # in a cycle, the repeats would multiply at each depth
+            check_lists(list(distinct.values()))
         types = set(map(type, chain.from_iterable(lists)))
         if not types:
             return UnpackedLists(lengths_by_depth, torch.empty(0, device="cpu"), is_typed=False)

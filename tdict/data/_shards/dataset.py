@@ -124,11 +124,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
         replace_leaves(self._tree, readers)
         self._files, self._arena = files, arena_for(files)
         self._edges = offsets_of(np.array([size.rows for size in self._sizes], np.int64))
-
-    @property
-    def _count(self) -> int:
-        """The number of stored rows. A subclass may give `len` another meaning."""
-        return int(self._edges[-1])
+        self._count = int(self._edges[-1])  # a subclass may give `len` another meaning
 
     def _reads_by_row(self) -> bool:
         """Return whether a subclass has its own `__getitem__`, which expects one row number."""
@@ -199,8 +195,8 @@ class ShardedDataset(Dataset[B], Generic[B]):
             [0, 1, 2]
         """
         for start in range(0, len(self), _ROWS_AT_ONCE):
-            span = slice(start, min(start + _ROWS_AT_ONCE, len(self)))
-            by_row = map(self.__getitem__, range(span.start, span.stop))
+            span = slice(start, start + _ROWS_AT_ONCE)
+            by_row = (self[row] for row in range(len(self))[span])
             yield from by_row if self._reads_by_row() else self[span].unbind()
 
     def _row_numbers(self, index: object) -> Ndarray:
@@ -238,9 +234,8 @@ class ShardedDataset(Dataset[B], Generic[B]):
         """Yield the length of the entry at `path` in each row, one shard at a time."""
         entry = find(self._tree, path) if self._count else None
         for start, stop in zip(self._edges[:-1].tolist(), self._edges[1:].tolist(), strict=True):
-            request = self._request_for_slice(
-                start, start + 1 if type(entry) is DenseReader else stop
-            )
+            end = start + 1 if type(entry) is DenseReader else stop  # dense rows are all as long
+            request = self._request_for_slice(start, end)
             if isinstance(entry, RaggedReader):
                 yield entry.spans(request)[2]
             else:
@@ -263,14 +258,6 @@ class ShardedDataset(Dataset[B], Generic[B]):
                 file.stamp = (file.stamp[0], -1)
 
 
-# `typing` adds the last of these to the result of `ShardedDataset[Step](...)`.
-_PRIVATE: Final = (
-    "_keys",
-    "_class",
-    "_sizes",
-    "_tree",
-    "_files",
-    "_arena",
-    "_edges",
-    "__orig_class__",
-)
+# What a pickle leaves out. `typing` adds `__orig_class__` to a `ShardedDataset[Step](...)`.
+_OPENED: Final = ("_sizes", "_tree", "_files", "_arena", "_edges", "_count")
+_PRIVATE: Final = ("_keys", "_class", "__orig_class__", *_OPENED)

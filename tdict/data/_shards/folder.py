@@ -174,9 +174,8 @@ def list_shards(folder: Path, *, partial: bool) -> tuple[list[Path], dict[Path, 
     by_writer: dict[str, list[str]] = {}
     for name in listing:
         by_writer.setdefault(name.rpartition("-")[0], []).append(name)
-    writers = {
-        name.rpartition(".")[0] for name in listing if name.endswith((_UNFINISHED, _FINISHED))
-    }
+    states = [name for name in listing if name.endswith((_UNFINISHED, _FINISHED))]
+    writers = {name.rpartition(".")[0] for name in states}
     recorded = {}
     for name in sorted(writers):
         files = WriterFiles(folder, name)

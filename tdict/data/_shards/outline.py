@@ -135,12 +135,8 @@ def _read_outline(path: FilePath, keys: Sequence[Path] | None) -> Outline:
         else:  # another program wrote the file
             table = [[name] for name in entries]
             size = [list(form[1][:1]) for form, _ in entries.values()] or [[0]]
-            manifest = [
-                "batch",
-                None,
-                size[0],
-                {name: ["array", i] for i, name in enumerate(entries)},
-            ]
+            arrays = {name: ["array", i] for i, name in enumerate(entries)}
+            manifest = ["batch", None, size[0], arrays]
         if not manifest[2]:
             raise ValueError("it holds one sample, and a shard must have rows")
         locator = _Locator(ArrayReader(file, entries, mmap=False), table)

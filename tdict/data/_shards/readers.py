@@ -59,25 +59,20 @@ class Request(NamedTuple):
     def read(self, starts: Ndarray, sizes: Ndarray | int) -> Any:
         """Return a new buffer with `sizes` bytes from `starts` in each run's file, back to back."""
         if self.arena is None:
-            spans = zip(
-                self.shards.tolist(), starts.tolist(), (starts + sizes).tolist(), strict=True
-            )
+            spans = np.column_stack([self.shards, starts, starts + sizes]).tolist()
             return bytearray().join([self.files[i][start:stop] for i, start, stop in spans])
         starts = starts + self.arena.bases[self.shards]
         if isinstance(sizes, int) and sizes:
             return pieces(self.arena.memory, sizes)[starts].view(np.uint8)
-        memory, ranges = (
-            self.arena.memory.data,
-            zip(starts.tolist(), (starts + sizes).tolist(), strict=True),
-        )
+        memory = self.arena.memory.data
+        ranges = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
         return bytearray().join([memory[start:stop] for start, stop in ranges])
 
     def rows(self) -> Iterator[tuple[int, int]]:
         """Yield the shard of each row, and the row's number within it."""
         counts = [1] * len(self.shards) if self.counts is None else self.counts.tolist()
-        for shard, first, count in zip(
-            self.shards.tolist(), self.firsts.tolist(), counts, strict=True
-        ):
+        runs = zip(self.shards.tolist(), self.firsts.tolist(), counts, strict=True)
+        for shard, first, count in runs:
             yield from ((shard, row) for row in range(first, first + count))
 
 
@@ -145,9 +140,8 @@ class RaggedReader(Reader):
             edges = offsets_of(counts + 1)
             starts, stops = offsets[edges[:-1]], offsets[edges[1:] - 1]
             lengths = np.delete(np.diff(offsets), edges[1:-1] - 1)
-        if np.count_nonzero(
-            np.concatenate([offsets, lengths, self._elements[request.shards] - stops]) < 0
-        ):
+        elements_after = self._elements[request.shards] - stops
+        if np.count_nonzero(np.concatenate([offsets, lengths, elements_after]) < 0):
             raise self._damaged(self._first_damaged(request), "its ragged offsets are out of order")
         return starts, stops, lengths
 
@@ -164,17 +158,13 @@ class RaggedReader(Reader):
         size, at = self._item_bytes, self._starts[request.shards]
         if (arena := request.arena) is not None and self._plain_dtype is not None:
             firsts = (at + arena.bases[request.shards]) // size + starts
-            source, segments = (
-                arena.memory.view(self._plain_dtype),
-                Segments(firsts, firsts + lengths),
-            )
+            source = arena.memory.view(self._plain_dtype)
+            segments = Segments(firsts, firsts + lengths)
             as_tensor = self._dtype is not self._plain_dtype
             if (wide := gather_wide(source, segments, as_tensor=as_tensor)) is not None:
                 return access.from_wide_rows(wide)
-        data, offsets = (
-            request.read(at + starts * size, (stops - starts) * size),
-            offsets_of(lengths),
-        )
+        data = request.read(at + starts * size, (stops - starts) * size)
+        offsets = offsets_of(lengths)
         values = array_over(data, self._dtype, (int(offsets[-1]), *self._shape))
         return from_offsets(values, offsets, request.size)
 
@@ -219,9 +209,8 @@ class LinesReader(Reader):
 
     def read(self, request: Request) -> object:
         decoder = JsonDecoder(_no_array)
-        return coerce(
-            [self._cell(request.arena, *row, decoder) for row in request.rows()], request.size
-        )
+        cells = [self._cell(request.arena, *row, decoder) for row in request.rows()]
+        return coerce(cells, request.size)
 
 
 class WholeReader(Reader):
