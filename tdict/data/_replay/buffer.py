@@ -305,7 +305,7 @@ class ReplayBuffer(Generic[B]):
               reward_mask: bool[32, 3]
               done: bool[32]
         """
-        n = n if type(n) is int and 0 <= n <= MOST_ROWS else _as_count(n)
+        n = n if type(n) is int and 0 <= n <= MOST_ROWS else at_least(0, n, "n", MOST_ROWS)
         with self._access.reading:
             contents = self._contents
             layout = _layout_with_rows(contents)
@@ -355,7 +355,7 @@ class ReplayBuffer(Generic[B]):
             >>> batch["obs"].shape, weight
             (torch.Size([3, 4]), tensor([1., 1., 1.]))
         """
-        n, beta = _as_count(n), exponent(beta, "beta")
+        n, beta = at_least(0, n, "n", MOST_ROWS), exponent(beta, "beta")
         with self._access.reading:
             contents = self._contents
             priorities, layout = _priorities_of(contents), _layout_with_rows(contents)
@@ -558,12 +558,6 @@ class ReplayBuffer(Generic[B]):
 
 # `typing` adds the last of these to the result of `ReplayBuffer[Step](...)`.
 _PRIVATE: Final = ("_contents", "_device", "_path", "_access", "__orig_class__")
-
-
-def _as_count(n: int) -> int:
-    if at_least(0, n, "n") > MOST_ROWS:
-        raise ValueError(f"n must be at most {MOST_ROWS}, got {n}. Draw fewer rows")
-    return int(n)
 
 
 def _layout_with_rows(contents: Contents) -> Layout:

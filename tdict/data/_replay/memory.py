@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._arrays.backend import Ndarray, to_device
+from ..._arrays.backend import Ndarray, check_supported, to_device
 from ..._storage.saving import FilePath
 
 # The first bytes of a scratch file. They mark one that a killed process left as safe to replace.
@@ -46,8 +46,7 @@ class Memory:
 
     def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Return a new tensor of zeros on the device."""
-        if dtype is torch.float64 and self.device is not None and self.device.type == "mps":
-            raise TypeError("MPS has no float64. Make the buffer with dtype=torch.float32")
+        check_supported(self.device, dtype)
         with torch.inference_mode(mode=False):  # or it could be written only in that mode
             return torch.zeros(shape, dtype=dtype, device=self.device)
 

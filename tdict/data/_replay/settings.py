@@ -59,11 +59,8 @@ def checked_settings(
     as_ragged: Patterns,
 ) -> Settings:
     """Return the settings for a user's options, or raise an error that names the bad one."""
-    envs = None if envs is None else at_least(1, envs, "envs")
-    capacity = at_least(envs or 1, capacity, "capacity")
-    for name, count, most in (("envs", envs or 1, MOST_ENVS), ("capacity", capacity, MOST_ROWS)):
-        if count > most:
-            raise ValueError(f"{name} must be at most {most}, got {count}. Lower it")
+    envs = None if envs is None else at_least(1, envs, "envs", MOST_ENVS)
+    capacity = at_least(envs or 1, capacity, "capacity", MOST_ROWS)
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(
             f"dtype takes a floating dtype of torch, such as torch.float32, got {dtype}"

@@ -23,6 +23,7 @@ from torch import Size, Tensor
 from ..._arrays.backend import (
     Array,
     Ndarray,
+    check_unmasked,
     detach_array,
     is_array,
     is_numeric,
@@ -43,7 +44,7 @@ from ..._tree.coerce import coerce
 from ..._tree.kind import Visit
 from ..._tree.node import ATOMIC, Path
 from ..._tree.rounding import moves_large_numbers
-from ..._tree.values import clone_value, describe, map_inside, same, unwrap
+from ..._tree.values import check_lists, clone_value, describe, map_inside, same, unwrap
 from .splitting import Rows, cells_of, rows_of
 
 V = TypeVar("V")
@@ -309,6 +310,7 @@ def _is_array_or_ragged(value: object) -> bool:
 
 
 def _as_plain_ndarray(array: Array | AnyRagged) -> object:
+    check_unmasked(array)
     if isinstance(array, Ragged):
         raise TypeError(f"expected a dense array, got {describe(array)}. Name the key in as_list")
     return array.tolist() if array.dtype == object else to_ndarray(array)
@@ -355,9 +357,11 @@ class Sequences(Numbers):
         return values, offsets
 
     def _as_ragged(self, value: object, lead: Size) -> AnyRagged:
+        rows = rows_of(value, lead)
         try:
-            return as_ragged(rows_of(value, lead))
+            return as_ragged(rows)
         except TypeError as error:
+            check_lists(rows)  # which has a better message
             raise TypeError(
                 f"expected sequences of numbers, as the earlier rows were such sequences or empty, "
                 f"got {describe(value)}. {self._list_advice()}"

@@ -30,7 +30,7 @@ from ..._kinds.ragged.array import Ragged
 from ..._tree.errors import MAX_DEPTH, add_path
 from ..._tree.node import NO_ROWS, Path
 from ..._tree.rounding import moves_large_numbers
-from ..._tree.values import describe, types_of
+from ..._tree.values import check_lists, describe, types_of
 from .entry_types import (
     Constant,
     Dense,
@@ -61,6 +61,7 @@ class Hints(NamedTuple):
 
 def type_for(rows: Rows, hints: Hints, *, is_batch: bool) -> EntryType:
     """Return the type that the first `rows` of an entry call for."""
+    check_lists(rows)
     may_vary = hints.is_ragged or hints.for_shards
     if are_blank(rows) and (may_vary or isinstance(rows, Ragged)):
         return Undecided(

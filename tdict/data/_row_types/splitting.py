@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 import numpy as np
 from torch import Size
 
-from ..._arrays.backend import Array, is_array, is_tensor
+from ..._arrays.backend import Array, check_unmasked, is_array, is_tensor
 from ..._arrays.torch_private import is_jagged
 from ..._kinds.column.nested_lists import LIST_TYPES
 from ..._kinds.ragged import access
@@ -27,7 +27,7 @@ Rows = Array | AnyRagged | list[Any]
 
 def rows_of(value: object, lead: Size) -> Rows:
     """Return `value` with one dimension of rows. Numbers that are in an array stay in one."""
-    whole = unwrap(value)
+    check_unmasked(whole := unwrap(value))
     if not lead and _is_packed(whole):
         return whole[None]
     if lead and holds_rows(value):

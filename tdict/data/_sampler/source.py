@@ -53,7 +53,12 @@ class DataFacts:
         if isinstance(data, (Node, ShardedDataset)) and self.count:
             rows = np.arange(_ROWS_IN_CHECKSUM) * (self.count - 1) // (_ROWS_IN_CHECKSUM - 1)
             for row in np.unique(rows).tolist():
-                sample = take(data, row) if isinstance(data, Node) else data[row]
+                # A subclass may return anything for a row, and something else each time.
+                sample = (
+                    take(data, row)
+                    if isinstance(data, Node)
+                    else ShardedDataset.__getitem__(data, row)
+                )
                 self.checksum = _checksum(sample, self.checksum)
 
 
