@@ -288,3 +288,24 @@ def test_the_stored_file_of_format_3_opens():
     boxes = [torch.ones(1, 2).half(), np.arange(2, dtype="u2")]
     expected = NestedBatch(cell=[b"\0\n", {"boxes": boxes, 7: None}, Ragged([[1], []])])
     assert NestedBatch.load(file) == ShardedDataset(file)[[0, 1, 2]] == expected
+
+
+def test_text_and_sequence_spaces_need_no_option():
+    step = {"text": ("ab", "cd"), "ids": ((1, 2), (7, 8)), "both": (("a", "b"), ("c", "d"))}
+    by_step, by_rollout = ReplayBuffer(4, envs=2), ReplayBuffer(4, envs=2)
+    by_step.add(step)
+    by_rollout.extend(NestedBatch.stack([step]))
+    rows = by_step.to_batch()
+    assert rows == by_rollout.to_batch()
+    assert (rows["text"], rows["ids"].tolist()) == (["ab", "cd"], [[1, 2], [7, 8]])
+    assert rows[0]["both"] == ("a", "c")
+    by_step.add(step | {"ids": ((), (1, 2, 3))})
+    assert by_step.to_batch()["ids"].lengths.tolist() == [2, 0, 2, 3]
+
+
+def test_a_column_of_dicts_fits_a_nested_entry():
+    parts = [{"m": {"k": 1}}, NestedBatch(m=[{"k": 2}, {}, None])]
+    for ordered, expected in [(parts, [1, 2, 0, 0]), (parts[::-1], [2, 0, 0, 1])]:
+        assert written(ordered, fill={"m.k": 0, "m": 0})["m", "k"].tolist() == expected
+    with pytest.raises(ValueError, match="as_list='m'"):
+        written([parts[0], {}], fill={"m": None})

@@ -6,6 +6,7 @@ the caller takes the result.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import chain
 from typing import Any, Final, NamedTuple, cast
 
 import torch
@@ -27,11 +28,12 @@ from ..._tree.values import (
     has_keys,
     is_mapping,
     is_none,
+    unwrap,
 )
 from ..._tree.walk import MISSING, leaves, lookup, rebuild
 from .entry_types import Constant, EntryType, Numbers, Objects, Text, Undecided, is_blank
 from .guessing import Hints, default_type, stored_type, type_for, widened
-from .splitting import cells_of, is_tuple_of_scalars, rows_of
+from .splitting import cells_of, form_of_tuple, rows_of
 
 NO_STEPS: Final = Size([0])
 # Returns the rows that are stored at a path, as an entry of a batch with one dimension.
@@ -133,7 +135,7 @@ class RowChecker:
         if len(path) >= MAX_DEPTH:
             raise too_deep()
         data: Entries = {}
-        entries = {} if is_none(value) else _entries(value, lead)
+        entries = {} if is_none(value) else _entries(_by_key(value, lead), lead)
         is_typed = cls._schema is not None or getattr(type(value), "_schema", None) is not None
         for key in dict.fromkeys([*entries, *self._fills.keys_under(path)]):
             try:
@@ -155,9 +157,10 @@ class RowChecker:
         """Return the node or the type for one value of the first rows."""
         if self._as_list.matches(path):
             return Objects()
-        hints = self._hints(path, cls._schema is not None and path in cls._schema.ragged_paths())
-        is_sequence = hints.is_ragged or (bool(lead) and is_tuple_of_scalars(value))
-        is_node = is_mapping(value) or (has_keys(value) and not is_sequence)
+        is_declared = cls._schema is not None and path in cls._schema.ragged_paths()
+        form = form_of_tuple(value, lead)
+        hints = self._hints(path, is_declared or form == "sequences")
+        is_node = is_mapping(value) or (has_keys(value) and not (hints.is_ragged or form))
         if is_node or self._fills.keys_under(path):
             return self._node_for(value, lead, path, cls)
         is_filled = self._fills.value_for(path) is not MISSING
@@ -235,8 +238,10 @@ class RowChecker:
         return nest(cells, lead)
 
     def _require_fill(self, path: Path) -> None:
-        if self._fills.value_for(path) is MISSING:
-            key = ".".join(path)
+        fill = self._fills.value_for(path)
+        if fill is MISSING or fill is None:
+            above = (path[:depth] for depth in range(1, len(path)))
+            key = ".".join(next((p for p in above if self._fills.value_for(p) is None), path))
             fix = f"Pass fill={{{key!r}: value}}" if self._for_shards else "Give it a value"
             raise ValueError(f"the value is None. {fix}, or to keep None, pass as_list={key!r}")
 
@@ -273,7 +278,7 @@ class RowChecker:
         """Return the entries of the `value` for `node`, if that is not a plain dict."""
         if is_none(value) and self._is_filled(path):
             return {}
-        value = tuple(value) if node._is_struct and type(value) is list else value
+        value = tuple(value) if node._is_struct and type(value) is list else _by_key(value, lead)
         if not (has_keys(value) if node._is_struct else is_mapping(value)):
             message = f"expected a mapping with the keys {list(node._data)}, got {describe(value)}"
             varies = f". If it varies, pass as_list={'.'.join(path)!r}" if path else ""
@@ -319,6 +324,15 @@ def _has_none(value: object, lead: Size) -> bool:
         return True
     rows = rows_of(value, lead)
     return isinstance(rows, list) and any(cell is None for cell in rows)
+
+
+def _by_key(value: object, lead: Size) -> object:
+    """Return a list with a dict for each row as a dict of lists, and any other value as it is."""
+    cells = unwrap(value) if len(lead) == 1 else None
+    if not (isinstance(cells, list) and all(cell is None or is_mapping(cell) for cell in cells)):
+        return value
+    rows = [{} if cell is None else entries_of(cell) for cell in cells]
+    return {key: [row.get(key) for row in rows] for key in dict.fromkeys(chain(*rows))}
 
 
 def _entries(value: object, lead: Size) -> Entries:

@@ -245,7 +245,7 @@ class Numbers(EntryType):
     def _advice(self) -> str:
         key = ".".join(self.path)
         return (
-            "Convert the value, or give the first row a wider dtype. A writer also takes "
+            "Convert the value, or give the first row a wider dtype. A ShardWriter also takes "
             f"dtype={{{key!r}: torch.float64}}"
         )
 
@@ -383,4 +383,9 @@ def as_ragged(rows: Rows) -> AnyRagged:
         return rows
     if is_numeric(rows) and rows.ndim > 1:
         return from_dense(rows, 1)
-    return from_rows(list(rows), join=row_join(len(rows), torch.float64))
+    # A stack makes a tuple of numbers a structure, whose rows are tuples of arrays.
+    cells = [
+        stacked(list(row), ()) if type(row) is tuple and row and is_array(row[0]) else row
+        for row in rows
+    ]
+    return from_rows(cells, join=row_join(len(rows), torch.float64))

@@ -5,7 +5,7 @@
 """
 
 from math import prod
-from typing import Any, TypeGuard
+from typing import Any, Literal, TypeGuard
 
 import numpy as np
 from torch import Size
@@ -15,8 +15,9 @@ from ..._arrays.torch_private import is_jagged
 from ..._kinds.column.nested_lists import LIST_TYPES
 from ..._kinds.ragged import access
 from ..._kinds.ragged.array import AnyRagged, Ragged
+from ..._ops.take import take
 from ..._tree.errors import MAX_DEPTH, add_path, too_deep
-from ..._tree.node import ATOMIC, Node
+from ..._tree.node import ATOMIC, Node, Struct
 from ..._tree.structs import is_struct, struct_type, unflatten_struct
 from ..._tree.values import describe, entries_of, has_keys, holds_rows, types_of, unwrap
 from ..._tree.walk import unbind_first
@@ -81,11 +82,27 @@ def _as_cell(value: object) -> object:
     return unwrap(value)
 
 
-def is_tuple_of_scalars(value: object) -> bool:
+def _is_tuple_of_scalars(value: object) -> bool:
     """Return whether `value` is a plain tuple whose members cannot have rows of their own."""
     return type(value) is tuple and all(
-        cls in ATOMIC or issubclass(cls, np.generic) for cls in types_of(value)
+        type(member) in ATOMIC or getattr(member, "ndim", None) == 0 for member in value
     )
+
+
+def form_of_tuple(value: object, lead: Size) -> Literal["scalars", "sequences"] | None:
+    """Return what `value` has for each row, if it is a tuple that cannot be a structure.
+
+    Gymnasium batches a `Text` space as `("a", "b")`, and a `Sequence` space as `((1, 2), (7,))`.
+    """
+    if isinstance(value, Struct) and 0 < len(value._shape) < len(lead) and value._shape[0]:
+        value = unwrap(take(value, 0))  # such steps, stacked
+    if not lead or type(value) is not tuple:
+        return None
+    if _is_tuple_of_scalars(value):
+        return "scalars"
+    is_nested = all(map(_is_tuple_of_scalars, value))
+    has_text = is_nested and any(isinstance(item, str) for member in value for item in member)
+    return "sequences" if is_nested and not has_text else None
 
 
 def _is_tuple_of_rows(value: object, count: int) -> bool:
@@ -100,7 +117,7 @@ def _is_tuple_of_rows(value: object, count: int) -> bool:
             f"a tuple of {count} arrays may hold one for each row, or be a structure whose members "
             "have rows. Pass a list for the first, or a dict for the second"
         )
-    return len(types_of(value)) == 1 or is_tuple_of_scalars(value)
+    return len(types_of(value)) == 1 or _is_tuple_of_scalars(value)
 
 
 def _split_members(value: Any, lead: Size, depth: int) -> list[object]:
@@ -122,5 +139,6 @@ def _split_members(value: Any, lead: Size, depth: int) -> list[object]:
 def _lead_error(value: object, lead: Size) -> ValueError:
     return ValueError(
         f"expected a value for each row, with the shape {tuple(lead)} in front, got "
-        f"{describe(value)}. Check the buffer's envs=, or wrap a value that all rows share in Const"
+        f"{describe(value)}. Check the buffer's envs=, name a tuple of sequences in as_ragged, or "
+        "wrap a value that all rows share in Const"
     )
