@@ -6,6 +6,7 @@ from ._interop.register import register_library as _register_library
 from ._join.pad.options import Pad
 from ._kinds.constant import Const
 from ._kinds.ragged.array import Ragged
+from ._storage.old_names import keep_old_collators as _keep_old_collators
 from ._typed.spec import Spec
 
 __all__ = ["Const", "NestedBatch", "Pad", "Ragged", "Spec"]
@@ -14,3 +15,4 @@ __all__ = ["Const", "NestedBatch", "Pad", "Ragged", "Spec"]
 Const.__module__ = NestedBatch.__module__ = Pad.__module__ = __name__
 Ragged.__module__ = Spec.__module__ = __name__
 _register_library(NestedBatch)
+_keep_old_collators(NestedBatch)

@@ -34,8 +34,8 @@ from ._join import collate, extend, stacking
 from ._join.casts import Dtypes
 from ._join.collate_options import CollateOptions, Options
 from ._join.fill import Fills
-from ._join.filters import Patterns
 from ._join.joiner import KeyMode
+from ._join.names import NameList
 from ._join.pad import pad_stack
 from ._join.pad.convert import pad_gathered, to_padded, to_ragged
 from ._join.pad.options import Padding, PadOptions, Pads
@@ -358,7 +358,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return as_class(cls, rollouts.from_rollout(data, length, next_key), "built")
 
     @classmethod
-    def from_table(cls, table: object, *, fill: Fills = None, as_ragged: Patterns = None) -> Self:
+    def from_table(cls, table: object, *, fill: Fills = None, as_ragged: NameList = None) -> Self:
         """Build a batch with one entry for each column of a table.
 
         This needs the `tables` extra. What a column becomes:

@@ -18,14 +18,14 @@ def written(samples, **options):
     with tempfile.TemporaryDirectory() as folder:
         with ShardWriter(folder, **options) as writer:
             for part in samples:
-                writer.extend(part if isinstance(part, NestedBatch) else [part])
+                writer.extend(part if getattr(part, "batch_size", None) else [part])
         return ShardedDataset(folder)[:]
 
 
 def buffered(samples, **options):
     buffer = ReplayBuffer(64, **options)
     for part in samples:
-        (buffer.extend if isinstance(part, NestedBatch) else buffer.add)(part)
+        (buffer.extend if getattr(part, "batch_size", None) else buffer.add)(part)
     return buffer.to_batch()
 
 

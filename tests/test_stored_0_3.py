@@ -68,7 +68,6 @@ def test_a_pickled_dataset(monkeypatch):
     assert_rows(data[[3, 0]], [3, 0], ["text", "blob", "ids", "obs.pos"])
 
 
-@pytest.mark.filterwarnings("ignore:the .* pattern")
 @pytest.mark.parametrize("copies", [0, 1])
 def test_a_pickled_collator_reads_its_strings_as_patterns(copies):
     # include=["id", r"obs\.(a|b)$", "note", "wave", "absent"], exclude="id_s", as_list="not",

@@ -12,8 +12,8 @@ from torch import Size
 
 from .._arrays.backend import is_array, is_numeric
 from .._arrays.dtypes import FLOAT, family, is_number
-from .._join.fill import Fills, FillValues, with_dots_split
-from .._join.filters import Patterns, matcher, paths_in
+from .._join.fill import Fills, FillValues
+from .._join.names import NameList, Selector
 from .._kinds.ragged.kind import as_ragged
 from .._tree.casting import fill_value
 from .._tree.coerce import coerce_node, nest_paths
@@ -21,7 +21,7 @@ from .._tree.errors import add_path, require
 from .._tree.node import ATOMIC, Entries, Node, Path
 from .._tree.sharing import share_with_table
 from .._tree.values import clone_value, types_of
-from .._tree.walk import MISSING, find
+from .._tree.walk import MISSING
 from .arrow_to_arrays import as_one_array, may_be_array, to_array, to_text
 from .arrow_to_cells import to_cells
 from .arrow_types import CONVERSION_ERRORS, arrow, chunks_of, holds_numbers, is_list, is_text
@@ -43,21 +43,20 @@ class TableReader:
     """
 
     def __init__(
-        self, fill: Fills = None, as_ragged: Patterns = None, ragged_paths: Collection[Path] = ()
+        self, fill: Fills = None, as_ragged: NameList = None, ragged_paths: Collection[Path] = ()
     ) -> None:
-        self.fill_values, self.as_ragged = FillValues(fill), matcher("as_ragged", as_ragged)
+        self.fill_values, self.as_ragged = FillValues(fill), Selector("as_ragged", as_ragged)
         self.ragged_paths = ragged_paths
 
     def read(self, table: object) -> Node:
         """Return `table` as an untyped batch, which copies a shared array before writing to it."""
         columns, count = columns_of(table)
-        self.fill_values.by_path = with_dots_split(
-            self.fill_values.by_path, [{str(name): None for name, _ in columns}]
-        )
+        outline = dict.fromkeys(str(name) for name, _ in columns)
+        for option in (self.fill_values, self.as_ragged):
+            option.resolve([outline])
         batch = coerce_node(Node._untyped, self.node(columns, ()), Size([count]))
-        for path in self.fill_values.by_path:
-            find(batch, path)
-        self.as_ragged.warn_of_mistakes(lambda: paths_in(batch))
+        for option in (self.fill_values, self.as_ragged):
+            option.check([batch])
         share_with_table(batch, batch._data.values())
         return batch
 

@@ -1,6 +1,6 @@
 """The `dtype=` option of a join, which casts the items' values before they are joined."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -26,13 +26,12 @@ from .._kinds.constant import Const
 from .._kinds.ragged.array import Ragged
 from .._kinds.ragged.unpacked import UnpackedLists, as_unpacked, row_join
 from .._tree.casting import cast_as_asked, fill_value
-from .._tree.coerce import as_path, coerce
+from .._tree.coerce import coerce
 from .._tree.kind import Visit
-from .._tree.node import Node, Path
+from .._tree.node import Path
 from .._tree.values import check_lists, describe, is_none, map_inside, types_of, unbox, unwrap
-from .._tree.walk import MISSING, find
-from .fill import nearest
-from .filters import paths_in, warn_of_near_miss
+from .._tree.walk import MISSING
+from .names import Names
 
 Dtypes = Mapping[Any, "torch.dtype | DTypeLike"] | None
 
@@ -47,38 +46,15 @@ def _parse(dtype: Any) -> DType:
     raise TypeError(f"dtype takes a numeric torch or NumPy dtype for each key, got {dtype!r}")
 
 
-class Casts:
-    """The `dtype=` option of one call, checked.
-
-    Attributes:
-        by_path: The dtype for each path that the option names. The dtype of a nested batch applies
-            to all the numeric entries under it.
-    """
+class Casts(Names[DType]):
+    """The `dtype=` option of one call, checked."""
 
     def __init__(self, dtypes: Dtypes) -> None:
         if not isinstance(dtypes, Mapping):
             raise TypeError(
                 f"dtype takes dtypes by key, as in dtype={{'time': torch.float64}}, got {dtypes!r}"
             )
-        self.by_path = {as_path(key): _parse(dtype) for key, dtype in dtypes.items()}
-
-    def check_keys(self, batch: Node, optional: Collection[Path], *, strict: bool) -> None:
-        """Raise KeyError if the option names a path that the joined `batch` lacks.
-
-        The `optional` paths, and all paths under them, may be absent. Unless `strict`, any path
-        may be, and one that resembles an entry without a dtype warns.
-        """
-        for path in self.by_path:
-            if any(path[: len(above)] == above for above in optional):
-                continue
-            try:
-                find(batch, path)
-            except KeyError as error:
-                if strict:
-                    message = f"dtype names a key that no item has: {error.args[0]}"
-                    raise KeyError(message) from None
-                uncast = [p for p in paths_in(batch) if nearest(self.by_path, p) is MISSING]
-                warn_of_near_miss("dtype", ".".join(path), uncast)
+        super().__init__("dtype", {key: _parse(dtype) for key, dtype in dtypes.items()})
 
     def cast(
         self, values: Sequence[object], shapes: Sequence[Size], path: Path, noun: str
@@ -94,7 +70,7 @@ class Casts:
             path: The path of the values' key.
             noun: What an error calls an item.
         """
-        dtype = nearest(self.by_path, path)
+        dtype = self.value_for(path)
         if dtype is MISSING:
             return values
         items = list(map(unbox, values))

@@ -1,11 +1,12 @@
 """`collate`: a stack that can filter keys and pad, and that falls back to list columns."""
 
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Final, cast
 
 import numpy as np
 from numpy import ndarray
-from torch import Tensor
+from torch import Size, Tensor
 from torch.utils.data import get_worker_info
 
 from .._arrays.backend import ARRAY_TYPES, has_dims, is_numeric, is_tensor, to_tensor
@@ -13,7 +14,7 @@ from .._arrays.dtypes import is_number_type
 from .._kinds.column.kind import join_as_column
 from .._kinds.column.nested_lists import LIST_TYPES
 from .._kinds.column.storage import Column
-from .._kinds.constant import Const
+from .._kinds.constant import Const, Implied
 from .._kinds.dense.promotion import join_arrays, stack_numbers
 from .._kinds.dense.subclasses import has_subclass, restore_subclass, would_lose_attributes
 from .._kinds.ragged import access
@@ -21,19 +22,29 @@ from .._kinds.ragged.array import AnyRagged, Ragged
 from .._kinds.ragged.kind import join_ragged
 from .._kinds.ragged.unpacked import UnpackedLists, UnpackedRagged, as_unpacked
 from .._ops.rows import GatheredRows
-from .._tree.errors import add_path, first_mismatch, warn
+from .._tree.coerce import with_batch_size
+from .._tree.errors import add_path, first_mismatch
 from .._tree.kind import KINDS, Join, Visit
 from .._tree.node import Entries, Node, Path, build_like, untyped
 from .._tree.sharing import compute_deferred
 from .._tree.stored_kind import StoredKind
-from .._tree.values import entries_of, is_none, join_values, map_inside, types_of, unbox, unwrap
-from .._tree.walk import unbind_first
+from .._tree.values import (
+    entries_of,
+    is_none,
+    join_values,
+    map_inside,
+    same,
+    types_of,
+    unbox,
+    unwrap,
+)
+from .._tree.walk import leaves, unbind_first
 from .collate_options import Options
 from .custom import CustomCollates
 from .fast_paths import FastPaths, deferred_stack, fast_paths_for, stack_as_tensor
 from .fill import Layout
-from .filters import paths_in
 from .joiner import Joiner
+from .names import entries_in
 from .pad.kernels import pad_entry, pad_rows
 from .pad.options import PadRule, Pads
 from .samples import as_samples, listed
@@ -60,24 +71,53 @@ def collate(
     may_be_whole = options.fill is None and not policy.custom.overrides_fast_paths
     whole = samples._unchanged_batch() if type(samples) is GatheredRows and may_be_whole else None
     if whole is not None and len(whole._shape) == 1 and whole._shape[0]:
-        joiner.resolve_dotted_keys([whole._data])
         items: Sequence[object] = [whole]
+        options.resolve_names(items, joiner)
         batch = policy.recollate(joiner, options.filter([whole])[0], ())
     else:
         items, types = as_samples(listed(samples), options.names)
+        options.resolve_names(items, joiner)
         kept = options.filter(items)
         batch = joiner.join_nodes(kept, types if kept is items else types_of(kept))
-    joiner.check_dtype_keys(batch, options.pads.by_path)
-    if batch._data:  # if no key is left, `options.filter` has already warned
-        for matcher in (options.include, options.exclude, options.as_list, options.as_ragged):
-            matcher.warn_of_mistakes(lambda: [*paths_in(items[0]), *paths_in(batch)])
 
     def was_dropped(dotted: str) -> bool:
-        before = (".".join(path) for item in items for path in paths_in(item))
-        return dotted in before and dotted not in map(".".join, paths_in(batch))
+        before = (".".join(path) for item in items for path, _ in entries_in(item))
+        return dotted in before and dotted not in (".".join(p) for p, _ in entries_in(batch))
 
     batch = options.pads.finish(batch, was_dropped)
-    return compute_deferred(batch) if policy.in_worker else batch
+    batch = compute_deferred(batch) if policy.in_worker else batch
+    return _with_extra_dims(batch, items[0]) if isinstance(items[0], Node) else batch
+
+
+def _with_extra_dims(batch: Node, sample: Node) -> Node:
+    """Give each nested batch of `batch` the extra batch dimensions that it has in `sample`.
+
+    Their sizes are those of its arrays, which may have been padded. If its entries do not agree on
+    them, as when they are lists of unequal rows, it gets none.
+    """
+    for key, model in sample._data.items():
+        nested = batch._data.get(key)
+        if not (isinstance(model, Node) and isinstance(nested, Node)):
+            continue
+        if extra := model._shape[len(sample._shape) :]:
+            ndim, data = len(batch._shape) + len(extra), dict(nested._data)
+            for name, value in model._data.items():
+                if type(value) is Implied and name in data and _is_only(data[name], value):
+                    data[name] = value
+            sizes = (value.shape[:ndim] for _, value in leaves(nested) if is_numeric(value))
+            with suppress(ValueError):
+                flat = build_like(nested, data, nested._shape, nested=True)
+                batch._data[key] = nested = with_batch_size(
+                    flat, Size(next(sizes, batch._shape + extra)), 2
+                )
+        _with_extra_dims(nested, model)
+    return batch
+
+
+def _is_only(column: object, constant: Implied) -> bool:
+    """Return whether `column` is a list that only repeats `constant`."""
+    cells = unwrap(column)
+    return isinstance(cells, list) and all(same(cell, constant.value) for cell in cells)
 
 
 class _CollatePolicy:
@@ -185,7 +225,7 @@ class _CollatePolicy:
         is_padded = self.pads.named(path)
         if self.options.as_list.matches(path):
             if is_padded:
-                warn("pad names this key, but as_list matches it and wins. Drop one of them", path)
+                raise ValueError("both pad and as_list name this key. Take it out of one of them")
             return join_as_column(join)
         may_be_custom = self.custom.by_type and not self._is_named_by_option(path)
         if may_be_custom and (custom := self.custom.join(values, join)) is not None:

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeVar, cast
 
 from .._tree.casting import fill_value
-from .._tree.errors import add_path, check_choice, show_some, suggest, warn
+from .._tree.errors import add_path, check_choice, show_some, suggest
 from .._tree.node import Path
-from .._tree.values import entries_of, is_mapping
+from .._tree.values import entries_of
 from .casts import Casts, Dtypes
 from .fill import Fills, FillValues
-from .filters import Matcher, Patterns, filter_keys, matcher
-from .joiner import KEY_MODES, KeyMode
+from .joiner import KEY_MODES, Joiner, KeyMode
+from .names import NameList, Selector, filter_keys
 from .pad.options import Padding, PadOptions, Pads, Side
 from .samples import check_names
 
@@ -24,10 +24,10 @@ class CollateOptions(PadOptions, total=False):
     key_mode: KeyMode
     fill: Fills
     dtype: Dtypes
-    include: Patterns
-    exclude: Patterns
-    as_list: Patterns
-    as_ragged: Patterns
+    include: NameList
+    exclude: NameList
+    as_list: NameList
+    as_ragged: NameList
     ragged: Literal["list", "error"]
     names: Sequence[str] | None
 
@@ -40,12 +40,12 @@ class Options:
         key_mode: What to do with a key that only some samples have.
         names: The keys for samples that are plain tuples.
         dtype: The `dtype=` option as the user passed it.
-        fill: The fill values by path, or None.
+        fill: The `fill=` option as the user passed it.
         keeps_ragged: Whether unequal shapes become a list column. Otherwise they raise.
-        include: Matches the paths to keep.
-        exclude: Matches the paths to drop, even if `include` matches them.
-        as_list: Matches the paths that must become list columns.
-        as_ragged: Matches the paths that must become `Ragged`.
+        include: The entries to keep.
+        exclude: The entries to drop, even if `include` matches them.
+        as_list: The entries that must become list columns.
+        as_ragged: The entries that must become `Ragged`.
     """
 
     def __init__(
@@ -58,10 +58,10 @@ class Options:
         key_mode: KeyMode = "same",
         fill: Fills = None,
         dtype: Dtypes = None,
-        include: Patterns = None,
-        exclude: Patterns = None,
-        as_list: Patterns = None,
-        as_ragged: Patterns = None,
+        include: NameList = None,
+        exclude: NameList = None,
+        as_list: NameList = None,
+        as_ragged: NameList = None,
         ragged: str = "list",
         names: Sequence[str] | None = None,
         **unknown: object,
@@ -80,12 +80,13 @@ class Options:
                     fill_value(self.pads.by_path[path].value, asked)
                 except ValueError as error:
                     raise add_path(error, *path) from None
-        self.fill = None if fill is None else FillValues(fill).by_path
+        FillValues(fill)
+        self.fill = fill
         self.keeps_ragged = ragged == "list"
-        self.include = matcher("include", include)
-        self.exclude = matcher("exclude", exclude)
-        self.as_list = matcher("as_list", as_list)
-        self.as_ragged = matcher("as_ragged", as_ragged)
+        self.include = Selector("include", include)
+        self.exclude = Selector("exclude", exclude)
+        self.as_list = Selector("as_list", as_list)
+        self.as_ragged = Selector("as_ragged", as_ragged)
 
     @staticmethod
     def check(options: CollateOptions) -> dict[str, Any]:
@@ -94,28 +95,32 @@ class Options:
         Options(**kept)  # type: ignore[arg-type]
         return kept
 
+    def resolve_names(self, samples: Sequence[object], joiner: Joiner) -> None:
+        """Find the entries that all the options name in `samples`, or raise KeyError."""
+
+        def is_optional_pad(path: Path) -> bool:
+            return (rule := self.pads.by_path.get(path)) is not None and not rule.required
+
+        joiner.resolve_names(samples, is_optional_pad)
+        for selector in (self.include, self.as_list, self.as_ragged):
+            if selector.by_path:
+                selector.resolve(samples)
+                selector.check(samples, lambda path: is_optional_pad(path) or joiner.may_lack(path))
+        self.exclude.resolve(samples)
+        self.exclude.check(samples, lambda _: True)
+
     def filter(self, samples: Sequence[S]) -> Sequence[S]:
         """Return `samples` without the entries that `include` and `exclude` drop.
 
-        Return the same sequence if neither option is set. Warn if they leave no key, unless
-        `exclude` names each key in full.
+        Return the same sequence if neither option is set.
         """
         include, exclude = self.include, self.exclude
         if not (include.is_set or exclude.is_set):
             return samples
-        kept = [filter_keys(sample, include, exclude, (), not include.is_set) for sample in samples]
-        if not any(map(entries_of, kept)) and _has_unnamed_leaf(samples[0], exclude):
-            warn(
-                "include and exclude leave no keys. They are regular expressions, matched from the "
-                "start of the dotted path. The keys are: "
-                f"{show_some(map(repr, entries_of(samples[0])))}"
+        kept = [filter_keys(sample, include, exclude) for sample in samples]
+        if (include.patterns or exclude.patterns) and not any(map(entries_of, kept)):
+            raise ValueError(
+                "include and exclude leave no keys. A pattern is matched from the start of the "
+                f"dotted path. The keys are: {show_some(map(repr, entries_of(samples[0])))}"
             )
         return cast(Sequence[S], kept)
-
-
-def _has_unnamed_leaf(value: object, exclude: Matcher, path: Path = ()) -> bool:
-    """Return whether `value`, which lies at `path`, has a leaf that `exclude` does not name."""
-    if exclude.names(path):
-        return False
-    members = entries_of(value).items() if is_mapping(value) else None
-    return members is None or any(_has_unnamed_leaf(v, exclude, (*path, k)) for k, v in members)

@@ -1,7 +1,7 @@
 """The `fill=` option of a join: what an item gets where it lacks a key or has None."""
 
 from collections.abc import Mapping, Sequence, Sized
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -11,9 +11,9 @@ from .._arrays.backend import is_array, is_numeric
 from .._arrays.dtypes import BOOL, family, is_number, numbers_dtype
 from .._ops.shapes import expand
 from .._tree.casting import fill_value
-from .._tree.coerce import as_batch, as_path, coerce
+from .._tree.coerce import as_batch, coerce
 from .._tree.kind import KINDS, Visit
-from .._tree.node import ATOMIC, NO_ROWS, Entries, Node, Path
+from .._tree.node import ATOMIC, NO_ROWS, Node, Path
 from .._tree.stored_kind import STORED, StoredKind
 from .._tree.values import (
     clone_value,
@@ -26,65 +26,23 @@ from .._tree.values import (
     unbox,
     unwrap,
 )
-from .._tree.view_groups import T
 from .._tree.walk import MISSING, rebuild
+from .names import Names
 
 Fills = Mapping[Any, object] | None
 # The form that an option or a typed field asks an entry to take, if any.
 Layout = Literal["padded", "ragged"] | None
 
 
-def nearest(by_path: Mapping[Path, object], path: Path) -> Any:
-    """Return the option for `path`, or else for the nearest node above it, or else `MISSING`."""
-    above = (path[:depth] for depth in range(len(path), 0, -1))
-    return next((by_path[p] for p in above if p in by_path), MISSING)
-
-
-def with_dots_split(by_path: Mapping[Path, T], nodes: Sequence[Entries]) -> dict[Path, T]:
-    """Return `by_path` with a key such as "a.b" turned into the path `("a", "b")`, as in `pad`.
-
-    `nodes` has the top entries of each item. A key is split only if no item has the key "a.b", and
-    some item has the key "a".
-    """
-
-    def split(path: Path) -> Path:
-        parts = tuple(path[0].split("."))
-        is_path = len(parts) > 1 and not any(path[0] in node for node in nodes)
-        return (*parts, *path[1:]) if is_path and any(parts[0] in node for node in nodes) else path
-
-    return {split(path): option for path, option in by_path.items()}
-
-
-class FillValues:
-    """The `fill=` option of one call, checked.
-
-    Attributes:
-        by_path: The fill value for each path that the option names. The fill value of a nested
-            batch applies to all the entries under it.
-    """
+class FillValues(Names[object]):
+    """The `fill=` option of one call, checked."""
 
     def __init__(self, fill: Fills) -> None:
         if fill is not None and not is_mapping(fill):
             raise TypeError(
                 f"fill takes values by key, as in fill={{'reward': 0}}, got {describe(fill)}"
             )
-        self.by_path = {as_path(key): value for key, value in (fill or {}).items()}
-
-    def value_for(self, path: Path) -> object:
-        """Return the fill value that applies to `path`, or `MISSING`."""
-        return nearest(self.by_path, path)
-
-    def keys_under(self, path: Path) -> list[str]:
-        """Return the keys of the node at `path` that the option names or has a path through."""
-        return self._keys_by_node.get(path, [])
-
-    @cached_property
-    def _keys_by_node(self) -> dict[Path, list[str]]:
-        keys: dict[Path, list[str]] = {}
-        for path in self.by_path:
-            for depth, key in enumerate(path):
-                keys.setdefault(path[:depth], []).append(key)
-        return keys
+        super().__init__("fill", fill or {})
 
     def fill(
         self, values: Sequence[object], shapes: Sequence[Size], path: Path, layout: Layout

@@ -3,7 +3,7 @@
 Samples that are mappings are walked as they are, without first making a batch of each.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain, compress
 from typing import Any, Final, Literal, Protocol
@@ -16,12 +16,11 @@ from .._tree.errors import MAX_DEPTH, add_path, check_choice, first_mismatch, sh
 from .._tree.kind import KINDS, Join
 from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
 from .._tree.structs import build_struct, is_struct, same_struct_type, struct_type
-from .._tree.values import entries_of, has_keys, is_none, types_of
+from .._tree.values import entries_of, has_keys, types_of
 from .._tree.walk import MISSING
 from .casts import Casts, Dtypes
 from .fast_paths import FastPaths
-from .fill import Fills, FillValues, Layout, with_dots_split
-from .filters import warn_of_near_miss
+from .fill import Fills, FillValues, Layout
 from .rowless import have_rows, that_matter
 
 KeyMode = Literal["same", "intersect", "union"]
@@ -97,21 +96,25 @@ class Joiner:
         self.casts = None if dtype is None else Casts(dtype)
         self.fast_paths = policy.fast_paths if fill is None and dtype is None else {}
 
-    def resolve_dotted_keys(self, nodes: Sequence[Entries]) -> None:
-        """Turn keys such as "a.b" in `fill=` and `dtype=` into paths, by the items' top entries."""
-        for option in (self.fill_values, self.casts):
-            if option is not None:
-                option.by_path = with_dots_split(option.by_path, nodes)
+    def resolve_names(
+        self, items: Sequence[object], may_be_absent: Callable[[Path], bool] = lambda _: False
+    ) -> None:
+        """Find the entries that `fill=` and `dtype=` name in `items`, or raise KeyError.
 
-    def check_dtype_keys(self, batch: Node, padded: Collection[Path] = ()) -> None:
-        """Raise KeyError if `dtype=` names a path that the joined `batch` lacks.
-
-        Paths in `padded` or in `fill=` may be absent. Unless `key_mode` is "same", any path may be,
-        and a likely misspelling only warns.
+        `may_be_absent` picks the paths that another option lets all items lack.
         """
+        if self.fill_values is not None:
+            self.fill_values.resolve(items)
+            self.fill_values.check(items, lambda _: True)
         if self.casts is not None:
-            filled = self.fill_values.by_path if self.fill_values else ()
-            self.casts.check_keys(batch, [*padded, *filled], strict=self.key_mode == "same")
+            self.casts.resolve(items)
+            self.casts.check(items, lambda path: may_be_absent(path) or self.may_lack(path))
+
+    def may_lack(self, path: Path) -> bool:
+        """Return whether `key_mode` or `fill=` lets all items lack the entry at `path`."""
+        fills = self.fill_values
+        is_filled = fills is not None and (fills.matches(path) or bool(fills.keys_under(path)))
+        return is_filled or self.key_mode != "same"
 
     def join(self, values: Sequence[object], shapes: list[Size], shape: Size, path: Path) -> object:
         """Fill, cast and join the `values` that the items hold at `path`, by the general path."""
@@ -165,8 +168,6 @@ class Joiner:
         if len(path) >= MAX_DEPTH:
             raise too_deep()
         entries, shapes = self.unpack(nodes, types)
-        if not (path or self.fast_paths):
-            self.resolve_dotted_keys(entries)
         if outer and len(outer[0]) in map(len, shapes):
             shapes = outer  # a node keeps extra batch dimensions only if it has them in all items
         first, shape = nodes[0], self._joined_shape(shapes)
@@ -343,11 +344,6 @@ class Joiner:
                     f'key_mode="intersect" or "union", or fill={{{name!r}: value}}'
                 )
                 raise add_path(KeyMismatchError(message), key)
-        for key in named:
-            if not any(key in node for node in entries):
-                gaps = [k for k in matched[0] if any(is_none(node[k]) for node in matched)]
-                unfilled = [(*path, k) for k in gaps if k not in named]
-                warn_of_near_miss("fill", ".".join((*path, key)), unfilled)
         return matched
 
 

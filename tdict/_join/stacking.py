@@ -148,9 +148,8 @@ def stack(
             samples = [as_batch(sample, first._shape) for sample in samples]
             types = types_of(samples)
     policy.dim = as_dim(dim, len(first._shape) + 1 if isinstance(first, Node) else 1)
-    batch = joiner.join_nodes(samples, types)
-    joiner.check_dtype_keys(batch)
-    return batch
+    joiner.resolve_names(samples)
+    return joiner.join_nodes(samples, types)
 
 
 # All calls of `_cat_alike` can share one joiner, since it has no options and meets only batches.
@@ -227,12 +226,15 @@ def _cat(
             require_rows(batch)
         types = types_of(batches)
     dim = batch_dim(batches[0], dim)
-    if pads is None and constants == "same":
-        joiner = Joiner(DefaultPolicy(dim, stacks=False, declared=declared), key_mode, fill)
-        return joiner.join_nodes(batches, types)
     check_choice("constants", constants, ("same", "column"))
-    policy = _PaddingPolicy(dim, declared, pads or Pads(None), constants)
-    return policy.pads.finish(Joiner(policy, key_mode, fill).join_nodes(batches, types))
+    if pads is None and constants == "same":
+        policy = DefaultPolicy(dim, stacks=False, declared=declared)
+    else:
+        policy = _PaddingPolicy(dim, declared, pads or Pads(None), constants)
+    joiner = Joiner(policy, key_mode, fill)
+    joiner.resolve_names(batches)
+    joined = joiner.join_nodes(batches, types)
+    return joined if pads is None else pads.finish(joined)
 
 
 def default_collate(samples: Sequence[object], *, collate_fn_map: object = None) -> Node:

@@ -85,4 +85,9 @@ def take_windows(
     node: Node, rows: object, offsets: Offsets, ends: Ends, episode: Key | None
 ) -> Node:
     """Return the windows at `offsets` from `rows`, as `NestedBatch.take_windows` describes."""
+    if ends is None and episode is None:
+        raise ValueError(
+            'windows need to know where episodes end. Pass, say, ends="done" or episode="id", or '
+            "ends=[] if all the data is one episode"
+        )
     return read_windows(node, offsets, _BatchTimeline(node, rows, ends, episode))

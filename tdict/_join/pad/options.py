@@ -14,11 +14,9 @@ from ..._tree.errors import add_path, check_choice, show_path, show_some, sugges
 from ..._tree.node import Node, Path, Struct, set_groups, untyped
 from ..._tree.values import describe
 from ..._tree.walk import leaves
-from ..filters import near_miss, warn_of_near_miss
 from .mistakes import (
     FLAG_TYPES,
     Placement,
-    has_sequences,
     warn_of_flag_as_value,
     warn_of_skipped_multiple,
     warn_of_stale_mask,
@@ -357,11 +355,7 @@ class Pads:
                 if rule.grows_all and isinstance(rule.value, FLAG_TYPES):
                     warn_of_flag_as_value(batch, path, bool(rule.value))
             elif not rule.required:
-                unpadded = [leaf for leaf, _ in leaves(batch) if not self.named(leaf)]
-                if near_miss(dotted, unpadded) and not was_dropped(dotted):
-                    warn_of_near_miss(
-                        "pad", dotted, [p for p in unpadded if has_sequences(batch, p)]
-                    )
+                pass
             elif was_dropped(dotted):
                 raise KeyError(
                     f"pad names {show_path(path)}, but include or exclude drops it. Take it out of "

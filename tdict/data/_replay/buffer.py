@@ -17,7 +17,7 @@ from typing_extensions import Self, TypeVar
 from ..._arrays.backend import Array, Ndarray, is_array, to_device, to_ndarray
 from ..._arrays.dtypes import is_number
 from ..._batch import NestedBatch
-from ..._join.filters import Patterns
+from ..._join.names import NameList
 from ..._ops.sampling import Random
 from ..._ops.windows import Ends, Key, Offsets, read_windows
 from ..._storage import saving
@@ -59,17 +59,17 @@ class ReplayBuffer(Generic[B]):
         envs: The number of environments, up to 2^24. Each entry of a step then starts with that
             many values. Leave it out for one environment.
         ends: The key of the entry that is true in an episode's last row, or a list of such keys.
-            A tuple is one path. Without `ends`, windows and sequences run on into the next episode.
+            A tuple is one path. `offsets` and `length` need it: `ends=[]` says that there are none.
         alpha: Turns on priorities. `sample_prioritized` draws a row in proportion to
             `priority ** alpha`.
         dtype: The torch dtype in which to store all floating entries.
         like: One environment's step, or a typed class, which fixes the keys, shapes and dtypes. The
             first step supplies what the class's specs leave open. Samples have that class, unless
             they gain a mask.
-        as_list: Regular expressions, as in `collate`, for the entries that hold any Python object,
-            such as an `info` dict whose keys vary. With `envs`, each member of that dict has a
-            value for each environment, and each row gets its own dict.
-        as_ragged: Regular expressions for the entries whose lengths vary.
+        as_list: The entries that hold any Python object, such as an `info` dict whose keys vary.
+            They are named as in `collate`. With `envs`, each member of that dict has a value for
+            each environment, and each row gets its own dict.
+        as_ragged: The entries whose lengths vary.
         device: The device on which to keep the arrays and return the samples. Row numbers are drawn
             on the host. `offsets`, `length` and `update_priorities` read from a GPU, and so wait
             for it.
@@ -102,8 +102,8 @@ class ReplayBuffer(Generic[B]):
         alpha: float | None = None,
         dtype: torch.dtype | None = None,
         like: type[B] | B | Mapping[str, Any] | None = None,
-        as_list: Patterns = None,
-        as_ragged: Patterns = None,
+        as_list: NameList = None,
+        as_ragged: NameList = None,
         device: Device | None = None,
         path: FilePath | None = None,
     ) -> None:
@@ -289,7 +289,8 @@ class ReplayBuffer(Generic[B]):
             without keys add one more batch dimension.
 
         Raises:
-            ValueError: The buffer is empty, or no stored episode has `length` rows.
+            ValueError: The buffer is empty, or no stored episode has `length` rows. Also if it has
+                no `ends`, and `length` or `offsets` is given.
             KeyError: `offsets` names a key that the buffer lacks.
 
         Example:
@@ -308,6 +309,8 @@ class ReplayBuffer(Generic[B]):
         n = n if type(n) is int and 0 <= n <= MOST_ROWS else at_least(0, n, "n", MOST_ROWS)
         with self._access.reading:
             contents = self._contents
+            if length is not None or offsets is not None:
+                _require_ends(contents)
             layout = _layout_with_rows(contents)
             if length is None:
                 slots = contents.ring.draw(n, generator)
@@ -358,6 +361,8 @@ class ReplayBuffer(Generic[B]):
         n, beta = at_least(0, n, "n", MOST_ROWS), exponent(beta, "beta")
         with self._access.reading:
             contents = self._contents
+            if offsets is not None:
+                _require_ends(contents)
             priorities, layout = _priorities_of(contents), _layout_with_rows(contents)
             slots, shares = priorities.draw(n, generator)
             batch, index = self._read(layout, slots, offsets), contents.ring.ids_of(slots)
@@ -558,6 +563,14 @@ class ReplayBuffer(Generic[B]):
 
 # `typing` adds the last of these to the result of `ReplayBuffer[Step](...)`.
 _PRIVATE: Final = ("_contents", "_device", "_path", "_access", "__orig_class__")
+
+
+def _require_ends(contents: Contents) -> None:
+    if contents.settings.ends is None:
+        raise ValueError(
+            "offsets and length need to know where episodes end. Make the buffer with, say, "
+            'ends=["terminated", "truncated"], or with ends=[] if they never do'
+        )
 
 
 def _layout_with_rows(contents: Contents) -> Layout:

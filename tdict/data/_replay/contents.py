@@ -57,7 +57,7 @@ class Contents:
             settings.as_ragged,
             for_shards=False,
             floats=settings.dtype,
-            ends=settings.ends,
+            ends=settings.ends or (),
         )
         self.ring = Ring(settings.capacity // (settings.envs or 1), settings.envs or 1)
         self.layout: Layout | None = None
@@ -84,7 +84,7 @@ class Contents:
 
     def allocate(self, types: Node) -> Layout:
         """Return new stores for `types`, which the caller may make this buffer's."""
-        check_ends(types, self.settings.ends)
+        check_ends(types, self.settings.ends or [])
         return Layout(types, self.settings, self.memory)
 
     def add(self, step: object, where: object) -> None:
@@ -147,8 +147,8 @@ class Contents:
 
         No index changes, since a row's flag is first read when the next row is indexed.
         """
-        if path not in self.settings.ends:
-            known = show_some(map(show_path, self.settings.ends))
+        if path not in (ends := self.settings.ends or []):
+            known = show_some(map(show_path, ends))
             raise KeyError(f"{show_path(path)} is not one of the buffer's ends, which are: {known}")
         if self.layout is not None:
             store, ring = cast(DenseStore, self.layout.stores[path]), self.ring

@@ -97,7 +97,9 @@ class Layout:
 
     def is_last(self, slots: Ndarray) -> Ndarray:
         """Return whether an episode ends after the row in each slot."""
-        flags = [cast(DenseStore, self.stores[path]).flags(slots) for path in self._settings.ends]
+        flags = [
+            cast(DenseStore, self.stores[path]).flags(slots) for path in self._settings.ends or ()
+        ]
         return reduce(np.logical_or, flags) if flags else np.zeros(slots.shape, bool)
 
     def records_in(self, slots: Ndarray) -> Ndarray | None:
@@ -121,7 +123,8 @@ def read_rows(
     if not isinstance(entry, Node):
         return entry.read(slots)
     data = {key: read_rows(inner, slots, records) for key, inner in entry._data.items()}
-    return build_like(entry, data, Size(slots.shape), nested)
+    shape = slots.shape + entry._shape[1:] if nested and len(entry._shape) > 1 else slots.shape
+    return build_like(entry, data, Size(shape), nested)
 
 
 def _record_dtype(entries: dict[Path, Dense]) -> tuple[dict[Path, str], np.dtype[Any]]:

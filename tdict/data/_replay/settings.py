@@ -10,7 +10,7 @@ import torch
 from torch import Size
 
 from ..._arrays.dtypes import dtype_name
-from ..._join.filters import Patterns, matcher
+from ..._join.names import Name, NameList, Selector
 from ..._ops.windows import Ends, as_paths
 from ..._storage.dtype_codec import TORCH_BY_NAME
 from ..._tree.node import Path
@@ -26,11 +26,11 @@ class Settings:
 
     capacity: int
     envs: int | None
-    ends: list[Path]
+    ends: list[Path] | None
     alpha: float | None
     dtype: torch.dtype | None
-    as_list: list[str]
-    as_ragged: list[str]
+    as_list: list[Name]
+    as_ragged: list[Name]
 
     @property
     def step_shape(self) -> Size:
@@ -39,14 +39,23 @@ class Settings:
 
     def to_plain(self) -> dict[str, object]:
         """Return the settings as numbers, strings and lists."""
-        dtype = None if self.dtype is None else dtype_name(self.dtype)
-        return vars(self) | {"ends": [list(path) for path in self.ends], "dtype": dtype}
+        return vars(self) | {
+            "ends": None if self.ends is None else [list(path) for path in self.ends],
+            "dtype": None if self.dtype is None else dtype_name(self.dtype),
+            "as_list": [_name_to_plain(name) for name in self.as_list],
+            "as_ragged": [_name_to_plain(name) for name in self.as_ragged],
+        }
 
 
 def settings_from_plain(plain: Mapping[str, Any]) -> Settings:
     """Check a result of `Settings.to_plain`, and return the settings."""
-    dtype = None if plain["dtype"] is None else TORCH_BY_NAME[plain["dtype"]]
-    return checked_settings(**{**plain, "ends": list(map(tuple, plain["ends"])), "dtype": dtype})
+    options = {
+        "ends": None if plain["ends"] is None else list(map(tuple, plain["ends"])),
+        "dtype": None if plain["dtype"] is None else TORCH_BY_NAME[plain["dtype"]],
+        "as_list": [_name_from_plain(name) for name in plain["as_list"]],
+        "as_ragged": [_name_from_plain(name) for name in plain["as_ragged"]],
+    }
+    return checked_settings(**{**plain, **options})
 
 
 def checked_settings(
@@ -55,8 +64,8 @@ def checked_settings(
     ends: Ends,
     alpha: float | None,
     dtype: torch.dtype | None,
-    as_list: Patterns,
-    as_ragged: Patterns,
+    as_list: NameList,
+    as_ragged: NameList,
 ) -> Settings:
     """Return the settings for a user's options, or raise an error that names the bad one."""
     envs = None if envs is None else at_least(1, envs, "envs", MOST_ENVS)
@@ -68,11 +77,11 @@ def checked_settings(
     return Settings(
         capacity - capacity % (envs or 1),
         envs,
-        as_paths(ends),
+        None if ends is None else as_paths(ends),
         None if alpha is None else exponent(alpha, "alpha"),
         dtype,
-        _pattern_texts("as_list", as_list),
-        _pattern_texts("as_ragged", as_ragged),
+        Selector("as_list", as_list).names,
+        Selector("as_ragged", as_ragged).names,
     )
 
 
@@ -83,12 +92,15 @@ def exponent(value: float, name: str) -> float:
     return float(value)
 
 
-def _pattern_texts(option: str, patterns: Patterns) -> list[str]:
-    """Return each pattern as a string, with its flags written into it."""
+def _name_to_plain(name: Name) -> object:
+    """Return a pattern as a string with its flags written into it, and a key in a dict."""
+    if not isinstance(name, re.Pattern):
+        return {"key": name}
     flags = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
-    texts = []
-    for pattern in matcher(option, patterns).patterns:
-        letters = "".join(letter for letter, flag in flags.items() if pattern.flags & flag)
-        bare = re.sub(r"^(\(\?[aimsx]+\))+", "", pattern.pattern)
-        texts.append(f"(?{letters}){bare}" if letters else bare)
-    return texts
+    letters = "".join(letter for letter, flag in flags.items() if name.flags & flag)
+    bare = re.sub(r"^(\(\?[aimsx]+\))+", "", name.pattern)
+    return f"(?{letters}){bare}" if letters else bare
+
+
+def _name_from_plain(plain: str | Mapping[str, Name]) -> Name:
+    return re.compile(plain) if isinstance(plain, str) else plain["key"]

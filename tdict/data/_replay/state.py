@@ -1,8 +1,10 @@
 """A replay buffer's contents as a dict, and as the batch in its file. docs/formats.md has both."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Final
 
 import numpy as np
@@ -23,7 +25,7 @@ from .memory import Memory
 from .priorities import MOST_WEIGHT
 from .settings import Settings, settings_from_plain
 
-VERSION: Final = 1
+VERSION: Final = 2
 _HEADER: Final = "replay_buffer"
 # Rows are copied back in this many at a time, which bounds the temporary arrays.
 _ROWS_AT_ONCE: Final = 1 << 12
@@ -95,6 +97,9 @@ def from_state(
 
 def _matched(ours: Settings, stored: Settings) -> Settings:
     """Return the settings after a state is loaded, or raise if they cannot hold it."""
+    if not (ours.ends or stored.ends):  # neither has borders, but one may not have said so
+        stored = replace(stored, ends=stored.ends if ours.ends is None else ours.ends)
+        ours = replace(ours, ends=stored.ends)
     for name in ("capacity", "envs", "ends", "alpha", "dtype"):
         here, there = getattr(ours, name), getattr(stored, name)
         if here != there:
@@ -109,7 +114,7 @@ def _matched(ours: Settings, stored: Settings) -> Settings:
 def _damage_reported(source: str) -> Iterator[None]:
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, re.error) as error:
         found = f"{type(error).__name__}: {error}"
         raise ValueError(f"{source} is damaged ({found}). Use an earlier copy") from error
 

@@ -12,10 +12,11 @@ from typing import Any, Final, NamedTuple, cast
 import torch
 from torch import Size
 
+from ..._arrays.backend import is_array
 from ..._arrays.dtypes import is_number
 from ..._join.casts import Casts, Dtypes
-from ..._join.fill import Fills, FillValues, nearest, with_dots_split
-from ..._join.filters import Patterns, matcher, paths_in, warn_of_near_miss
+from ..._join.fill import Fills, FillValues
+from ..._join.names import NameList, Selector, entries_in
 from ..._kinds.column.nested_lists import nest
 from ..._kinds.constant import NONE, Const
 from ..._tree.coerce import as_sample_value
@@ -31,7 +32,17 @@ from ..._tree.values import (
     unwrap,
 )
 from ..._tree.walk import MISSING, leaves, lookup, rebuild
-from .entry_types import Constant, EntryType, Numbers, Objects, Text, Undecided, is_blank
+from .entry_types import (
+    Constant,
+    Dense,
+    EntryType,
+    Grouped,
+    Numbers,
+    Objects,
+    Text,
+    Undecided,
+    is_blank,
+)
 from .guessing import Hints, default_type, stored_type, type_for, widened
 from .splitting import cells_of, form_of_tuple, rows_of
 
@@ -72,8 +83,8 @@ class RowChecker:
 
     def __init__(
         self,
-        as_list: Patterns,
-        as_ragged: Patterns,
+        as_list: NameList,
+        as_ragged: NameList,
         *,
         for_shards: bool,
         dtype: Dtypes = None,
@@ -81,53 +92,49 @@ class RowChecker:
         fill: Fills = None,
         ends: Collection[Path] = (),
     ) -> None:
-        self._as_list = matcher("as_list", as_list)
-        self._as_ragged = matcher("as_ragged", as_ragged)
-        self._dtypes = {} if dtype is None else Casts(dtype).by_path
+        self._as_list = Selector("as_list", as_list)
+        self._as_ragged = Selector("as_ragged", as_ragged)
+        self._dtypes = Casts({} if dtype is None else dtype)
         self._for_shards, self._floats, self._ends = for_shards, floats, ends
         self._fills = FillValues(fill)
 
     def tree_for(self, first: object, lead: Size, cls: type[Node] = Node) -> Node:
         """Return the tree for the `first` rows. `cls` is a typed class that they must fit."""
-        self._resolve_dotted_keys(first)
+        self._resolve_names(first)
+        self._fills.check([first], lambda _: True)
+        for option in (self._dtypes, self._as_list, self._as_ragged):
+            option.check([first], self._is_filled)
         tree = self._node_for(first, lead, (), cls)
         if not tree._data:
             raise ValueError("the row has no entries. Pass a dict such as {'x': x}")
-        given = set(paths_in(first, stop=self._as_list.matches))
-        unfilled = given - self._fills.by_path.keys()
-        for path in self._fills.by_path.keys() - given:
-            warn_of_near_miss("fill", ".".join(path), unfilled)
-        for patterns in (self._as_list, self._as_ragged):
-            patterns.warn_of_mistakes(lambda: given)
-        for path in self._dtypes:
-            if lookup(tree, path) is MISSING:
-                known = suggest(path[-1], [".".join(known) for known, _ in leaves(tree)])
-                raise add_path(KeyError(f"dtype names a key that the rows lack. {known}"), *path)
         return tree
 
     def tree_like(self, stored: Node, guesses: Collection[Path] = ()) -> Node:
         """Return the tree for a batch of `stored` rows, whose types at `guesses` may widen."""
-        self._resolve_dotted_keys(stored)
-        types = {
-            path: stored_type(value, self._hints(path), is_guess=path in guesses)
-            for path, value in leaves(stored)
-        }
+        self._resolve_names(stored)
+        types: dict[Path, EntryType] = {}
+        for path, value in leaves(stored):
+            extra = lookup(stored, path[:-1])._shape[1:]
+            if extra and not (is_array(value) or isinstance(value, Const)):
+                types[path] = Grouped(value, stored._shape, extra)
+            else:
+                types[path] = stored_type(value, self._hints(path), is_guess=path in guesses)
         return with_leaves(stored, types)
 
-    def _resolve_dotted_keys(self, first: object) -> None:
-        self._dtypes = with_dots_split(self._dtypes, [entries_of(first)])
-        self._fills = FillValues(with_dots_split(self._fills.by_path, [entries_of(first)]))
+    def _resolve_names(self, first: object) -> None:
+        for option in (self._fills, self._dtypes, self._as_list, self._as_ragged):
+            option.resolve([first])
 
     def _hints(self, path: Path, is_ragged: bool = False) -> Hints:
         is_ragged = is_ragged or self._as_ragged.matches(path)
-        asked = None if (dtype := nearest(self._dtypes, path)) is MISSING else dtype
+        asked = None if (dtype := self._dtypes.value_for(path)) is MISSING else dtype
         return Hints(
             path,
             self._for_shards,
             is_ragged,
             asked,
             self._floats,
-            is_filled=self._fills.value_for(path) is not MISSING,
+            is_filled=self._fills.matches(path),
             may_widen=path not in self._ends,
         )
 
@@ -136,6 +143,7 @@ class RowChecker:
             raise too_deep()
         data: Entries = {}
         entries = {} if is_none(value) else _entries(_by_key(value, lead), lead)
+        ndim = max(len(value._shape), len(lead)) if isinstance(value, Node) else None
         is_typed = cls._schema is not None or getattr(type(value), "_schema", None) is not None
         for key in dict.fromkeys([*entries, *self._fills.keys_under(path)]):
             try:
@@ -143,7 +151,7 @@ class RowChecker:
                 if is_typed and is_none(member) and not self._is_filled(where):
                     data[key] = Constant(NONE)  # an optional field that is absent
                 else:
-                    data[key] = self._entry_for(member, lead, where, cls)
+                    data[key] = self._entry_for(member, lead, where, cls, ndim)
             except (TypeError, ValueError) as error:
                 add_path(error, key)
                 raise
@@ -153,17 +161,31 @@ class RowChecker:
             return build_like(value, data, NO_STEPS, nested=True)
         return untyped(data, NO_STEPS, nested=bool(path))
 
-    def _entry_for(self, value: object, lead: Size, path: Path, cls: type[Node]) -> object:
-        """Return the node or the type for one value of the first rows."""
+    def _entry_for(
+        self, value: object, lead: Size, path: Path, cls: type[Node], ndim: int | None
+    ) -> object:
+        """Return the node or the type for one value of the first rows.
+
+        If the value lies in a batch, `ndim` is the number of batch dimensions that come before
+        any extra ones of its own.
+        """
         if self._as_list.matches(path):
             return Objects()
         is_declared = cls._schema is not None and path in cls._schema.ragged_paths()
         form = form_of_tuple(value, lead)
         hints = self._hints(path, is_declared or form == "sequences")
         is_node = is_mapping(value) or (has_keys(value) and not (hints.is_ragged or form))
+        is_named = hints.is_ragged or self._as_ragged.keys_under(path)
+        if (
+            isinstance(value, Node)
+            and ndim is not None
+            and len(value._shape) > ndim
+            and not is_named
+        ):
+            return self._with_extra_dims(value, lead, path)
         if is_node or self._fills.keys_under(path):
             return self._node_for(value, lead, path, cls)
-        is_filled = self._fills.value_for(path) is not MISSING
+        is_filled = self._fills.matches(path)
         if self._for_shards:
             is_constant = isinstance(value, Const) and not (is_filled and is_none(value))
         else:
@@ -171,6 +193,22 @@ class RowChecker:
         if is_constant:
             return Constant(cast(Const[object], value))
         return self._type_for(rows_of(value, lead), lead, hints)
+
+    def _with_extra_dims(self, nested: Node, lead: Size, path: Path) -> Node:
+        """Return the tree for a `nested` batch that has more batch dimensions than its parent."""
+        extra = nested._shape[len(lead) :]
+        types: dict[Path, EntryType] = {}
+        for inner, value in leaves(nested):
+            hints = self._hints((*path, *inner))
+            if isinstance(value, Const):
+                types[inner] = Constant(value)
+            elif is_array(value) and isinstance(
+                dense := self._type_for(rows_of(value, lead), lead, hints), Dense
+            ):
+                types[inner] = dense
+            else:
+                types[inner] = Grouped(value, lead, extra)
+        return with_leaves(nested, types, NO_STEPS + extra)
 
     def _type_for(self, rows: Any, lead: Size, hints: Hints) -> EntryType:
         """Return the type for `rows`, in which a None stands for the entry's fill value."""
@@ -180,7 +218,7 @@ class RowChecker:
             if not (rows or fill is MISSING or is_number(fill) or is_blank(fill)):
                 rows = rows_of(fill, NO_ROWS)
         entry = type_for(rows, hints, is_batch=bool(lead))
-        if hints.path in self._dtypes and not isinstance(entry, (Numbers, Undecided)):
+        if hints.path in self._dtypes.by_path and not isinstance(entry, (Numbers, Undecided)):
             raise TypeError("dtype= needs numbers. Leave this key out of it")
         return entry
 
@@ -231,7 +269,7 @@ class RowChecker:
 
     def _filled(self, entry: EntryType, value: object, lead: Size, path: Path) -> object:
         """Return `value` with the fill value in each row that has None, if there is one."""
-        fill = self._fills.value_for(path) if self._fills.by_path else MISSING
+        fill = self._fills.value_for(path)
         if fill is MISSING or type(entry) in (Constant, Undecided) or not _has_none(value, lead):
             return value
         cells = [entry.filler(fill) if cell is None else cell for cell in cells_of(value, lead)]
@@ -286,7 +324,7 @@ class RowChecker:
         return _entries(value, lead)
 
     def _is_filled(self, path: Path) -> bool:
-        return self._fills.value_for(path) is not MISSING or bool(self._fills.keys_under(path))
+        return self._fills.matches(path) or bool(self._fills.keys_under(path))
 
     def _check_keys(self, node: Node, entries: Entries, path: Path) -> None:
         varies = f". If the keys vary, pass as_list={'.'.join(path)!r}" if path else ""
@@ -313,7 +351,7 @@ class RowChecker:
 
 def _leaf_paths(value: object) -> list[Path]:
     """Return the path of each leaf inside `value`. That of a leaf itself is `()`."""
-    paths = list(paths_in(value)) if is_mapping(value) else []
+    paths = [path for path, _ in entries_in(value)] if is_mapping(value) else []
     parents = {path[:-1] for path in paths}
     return [path for path in paths if path not in parents] or [()]
 
@@ -342,10 +380,10 @@ def _entries(value: object, lead: Size) -> Entries:
     return entries_of(value)
 
 
-def with_leaves(tree: Node, new: Mapping[Path, object]) -> Node:
+def with_leaves(tree: Node, new: Mapping[Path, object], shape: Size = NO_STEPS) -> Node:
     """Return a copy of `tree` with no rows, in which `new` replaces the leaves at its paths."""
     paths = (path for path, _ in leaves(tree))
-    return rebuild(tree, lambda leaf: new.get(next(paths), leaf), shape=NO_STEPS)
+    return rebuild(tree, lambda leaf: new.get(next(paths), leaf), shape=shape)
 
 
 def _with_changes(checked: Checked, changes: dict[Path, tuple[EntryType, Any]]) -> Checked:

@@ -32,17 +32,21 @@ from ..._arrays.backend import (
 )
 from ..._arrays.dtypes import NUMPY_DTYPES, DType, is_number
 from ..._arrays.lossless import BOUNDS, FLOAT32_LIMIT
+from ..._join.stacking import stack
 from ..._kinds.column.nested_lists import nest
 from ..._kinds.constant import Const
 from ..._kinds.ragged import access
 from ..._kinds.ragged.array import AnyRagged, Ragged, from_dense, from_offsets, from_rows
 from ..._kinds.ragged.storage import TEXT
 from ..._kinds.ragged.unpacked import row_join
+from ..._ops.growth import new_zeros
+from ..._ops.shapes import reshape
+from ..._ops.take import take
 from ..._storage.dtype_codec import array_over, raw_bytes
 from ..._tree.casting import cast_as_asked, cast_like
-from ..._tree.coerce import coerce
+from ..._tree.coerce import as_batch, coerce
 from ..._tree.kind import Visit
-from ..._tree.node import ATOMIC, Path
+from ..._tree.node import ATOMIC, Path, untyped
 from ..._tree.rounding import moves_large_numbers
 from ..._tree.values import check_lists, clone_value, describe, map_inside, same, unwrap
 from .splitting import Rows, cells_of, rows_of
@@ -125,6 +129,28 @@ class Objects(EntryType):
 
     def without_rows(self) -> object:
         return self.entry([], Size([0]))
+
+
+class Grouped(Objects):
+    """Ragged rows or objects in a nested batch with extra dimensions, so that a row has several.
+
+    Attributes:
+        _blank: One blank row of the entry, as a batch with the extra dimensions.
+    """
+
+    def __init__(self, example: object, lead: Size, extra: Size) -> None:
+        self._blank = new_zeros(untyped({"": example}, lead + extra), extra)
+
+    def check(self, value: object, lead: Size) -> list[object]:
+        cells = cells_of(value, lead)
+        self.entry(cells, Size([len(cells)]))
+        return cells
+
+    def entry(self, rows: list[object], size: Size) -> object:
+        blank = self._blank
+        parts = [blank if cell is None else as_batch({"": cell}, blank._shape) for cell in rows]
+        joined = take(stack([blank, *parts]), slice(1, None))
+        return reshape(joined, [*size, *blank._shape])._data[""]
 
 
 class Undecided(Objects):

@@ -17,7 +17,7 @@ from ..._storage.saving import RecordEncoder, Records
 from ..._tree.errors import add_path
 from ..._tree.node import Path
 from ..._tree.values import clone_value
-from .._row_types.entry_types import Dense, EntryType, Objects, Packed
+from .._row_types.entry_types import Dense, EntryType, Grouped, Objects, Packed
 
 _OFFSET_BYTES: Final = 8
 
@@ -88,6 +88,8 @@ class Column:
         offsets = np.array(self._offsets[: count + 1], np.int64)
         end = offsets[-1] if self._row_bytes is None else self._row_bytes * count
         data = np.frombuffer(self._data, np.uint8, end)
+        if isinstance(self.type, Grouped):
+            return self.type.entry(list(RecordDecoder().cells(data, offsets)), Size([count]))
         if isinstance(self.type, Objects):
             return Records(data, offsets)
         return self.type.entry(Packed(data.data, offsets), Size([count]))

@@ -14,7 +14,7 @@ from typing_extensions import Self
 
 from ..._join.casts import Dtypes
 from ..._join.fill import Fills
-from ..._join.filters import Patterns
+from ..._join.names import NameList
 from ..._storage import loading, saving
 from ..._storage.atomic_write import check_local
 from ..._storage.saving import FilePath
@@ -70,9 +70,9 @@ class ShardWriter:
             entry may have only ints in the first shard.
         fill: What to store where a row lacks a key or has None, as in `NestedBatch.collate`. To
             store None itself, pass `as_list="note", fill={"note": None}`.
-        as_list: Regular expressions, as in `collate`, for the entries to store as list columns,
-            such as dicts whose keys vary.
-        as_ragged: Regular expressions for the arrays whose lengths vary.
+        as_list: The entries to store as list columns, such as dicts whose keys vary. They are
+            named as in `collate`.
+        as_ragged: The arrays whose lengths vary.
         resume: Whether to continue after the last whole shard of this `name`. `rows_written` then
             says how many of your rows to skip. This also adds rows to those of a finished writer,
             and starts from 0 in a new folder.
@@ -100,8 +100,8 @@ class ShardWriter:
         shard_bytes: int = 256_000_000,
         dtype: Dtypes = None,
         fill: Fills = None,
-        as_list: Patterns = None,
-        as_ragged: Patterns = None,
+        as_list: NameList = None,
+        as_ragged: NameList = None,
         resume: bool = False,
     ) -> None:
         if not isinstance(name, str) or not name or name[0] == "." or Path(name).name != name:

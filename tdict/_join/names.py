@@ -1,0 +1,267 @@
+"""The one rule by which options such as `include`, `as_list` and `fill` name entries.
+
+A string or a tuple is one exact path, and a string may be dotted. It also names all that the entry
+holds. A compiled pattern is tried with `re.match` on the dotted path, and may match nothing.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, Final, Generic, TypeVar
+
+from .._tree.coerce import as_path
+from .._tree.errors import MAX_DEPTH, show_path, suggest, too_deep
+from .._tree.node import Entries, Node, Path, untyped
+from .._tree.values import entries_of, has_keys, is_mapping, is_none
+from .._tree.walk import MISSING
+
+V = TypeVar("V")
+
+Name = str | tuple[str, ...] | re.Pattern[str]
+NameList = Name | Iterable[Name] | None
+
+_LOOKS_LIKE_PATTERN: Final = re.compile(r"[*|\\]|^\^|\$$|\.\+|\(\?")
+# Shorter keys are alike only if they have the same letters. Longer ones may differ in two letters.
+_SHORT_KEY: Final = 4
+_LONG_KEY: Final = 10
+
+
+class Names(Generic[V]):
+    """The entries that one option names, each with a value. Call `resolve` before any look-up.
+
+    Attributes:
+        option: The option's name, for messages.
+        by_path: The value for each path.
+        patterns: The compiled patterns.
+        _texts: For each path that was given as a string, that string.
+        _keys_by_node: For each path on the way to a named one, the keys that lead on.
+    """
+
+    patterns: Sequence[re.Pattern[str]] = ()
+
+    def __init__(self, option: str, values: Mapping[Any, V]) -> None:
+        self.option = option
+        self._set({as_path(key): value for key, value in values.items()})
+        self._texts = {as_path(key): key for key in values if isinstance(key, str)}
+
+    def _set(self, by_path: dict[Path, V]) -> None:
+        self.by_path = by_path
+        self._keys_by_node: dict[Path, list[str]] = {}
+        for path in by_path:
+            for depth, key in enumerate(path):
+                self._keys_by_node.setdefault(path[:depth], []).append(key)
+
+    def resolve(self, items: Sequence[object]) -> None:
+        """Turn each dotted string into the path that it spells in `items`."""
+        dotted = {path: text for path, text in self._texts.items() if "." in text}
+        if dotted:
+            moved = {path: _path_spelt_by(text, items) for path, text in dotted.items()}
+            self._set({moved.get(path, path): value for path, value in self.by_path.items()})
+            self._texts = {moved.get(path, path): text for path, text in self._texts.items()}
+
+    def value_for(self, path: Path) -> V:
+        """Return the value for `path`, or else for the nearest node above it, or else `MISSING`."""
+        while path and self.by_path:
+            if path in self.by_path:
+                return self.by_path[path]
+            path = path[:-1]
+        return MISSING  # type: ignore[no-any-return]
+
+    def matches(self, path: Path) -> bool:
+        """Return whether the option names `path`, or a node above it."""
+        if self.patterns and any(pattern.match(".".join(path)) for pattern in self.patterns):
+            return True
+        return self.value_for(path) is not MISSING
+
+    def keys_under(self, path: Path) -> list[str]:
+        """Return the keys of the node at `path` that the option names or has a path through."""
+        return self._keys_by_node.get(path, [])
+
+    def check(
+        self,
+        items: Sequence[object],
+        may_be_absent: Callable[[Path], bool] = lambda _: False,
+        could_mean: Callable[[object], bool] = lambda _: True,
+    ) -> None:
+        """Raise KeyError for a path that no item has.
+
+        One that `may_be_absent` raises only if it nearly names another entry, whose value the
+        option `could_mean`.
+        """
+        absent = [path for path in self.by_path if not _exists(path, items)]
+        if not absent:
+            return
+        known = {path: value for item in items for path, value in entries_in(item)}
+        others = tuple(
+            ".".join(path)
+            for path, value in known.items()
+            if not self.matches(path) and could_mean(value)
+        )
+        for path in absent:
+            problem = self._near_miss(path, known, others)
+            if problem is None and not may_be_absent(path):
+                problem = suggest(".".join(path), [".".join(each) for each in known])
+            if problem is not None:
+                raise KeyError(f"{self.option} names {show_path(path)}, which is no key. {problem}")
+
+    def _near_miss(
+        self, path: Path, known: dict[Path, object], others: Sequence[str]
+    ) -> str | None:
+        """Return a sentence on what the absent `path` was probably meant to name, or None."""
+        text = self._texts.get(path)
+        parts = path if text is None else re.split(r"[,\s]+", text.strip())
+        is_in_leaf = not (has_keys(known.get(path[:1])) or is_none(known.get(path[:1])))
+        if len(parts) > 1 and (is_in_leaf or any((part,) in known for part in parts[1:])):
+            return f"For several keys, pass a list: {list(parts)}"
+        if text is not None and isinstance(self, Selector) and _LOOKS_LIKE_PATTERN.search(text):
+            return f"For a pattern, pass re.compile({text!r})"
+        name = ".".join(path)
+        meant = _close_spelling(name, others) or (text is not None and _matched_by(text, others))
+        if not meant:
+            return None
+        if isinstance(self, Selector):
+            alone = f"re.compile({re.escape(name) + '$'!r})"
+            fix = f"For a pattern, pass re.compile({name!r}). If it may be absent, pass {alone}"
+        else:
+            fix = f"If not, and it may be absent, name {meant!r} in {self.option} too"
+        return f"Did you mean {meant!r}? {fix}"
+
+
+class Selector(Names[bool]):
+    """An option that only picks entries, and also takes patterns.
+
+    Attributes:
+        is_set: Whether the user passed the option, even as an empty list.
+        names: The option as a list.
+    """
+
+    def __init__(self, option: str, names: NameList) -> None:
+        self.is_set = names is not None
+        is_one = isinstance(names, (str, re.Pattern)) or (isinstance(names, tuple) and names)
+        try:
+            self.names: list[Any] = [names] if is_one else list(names or ())  # type: ignore[arg-type]
+            keys = [name for name in self.names if not isinstance(name, re.Pattern)]
+            super().__init__(option, dict.fromkeys(keys, True))
+        except TypeError:
+            raise TypeError(
+                f"{option} takes a key, a path, a compiled pattern or a list of them, got {names!r}"
+            ) from None
+        self.patterns = [name for name in self.names if isinstance(name, re.Pattern)]
+
+    def reaches_under(self, path: Path) -> bool:
+        """Return whether the option may name something inside the entry at `path`."""
+        return bool(self.patterns) or path in self._keys_by_node
+
+
+def _members(value: object) -> Entries:
+    """Return the entries of `value`. A leaf has none, and nor has a dict with other keys."""
+    try:
+        return entries_of(value) if has_keys(value) else {}
+    except TypeError:
+        return {}
+
+
+def _exists(path: Path, items: Sequence[object]) -> bool:
+    for value in items:
+        for key in path:
+            value = _members(value).get(key, MISSING)
+        if value is not MISSING:
+            return True
+    return False
+
+
+def entries_in(value: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
+    """Yield the path and the value of each entry of a batch, mapping or structure, at any depth."""
+    if len(path) >= MAX_DEPTH:
+        raise too_deep()
+    for key, member in _members(value).items():
+        yield (*path, key), member
+        yield from entries_in(member, (*path, key))
+
+
+def _path_spelt_by(text: str, items: Sequence[object]) -> Path:
+    """Return the path for a dotted string. A key that has the dots itself comes first.
+
+    If no item has the entry, the string is split unless the keys beside it have dots.
+    """
+    parts, nodes = text.split("."), [_members(item) for item in items]
+    for count in range(len(parts), 0, -1):
+        key, rest = ".".join(parts[:count]), ".".join(parts[count:])
+        if inner := [node[key] for node in nodes if key in node]:
+            if count == len(parts):
+                return (key,)
+            if any(has_keys(value) or is_none(value) for value in inner):
+                return (key, *_path_spelt_by(rest, inner))
+    has_dotted_keys = any("." in key for node in nodes for key in node)
+    return (text,) if has_dotted_keys else tuple(parts)
+
+
+def _matched_by(text: str, names: Sequence[str]) -> str | None:
+    """Return the first of `names` that `text` would match as a pattern, or None."""
+    with suppress(re.error):
+        return next(filter(re.compile(text).match, names), None)
+    return None
+
+
+def _close_spelling(name: str, names: Sequence[str]) -> str | None:
+    """Return the one of `names` that `name` misspells or ends. Other digits make another key."""
+    by_spelling = _index_by_spelling(names)
+    close = {other for spelling in _spellings(name) for other in by_spelling.get(spelling, ())}
+    return min((n for n in close if _without_digits(n) != _without_digits(name)), default=None)
+
+
+def _without_digits(name: str) -> str:
+    return re.sub(r"\d", "", name)
+
+
+@lru_cache(maxsize=16)
+def _index_by_spelling(names: Collection[str]) -> dict[str, list[str]]:
+    index: dict[str, list[str]] = {}
+    for name in names:
+        endings = [name[i + 1 :] for i, letter in enumerate(name) if letter == "."]
+        for spelling in {*_spellings(name), *[f".{ending}" for ending in endings]}:
+            index.setdefault(spelling, []).append(name)
+    return index
+
+
+def _spellings(name: str) -> set[str]:
+    """Return variants of `name`, of which a misspelling is sure to share one.
+
+    They are the name with a letter or two left out of its last key: "obs.imgae" and "obs.image"
+    share "obs.imge". So does a name that is only the end of a path.
+    """
+    parent, dot, key = name.lower().rpartition(".")
+    variants = {key, "".join(sorted(key))} if len(key) < _SHORT_KEY else {key}
+    for _ in range((len(key) >= _SHORT_KEY) + (len(key) >= _LONG_KEY)):
+        variants |= {each[:i] + each[i + 1 :] for each in variants for i in range(len(each))}
+    whole = name.lower()
+    shortened = {whole[:i] + whole[i + 1 :] for i in range(len(parent) + len(dot))}
+    return {parent + dot + variant for variant in variants} | shortened | {f".{name}"}
+
+
+def filter_keys(node: object, include: Selector, exclude: Selector, path: Path = ()) -> object:
+    """Return the sample `node` without the entries that the filters drop, or itself if none.
+
+    A mapping or a structure that loses some members becomes a dict. If it loses all, it is dropped.
+    """
+    if len(path) >= MAX_DEPTH:
+        raise too_deep()
+    entries, kept = entries_of(node), {}
+    for key, value in entries.items():
+        where = (*path, key)
+        if exclude.matches(where):
+            continue
+        is_included = not include.is_set or include.matches(where)
+        rest = _EVERYTHING if is_included else include
+        if (rest.reaches_under(where) or exclude.reaches_under(where)) and _members(value):
+            value = filter_keys(value, rest, exclude, where)
+            is_included = bool(entries_of(value))
+        if is_included:
+            kept[key] = value
+    if len(kept) == len(entries) and all(kept[key] is entries[key] for key in kept):
+        return node
+    return untyped(kept, node._shape) if isinstance(node, Node) and is_mapping(node) else kept
+
+
+_EVERYTHING: Final = Selector("include", None)
