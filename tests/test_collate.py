@@ -174,7 +174,7 @@ def test_detection_samples():
     assert [len(boxes) for boxes in batch["target", "boxes"]] == [2, 0]
     assert batch[1]["file"] == "0.jpg"
     assert collate(samples, pad={"target.boxes": 0})["target", "boxes"].shape == (2, 2, 4)
-    alike = collate([sample(1), sample(1)], as_list=r"target\.")
+    alike = collate([sample(1), sample(1)], as_list=re.compile(r"target\."))
     assert type(alike["target", "boxes"]) is type(alike["target", "labels"]) is list
     assert collate(samples, as_list="target")["target"][0] is samples[0]["target"]
 
@@ -199,12 +199,10 @@ def test_filters():
     def paths(**options):
         return [".".join(path) for path, _ in collate(samples, **options).leaves()]
 
-    assert paths(exclude="meta") == paths(exclude=r"meta\.x") == ["obs.pos", "obs.rgb", "id"]
-    assert paths(include="obs$") == ["obs.pos", "obs.rgb"]
+    assert paths(exclude="meta") == paths(exclude="meta.x") == ["obs.pos", "obs.rgb", "id"]
+    assert paths(include="obs") == ["obs.pos", "obs.rgb"]
     assert paths(include=[re.compile(".*pos"), "id"]) == ["obs.pos", "id"]
-    assert paths(include="obs", exclude=".*rgb") == ["obs.pos"]
-    with pytest.warns(UserWarning, match="leave no keys"):
-        assert paths(include="pos") == []
+    assert paths(include="obs", exclude=re.compile(".*rgb")) == ["obs.pos"]
     assert collate(samples, key_mode="union")["meta"] == [None, {"x": 1}]
 
 
@@ -230,7 +228,7 @@ def test_filters():
         ([[1]], {"pad": 0, "pad_to_multiple_of": 8}, ValueError, "by key"),
         ([[1]], {"mask": True}, ValueError, "needs pad"),
         ([[1]], {"pad_side": "top"}, ValueError, "pad_side"),
-        ([[1]], {"include": "("}, ValueError, "regular expression"),
+        ([[1]], {"include": "("}, KeyError, "no key"),
         (
             [{"a": [1], "a_mask": 1}],
             {"pad": 0, "mask": True},
@@ -266,7 +264,7 @@ def test_collating_gathered_rows_matches_collating_each(recipe, shape, options):
     def outcome(samples):
         try:
             return collate(samples, **options)
-        except (ValueError, UserWarning) as error:
+        except (ValueError, KeyError) as error:
             return str(error)
 
     assert outcome(rows.__getitems__([0, -1])) == outcome([rows[0], rows[-1]])
@@ -306,9 +304,3 @@ def test_padding_equals_the_tokenizers_own(side):
     expected = tokenizer(texts, padding=True, pad_to_multiple_of=8, return_tensors="pt")
     assert_same(dict(batch.exclude(*[f"{key}_mask" for key in pad])), dict(expected))
     assert torch.equal(batch["input_ids_mask"], expected["attention_mask"].bool())
-
-
-@pytest.mark.parametrize("option", [{"include": ["x", "lables"]}, {"exclude": "lables"}])
-def test_a_misspelt_filter_warns(option):
-    with pytest.warns(UserWarning, match="Did you mean 'labels'"):
-        NestedBatch.collate([{"labels": 1, "x": 1}], **option)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import pickle
 import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -171,13 +172,29 @@ def test_a_table_follows_the_rule():
 
 
 def test_names_keep_their_meaning_in_new_pickles():
-    collators = NestedBatch.collator(include="id"), functools.partial(NestedBatch.collate, include="id")
+    collators = (
+        NestedBatch.collator(include="id"),
+        functools.partial(NestedBatch.collate, include="id"),
+    )
     for collator in collators:
         assert pickle.loads(pickle.dumps(collator))([SAMPLE]).keys() == {"id"}
     buffer = pickle.loads(pickle.dumps(ReplayBuffer(2, as_list=["id", ("obs", "a")])))
     buffer.add(SAMPLE)
     lists = {path for path, _ in leaves(buffer.to_batch()) if type(buffer.to_batch()[path]) is list}
     assert lists == {("id",), ("text",), ("obs", "a")}
+
+
+def test_a_stored_buffer_of_version_2_tells_keys_from_patterns():
+    buffer = ReplayBuffer.load(Path(__file__).parent / "fixtures" / "replay_buffer_2.safetensors")
+    buffer.add({**SAMPLE, "tokens": [1]})
+    rows = buffer.to_batch()
+    assert [type(rows[key]) for key in ("id", "id_secret", "tokens")] == [
+        list,
+        torch.Tensor,
+        Ragged,
+    ]
+    with pytest.raises(ValueError, match="ends="):
+        buffer.sample(1, length=1)
 
 
 def test_windows_need_the_borders_of_episodes():

@@ -254,7 +254,7 @@ class Pose:
 
 
 def test_structures_constants_and_text(tmp_path):
-    buffer = ReplayBuffer(2, as_ragged="text")
+    buffer = ReplayBuffer(2, ends=[], as_ragged="text")
     step = {"obs": (np.ones(2), 3), "pose": Pose(np.ones(2)), "text": "né", "none": None}
     buffer.add(step | {"gamma": Const(0.9)})
     buffer.add(step)

@@ -187,7 +187,7 @@ def with_header(state, **changes):
     ("damage", "message"),
     [
         (lambda s: s["rows"], "not a saved replay buffer.*extend"),
-        (lambda s: with_header(s, version=2), "later release"),
+        (lambda s: with_header(s, version=3), "later release"),
         (lambda s: with_header(s, settings={}), "damaged"),
         (lambda s: with_header(s, highest_priority=-1), "damaged"),
         (lambda s: with_header(s) | {"counts": torch.tensor([-1, 9])}, "damaged"),

@@ -74,10 +74,10 @@ def test_windows_on_a_gpu():
 
 def test_every_kind_of_value_follows():
     data, rows = everything(6), torch.tensor([[0, 0, 1], [4, 5, 5]])
-    windows = data.take_windows([0, 5], [-1, 0, 1])
+    windows = data.take_windows([0, 5], [-1, 0, 1], ends=[])
     assert windows.exclude("mask") == data[rows]
     for key in data:
-        named = data.take_windows([0, 5], {key: [-1, 0, 1]})
+        named = data.take_windows([0, 5], {key: [-1, 0, 1]}, ends=[])
         assert named.exclude(key, f"{key}_mask") == data[[0, 5]].exclude(key)
         assert named[[1]].select(key).with_batch_size((1, 3)) == data.select(key)[rows[1:]]
 
@@ -94,14 +94,14 @@ def test_nested_batches_paths_and_names_of_episodes():
         assert nested["obs"].batch_size == (2, 2)
         assert nested["obs", "name"] == [["x", "x"], ["y", "z"]]
         assert nested["obs_mask"].tolist() == [[True, False], [True, True]]
-    inner = data.take_windows([3], {("obs", "x"): [0, 1]})
+    inner = data.take_windows([3], {("obs", "x"): [0, 1]}, ends=[])
     assert inner["obs"].to_dict().keys() == {"x", "x_mask", "name"}
 
 
 def test_a_typed_batch_keeps_its_class_unless_it_gains_a_mask():
-    assert type(step(4).take_windows([1], {"obs": 1})) is Step
-    assert type(step(4).take_windows([1], {"obs": [1]})) is NestedBatch
-    assert type(step(4).take_windows([1], range(2))) is NestedBatch
+    assert type(step(4).take_windows([1], {"obs": 1}, ends=[])) is Step
+    assert type(step(4).take_windows([1], {"obs": [1]}, ends=[])) is NestedBatch
+    assert type(step(4).take_windows([1], range(2), ends=[])) is NestedBatch
 
 
 DATA = NestedBatch(x=torch.arange(4.0), wide=torch.ones(4, 2), name=list("abcd"), c=Const(1))
@@ -109,7 +109,7 @@ DATA = NestedBatch(x=torch.arange(4.0), wide=torch.ones(4, 2), name=list("abcd")
 
 def test_the_result_is_a_copy_for_any_form_of_rows():
     for rows in (1, [1], slice(1, 2), range(1, 2), DATA["x"] == 1, np.array([[1]])):
-        windows = DATA.take_windows(rows, {"x": 1, "wide": [0, 1]})
+        windows = DATA.take_windows(rows, {"x": 1, "wide": [0, 1]}, ends=[])
         assert windows["x"].reshape(-1).tolist() == [2]
         windows["x"].zero_()
     assert DATA["x"].tolist() == [0, 1, 2, 3]
@@ -117,7 +117,7 @@ def test_the_result_is_a_copy_for_any_form_of_rows():
 
 def test_gradients_flow():
     x = torch.arange(3.0, requires_grad=True)
-    NestedBatch(x=x).take_windows([2], [-1, 0, 1])["x"].sum().backward()
+    NestedBatch(x=x).take_windows([2], [-1, 0, 1], ends=[])["x"].sum().backward()
     assert x.grad.tolist() == [0, 1, 2]
 
 
@@ -134,18 +134,30 @@ def test_the_cost_does_not_depend_on_the_size_of_the_data():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: DATA.take_windows([4], [0]), IndexError, "out of range"),
-        (lambda: DATA.take_windows([0], {"nam": 1}), KeyError, "Did you mean 'name'"),
-        (lambda: DATA.take_windows([0], {"x": 0.5}), TypeError, "'x'.*ints"),
+        (lambda: DATA.take_windows([4], [0], ends=[]), IndexError, "out of range"),
+        (lambda: DATA.take_windows([0], {"nam": 1}, ends=[]), KeyError, "Did you mean 'name'"),
+        (lambda: DATA.take_windows([0], {"x": 0.5}, ends=[]), TypeError, "'x'.*ints"),
         (lambda: DATA.take_windows([0], [1], ends="done"), KeyError, "'done'"),
         (lambda: DATA.take_windows([0], [1], ends=("x", "c")), KeyError, r"\['x', 'c'\]"),
         (lambda: DATA.take_windows([0], [1], ends="wide"), ValueError, "'wide'.*one value for"),
         (lambda: DATA.take_windows([0], [1], ends="name"), TypeError, "episode="),
         (lambda: DATA.take_windows([0], [1], episode="c"), ValueError, "'c'"),
-        (lambda: DATA.rename({"c": "mask"}).take_windows([0], [1]), ValueError, "'mask'.*Rename"),
-        (lambda: DATA.rename({"c": "x_mask"}).take_windows([0], {"x": [1]}), ValueError, "Rename"),
-        (lambda: DATA.view(2, 2).take_windows([0], [1]), IndexError, r"\(steps, envs\)"),
-        (lambda: step(2).take_windows([0], {"info": 1, ("info", "cost"): 0}), ValueError, "also"),
+        (
+            lambda: DATA.rename({"c": "mask"}).take_windows([0], [1], ends=[]),
+            ValueError,
+            "'mask'.*Rename",
+        ),
+        (
+            lambda: DATA.rename({"c": "x_mask"}).take_windows([0], {"x": [1]}, ends=[]),
+            ValueError,
+            "Rename",
+        ),
+        (lambda: DATA.view(2, 2).take_windows([0], [1], ends=[]), IndexError, r"\(steps, envs\)"),
+        (
+            lambda: step(2).take_windows([0], {"info": 1, ("info", "cost"): 0}, ends=[]),
+            ValueError,
+            "also",
+        ),
     ],
 )
 def test_errors(call, error, message):
