@@ -56,14 +56,19 @@ def interrupt_at(line, action):
             raise KeyboardInterrupt
         return trace
 
-    sys.settrace(trace)
-    try:
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(None)
-    return False
+    def run():
+        sys.settrace(trace)
+        try:
+            action()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+        return False
+
+    # An interrupt inside an `except` block can leave its thread handling that error for ever.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
 
 
 @pytest.mark.parametrize(

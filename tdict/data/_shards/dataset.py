@@ -236,7 +236,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
         for start, stop in zip(self._edges[:-1].tolist(), self._edges[1:].tolist(), strict=True):
             end = start + 1 if type(entry) is DenseReader else stop  # dense rows are all as long
             request = self._request_for_slice(start, end)
-            if isinstance(entry, RaggedReader):
+            if type(entry) is RaggedReader:  # the records of a list column have other lengths
                 yield entry.spans(request)[2]
             else:
                 yield np.broadcast_to(row_lengths(self._read(request), path), stop - start)
