@@ -261,7 +261,9 @@ class RowChecker:
 
     def _checked(self, entry: EntryType, value: object, lead: Size, path: Path) -> Any:
         try:
-            return entry.check(self._filled(entry, value, lead, path), lead)
+            if self._fills.by_path:
+                return entry.check(self._filled(entry, value, lead, path), lead)
+            return entry.check(value, lead)
         except (TypeError, ValueError):
             if isinstance(entry, (Numbers, Text, Undecided)) and _has_none(value, lead):
                 self._require_fill(path)

@@ -198,7 +198,9 @@ class Text(EntryType):
     """A string for each row, which is read as `Ragged` text."""
 
     def check(self, value: object, lead: Size) -> Packed:
-        rows = [value] if type(value) is str and not lead else rows_of(value, lead)
+        if type(value) is str and not lead:
+            return Packed(data := value.encode(errors="surrogatepass"), (0, len(data)))
+        rows = rows_of(value, lead)
         if isinstance(rows, Ragged) and access.is_text(rows):
             values, offsets = access.packed(rows)
             return Packed(raw_bytes(values).data, offsets)

@@ -70,11 +70,20 @@ class Column:
         at, first, last = self._offsets[row], rows.offsets[start], rows.offsets[stop]
         self._write(at, memoryview(rows.data)[first:last])
         del self._offsets[row + 1 :]
-        if stop == start + 1:
-            self._offsets.append(at + last - first)
-        else:
-            ends = np.array(rows.offsets[start + 1 : stop + 1], np.int64) + (at - first)
-            self._offsets.frombytes(ends.tobytes())
+        ends = np.array(rows.offsets[start + 1 : stop + 1], np.int64) + (at - first)
+        self._offsets.frombytes(ends.tobytes())
+
+    def put_one(self, row: int, rows: Packed) -> int:
+        """Store the one row in `rows` as `row`. Return `nbytes` of the rows up to there."""
+        data = rows.data
+        start = self._offsets[row] if self._row_bytes is None else row * self._row_bytes
+        stop = start + len(data)
+        self._data[start:stop] = data
+        if self._row_bytes is not None:
+            return stop
+        del self._offsets[row + 1 :]
+        self._offsets.append(stop)
+        return stop + _OFFSET_BYTES * (row + 1)
 
     def _write(self, at: int, data: memoryview) -> None:
         """Copy `data` to `at`, growing the memory. A slice assignment would copy it twice."""

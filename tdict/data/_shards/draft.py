@@ -57,8 +57,10 @@ class Draft(NamedTuple):
                     column.put(0, column.pack(earlier), 0, self.rows)
             nbytes = sum(column.nbytes(self.rows) for column in columns.values())
             draft = Draft(checked.tree, columns, self.rows, nbytes)
-        new = [(columns[path], rows) for path, rows in checked.rows.items() if path in columns]
-        return draft, [(column, column.pack(rows)) for column, rows in new]
+        rows = checked.rows
+        return draft, [
+            (each, each.pack(rows[path])) for path, each in columns.items() if path in rows
+        ]
 
     def sizes(self, packed: PackedRows, count: int) -> Ndarray:
         """Return the bytes that the first 0, 1, 2 and so on of `count` new rows take in a shard."""
@@ -74,6 +76,11 @@ class Draft(NamedTuple):
             column.put(self.rows, rows, start, stop)
             nbytes += column.nbytes(total)
         return Draft(self.tree, self.columns, total, nbytes)
+
+    def with_row(self, packed: PackedRows) -> Draft:
+        """Return a draft that also has the one new row."""
+        nbytes = sum([column.put_one(self.rows, rows) for column, rows in packed])
+        return Draft(self.tree, self.columns, self.rows + 1, nbytes)
 
     def as_shard(self) -> Node:
         """Return the batch to save. No entry may be `Undecided`."""

@@ -182,7 +182,7 @@ class ShardWriter:
         with self._own_lock():
             draft, checked = self._check(sample, NO_ROWS)
             draft, packed = draft.converted(checked)
-            self._progress = _Progress(draft.with_rows(packed, 0, 1), self._progress.shards)
+            self._progress = _Progress(draft.with_row(packed), self._progress.shards)
 
     def extend(self, batch: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
         """Add a copy of a batch's rows, or of each sample in an iterable.
