@@ -244,7 +244,7 @@ def test_what_cannot_be_converted_names_its_column():
     ]:
         with pytest.raises((TypeError, ValueError, KeyError), match="'x'"):
             from_table(table, **options)
-    for value in ([object()], torch.ones(1, dtype=torch.complex64), [[1, "a"]]):
+    for value in ([object()], torch.ones(1, dtype=torch.complex64), [[1, b"a"]]):
         with pytest.raises(TypeError, match=r"'a\.x'"):
             NestedBatch(a={"x": value}).to_table()
 

@@ -1,20 +1,19 @@
 """Converting Arrow data to Python cells, with no change to any value.
 
-Arrow's own `to_pylist` cuts some times short, and gives the same Python types for several Arrow
-types. Where the way back would be ambiguous, a cell is an instance of a subclass defined here.
+Arrow's own `to_pylist` serves for most types. It cuts some times short, flattens tensors and leaves
+JSON as text, so those are read one scalar at a time.
 """
 
-from collections.abc import Callable
+import json
 from typing import Any, Final
 
 import numpy as np
 
 from .._arrays.backend import object_array
-from .arrow_types import arrow, chunks_of, is_list, is_tensor_type, types_in
+from .arrow_types import arrow, chunks_of, is_tensor_type, types_in
 
 NAT: Final = np.iinfo(np.int64).min
 _MS_PER_DAY: Final = 86_400_000
-_Reader = Callable[[Any], object]
 
 
 class MapCell(list[tuple[object, object]]):
@@ -23,16 +22,8 @@ class MapCell(list[tuple[object, object]]):
     __slots__ = ()
 
 
-class UnionList(list[object]):
-    """An Arrow list of union values. Unlike a plain list, it may mix types in `to_table`."""
-
-    __slots__ = ()
-
-
-class UnionStruct(dict[str, object]):
-    """An Arrow struct inside a union. `to_table` does not give it the keys of its neighbours."""
-
-    __slots__ = ()
+# Pickles from 0.3 name these classes for the cells of unions.
+UnionList, UnionStruct = list, dict
 
 
 def to_cells(column: Any) -> list[object]:
@@ -47,7 +38,7 @@ def to_cells(column: Any) -> list[object]:
     try:
         if not _needs_care(dtype):
             return _categories(array) if arrow().types.is_dictionary(dtype) else array.to_pylist()
-        return list(map(_reader(dtype, in_union=False), array))
+        return list(map(_cell, array))
     except OverflowError as error:
         raise ValueError(
             f"a value of type {dtype} is out of the range of Python's times ({error}). "
@@ -76,7 +67,7 @@ def _needs_care(dtype: Any) -> bool:
     types = arrow().types
     return any(
         types.is_map(inner)
-        or types.is_union(inner)
+        or isinstance(inner, arrow().JsonType)
         or types.is_date64(inner)
         or getattr(inner, "unit", None) == "ns"
         or is_tensor_type(inner)
@@ -84,75 +75,37 @@ def _needs_care(dtype: Any) -> bool:
     )
 
 
-def _reader(dtype: Any, *, in_union: bool) -> _Reader:
-    """Return a function that converts an Arrow scalar of `dtype`, or a null, to a cell."""
-    read = _valid_reader(dtype, in_union=in_union)
-    return lambda scalar: read(scalar) if scalar.is_valid else None
-
-
-def _valid_reader(dtype: Any, *, in_union: bool) -> _Reader:
-    """Return a function that converts an Arrow scalar of `dtype` that is not null to a cell."""
-    pa = arrow()
-    types = pa.types
-
-    def inner(child: Any) -> _Reader:
-        return _reader(child, in_union=in_union)
-
-    if not _needs_care(dtype) and not (in_union and any(map(types.is_struct, types_in(dtype)))):
-        return lambda scalar: scalar.as_py()
-    if is_tensor_type(dtype):
-        read = inner(dtype.value_type)
-        return lambda scalar: (
-            object_array(list(map(read, scalar.value.values)), dtype.shape)
-            .transpose(dtype.permutation or range(len(dtype.shape)))
-            .tolist()
-        )
-    if isinstance(dtype, pa.BaseExtensionType):
-        read = inner(dtype.storage_type)
-        return lambda scalar: read(scalar.value)
-    if types.is_dictionary(dtype) or types.is_run_end_encoded(dtype):
-        read = inner(dtype.value_type)
-        return lambda scalar: read(scalar.value)
-    if types.is_union(dtype):
-        readers = {
-            code: _reader(field.type, in_union=True)
-            for code, field in zip(dtype.type_codes, dtype, strict=True)
-        }
-        return lambda scalar: readers[scalar.type_code](scalar.value)
-    if types.is_map(dtype):
-        key, item = inner(dtype.key_type), inner(dtype.item_type)
-        return lambda scalar: MapCell((key(pair[0]), item(pair[1])) for pair in scalar.values)
-    if types.is_struct(dtype):
-        fields = {field.name: inner(field.type) for field in dtype}
-        if len(fields) < dtype.num_fields:
-            raise ValueError(f"{dtype} repeats a field's name. Rename the field")
-        struct = UnionStruct if in_union else dict
-        return lambda scalar: struct({name: read(scalar[name]) for name, read in fields.items()})
-    if is_list(dtype) or types.is_fixed_size_list(dtype):
-        read = inner(dtype.value_type)
-        cls = UnionList if any(map(types.is_union, types_in(dtype))) else list
-        return lambda scalar: cls(map(read, scalar.values))
-    if types.is_time64(dtype):
-        return _time_of_day
-    return _date if types.is_date64(dtype) else _nanoseconds
-
-
-def _time_of_day(scalar: Any) -> object:
-    if scalar.value % 1000:
-        raise ValueError(
-            "a time of day has nanoseconds, which datetime.time cannot hold. Cast the times to "
-            "int64, or cut them short with cast(pa.time64('us'), safe=False)"
-        )
-    return scalar.as_py()
-
-
-def _date(scalar: Any) -> object:
-    if scalar.value % _MS_PER_DAY:
-        raise ValueError("a date64 is not a whole day. Cast the dates to pa.timestamp('ms')")
-    return scalar.as_py()
-
-
-def _nanoseconds(scalar: Any) -> object:
-    """Return a timestamp or a duration in nanoseconds as pandas' object for it."""
-    check_not_nat(scalar.value, scalar.type)
+def _cell(scalar: Any) -> object:
+    """Return an Arrow scalar as a Python object."""
+    pa, dtype = arrow(), scalar.type
+    if not scalar.is_valid:
+        return None
+    match scalar:
+        case pa.JsonScalar():
+            return json.loads(scalar.value.as_py())
+        case pa.FixedShapeTensorScalar():
+            stored = object_array(to_cells(scalar.value.values), dtype.shape)
+            return stored.transpose(dtype.permutation or range(stored.ndim)).tolist()
+        case pa.ExtensionScalar() if _needs_care(dtype):
+            return _cell(scalar.value)
+        case pa.DictionaryScalar() | pa.RunEndEncodedScalar() | pa.UnionScalar():
+            return _cell(scalar.value)
+        case pa.MapScalar():
+            return MapCell((_cell(pair[0]), _cell(pair[1])) for pair in scalar.values)
+        case pa.ListScalar():
+            return to_cells(scalar.values)
+        case pa.StructScalar():
+            fields = {field.name: _cell(scalar[i]) for i, field in enumerate(dtype)}
+            if len(fields) < dtype.num_fields:
+                raise ValueError(f"{dtype} repeats a field's name. Rename the field")
+            return fields
+        case pa.Time64Scalar() if dtype.unit == "ns" and scalar.value % 1000:
+            raise ValueError(
+                "a time of day has nanoseconds, which datetime.time cannot hold. Cast the times to "
+                "int64, or cut them short with cast(pa.time64('us'), safe=False)"
+            )
+        case pa.Date64Scalar() if scalar.value % _MS_PER_DAY:
+            raise ValueError("a date64 is not a whole day. Cast the dates to pa.timestamp('ms')")
+        case pa.TimestampScalar() | pa.DurationScalar():
+            check_not_nat(scalar.value, dtype)
     return scalar.as_py()

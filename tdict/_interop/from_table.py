@@ -25,7 +25,7 @@ from .._tree.walk import MISSING, find
 from .arrow_to_arrays import as_one_array, may_be_array, to_array, to_text
 from .arrow_to_cells import to_cells
 from .arrow_types import CONVERSION_ERRORS, arrow, chunks_of, holds_numbers, is_list, is_text
-from .cells_to_arrow import from_cells, from_ndarray
+from .cells_to_arrow import from_cells, from_ndarray, typed_array
 from .table_sources import ObjectColumn, columns_of, plain_form
 
 # The cells of a pandas object column that may make an ndarray or a `Ragged`.
@@ -115,15 +115,17 @@ class TableReader:
         has_nulls, classes = type(None) in classes, classes - {type(None)}
         if classes == {str} and is_ragged:
             return self._of_arrow(from_cells(cells), path, fill, is_ragged)
-        if classes == {dict} and (not has_nulls or self._is_covered(path, fill)):
+        if classes == {dict}:
             names = dict.fromkeys(chain.from_iterable(filter(None, cells)))
-            if all(isinstance(name, str) for name in names):
+            has_gaps = has_nulls or any(len(cell) < len(names) for cell in cells)
+            is_struct = not has_gaps or self._is_covered(path, fill)
+            if is_struct and all(isinstance(name, str) for name in names):
                 fields = (ObjectColumn.of([(c or {}).get(name) for c in cells]) for name in names)
                 return self.node(zip(names, fields, strict=True), path)
         array = None
         if all(issubclass(cls, _ARRAY_CELLS + _LIST_CELLS) for cls in classes):
             with suppress(ImportError, *CONVERSION_ERRORS):  # then the cells stay as they are
-                array = from_cells(cells)
+                array = typed_array(cells)
         if array is None:
             return list(cells) if classes <= ATOMIC else _copy_cells(cells)
         value = to_array(self._filled(array, path, fill))

@@ -13,7 +13,7 @@ from .._tree.coerce import require_rows
 from .._tree.errors import add_path, too_deep
 from .._tree.node import ATOMIC, Node
 from .._tree.values import describe, entries_of, has_keys, holds_rows, unwrap
-from .arrow_to_cells import MapCell, UnionList, UnionStruct
+from .arrow_to_cells import MapCell
 from .arrow_types import CONVERSION_ERRORS, arrow
 from .cells_to_arrow import from_cells, from_ndarray, grouped, struct_of
 
@@ -91,12 +91,12 @@ def _plain(value: Any) -> Any:
         if array.ndim:
             return _plain(list(array))
         return None if (item := array[()]) is np.ma.masked else _plain(item)
-    if cls in (MapCell, UnionList, tuple):
+    if cls in (MapCell, tuple):
         return cls(map(_plain, value))
     if isinstance(value, (*LIST_TYPES, Ragged, Size)):
         return list(map(_plain, value))
-    if cls in (dict, UnionStruct):
-        return cls({key: _plain(unwrap(item)) for key, item in value.items()})
+    if cls is dict:
+        return {key: _plain(unwrap(item)) for key, item in value.items()}
     if has_keys(value) and cls is not arrow().MonthDayNano:
         return {key: _plain(unwrap(item)) for key, item in entries_of(value).items()}
     return value
