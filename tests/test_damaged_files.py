@@ -54,7 +54,7 @@ DAMAGED = {
     "overflowing shape": (with_header({"a": entry([2**62, 2**62, 0], [0, 0])}), "impossible"),
     "wrong offsets": (with_header({"a": entry([2])}, b"x"), "do not match"),
     "overlap": (with_header({"a": entry(), "b": entry()}, b"x"), "overlap"),
-    "newer version": (ours(level(), version="3"), "version 3.*Upgrade"),
+    "newer version": (ours(level(), version="4"), "version 4.*Upgrade"),
     "no outline": (ours("{}"), "outline is malformed"),
     "deep outline": (ours(nested(150)), "100 levels"),
     "pickle": (ours(level(x=["pickled", "cos\nsystem"])), "not a known kind"),
@@ -117,7 +117,7 @@ def test_a_pipe_does_not_hang(path):
         NestedBatch.load(path)
 
 
-@pytest.mark.parametrize("seed", SEEDS, ids=["v1", "v2", "v2 objects"])
+@pytest.mark.parametrize("seed", SEEDS, ids=["v1", "v2", "v2 objects", "v3"])
 @settings(max_examples=300)
 @given(
     edits=st.lists(
@@ -142,7 +142,7 @@ def places_in(value):
         yield from places_in(value[key])
 
 
-@pytest.mark.parametrize("seed", SEEDS, ids=["v1", "v2", "v2 objects"])
+@pytest.mark.parametrize("seed", SEEDS, ids=["v1", "v2", "v2 objects", "v3"])
 @settings(max_examples=500)
 @given(data=st.data())
 def test_damaged_outlines_open_or_are_refused(seed, data, path):

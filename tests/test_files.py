@@ -185,9 +185,8 @@ def test_save_keeps_links_and_permissions(path):
 def test_a_read_only_file_is_not_replaced(path):
     everything(1).save(path)
     path.chmod(0o444)
-    for replace in (everything(2).save, lambda p: NestedBatch.allocate(p, {"x": 1}, 2)):
-        with pytest.raises(PermissionError, match="read-only"):
-            replace(path)
+    with pytest.raises(PermissionError, match="read-only"):
+        everything(2).save(path)
     assert NestedBatch.load(path) == everything(1)
 
 

@@ -13,7 +13,7 @@ from tdict import NestedBatch, Ragged
 
 from .fuzz_reader import split, with_header
 from .oracle import assert_same
-from .stored import version_1, version_2
+from .stored import version_2
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -30,12 +30,12 @@ def test_jagged_rows_pickled_on_their_own_open():
     assert rows.tolist() == [[[0], [0, 1]], [[0, 1, 2], [0, 1, 2, 3]]]
 
 
-@pytest.mark.parametrize(("batch", "version"), [(version_1(), 1), (version_2(), 2)], ids=["1", "2"])
-def test_the_oldest_version_that_serves_is_written(batch, version, tmp_path):
+def test_the_newest_version_is_written(tmp_path):
+    batch = NestedBatch(x=torch.ones(2))
     batch.save(tmp_path / "file")
     with safe_open(tmp_path / "file", "pt") as file:
-        assert file.metadata()["tdict.version"] == str(version)
-    assert batch.__getstate__()["version"] == version
+        assert file.metadata()["tdict.version"] == "3"
+    assert batch.__getstate__()["version"] == 2
 
 
 def through_torch_save(batch):
@@ -66,7 +66,7 @@ def through_torch_save(batch):
 )
 def test_list_columns_come_back_exactly(cells, is_flat, tmp_path):
     batch = NestedBatch(x=cells)
-    assert batch.__getstate__()["version"] == 1 + is_flat
+    assert batch.__getstate__()["tree"][3]["x"][0] == ("flat" if is_flat else "column")
     batch.save(tmp_path / "file")
     copies = [pickle.loads(dumps(batch)) for dumps in (pickle.dumps, ForkingPickler.dumps)]
     for copy in [*copies, through_torch_save(batch), NestedBatch.load(tmp_path / "file")]:

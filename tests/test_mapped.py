@@ -17,7 +17,7 @@ import torch
 import torch.multiprocessing as mp
 from torch.utils.data import DataLoader
 
-from tdict import Const, NestedBatch
+from tdict import Const, NestedBatch, Ragged
 from tdict._arrays import mapped
 from tdict._ops import arithmetic, write
 
@@ -207,7 +207,7 @@ def test_without_the_calls_that_windows_lacks(path, monkeypatch):
 
 
 def test_an_open_file_leaves_other_batches_their_fast_paths(path, monkeypatch):
-    files = [NestedBatch.allocate(path, LIKE, 2) for _ in range(20)]
+    files = [NestedBatch.allocate(f"{path}{i}", LIKE, 2) for i in range(20)]
     monkeypatch.setattr(write, "plan_write", None)
     monkeypatch.setattr(arithmetic, "apply_in_place", None)
     batch = NestedBatch(x=torch.zeros(2), a=np.zeros(4)[2:])
@@ -268,3 +268,68 @@ def test_workers_read_a_huge_mapped_batch(method, path):
         batch.rows, batch_sampler=[[-1, 3, 0]], num_workers=1, multiprocessing_context=method
     )
     assert list(loader) == [batch[[-1, 3, 0]]]
+
+
+def test_allocate_keeps_a_file_that_exists(path):
+    NestedBatch.allocate(path, LIKE, 2)[1] = row(1)
+    with pytest.raises(FileExistsError, match=r'mmap="r\+".*delete'):
+        NestedBatch.allocate(path, LIKE, 3)
+    assert NestedBatch.load(path, mmap="r+")["a"].tolist() == [0, 1]
+    path.unlink()
+    assert NestedBatch.allocate(path, LIKE, 3).batch_size == (3,)
+
+
+def opened_for_writing(path):
+    NestedBatch(
+        x=torch.zeros(2),
+        a=np.arange(2),
+        obs={"y": torch.ones(2)},
+        name=["a", "b"],
+        cells=[torch.ones(1), torch.ones(2)],
+        objects=np.array([1, "a"], object),
+        ids=Ragged([[1], [2, 3]]),
+        task="qa",
+    ).save(path)
+    return NestedBatch.load(path, mmap="r+")
+
+
+@pytest.mark.parametrize(
+    ("change", "key"),
+    [
+        ("b['score'] = torch.ones(2)", "score"),
+        ("b['note'] = 'new'", "note"),
+        ("b['words'] = ['c', 'd']", "words"),
+        ("b['copy'] = b['x']", "copy"),
+        ("b['x'] = b['x'] + 1", "x"),
+        ("b['a'] = b['a'][::-1]", "a"),
+        ("b['obs']['y'] = b['x']", "obs.y"),
+        ("b['name'] = ['c', 'd']", "name"),
+        ("b['ids'] = b['ids'][::-1]", "ids"),
+        ("b['task'] = 'other'", "task"),
+        ("del b['x']", "x"),
+        ("del b['obs']", "obs.y"),
+        ("b = b[:1]; b['score'] = torch.ones(1)", "score"),
+        ("b = b[:1]; b['name'] = ['c']", "name"),
+    ],
+)
+def test_flush_names_an_entry_that_the_file_does_not_follow(change, key, path):
+    names = {"b": opened_for_writing(path), "torch": torch}
+    exec(change, names)
+    with pytest.raises(ValueError, match=rf"'{key}'.*save\(\)"):
+        names["b"].flush()
+    names["b"].save(path)
+    again = NestedBatch.load(path, mmap="r+")
+    again.flush()
+    assert again == names["b"]
+
+
+def test_flush_accepts_writes_to_rows_and_parts_of_the_batch(path):
+    batch = opened_for_writing(path)
+    batch.at[:]["x"] = torch.ones(2)
+    batch["x"] += 1
+    batch["a"] += 1
+    sent = pickle.loads(ForkingPickler.dumps(batch))
+    for part in (batch, batch[1:], batch[0], batch["obs"], batch.select("x"), sent):
+        part.flush()
+    NestedBatch.load(path, mmap="r+", keys=["x"]).flush()
+    assert NestedBatch.load(path)["x"].tolist() == [2, 2]

@@ -25,18 +25,23 @@ def check_local(path: str | os.PathLike[str]) -> None:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str], tag: str = "tdict") -> Iterator[BinaryIO]:
+def replacing(
+    path: str | os.PathLike[str], tag: str = "tdict", *, must_be_new: bool = False
+) -> Iterator[BinaryIO]:
     """Yield a temporary file that replaces `path` once it is complete and on the disk.
 
     If the block raises, the temporary file is deleted. The new file keeps the old file's
     permissions. If `path` is a symbolic link, its target is replaced. The temporary file's name
-    starts with a dot and `tag`.
+    starts with a dot and `tag`. With `must_be_new`, a file at `path` raises FileExistsError.
     """
     check_local(path)
     target = os.path.realpath(path)
     folder = os.path.dirname(target)
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"cannot save to {os.fspath(path)!r}: create {folder!r} first")
+    if must_be_new and os.path.exists(target):
+        message = 'The file exists. Open it with load(path, mmap="r+"), or delete it first'
+        raise FileExistsError(errno.EEXIST, message, os.fspath(path))
     mode = _mode_to_keep(target, os.fspath(path))
     temporary = os.path.join(folder, f".{tag}-{os.urandom(8).hex()}.tmp")
     try:
@@ -47,6 +52,8 @@ def replacing(path: str | os.PathLike[str], tag: str = "tdict") -> Iterator[Bina
             yield file
             file.flush()
             sync(file.fileno())
+        if must_be_new:
+            open(target, "xb").close()  # of several processes that got this far, only one goes on
         _rename(temporary, target)
     except BaseException:
         with suppress(OSError):

@@ -18,7 +18,7 @@ from .._tree.node import Node
 from .._tree.sharing import share_with_table
 from .dtype_codec import array_over
 from .header import alignment
-from .manifest import Decoder, Encoder, Manifest
+from .manifest import PICKLE_VERSION, Decoder, Encoder, Manifest
 from .pickling import BYTE_FORMS, check_version, dtype_of, restore, store_bytes
 
 
@@ -27,7 +27,7 @@ def get_state(node: Node, protocol: int) -> dict[str, Manifest]:
     encoder = Encoder()
     tree = encoder.node(node)
     arrays = [store_bytes(array, protocol) for array in encoder.arrays]
-    return {"version": 2, "tree": tree, "arrays": arrays}
+    return {"version": PICKLE_VERSION, "tree": tree, "arrays": arrays}
 
 
 def from_state(state: dict[str, Manifest]) -> Node:

@@ -12,24 +12,20 @@ import numpy as np
 import torch
 from torch import Size
 
-from .._arrays.backend import Array, Ndarray, is_bytewise, to_ndarray
-from .._arrays.disk import sync
+from .._arrays.backend import Array, Ndarray, to_ndarray
 from .._arrays.dtypes import NUMPY_DTYPES
-from .._arrays.mapped import file_of, map_file
+from .._arrays.mapped import map_file
 from .._arrays.packing import Form, nbytes_of
 from .._ops.keys import select
 from .._tree.coerce import as_batch, as_path, coerce_node
 from .._tree.errors import check_choice, missing_key, show_some, warn
 from .._tree.node import Device, Entries, Node, Path
 from .._tree.sharing import freeze_process_local
-from .._tree.stored_kind import backing_arrays
 from .._tree.structs import REGISTERED_STRUCTS
-from .._tree.values import arrays_in
-from .._tree.walk import leaves
 from .atomic_write import check_local
 from .dtype_codec import TORCH_BY_NAME, array_over, parse_dtype, raw_bytes
 from .header import Entry, alignment, as_sizes, parse_json, read_header
-from .manifest import VERSION, Decoder, Manifest
+from .manifest import FILE_VERSION, Decoder, Manifest
 from .saving import MAX_STRUCT_TYPES, FilePath, is_simple_key
 from .standard import decode_standard
 
@@ -51,7 +47,10 @@ class JsonDecoder(Decoder):
 
     def node(self, manifest: Manifest, depth: int = 0) -> Node:
         as_sizes(manifest[2])
-        return super().node(manifest, depth)
+        node = super().node(manifest, depth)
+        if type(manifest[1]) is str:
+            node.__dict__["_saved_class"] = manifest[1]
+        return node
 
     def other(self, manifest: Manifest, depth: int) -> object:
         match manifest:
@@ -248,10 +247,10 @@ def pruned(manifest: Manifest, paths: Sequence[Path], at: Path = ()) -> Manifest
 
 def read_manifest(metadata: dict[str, str]) -> tuple[Manifest, list[Manifest]]:
     """Return the manifest in the `metadata` of a file that tdict wrote, and its list of arrays."""
-    if (version := metadata["tdict.version"]) not in map(str, range(1, VERSION + 1)):
+    if (version := metadata["tdict.version"]) not in map(str, range(1, FILE_VERSION + 1)):
         raise ValueError(
             f"it is in format version {version[:20]}, and this release of tdict reads up to "
-            f"{VERSION}. Upgrade tdict"
+            f"{FILE_VERSION}. Upgrade tdict"
         )
     manifest = parse_json(metadata["tdict.outline"])
     if manifest["tree"][0] != "batch":
@@ -329,24 +328,3 @@ def load(path: FilePath, mmap: Mmap, keys: Iterable[object] | None, device: Devi
     if mmap == "r+":
         freeze_process_local(node)
     return node
-
-
-def flush(node: Node) -> None:
-    """Wait until the writes to a batch that was loaded with `mmap="r+"` are on the disk.
-
-    Raise ValueError if the batch has data but writes to no file, or if a file has been replaced or
-    deleted.
-    """
-    by_leaf = [backing_arrays(leaf) or arrays_in(leaf, is_bytewise) for _, leaf in leaves(node)]
-    arrays = [array for found in by_leaf for array in found if array.nbytes]
-    files = {id(file): file for file in map(file_of, arrays) if file and file.writes_through}
-    if arrays and not files:
-        raise ValueError('this batch writes to no file. Open one with mmap="r+", or use save()')
-    for file in files.values():
-        if not os.fstat(file.descriptor).st_nlink:
-            raise ValueError(
-                "the file was replaced or deleted after this batch was opened, so writes no "
-                "longer reach it. save() the batch, and load it again"
-            )
-        file.flush()
-        sync(file.descriptor)  # on Windows and macOS, flush() stops short of the disk

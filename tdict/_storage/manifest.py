@@ -18,22 +18,16 @@ from .._tree.errors import MAX_DEPTH, add_path, too_deep
 from .._tree.kind import KINDS
 from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
 from .._tree.stored_kind import STORED, TAGGED
-from .._tree.structs import (
-    REGISTERED_STRUCTS,
-    build_struct,
-    flatten_struct,
-    is_registered,
-    is_struct,
-    unflatten_struct,
-)
+from .._tree.structs import build_struct, flatten_struct, is_registered, is_struct, unflatten_struct
 from .._tree.values import unbox
 from .dtype_codec import describe_dtype, parse_dtype
 from .stand_ins import is_stand_in, name_struct, stand_in
 
 Manifest = Any  # plain data, which in a pickle may also hold any object
 
-VERSION: Final = 3
-_VERSION_2_TAGS: Final = ("ragged", "flat")
+FILE_VERSION: Final = 3
+PICKLE_VERSION: Final = 2
+_PACKED_TAGS: Final = ("ragged", "flat")
 
 _PLAIN_TYPES: Final = frozenset((str, int, float, bool, type(None)))
 _COLLECTIONS: Final[dict[str, Any]] = {
@@ -56,14 +50,14 @@ class Encoder:
         flattens_registered: Whether to take apart registered types inside cells and constants, such
             as distributions. Otherwise they are left to pickle.
         arrays: The arrays met so far. The manifest refers to them by position.
-        version: The oldest format version that can hold everything encoded so far.
+        has_packed_rows: Whether ragged rows or a flat list column have been met.
     """
 
     flattens_registered = False
 
     def __init__(self) -> None:
         self.arrays: list[Array] = []
-        self.version = 1
+        self.has_packed_rows = False
 
     def node(self, node: Node, path: Path = (), depth: int = 0) -> Manifest:
         """Return the manifest of a batch, a nested batch or a structure."""
@@ -88,8 +82,8 @@ class Encoder:
             return (self.bulky if is_bulky else self.value)(part, path, depth)
 
         manifest = STORED[type(value)].encode(value, encode)
-        if type(manifest) is list and manifest[0] in _VERSION_2_TAGS:
-            self.version = 2
+        if type(manifest) is list and manifest[0] in _PACKED_TAGS:
+            self.has_packed_rows = True
         return manifest
 
     def bulky(self, rows: object, path: Path, depth: int) -> Manifest:
@@ -160,7 +154,6 @@ class Encoder:
 
     def struct_type(self, cls: type, members: list[str]) -> Manifest:
         """Return what the manifest stores for a structure's class. None means a plain tuple."""
-        self.version = 2 if cls in REGISTERED_STRUCTS else self.version
         return None if cls is tuple else name_struct(cls, members) if is_stand_in(cls) else cls
 
 
@@ -194,7 +187,7 @@ class Decoder:
             case ["batch" | "struct", _, _, _] if depth <= MAX_DEPTH:
                 return self.node(manifest, depth)
             case [str(tag), *parts] if tag in TAGGED:
-                decoded = [self.value(part, depth + (tag in _VERSION_2_TAGS)) for part in parts]
+                decoded = [self.value(part, depth + (tag in _PACKED_TAGS)) for part in parts]
                 return TAGGED[tag].decode(tag, decoded, shape)
         return coerce(self.value(manifest, depth), shape)
 

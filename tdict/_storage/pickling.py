@@ -16,7 +16,7 @@ from .._arrays.memory import is_expanded
 from .._arrays.packing import is_on_host
 from .._tree.node import Node, replace_contents
 from .dtype_codec import TORCH_BY_NAME, array_over, describe_dtype, parse_dtype, raw_bytes
-from .manifest import VERSION, Decoder, Encoder, Manifest
+from .manifest import PICKLE_VERSION, Decoder, Encoder, Manifest
 from .relink import relink
 
 # The tags of the arrays that are stored as their bytes.
@@ -27,24 +27,22 @@ _DTYPE_NAMES: Final = {dtype: name for name, dtype in TORCH_BY_NAME.items()}
 def get_state(node: Node, protocol: int = 2) -> dict[str, Manifest]:
     """Return the format version, manifest and arrays of `node`, for a pickle of `protocol`."""
     encoder = Encoder()
-    tree, version = encoder.node(node), encoder.version
+    tree = encoder.node(node)
     # Tensors pickle slowly. Only torch.save needs them as tensors, and it uses protocol 2.
     if protocol < 4:
         arrays = list(map(_store, encoder.arrays))
-    elif version > 1:
-        arrays = [store_bytes(array, protocol) for array in encoder.arrays]
     else:
-        arrays = [_store_keeping_identity(array, protocol) for array in encoder.arrays]
-        version = 1 if all(isinstance(array, Tensor) for array in arrays) else 2
-    return {"version": version, "tree": tree, "arrays": arrays}
+        store = store_bytes if encoder.has_packed_rows else _store_keeping_identity
+        arrays = [store(array, protocol) for array in encoder.arrays]
+    return {"version": PICKLE_VERSION, "tree": tree, "arrays": arrays}
 
 
 def check_version(state: dict[str, Manifest]) -> None:
     """Raise ValueError if a later release pickled `state`."""
-    if state["version"] > VERSION:
+    if state["version"] > PICKLE_VERSION:
         raise ValueError(
             f"this batch was pickled in format version {state['version']}, and this release of "
-            f"tdict reads up to {VERSION}. Upgrade tdict"
+            f"tdict reads up to {PICKLE_VERSION}. Upgrade tdict"
         )
 
 

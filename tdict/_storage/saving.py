@@ -27,7 +27,7 @@ from .._tree.walk import leaves, lookup
 from .atomic_write import replacing
 from .dtype_codec import describe_dtype, raw_bytes
 from .header import CODES, FP4_PAIRS, MAX_DIMS, encode_header, file_offsets
-from .manifest import Encoder, Manifest
+from .manifest import FILE_VERSION, Encoder, Manifest
 from .stand_ins import name_struct
 from .standard import encode_standard
 
@@ -68,7 +68,6 @@ class JsonEncoder(Encoder):
             plain = dict(value) if isinstance(value, Mapping) else list(value)
             return self.value(plain, path, depth)
         if (manifest := encode_standard(value)) is not None:
-            self.version = 2
             return manifest
         raise TypeError(
             f"a file cannot store {describe(value)}. Convert it to strings, numbers, lists, dicts "
@@ -83,11 +82,12 @@ class JsonEncoder(Encoder):
                 )
 
     def batch_type(self, cls: type) -> Manifest:
-        return None
+        # A field may declare the base, and then only the name says which subclass it held.
+        is_derived = any(getattr(base, "_schema", None) for base in cls.__bases__)
+        return cls.__qualname__ if is_derived else None
 
     def struct_type(self, cls: type, members: list[str]) -> Manifest:
         if cls in REGISTERED_STRUCTS:
-            self.version = 2
             return ["registered", cls.__module__, cls.__qualname__]
         name = name_struct(cls, members)
         if name is not None:
@@ -155,7 +155,6 @@ class _FileEncoder(JsonEncoder):
     def entry(self, value: object, path: Path, depth: int) -> Manifest:
         if type(value) is not Records:
             return super().entry(value, path, depth)
-        self.version = 3
         return ["column", ["records", *[self.array(part, path) for part in value]]]
 
     def array(self, array: Array, path: Path) -> Manifest:
@@ -203,7 +202,7 @@ def _plan(node: Node) -> tuple[bytes, list[Array], int]:
     table = [[name, *rest] for name, (_, rest) in zip(names, stored, strict=True)]
     metadata = {
         "format": "pt",
-        "tdict.version": str(encoder.version),
+        "tdict.version": str(FILE_VERSION),
         "tdict.outline": to_json({"tree": tree, "arrays": table}),
     }
     header = encode_header(names, [form for form, _ in stored], offsets, metadata)
@@ -232,7 +231,7 @@ def _parts(array: Array) -> Iterable[Array]:
 
 
 def save_zeros(sample: Node, shape: Size, path: FilePath) -> None:
-    """Write a sparse file of blank rows like `sample`, with the batch size `shape`.
+    """Write a new, sparse file of blank rows like `sample`, with the batch size `shape`.
 
     Constants keep their values. An entry that would become a list column or ragged raises
     TypeError.
@@ -251,7 +250,7 @@ def save_zeros(sample: Node, shape: Size, path: FilePath) -> None:
     header, arrays, total = _plan(blank)
     offsets, _ = file_offsets(arrays)
     rows = {id(value) for _, value in leaves(blank)}
-    with replacing(path) as file:
+    with replacing(path, must_be_new=True) as file:
         file.write(header)
         for array, offset in zip(arrays, offsets, strict=True):
             if id(array) not in rows:  # part of a constant
