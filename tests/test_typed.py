@@ -155,9 +155,9 @@ def test_dataclass_options():
 
     with pytest.raises(TypeError, match="Remove slots=True"):
         define(slots=True)
-    frozen = define(frozen=True)(x=torch.ones(2))[:1]
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        frozen.x = torch.zeros(1)
+    with pytest.raises(TypeError, match="Remove frozen=True"):
+        define(frozen=True)(x=torch.ones(2))
+    assert define()(x=torch.ones(2)).batch_size == (2,)
 
 
 def test_a_subclass_without_fields_takes_any_keys():
@@ -335,12 +335,14 @@ def test_zeros():
     assert (slots.name, slots.extra) == ([[None] * 3] * 2, None)
 
 
-def test_pop_removes_a_field():
+def test_only_a_field_with_a_default_can_be_removed():
     s = step(2)
-    s.pop("reward")
-    assert list(s[0]) == ["obs", "info"]
-    with pytest.raises(AttributeError, match="removed"):
-        _ = s.reward
+    for remove in (s.pop, s.__delitem__, s.__delattr__):
+        with pytest.raises(TypeError, match=r"Step\.reward.*exclude\('reward'\).*default None"):
+            remove("reward")
+    assert list(s.exclude("reward")) == ["obs", "info"]
+    assert type(s.pop("info")) is Info
+    assert (list(s[0]), s.info) == (["obs", "reward"], None)
 
 
 @pytest.mark.parametrize("name", ["values", "keys", "batch_size", "shape", "_hidden"])

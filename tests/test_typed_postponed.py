@@ -58,3 +58,31 @@ def test_defining_a_class_again(monkeypatch):
         torch.save(cls(**{name: torch.ones(2)}), file)
         file.seek(0)
         assert type(torch.load(file, weights_only=True)) is cls
+
+
+DIM = 7
+
+
+def test_class_constants_come_before_the_modules():
+    class Base(NestedBatch):
+        DIM = 2
+        WIDTH: ClassVar[int] = 3
+        x: Annotated[Tensor, Spec(DIM * 2, *[DIM for _ in range(0)])]
+
+    class Child(Base):
+        y: Annotated[Tensor, Spec(WIDTH)]  # noqa: F821
+
+    assert [value.shape for value in Child.zeros(1).values()] == [(1, 4), (1, 3)]
+    with pytest.raises(ValueError, match=r"Base\.x"):
+        Base(x=torch.ones(1, 14))
+
+
+def test_a_spec_with_an_undefined_name_raises_until_it_is_defined(monkeypatch):
+    class Lost(NestedBatch):
+        x: Annotated[Tensor, Spec(NOWHERE)]  # noqa: F821
+
+    for _ in range(2):
+        with pytest.raises(TypeError, match=r"NOWHERE.*Define"):
+            Lost(x=torch.ones(1, 2))
+    monkeypatch.setitem(globals(), "NOWHERE", 2)
+    assert Lost.zeros(1).x.shape == (1, 2)

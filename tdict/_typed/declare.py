@@ -4,15 +4,17 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from functools import cache, wraps
 from inspect import Parameter
 from types import FrameType
-from typing import Any, Final
+from typing import Any, Final, cast
 
 from torch import Tensor
 
 from .._ops.attributes import hides_key
 from .._tree.node import Node
 from .._tree.table_columns import read_entry
+from .._tree.values import is_mapping, unwrap
 from .hints import Scope
 from .schema import Schema
 
@@ -44,6 +46,9 @@ def _getter(name: str) -> Callable[[Node], Any]:
         try:
             value = batch._data[name]
         except KeyError:
+            defaults = cast(Schema, batch._schema).defaults
+            if name in defaults:  # it was removed
+                return unwrap(defaults[name])
             raise AttributeError(name) from None  # Python then calls __getattr__, which explains
         return value if type(value) is Tensor else read_entry(batch, name)
 
@@ -65,12 +70,10 @@ def _annotations_of(cls: type) -> dict[str, Any]:
     if sys.version_info >= (3, 14):
         import annotationlib
 
-        try:
-            return annotationlib.get_annotations(cls)
-        except NameError:  # as strings, annotations can refer to names that are defined later
-            cls.__annotations__ = annotationlib.get_annotations(
-                cls, format=annotationlib.Format.STRING
-            )
+        # Assigned, since reading `__annotations__` raises while a name is undefined.
+        cls.__annotations__ = annotationlib.get_annotations(
+            cls, format=annotationlib.Format.FORWARDREF
+        )
     return dict(cls.__annotations__)
 
 
@@ -89,6 +92,29 @@ def _signature(fields: Iterable[dataclasses.Field[Any]]) -> inspect.Signature:
     return inspect.Signature([*parameters, keyword("batch_size", None), keyword("device", None)])
 
 
+@cache
+def _keyword_init() -> Callable[..., None]:
+    """Return the constructor of `NestedBatch`, with advice for fields given by position."""
+    init: Callable[..., None] = Node._untyped.__init__
+
+    @wraps(init)
+    def keyword_init(self: Any, /, *args: object, **kwargs: object) -> None:
+        try:
+            init(self, *args, **kwargs)
+        except (TypeError, ValueError) as error:
+            is_size = all(isinstance(arg, (int, tuple, type(None))) for arg in args[1:])
+            if not args or (len(args) <= 2 and is_mapping(args[0]) and is_size):
+                raise
+            name = type(self).__name__
+            keywords = ", ".join(f"{f.name}=..." for f in self._schema.fields.values() if f.init)
+            raise TypeError(
+                f"{name} takes its fields by keyword, as in {name}({keywords}). For other data, "
+                f"use {name}.from_dict, {name}.stack or {name}.from_table"
+            ) from error
+
+    return keyword_init
+
+
 def declare(cls: Any) -> None:
     """Make a new subclass of `NestedBatch` a typed batch, if it has or inherits fields.
 
@@ -101,6 +127,7 @@ def declare(cls: Any) -> None:
         return
     if "_schema" in vars(cls):
         raise TypeError(f"{cls.__name__} keeps its fields in the batch. Remove slots=True")
+    scope = Scope(cls, _defining_frame())  # before properties replace the defaults
     original_doc = cls.__doc__
     cls.__doc__ = original_doc or cls.__name__  # or dataclass would compute a docstring
     for name in annotations:
@@ -125,7 +152,6 @@ def declare(cls: Any) -> None:
     if not fields and not init_only:
         del cls.__dataclass_fields__, cls.__dataclass_params__
         return
-    scope = Scope(cls, _defining_frame())
     scopes = {name: parent.scopes[name] for parent in reversed(parents) for name in parent.fields}
     for name in fields:
         _check_name(cls, name)
@@ -133,15 +159,18 @@ def declare(cls: Any) -> None:
             scopes[name] = scope
         setattr(cls, name, property(_getter(name)))
     arguments = [f for name, f in all_fields.items() if name in fields or name in init_only]
-    cls.__signature__ = _signature(arguments) if cls.__init__ is Node._untyped.__init__ else None
+    has_own_init = cls.__init__ not in (Node._untyped.__init__, _keyword_init())
+    cls.__signature__ = None if has_own_init else _signature(arguments)
+    cls.__init__ = cls.__init__ if has_own_init else _keyword_init()
     all_fields["batch_size"] = _batch_size_field()
     for name in _KEPT_FROM_DATACLASS:
         setattr(cls, name, getattr(cls, name))
-    cls._schema = Schema(cls, fields, scopes, init_only)
+    cls._schema = Schema(cls, fields, scope, scopes, init_only)
     cls._schema.resolve(final=False)
 
 
 def _is_init_var(hint: Any) -> bool:
+    hint = getattr(hint, "__forward_arg__", hint)
     if isinstance(hint, str):
         return hint.split("[")[0].rsplit(".", 1)[-1] == "InitVar"
     return isinstance(hint, dataclasses.InitVar) or hint is dataclasses.InitVar

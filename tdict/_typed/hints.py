@@ -4,10 +4,23 @@ import builtins
 import sys
 import types
 import typing
-from collections import abc
-from typing import Annotated, Any, ForwardRef, Literal, Union, get_args, get_origin
+from collections import ChainMap, abc
+from functools import cache, partial
+from typing import (
+    Annotated,
+    Any,
+    ForwardRef,
+    Literal,
+    NamedTuple,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+)
 
 import numpy as np
+import torch
 import typing_extensions
 from torch import Tensor
 
@@ -21,6 +34,7 @@ from .rules import (
     ArrayRule,
     BatchRule,
     ConstRule,
+    GenericBatchRule,
     JaxtypingRule,
     ListRule,
     LiteralRule,
@@ -52,57 +66,108 @@ class _Unknown(metaclass=_UnknownMeta):
 class Scope(dict[str, Any]):
     """The namespace in which a class's string annotations are evaluated.
 
-    A name is looked up as the class's name, then among the types in its body, then in the defining
-    frame, the module and the builtins. A name that is found nowhere gives `_Unknown`.
+    A name is looked up as the class's name, then among the types and constants in its body, then in
+    the defining frame, the module and the builtins, and last among the class's other attributes. A
+    name that is found nowhere gives `_Unknown`.
 
     Attributes:
         cls: The class whose body has the annotations.
         frame: The frame that defined the class. It is kept only while a name is missing, since a
             function may define that name further down.
+        body: The attributes that the class was defined with, including its fields' defaults.
         is_complete: False once a name was missing, or an annotation could not be evaluated.
+        is_final: Whether the class is in use, so that no more names are expected.
     """
 
     def __init__(self, cls: type, frame: types.FrameType | None) -> None:
         super().__init__()
-        self.cls = cls
-        self.frame = frame
-        self.is_complete = True
+        self.cls, self.frame, self.body = cls, frame, dict(vars(cls))
+        self.is_complete, self.is_final = True, False
 
     def __missing__(self, name: str) -> Any:
         if name == self.cls.__name__:
             return self.cls
-        attribute = vars(self.cls).get(name)
-        if isinstance(attribute, type) or get_origin(attribute) is not None:
-            return attribute
+        # A field or a method may be named after a type, as `date` or `list` are.
+        is_member = hasattr(type(vars(self.cls).get(name)), "__get__")
+        parameters = {p.__name__: p for p in getattr(self.cls, "__type_params__", ())}
         module = getattr(sys.modules.get(self.cls.__module__), "__dict__", {})
         frames = (self.frame.f_locals, self.frame.f_globals) if self.frame else ()
-        for names in (*frames, module, vars(builtins)):
+        for names in ({} if is_member else self.body, parameters, *frames, module, vars(builtins)):
             if name in names:
+                # Kept, since the name may be rebound, and the frame may be gone, by the next time.
+                self[name] = names[name]
                 return names[name]
+        attribute = self.body.get(name, getattr(self.cls, name, None))
+        if isinstance(attribute, (int, tuple, type, torch.dtype, Spec)):
+            return attribute
         self.is_complete = False
         return _Unknown
 
     def resolve(self, hint: Any) -> Any:
-        """Return `hint`, evaluated if it is a string or a forward reference."""
+        """Return `hint`, evaluated if it is a string or a forward reference.
+
+        An annotation that only type checkers can read gives `Any`. Raise TypeError if that would
+        drop a `Spec` for good.
+        """
         for _ in range(MAX_DEPTH):
+            # Python 3.14 keeps the parts of a forward reference that it could evaluate by name.
+            names = ChainMap(getattr(hint, "__extra_names__", None) or {}, self)
             if isinstance(hint, ForwardRef):
                 hint = hint.__forward_arg__
             if not isinstance(hint, str):
                 break
             try:
-                hint = eval(hint, {}, self)  # the class's own source, as in get_type_hints
-            except (TypeError, AttributeError):
+                hint = eval(hint, self, names)  # the class's own source, as in get_type_hints
+            except (TypeError, AttributeError) as error:
+                if self.is_final and "Spec(" in hint:
+                    raise TypeError(
+                        f"cannot evaluate the annotation {hint!r} of {self.cls.__name__}. Define "
+                        "each name that it uses, in the class or in its module"
+                    ) from error
                 self.is_complete = False
                 return Any
         return hint
 
 
-def rule_for(hint: Any, scope: Scope, spec: Spec | None = None, depth: int = 0) -> Rule:
+class TypeArgument(NamedTuple):
+    """What a type variable stands for: an annotation, with all that is needed to evaluate it."""
+
+    hint: Any
+    scope: Scope
+    arguments: "TypeArguments"
+
+
+TypeArguments = dict[TypeVar, TypeArgument]
+
+
+def _bind(hint: Any, scope: Scope, arguments: TypeArguments) -> TypeArguments:
+    """Return the type variables that a `hint` such as `Step[Obs]` sets."""
+    pairs = zip(getattr(get_origin(hint), "__parameters__", ()), get_args(hint), strict=False)
+    return {variable: TypeArgument(arg, scope, arguments) for variable, arg in pairs}
+
+
+def type_arguments(cls: Any, owner: type, arguments: TypeArguments) -> TypeArguments:
+    """Return what the type variables of `owner` are in a subclass `cls` that has `arguments`."""
+    if cls is owner:
+        return arguments
+    for base in vars(cls).get("__orig_bases__", cls.__bases__):
+        origin = get_origin(base) or base
+        if owner in getattr(origin, "__mro__", ()):
+            bound = _bind(base, cls._schema.scope, arguments)
+            if found := type_arguments(origin, owner, bound):
+                return found
+    return {}
+
+
+def rule_for(
+    hint: Any, scope: Scope, arguments: TypeArguments, spec: Spec | None = None, depth: int = 0
+) -> Rule:
     """Return the rule for the annotation `hint`. An annotation that cannot be checked accepts all.
 
     Args:
         hint: The annotation, which may be a string.
         scope: The namespace for evaluating strings.
+        arguments: What the type variables stand for. Any other stands for its bound.
         spec: The `Spec` from an enclosing `Annotated`, if any.
         depth: The number of annotations around `hint`, which stops a recursive alias.
     """
@@ -112,8 +177,13 @@ def rule_for(hint: Any, scope: Scope, spec: Spec | None = None, depth: int = 0) 
         return Rule()
 
     def inner(part: Any, spec: Spec | None = spec) -> Rule:
-        return rule_for(part, scope, spec, depth + 1)
+        return rule_for(part, scope, arguments, spec, depth + 1)
 
+    if isinstance(hint, TypeVar):
+        if hint in arguments:
+            return rule_for(*arguments[hint], spec, depth)
+        options = list(map(inner, hint.__constraints__))
+        return UnionRule(options, is_optional=False) if options else inner(hint.__bound__ or Any)
     if origin is Annotated:
         rule = inner(args[0], next((note for note in args[1:] if isinstance(note, Spec)), spec))
         return ConstRule(rule) if any(note is Const for note in args[1:]) else rule
@@ -133,6 +203,9 @@ def rule_for(hint: Any, scope: Scope, spec: Spec | None = None, depth: int = 0) 
         return inner(cls.__value__[args] if args else cls.__value__)
     if cls is Any or cls is _Unknown or cls is object or not isinstance(cls, type):
         return Rule() if spec is None else ArrayRule((Tensor, np.ndarray), None, spec)
+    if args and issubclass(cls, Node) and cls._schema is not None:
+        bound = _bind(hint, scope, arguments)
+        return GenericBatchRule(cls, cache(partial(cast(Any, cls._schema).make_rules, bound)))
     return _rule_for_class(cls, args, spec, inner)
 
 

@@ -5,7 +5,7 @@ How strict a rule is depends on the `Origin` of the value. "cast" allows an arra
 declared library.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Final, cast
 
 import numpy as np
@@ -548,7 +548,8 @@ class BatchRule(Rule):
         if not isinstance(value, Node) or type(value) is not Node._untyped:
             return self.refuse(value, check)
         origin = "built" if check.origin == "assigned" else check.origin
-        return as_class(self.cls, value, origin, nested=True)
+        cls = _stored_class(self.cls, value) if origin in ("loaded", "joined") else self.cls
+        return as_class(cls, value, origin, nested=True)
 
     def exact_shape(self, value: object) -> Size | None:
         schema = self.cls._schema
@@ -559,6 +560,52 @@ class BatchRule(Rule):
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
         schema = self.cls._schema
         return None if schema is None else schema.zeros(shape, device, sizes)
+
+
+class GenericBatchRule(BatchRule):
+    """The rule for a generic typed batch with its type arguments, such as `Step[Obs]`.
+
+    Attributes:
+        field_rules: Returns the rule for each of its fields. It is called late, since a class may
+            contain itself.
+    """
+
+    def __init__(self, cls: type[Node], field_rules: Callable[[], dict[str, Rule]]) -> None:
+        super().__init__(cls)
+        self.field_rules = field_rules
+
+    def conform(self, value: object, check: Check) -> object:
+        node = super().conform(value, check)
+        if not isinstance(node, self.cls):
+            return node
+        rules = [self.field_rules().get(key, Rule()) for key in node._data]
+        return _conform_members(node, rules, Check(node._shape, check.origin))
+
+
+def _with_subclasses(cls: type[Node]) -> Iterator[type[Node]]:
+    """Yield `cls` and then its subclasses, the latest first, since one may have been redefined."""
+    yield cls
+    for subclass in reversed(cls.__subclasses__()):
+        yield from _with_subclasses(subclass)
+
+
+def _stored_class(cls: type[Node], node: Node) -> type[Node]:
+    """Return the subclass of `cls` that `node` was before it was stored, or else `cls`.
+
+    It is the one that the file names. Failing that, it is the most general one whose fields are
+    the keys. Raise `MismatchError` if that leaves several.
+    """
+    name, keys = node.__dict__.get("_saved_class"), node._data.keys()
+    if cls._schema is None or (name is None and keys <= cls._schema.fields.keys()):
+        return cls
+    classes = list(_with_subclasses(cls))
+    named = [c for c in classes if c.__qualname__ == name]
+    alike = [c for c in classes if c._schema is not None and c._schema.fields.keys() == keys]
+    general = [c for c in alike if not any(base in alike for base in c.__bases__)]
+    if not named and len(names := sorted({c.__qualname__ for c in general})) > 1:
+        found = f"the fields of {' or '.join(names)}"
+        raise MismatchError(TypeError, found, "Declare the field as one of them")
+    return ([c for c in named if c in alike] or named or general or [cls])[0]
 
 
 def as_class(cls: type[N], node: Node, origin: Origin, nested: bool = False) -> N:

@@ -18,7 +18,7 @@ from .._tree.node import Device, Entries, Node, Origin, Path, add_parent, build
 from .._tree.table_columns import record_original
 from .._tree.values import arrays_in, is_mapping, is_none, is_table_column, same, unwrap
 from .constants import with_constants
-from .hints import Scope, rule_for
+from .hints import Scope, TypeArguments, rule_for, type_arguments
 from .rules import Check, MismatchError, Rule, UnionRule
 
 T = TypeVar("T")
@@ -31,6 +31,7 @@ class Schema:
         cls: The typed class.
         name: The name of the class, for errors.
         fields: The dataclass fields by name, including inherited ones.
+        scope: The namespace of the class itself.
         scopes: For each field, the namespace of the class that annotated it.
         init_only: The default of each `InitVar`, or `MISSING` if it has none.
         defaults: The default of each field that has one.
@@ -45,11 +46,12 @@ class Schema:
         self,
         cls: type[Node],
         fields: dict[str, Field[Any]],
+        scope: Scope,
         scopes: dict[str, Scope],
         init_only: dict[str, Any],
     ) -> None:
         self.cls, self.name = cls, cls.__name__
-        self.fields, self.scopes = fields, scopes
+        self.fields, self.scope, self.scopes = fields, scope, scopes
         self.init_only = init_only
         self.defaults = {n: f.default for n, f in fields.items() if f.default is not MISSING}
         self.factories: dict[str, Any] = {
@@ -67,18 +69,23 @@ class Schema:
         This runs when the class is defined. If a name is undefined then, it runs again at first use
         with `final` set. A name that is still undefined goes unchecked.
         """
+        scopes = [self.scope, *self.scopes.values()]
+        for scope in scopes:
+            scope.is_final |= final
+        self.rules = self.make_rules({})
+        if final or all(scope.is_complete for scope in scopes):
+            self.is_resolved = True
+            self.scope.frame = None
+
+    def make_rules(self, arguments: TypeArguments) -> dict[str, Rule]:
+        """Return the rule for each field, if the class's type variables have these `arguments`."""
+        rules = {}
         for name, field in self.fields.items():
             scope = self.scopes[name]
-            inherited = scope.cls is not self.cls and scope.cls._schema  # type: ignore[attr-defined]
-            if inherited and inherited.is_resolved:
-                self.rules[name] = inherited.rules[name]
-            else:
-                self.rules[name] = rule_for(field.type, scope)
-        if final or all(scope.is_complete for scope in self.scopes.values()):
-            self.is_resolved = True
-            for scope in self.scopes.values():
-                if scope.cls is self.cls:
-                    scope.frame = None
+            rules[name] = rule_for(
+                field.type, scope, type_arguments(self.cls, scope.cls, arguments)
+            )
+        return rules
 
     def _resolved_rules(self) -> dict[str, Rule]:
         if not self.is_resolved:
@@ -124,16 +131,23 @@ class Schema:
     def fill(self, node: Node, entries: Entries, shape: Size | None, origin: Origin) -> None:
         """Check `entries`, add the defaults, and store them as the contents of `node`.
 
-        The batch size is `shape`, or is inferred if that is None. `__post_init__` runs only if
-        `origin` is "built".
+        The batch size is `shape`, or is inferred if that is None. `__post_init__` runs if
+        `origin` is "built", or if `entries` lack a field that only it can set.
         """
+        if self.cls.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+            raise TypeError(
+                f"{self.name} is a batch, whose rows can be written. Remove frozen=True"
+            )
+        runs_post_init = hasattr(self.cls, "__post_init__") and (
+            origin == "built" or any(name not in entries for name in self.set_later)
+        )
         entries = self.with_constants(entries)
         if shape is None:
             shape = self.infer(entries)
         rules = self._resolved_rules()
         extras: list[object] = []
         if entries.keys() != rules.keys() or self.init_only:
-            entries, extras = self._complete(entries, origin)
+            entries, extras = self._complete(entries, origin == "built" or runs_post_init)
         check, data = Check(shape, origin), {}
         for name, rule in rules.items():
             if name in entries:
@@ -143,10 +157,10 @@ class Schema:
         state = node.__dict__
         state["_data"] = data
         state["_shape"] = shape
-        if origin == "built" and hasattr(self.cls, "__post_init__"):
+        if runs_post_init:
             node.__post_init__(*extras)  # type: ignore[attr-defined]
 
-    def _complete(self, entries: Entries, origin: Origin) -> tuple[Entries, list[object]]:
+    def _complete(self, entries: Entries, needs_init_vars: bool) -> tuple[Entries, list[object]]:
         """Return `entries` with the defaults added, and the arguments for `__post_init__`.
 
         Raise TypeError for an unknown or a missing field.
@@ -157,7 +171,7 @@ class Schema:
         made = {name: make() for name, make in self.factories.items() if name not in entries}
         values = self.with_constants({**self.init_only, **self.defaults, **made, **entries})
         needed = [name for name in self.fields if name not in self.set_later]
-        needed += self.init_only if origin == "built" else []
+        needed += self.init_only if needs_init_vars else []
         missing = [name for name in needed if values.get(name, MISSING) is MISSING]
         if missing:
             raise TypeError(
@@ -196,6 +210,14 @@ class Schema:
         """Return a batch or entries like `data`, with `Const` around the fields declared so."""
         paths = self.constant_paths()
         return with_constants(data, paths) if paths else data
+
+    def check_removal(self, name: str) -> None:
+        """Raise TypeError unless the field `name` has a default to read once it is removed."""
+        if name in self.fields and name not in self.defaults:
+            raise TypeError(
+                f"cannot remove {self.name}.{name}, which has no default. Use exclude({name!r}), "
+                "which gives a plain batch, or give the field the default None"
+            )
 
     def no_field(self, name: str) -> str:
         """Return the error message for `name`, which is not a field."""
@@ -280,7 +302,7 @@ class Schema:
                     f"{_show_hint(self.fields[name].type)}. {fix}"
                 )
         node = build(self.cls, {}, shape)
-        self.fill(node, entries, shape, "rebuilt")
+        self.fill(node, {**self.defaults, **entries}, shape, "rebuilt")
         return node
 
 
@@ -309,6 +331,7 @@ def _find_constant_paths(cls: Any) -> None:
 
 
 def _show_hint(hint: Any) -> str:
+    hint = getattr(hint, "__forward_arg__", hint)
     if isinstance(hint, type) and not hasattr(hint, "__origin__"):
         return hint.__name__
     text = (hint if isinstance(hint, str) else repr(hint)).replace("typing.", "")

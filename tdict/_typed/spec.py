@@ -41,20 +41,23 @@ class Spec:
     - `list[X]` accepts a list column of `X`, or one row's list and its batched forms.
     - Another typed batch accepts an instance, or a mapping that is converted to one.
     - `tuple[X, Y]`, `dict[str, X]`, unions and `Literal` check their members in turn.
+    - A type variable accepts what a subclass or a field gives for it, as in `Step[Obs]`, and
+      otherwise its bound.
     - `Any`, protocols, and names that exist only under `TYPE_CHECKING` accept anything.
 
     When a typed batch is checked:
 
     - Keywords, `from_dict` and `dataclasses.replace` check names, types, shapes and dtypes, and
       run `__post_init__`.
-    - `stack` and `collate` of plain samples, and `load`, check the same, without `__post_init__`.
+    - `stack` and `collate` of plain samples, and `load`, check the same. They run
+      `__post_init__` only if the data lacks a field with `init=False`.
     - `Step(mapping)`, which is how frameworks rebuild a batch, checks only names and shapes.
     - An operation that keeps the keys checks nothing. If only some items of a join have an
       optional array or batch field, the join raises, and asks for `fill`.
 
     `field(default_factory=...)`, `InitVar`, properties and `dataclasses.fields` work as in any
-    dataclass. Adding `@dataclass` does no harm, although `slots` is refused, and `frozen` blocks
-    only assignment by attribute. A field's name cannot start with an underscore or be a method's.
+    dataclass. Adding `@dataclass` does no harm, although `slots` and `frozen` are refused.
+    A field's name cannot start with an underscore or be a method's.
 
     Args:
         dims: The dimensions that follow the batch dimensions. Each is an int for a fixed size, None
