@@ -72,7 +72,7 @@ from ._ops.take import take
 from ._ops.take_windows import take_windows
 from ._ops.windows import Ends, Offsets
 from ._ops.write import write_rows
-from ._storage import checkpoints, collectives, loading, pickling, saving
+from ._storage import checkpoints, collectives, flushing, loading, pickling, saving
 from ._storage.collectives import Group
 from ._storage.saving import FilePath
 from ._tree.coerce import as_batch, as_path, as_shape, unpack_sizes, with_batch_size
@@ -369,6 +369,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         - Lists of numbers become a `Ragged` of ndarrays.
         - Fixed-size lists and tensors become an ndarray with more dimensions.
         - Structs, and pandas columns under several headings, become a nested batch.
+        - JSON, such as a `Json` feature of `datasets`, becomes a list of its values.
         - Maps become a list, in which each cell is a list of `(key, value)` tuples.
         - A pandas column of objects follows these rules if no cell would change, and is otherwise a
           list of the same cells.
@@ -424,28 +425,26 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         structs, and `bfloat16` becomes `float32`. A list column gets its type from all of its
         cells:
 
-        - Integers get the first of `int64`, `uint64` and a decimal that holds them all.
-        - Integers beside floats get `float64`, if it holds each exactly.
-        - Datetimes and timedeltas get microseconds, or the unit that holds them all. Times with a
+        - Integers get `int64` or `uint64`. Beside floats they get `float64`, if that is exact.
+        - Datetimes and timedeltas get microseconds, or nanoseconds if they need them. Times with a
           zone take the first cell's zone.
         - Lists, tuples, sets and arrays get a list type. Lists of `(key, value)` tuples get a map,
           if they were read from a map or the keys and values differ in class.
-        - Dicts with string keys get a struct, with a null where a dict lacks a key.
+        - Dicts that all have the same string keys get a struct.
         - None, `NaT` and `pd.NA` are null.
-        - Any other mixture gets a dense union, which Parquet and `to_pandas()` cannot take.
+        - Any other column, such as dicts whose keys differ or `[1, "a"]`, gets Arrow's JSON type.
 
         After `from_table`, this gives the same values, except that a missing float comes back as
         NaN. The types may differ, and categories come back as plain values. To keep a schema,
-        `cast` the table. Cells from maps and unions are subclasses of `list` and `dict`, which
-        `save` stores as plain ones.
+        `cast` the table. Cells from maps are a subclass of `list`, which `save` stores as a list.
 
         Returns:
             A table with one column for each top-level key.
 
         Raises:
             ValueError: The batch does not have exactly one batch dimension.
-            TypeError: Arrow cannot hold a cell exactly, such as `[1, "a"]` or a pandas `Interval`
-                or `Period`. Convert that column first.
+            TypeError: Neither an Arrow type nor JSON holds a column exactly, as with dates beside
+                strings, or a pandas `Interval`. Convert that column first.
 
         Example:
             >>> NestedBatch(x=torch.arange(2), task="qa").to_table().to_pydict()
@@ -735,7 +734,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def pop(self, key: Key, default: Any = MISSING) -> Any:
         """Remove the entry at a key or path, and return it.
 
-        This also removes a field of a typed batch, since the Hugging Face Trainer pops "labels".
+        A field of a typed batch can be removed only if it has a default, which its attribute then
+        gives. The Hugging Face Trainer may pop "labels", so give that field the default None.
 
         Args:
             key: A key or a path.
@@ -746,6 +746,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Raises:
             KeyError: There is no such entry, and no `default` was passed.
+            TypeError: The entry is a field with no default.
 
         Example:
             >>> batch = NestedBatch(x=torch.ones(2), label=torch.tensor([0, 1]))
@@ -2697,7 +2698,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         In a mapped file:
 
         - List columns are read whole. With "r+" a write to one is refused, so use a fixed-width
-          string array. Setting a key changes the batch, and never the file.
+          string array. Setting a key changes only the batch, so `flush` then raises.
         - A ragged entry's offsets are checked as its rows are read, so damage there raises at that
           time.
         - DataLoader workers map the same file, and receive only the pages that you changed. Outside
@@ -2734,7 +2735,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """
         loaded = loading.load(path, mmap, keys, device)
         batch = as_class(cls, loaded, "loaded") if keys is None else _as_nested_batch(loaded)
-        return batch if device is None else batch.to(device)
+        batch = batch if device is None else batch.to(device)
+        if mmap == "r+":
+            flushing.record_file_entries(batch)
+        return batch
 
     @classmethod
     def allocate(cls, path: FilePath, like: Mapping[str, Any], batch_size: BatchSize) -> Self:
@@ -2743,7 +2747,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         The file is sparse, so this returns at once. On Windows it takes all its space at once.
 
         Args:
-            path: The file's name. Any file there is replaced.
+            path: The name of a file that does not exist yet.
             like: One sample, which gives the keys, dtypes and shapes. For text, give it a
                 fixed-width string array, such as `np.zeros((), "U16")`.
             batch_size: The batch size of the file.
@@ -2752,6 +2756,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             The batch that `load(path, mmap="r+")` gives.
 
         Raises:
+            FileExistsError: There is a file at `path`.
             TypeError: An entry would be a list column or ragged. For those, use
                 `tdict.data.ShardWriter`.
 
@@ -2769,14 +2774,15 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """Wait until the writes to a batch that was opened with `mmap="r+"` are on disk.
 
         Raises:
-            ValueError: The batch writes to no file, or the file has since been replaced or deleted.
+            ValueError: The batch writes to no file, the file has since been replaced or deleted,
+                or an entry has been added, replaced or deleted. `save` stores such a batch.
 
         Example:
             >>> data = NestedBatch.allocate("data.safetensors", {"x": 0.0}, 10)
             >>> data[0] = {"x": 1.0}
             >>> data.flush()
         """
-        loading.flush(self)
+        flushing.flush(self)
 
     @attributes.unless_key
     def state_dict(self) -> dict[str, Any]:

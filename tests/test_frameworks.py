@@ -23,7 +23,7 @@ class Features(NestedBatch):
 class Example(NestedBatch):
     features: Features
     weight: Annotated[Tensor, Spec(dtype=torch.float32)]
-    labels: Annotated[Tensor, Spec(dtype=int)]
+    labels: Annotated[Tensor, Spec(dtype=int)] | None = None  # the Trainer may pop it
 
 
 classes = pytest.mark.parametrize("cls", [NestedBatch, Example])

@@ -26,7 +26,7 @@ def get_attribute(node: Node, name: str) -> object:
         return read_entry(node, name)
     schema = node._schema
     if schema is not None and name in schema.fields:
-        raise AttributeError(f"{type(node).__name__}.{name} is not set, or was removed")
+        raise AttributeError(f"{type(node).__name__}.{name} is not set")
     if hasattr(type(node), name):
         return object.__getattribute__(node, name)  # a property failed: show its own error
     hint = f"For what other libraries call {name}, write {HINTS[name]}\n" if name in HINTS else ""

@@ -142,6 +142,8 @@ def remove(node: Node, path: Path) -> object:
     value, parent = find(node, path), lookup(node, path[:-1])
     if isinstance(parent, Struct):
         raise TypeError(f"cannot remove {show_path(path)} from its {parent._type.__name__}")
+    if parent._schema is not None:
+        parent._schema.check_removal(path[-1])
     unwrapped = read_entry(parent, path[-1])  # before the removal, since it may raise
     del parent._data[path[-1]]
     _release(value, parent)

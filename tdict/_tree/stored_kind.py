@@ -173,6 +173,10 @@ class StoredKind(Kind[V]):
         """
         return value
 
+    def has_writable_cells(self, value: V) -> bool:
+        """Return whether `value` has Python rows that `freeze_process_local` has not locked."""
+        return False
+
     # Storing
 
     def encode(self, value: V, encode: Callable[..., object]) -> object:
