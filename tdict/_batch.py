@@ -12,12 +12,14 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from math import prod
+from sys import getrefcount
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeVar, cast, overload
 
 import numpy as np
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self, Unpack, dataclass_transform
 
 from ._arrays.accumulate import Reduction
@@ -55,6 +57,8 @@ from ._ops import (
     growth,
     guesses,
     keys,
+    lost_writes,
+    rebuilt,
     reductions,
     rollouts,
     sampling,
@@ -67,6 +71,7 @@ from ._ops import (
 from ._ops.apply import Only
 from ._ops.at import At
 from ._ops.construct import as_entries, construct
+from ._ops.lost_writes import IN_CALL, IN_STATEMENT
 from ._ops.rows import Rows
 from ._ops.take import take
 from ._ops.take_windows import take_windows
@@ -79,7 +84,6 @@ from ._tree.coerce import as_batch, as_path, as_shape, unpack_sizes, with_batch_
 from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds
 from ._tree.node import NO_ROWS, Device, Node, Path, replace_contents
 from ._tree.sharing import convert, share_with_module, switch_library
-from ._tree.table_columns import read_entry
 from ._tree.values import is_mapping, same, unwrap
 from ._tree.walk import MISSING, batch_arrays, clone_tree, find, leaves, shallow_copy
 from ._typed.constants import items_with_constants
@@ -140,22 +144,25 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     - A string, a number, None, `Const(x)` or any other object is a constant. It stays one in rows
       and slices. A 0-d array of strings, dates or objects reads as its element.
 
-    A constant warns if it looks like rows, because its length is the batch's and is two or more.
-    Examples are a `range`, a `deque`, a tuple of strings and a SciPy matrix. Make it a list,
-    register its type, or wrap it in `Const`. Strings, sets and tuples of up to four numbers never
-    warn.
+    Beside rows, any other collection raises, whatever its length, since it could be meant as rows
+    or as a constant. Examples are a `range`, a `deque`, a generator, a DataFrame, and a plain tuple
+    of strings or numbers. Make it a list, register its type, or wrap it in `Const`. Sets and
+    `torch.Size` are constants.
 
     A table column, such as a pandas `Series`, a `Categorical` or an Arrow array, holds rows by
-    position. Reading its key returns the original object until you write to its rows. Write through
-    the batch, which may not see a change to the column itself. A table column decides the batch
-    size only if no array or list does. With another length it is a constant, and warns.
+    position. It is converted as in `from_table`, and reads back as an array or a list. Editing the
+    table later changes nothing in the batch. In a sample, a column is an ordinary object.
+
+    `type(batch)(dict(batch))` keeps the batch size and the constants. Where the values do not show
+    those, the keys are of a subclass of `str` that remembers them. `to_dict` gives plain keys.
 
     A `torch.distributions` object follows the rows, with gradients, if its `batch_shape` starts
     with the batch size. It does not affect the inferred size. Each read builds it again from its
     parameters, without `validate_args`. A temperature, or a mixture's weights or components,
-    follows the rows if it broadcasts along them. Wrap a prior that all rows share in `Const`. A
-    `TransformedDistribution`, or a subclass with its own constructor, warns unless you pass it to
-    `register_type`. Joining plain samples that each hold a distribution gives a list column.
+    follows the rows if it broadcasts along them. Wrap a prior that all rows share in `Const`, or it
+    raises if it has a `batch_shape` of its own. A `TransformedDistribution`, or a subclass with its
+    own constructor, needs `register_type`.
+    Joining plain samples that each hold a distribution gives a list column.
 
     A `TensorDict`, lazy stack, tensorclass or tianshou `Batch` is converted at any depth, over the
     same arrays. Dimension names are dropped, and an `UnbatchedTensor` becomes a constant. Its batch
@@ -184,7 +191,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     Raises:
         ValueError: An entry does not fit the `batch_size` that was passed.
-        TypeError: A key is neither a string nor a tuple of strings.
+        TypeError: A key is neither a string nor a tuple of strings, or a collection cannot follow
+            the rows.
 
     Example:
         >>> batch = NestedBatch(obs={"pos": torch.zeros(3, 2)}, name=["a", "b", "c"])
@@ -611,12 +619,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         A path also reaches into structures, where a plain tuple's members are "0", "1" and so on.
 
-        An index never reaches past the batch dimensions. It differs from torch's in three ways.
+        An index never reaches past the batch dimensions. It differs from torch's in four ways.
         Negative steps work, as a copy. A `uint8` index is refused, since torch reads it as a mask
-        and NumPy as row numbers. A nested list is one index array, never a tuple.
-
-        `batch["name"] != "a"` compares a whole list, and gives one `bool`. So in a batch with a
-        list column, a bare `bool` index warns on a read and raises on a write.
+        and NumPy as row numbers. A nested list is one index array, never a tuple. And a bare `bool`
+        is refused, since `batch["name"] != "a"` gives one for the whole list.
 
         Rows of a sparse tensor are always copied, so a slice of such a batch is partly shared. An
         index on a GPU is not checked, as that would wait for the device. A bad row fails there, as
@@ -645,7 +651,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             except KeyError:
                 pass
             else:
-                return value if type(value) is Tensor else read_entry(self, key)
+                return value if type(value) is Tensor else unwrap(value)
         elif cls is int or cls is slice or not keys.is_key(key):
             return take(self, key)
         return keys.get(self, as_path(key))
@@ -659,8 +665,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         - One sample may fill many rows. If an index names a row twice, the last value wins.
         - If the value's arrays are shaped as one sample, each chosen row gets the whole of a list.
           Otherwise a list holds one cell for each row. `Const(x)` always puts `x` in every row.
-        - A write warns if some entries have a value for each row and another has a single one. Wrap
-          that one in `Const` if you mean it. A single number is fine for a slice, a mask or an
+        - A write raises if some entries have a value for each row and another has a single one.
+          Wrap that one in `Const` if you mean it. A single number is fine for a slice, a mask or an
           index array.
         - A list column stores the objects of a mapping as they are. From another batch, it copies
           the arrays inside them.
@@ -673,7 +679,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Raises:
             KeyError: A row write lacks a key, or has an unknown one.
-            TypeError: A float goes into an integer entry.
+            TypeError: A float goes into an integer entry. Or a key is set on a temporary, as in
+                `batch[0]["x"] = 1`, where it would be lost. Use `at`.
             ValueError: A shape, a ragged row's length or a constant differs, or a value does not
                 fit its dtype. Or the entry cannot be written: it is read-only, expanded or
                 protected by autograd, or two of its rows are one list, as in `[[None] * n] * m`.
@@ -686,16 +693,23 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             {'x': tensor([9., 9., 0.]), 'name': ['z', 'z', 'c'],
              'info': {'step': tensor([0, 1, 2])}}
         """
-        if type(key) is not int and keys.is_key(key):
-            keys.assign(self, as_path(key), value)
+        if type(key) is str:
+            path: Path = (key,)
+        elif type(key) is not int and keys.is_key(key):
+            path = as_path(key)
         else:
-            write_rows(self, key, value)
+            return write_rows(self, key, value)
+        if not (self._is_kept or is_dynamo_compiling()) and getrefcount(self) <= IN_STATEMENT:
+            lost_writes.refuse_if_lost(self, path, value)
+        keys.assign(self, path, value)
 
     def __delitem__(self, key: Key) -> None:
+        if not is_dynamo_compiling() and getrefcount(self) <= IN_STATEMENT:
+            lost_writes.refuse_if_lost(self, as_path(key))
         keys.remove(self, as_path(key))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._data)
+        return iter(rebuilt.keys_of(self))
 
     def __reversed__(self) -> Iterator[str]:
         return reversed(self._data)
@@ -806,6 +820,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Raises:
             ValueError: An entry does not fit the batch size.
+            TypeError: A keyword is one of TensorDict's options, such as `inplace`. Or the batch is
+                a temporary, as in `batch[0].update(...)`.
 
         Example:
             >>> batch = NestedBatch(obs={"pos": torch.zeros(2)})
@@ -813,7 +829,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> list(batch["obs"])
             ['pos', 'vel']
         """
-        sources = (as_entries(other, explains=False), entries)
+        if not (self._is_kept or is_dynamo_compiling()) and getrefcount(self) <= IN_CALL:
+            lost_writes.refuse_if_lost(self)
+        guesses.refuse_options(self, entries, guesses.UPDATE_OPTIONS)
+        sources = (as_entries(other, explains=False), as_entries(entries))
         keys.update(self, [source for source in sources if source])
 
     def __or__(self, other: Mapping[Any, Any]) -> NestedBatch:
@@ -851,9 +870,13 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             return attributes.get_attribute(self, name)
 
         def __setattr__(self, name: str, value: Any) -> None:
+            if not (self._is_kept or is_dynamo_compiling()) and getrefcount(self) <= IN_STATEMENT:
+                lost_writes.refuse_if_lost(self, (name,), value)
             attributes.set_attribute(self, name, value)
 
         def __delattr__(self, name: str) -> None:
+            if not is_dynamo_compiling() and getrefcount(self) <= IN_STATEMENT:
+                lost_writes.refuse_if_lost(self, (name,))
             attributes.delete_attribute(self, name)
 
         # These only say what to write instead, so type checkers must go on rejecting them too.
@@ -1670,6 +1693,28 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """
         return shallow_copy(self)
 
+    def copy_(self, other: Mapping[str, Any], non_blocking: bool = False) -> Self:
+        """Write another batch's values into this one's arrays and lists, in place.
+
+        Args:
+            other: A batch or a mapping, as in `batch[...] = other`. It may leave keys out.
+            non_blocking: Accepted as in torch. The copy is complete on return either way.
+
+        Returns:
+            This batch.
+
+        Raises:
+            KeyError: `other` has a key that this batch lacks.
+            ValueError: A value has the wrong shape, or does not fit its dtype.
+
+        Example:
+            >>> batch = NestedBatch(x=torch.zeros(2), name=["a", "b"])
+            >>> batch.copy_({"x": torch.ones(2)}).to_dict()
+            {'x': tensor([1., 1.]), 'name': ['a', 'b']}
+        """
+        write_rows(self, ..., other, partial=True)
+        return self
+
     def __copy__(self) -> Self:
         return shallow_copy(self)
 
@@ -2011,7 +2056,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         - After you replace an entry, the next growth copies the whole batch again. Earlier views
           then become copies.
         - In a batch of size `(steps, envs)`, a row has a value for each environment. A single value
-          is repeated. That warns, unless it is a `Const` or goes in a list column.
+          is repeated if it is a `Const` or goes in a list column, and raises otherwise.
         - A refused or interrupted call never leaves a partly written row.
 
         Args:

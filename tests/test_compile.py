@@ -226,3 +226,14 @@ def test_compiled_code_can_edit_ragged_rows(fn):
     compiled = torch.compile(fn, backend="aot_eager")
     for rows in ([[1.0, 2.0], [3.0]], [[4.0], [5.0, 6.0, 7.0]], [[4.0, 1.0, 1.0], [5.0]]):
         torch.testing.assert_close(compiled(Ragged(rows)), fn(Ragged(rows)))
+
+
+@pytest.mark.parametrize("view_of", [lambda b: b[1:], lambda b: b.flatten_keys()[1:]])
+def test_a_write_through_a_compiled_view_leaves_a_later_copy_whole(view_of):
+    data = NestedBatch(x=torch.zeros(3), n=torch.arange(3))
+    compiled, _ = compile_counting(view_of)
+    view = compiled(data)
+    half = data.to(torch.float16)
+    view[0] = {"x": 9.0, "n": 9}
+    assert (data["x"].tolist(), data["n"].tolist()) == ([0, 9, 0], [0, 9, 2])
+    assert (half["x"].tolist(), half["n"].tolist()) == ([0, 0, 0], [0, 1, 2])

@@ -96,6 +96,6 @@ def test_a_temperature_along_the_second_batch_dimension():
     assert batch[1, [3, 0]]["d"].temperature.tolist() == [2, 0.5]
 
 
-def test_a_temperature_with_more_rows_than_the_logits_warns():
-    with pytest.warns(UserWarning, match="'d'.*looks like rows"):
+def test_a_temperature_with_more_rows_than_the_logits_raises():
+    with pytest.raises(TypeError, match=r"'d'.*cannot follow"):
         NestedBatch(id=torch.arange(4), d=D.RelaxedBernoulli(SHARED, logits=torch.tensor(0.0)))

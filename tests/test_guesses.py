@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tdict import NestedBatch, Ragged
 from tdict._kinds.ragged.guesses import HINTS as RAGGED_HINTS
-from tdict._ops.guesses import HINTS
+from tdict._ops.guesses import CONSTRUCTOR_OPTIONS, HINTS, UPDATE_OPTIONS
 
 PEERS = {"torch": "Tensor", "tensordict": "TensorDict", "tianshou.data": "Batch"}
 PEERS["datasets"] = "Dataset"
@@ -50,14 +50,13 @@ def follow(name, folder, **names):
     if "parquet" in code:
         importlib.import_module("pyarrow.parquet")
     make().save(folder / "file")
-    module = torch.nn.Linear(1, 1)
     placeholders = {
         **{"other": make() * 2, "sample": make()[0], "samples": make().unbind(), "size": 4},
         **{"index": torch.tensor([2, 0]), "mask": make()["x"] > 2, "n": 2, "i": 1},
         **{"value": 7.0 if ".at[" in code else torch.ones(4), "fn": lambda x: x * 2},
         **{"dtype": torch.float64, "tensor": torch.ones(1).double(), "weight": 0.25},
         **{"low": 2, "high": 3, "exponent": 2, "old": "x", "new": "y", "path": folder / "file"},
-        **{"module": module, "weights": NestedBatch.from_module(module)},
+        "module": torch.nn.ParameterDict({"x": torch.zeros(4)}),
         "table": np.zeros(2, [("x", "f4")]),
     }
     return run(code, **{**placeholders, **modules, **names})
@@ -70,6 +69,7 @@ def test_every_hint_runs(name, tmp_path):
     batch = make()
     assert not hasattr(batch, name) and name not in dir(batch)
     batch["x"].requires_grad_(name == "backward")
+    batch = batch.select("x") if name == "to_module" else batch
     follow(name, tmp_path, batch=batch)
 
 
@@ -97,6 +97,48 @@ def test_a_hint_gives_what_the_tensor_method_does(name, args, tmp_path):
     x = make()["x"]
     expected = getattr(x, name)(*[{"other": x * 2, "mask": x > 2}.get(a, a) for a in args])
     torch.testing.assert_close(follow(name, tmp_path)["x"], expected)
+
+
+def test_the_hint_for_to_module_covers_tied_weights_and_every_buffer(tmp_path):
+    def model():
+        net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        net[1].weight = net[0].weight
+        net.register_buffer("cache", torch.rand(2), persistent=False)
+        return net
+
+    source, target = model(), model()
+    follow("to_module", tmp_path, batch=NestedBatch.from_module(source), module=target)
+    assert target[1].weight.equal(source[0].weight) and target.cache.equal(source.cache)
+    assert target[1].weight is target[0].weight and target[0].weight.is_leaf
+
+
+@pytest.mark.parametrize("option", UPDATE_OPTIONS)
+def test_tensordicts_options_for_update_raise(option):
+    batch = make()
+    (code,) = advice(lambda: batch.update(make() * 2, **{option: True}), TypeError)
+    assert batch == make()
+    run(code, batch=batch, other=make() * 2)
+    assert batch["x"].equal(make()["x"] * 2)
+    batch.update({option: True})
+    assert batch[option] is True
+
+
+@pytest.mark.parametrize("option", CONSTRUCTOR_OPTIONS)
+def test_tensordicts_options_for_the_constructor_raise(option):
+    data = {"x": torch.ones(2)}
+    (code,) = advice(lambda: NestedBatch(data, device="cpu", **{option: True}), TypeError)
+    assert run(code, data=data, device="cpu") == data
+    assert NestedBatch({option: True})[option] is True
+
+
+def test_torch_functions_take_axis_and_explain_out():
+    batch = make()
+    assert torch.cat([batch, batch], axis=0) == NestedBatch.cat([batch, batch])
+    assert torch.stack([batch, batch], axis=1).batch_size == (4, 2)
+    out = batch.new_zeros(8)
+    with pytest.raises(TypeError, match=r"out\.copy_\(torch\.cat\("):
+        torch.cat([batch, batch], out=out)
+    assert out.copy_(torch.cat([batch, batch]))[4:] == batch
 
 
 def test_every_name_is_a_member_of_a_peer():

@@ -36,10 +36,6 @@ def test_any_index_gives_the_rows_that_a_tensor_would(recipe, shape, data):
         (slice(None), [0, 1], ..., [1, 2]),
         (..., 1),
         (),
-        True,
-        False,
-        (0, True),
-        (True, [0, 1]),
         [],
         range(2),
         (range(1, -1, -1), (0, 2)),
@@ -47,7 +43,6 @@ def test_any_index_gives_the_rows_that_a_tensor_would(recipe, shape, data):
     ],
     ids=str,
 )
-@pytest.mark.filterwarnings("ignore:the index is one bool")
 def test_awkward_indices(index):
     assert_rows(everything(2, 3, 4)[index], EVERYTHING, numbers(2, 3, 4)[index])
 
@@ -86,7 +81,8 @@ def test_a_row_of_a_string_array_is_the_element():
 
 def test_setting_a_key_on_a_result_changes_only_that_result():
     batch = everything(3)
-    batch[1:]["a.b"]["deep"]["names"] = ["x", "y"]
+    rows = batch[1:]
+    rows["a.b"]["deep"]["names"] = ["x", "y"]
     assert_rows(batch, EVERYTHING, numbers(3))
 
 

@@ -1,5 +1,6 @@
 """Distributions, registered types, and objects that only look like rows."""
 
+import collections
 import dataclasses
 import inspect
 import pickle
@@ -52,16 +53,20 @@ def test_a_distribution_follows_its_rows_with_gradients(make):
         torch.testing.assert_close(gradient, wanted)
 
 
-def test_a_distribution_that_cannot_be_rebuilt_warns():
+def test_a_distribution_that_cannot_be_rebuilt_raises():
     squashed = D.TransformedDistribution(D.Normal(torch.zeros(3, 2), 1), D.TanhTransform())
     for given in (squashed, D.Independent(squashed, 1)):
-        with pytest.warns(UserWarning, match="'d'.*register_type"):
-            assert NestedBatch(x=torch.zeros(3), d=given)[:1]["d"] is given
+        with pytest.raises(TypeError, match=r"'d'.*register_type"):
+            NestedBatch(x=torch.zeros(3), d=given)
+        assert NestedBatch(x=torch.zeros(3), d=Const(given))[:1]["d"] is given
 
 
 def test_distributions_without_rows(tmp_path):
     prior = D.Normal(torch.zeros(2), 1)
-    assert NestedBatch(x=torch.zeros(3), d=prior)[0]["d"] is prior
+    for rows in (1, 3):
+        with pytest.raises(TypeError, match=r"'d'.*Const"):
+            NestedBatch(x=torch.zeros(rows), d=prior)
+    assert NestedBatch(x=torch.zeros(3), d=D.Normal(0, 1))[0]["d"].scale == 1
     batch = NestedBatch.stack([{"d": prior}, NestedBatch(d=prior, batch_size=())])
     assert batch["d"] == [prior, prior]
     assert batch.to(torch.float64)["d"][0].loc.dtype == torch.float64
@@ -106,38 +111,54 @@ def _sparse():
     return pytest.importorskip("scipy.sparse").eye(5, format="csr")
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: tuple("abcde"), lambda: tuple(range(5)), lambda: range(5), Sized, _sparse]
-)
-def test_a_constant_that_looks_like_rows_warns(make):
+COLLECTIONS = {
+    "strings": lambda: tuple("abcde"),
+    "numbers": lambda: tuple(range(5)),
+    "dicts": lambda: ({"name": "a"},) * 5,
+    "range": lambda: range(5),
+    "deque": lambda: collections.deque("abcde"),
+    "generator": lambda: (letter for letter in "abcde"),
+    "values": lambda: dict.fromkeys("abcde", 1).values(),
+    "frame": lambda: pytest.importorskip("pandas").DataFrame({"a": range(5)}),
+    "sized": Sized,
+    "sparse": _sparse,
+}
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5])
+@pytest.mark.parametrize("make", COLLECTIONS.values(), ids=COLLECTIONS)
+def test_a_collection_beside_rows_raises_whatever_its_length(make, rows):
     class Typed(NestedBatch):
         x: torch.Tensor
         y: object
 
-    batch = NestedBatch(x=torch.zeros(5), a={})
+    x = torch.zeros(rows)
+    batch = NestedBatch(x=x, a={})
     for enter in (
-        lambda y: NestedBatch(x=batch["x"], y=y, batch_size=5),
-        lambda y: Typed(x=batch["x"], y=y, batch_size=5),
+        lambda y: NestedBatch(x=x, y=y, batch_size=rows),
+        lambda y: NestedBatch(x=x, y=y, batch_size=()).with_batch_size(rows),
+        lambda y: Typed(x=x, y=y, batch_size=rows),
         lambda y: batch.update(a={"y": y}),
     ):
-        with pytest.warns(UserWarning, match="y'.*Const") as caught:
+        with pytest.raises(TypeError, match=r"y'.*list\(value\).*Const\(value\)"):
             enter(make())
-        assert caught[0].filename == __file__
         enter(Const(make()))
-    assert pickle.loads(pickle.dumps(NestedBatch(batch))).batch_size == (5,)
+    assert NestedBatch(batch.to_dict()).batch_size == (rows,)
 
 
-def test_ordinary_constants_do_not_warn():
-    NestedBatch(
-        x=torch.zeros(2),
-        size=(224, 224),
-        shape_=torch.Size([1, 2]),
-        s="ab",
-        b=b"ab",
-        r=range(3),
-        tags={1, 2},
-    )
-    NestedBatch(x=torch.zeros(1), t=("a",))
+def test_the_advice_for_a_collection_works():
+    for name in ("strings", "numbers", "dicts", "range", "deque", "generator", "values"):
+        make = COLLECTIONS[name]
+        assert NestedBatch(x=torch.zeros(5), y=list(make()))[3:]["y"] == list(make())[3:]
+    table = NestedBatch.from_table(COLLECTIONS["frame"]())
+    assert NestedBatch(x=torch.zeros(5), y=table)[3]["y", "a"] == 3
+
+
+def test_single_values_are_constants():
+    values = {"size": torch.Size([1, 2]), "s": "ab", "b": b"ab", "tags": {1, 2}, "empty": ()}
+    values |= {"state": (None, None), "dtype": np.dtype(int), "cls": list}
+    row = NestedBatch(x=torch.zeros(2), **values)[0]
+    assert {key: row[key] for key in values} == values
 
 
 class Graph:

@@ -453,14 +453,13 @@ def test_a_list_whose_length_was_changed_is_not_stored(store, tmp_path):
     assert NestedBatch.load(path) == small()
 
 
-def test_append_warns_when_one_value_fills_several_places():
+def test_append_raises_when_one_value_fills_several_places():
     batch = NestedBatch(x=torch.zeros(1, 3), batch_size=(1, 3))
-    with pytest.warns(UserWarning, match=r"'x'.*\(3,\).*Const") as caught:
+    with pytest.raises(ValueError, match=r"'x'.*\(3,\).*Const"):
         batch.append({"x": 1.0})
-    assert caught[0].filename == __file__
     batch.append({"x": Const(2.0)})
     batch.append({"x": torch.ones(3)})
-    assert batch["x"].sum(1).tolist() == [0, 3, 6, 3]
+    assert batch["x"].sum(1).tolist() == [0, 6, 3]
 
 
 def test_a_field_that_deepcopy_kept_may_change_only_its_dtype():
@@ -503,12 +502,13 @@ def test_a_join_never_puts_a_list_in_an_optional_tensor_field():
 
 def test_comparing_a_list_does_not_pick_every_row():
     batch = small()
-    with pytest.raises(TypeError, match=r"one bool.*'name'.*asarray"):
+    with pytest.raises(TypeError, match=r"one bool.*asarray"):
         batch.at[batch["name"] != "a"]["x"] = 0.0
-    with pytest.warns(UserWarning, match="one bool") as caught:
-        batch[batch["name"] != "a"]
-    assert (caught[0].filename, batch) == (__file__, small())
-    assert batch.exclude("name")[True].batch_size == (1, 4)
+    for index in (batch["name"] != "a", (0, True)):
+        with pytest.raises(TypeError, match="one bool"):
+            batch[index]
+    assert batch == small()
+    assert batch[np.asarray(batch["name"]) != "a"]["name"] == batch["name"][1:]
 
 
 def test_an_empty_buffer_has_no_rows():

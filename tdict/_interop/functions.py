@@ -47,7 +47,6 @@ _SHAPE_FUNCTIONS: Final = [
 _RENAMED: Final = {
     "split_size_or_sections": "size_or_sizes",
     "chunks": "n",
-    "axis": "dim",
     "sections": "indices_or_sections",
     "indices": "indices_or_sections",
 }
@@ -123,6 +122,7 @@ _FUNCTIONS: Final[dict[object, Callable[..., object]]] = {
     torch.stack: _stack,
     torch.cat: _cat,
     torch.concat: _cat,
+    torch.concatenate: _cat,
     torch.where: _where,
     torch.allclose: _allclose,
     torch.equal: _equal,
@@ -134,10 +134,13 @@ _FUNCTIONS: Final[dict[object, Callable[..., object]]] = {
 
 def call_torch_function(function: object, args: Sequence[object], kwargs: Entries | None) -> object:
     """Run the torch `function` on batches, or raise TypeError if it does not accept them."""
+    name = getattr(function, "__name__", function)
     if function not in _FUNCTIONS:
-        name = getattr(function, "__name__", function)
         raise TypeError(
             f"torch's {name} does not take a NestedBatch. To call it on each tensor, use "
             f"batch.apply(lambda x: ...)"
         )
-    return _FUNCTIONS[function](*args, **(kwargs or {}))
+    options = {"dim" if key == "axis" else key: value for key, value in (kwargs or {}).items()}
+    if options.pop("out", None) is not None:
+        raise TypeError(f"torch.{name} takes no out= here. Write out.copy_(torch.{name}(...))")
+    return _FUNCTIONS[function](*args, **options)

@@ -1,5 +1,6 @@
 """The kind of a table column that is used as a value in a batch."""
 
+import copy
 from typing import Any
 
 from torch import Size
@@ -8,14 +9,14 @@ from .._kinds.objects import ObjectKind
 from .._tree.coerce import coerce
 from .._tree.kind import KINDS, library_class
 from .from_table import TableReader
-from .table_sources import COLUMNS, plain_form
+from .table_sources import COLUMNS, PANDAS_COLUMNS, plain_form
 
 
 class TableColumnKind(ObjectKind):
     """The kind of pandas, polars, Arrow and datasets columns.
 
-    A column with the batch's number of rows is stored as `from_table` would convert it. Any other
-    column, and any column in a sample, is treated as an ordinary object.
+    Beside rows, a column is stored as `from_table` would convert it. In a sample it is an ordinary
+    object.
     """
 
     is_foreign = True
@@ -24,12 +25,16 @@ class TableColumnKind(ObjectKind):
         return TableReader().column(plain_form(value), ())
 
     def coerce(self, value: Any, shape: Size, depth: int) -> object:
-        if not shape or len(value) != shape[0]:
+        if not shape:
             return super().coerce(value, shape, depth)
-        return coerce(self.read_table_column(value), shape, depth)
-
-    def looks_like_rows(self, value: Any, count: int) -> str | None:
-        return f"It has {len(value)} rows and the batch has {count}: give them the same rows"
+        if len(value) != shape[0]:
+            raise ValueError(
+                f"expected {shape[0]} rows, got a column of {len(value)}. Give it the batch's "
+                "rows. If it is the same for all rows, write Const(value)"
+            )
+        is_editable = library_class(type(value), PANDAS_COLUMNS)
+        column = copy.deepcopy(value) if is_editable else value
+        return coerce(self.read_table_column(column), shape, depth)
 
 
 KINDS.overrides.append((lambda cls: bool(library_class(cls, COLUMNS)), TableColumnKind()))

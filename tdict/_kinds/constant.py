@@ -6,7 +6,7 @@ from typing import Final, Generic, TypeVar
 from torch import Size, Tensor
 
 from .._arrays.backend import Array
-from .._tree.coerce import coerce, common_rows
+from .._tree.coerce import coerce
 from .._tree.errors import short_repr
 from .._tree.kind import ANY_LENGTH, KINDS, Join, Memo, Visit, register
 from .._tree.node import ATOMIC, NO_ROWS, Node, untyped
@@ -15,7 +15,6 @@ from .._tree.stored_kind import Fill, StoredKind
 from .._tree.values import (
     clone_value,
     describe,
-    has_keys,
     is_none,
     map_inside,
     same,
@@ -133,7 +132,8 @@ class ConstantKind(StoredKind[Constant]):
 
     def to_dict_value(self, value: Constant, shape: Size) -> object:
         item = value._value
-        is_safe = shape and not has_keys(item) and common_rows([item], 1) == ANY_LENGTH
+        kind = KINDS[type(item)]
+        is_safe = shape and not kind.is_collection(item) and kind.count_rows(item, 1) == ANY_LENGTH
         return item if item is None or is_safe else Const(item)
 
     def describe(self, value: Constant) -> str:

@@ -6,15 +6,14 @@ import operator
 from abc import abstractmethod
 from collections import UserList
 from collections.abc import Mapping, MutableMapping, Sequence, Sized
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 from torch import Size, Tensor
 
 from .._arrays.backend import is_array, is_bytewise, is_numeric
-from .._arrays.dtypes import is_number
 from .._tree.coerce import coerce_entries, coerce_node, common_rows, nest_paths
-from .._tree.errors import first_mismatch
+from .._tree.errors import first_mismatch, not_rows
 from .._tree.kind import KINDS, Join, Kind, Memo, V, Visit, register
 from .._tree.node import ATOMIC, Entries, Node
 from .._tree.structs import (
@@ -30,8 +29,8 @@ from .._tree.structs import (
 from .._tree.values import (
     clone_value,
     describe,
-    entries_of,
     has_keys,
+    holds_rows,
     is_mapping,
     is_none,
     is_numeric_or_moves,
@@ -44,7 +43,7 @@ from .column.kind import coerce_list, join_as_column
 from .column.nested_lists import LIST_TYPES, is_flat_list
 from .column.sample_object import coerce_object
 from .column.storage import Column
-from .constant import Const
+from .constant import Implied
 from .objects import ObjectKind
 
 
@@ -222,14 +221,11 @@ class MappingKind(Keyed[Mapping[Any, object]]):
         return is_mapping(other)
 
 
-_MAX_SIZE_TUPLE: Final = 4  # up to this many numbers may be a size, such as an image's
-
-
-def _is_all_const(value: object) -> bool:
-    """Return whether the user has wrapped `value`, or every leaf inside it, in `Const`."""
-    if has_keys(value):
-        return all(map(_is_all_const, entries_of(value).values()))
-    return isinstance(value, Const)
+def _has_bare_value(stored: object) -> bool:
+    """Return whether `stored` is or holds a constant that the user did not wrap in `Const`."""
+    if isinstance(stored, Node):
+        return any(map(_has_bare_value, stored._data.values()))
+    return type(stored) is Implied
 
 
 class RecordKind(Keyed[object]):
@@ -238,17 +234,13 @@ class RecordKind(Keyed[object]):
     This is the user's form. `coerce` turns it into a `Struct` node, which `StructKind` handles.
     """
 
-    def looks_like_rows(self, value: object, count: int) -> str | None:
-        if type(value) is not tuple or len(value) != count or count < 2:
-            return None
-        if any(map(_is_all_const, value)):
-            return None
-        is_size = count <= _MAX_SIZE_TUPLE and all(map(is_number, value))
-        return None if is_size else "Make it a list"
-
     def coerce(self, value: object, shape: Size, depth: int) -> object:
         struct = build_struct(type(value), {}, shape)
         struct._data.update(coerce_entries(struct, flatten_struct(value), shape, depth + 1))
+        # `zip(*samples)` gives rows as tuples, so one without arrays may well be meant as rows.
+        is_unclear = shape and type(value) is tuple and not holds_rows(struct)
+        if is_unclear and any(map(_has_bare_value, struct._data.values())):
+            raise not_rows(tuple)
         return struct
 
     def entries(self, value: object) -> Entries:

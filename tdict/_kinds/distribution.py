@@ -15,6 +15,7 @@ from torch.distributions import Distribution, MixtureSameFamily
 
 from .._arrays.backend import is_array, is_tensor, to_tensor
 from .._tree.coerce import coerce_entries
+from .._tree.errors import not_rows
 from .._tree.kind import Memo, Visit, register
 from .._tree.node import Entries
 from .._tree.structs import REGISTERED_STRUCTS, build_struct, unflatten_struct
@@ -123,18 +124,23 @@ class DistributionKind(ObjectKind):
         return _try_register(cls)
 
     def coerce(self, value: Any, shape: Size, depth: int) -> object:
-        members = _row_members(value, shape) if shape else None
-        if members is None:
+        if not shape:
             return super().coerce(value, shape, depth)
+        members = _row_members(value, shape)
+        if members is None:
+            if not value.batch_shape and not any(_batch_shapes(value).values()):
+                return Const(value)
+            fix = (
+                f"give it a batch_shape that starts with {tuple(shape)}. If it has one, store its "
+                "parameters, or pass its class to NestedBatch.register_type"
+            )
+            raise not_rows(type(value), fix)
         struct = build_struct(type(value), {}, shape)
         struct._data.update(coerce_entries(struct, members, shape, depth + 1))
         return struct
 
-    def looks_like_rows(self, value: Any, count: int) -> str | None:
-        shapes = (value.batch_shape, *_batch_shapes(value).values())
-        if count > 1 and max(shapes, key=len)[:1] == (count,):
-            return "Store its parameters, or pass its class to NestedBatch.register_type"
-        return None
+    def is_collection(self, value: object) -> bool:
+        return True
 
     def map_inside(self, value: Any, visit: Visit, others: Sequence[object], depth: int) -> object:
         if others or not _can_rebuild_fully(value):

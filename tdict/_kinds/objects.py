@@ -1,44 +1,48 @@
 """Numbers, None and the objects that tdict does not look inside, before they are stored."""
 
 from collections.abc import Sequence, Set
-from typing import Any, Final
+from enum import Enum
+from typing import Final
 
 import numpy as np
 import torch
 from torch import Size
 
 from .._arrays.dtypes import NUMBER_TYPES
+from .._tree.errors import not_rows
 from .._tree.kind import KINDS, NOT_A_BATCH, Join, Kind, register
+from .._tree.node import ATOMIC
 from .._tree.structs import REGISTERED_STRUCTS
 from .._tree.values import same
 from .column.sample_object import coerce_object
 from .constant import Const
 from .dense.promotion import join_dense
 
+# These have a length, but never one item for each row.
+_SINGLE_VALUES: Final = (str, bytes, bytearray, Size, Set, type, Enum, np.generic, np.dtype)
+
 
 class ObjectKind(Kind[object]):
     """The kind of None, strings, and any object that has no other kind.
 
-    Beside entries with rows, such an object is stored as an implied constant. In a sample it is
-    stored as a sample object. None is always a constant.
+    Beside entries with rows, such an object is stored as an implied constant, unless it could be
+    meant as rows. In a sample it is stored as a sample object. None is always a constant.
     """
 
     def coerce(self, value: object, shape: Size, depth: int) -> object:
+        if shape and self.is_collection(value):
+            fix = (
+                "write list(value). For a table, use NestedBatch.from_table(value), and for a "
+                "class that holds arrays, NestedBatch.register_type"
+            )
+            raise not_rows(type(value), fix)
         return coerce_object(value, shape)
 
-    def looks_like_rows(self, value: Any, count: int) -> str | None:
-        if count < 2 or isinstance(value, (str, bytes, bytearray, Size, Set, type)):
-            return None
-        if not REGISTERED_STRUCTS.keys().isdisjoint(type(value).__mro__):
-            return "Pass its own class to NestedBatch.register_type"
-        shape = getattr(value, "shape", None)
-        try:
-            size = shape[0] if isinstance(shape, tuple) and shape else len(value)
-        except TypeError:
-            return None
-        if size == count:
-            return "Make it a list or an array, or pass its class to NestedBatch.register_type"
-        return None
+    def is_collection(self, value: object) -> bool:
+        if type(value) in ATOMIC or isinstance(value, _SINGLE_VALUES):
+            return False
+        has_items = hasattr(type(value), "__len__") or hasattr(type(value), "__next__")
+        return has_items or issubclass(type(value), tuple(REGISTERED_STRUCTS))
 
     def describe(self, value: object) -> str:
         return "None" if value is None else super().describe(value)

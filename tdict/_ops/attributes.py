@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable
 from inspect import getattr_static
 from typing import Any, TypeVar, cast
 
+from .._kinds.constant import Const
 from .._tree.errors import suggest
-from .._tree.kind import KINDS
 from .._tree.node import Node
-from .._tree.table_columns import read_entry
 from .._tree.values import unwrap
 from .guesses import HINTS
 from .keys import assign, remove
+from .rebuilt import constants_in, wrap_constants
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,7 +23,7 @@ def get_attribute(node: Node, name: str) -> object:
     if name.startswith("_"):
         raise AttributeError(f"{type(node).__name__!r} object has no attribute {name!r}")
     if name in node._data:
-        return read_entry(node, name)
+        return unwrap(node._data[name])
     schema = node._schema
     if schema is not None and name in schema.fields:
         raise AttributeError(f"{type(node).__name__}.{name} is not set, or was removed")
@@ -45,10 +45,12 @@ def set_attribute(node: Node, name: str, value: object) -> None:
     schema = node._schema
     if schema is not None and name in schema.fields:
         old = node._data.get(name)
-        # Dataclass helpers do `step.field = step.field`, which must leave a constant a constant.
-        assign(
-            node, (name,), old if not KINDS[type(old)].has_rows and unwrap(old) is value else value
-        )
+        # Dataclass helpers assign each field to itself, or to a cast of itself.
+        if isinstance(old, Const) and old.value is value:
+            value = old
+        elif name in (node._casting or ()) and type(value) is type(unwrap(old)):
+            value = wrap_constants(value, constants_in(old, node._shape))
+        assign(node, (name,), value)
     elif getattr(getattr(cls, name, None), "fset", None) is not None:
         object.__setattr__(node, name, value)
     elif hides_key(cls, name):
@@ -94,7 +96,7 @@ class _UnlessKey:
     def __get__(self, node: Node | None, cls: type) -> object:
         name = self._method.__name__
         if node is not None and name in node._data:
-            return read_entry(node, name)
+            return unwrap(node._data[name])
         if node is None and name in getattr(cls, "__annotations__", ()):
             raise AttributeError(name)  # or a dataclass would take this for the field's default
         return self._method.__get__(node, cls)

@@ -1,5 +1,6 @@
 """Filling a new batch from the arguments of its constructor."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from .._tree.node import Entries, Node, Origin, as_view
 from .._tree.values import describe, entries_of, has_keys, is_mapping, is_table_column
 from .._tree.walk import shallow_copy
 from .fsdp import TENSORS, fill_from_tensors, show_to_sharding
+from .guesses import CONSTRUCTOR_OPTIONS, refuse_options
+from .rebuilt import SourceKey, restore
 
 
 def as_entries(data: Any, *, explains: bool = True) -> Entries:
@@ -18,18 +21,25 @@ def as_entries(data: Any, *, explains: bool = True) -> Entries:
 
     If `dict` refuses `data`, raise a TypeError with advice, or `dict`'s error if not `explains`.
     """
+    keyed = _as_keyed(data, explains)
+    if isinstance(keyed, dict) and SourceKey in map(type, keyed):
+        keyed, _ = restore(keyed)
+    return entries_of(keyed)
+
+
+def _as_keyed(data: Any, explains: bool) -> Any:
+    """Return `data` if it has keys, and otherwise the dict of its pairs."""
     if has_keys(data) and type(data) is not tuple:
-        return entries_of(data)
+        return data
     items = data
-    if np.iterable(data) and not hasattr(data, "keys"):
+    if isinstance(data, Iterable) and not hasattr(data, "keys"):
         items = [_checked_pair(item, data) for item in data]
     try:
-        pairs = dict(items)
+        return dict(items)
     except (TypeError, ValueError):
         if explains:
             raise _not_entries(data) from None
         raise
-    return entries_of(pairs)
 
 
 def _checked_pair(item: object, data: object) -> object:
@@ -63,9 +73,20 @@ def construct(
     """
     if TENSORS in entries:
         return fill_from_tensors(node, entries[TENSORS])
+    if entries:
+        refuse_options(node, entries, CONSTRUCTOR_OPTIONS)
     state = node.__dict__
     state["_nested"] = False
     shape = None if batch_size is None else as_shape(batch_size)
+    remembered = None
+    if data is not None and type(data) is not dict:
+        data = _as_keyed(data, explains=True)
+    if entries and SourceKey in map(type, entries):
+        entries, remembered = restore(entries)
+        remembered = remembered if data is None else None
+    if isinstance(data, dict) and SourceKey in map(type, data):
+        data, remembered = restore({**data, **entries})
+        entries = {}
     schema, values, source = node._schema, entries, None
     if isinstance(data, Node):
         data = data if schema is None else schema.with_constants(data)
@@ -79,6 +100,9 @@ def construct(
         values = {**values, **entries} if entries else values
         if shape is None and type(data) is not dict:
             shape = KINDS[type(data)].foreign_batch_size(data)
+    if shape is None and remembered is not None:
+        exact = None if schema is None else schema.exact_shape(schema.with_constants(values))
+        shape = remembered if exact is None else exact
     if source is not None:
         as_view(node, source)
     if schema is not None:

@@ -3,7 +3,7 @@
 The libraries are torch, TensorDict, tianshou, `datasets` and verl. The tests run every hint.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any, Final, TypeVar
 
@@ -52,7 +52,7 @@ _TABLE: Final = {
     "to_polars": "polars.from_arrow(batch.to_table())",
     "to_parquet": "pyarrow.parquet.write_table(batch.to_table(), path)",
     "to_csv to_json": "batch.to_table().to_pandas().NAME(path)",
-    "to_module": "module.load_state_dict(weights)  # weights = NestedBatch.from_module(...)",
+    "to_module": "NestedBatch.from_module(module).detach().copy_(batch.detach())",
     "to_padded_tensor": "batch.to_padded(0)",
     "detach_": "batch = batch.detach()",
     "pin_memory_": "batch = batch.pin_memory()",
@@ -110,8 +110,7 @@ _TABLE: Final = {
     "set_at_": "batch.at[index][key] = value",
     "update_at_": "batch.at[index].update(other[index])",
     "set_": "batch.at[...][key] = value",
-    "update_": "batch.at[...].update(other)",
-    "copy_": "batch[...] = other",
+    "update_": "batch.copy_(other)",
     "add_item": "batch.append(sample)",
     "cat_": "batch.extend(other)",
     "stack_": "batch = NestedBatch.stack([batch, other])",
@@ -155,7 +154,28 @@ LEAF_HINTS: Final = {
     "values": "[leaf for _, leaf in batch.leaves()]",
     "items": "batch.leaves()",
 }
+# TensorDict's options for its constructor and for `update`, which would become entries here.
+CONSTRUCTOR_OPTIONS: Final = {
+    "non_blocking": "NestedBatch(data).to(device, non_blocking=True)",
+    "lock": "NestedBatch(data)  # a batch cannot be locked",
+}
+UPDATE_OPTIONS: Final = {
+    "inplace": "batch.copy_(other)  # or batch.update(other), to replace the entries",
+    "clone": "batch.update(NestedBatch(other).clone())",
+    "keys_to_update": "batch.update(NestedBatch(other).select(key))",
+    **dict.fromkeys(["non_blocking", "update_batch_size", "ignore_lock"], "batch.update(other)"),
+}
 _ORDERINGS: Final = ("__lt__", "__le__", "__gt__", "__ge__")
+
+
+def refuse_options(node: Node, keywords: Mapping[str, object], options: Mapping[str, str]) -> None:
+    """Raise TypeError if `keywords` has one of `options`, and `node` has no field of that name."""
+    for name in options:
+        if name in keywords and not (node._schema and name in node._schema.fields):
+            raise TypeError(
+                f"{name}= is TensorDict's option. In its place, write {options[name]}\n"
+                "For an entry of that name, pass it in a dict"
+            )
 
 
 def without_options(method: Callable[[Any], T]) -> Callable[..., T]:

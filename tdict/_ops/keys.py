@@ -5,15 +5,16 @@ from typing import Any
 
 from torch import Size
 
+from .._arrays.backend import is_array
 from .._tree.coerce import as_path, check_nesting, coerce, coerce_entries, stands_for_any_keys
 from .._tree.errors import MAX_DEPTH, add_path, show_path, too_deep
 from .._tree.node import Entries, Node, Path, Struct, add_parent, as_view, untyped
 from .._tree.sharing import as_view_of_all
 from .._tree.stored_kind import STORED
 from .._tree.structs import unflatten_struct
-from .._tree.table_columns import read_entry
 from .._tree.values import describe, entries_of, is_mapping, unwrap
 from .._tree.walk import MISSING, find, lookup, shallow_copy
+from .rebuilt import constants_in, wrap_constants
 
 
 def is_key(key: object) -> bool:
@@ -30,15 +31,14 @@ def contains(node: Node, key: object) -> bool:
 
 def get(node: Node, path: Path) -> Any:
     """Return what the user sees of the entry at `path`, or raise KeyError."""
-    find(node, path)
-    return read_entry(lookup(node, path[:-1]), path[-1])
+    return unwrap(find(node, path))
 
 
 def _coerced(node: Node, entries: Entries, path: Path) -> Entries:
     """Check new `entries` for `node`, which lies at `path`, and return the forms to store."""
     try:
         if node._schema is None:
-            data = coerce_entries(node, entries, node._shape, len(path) + 1, path)
+            data = coerce_entries(node, entries, node._shape, len(path) + 1)
         else:
             data = node._schema.coerce(node, entries)
     except Exception as error:
@@ -74,6 +74,9 @@ def _release(value: object, node: Node) -> None:
 
 def assign(node: Node, path: Path, value: object) -> None:
     """Set the entry at `path`, creating any nested batches that are missing on the way."""
+    is_plain = len(path) == 1 and node._schema is None and not node._is_struct
+    if is_plain and is_array(value) and not isinstance(node._data.get(path[0]), Node):
+        return node._data.update(coerce_entries(node, {path[0]: value}, node._shape))
     if len(path) > MAX_DEPTH:
         raise add_path(too_deep(), *path)
     parent, depth = node, 0
@@ -142,7 +145,7 @@ def remove(node: Node, path: Path) -> object:
     value, parent = find(node, path), lookup(node, path[:-1])
     if isinstance(parent, Struct):
         raise TypeError(f"cannot remove {show_path(path)} from its {parent._type.__name__}")
-    unwrapped = read_entry(parent, path[-1])  # before the removal, since it may raise
+    unwrapped = unwrap(value)  # before the removal, since it may raise
     del parent._data[path[-1]]
     _release(value, parent)
     return unwrapped
@@ -290,18 +293,14 @@ def unflatten_keys(node: Node, sep: str) -> Node:
 
 
 def to_dict(node: Node) -> Entries:
-    """Return `node` as nested dicts over the same leaves, with structures in the user's types.
-
-    A table column that has not been written to comes back as the user's original object.
-    """
-    entries = {key: _to_dict_value(value, node._shape) for key, value in node._data.items()}
-    columns = (node._table_columns or {}).items()
-    return entries | {k: c.original for k, c in columns if c.stands_for(node._data.get(k))}
+    """Return `node` as nested dicts over the same leaves, with structures in the user's types."""
+    return {key: _to_dict_value(value, node._shape) for key, value in node._data.items()}
 
 
 def _to_dict_value(value: object, shape: Size) -> object:
     if isinstance(value, Struct):
-        return unflatten_struct(value._type, to_dict(value))
+        members = unflatten_struct(value._type, to_dict(value))
+        return wrap_constants(members, constants_in(value, shape))
     if isinstance(value, Node):
         return to_dict(value)
     return STORED[type(value)].to_dict_value(value, shape)

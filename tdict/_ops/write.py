@@ -7,7 +7,7 @@ import numpy as np
 from .._arrays.backend import is_array
 from .._tree.commit import commit
 from .._tree.copy_on_write import copy_on_write
-from .._tree.errors import add_path, suggest, warn
+from .._tree.errors import add_path, suggest
 from .._tree.index import parse_index
 from .._tree.node import Entries, Node, Path, Struct
 from .._tree.stored_kind import STORED
@@ -53,7 +53,7 @@ def plan_write(
 
     No row is written yet, but copy on write has already happened for the target leaves.
     """
-    write = Write(parse_index(node, index, to_write=True))
+    write = Write(parse_index(node, index))
     write.lengths = lengths
     if isinstance(value, Node) and is_mapping(value) and write.shape:
         write.only_rows, write.saw_sample = bool(value._shape), not value._shape
@@ -71,12 +71,12 @@ def plan_write(
             add_path(error, *write.path)
             raise
     if write.filled is not None:
-        _warn_of_fill(write, index)
+        _check_fill(write, index)
     return write
 
 
-def _warn_of_fill(write: Write, index: object) -> None:
-    """Warn if an entry seems to have been given one row by mistake, where it needs several.
+def _check_fill(write: Write, index: object) -> None:
+    """Raise if an entry seems to have been given one row by mistake, where it needs several.
 
     A whole sample may fill several rows, except in a new row. A number may fill rows that a slice
     or a mask selects, as in `batch[done] = {"obs": first_observations, "reward": 0.0}`.
@@ -90,8 +90,9 @@ def _warn_of_fill(write: Write, index: object) -> None:
         found = "one value fills all the selected rows, while other entries have one for each"
     else:
         return
-    if path is not None and write.shape.numel() > 1:
-        warn(f"{found}. Give a value for each place, or wrap this one in Const", path)
+    if path is not None:
+        fix = "Give a value for each place, or wrap this one in Const"
+        raise add_path(ValueError(f"{found}. {fix}"), *path)
 
 
 # A leaf's node and path, its new value, and whether the new value comes out of a batch.

@@ -48,10 +48,15 @@ def write_one_row(node: Node, index: int, value: object, is_private: bool = Fals
     aliased: list[Tensor] = []
     uncopied: list[Array] = []
     assignments: list[Assignment] = []
+    targets: list[object] = []
     try:
-        if not _plan(node, index % count, value, is_private, assignments, aliased, uncopied):
+        if not _plan(
+            node, index % count, value, is_private, assignments, targets, aliased, uncopied
+        ):
             return False
     except (LookupError, ValueError, RuntimeError, ArithmeticError):  # the general path reports it
+        return False
+    if not (is_private or _are_separate(node, targets)):
         return False
     if uncopied:
         written = AddressRanges(
@@ -71,6 +76,7 @@ def _plan(
     value: Any,
     is_private: bool,
     assignments: list[Assignment],
+    targets: list[object],
     aliased: list[Tensor],
     uncopied: list[Array],
 ) -> bool:
@@ -84,6 +90,7 @@ def _plan(
         value: The row's new entries.
         is_private: As in `write_one_row`.
         assignments: Gets the assignments that make up the write.
+        targets: Gets an ndarray over each array, and the root of each list column.
         aliased: Gets the tensors written through aliases, whose version counters must be raised.
         uncopied: Gets the sources that were too large to copy, which must not overlap a target.
     """
@@ -119,6 +126,7 @@ def _plan(
                 alias = aliases[key] = alias_of(target)
                 if alias is None:
                     return False
+            targets.append(alias.array)
             if source_cls is Tensor:
                 if not (
                     source.dtype is alias.dtype
@@ -165,17 +173,35 @@ def _plan(
                 low, high = BOUNDS[target.dtype][source_cls]
                 if target.ndim > 1 or not low <= source <= high:
                     return False
+            targets.append(target)
             assignments.append((target, index, source))
         elif isinstance(target, Node):
-            if not _plan(target, index, source, is_private, assignments, aliased, uncopied):
+            if not _plan(
+                target, index, source, is_private, assignments, targets, aliased, uncopied
+            ):
                 return False
         elif isinstance(target, Column) and len(target.shape) == 1:
             cell = source if source_cls in ATOMIC else unwrap(source)
             if type(cell) not in ATOMIC and sources is not value:
                 return False
+            targets.append(target.root)
             assignments += target.plan((index,), (cell,))
         elif source is not target or holds_rows(target):
             return False
+    return True
+
+
+def _are_separate(node: Node, targets: list[object]) -> bool:
+    """Return whether no two `targets` share memory or a list. `node` remembers a yes."""
+    ids = list(map(id, targets))
+    if ids != node._separate[0]:
+        lists = [id(target._rows) for target in targets if isinstance(target, Column)]
+        arrays = [target for target in targets if isinstance(target, ndarray)]
+        if len(set(lists)) < len(lists) or AddressRanges(arrays).has_overlaps:
+            return False
+        # A freed target's id may be used again, so its weak reference then clears the record.
+        refs = [weakref.ref(target, lambda _: ids.clear()) for target in targets]
+        node.__dict__["_separate"] = ids, refs
     return True
 
 

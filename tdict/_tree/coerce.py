@@ -11,11 +11,20 @@ from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.backend import has_dims
-from .errors import MAX_DEPTH, NoRowsError, add_path, bad_key, show_path, show_some, too_deep
+from .errors import (
+    MAX_DEPTH,
+    NoRowsError,
+    add_path,
+    bad_key,
+    not_rows,
+    show_path,
+    show_some,
+    too_deep,
+)
 from .kind import ANY_LENGTH, KINDS, NOT_A_BATCH
-from .node import ATOMIC, NO_ROWS, Entries, N, Node, Path, add_parent, as_view, build_like
+from .node import NO_ROWS, Entries, N, Node, Path, Struct, add_parent, as_view, build_like
+from .sharing import share_with_table
 from .stored_kind import STORED
-from .table_columns import record_original
 from .values import entries_of, holds_rows, is_table_column, unwrap
 from .walk import leaves
 
@@ -70,7 +79,8 @@ def as_shape(size: Any) -> Size:
 def as_path(key: object) -> Path:
     """Return a key, which is a string or a tuple of strings, as a tuple of plain strings."""
     if isinstance(key, str):
-        return (str.__str__(key),) if type(key) is not str else (key,)
+        # `str` would give an enum's name, and the compiler gets `str.__str__` wrong.
+        return (key,) if type(key) is str else ("".join([key]),)
     if isinstance(key, tuple) and key and all(isinstance(part, str) for part in key):
         return tuple(as_path(part)[0] for part in key)
     raise bad_key(key)
@@ -106,20 +116,15 @@ def coerce(value: object, shape: Size, depth: int = 1) -> Any:
     return KINDS[type(value)].coerce(value, shape, depth)
 
 
-def coerce_entries(
-    parent: Node, values: Mapping[Any, Any], shape: Size, depth: int = 1, path: Path = ()
-) -> Entries:
-    """Coerce each of `values`, and return the entries for the caller to put in `parent`.
-
-    `path` is the path of `parent`, which warnings show. Errors get their paths from `add_path`.
-    """
+def coerce_entries(parent: Node, values: Mapping[Any, Any], shape: Size, depth: int = 1) -> Entries:
+    """Coerce each of `values`, and return the entries for the caller to put in `parent`."""
     if depth > MAX_DEPTH:
         raise too_deep()
     rows = shape[0] if len(shape) == 1 else None
     data = {}
     for key, value in values.items():
         if type(key) is not str:
-            return coerce_entries(parent, nest_paths(values.items()), shape, depth, path)
+            return coerce_entries(parent, nest_paths(values.items()), shape, depth)
         cls = type(value)
         if (cls is Tensor or cls is ndarray) and rows is not None:
             try:
@@ -131,26 +136,25 @@ def coerce_entries(
                 continue
         try:
             if cls is dict:
-                data[key] = coerce_node(Node._untyped, value, shape, depth + 1, (*path, key))
+                data[key] = coerce_node(Node._untyped, value, shape, depth + 1)
                 continue
-            data[key] = KINDS[cls].coerce(value, shape, depth)
+            kind = KINDS[cls]
+            data[key] = kind.coerce(value, shape, depth)
         except (TypeError, ValueError) as error:
             add_path(error, key)
             raise
         if data[key] is value:
             add_parent(value, parent)
-        elif cls is not list and cls not in ATOMIC:
-            record_original(parent, (*path, key), value, data[key], shape)
+        elif kind.is_foreign and is_table_column(value):
+            share_with_table(parent, [data[key]])
     return data
 
 
-def coerce_node(
-    cls: type[N], values: Mapping[Any, Any], shape: Size, depth: int = 1, path: Path = ()
-) -> N:
+def coerce_node(cls: type[N], values: Mapping[Any, Any], shape: Size, depth: int = 1) -> N:
     """Return a new `cls` of batch size `shape` that holds `values`, after coercing them."""
     node = object.__new__(cls)
     state = node.__dict__
-    state["_data"] = coerce_entries(node, values, shape, depth, path)
+    state["_data"] = coerce_entries(node, values, shape, depth)
     state["_shape"] = shape
     if depth == 1:
         state["_nested"] = False
@@ -183,7 +187,11 @@ def with_batch_size(node: N, shape: Size, depth: int = 1) -> N:
         except (TypeError, ValueError) as error:
             add_path(error, key)
             raise
-    return as_view(build_like(node, data, shape, depth > 1), node)
+    result = build_like(node, data, shape, depth > 1)
+    is_tuple = isinstance(node, Struct) and node._type is tuple
+    if is_tuple and holds_rows(node) and not holds_rows(result):
+        raise not_rows(tuple)
+    return as_view(result, node)
 
 
 def as_sample_value(value: object) -> object:
@@ -194,7 +202,7 @@ def as_sample_value(value: object) -> object:
 def infer_shape(values: Collection[object]) -> Size:
     """Return `(n,)` if all `values` that have rows have `n` of them, and otherwise `()`."""
     rows = common_rows(values, 1)
-    # Table columns count last: beside other rows, one may be a constant, such as a vocabulary.
+    # Table columns count last: one of another length then raises, and does not make a sample.
     if rows == ANY_LENGTH and len(lengths := _table_column_lengths(values)) == 1:
         rows = lengths.pop()
     return Size((rows,)) if rows >= 0 else NO_ROWS

@@ -26,8 +26,6 @@ _EVERYTHING: Final = Selection(NO_ROWS, (), (), ())
 def commit(write: Write) -> None:
     """Carry out `write`. Every check that can fail comes before the first lasting change."""
     rows, targets = write.rows, write.targets
-    # One row cannot give an element two values, even where entries overlap.
-    is_one_row = isinstance(rows, View) and not isinstance(rows.index, slice)
     sources, may_conflict = _copy_overlapping_sources(write.sources, targets)
     if isinstance(rows, View):
         steps = _into_view((rows.index,), targets, sources)
@@ -39,13 +37,13 @@ def commit(write: Write) -> None:
         steps = _scatter(rows, targets, sources)
     else:  # sample[True], whose one row is the sample itself
         steps = _into_view((None,) * len(write.shape), targets, sources)
-    if not (is_one_row or is_compiling()) and len(set(map(id, write.lists))) < len(write.lists):
+    if not is_compiling() and len(set(map(id, write.lists))) < len(write.lists):
         _check_cells_agree(write.assignments)
-    if may_conflict and not is_one_row and AddressRanges(targets).has_overlaps:
+    if may_conflict and AddressRanges(targets).has_overlaps:
         _check_no_conflict(steps)
     reserve_disk([(target, [index]) for target, index, _ in write.scatters])
     scattered = [target for target, _, _ in write.scatters]
-    if len(scattered) > 1 and not is_one_row and AddressRanges(scattered).has_overlaps:
+    if len(scattered) > 1 and AddressRanges(scattered).has_overlaps:
         _check_no_conflict(write.scatters)
     assign_all([*steps, *write.scatters, *write.assignments])
 
@@ -63,8 +61,8 @@ def assign_all(assignments: Sequence[Assignment]) -> None:
 
 def _conflict() -> ValueError:
     return ValueError(
-        "two entries overlap in memory, as from_rollout makes them, and this write would give one "
-        "element two values. clone() the batch first"
+        "two entries share an array or a list, or overlap as from_rollout makes them, and this "
+        "write would give one element two values. clone() the batch first"
     )
 
 

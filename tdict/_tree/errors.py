@@ -111,6 +111,14 @@ def too_deep() -> ValueError:
     )
 
 
+def not_rows(cls: type, fix: str = "write list(value)") -> TypeError:
+    """Return the error for a `cls` beside rows, which could be meant as rows or as a constant."""
+    return TypeError(
+        f"a {cls.__name__} cannot follow the batch's rows. If it has one item for each row, {fix}. "
+        "If it is the same for all rows, write Const(value)"
+    )
+
+
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     """Raise ValueError unless `value`, the argument called `name`, is one of `choices`."""
     if value not in choices:

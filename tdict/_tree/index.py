@@ -13,12 +13,9 @@ from .._arrays.backend import Ndarray, to_ndarray, to_tensor
 from .._arrays.dtypes import BOOL, INTEGER, family
 from .._arrays.torch_private import is_transformed
 from .coerce import as_int, require_rows
-from .errors import show_path, warn
 from .node import NO_ROWS, Node
 from .rowmaps import ALL, Gather, Selection, View, gathered_shape
-from .stored_kind import STORED
 from .values import check_lists, describe, is_table_column, read_table_column
-from .walk import leaves
 
 # One dimension of an index. A tensor holds int64 or bool.
 Part = int | slice | EllipsisType | Tensor | None
@@ -46,14 +43,15 @@ def slice_head(index: slice, size: int) -> Size:
     return Size((len(range(size)[index]),))
 
 
-def parse_index(node: Node, index: object, *, to_write: bool = False) -> View | Gather | Selection:
-    """Check `index` against the batch size of `node`, and return its row map.
-
-    `to_write` turns the warning for a suspicious index into an error.
-    """
+def parse_index(node: Node, index: object) -> View | Gather | Selection:
+    """Check `index` against the batch size of `node`, and return its row map."""
     shape = node._shape
     if shape and (type(index) is bool or (type(index) is tuple and bool in map(type, index))):
-        _check_lone_bool(node, to_write)
+        raise TypeError(
+            "the index is one bool, which comparing a whole list or Ragged gives. For one flag per "
+            "row, write np.asarray(batch[key]) != value, or for two Ragged [x == y for x, y in "
+            "zip(a.tolist(), b.tolist())]. To add a dimension, index with None"
+        )
     if type(index) is tuple and len(index) != 1:
         return _parse_parts(node, [_normalise(part) for part in index])
     part = _normalise(index[0] if type(index) is tuple else index)
@@ -99,27 +97,6 @@ def index_arrays(node: Node, index: object) -> tuple[Ndarray, ...]:
             arrays.append(_in_range(part.cpu(), shape, len(arrays)))
     gathered_shape(shape, arrays)  # raises unless they can be broadcast
     return tuple(map(to_ndarray, arrays))
-
-
-def _check_lone_bool(node: Node, to_write: bool) -> None:
-    """Warn or raise for an index of one bool, which probably came from comparing two entries."""
-    for path, value in leaves(node):
-        message = "the index is one bool, which stands for all rows or none. Comparing "
-        if STORED[type(value)].is_list:
-            message += (
-                f"a list such as {show_path(path)} gives that. For one flag per row, compare an "
-                "array of it, as in np.asarray(batch[key]) != value"
-            )
-        elif STORED[type(value)].is_ragged:
-            message += (
-                f"a Ragged such as {show_path(path)} with another Ragged or a list gives that. For "
-                "one flag per row, write [x == y for x, y in zip(a.tolist(), b.tolist())]"
-            )
-        else:
-            continue
-        if to_write:
-            raise TypeError(message)
-        return warn(message)
 
 
 def _is_readable(rows: Tensor) -> bool:

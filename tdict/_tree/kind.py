@@ -110,9 +110,9 @@ class Kind(ABC, Generic[V]):
         """
         return ANY_LENGTH
 
-    def looks_like_rows(self, value: V, count: int) -> str | None:
-        """Return advice for a warning, if this constant seems to be meant as `count` rows."""
-        return None
+    def is_collection(self, value: V) -> bool:
+        """Return whether `value` may have parts, so that as a constant it needs its `Const`."""
+        return self.has_keys
 
     def entries(self, value: V) -> Entries:
         """Return the entries of a value that `has_keys`. The caller must not change the dict."""

@@ -82,13 +82,14 @@ class Node:
         _nested: The node was made as an entry of another node. It must then not be resized.
         _parents: The batches that the user has put this batch in. See `is_nested`.
         _groups: The view groups that the node belongs to. See `view_groups.py`.
-        _table_columns: By key, a `TableColumn` for each entry that was given as a table column.
         _growth_buffer: The `GrowthBuffer` of a batch that has been appended to. See
             `_ops/growth.py`.
         _number_paths: The entries that `append` or `extend` began with plain numbers, whose
             dtype is therefore a guess.
         _aliases: By key, the NumPy aliases that one-row writes go through. See `_ops/write_one.py`.
         _in_memory: By key, the arrays that a one-row write has found not to be mapped from a file.
+        _separate: The ids of a one-row write's targets that do not overlap, and weak references.
+        _is_kept: A variable was found to hold the node. See `_ops/lost_writes.py`.
         _casting: The fields that `deepcopy` was told to keep, and that have not been assigned
             since. Lightning casts a batch that way, so an assignment may change their dtype.
         _is_struct: The node stands for a tuple, a dataclass or a registered type.
@@ -101,11 +102,12 @@ class Node:
     _nested: bool = True
     _parents: WeakIdSet[Any] | None = None
     _groups: Groups = ()
-    _table_columns: dict[str, Any] | None = None
     _growth_buffer: Any = None
     _number_paths: Collection[Path] = ()
     _aliases: dict[str, Alias | None] | None = None
     _in_memory: "dict[str, weakref.ref[Any]] | None" = None
+    _separate: tuple[Sequence[int], Sequence[object]] = ((), ())
+    _is_kept: bool = False
     _casting: set[str] | None = None
     _is_struct: ClassVar[bool] = False
     _schema: ClassVar[Declared | None] = None
@@ -164,10 +166,7 @@ def build_like(
     if cls._is_struct:
         state["_type"] = model.__dict__["_type"]
     if groups:
-        state["_groups"] = groups
-        for group in groups:
-            if (members := group.nodes) is not None:
-                members.add(node)
+        set_groups(node, groups)
     return node
 
 
@@ -181,20 +180,15 @@ def groups_of(node: Node) -> Groups:
 def set_groups(node: N, groups: Groups) -> N:
     """Make `node` a member of `groups` and of no others, and return it."""
     node.__dict__["_groups"] = groups
-    for group in groups:
+    for group in () if is_dynamo_compiling() else groups:  # it cannot make weak references
         if (members := group.nodes) is not None:
             members.add(node)
     return node
 
 
-def view_groups(source: Node) -> Groups:
-    """Return the groups for a new view of `source`. Compiled code keeps no such records."""
-    return () if is_dynamo_compiling() else source._groups or groups_of(source)
-
-
 def as_view(node: N, source: Node) -> N:
     """Record that `node` is a view of `source`, and return `node`."""
-    return set_groups(node, view_groups(source))
+    return set_groups(node, groups_of(source))
 
 
 def replace_contents(node: Node, other: Node) -> None:

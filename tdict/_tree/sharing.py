@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from .._arrays.backend import Array, is_bytewise, is_numeric
 from .._arrays.buffer_pool import outgoing_buffer
@@ -18,7 +18,7 @@ from .commit import assign_all
 from .copy_on_write import add_shared_arrays, copy_on_write, start_lazy_copy
 from .errors import add_path
 from .kind import KINDS, Visit, Wanted
-from .node import NO_ROWS, Groups, N, Node, as_view, groups_of, set_groups, untyped, view_groups
+from .node import NO_ROWS, Groups, N, Node, as_view, groups_of, set_groups, untyped
 from .stored_kind import COPY, PARTIAL_VIEW, STORED, UNCHANGED, VIEW, backing_arrays
 from .values import arrays_in, holds_rows, map_inside
 from .view_groups import ViewGroup
@@ -132,7 +132,7 @@ def share_with_table(node: Node, values: Iterable[object]) -> None:
 
 def share_with_module(node: N) -> N:
     """Record that a module owns the tensors of `node`, so that no lazy copy writes to them."""
-    for group in view_groups(node):
+    for group in groups_of(node):
         group.has_other_owner = True
     return node
 
@@ -142,12 +142,10 @@ def as_view_of_all(result: N, sources: Iterable[Node]) -> N:
 
     This is for results whose leaves have moved between nodes, as in `flatten_keys`.
     """
-    if not is_dynamo_compiling():
-        groups = tuple(
-            {g for node in sources for _, inner in nodes(node) for g in groups_of(inner)}
-        )
-        for _, inner in nodes(result):
-            set_groups(inner, groups)
+    groups = [g for node in sources for _, inner in nodes(node) for g in groups_of(inner)]
+    distinct = tuple(dict.fromkeys(groups))
+    for _, inner in nodes(result):
+        set_groups(inner, distinct)
     return result
 
 

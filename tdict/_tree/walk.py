@@ -12,7 +12,7 @@ from .._arrays.backend import Array, Ndarray, is_numeric
 from .copy_on_write import is_lazy_copy
 from .errors import add_path, missing_key, show_path
 from .kind import Memo, Wanted
-from .node import Entries, N, Node, Path, build_like, view_groups
+from .node import Entries, N, Node, Path, build_like, groups_of
 from .rowmaps import RowMap
 from .stored_kind import STORED
 from .values import arrays_in, clone_value, describe, holds_rows
@@ -59,7 +59,7 @@ def rebuild(
         except Exception as error:
             add_path(error, key)
             raise
-    groups = view_groups(node) if is_view else ()
+    groups = groups_of(node) if is_view else ()
     return build_like(node, data, old_shape if shape is None else shape, nested, groups)
 
 
@@ -207,7 +207,7 @@ def unbind_first(node: N, nested: bool = False) -> list[N]:
             raise
         for row, part in zip(rows, parts, strict=True):
             row[key] = part
-    rest, groups = shape[1:], view_groups(node)
+    rest, groups = shape[1:], groups_of(node)
     is_plain = len(groups) == 1 and not node._is_struct
     if not is_plain or (groups[0].nodes is not None and is_lazy_copy(groups[0])):
         return [build_like(node, row, rest, nested, groups) for row in rows]

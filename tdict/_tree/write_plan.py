@@ -26,7 +26,7 @@ class Write:
         sources: The new data for each of `targets`.
         scatters: Assignments to arrays, for which a kind has worked out its own index.
         assignments: Assignments to Python lists and dicts.
-        lists: The root of each list column that is written to. Two entries may share one.
+        lists: The outer list of each list column that is written to. Two entries may share one.
         lengths: What a write may do to the lengths of ragged rows. "same" keeps them. "any" may
             change them, as the target is a copy that nobody else holds yet. "new" sets them, as the
             rows are the last ones of a reserve.
@@ -85,7 +85,10 @@ class Write:
         else:
             may_fill = bool(self.shape) and not self.only_rows
             or_sample = f", or {trailing} to fill them all" * may_fill
-            fix = ". A batch fills several rows only if it has batch_size=()" * self.only_rows
+            fix = (
+                ". A batch fills several rows only if it has batch_size=(). To repeat one with "
+                f"fewer dimensions, write value.expand({tuple(self.shape)})"
+            ) * self.only_rows
             is_sequence = trailing and source.ndim in (len(full), len(trailing))
             ragged = ". Rows that differ in length need a Ragged entry" * bool(is_sequence)
             raise ValueError(

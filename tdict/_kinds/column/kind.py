@@ -141,7 +141,7 @@ class ColumnKind(StoredKind[Column]):
             last = dict(zip(positions, cells, strict=True))
             positions, cells = list(last), list(last.values())
         write.assignments += value.plan(positions, cells)
-        write.lists.append(value.root)
+        write.lists.append(value.root._rows)
 
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
         return join_as_column(join)
