@@ -32,7 +32,8 @@ def _as_keyed(data: Any, explains: bool) -> Any:
     if has_keys(data) and type(data) is not tuple:
         return data
     items = data
-    if isinstance(data, Iterable) and not hasattr(data, "keys"):
+    is_iterable = isinstance(data, Iterable) or np.iterable(data)  # the compiler traces the first
+    if is_iterable and not hasattr(data, "keys"):
         items = [_checked_pair(item, data) for item in data]
     try:
         return dict(items)
