@@ -160,13 +160,15 @@ HOT_LOOPS = {
     "_ops/arithmetic.py": {"_pair_floats"},
     "_ops/at.py": {"__getitem__"},
     "_ops/take.py": {"_unchecked_gather", "_flat_gather", "view_rows", "gather_rows"},
-    "_ops/write_one.py": {"_plan"},
+    "_ops/write_one.py": {"_plan", "_are_separate"},
     "_tree/coerce.py": {"coerce_entries", "check_nesting"},
     "_tree/sharing.py": {"switch_library"},
     "_tree/walk.py": {"rebuild"},
 }
 # The functions whose job is to turn one kind into another.
 CONVERTERS = {
+    "_ops/attributes.py": {"set_attribute"},
+    "_ops/rebuilt.py": {"keys_of", "constants_in", "wrap_constants", "_leading_sizes"},
     "_join/casts.py": {"_cast", "_as_integers"},
     "_join/collate.py": {
         *("recollate", "join_leaves", "_join_objects", "_stack_equal", "_check_not_ragged"),

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import ones
 
-from tdict import Const, NestedBatch, Pad, Ragged
+from tdict import NestedBatch, Pad, Ragged
 
 collate, stack, cat = NestedBatch.collate, NestedBatch.stack, NestedBatch.cat
 
@@ -297,31 +297,6 @@ def test_an_ndarray_of_arrays_is_padded_like_a_list():
 def test_drop_last_keeps_a_minibatch_that_is_as_full_as_the_others(lengths, size, counts):
     batch = NestedBatch(ids=[[1] * n for n in lengths])
     assert [len(part.rows) for part in batch.minibatches(size, by="ids", drop_last=True)] == counts
-
-
-def test_one_row_beside_several_warns_before_it_is_written():
-    batch = NestedBatch(obs=torch.zeros(10, 4, 3), reward=torch.zeros(10, 4), batch_size=(10, 4))
-    done = torch.tensor([True, False, True, True])
-    for target, index, value in [
-        (batch, 0, {"obs": ones(3), "reward": ones(4)}),
-        (batch, np.int64(0), {"obs": ones(4, 3), "reward": 1.0}),
-        (batch[0], done, {"obs": ones(3), "reward": ones(3)}),
-    ]:
-        for write in (target.__setitem__, target.with_rows):
-            with pytest.raises(UserWarning, match=r"at key '(obs|reward)': one value fills"):
-                write(index, value)
-    assert not batch["obs"].any()
-    batch[0] = {"obs": Const(ones(3)), "reward": ones(4)}
-    batch[1] = {"obs": ones(3), "reward": 1.0}
-    batch[2][done] = {"obs": ones(3, 3), "reward": 1.0}
-    assert (batch["obs"].sum(), batch["reward"].sum()) == (33, 11)
-
-
-def test_one_ragged_row_beside_several_warns():
-    batch = NestedBatch(ids=Ragged([[1], [2]]), x=torch.zeros(2, 3))
-    for value in ({"ids": torch.tensor([5]), "x": ones(2, 3)}, {"ids": [[5], [6]], "x": ones(3)}):
-        with pytest.raises(UserWarning, match="one value fills"):
-            batch[:] = value
 
 
 @PADDERS

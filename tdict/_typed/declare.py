@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._ops.attributes import hides_key
 from .._tree.node import Node
-from .._tree.table_columns import read_entry
+from .._tree.values import unwrap
 from .hints import Scope
 from .schema import Schema
 
@@ -45,7 +45,7 @@ def _getter(name: str) -> Callable[[Node], Any]:
             value = batch._data[name]
         except KeyError:
             raise AttributeError(name) from None  # Python then calls __getattr__, which explains
-        return value if type(value) is Tensor else read_entry(batch, name)
+        return value if type(value) is Tensor else unwrap(value)
 
     return get
 

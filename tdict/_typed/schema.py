@@ -15,7 +15,7 @@ from .._kinds.constant import Const
 from .._tree.coerce import as_size, coerce, infer_shape
 from .._tree.errors import add_path, show_some, suggest
 from .._tree.node import Device, Entries, Node, Origin, Path, add_parent, build
-from .._tree.table_columns import record_original
+from .._tree.sharing import share_with_table
 from .._tree.values import arrays_in, is_mapping, is_none, is_table_column, same, unwrap
 from .constants import with_constants
 from .hints import Scope, rule_for
@@ -206,6 +206,8 @@ class Schema:
         check.field = name
         if type(value) is list and check.shape and check.shape[0] and self._is_default(name, value):
             value = Const(value)  # an empty default cannot be a column
+        elif type(value) is tuple and check.shape and self._is_default(name, value):
+            value = Const(value)
         try:
             try:
                 stored = coerce(value, check.shape)
@@ -213,10 +215,8 @@ class Schema:
                 raise MismatchError(ValueError, f"a value that does not fit: {error}") from None
             stored = self.rules[name].conform_stored(stored, check)
             add_parent(stored, node)
-            if stored is not value and (
-                not is_table_column(value) or self.rules[name].holds(value)
-            ):
-                record_original(node, (name,), value, stored, check.shape)
+            if is_table_column(value):
+                share_with_table(node, [stored])
             return stored
         except MismatchError as mismatch:
             raise mismatch.error(
