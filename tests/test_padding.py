@@ -137,18 +137,15 @@ def test_a_collator_with_pads_pickles():
     ]
 
 
-@pytest.mark.parametrize("option", [{"mask": True}, {"pad_to_multiple_of": 8}])
-def test_shorthands_on_the_wrong_dimension_warn(option):
-    with pytest.warns(UserWarning, match=r"'x'.*Pad\(dim=-1\)") as caught:
-        collate([{"x": torch.ones(2, 3)}, {"x": torch.ones(2, 5)}], pad={"x": 0}, **option)
-    assert caught[0].filename == __file__
-
-
 def test_a_mask_name_needs_one_padded_key():
     samples = [{"a": [1], "b": [1]}, {"a": [1, 2], "b": [1]}]
     assert collate(samples, pad={"a": 0}, mask="real")["real"].tolist() == [[1, 0], [1, 1]]
-    with pytest.warns(UserWarning, match="names one mask"):
-        assert "a_mask" in collate(samples, pad=0, mask="real")
+    with pytest.raises(ValueError, match="names one mask"):
+        collate(samples, pad=0, mask="real")
+    with pytest.raises(ValueError, match="names one mask"):
+        NestedBatch.collator(pad={"a": 0, "b": Pad(required=False)}, mask="real")
+    assert list(collate(samples, pad={"a": Pad(mask="real"), "b": 0})) == ["a", "b", "real"]
+    assert list(collate(samples, pad=0, mask=True)) == ["a", "b", "a_mask", "b_mask"]
 
 
 def test_cat_pads_beside_all_else():
@@ -243,39 +240,6 @@ def test_a_numpy_dtype_gives_an_ndarray_in_a_stack():
     assert batch == {"x": np.array([1, 0.5], "f4")}
 
 
-def _append(value):
-    buffer = NestedBatch(x=torch.zeros(1, *np.shape(value)))
-    buffer.append({"x": value})
-
-
-def _write(value):
-    NestedBatch(x=np.zeros((1, *np.shape(value)), "f4"))[0] = {"x": value}
-
-
-NARROWINGS = [
-    lambda n: stack([{"x": n}, {"x": 1}]),
-    lambda n: stack([{"x": n}, {"x": torch.tensor(1.0)}]),
-    lambda n: collate([{"x": [n, 1]}, {"x": [2]}], pad=0),
-    lambda n: NestedBatch().append({"x": n}),
-    lambda n: NestedBatch(x=Ragged([[0.5]])).append({"x": [n]}),
-    _append,
-    _write,
-    lambda n: _append(np.array([n, 0])),
-    lambda n: _write(torch.tensor([n], dtype=torch.float64)),
-]
-
-
-@pytest.mark.parametrize("narrow", NARROWINGS)
-def test_a_float_is_never_lost_in_silence(narrow):
-    with pytest.raises(ValueError, match=r"'x'.*1e\+300.*dtype="):
-        narrow(1e300)
-    with pytest.warns(UserWarning, match="'x'.*by 1 or more") as caught:
-        narrow(1700000001.0)
-    assert caught[0].filename == __file__
-    for ordinary in (0.1, 1e9, 2.0**100, float("inf"), float("nan")):
-        narrow(ordinary)
-
-
 def test_a_pattern_that_nearly_matches_warns():
     with pytest.warns(UserWarning, match="Did you mean 'boxes'"):
         collate([{"boxes": [1]}], as_list="boxess")
@@ -337,8 +301,10 @@ def test_a_subclass_keeps_its_type_and_attributes(join, cls):
 def test_a_subclass_that_must_be_one_tensor_keeps_what_all_agree_on():
     assert collate([{"b": boxes(n, 5)} for n in (1, 2)], pad={"b": 0})["b"].canvas == 5
     assert cat([{"b": boxes(n, 5)} for n in (1, 2)])["b"].canvas == 5
-    with pytest.warns(UserWarning, match="'b'.*attributes"):
+    with pytest.raises(ValueError, match=r"'b'.*attributes"):
         cat([{"b": boxes(n, n)} for n in (1, 2)])
+    assert len(cat([{"b": boxes(n, n).as_subclass(torch.Tensor)} for n in (1, 2)])["b"]) == 3
+    assert cat([{"b": [boxes(n, n)]} for n in (1, 2)])["b"][1].canvas == 2
 
 
 @dataclasses.dataclass
@@ -422,11 +388,6 @@ def test_a_lone_number_is_always_a_column():
         0.5,
         0,
     ]
-
-
-def test_pad_true_is_not_a_switch():
-    with pytest.warns(UserWarning, match="pads with 1"):
-        collate([{"x": [1]}], pad=True)
 
 
 def test_an_option_of_pad_that_is_given_to_to_padded_names_pad():

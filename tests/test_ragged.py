@@ -200,7 +200,7 @@ def test_reduce_is_torchs_row_by_row(op, dtype):
     rows = [torch.randint(3, (n, 2)).to(dtype) for n in (2, 700, 3)]
     as_float = op in ("mean", "std") and not dtype.is_floating_point
     reduce = getattr(torch, {"min": "amin", "max": "amax"}.get(op, op))
-    expected = torch.stack([reduce(row.float() if as_float else row, 0) for row in rows])
+    expected = torch.stack([reduce(row.double() if as_float else row, 0) for row in rows])
     torch.testing.assert_close(Ragged(rows).reduce(op), expected)
 
 
@@ -338,7 +338,7 @@ def test_to_ragged():
     dense = NestedBatch(x=numbers(2, 3, 2), real=np.array([[0, 1, 1], [1, 0, 0]]), y=torch.ones(2))
     stripped = dense.to_ragged(mask="real")
     assert stripped["x"].tolist() == [[[2, 3], [4, 5]], [[6, 7]]]
-    assert stripped.exclude("x") == dense.exclude("x")
+    assert stripped.exclude("x") == dense.exclude("x", "real")
     with pytest.raises(ValueError, match=r"'y'.*mask's"):
         dense.to_ragged("y", mask="real")
     with pytest.raises(ValueError, match=r"'x'.*0 and 1"):

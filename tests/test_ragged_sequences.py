@@ -3,7 +3,6 @@
 import math
 import operator
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -299,9 +298,10 @@ def test_unsigned_rows_do_not_wrap_round(dtype, convert):
     assert torch.full_like(rows, -100, dtype=torch.int64) == rows.to(np.int64) * 0 - 100
 
 
-def test_one_bool_warns_as_an_index_and_stays_a_value_elsewhere():
-    with pytest.warns(UserWarning, match=r"one bool.*torch\.eq"):
-        assert IDS[IDS == IDS].tolist() == [IDS.tolist()]
+def test_one_bool_raises_as_an_index_and_stays_a_value_elsewhere():
+    with pytest.raises(TypeError, match=r"one bool.*torch\.eq"):
+        IDS[IDS == IDS]
+    assert IDS[torch.eq(IDS, IDS)] == IDS
     mask = IDS > 5
     assert operator.eq(mask, False) == ~mask == torch.where(mask, False, True)
     assert (mask & torch.tensor(True)) == mask
@@ -338,12 +338,24 @@ def test_two_ragged_still_compare_to_one_bool():
     assert bool(IDS) and not Ragged([])
 
 
-def test_an_ellipsis_keeps_selecting_rows_and_warns():
-    with pytest.warns(UserWarning, match=r"rows\[:, i\]"):
-        assert IDS[..., 0].tolist() == [5, 6, 7]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert IDS[0, ...].tolist() == [5, 6, 7]
+def test_an_ellipsis_reaches_into_the_rows():
+    rows = Ragged([[5, 6, 7], [8]])
+    assert rows[..., -1].tolist() == [7, 8]
+    assert rows[..., 1:].tolist() == [[6, 7], []]
+    assert rows[..., :] == rows[...] == rows
+    assert rows[0, ...].tolist() == [5, 6, 7]
+    assert rows[0, ..., -1] == 7
+    assert NestedBatch(x=rows).reshape(1, 2)["x"][..., -1].tolist() == [[7, 8]]
+    vectors = Ragged([torch.eye(2)])
+    assert vectors[..., -1, :].tolist() == [[0, 1]]
+    with pytest.raises(IndexError, match="with_values"):
+        vectors[..., -1]
+    assert vectors.with_values(vectors.values[:, -1]).tolist() == [[0, 1]]
+
+
+def test_dir_lists_only_names_that_exist():
+    assert "reduce" in dir(Ragged)
+    assert [name for name in dir(Ragged) if not hasattr(Ragged, name)] == []
 
 
 def test_an_index_on_a_batch_does_not_reach_into_rows():

@@ -77,11 +77,11 @@ def test_dense_results_are_exact(op, dims, wrap, either_path):
         assert result.shape == terms.shape[len(dims) :] and type(result) is type(wrap(array))
         assert_exact(result, terms.reshape(-1, *result.shape), op)
         if wrap is np.asarray:
-            assert result.dtype == getattr(np, op)(array[:1, :1, :1]).dtype
+            is_widened = op == "sum" and array.dtype == "f2"
+            assert result.dtype == ("f4" if is_widened else getattr(np, op)(array[:1, :1]).dtype)
 
 
 @LIBRARIES
-@pytest.mark.filterwarnings("ignore:the mean of a Ragged of integers")
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("rows", [slice(None), slice(None, None, 2), slice(1, 6)], ids=str)
 def test_ragged_results_are_exact(op, rows, wrap, either_path):
@@ -130,7 +130,8 @@ def test_tensors_whose_dimensions_cannot_be_merged(rows, requires_grad, dtype):
     x = torch.full((rows, 3), 0.01, dtype=dtype, requires_grad=requires_grad)[:, :2]
     for batch in (NestedBatch({"x": x}, x.shape), NestedBatch(x=x)):
         total = x.double().sum(tuple(range(len(batch.batch_size))))
-        torch.testing.assert_close(batch.reduce("sum")["x"], total.to(dtype))
+        wanted = torch.float32 if dtype == torch.float16 else dtype
+        torch.testing.assert_close(batch.reduce("sum")["x"], total.to(wanted))
         assert (batch.reduce("mean")["x"] / x[0, 0] - 1).abs().max() < 1e-6
 
 
@@ -140,7 +141,6 @@ def reduced_both_ways(array, op):
 
 
 @LIBRARIES
-@pytest.mark.filterwarnings("ignore:the mean of a Ragged of integers")
 def test_extreme_integers(wrap, either_path):
     for values, dtype in (([2**62] * 9, "i8"), ([-(2**63), -1], "i8"), ([2**63] * 9, "u8")):
         for reduce in reduced_both_ways(wrap(np.array(values, dtype)), "sum"):
@@ -267,23 +267,29 @@ def test_the_advice_for_an_integer_overflow_works(wrap):
 
 @LIBRARIES
 @pytest.mark.parametrize("term", [30000, -30000])
-def test_a_float16_sum_that_overflows_warns(wrap, term, either_path):
-    x = wrap(np.full(10, term, "f2"))
-    with pytest.warns(UserWarning, match=r"at key 'a\.x': the sum does not fit float16") as caught:
-        assert NestedBatch(a={"x": x}).reduce("sum")["a", "x"] == term * np.inf
-    assert NestedBatch(x=widened(x, caught[0].message)).reduce("sum")["x"] == 10 * term
-    with pytest.warns(UserWarning, match="does not fit float16"):
-        Ragged.from_lengths(x, [0, 10]).reduce("sum")
-    for reduce in reduced_both_ways(wrap(np.array([-np.inf, 1], "f2")), "sum"):
-        assert reduce() == -np.inf
+def test_a_float16_sum_is_float32(wrap, term, either_path):
+    for reduce in reduced_both_ways(wrap(np.full(10, term, "f2")), "sum"):
+        assert reduce() == 10 * term
 
 
-def test_a_ragged_mean_that_float32_rounds_warns(either_path):
-    rows = Ragged([np.array([1700000001, 1700000003] * 5), np.zeros(0, int)])
-    with pytest.warns(UserWarning, match="is float32") as caught:
-        rows.reduce("mean")
-    assert widened(rows, caught[0].message).reduce("mean")[0] == 1700000002
-    assert Ragged([np.array([1, 2])]).reduce("mean").dtype == np.float32
+@LIBRARIES
+@pytest.mark.parametrize("dtype", ["i4", "i8", "u8"])
+def test_the_mean_and_std_of_integers_are_float64(wrap, dtype, either_path):
+    x = wrap(np.array([1700000001, 1700000003] * 5, dtype))
+    for op, expected in (("mean", 1700000002), ("std", (10 / 9) ** 0.5)):
+        for reduce in reduced_both_ways(x, op):
+            assert reduce() == pytest.approx(expected, rel=0, abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    "total",
+    [lambda x: NestedBatch(x=x).reduce("sum")["x"], lambda x: Ragged(x[None]).reduce("sum")[0]],
+)
+def test_a_sum_that_overflows_under_vmap_raises(total):
+    assert torch.vmap(total)(torch.tensor([[1, 2], [2**62, 1]])).tolist() == [3, 2**62 + 1]
+    for mapped, shape in ((torch.vmap(total), (2, 2)), (torch.vmap(torch.vmap(total)), (1, 2, 2))):
+        with pytest.raises(ValueError, match="does not fit"):
+            mapped(torch.tensor([[1, 2], [2**62, 2**62]]).view(shape))
 
 
 def test_a_dimension_outside_the_batch_size_points_to_with_batch_size():

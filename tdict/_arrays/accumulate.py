@@ -5,9 +5,10 @@ from typing import Final, Literal
 import torch
 from torch import Tensor
 
-from .dtypes import SIGNED_DTYPES, dtype_name
+from .backend import Array
+from .dtypes import SIGNED_DTYPES, dtype_name, torch_dtype
 from .memory import has_address
-from .torch_private import assert_later, is_traced, is_transformed
+from .torch_private import assert_later, is_traced, is_transformed, unwrap_transforms
 
 Reduction = Literal["sum", "mean", "std", "min", "max", "any", "all"]
 REDUCTIONS: Final = ("sum", "mean", "std", "min", "max", "any", "all")
@@ -17,6 +18,7 @@ _UNSIGNED: Final = (torch.uint16, torch.uint32, torch.uint64)
 # Integers below this are exact in float64, with digits to spare for their mean.
 SAFE_IN_FLOAT: Final = 1 << 32
 SUM_LIMIT: Final = 1 << 63
+_LARGEST_HALF: Final = torch.finfo(torch.float16).max
 HOW_TO_WIDEN: Final = (
     "To convert an entry x to float64, write x.double() for a tensor, and np.array(x, float) "
     "otherwise. For a Ragged, convert x.values and pass the result to x.with_values"
@@ -28,14 +30,18 @@ def is_integral(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
-def result_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
-    """Return the dtype of torch's function `op`. A mean or std of integers has the default one."""
+def result_dtype(array: Array, op: str) -> torch.dtype:
+    """Return the dtype of `array` reduced by `op`: torch's, unless that is too narrow for it."""
+    dtype = torch_dtype(array.dtype)
     if op in ("any", "all"):
         return torch.bool
     if op in ("min", "max"):
         return dtype
     if is_integral(dtype):
-        return torch.int64 if op == "sum" else torch.get_default_dtype()
+        widest = widest_dtype(array) if isinstance(array, Tensor) else torch.float64
+        return torch.int64 if op == "sum" else widest
+    if op == "sum" and torch.finfo(dtype).max <= _LARGEST_HALF:
+        return torch.complex64 if dtype.is_complex else torch.float32
     return dtype.to_real() if op == "std" and dtype.is_complex else dtype
 
 
@@ -104,16 +110,27 @@ def overflow_error(dtype: object) -> ValueError:
     )
 
 
+def is_violated(condition: Tensor, message: str) -> bool:
+    """Return whether `condition` is false anywhere, so that the caller can raise.
+
+    Compiled code and CUDA instead assert it with `message` when they reach it, so nothing waits.
+    """
+    holds = condition.all()
+    if torch.compiler.is_compiling() or (has_address(holds) and (holds.is_cuda or is_traced())):
+        assert_later(holds, message)
+        return False
+    if is_transformed(holds):
+        holds = unwrap_transforms(holds)
+    return type(holds) is Tensor and not holds.is_meta and not holds.all()
+
+
 def checked_sum(wrapped: Tensor, estimate: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the int64 sums `wrapped` in the 64-bit `dtype`, and raise if any has overflowed.
 
-    `estimate` has the same sums, added up as floats. Compiled code and CUDA make the check when
-    they reach it, so that nothing waits.
+    `estimate` has the same sums, added up as floats.
     """
     total = wrapped.to(dtype)
-    fits = ((total.to(estimate.dtype) - estimate).abs() < float(SUM_LIMIT)).all()
-    if torch.compiler.is_compiling() or (has_address(fits) and (fits.is_cuda or is_traced())):
-        assert_later(fits, "an integer sum does not fit 64 bits. Convert with x.double() first")
-    elif not (fits.is_meta or is_transformed(fits) or is_traced() or fits):
+    fits = (total.to(estimate.dtype) - estimate).abs() < float(SUM_LIMIT)
+    if is_violated(fits, "an integer sum does not fit 64 bits. Convert with x.double() first"):
         raise overflow_error(dtype_name(dtype))
     return total

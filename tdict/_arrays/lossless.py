@@ -1,4 +1,4 @@
-"""Tables of the casts that need no error or warning, and at most a check of the values' range.
+"""Tables of the casts that need at most a check of the values' range.
 
 Attributes:
     FLOAT32_LIMIT: Below this magnitude, rounding to float32 changes a number by less than 1.

@@ -1,8 +1,7 @@
 """Reducing a tensor or an ndarray over some dimensions, precisely and in bounded memory.
 
-A result has the dtype that the array's own library gives. Large arrays of both libraries go through
-the same code, block by block. Small ones stay in their library, since converting would take longer
-than reducing.
+Large arrays of both libraries go through the same code, block by block. Small ones stay in their
+library, since converting would take longer than reducing.
 """
 
 from collections.abc import Callable, Iterable
@@ -33,7 +32,6 @@ from .accumulate import (
 from .backend import Array, Ndarray, to_tensor
 from .blocks import BLOCK_SIZE, can_split, iter_blocks
 from .dtypes import torch_dtype
-from .torch_private import is_traced
 
 Dims = tuple[int, ...]
 
@@ -56,11 +54,10 @@ _EXACT: Final[dict[str, tuple[Callable[[Tensor, Tensor], Tensor], np.ufunc]]] = 
 _FLOATS: Final = {torch.float32, torch.float64}
 _HALVES: Final = {torch.float16, torch.bfloat16}
 _NARROW: Final = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32}
-_INTEGERS: Final = {*_NARROW, torch.int64}
-_ORDERED: Final = _FLOATS | _HALVES | _INTEGERS
+_ORDERED: Final = _FLOATS | _HALVES | _NARROW | {torch.int64}
 # By reduction, the dtypes for which torch's own function is right on a small tensor.
 _TRUSTED: Final = {
-    "sum": _FLOATS | _HALVES | _NARROW,
+    "sum": _FLOATS | _NARROW | {torch.bfloat16},
     "mean": _FLOATS | _HALVES,
     "std": _FLOATS | _HALVES,
     "min": _ORDERED,
@@ -70,7 +67,6 @@ _TRUSTED: Final = {
 }
 # This many float32 terms can be added one by one with an error of a few roundings.
 _FEW_TERMS: Final = 256
-_EXACT_IN_FLOAT32: Final = 1 << 24
 # A kernel launch costs more than a call on the host, so blocks on a device are larger.
 _DEVICE_BLOCK_SIZE: Final = 1 << 24
 
@@ -89,10 +85,8 @@ def reduce_array(array: Array, op: str, dims: Dims) -> Array:
             is_precise = len(dims) == 1 or op in _EXACT or _sums_precisely(array, dims)
             if is_precise and array.dtype in _TRUSTED[op]:
                 return _TORCH[op](array, dims)
-            if array.dtype in _INTEGERS and op not in _EXACT and type(array) is Tensor:
-                return _reduce_small_integers(array, op, dims)
         elif size > (BLOCK_SIZE if array.is_cpu else _DEVICE_BLOCK_SIZE) and can_split(array):
-            result = array.new_empty(_kept(array, dims), dtype=result_dtype(array.dtype, op))
+            result = array.new_empty(_kept(array, dims), dtype=result_dtype(array, op))
             reduce_in_blocks(array, op, dims, result)
             return result
     return _reduce_whole(array, op, dims)
@@ -128,31 +122,11 @@ def _working_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float32
 
 
-def _reduce_small_integers(tensor: Tensor, op: str, dims: Dims) -> Tensor:
-    """Return the sum, mean or std of a small integer tensor on the host, in few calls to torch."""
-    if tensor.layout != torch.strided or is_traced():
-        return _reduce_whole(tensor, op, dims)
-    dtype = torch.get_default_dtype()
-    if op == "mean":
-        return tensor.sum(dims, dtype=torch.float64).div(_count(tensor, dims)).to(dtype)
-    if tensor.itemsize > 2 and tensor.numel():
-        low, high = tensor.aminmax()
-        if max(-low.item(), high.item()) > (SAFE_IN_FLOAT if op == "sum" else _EXACT_IN_FLOAT32):
-            return _reduce_whole(tensor, op, dims)
-    if op == "sum":
-        return torch.sum(tensor, dims)
-    return (
-        torch.std(tensor.float(), dims)
-        if dtype is torch.float32
-        else _reduce_whole(tensor, op, dims)
-    )
-
-
 def _reduce_whole(tensor: Tensor, op: str, dims: Dims) -> Tensor:
     """Reduce `tensor` in one piece, with operations that can be traced and differentiated."""
+    dtype = result_dtype(tensor, op)
     if tensor.layout != torch.strided:
-        return _TORCH[op](tensor, dims)
-    dtype = result_dtype(tensor.dtype, op)
+        return _TORCH[op](tensor.to(dtype) if op == "sum" else tensor, dims)
     if op in _EXACT:
         return _exact([tensor], op, dims, dtype)
     if op == "sum" and is_integral(tensor.dtype):
@@ -249,16 +223,14 @@ def _reduce_ndarray(array: Ndarray, op: str, dims: Dims) -> Ndarray:
         return np.asarray(np.sqrt(np.add.reduce(terms * terms, dims) / (count - 1)), dtype)
     is_enough = dtype.kind in "iu" or (count <= _FEW_TERMS and dtype.itemsize >= 4)
     total = np.add.reduce(array, dims, dtype if is_enough else wide)
-    if op == "sum" and dtype.char == "e":
-        with np.errstate(over="ignore"):  # `reduce` warns, and names the key
-            return np.asarray(total, dtype)
     return np.asarray(total if op == "sum" else total / count, dtype)
 
 
 @cache
 def _numpy_dtypes(dtype: np.dtype[Any], op: str) -> tuple[np.dtype[Any], np.dtype[Any]]:
-    """Return the dtype that NumPy's function `op` gives, and the floating one to accumulate in."""
-    return getattr(np, op)(np.zeros(1, dtype)).dtype, np.promote_types(dtype, np.float64)
+    """Return the dtype of the result of `op`, and the floating one to accumulate in."""
+    terms = np.zeros(1, np.float32 if op == "sum" and dtype.char == "e" else dtype)
+    return getattr(np, op)(terms).dtype, np.promote_types(dtype, np.float64)
 
 
 def _has_huge_integers(array: Ndarray) -> bool:

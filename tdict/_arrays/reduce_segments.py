@@ -23,7 +23,7 @@ from .accumulate import (
 )
 from .backend import Array, Ndarray, expand_trailing, to_device, to_library_of, to_tensor
 from .blocks import BLOCK_SIZE
-from .dtypes import NUMPY_DTYPES, torch_dtype
+from .dtypes import NUMPY_DTYPES
 from .reduce_dense import reduce_in_blocks
 from .segments import Segments, offsets_of, take_elements
 from .torch_private import is_traced
@@ -42,7 +42,7 @@ def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
     sizes = to_device(torch.from_numpy(lengths), values.device)
     size, *trailing = values.shape
     rows = torch.repeat_interleave(sizes, output_size=size)
-    shape, dtype = (len(lengths), *trailing), result_dtype(values.dtype, op)
+    shape, dtype = (len(lengths), *trailing), result_dtype(values, op)
 
     def total(terms: Tensor) -> Tensor:
         return terms.new_zeros(shape).index_add(0, rows, terms)
@@ -87,10 +87,10 @@ def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
 
 def allocate_result(values: Array, count: int, op: str) -> Array:
     """Return an uninitialized array for the reductions of `count` rows of `values`."""
-    shape, dtype = (count, *values.shape[1:]), result_dtype(torch_dtype(values.dtype), op)
+    shape, dtype = (count, *values.shape[1:]), result_dtype(values, op)
     if isinstance(values, Tensor):
         return values.new_empty(shape, dtype=dtype)
-    return np.empty(shape, NUMPY_DTYPES.get(dtype, np.float32))
+    return np.empty(shape, NUMPY_DTYPES[dtype])
 
 
 def reduce_segments_in_blocks(

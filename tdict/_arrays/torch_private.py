@@ -44,6 +44,13 @@ def version_of(tensor: Any) -> int:
     return cast(int, tensor._version)
 
 
+def unwrap_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the plain tensor inside the wrappers of `vmap` and `grad`, with all mapped rows."""
+    while is_transformed(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def is_traced() -> bool:
     """Return whether a tracer, a transform or forward-mode autograd must see every tensor call."""
     return bool(_dispatch_modes() or _transforms() or _tracer() or forward_ad._current_level >= 0)

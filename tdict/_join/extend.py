@@ -6,20 +6,23 @@ filled by a row write.
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-import numpy as np
-import torch
+from torch import Size
 
-from .._arrays.backend import Array, is_numeric, to_library_of
-from .._arrays.dtypes import is_number, numbers_dtype, torch_dtype
+from .._arrays.backend import is_numeric, to_library_of, to_tensor
+from .._arrays.dtypes import is_number, torch_dtype
+from .._kinds.column.storage import Column
 from .._kinds.dense.promotion import wider_dtype
+from .._kinds.ragged import access
+from .._kinds.ragged.array import Ragged
+from .._kinds.ragged.kind import as_ragged
 from .._ops.growth import check_not_nested, grow
 from .._ops.write import plan_write, write_rows
-from .._tree.casting import cast_like
 from .._tree.coerce import as_batch, is_empty_batch, require_rows
 from .._tree.commit import commit
 from .._tree.node import NO_ROWS, Node, Path, is_nested, replace_contents
+from .._tree.rounding import is_guess, mark_guess, moves_large_numbers
 from .._tree.stored_kind import STORED
-from .._tree.values import describe, entries_of, has_keys, is_none, unbox
+from .._tree.values import describe, entries_of, has_keys, is_none, unbox, unwrap
 from .._tree.walk import MISSING, shallow_copy
 from .stacking import cat, stack
 
@@ -67,8 +70,8 @@ def _add_rows(node: Node, count: int, value: object, fill: Callable[[Node, int],
 def _promote_entries(node: Node, value: object, numbers: Collection[Path], path: Path = ()) -> bool:
     """Convert the entries whose type was only a guess, so that they can take `value`.
 
-    As in a join, rows that are None or empty do not decide an entry's type, and a float turns the
-    integers at the paths in `numbers` into floats. `node`, which lies at `path`, is changed in
+    As in a join, rows that are None or empty do not decide an entry's type. Guessed floats widen,
+    and so do the entries at the paths in `numbers`. `node`, which lies at `path`, is changed in
     place. Return whether any entry was converted.
     """
     changed, shape = False, value._shape if isinstance(value, Node) else NO_ROWS
@@ -76,7 +79,7 @@ def _promote_entries(node: Node, value: object, numbers: Collection[Path], path:
         old = node._data.get(key, MISSING)
         if isinstance(old, Node):
             changed |= has_keys(new) and _promote_entries(old, new, numbers, (*path, key))
-        elif (*path, key) in numbers and (wider := _widened(old, new, (*path, key))) is not None:
+        elif (wider := _widened(old, new, shape, (*path, key) in numbers)) is not None:
             entry = {key: wider}
             node._data.update(entry if node._schema is None else node._schema.coerce(node, entry))
             changed = True
@@ -87,19 +90,26 @@ def _promote_entries(node: Node, value: object, numbers: Collection[Path], path:
     return changed
 
 
-def _widened(old: object, new: object, path: Path) -> Array | None:
-    """Return the array `old` in a dtype that also holds `new`, or None if none is wider."""
-    number = unbox(new)
-    if not (is_numeric(old) and (is_number(number) or is_numeric(number))):
+def _widened(old: object, new: object, new_shape: Size, began_as_number: bool) -> object:
+    """Return the entry `old` in a wider dtype that holds `new`, or None if it must stay."""
+    ours = access.storage_of(old) if isinstance(old, Ragged) else old
+    if not (is_numeric(ours) and (began_as_number or is_guess(ours))):
         return None
-    if is_numeric(number):
-        natural, exact = torch_dtype(number.dtype), number
-    else:
-        natural, exact = numbers_dtype({type(number)}), np.asarray(number)
-    dtype = wider_dtype(old, exact, natural)
-    if dtype == torch_dtype(old.dtype):
+    theirs = unbox(new)
+    try:
+        if isinstance(old, Ragged):
+            ours, theirs = access.packed(old)[0], as_ragged(theirs, new_shape).values
+        elif is_number(theirs) or isinstance(theirs, (list, Column)):
+            theirs = Ragged([[unwrap(theirs)]]).values  # in the dtype that a join would give
+    except (TypeError, ValueError):  # the write's own error says what is wrong
         return None
-    return cast_like(old, to_library_of(old, torch.empty(0, dtype=dtype, device="cpu")), path)
+    if not is_numeric(theirs):
+        return None
+    dtype = wider_dtype(ours, theirs, torch_dtype(theirs.dtype))
+    if dtype == torch_dtype(ours.dtype) or moves_large_numbers(ours, dtype):
+        return None
+    wider = to_library_of(ours, mark_guess(to_tensor(ours).to(dtype), guessed=True))
+    return old.with_values(wider) if isinstance(old, Ragged) else wider
 
 
 def append(node: Node, sample: object) -> None:
@@ -137,6 +147,6 @@ def extend(node: Node, rows: Iterable[object]) -> None:
         return
     count = require_rows(batch)
     if is_empty_batch(node):
-        _start_with(node, cat([batch]), *samples[:1])
+        _start_with(node, batch if samples else cat([batch]), *samples[:1])
     else:
         _add_rows(node, count, batch, write_all)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._arrays.backend import Ndarray, is_numeric
 from .._tree.coerce import MAX_OBJECTS, as_size, require_rows
-from .._tree.errors import warn
+from .._tree.errors import add_path
 from .._tree.node import Node, Path
 from .._tree.walk import find
 from .sampling import row_lengths
@@ -24,11 +24,11 @@ def balance_rows(node: Node, count: int, by: Path, equal_rows: bool) -> list[Ten
     require_rows(node)
     lengths = row_lengths(node, by)
     if is_numeric(find(node, by)):
-        warn(
-            "this entry is dense, so all rows count as equally long. To count without the padding, "
-            "call to_ragged(mask=...) first",
-            by,
+        message = (
+            "this entry is dense, so all rows are equally long. To count without the padding, call "
+            "to_ragged(mask=...) first. For equal numbers of rows, use chunk"
         )
+        raise add_path(TypeError(message), *by)
     parts = _longest_first(lengths, count, equal_rows)
     totals = np.array([lengths[part].sum() for part in parts])
     for _ in range(_SWAPS_PER_PART * count):

@@ -6,14 +6,13 @@ from torch import Size
 
 from .._arrays.accumulate import REDUCTIONS, Reduction
 from .._arrays.backend import Array
-from .._arrays.narrow_results import OVERFLOWED_SUM, has_overflowed
 from .._arrays.reduce_dense import reduce_array
 from .._tree.coerce import batch_dim, require_rows, unpack_sizes
-from .._tree.errors import check_choice, warn
+from .._tree.errors import check_choice
 from .._tree.node import N
 from .._tree.stored_kind import STORED
 from .._tree.values import describe, holds_rows
-from .._tree.walk import leaves, rebuild
+from .._tree.walk import rebuild
 
 
 def as_numbers(value: object) -> Array:
@@ -50,18 +49,10 @@ def reduce(node: N, op: Reduction, dim: int | Sequence[int] | None) -> N:
         raise ValueError(f"cannot take the {op} of no rows: the batch size is {tuple(shape)}")
     kept = Size([size for d, size in enumerate(shape) if d not in dims])
 
-    overflowed: list[Array] = []
-
     def on_array(array: Array) -> Array:
-        result = reduce_array(array, op, dims)
-        if op == "sum" and has_overflowed(result, lambda: reduce_array(array, "mean", dims)):
-            overflowed.append(result)
-        return result
+        return reduce_array(array, op, dims)
 
     def on_leaf(value: object) -> object:
         return on_array(as_numbers(value)) if holds_rows(value) else value
 
-    reduced = rebuild(node, on_leaf, on_array, shape=kept)
-    for array in overflowed:
-        warn(OVERFLOWED_SUM, next((path for path, leaf in leaves(reduced) if leaf is array), ()))
-    return reduced
+    return rebuild(node, on_leaf, on_array, shape=kept)

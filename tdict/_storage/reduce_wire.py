@@ -54,11 +54,13 @@ def from_wire(total: Tensor, dtype: torch.dtype, op: str, count: int) -> Tensor:
     if not _is_split(dtype, op):
         if dtype == torch.uint64:
             return from_ordered(total, dtype)
-        return total / count if op == "mean" else total
+        if op == "mean":
+            return (total.double() if is_integral(dtype) else total) / count
+        return total
     high, low = total.tensor_split(2)
     high, low = high + (low >> _HALF), low & _LOW_BITS
     if op == "mean":
-        return ((high.double() * (1 << _HALF) + low) / count).to(torch.get_default_dtype())
+        return (high.double() * (1 << _HALF) + low) / count
     limits = torch.iinfo(dtype)
     if ((high < limits.min >> _HALF) | (high > limits.max >> _HALF)).any():
         raise ValueError(

@@ -1,11 +1,11 @@
 """Casting a value to the dtype of an array, with no loss beyond the rounding of floats."""
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor, bfloat16
-from torch.compiler import is_compiling
+from torch import Tensor
 
 from .._arrays.backend import Array, Ndarray, is_array, is_masked, to_device, to_ndarray, to_tensor
 from .._arrays.dtypes import (
@@ -20,10 +20,9 @@ from .._arrays.dtypes import (
     torch_dtype,
 )
 from .._arrays.memory import FREED, is_freed
-from .._arrays.packing import is_on_host
-from .node import Path
-from .rounding import check_rounding, warn_of_overflow
-from .values import check_lists, describe
+from .kind import Visit
+from .rounding import check_overflow, is_guess, mark_guess, moves_large_numbers
+from .values import check_lists, describe, map_inside
 
 
 def _limits(dtype: DType) -> tuple[int, int]:
@@ -52,11 +51,6 @@ def _check_integers(source: Array, dtype: DType) -> None:
         _check_range(int(host.min()), int(host.max()), dtype)
 
 
-def _is_readable(array: Array) -> bool:
-    """Return whether the values can be read without waiting for a device or breaking a graph."""
-    return not is_compiling() and is_on_host(array)
-
-
 def _does_not_fit(value: object, dtype: DType) -> TypeError:
     return TypeError(
         f"expected values that fit dtype {dtype}, got {describe(value)}. Convert the value "
@@ -64,10 +58,10 @@ def _does_not_fit(value: object, dtype: DType) -> TypeError:
     )
 
 
-def cast_like(value: object, target: Array, path: Path = ()) -> Array:
+def cast_like(value: object, target: Array) -> Array:
     """Return `value` as an array of the same library, dtype and device as `target`.
 
-    Raise if that would change a value by more than a float's rounding. `path` is for warnings.
+    Raise if that would change a value by more than a float's rounding.
     """
     dtype = target.dtype
     if is_freed(value):  # torch would crash
@@ -81,7 +75,7 @@ def cast_like(value: object, target: Array, path: Path = ()) -> Array:
     if type(value) is int and wanted is not None:
         if wanted <= INTEGER:
             _check_range(value, value, dtype)
-        else:
+        elif value.bit_length() >= 64:  # NumPy would hold it as an object
             plain = float(value)
     source = value if is_array(value) else _as_ndarray(plain, dtype)
     if wanted is None:
@@ -91,11 +85,14 @@ def cast_like(value: object, target: Array, path: Path = ()) -> Array:
         raise _does_not_fit(value, dtype)
     if found == INTEGER and wanted <= INTEGER:
         _check_integers(source, dtype)
-    elif wanted >= FLOAT and source.dtype is not dtype and _is_readable(source):
-        if source.itemsize >= 8:
-            check_rounding(to_ndarray(source), dtype, path)
-        elif found == FLOAT and dtype.itemsize <= 2 <= source.itemsize and dtype is not bfloat16:
-            warn_of_overflow(to_tensor(source), dtype, path)
+    elif wanted >= FLOAT and source.dtype is not dtype:
+        if is_guess(target) and moves_large_numbers(source, dtype):
+            fix = "Replace the entry with entry.to(torch.float64) first"
+            raise ValueError(
+                f"the entry got dtype {dtype} from Python numbers, and that would round this large "
+                f"one. {'Convert it to a float first' if dtype == torch.float64 else fix}"
+            )
+        check_overflow(source, dtype)
     if isinstance(target, Tensor):
         return to_device(to_tensor(source), target.device, target.dtype)
     return to_ndarray(source).astype(target.dtype, copy=False)
@@ -104,8 +101,7 @@ def cast_like(value: object, target: Array, path: Path = ()) -> Array:
 def cast_as_asked(array: Array, dtype: DType) -> Array:
     """Return `array` in a dtype that the user named.
 
-    This is less strict than `cast_like`: floats round without a warning, and whole floats may
-    become integers.
+    This is less strict than `cast_like`: whole floats may become integers.
     """
     found, wanted = family(array.dtype), cast(int, family(dtype))
     if found is None or (found == COMPLEX and wanted != COMPLEX):
@@ -121,11 +117,22 @@ def cast_as_asked(array: Array, dtype: DType) -> Array:
                 "float"
             )
         _check_range(int(host.min()), int(host.max()), dtype)
-    elif wanted >= FLOAT and array.itemsize > dtype.itemsize and _is_readable(array):
-        check_rounding(to_ndarray(array), dtype, (), warns=False)
+    elif wanted >= FLOAT:
+        check_overflow(array, dtype)
     if isinstance(array, Tensor) or isinstance(dtype, torch.dtype):
         return to_tensor(array).to(torch_dtype(dtype))
     return array.astype(dtype, copy=False)
+
+
+def settle_guess(value: object, accepts: Callable[[DType], bool]) -> object:
+    """Return `value` with its guesses as a chosen `float32`, if a field `accepts` no wider."""
+
+    def settle(guess: Tensor) -> Tensor:
+        return mark_guess(cast(Tensor, cast_as_asked(guess, torch.float32)), guessed=False)
+
+    if accepts(np.dtype(np.float64)) or not accepts(np.dtype(np.float32)):
+        return value
+    return map_inside(value, Visit(settle, is_guess))
 
 
 def _as_ndarray(value: object, dtype: Any) -> Ndarray:
@@ -172,7 +179,7 @@ def _cast_non_numeric(value: object, source: Ndarray, dtype: np.dtype[Any]) -> N
     return result
 
 
-def fill_value(value: object, dtype: DType, noun: str = "fill value") -> complex:
+def fill_value(value: object, dtype: DType, noun: str = "fill value") -> Any:
     """Return `value` as a Python number, or raise if `dtype` cannot hold it. Errors say `noun`."""
     if type(value) is int and not value:
         return 0
@@ -196,4 +203,4 @@ def fill_value(value: object, dtype: DType, noun: str = "fill value") -> complex
             f"dtype {dtype_name(dtype)} cannot hold the {noun} {value!r}. Choose a value that "
             f"fits, or convert the data first: for a tensor or a Ragged, write x.to(torch.{wider})"
         )
-    return cast(complex, number)
+    return number

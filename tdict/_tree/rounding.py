@@ -1,42 +1,47 @@
-"""Converting Python numbers to tensors, and checking that a narrower float holds a value."""
+"""Converting Python numbers to tensors, and checking that a narrower float holds a value.
 
+A float dtype that tdict picked for Python numbers is a *guess*. The mark for that is on the
+tensor's storage, so views have it too. A guess never rounds a large number, as a chosen dtype may.
+"""
+
+import math
 from collections.abc import Collection, Sequence
-from functools import cache
-from typing import Any
+from typing import Any, Final, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays.backend import Array, Ndarray, to_ndarray, to_tensor
-from .._arrays.dtypes import (
-    BOOL,
-    COMPLEX,
-    FLOAT,
-    NUMPY_DTYPES,
-    DType,
-    family,
-    numbers_dtype,
-    torch_dtype,
-)
+from .._arrays.accumulate import is_readable, is_violated
+from .._arrays.backend import A, Array, Ndarray, to_ndarray, to_tensor
+from .._arrays.dtypes import BOOL, FLOAT, NUMPY_DTYPES, DType, family, numbers_dtype, torch_dtype
 from .._arrays.lossless import FLOAT32_LIMIT
-from .errors import warn
-from .node import Path
+from .._arrays.memory import has_address
+
+# Above this magnitude, float64 skips integers.
+_FLOAT64_LIMIT: Final = 2.0**53
 
 
-@cache
-def _safe_square(dtype: DType) -> float:
-    """Return the square of the magnitude below which rounding to `dtype` moves no value by 1."""
-    info = torch.finfo(dtype) if isinstance(dtype, torch.dtype) else np.finfo(dtype)
-    return min(2 / float(info.eps), float(info.max)) ** 2
+def is_guess(array: object) -> bool:
+    """Return whether `array` is a tensor whose floating dtype is a guess."""
+    is_plain = type(array) is Tensor and has_address(array)
+    return is_plain and getattr(cast(Tensor, array).untyped_storage(), "_tdict_guess", False)
 
 
-def _is_small(values: Ndarray, dtype: DType) -> bool:
-    """Return True if all `values` surely round to `dtype` well. False means "look closer".
+def mark_guess(array: A, guessed: bool) -> A:
+    """Record whether the dtype of `array` is a guess, and return `array`."""
+    tensor: object = array
+    if type(tensor) is Tensor and tensor.is_floating_point() and has_address(tensor):
+        vars(tensor.untyped_storage())["_tdict_guess"] = guessed
+    return array
+
+
+def _is_below(values: Ndarray, limit: float) -> bool:
+    """Return True if all the floats in `values` are surely below `limit` in size.
 
     It compares the sum of squares, which is the quickest test that NumPy has. NaN gives False.
     """
-    return bool(np.vdot(values, values).real < _safe_square(dtype))
+    return float(np.vdot(values, values).real) < limit * limit
 
 
 def moves_large_numbers(values: Array, dtype: DType) -> bool:
@@ -54,61 +59,85 @@ def moves_large_numbers(values: Array, dtype: DType) -> bool:
     return bool(large.size) and to_tensor(large).to(torch_dtype(dtype)).tolist() != large.tolist()
 
 
-def check_rounding(exact: Ndarray, dtype: DType, path: Path, *, warns: bool = True) -> None:
-    """Raise if `dtype` would make a value infinite, and warn if it would move one by 1 or more."""
-    if dtype.itemsize >= exact.itemsize and family(dtype) == family(exact.dtype):
+def _overflow_limit(dtype: DType) -> float:
+    """Return the least magnitude that `dtype` cannot hold, even after rounding."""
+    kind = family(dtype)
+    if kind is None or kind < FLOAT:
+        return 2.0 ** (8 * dtype.itemsize)
+    info = torch.finfo(dtype) if isinstance(dtype, torch.dtype) else np.finfo(dtype)
+    largest = float(info.max)
+    half_step = math.ldexp(float(info.eps), math.frexp(largest)[1] - 2)
+    return largest + half_step
+
+
+def check_overflow(source: Array, dtype: DType) -> None:
+    """Raise ValueError if a finite number in `source` is too large for the floating `dtype`."""
+    if source.dtype is dtype or (limit := _overflow_limit(dtype)) >= _overflow_limit(source.dtype):
         return
-    wide = exact if exact.dtype.kind in "fc" else exact.astype(np.float64)
-    if _is_small(wide, dtype):
+    if not isinstance(source, Tensor):
+        source = np.ma.filled(source, 0).astype(complex if source.dtype.kind == "c" else float)
+        if _is_below(source, limit):
+            return
+    values = to_tensor(source).detach()
+    if values.layout != torch.strided or not values.numel():
         return
-    finite = to_tensor(wide[np.isfinite(wide)])
-    compared_as = torch.complex128 if family(dtype) == COMPLEX else finite.dtype
-    rounded = finite.to(torch_dtype(dtype)).to(compared_as)
-    fix = "Give the entry a wider dtype. stack and collate take dtype={key: torch.float64}"
-    if not rounded.isfinite().all():
-        worst = finite[~rounded.isfinite()][0].item()
-        raise ValueError(f"the number {worst} does not fit dtype {dtype}. {fix}")
-    if warns and ((rounded - finite).abs() >= 1).any():
-        warn(f"rounding to {dtype} moves some values by 1 or more. {fix}", path)
-
-
-def warn_of_overflow(source: Tensor, dtype: DType, path: Path) -> None:
-    """Warn if casting floats of at most 32 bits to `dtype` would make some infinite.
-
-    This is no error, because a mask of -1e9 may well be meant as -inf.
-    """
-    most = torch.finfo(torch_dtype(dtype)).max
-    if source.numel() and source.detach().nan_to_num(0, 0, 0).abs_().max().item() > most:
-        fix = "Clamp them, or give the entry a wider dtype"
-        warn(f"some values do not fit dtype {dtype}. {fix}", path)
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    elif values.dtype != torch.float64:
+        values = values.float()
+    if not torch.compiler.is_compiling() and is_readable(values):
+        low, high = values.aminmax()
+        if -limit < low.item() and high.item() < limit:
+            return
+    problem = f"a number does not fit dtype {dtype}. Clamp it, or give the entry a wider dtype"
+    if is_violated(values.nan_to_num(0, 0, 0).abs() < limit, problem):
+        raise ValueError(problem)
 
 
 def numbers_to_tensor(
-    numbers: Sequence[Any],
-    types: Collection[type],
-    dtype: torch.dtype | None = None,
-    path: Path = (),
+    numbers: Sequence[Any], types: Collection[type], dtype: torch.dtype | None = None
 ) -> Tensor:
-    """Return `numbers` as a 1-D tensor, and raise or warn as `check_rounding` does.
+    """Return `numbers` as a 1-D tensor of `dtype`, or of 64-bit floats if it would move large ones.
 
     `types` is the set of their types, from which `dtype` is inferred by default.
     """
-    dtype = dtype or numbers_dtype(types)
+    if dtype is None:
+        is_plain = not any(issubclass(cls, np.floating) for cls in types)
+        return mark_guess(numbers_to_tensor(numbers, types, numbers_dtype(types)), is_plain)
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    wide = (torch.complex128 if dtype.is_complex else torch.float64) if is_inexact else dtype
     if torch.compiler.is_dynamo_compiling():
-        return torch.tensor(numbers, dtype=dtype)
+        needs_wide = is_inexact and any(map(_is_moved_by_float32, numbers))
+        return torch.tensor(numbers, dtype=wide if needs_wide else dtype)
     if dtype == torch.int64 and np.uint64 in types:
         numbers = [int(number) for number in numbers]  # NumPy would wrap its own scalars round
     if dtype == torch.float32:  # the usual case, which needs no wider copy
         with np.errstate(over="ignore"):
-            if _is_small(narrow := _read(numbers, dtype), dtype):
+            if _is_below(narrow := _read(numbers, dtype), FLOAT32_LIMIT / 2):
                 return torch.from_numpy(narrow)
-    is_inexact = dtype.is_floating_point or dtype.is_complex
-    wide = (torch.complex128 if dtype.is_complex else torch.float64) if is_inexact else dtype
     exact = _read(numbers, wide)
-    if wide is dtype:
+    if is_inexact and not _is_below(exact, _FLOAT64_LIMIT):
+        _check_integers_are_exact(numbers)
+    if wide is dtype or moves_large_numbers(exact, dtype):
         return torch.from_numpy(exact)
-    check_rounding(exact, dtype, path)
+    check_overflow(exact, dtype)
     return torch.from_numpy(exact).to(dtype)
+
+
+def _is_moved_by_float32(number: Any) -> bool:
+    """Do as `moves_large_numbers` does for one Python number, in a way that dynamo can trace."""
+    if type(number) not in (int, float) or not FLOAT32_LIMIT <= abs(number) < math.inf:
+        return False
+    return bool(math.frexp(number)[0] * FLOAT32_LIMIT % 1)
+
+
+def _check_integers_are_exact(numbers: Sequence[Any]) -> None:
+    for number in numbers:
+        if isinstance(number, (int, np.integer)) and float(number) != int(number):
+            raise ValueError(
+                f"the integer {number} is beside floats, and float64 would round it. Make them all "
+                "integers, or convert it with float()"
+            )
 
 
 def _read(numbers: Sequence[Any], dtype: torch.dtype) -> Ndarray:

@@ -16,6 +16,7 @@ from ..._kinds.dense.promotion import common_dtype, to_common_library
 from ..._kinds.dense.subclasses import has_subclass, restore_subclass
 from ..._kinds.ragged.array import Ragged
 from ..._kinds.ragged.kind import join_ragged
+from ..._tree.casting import fill_value
 from ..._tree.errors import first_mismatch
 from ..._tree.kind import Join
 from ..._tree.rowmaps import ALL
@@ -86,7 +87,7 @@ def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) 
 
     ragged_dims = {dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1}
     longest = tuple(map(max, by_dim))
-    check_dims(ragged_dims, longest, rule, differ, join.path)
+    check_dims(ragged_dims, len(longest), rule, differ)
     shape = (*join.shape, *padded_sizes(longest, rule, longest_in))
     dtype = torch_dtype(common_dtype(blocks, join, ignore_empty=True))
     out = torch.empty(shape, dtype=dtype, device=device_of(blocks[0]))
@@ -96,17 +97,14 @@ def _cat_blocks(blocks: Sequence[Array], rule: PadRule, pads: Pads, join: Join) 
     for i in nonempty:
         rows = (*[ALL] * join.dim, slice(edges[i], edges[i + 1]))
         if join.filled and i in join.filled:
-            out[rows] = pad_value(dataclasses.replace(rule, value=join.filled[i]), dtype)
+            out[rows] = fill_value(join.filled[i], dtype)
             continue
         write_padded(out[rows], blocks[i], pad_value(rule, dtype), rule.left)
         if rule.mask:
             real = mask.new_ones(()).expand([blocks[i].shape[d] for d in spanned])
             write_padded(mask[rows], real, None, rule.left)
-    if pads.skipped_multiple:
-        per_item = [np.full(join.shapes[i], blocks[i].shape[ndim]) for i in nonempty]
-        pads.record_lengths(join.path, rule, np.concatenate(per_item, join.dim).ravel())
     if rule.mask:
         pads.masks.append((join.path, rule.mask, mask))
     if has_subclass(types):
-        return restore_subclass(out, originals, join.path)
+        return restore_subclass(out, originals)
     return to_library_of(blocks[0], out)

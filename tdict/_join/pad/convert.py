@@ -25,6 +25,7 @@ from ..._kinds.ragged import access
 from ..._kinds.ragged.array import AnyRagged, PadKeywords, Ragged, from_offsets, from_unpacked
 from ..._kinds.ragged.kind import as_ragged
 from ..._kinds.ragged.unpacked import as_unpacked, row_join
+from ..._ops.keys import exclude
 from ..._tree.casting import fill_value
 from ..._tree.coerce import as_path, stands_for_any_keys
 from ..._tree.errors import add_path, suggest
@@ -33,7 +34,7 @@ from ..._tree.node import Node, Path, untyped
 from ..._tree.sharing import track_sharing
 from ..._tree.values import as_ndarray, describe, holds_rows, is_mapping, is_none, types_of, unbox
 from ..._tree.walk import find, rebuild_with
-from .kernels import check_dims, pad_entry
+from .kernels import check_dim_is_named, pad_entry
 from .options import Pad, PadRule, Pads
 
 # The dtypes whose padding needs no more than `fill_value`. Booleans ignore a bare pad value.
@@ -97,7 +98,7 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
         node: The batch to convert.
         keys: The keys or paths to convert. If there are none, all suitable entries are converted.
         mask_key: The key of a mask that is true on data, or None. Entries whose shape starts with
-            the mask's shape lose their padding.
+            the mask's shape lose their padding. The mask is then dropped, unless `keys` names it.
     """
     paths = [as_path(key) for key in keys]
     if stands_for_any_keys(node):
@@ -112,6 +113,8 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
             f"expected a mask with one dimension after the batch size, got shape {flags.shape}"
         )
         raise add_path(ValueError(message), *mask_path or ())
+
+    stripped: list[Path] = []
 
     def convert(path: Path, shape: Size, value: object) -> object:
         is_named = path in paths
@@ -128,6 +131,7 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
                 value = lists.packed().reshape((*shape, *lists.longest))  # padded lists
         if flags is not None and is_numeric(value):
             if value.shape[: flags.ndim] == flags.shape:
+                stripped.append(path)
                 return _strip(value, flags)
             if is_named:
                 raise ValueError(
@@ -144,7 +148,8 @@ def to_ragged(node: Node, keys: Sequence[object], mask_key: object) -> Node:
                 return from_unpacked(unpacked, shape)
         return None
 
-    return _replace(node, convert, copies=False)
+    result = _replace(node, convert, copies=False)
+    return exclude(result, [mask_path]) if stripped and mask_path not in paths else result
 
 
 def as_flags(node: Node, path: Path) -> Ndarray:
@@ -192,9 +197,7 @@ def to_padded(node: Node, pads: Pads) -> Node:
             return None
         rows = as_ragged(value, shape)
         if is_numeric(value):  # once it is a `Ragged`, its first dimension counts as named
-            row_shape = tuple(value.shape[len(shape) :])
-            if not (rule.truncate and row_shape[0] > rule.lengths[0]):
-                check_dims(set(), row_shape, rule, str, path)
+            check_dim_is_named(rule, value.ndim - len(shape))
         padded = pad_entry(rows, pads, join)
         return to_library_of(value, padded) if is_array(value) and is_tensor(padded) else padded
 

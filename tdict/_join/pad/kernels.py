@@ -7,24 +7,22 @@ are counted in one row, without the batch dimensions.
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
-from typing import Any, Final, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from ..._arrays.backend import (
     Array,
     Ndarray,
     expand_trailing,
     is_array,
-    is_numeric,
     is_tensor,
     to_device,
     to_tensor,
 )
-from ..._arrays.dtypes import NUMPY_DTYPES, default_dtype, number_family, torch_dtype
+from ..._arrays.dtypes import NUMPY_DTYPES, default_dtype, number_family
 from ..._arrays.packing import DeferredArray, is_worth_deferring
 from ..._arrays.segments import as_bits
 from ..._kinds.column.nested_lists import LIST_TYPES
@@ -39,17 +37,13 @@ from ..._kinds.ragged.unpacked import (
     as_unpacked,
 )
 from ..._tree.casting import fill_value
-from ..._tree.errors import first_mismatch, warn
+from ..._tree.errors import first_mismatch
 from ..._tree.kind import Join
-from ..._tree.node import Path
+from ..._tree.rounding import is_guess, mark_guess
 from ..._tree.stored_kind import STORED
 from ..._tree.values import describe, types_of, unwrap
 from .masks import nested_mask, sequence_mask
-from .mistakes import Placement
-from .options import PadRule, Pads, Side
-
-# An image has at most this many channels, as in RGBA.
-_MOST_CHANNELS: Final = 4
+from .options import FLAG_TYPES, PadRule, Pads, Side
 
 
 def unpacked_rows(
@@ -167,28 +161,26 @@ def _sizes_in(rows: UnpackedRagged, dim: int) -> Ndarray:
     return sizes
 
 
+def check_dim_is_named(rule: PadRule, ndim: int) -> None:
+    """Raise if a mask or a size is asked for, and a row has several dimensions to choose from."""
+    needs_dim = rule.mask or rule.lengths or max(rule.multiples, default=1) > 1
+    if needs_dim and rule.assumes_dim and ndim > 1:
+        raise ValueError(
+            f"a mask, a length or a multiple needs dim, since a sample has {ndim} dimensions. Give "
+            f"this key Pad({rule.value}, dim=...), with dim=0 for a sequence of boxes, frames or "
+            "other items, dim=-1 for (channels, time), dim=(-2, -1) for (channels, height, width), "
+            "or dim=(0, 1) for (height, width, channels)"
+        )
+
+
 def check_dims(
-    ragged_dims: set[int],
-    longest: Sequence[int],
-    rule: PadRule,
-    differ: Callable[[int], str],
-    path: Path,
-    is_nested: bool = False,
+    ragged_dims: set[int], ndim: int, rule: PadRule, differ: Callable[[int], str]
 ) -> None:
-    """Raise ValueError if the rows differ in a dimension that `rule` does not pad.
+    """Raise ValueError unless `rule` says how to pad rows that differ in `ragged_dims` of `ndim`.
 
-    A bare pad value pads all dimensions, so it never raises. If the user named no dimension, warn
-    when a mask or a size goes to dimension 0 and may have been meant for another.
-
-    Args:
-        ragged_dims: The dimensions in which the rows differ.
-        longest: The largest size in each dimension of a row.
-        rule: How to pad.
-        differ: Gets a dimension, and returns a phrase on how the rows differ in it.
-        path: The entry's path, for the warning.
-        is_nested: Whether the rows are nested lists.
+    `differ` gets a dimension, and returns a phrase on how the rows differ in it.
     """
-    ndim = len(longest)
+    check_dim_is_named(rule, ndim)
     unasked = sorted(ragged_dims - set(dims_in(rule, ndim)))
     if unasked and not rule.grows_all:
         meant = ragged_dims if rule.assumes_dim else {*ragged_dims, *dims_in(rule, ndim)}
@@ -196,39 +188,6 @@ def check_dims(
             f"only dim {rule.dims} is to be padded, but {differ(unasked[0])} in dimension "
             f"{unasked[0]}. Make them alike, or pad with {_show_pad(rule, meant, ndim)}"
         )
-    if ndim == 1 or not rule.assumes_dim:
-        return
-    # In lists of lists, users expect the mask to cover the outer lists.
-    has_doubtful_mask = rule.mask and not (is_nested and 0 in ragged_dims)
-    if unasked and (rule.multiples or has_doubtful_mask):
-        warn(
-            f"the samples differ in dimension {' and '.join(map(str, sorted(ragged_dims)))}, but "
-            "mask and pad_to_multiple_of go by dimension 0 alone. Say which to pad with "
-            f"{_show_pad(rule, ragged_dims, ndim)}",
-            path,
-        )
-    elif not ragged_dims:
-        resizes = (rule.multiples or rule.lengths) and rule.lengths != longest[:1]
-        # Sequences often happen to have one length, so only a mask over likely channels is suspect.
-        masks_channels = rule.mask and ndim > 2 and 0 < longest[0] <= _MOST_CHANNELS
-        if resizes or masks_channels:
-            warn(_unnamed_dim_message(rule, longest), path)
-
-
-def _unnamed_dim_message(rule: PadRule, shape: Sequence[int]) -> str:
-    """Return the warning for rows of one `shape`, which does not show which dimension is meant."""
-    how = f"Write Pad({rule.value}, dim=...), with" if rule.grows_all else "Add to the Pad"
-    layouts = (
-        "dim=-1 for (channels, time), or dim=(0, 1) for (height, width)"
-        if len(shape) == 2
-        else "dim=(-2, -1) for (channels, height, width), or dim=(-3, -2) for (height, width, "
-        "channels)"
-    )
-    return (
-        f"the samples have shape {tuple(shape)}, and of those dimensions none was named, so "
-        f"length, multiple and mask go by dimension 0. {how} dim=0 for a sequence of boxes, frames "
-        f"or other items, {layouts}"
-    )
 
 
 def _show_pad(rule: PadRule, dims: Iterable[int], ndim: int) -> str:
@@ -240,6 +199,11 @@ def _show_pad(rule: PadRule, dims: Iterable[int], ndim: int) -> str:
 
 def pad_value(rule: PadRule, dtype: torch.dtype) -> Any:
     """Return the pad value as a number of `dtype`. A rule for all keys pads bools with False."""
+    if rule.grows_all and isinstance(rule.value, FLAG_TYPES) and dtype != torch.bool:
+        raise TypeError(
+            f"pad takes the value to fill with, and {rule.value} suits only booleans. Pass a "
+            "number, such as 0, or leave the key out of pad for no padding"
+        )
     return fill_value(False if dtype == torch.bool and not rule.is_named else rule.value, dtype)
 
 
@@ -260,8 +224,7 @@ def pad_rows(
             return f"the lists inside a {noun} differ"
         return f"{noun} 0 has size {sizes[0]} and {noun} {odd} has {sizes[odd]}"
 
-    is_nested = isinstance(rows, UnpackedLists)
-    check_dims(rows.ragged_dims, rows.longest, rule, differ, join.path, is_nested)
+    check_dims(rows.ragged_dims, len(rows.longest), rule, differ)
     sizes = padded_sizes(rows.longest, rule, lambda dim: f"{noun} {_sizes_in(rows, dim).argmax()}")
     shape = (len(rows.lengths), *sizes)
     dtype = rows.dtype or default_dtype(number_family(type(rule.value)))
@@ -277,13 +240,14 @@ def pad_rows(
         else:
             _write_lists(rows, out, fill, rule.left)
         for row, number in (join.filled or {}).items():
-            out[row] = pad_value(dataclasses.replace(rule, value=number), dtype)
+            out[row] = fill_value(number, dtype)
         return out
 
     inner = rows if isinstance(rows, UnpackedArrays) else rows.inner
     if defers and is_worth_deferring([inner] if is_tensor(inner) else inner.arrays, shape):
         return DeferredArray(shape, dtype, write), mask
-    return write(torch.empty(shape, dtype=dtype, device=rows.device)), mask
+    out = torch.empty(shape, dtype=dtype, device=rows.device)
+    return write(mark_guess(out, is_guess(inner))), mask
 
 
 def _mask(rows: UnpackedRagged, dims: list[int], sizes: list[int], left: bool) -> Tensor:
@@ -382,33 +346,6 @@ def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
     )
 
 
-def _pad_packed(rows: AnyRagged, rule: PadRule) -> tuple[Tensor, Ndarray] | None:
-    """Return `rows` padded and their lengths, by a fast path for token ids.
-
-    Packed one-dimensional rows on the CPU need no checks when they are padded to the longest.
-    Return None for any other rows or rule.
-    """
-    shape = access.batch_size_of(rows)
-    is_simple = rule.dims == (0,) and not (
-        rule.lengths or rule.multiples or access.jagged_dim(rows)
-    )
-    if not (is_simple and access.is_packed(rows) and len(shape) == 1 and shape[0]):
-        return None
-    wide = None if rule.left or is_compiling() else access.wide_rows(rows)
-    if wide is not None and is_numeric(wide.values):
-        padded = wide.padded(pad_value(rule, torch_dtype(wide.values.dtype)))
-        if padded is not None:
-            return to_tensor(padded), wide.segments.lengths
-    values = access.storage_of(rows)
-    if type(values) is not Tensor or values.ndim > 1 or not values.is_cpu:
-        return None
-    lengths, dtype = access.lengths_of(rows), values.dtype
-    is_data = sequence_mask(lengths, int(lengths[lengths.argmax()]), rule.left)
-    out = values.new_empty(is_data.shape).fill_(pad_value(rule, dtype))
-    _scatter(out, is_data, values)
-    return out, lengths
-
-
 def pad_entry(
     rows: Sequence[object] | AnyRagged, pads: Pads, join: Join, defers: bool = False
 ) -> object:
@@ -430,18 +367,8 @@ def pad_entry(
     rule = pads.named(join.path) or pads.others
     if rule is None:
         return None
-    is_ragged = isinstance(rows, Ragged) and not (defers or join.filled)
-    if is_ragged and (fast := _pad_packed(cast(AnyRagged, rows), rule)) is not None:
-        padded, lengths = fast
-        pads.record_lengths(join.path, rule, lengths)
-        pads.from_ragged[join.path] = Placement(lengths, padded.shape[1], rule.left)
-        if rule.mask:
-            is_data = sequence_mask(lengths, padded.shape[1], rule.left)
-            pads.masks.append((join.path, rule.mask, torch.from_numpy(is_data)))
-        return padded
-    is_sequence = isinstance(rows, Ragged) and not access.jagged_dim(rows)
-    if is_sequence and rule.assumes_dim:  # the ragged dimension is the one that is meant
-        rule = dataclasses.replace(rule, assumes_dim=False)
+    if isinstance(rows, Ragged) and not access.jagged_dim(rows):
+        rule = dataclasses.replace(rule, assumes_dim=False)  # the ragged dimension is meant
     types = set() if isinstance(rows, Ragged) else types_of(rows)
     is_subclass = has_subclass(types)
     if is_subclass and not rule.is_named and would_lose_attributes(cast(Sequence[object], rows)):
@@ -460,20 +387,14 @@ def pad_entry(
     shape = access.batch_size_of(rows) if isinstance(rows, Ragged) else join.shape
     defers = defers and len(shape) == 1 and not (is_subclass or cuts_to_nothing)
     result, mask = pad_rows(unpacked, pad_by, join, defers)
-    pads.record_lengths(join.path, rule, unpacked.lengths)
     if cuts_to_nothing:
         result, mask = _emptied(cast(Tensor, result), mask, rule)
-    elif is_sequence and rule.dims == (0,):
-        lengths = unpacked.lengths.reshape(shape)
-        pads.from_ragged[join.path] = Placement(lengths, result.shape[1], rule.left)
     if mask is not None:
         pads.masks.append((join.path, rule.mask, mask.view((*shape, *mask.shape[1:]))))
     if isinstance(result, DeferredArray):
         return result
     padded = result if len(shape) == 1 else result.view((*shape, *result.shape[1:]))
-    return (
-        restore_subclass(padded, cast(Sequence[object], rows), join.path) if is_subclass else padded
-    )
+    return restore_subclass(padded, cast(Sequence[object], rows)) if is_subclass else padded
 
 
 def _emptied(padded: Tensor, mask: Tensor | None, rule: PadRule) -> tuple[Tensor, Tensor | None]:

@@ -7,43 +7,17 @@ from typing import Any, Final, Literal, SupportsIndex, TypedDict, cast
 import numpy as np
 from torch import Tensor
 
-from ..._arrays.backend import Ndarray, is_numeric, to_tensor
+from ..._arrays.backend import is_numeric, to_tensor
 from ..._arrays.dtypes import is_number
 from ..._tree.coerce import as_int, as_path, as_size, check_sizes
-from ..._tree.errors import add_path, check_choice, show_path, show_some, suggest, warn
+from ..._tree.errors import add_path, check_choice, show_path, show_some, suggest
 from ..._tree.node import Node, Path, Struct, set_groups, untyped
 from ..._tree.values import describe
 from ..._tree.walk import leaves
-from ..filters import near_miss, warn_of_near_miss
-from .mistakes import (
-    FLAG_TYPES,
-    Placement,
-    has_sequences,
-    warn_of_flag_as_value,
-    warn_of_skipped_multiple,
-    warn_of_stale_mask,
-)
 
 Side = Literal["right", "left"]
 _SIDES: Final = ("right", "left")
-
-
-class _DefaultSide(str):
-    """The type of `Pad.side`'s default, which tells it from an explicit "right"."""
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return str, ("right",)  # so that no pickle names this class
-
-
-class _DefaultDim(int):
-    """The type of `Pad.dim`'s default, which tells it from an explicit 0."""
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return int, (0,)
-
-
-_RIGHT: Final = cast(Side, _DefaultSide("right"))
-_FIRST: Final = _DefaultDim(0)
+FLAG_TYPES: Final = (bool, np.bool_)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,16 +34,14 @@ class Pad:
     - `dim=(-2, -1)` for `(channels, height, width)`
     - `dim=(-3, -2)` for `(height, width, channels)`
 
-    If you leave `dim` out, and the samples all have the same shape of several dimensions, `length`
-    and `multiple_of` warn. `mask` warns too if that shape looks like an image's: three or more
-    dimensions, of which the first has a size of at most 4.
+    A mask, a length or a multiple on such samples raises ValueError without `dim`. The rows of a
+    `Ragged` need none, since they show which dimension varies.
 
     The rare cases:
 
     - The samples must agree outside `dim`, or the call raises ValueError. So convert mono and
       stereo clips to the same number of channels first. A bare pad value, as in `pad=0`, instead
-      pads every dimension that differs. Its `mask` and `pad_to_multiple_of` apply only to the
-      first.
+      pads every dimension that differs.
     - If a sample lacks the entry and `fill` supplies it, the whole row holds the fill value. The
       row's mask is false.
     - An empty list has no dtype and no trailing shape. If all rows are empty lists, the entry takes
@@ -77,15 +49,14 @@ class Pad:
       array, such as `torch.zeros(0, 4)`. The `dtype` option of `collate` sets only the dtype.
     - `to_ragged(key, mask=mask_key)` removes padding only from the first dimension of each row. If
       you padded another dimension, move it to the front first.
-    - `to_ragged` keeps the mask. Exclude the mask before you pad again, and let `Pad` make a new
-      one. Padding a `Ragged` warns if a mask on the host no longer matches it.
 
     Args:
         value: The number that fills the padding. The entry keeps its dtype, and the call raises
             ValueError if that dtype cannot hold `value`.
-        dim: The dimension to pad, or a sequence of them, counted in one sample.
-        side: Where the padding goes: "right" or "left". If you leave `side` out, the call's
-            `pad_side` applies.
+        dim: The dimension to pad, or a sequence of them, counted in one sample. The default is
+            the first.
+        side: Where the padding goes: "right" or "left". If it is None, the call's `pad_side`
+            applies.
         length: The size to pad to: one int, or one for each dimension in `dim`. The default is the
             size of the longest sample. A longer sample raises ValueError, unless `truncate` is set.
         multiple_of: Rounds the size up to a multiple, after `length` is applied. It is one int, or
@@ -125,25 +96,20 @@ class Pad:
 
     value: complex = 0
     _: dataclasses.KW_ONLY
-    dim: int | Sequence[int] = _FIRST
-    side: Side = _RIGHT
+    dim: int | Sequence[int] | None = None
+    side: Side | None = None
     length: int | Sequence[int] | None = None
     multiple_of: int | Sequence[int] | None = None
     truncate: Side | None = None
     mask: bool | str = False
     required: bool = True
 
-    # True if `side` or `dim` was left out. An annotation would make them fields. Their defaults
-    # must be False: a pickle holds such an attribute only when it is True.
-    _follows_pad_side = False
-    _assumes_dim = False
-
     def __post_init__(self) -> None:
         if not is_number(self.value):
             raise TypeError(f"Pad takes a number to fill with, got {describe(self.value)}")
-        check_choice("side", self.side, _SIDES)
+        check_choice("side", self.side, (*_SIDES, None))
         check_choice("truncate", self.truncate, (None, *_SIDES))
-        dims = _sizes("dim", self.dim, None, None)
+        dims = _dims_of(self)
         if not dims or len(set(dims)) < len(dims):
             raise ValueError(f"dim must be one or more distinct dimensions, got {self.dim!r}")
         _sizes("length", self.length, len(dims), 0)
@@ -153,17 +119,25 @@ class Pad:
         if not isinstance(self.mask, (bool, str)) or self.mask == "":
             raise TypeError(f"mask is True, or a name for the mask, got {self.mask!r}")
         for name in ("dim", "length", "multiple_of"):
-            _warn_if_flag(name, getattr(self, name))
-        if type(self.side) is _DefaultSide:
-            object.__setattr__(self, "_follows_pad_side", True)
-        if type(self.dim) is _DefaultDim:
-            object.__setattr__(self, "_assumes_dim", True)
+            _check_not_flag(name, getattr(self, name))
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Load a pickle. Version 0.3 marked an option that was left out with a flag, not None."""
+        for name, flag in (("side", "_follows_pad_side"), ("dim", "_assumes_dim")):
+            if state.pop(flag, False):
+                state[name] = None
+        vars(self).update(state)
 
 
-def _warn_if_flag(name: str, option: object) -> None:
-    """Warn if the option called `name`, which takes a size or a dimension, is True or False."""
-    if type(option) is bool:
-        warn(f"{name} takes a number, so {name}={option} counts as {option:d}. Pass an int")
+def _check_not_flag(name: str, option: object) -> None:
+    """Raise if the option called `name`, which takes sizes or dimensions, has True or False."""
+    parts = option if isinstance(option, Sequence) else [option]
+    if any(isinstance(part, FLAG_TYPES) for part in parts):
+        raise TypeError(f"{name} takes a number, got {option}. Pass an int, or leave it out")
+
+
+def _dims_of(pad: Pad) -> tuple[int, ...]:
+    return (0,) if pad.dim is None else _sizes("dim", pad.dim, None, None)
 
 
 def _sizes(name: str, option: object, count: int | None, least: int | None) -> tuple[int, ...]:
@@ -171,11 +145,11 @@ def _sizes(name: str, option: object, count: int | None, least: int | None) -> t
 
     Args:
         name: The option's name, for errors.
-        option: An int or a sequence of ints. None gives `()`, except for `dim`.
+        option: An int or a sequence of ints. None gives `()`.
         count: The number of padded dimensions, or None when checking `dim` itself.
         least: The smallest value allowed, or None when checking `dim`.
     """
-    if option is None and count:
+    if option is None:
         return ()
     try:
         sizes = tuple(
@@ -209,8 +183,7 @@ class PadRule:
         required: Whether it is an error if no item has the key.
         is_named: Whether `pad=` names the key. If not, the rule is for all entries that can be
             padded.
-        grows_all: Whether to pad every dimension that differs, as a bare pad value does. `mask` and
-            `multiples` still apply only to the first.
+        grows_all: Whether to pad every dimension that differs, as a bare pad value does.
         assumes_dim: Whether `dims` is `(0,)` only because the user named none.
     """
 
@@ -246,17 +219,14 @@ class Pads:
         others: The rule for all other keys, from a single pad value or the key `...`. May be None.
         is_set: Whether the user passed `pad=`.
         mask_name: The `mask=` option, if it is a name.
-        skipped_multiple: `pad_to_multiple_of`, if there is an `others` rule that it does not reach.
-        lengths: If `skipped_multiple` is set, the row lengths of each padded entry, by path.
         used: The keys of `by_path` that `named` has found.
         masks: The masks for `finish` to add, each as (entry's path, `PadRule.mask`, mask).
-        from_ragged: Where the data lies in each entry that was padded from a `Ragged`, by path.
     """
 
     def __init__(
         self,
         pad: Padding,
-        pad_side: Side = "right",
+        pad_side: Side | None = None,
         pad_to_multiple_of: int | None = None,
         mask: bool | str = False,
         **unknown: object,
@@ -266,17 +236,17 @@ class Pads:
             if name in Pad.__annotations__:
                 known = f"It is an option of Pad: pass Pad({name}=...) in place of the pad value"
             raise TypeError(f"there is no option {name!r}. {known}")
-        check_choice("pad_side", pad_side, _SIDES)
+        check_choice("pad_side", pad_side, (*_SIDES, None))
         by_key = dict(pad) if isinstance(pad, Mapping) else {} if pad is None else {...: pad}
         if isinstance(flag := by_key.get(...), FLAG_TYPES):
-            warn(
-                f"pad is the value to fill with, so pad={flag} pads with {int(flag)}. Pass a "
-                "number, as in pad=0, or leave pad out for no padding"
+            raise TypeError(
+                f"pad is the value to fill with, got {flag}. Pass a number, as in pad=0, or leave "
+                "pad out for no padding"
             )
-        if pad is None and pad_side == "left":
-            warn('pad_side="left" does nothing without pad=. Pass that too, as in pad={"ids": 0}')
+        if pad is None and pad_side:
+            raise ValueError('pad_side does nothing without pad=. Add pad={"ids": 0}, or drop it')
         if pad_to_multiple_of is not None:
-            _warn_if_flag("pad_to_multiple_of", pad_to_multiple_of)
+            _check_not_flag("pad_to_multiple_of", pad_to_multiple_of)
             if not isinstance(pad_to_multiple_of, SupportsIndex):
                 raise TypeError(f"pad_to_multiple_of must be an int, got {pad_to_multiple_of!r}")
             as_size(pad_to_multiple_of, "pad_to_multiple_of", 1)
@@ -288,9 +258,8 @@ class Pads:
         if not isinstance(mask, (int, str, np.bool_, type(None))):
             raise TypeError(f"mask is True, or a name for the mask, got {mask!r}")
         if isinstance(mask, int) and mask not in (0, 1):
-            warn(
-                f"mask={mask} adds a boolean mask, as mask=True does. To pad an entry with "
-                f"{mask}, write pad={{key: {mask}}}"
+            raise TypeError(
+                f"mask is True or a name. To pad with {mask}, write pad={{key: {mask}}}"
             )
         if mask and pad is None:
             raise ValueError("mask=True marks what is not padding, so it needs pad=")
@@ -302,12 +271,12 @@ class Pads:
                     f"pad takes a number or a Pad, or those by key, got {describe(option)}"
                 )
             pad = option if isinstance(option, Pad) else _BARE
-            dims = (0,) if pad is _BARE else _sizes("dim", pad.dim, None, None)
+            dims = _dims_of(pad)
             multiple = pad.multiple_of or (pad_to_multiple_of if is_named else None)
             return PadRule(
                 pad.value if pad is option else cast(complex, option),
                 dims,
-                (pad_side if pad._follows_pad_side else pad.side) == "left",
+                (pad.side or pad_side) == "left",
                 _sizes("length", pad.length, len(dims), 0),
                 _sizes("multiple_of", multiple, len(dims), 1),
                 pad.truncate,
@@ -315,18 +284,35 @@ class Pads:
                 pad.required,
                 is_named,
                 pad is _BARE,
-                pad._assumes_dim,
+                pad.dim is None,
             )
 
         self.others = rule(by_key.pop(...), is_named=False) if ... in by_key else None
         self.by_path = {as_path(key): rule(value, is_named=True) for key, value in by_key.items()}
         self.is_set = pad is not None
-        is_skipped = self.others and not (self.others.multiples or self.others.lengths)
-        self.skipped_multiple = pad_to_multiple_of if is_skipped else None
-        self.lengths: dict[Path, Ndarray] = {}
         self.used: set[Path] = set()
         self.masks: list[tuple[Path, bool | str, Tensor]] = []
-        self.from_ragged: dict[Path, Placement] = {}
+        if (
+            pad_to_multiple_of
+            and self.others
+            and not (self.others.multiples or self.others.lengths)
+        ):
+            value = self.others.value
+            raise ValueError(
+                "pad_to_multiple_of applies only to the keys that pad names. Say what `...` gets: "
+                f"Pad({value}, multiple_of={pad_to_multiple_of}) rounds the other entries up too, "
+                f"and Pad({value}, multiple_of=1) does not"
+            )
+        self._check_one_mask([path for path, named in self.by_path.items() if named.mask is True])
+
+    def _check_one_mask(self, paths: list[Path]) -> None:
+        """Raise if `mask=` is one name, and the entries at several `paths` would take it."""
+        if self.mask_name and len(paths) > 1:
+            raise ValueError(
+                f"mask={self.mask_name!r} names one mask, but {show_some(map(show_path, paths))} "
+                f"are all padded. Give one of them Pad(mask={self.mask_name!r}) in its place, or "
+                "pass mask=True for a mask each"
+            )
 
     def named(self, path: Path) -> PadRule | None:
         """Return the rule that names `path` or its dotted form, and mark it as used. Or None."""
@@ -336,60 +322,33 @@ class Pads:
                 return self.by_path[key]
         return None
 
-    def record_lengths(self, path: Path, rule: PadRule, lengths: Ndarray) -> None:
-        """Note the row lengths of the entry that `rule` has padded, if `finish` will need them."""
-        if self.skipped_multiple and rule.dims == (0,):
-            self.lengths[path] = lengths
-
     def forget_results(self) -> None:
         """Drop what a failed join has recorded, so that another attempt can use these options."""
-        self.masks, self.from_ragged, self.lengths = [], {}, {}
+        self.masks = []
 
     def finish(self, batch: Node, was_dropped: Callable[[str], bool] = lambda _: False) -> Node:
         """Return `batch` with the masks added. Raise KeyError if a required key was never seen.
 
-        Warn of the mistakes that show only in the whole result. `was_dropped` gets the dotted path
-        of a key that `batch` lacks, and returns whether `include` or `exclude` dropped it.
+        `was_dropped` gets the dotted path of a key that `batch` lacks, and returns whether
+        `include` or `exclude` dropped it.
         """
         for path, rule in self.by_path.items():
             dotted = ".".join(path)
-            if path in self.used:
-                if rule.grows_all and isinstance(rule.value, FLAG_TYPES):
-                    warn_of_flag_as_value(batch, path, bool(rule.value))
-            elif not rule.required:
-                unpadded = [leaf for leaf, _ in leaves(batch) if not self.named(leaf)]
-                if near_miss(dotted, unpadded) and not was_dropped(dotted):
-                    warn_of_near_miss(
-                        "pad", dotted, [p for p in unpadded if has_sequences(batch, p)]
-                    )
-            elif was_dropped(dotted):
+            if path in self.used or not rule.required:
+                continue
+            if was_dropped(dotted):
                 raise KeyError(
                     f"pad names {show_path(path)}, but include or exclude drops it. Take it out of "
                     "pad, or use Pad(required=False)"
                 )
-            else:
-                known = [".".join(leaf) for leaf, _ in leaves(batch)]
-                raise KeyError(
-                    f"pad names {show_path(path)}, which is not an array or list in any sample. "
-                    f"{suggest(dotted, known)}. If it may be absent, use "
-                    "Pad(required=False)"
-                )
-        unnamed = [path for path, name, _ in self.masks if name is True]
-        if self.mask_name and len(unnamed) > 1:
-            warn(
-                f"mask={self.mask_name!r} names one mask, but {show_some(map(show_path, unnamed))} "
-                "were all padded, so each has a <key>_mask. Name one with "
-                f"Pad(mask={self.mask_name!r})"
+            known = [".".join(leaf) for leaf, _ in leaves(batch)]
+            raise KeyError(
+                f"pad names {show_path(path)}, which is not an array or list in any sample. "
+                f"{suggest(dotted, known)}. If it may be absent, use Pad(required=False)"
             )
+        self._check_one_mask([path for path, name, _ in self.masks if name is True])
         for path, name, mask in self.masks:
-            takes_mask_name = name is True and self.mask_name and len(unnamed) == 1
-            batch = _with_mask(batch, path, self.mask_name if takes_mask_name else name, mask)
-        if self.skipped_multiple:
-            named = {path: rows for path, rows in self.lengths.items() if self.named(path)}
-            rest = {path: rows for path, rows in self.lengths.items() if path not in named}
-            warn_of_skipped_multiple(self.skipped_multiple, named, rest)
-        for path in self.from_ragged:
-            warn_of_stale_mask(batch, path, self.from_ragged)
+            batch = _with_mask(batch, path, self.mask_name if name is True else name, mask)
         return batch
 
 

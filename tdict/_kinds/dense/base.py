@@ -22,6 +22,7 @@ from ..._arrays.memory import check_writable, is_expanded, may_overlap, shared_s
 from ..._arrays.packing import is_movable
 from ..._tree.casting import cast_like
 from ..._tree.kind import KINDS, NOT_A_BATCH, Join, Visit
+from ..._tree.rounding import is_guess, mark_guess
 from ..._tree.stored_kind import COPY, UNCHANGED, VIEW, Fill, Sharing, StoredKind
 from ..._tree.values import describe, holds_rows, map_inside, unwrap
 from ..._tree.write_plan import Write
@@ -69,18 +70,19 @@ class DenseKind(StoredKind[A]):
     def plan_write(self, value: A, new: object, write: Write) -> None:
         check_writable(value)
         if isinstance(new, ARRAY_TYPES):
-            write.add_array(value, cast_like(new, value, write.path))
+            write.add_array(value, cast_like(new, value))
         else:
-            write.add_array(value, cast_like(unwrap(new), value, write.path), not holds_rows(new))
+            write.add_array(value, cast_like(unwrap(new), value), not holds_rows(new))
 
     def blank(self, value: A, ndim: int, shape: Size, fill: Fill) -> object:
         number = fill(value.dtype) if is_numeric(value) else 0
-        return allocate_like(value, (*shape, *value.shape[ndim:]), number)
+        blank: Any = allocate_like(value, (*shape, *value.shape[ndim:]), number)
+        return mark_guess(blank, is_guess(value))
 
     def reserve(self, value: A, capacity: int) -> A:
         reserve: Any = allocate_like(value, (capacity, *value.shape[1:]))
         reserve[: len(value)] = value
-        return cast(A, reserve)
+        return cast(A, mark_guess(reserve, is_guess(value)))
 
     def first_rows(self, reserve: A, count: int) -> A:
         return cast(A, reserve[:count])

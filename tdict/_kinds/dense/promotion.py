@@ -180,7 +180,7 @@ def stack_numbers(values: Sequence[Any], types: set[type], join: Join) -> Array:
     if number_types == types:
         if is_numpy and len(types) == 1:
             return np.array(values)
-        joined = numbers_to_tensor(values, types, None, join.path)
+        joined = numbers_to_tensor(values, types)
         return joined.numpy() if is_numpy else joined
     arrays = [value for value in values if is_array(value)]
     for i, value in enumerate(values):
@@ -197,8 +197,11 @@ def stack_numbers(values: Sequence[Any], types: set[type], join: Join) -> Array:
         dtype = numbers_dtype(number_types)
     elif family(dtype) == top and (top < FLOAT or not number_types <= {bool, int, float, complex}):
         dtype = torch_dtype(_promote({dtype, numbers_dtype(number_types)}) or dtype)
+    if any(moves_large_numbers(tensor, dtype) for tensor in tensors):
+        dtype = torch.promote_types(dtype, torch.float64)
     numbers = [value for value in values if type(value) in number_types]
-    converted = numbers_to_tensor(numbers, number_types, dtype, join.path)
+    converted = numbers_to_tensor(numbers, number_types, dtype)
+    dtype = converted.dtype
     scalars, rest = iter(to_device(converted, tensors[0].device)), iter(tensors)
     joined = torch.stack([next(rest if is_array(value) else scalars).to(dtype) for value in values])
     return joined.numpy() if is_numpy else joined

@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 from ..._arrays.backend import is_tensor
-from ..._tree.errors import warn
-from ..._tree.node import Path
 from ..._tree.values import same
 
 
@@ -37,11 +35,10 @@ def would_lose_attributes(values: Sequence[object]) -> bool:
     return False
 
 
-def restore_subclass(joined: Tensor, values: Sequence[object], path: Path) -> Tensor:
+def restore_subclass(joined: Tensor, values: Sequence[object]) -> Tensor:
     """Return `joined` with the tensor subclass and the instance attributes of `values`.
 
-    If torch has already kept both, return `joined` itself. Otherwise, if the values disagree, warn
-    about the entry at `path` and return a plain tensor.
+    If torch has already kept both, return `joined` itself. Otherwise the values must agree.
     """
     tensors = [value for value in values if is_tensor(value) and has_subclass([type(value)])]
     first = tensors[0]
@@ -50,13 +47,11 @@ def restore_subclass(joined: Tensor, values: Sequence[object], path: Path) -> Te
     if not all(
         type(tensor) is type(first) and same(vars(tensor), vars(first)) for tensor in tensors
     ):
-        warn(
+        raise ValueError(
             f"the {type(first).__name__} values differ in their type or attributes, which one "
             "tensor cannot hold. Keep them in a list, or convert them with "
-            "as_subclass(torch.Tensor)",
-            path,
+            "as_subclass(torch.Tensor)"
         )
-        return joined.as_subclass(Tensor)
     result = joined.as_subclass(type(first))
     vars(result).update(vars(first))
     return result

@@ -53,7 +53,7 @@ class TensorKind(DenseKind[Tensor]):
         if not any(join.shapes) and would_lose_attributes(values):
             return join_as_column(join)
         joined = super().join(values, types, join)
-        return restore_subclass(joined, values, join.path) if is_tensor(joined) else joined
+        return restore_subclass(joined, values) if is_tensor(joined) else joined
 
     def clone(self, value: Tensor, memo: Memo | None, depth: int) -> Tensor:
         # Avoid deepcopy if possible: it copies all the storage behind a view, and refuses a graph.

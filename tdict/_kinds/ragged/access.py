@@ -22,7 +22,7 @@ def batch_size_of(rows: AnyRagged) -> Size:
 def storage_of(rows: AnyRagged) -> Array:
     """Return the array that the rows are cut from, for its dtype, device and trailing shape.
 
-    Unless `is_packed(rows)`, it may also hold other rows.
+    Unless the rows are packed, it may also hold other rows.
     """
     return rows._values
 
@@ -45,11 +45,6 @@ def lengths_of(rows: AnyRagged) -> Ndarray:
 def is_text(rows: AnyRagged) -> bool:
     """Return whether the rows are strings."""
     return rows._is_text
-
-
-def is_packed(rows: AnyRagged) -> bool:
-    """Return whether the rows are known to make up all of their storage, in order."""
-    return rows._offsets is not None
 
 
 def jagged_dim(rows: AnyRagged) -> int | None:

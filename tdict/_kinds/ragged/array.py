@@ -43,13 +43,12 @@ from ..._arrays.backend import (
 from ..._arrays.blocks import BLOCK_SIZE, can_split
 from ..._arrays.dtypes import NUMPY_DTYPES, is_number, torch_dtype
 from ..._arrays.host_copies import read_on_host, upload_and_remember
-from ..._arrays.narrow_results import OVERFLOWED_SUM, ROUNDED_MEAN, has_overflowed, is_rounded_mean
 from ..._arrays.reduce_segments import allocate_result, reduce_segments, reduce_segments_in_blocks
 from ..._arrays.segments import element_index, offsets_of
 from ..._arrays.streams import await_upload, note_upload
 from ..._arrays.torch_private import assert_later, new_jagged, outside_graphs
 from ..._tree.coerce import coerce
-from ..._tree.errors import check_choice, warn
+from ..._tree.errors import check_choice
 from ..._tree.kind import Join
 from ..._tree.node import NO_ROWS, untyped
 from ..._tree.values import (
@@ -121,7 +120,7 @@ def _operator(
     return method
 
 
-class Ragged(RaggedStorage, Generic[R]):
+class Ragged(RaggedStorage, Generic[R], metaclass=guesses.HidesMissing):
     """Rows of different lengths, held in one array.
 
     All rows share a dtype and a trailing shape. They differ only in their first dimension, which is
@@ -130,6 +129,7 @@ class Ragged(RaggedStorage, Generic[R]):
 
     - The values are an ndarray if the rows are ndarrays, strings, or the lists of a table column.
       Otherwise the values are a tensor. `batch.to_torch()` converts numeric ndarrays.
+    - Python floats become `float32`, or `float64` if that would round one of 2^24 or more.
     - Strings are held as UTF-8, so their lengths count bytes.
     - If all rows are empty lists, the dtype is `int64`. A join or an `append` then takes the dtype
       of the other rows, so a buffer can start from `NestedBatch(ids=Ragged([]))`.
@@ -544,9 +544,8 @@ class Ragged(RaggedStorage, Generic[R]):
 
         - An empty row has the sum 0, and its mean is NaN. "std" uses Bessel's correction, so it is
           NaN for a row with fewer than two elements.
-        - The result has the dtype that torch gives, even for ndarrays. So the mean of integers is
-          `float32`. For ndarrays, a mean above 2^24 warns, since `float32` skips integers there.
-        - A `float16` sum above 65504 is infinite. On the host, that warns.
+        - The dtypes are those of a batch's `reduce`. The mean and "std" of integers are `float64`,
+          and a sum of `float16` is `float32`.
         - Mapped rows are read in blocks, so they need not fit in memory.
 
         Args:
@@ -566,22 +565,14 @@ class Ragged(RaggedStorage, Generic[R]):
             tensor([1.5000,    nan, 4.0000])
         """
         check_choice("op", op, REDUCTIONS)
-        result = self._reduce(op)
-        if op == "sum" and has_overflowed(result, lambda: self._reduce("mean")):
-            warn(OVERFLOWED_SUM)
-        elif op == "mean" and is_rounded_mean(self._values, result):
-            warn(ROUNDED_MEAN)
-        return cast(R, result)
-
-    def _reduce(self, op: Reduction) -> Array:
         if not self._is_text and self._needs_blocks():
-            return self._reduce_in_blocks(op)
+            return cast(R, self._reduce_in_blocks(op))
         values, lengths = self._numbers("reduced"), self._lengths().reshape(-1)
         _check_not_empty(lengths, op, 0)
         result = reduce_segments(to_tensor(values), lengths, op)
         if len(self._size) != 1:
             result = result.reshape((*self._size, *values.shape[1:]))
-        return result if isinstance(values, Tensor) else to_ndarray(result)
+        return cast(R, result if isinstance(values, Tensor) else to_ndarray(result))
 
     def _needs_blocks(self) -> bool:
         """Return whether the rows are too large to reduce at once, and may be split.
@@ -698,8 +689,8 @@ class Ragged(RaggedStorage, Generic[R]):
         - `rows[torch.arange(len(rows)), positions]` takes a different position from each row.
         - `rows[mask]` keeps the elements where a boolean `Ragged` of the same lengths is true.
 
-        With two batch dimensions, write `rows[:, :, 1:]`. Two forms are likely mistakes, and warn.
-        `rows[..., i]` selects row `i`, and not an element. One `bool` selects all rows or none.
+        With two batch dimensions, write `rows[:, :, 1:]`. As for a tensor, `...` stands for all the
+        leading dimensions, so `rows[..., -1]` is the last element of each row of numbers.
 
         A `Ragged` takes no assignment. For `rows[mask] = x`, write `torch.where(mask, x, rows)`.
 
@@ -714,8 +705,8 @@ class Ragged(RaggedStorage, Generic[R]):
         Raises:
             IndexError: A row does not exist, or is too short for a position.
             ValueError: The mask has other lengths. The error names the first row that differs.
-            TypeError: The mask is not boolean. Also if the index reaches into text, since it could
-                cut a character.
+            TypeError: The mask is not boolean, or the index is one `bool`. Also if the index
+                reaches into text, since it could cut a character.
 
         Example:
             >>> ids = Ragged([[5, 0, 7], [8]])

@@ -60,6 +60,13 @@ class Missing:
         raise AttributeError(self.message)
 
 
+class HidesMissing(type):
+    """A metaclass that keeps the `Missing` attributes out of `dir` of the class."""
+
+    def __dir__(cls) -> list[str]:
+        return [name for name in super().__dir__() if hasattr(cls, name)]
+
+
 class ClassOnlyCat(staticmethod):  # type: ignore[type-arg]  # not generic at run time in 3.10
     """Wraps `Ragged.cat` to refuse a call on an instance, which would drop that instance's rows."""
 

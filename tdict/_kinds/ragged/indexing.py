@@ -13,9 +13,9 @@ from ..._arrays.dtypes import BOOL, family
 from ..._arrays.host_copies import read_on_host
 from ..._arrays.segments import element_index, offsets_of, take_elements
 from ..._arrays.torch_private import outside_graphs
-from ..._tree.errors import warn
 from ..._tree.index import parse_index
 from ..._tree.node import untyped
+from ..._tree.rowmaps import ALL
 from ..._tree.stored_kind import STORED
 from ..._tree.values import as_ndarray, describe, unwrap
 from .operands import as_rows, check_batch_size, check_same_lengths, first_row
@@ -31,15 +31,15 @@ def get_item(rows: RaggedStorage, index: object) -> object:
     if type(index) is not int and (mask := as_rows(index)) is not None:
         return _masked(rows._as_plain(), mask)
     if type(index) is not int and bool in map(type, parts):
-        warn(
-            "the index is one bool, which stands for all rows or none. a == b and a != b give "
-            "that for two Ragged. For a mask of their elements, write torch.eq(a, b) or "
+        raise TypeError(
+            "expected rows or a mask as the index, got one bool, which is what a == b and a != b "
+            "give for two Ragged. For a mask of their elements, write torch.eq(a, b) or "
             "torch.ne(a, b)"
         )
+    if len(parts) > 1:
+        index = parts = _expand_ellipsis(parts, len(rows._size) + rows._values.ndim)
     extra = sum(map(_dims_used, parts)) - len(rows._size) if type(index) is not int else 0
     if extra <= 0 or not rows._size:
-        if len(parts) > 1:
-            _warn_of_ellipsis(parts)
         return unwrap(STORED[type(rows)].take(rows, parse_index(untyped({}, rows._size), index)))
     return _inside_rows(rows, parts, extra)
 
@@ -77,13 +77,14 @@ def _dims_used(part: object) -> int:
     return part.ndim if is_array(part) and family(part.dtype) == BOOL else 1
 
 
-def _warn_of_ellipsis(parts: tuple[object, ...]) -> None:
-    after = next((parts[i + 1 :] for i, part in enumerate(parts) if part is ...), ())
-    if any(not isinstance(part, slice) or part != slice(None) for part in after):
-        warn(
-            "in an index of a Ragged, ... stops before the last batch dimension, so rows[..., i] "
-            "selects rows. Write rows[i] for rows, or rows[:, i] for an element of each"
-        )
+def _expand_ellipsis(parts: tuple[object, ...], ndim: int) -> tuple[object, ...]:
+    """Spell out `...` as a tensor of `ndim` dimensions would: `(..., -1)` becomes `(:, -1)`."""
+    at = next((i for i, part in enumerate(parts) if part is ...), len(parts))
+    skipped = ndim - sum(map(_dims_used, parts))
+    after = list(parts[at + 1 :])
+    while after and isinstance(after[-1], slice) and after[-1] == ALL:
+        after.pop()
+    return (*parts[:at], *[ALL] * skipped, *after) if after else parts[: at + 1]
 
 
 def _integers(value: Any, noun: str) -> Ndarray:

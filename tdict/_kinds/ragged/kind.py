@@ -37,6 +37,7 @@ from ..._tree.coerce import coerce
 from ..._tree.errors import first_mismatch
 from ..._tree.kind import NOT_A_BATCH, Join, Memo, Visit, register
 from ..._tree.node import NO_ROWS
+from ..._tree.rounding import is_guess, mark_guess
 from ..._tree.rowmaps import RowMap
 from ..._tree.stored_kind import STORED, UNCHANGED, VIEW, Fill, Sharing, StoredKind
 from ..._tree.values import (
@@ -154,22 +155,6 @@ def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
     return compact(joined._view(starts, starts + sizes))
 
 
-def _cat_alike(parts: Sequence[Any], join: Join) -> AnyRagged | None:
-    """Concatenate rows that have one batch dimension and one dtype, or return None.
-
-    This is a fast path of `join_ragged`.
-    """
-    if join.stacks or torch.compiler.is_dynamo_compiling() or len(join.shape) != 1:
-        return None
-    arrays = [part._values for part in parts]
-    forms = {(type(array), array.dtype, array.shape[1:], device_of(array)) for array in arrays}
-    if len(forms) > 1 or {len(part._size) for part in parts} != {1}:
-        return None
-    starts, stops = zip(*[part._bounds() for part in parts], strict=True)
-    offsets = offsets_of(np.concatenate(stops) - np.concatenate(starts))
-    return from_offsets(concatenate([part._packed()[0] for part in parts]), offsets, join.shape)
-
-
 def _match_jagged_dim(model: AnyRagged | None, rows: AnyRagged, source: object) -> AnyRagged:
     """Return `rows`, with the ragged dimension of a dense tensor chosen as in `model`.
 
@@ -248,8 +233,6 @@ class RaggedKind(StoredKind[AnyRagged]):
 
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
         """Join as ragged rows. Return None if any value or cell is None, which needs a list."""
-        if types == {Ragged} and (joined := _cat_alike(values, join)) is not None:
-            return joined
         cells = chain(values, *[value.cells() for value in values if isinstance(value, Column)])
         return None if any(map(is_none, cells)) else join_ragged(values, join)
 
@@ -302,7 +285,7 @@ class RaggedKind(StoredKind[AnyRagged]):
             values = like[:0]
         elif values.shape[1:] != like.shape[1:] or source._is_text != value._is_text:
             raise ValueError(f"expected rows like those of {describe(value)}, got {describe(new)}")
-        values = cast_like(values, like, write.path)
+        values = cast_like(values, like)
         if write.lengths == "new":
             return _plan_growth(value, values, lengths, write)
         if write.lengths == "any" and not np.array_equal(lengths, target._lengths()):
@@ -325,7 +308,8 @@ class RaggedKind(StoredKind[AnyRagged]):
 
     def blank(self, value: AnyRagged, ndim: int, shape: Size, fill: Fill) -> AnyRagged:
         shape = shape + value._size[ndim:]
-        values = allocate_like(value._values, (0, *value._values.shape[1:]))
+        values: Any = allocate_like(value._values, (0, *value._values.shape[1:]))
+        mark_guess(values, is_guess(value._values))
         return value._with_packed(values, np.zeros(prod(shape) + 1, np.int64), shape)
 
     def reserve(self, value: AnyRagged, capacity: int) -> AnyRagged:

@@ -277,7 +277,7 @@ def _from_lists(lists: Sequence[Any], join: Join) -> UnpackedLists | None:
             return UnpackedLists(lengths_by_depth, torch.empty(0, device="cpu"), is_typed=False)
         if all(map(is_number_type, types)):
             dtype = join.floats if family(numbers_dtype(types)) == FLOAT else None
-            numbers = numbers_to_tensor(_Chained(lists, sum(lengths)), types, dtype, join.path)
+            numbers = numbers_to_tensor(_Chained(lists, sum(lengths)), types, dtype)
             return UnpackedLists(lengths_by_depth, numbers)
         items = list(chain.from_iterable(lists))
         if _all_are(types, ARRAY_TYPES):
