@@ -130,6 +130,8 @@ def settle_guess(value: object, accepts: Callable[[DType], bool]) -> object:
     def settle(guess: Tensor) -> Tensor:
         return mark_guess(cast(Tensor, cast_as_asked(guess, torch.float32)), guessed=False)
 
+    if torch.compiler.is_compiling():  # no tensor is marked there
+        return value
     if accepts(np.dtype(np.float64)) or not accepts(np.dtype(np.float32)):
         return value
     return map_inside(value, Visit(settle, is_guess))
