@@ -1206,7 +1206,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         - Tensors, or tensors beside ndarrays, give a tensor. Ndarrays and NumPy scalars give an
           ndarray.
         - Python numbers give a tensor, with the dtype that `torch.tensor` picks. So floats become
-          `float32`. A float that is too large raises, and one that would move by 1 or more warns.
+          `float32`, or `float64` if that would round one of 2^24 or more, such as a timestamp.
         - Strings, lists and other objects give a list column. So does None in only some items, and
           a list column beside an array or a constant.
         - None in all items stays None, and equal constants stay a constant.
@@ -1431,7 +1431,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         In rows that a loader reads from a batch or from shards, a `Ragged` stays one unless padded.
 
         A tuple is collated member by member, unless `pad` names its key. Python floats become
-        `float32`, while torch's `default_collate` makes them `float64`. A type in torch's
+        `float32`, or `float64` where `stack` needs that for a large one. A type in torch's
         `default_collate_fn_map` goes to its function. A tensor subclass keeps its type. If stacking
         would drop its attributes, as with torchvision's boxes, it stays a list.
 
@@ -1448,10 +1448,11 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
                 booleans with False. `pad=0` is short for `{...: 0}`, and would give per-token
                 labels class 0.
             pad_side: "right" or "left", for the entries whose `Pad` sets no side.
-            pad_to_multiple_of: Rounds the padded size up, for the keys that `pad` names. It warns
-                if it skips a sequence that `...` covers.
+            pad_to_multiple_of: Rounds the padded size up, for the keys that `pad` names. Beside
+                it, `...` needs a `Pad` with its own `multiple_of` or `length`.
             mask: True adds `<key>_mask` for each padded entry, which is true on data. A string
-                names the mask of a single padded entry.
+                names the mask of a single padded entry. A mask or a multiple on samples of several
+                dimensions needs `Pad(dim=...)`.
             key_mode: "same", "intersect" or "union": what to do if the samples' keys differ, as in
                 `stack`.
             fill: By key or path, the value for samples that lack the entry, as in `stack`. In a
@@ -1586,9 +1587,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def to_ragged(self, *keys: Key, mask: Key | None = None) -> NestedBatch:
         """Return a batch with list columns, jagged tensors or padded arrays made `Ragged`.
 
-        A mask removes padding only from the first dimension of each row, on either side. The mask
-        stays in the result. Exclude it before you pad again, since padding warns if a mask no
-        longer matches.
+        A mask removes padding only from the first dimension of each row, on either side. Once it
+        has removed any, it is dropped from the result, since it fits no later padding.
 
         Args:
             keys: The keys and paths to convert. The default is all that hold sequences of numbers.
@@ -1999,11 +1999,13 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def append(self, sample: Mapping[str, Any]) -> None:
         """Add a row to the first dimension in place, in amortised constant time.
 
-        An empty batch takes its keys, dtypes and shapes from the first sample. Python floats are
-        stored as `float32`, so give a timestamp as `np.float64` from the start. Rows are checked as
+        An empty batch takes its keys, dtypes and shapes from the first sample. Rows are checked as
         in a row write, with two exceptions. An entry that was None so far becomes a list column,
         which suits an `info` dict whose keys come and go. And an entry that began as an `int` or
         `bool` in an empty batch becomes floating when a float arrives.
+
+        An entry that got `float32` from Python floats widens to `float64` for a number of 2^24 or
+        more that it would round, such as a timestamp. A dtype that you chose stays, and rounds.
 
         - The first growth moves the data to private storage. Spare capacity never exceeds the data.
         - Views, copies and nested batches that you took earlier keep their length and values. So
@@ -2151,7 +2153,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Raises:
             ValueError: `n` is not positive.
-            TypeError: The rows of `by` are not sequences.
+            TypeError: The rows of `by` are not sequences, or are a dense array.
 
         Example:
             >>> batch = NestedBatch(ids=Ragged([[1], [2, 2, 2], [3, 3]]))
@@ -2593,10 +2595,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def reduce(self, op: Reduction, dim: int | Sequence[int] | None = None) -> Self:
         """Reduce each entry over batch dimensions, and keep the constants.
 
-        - Tensors and ndarrays give the same values, up to rounding, in their own library's dtype.
-          So the mean of integers is `float32` for a tensor and `float64` for an ndarray.
-        - Floats keep their dtype. A `float16` sum above 65504 is `inf`, which warns on the host,
-          outside compiled code. Convert the entry first.
+        - Tensors and ndarrays give the same values, up to rounding. The mean and "std" of integers
+          are `float64`, or `float32` on MPS, which lacks it.
+        - Floats keep their dtype, except that a sum of `float16` is `float32`.
         - Long sums accumulate in `float64` on the host, so the error does not grow with the rows. A
           large offset, as in timestamps, does not disturb "std".
         - Large arrays are read in blocks, so a mapped file needs under 100 MB beyond the result. An
@@ -2615,8 +2616,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             TypeError: An entry is not numbers, or is ragged. `Ragged.reduce` gives a result per
                 row.
             ValueError: "min" or "max" has no rows, or an integer sum does not fit 64 bits. Compiled
-                code and CUDA fail an assertion instead, and under `vmap` the sum wraps, as torch's
-                does.
+                code and CUDA fail an assertion instead.
 
         Example:
             >>> NestedBatch(x=torch.tensor([1.0, 3.0])).reduce("mean")["x"]
@@ -2952,8 +2952,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """Combine the batches of all ranks element by element, by the rules of `broadcast`.
 
         It takes numeric arrays, a sample's numbers, and equal constants. It works in 32 or 64 bits,
-        with one more transfer for each of at most four dtypes, and casts back. A NaN on any rank
-        gives NaN, also for "min" and "max".
+        with one more transfer for each of at most four dtypes, and casts back. As in `reduce`, a
+        mean of integers is `float64`, and a sum of `float16` is `float32`. A NaN on any rank gives
+        NaN, also for "min" and "max".
 
         A rank with no data may use `NestedBatch()`, or a batch of no rows. It is left out, also
         from a mean's count, and gets the same result as the others. That takes two more transfers.

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tdict import Const, NestedBatch
+from tdict import Const, NestedBatch, Pad
 
 from .oracle import assert_rows, assert_same, make, numbers, recipes, shapes
 
@@ -66,12 +66,11 @@ def test_a_tensor_if_possible_and_else_a_list(values, expected):
     st.sampled_from([None, 4]),
     st.sampled_from(["tensor", "ndarray", "grad"]),
 )
-@pytest.mark.filterwarnings("ignore:.*go by dimension 0")
 def test_padding_matches_a_plain_loop(sizes, same_within, dtype, side, multiple, form):
     sizes = [[size[0], *sizes[0][1:]] if same_within else size for size in sizes]
     samples = [(numbers(*size, start=1)).to(dtype) for size in sizes]
     longest = [max(column) for column in zip(*sizes, strict=True)]
-    longest[0] += -longest[0] % (multiple or 1)
+    longest[0] += -longest[0] % (multiple or 1) if same_within else 0
     expected = torch.full((len(sizes), *longest), 99, dtype=dtype)
     mask = torch.zeros(len(sizes), longest[0], dtype=torch.bool)
     for i, sample in enumerate(samples):
@@ -84,9 +83,14 @@ def test_padding_matches_a_plain_loop(sizes, same_within, dtype, side, multiple,
         samples = [sample.numpy() for sample in samples]
     elif form == "grad":
         samples = [sample.requires_grad_(dtype.is_floating_point) for sample in samples]
-    batch = column(samples, pad={"x": 99}, pad_side=side, pad_to_multiple_of=multiple, mask=True)
+    if same_within:
+        options = {"pad": {"x": Pad(99, dim=0)}, "pad_to_multiple_of": multiple, "mask": True}
+    else:
+        options = {"pad": {"x": 99}}
+    batch = column(samples, pad_side=side, **options)
     assert_same(batch["x"], expected)
-    assert_same(batch["x_mask"], mask)
+    if same_within:
+        assert_same(batch["x_mask"], mask)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +160,7 @@ def test_the_mask_comes_from_the_lengths():
 def test_audio_features():
     samples = [{"audio": {"mel": np.ones((frames, 80), np.float32)}} for frames in (30, 50)]
     batch = collate(
-        samples, pad={("audio", "mel"): float("-inf")}, pad_to_multiple_of=16, mask=True
+        samples, pad={("audio", "mel"): Pad(-np.inf, dim=0)}, pad_to_multiple_of=16, mask=True
     )
     assert batch["audio", "mel"].shape == (2, 64, 80)
     assert torch.equal(batch["audio", "mel"].isfinite().all(-1), batch["audio", "mel_mask"])

@@ -421,7 +421,7 @@ def test_padding(dtype, width):
     rows = [torch.ones(n, *width).to(dtype) for n in (2, 1)]
     host = [{"x": row} for row in ([], *rows, [])]
     on_gpu = [{"x": row} for row in ([], *[row.cuda() for row in rows], [])]
-    for pad in (0, Pad(7, side="left", mask=True)):
+    for pad in (0, Pad(7, dim=0, side="left", mask=True)):
         padded = NestedBatch.collate(on_gpu, pad=pad)
         assert padded.device.type == "cuda"
         assert padded.cpu() == NestedBatch.collate(host, pad=pad)

@@ -57,6 +57,15 @@ def check_reductions(rank, count):
     assert_same(summed["a"], np.array([total], "i4"))
     assert (summed["n"], summed["flag"], summed["k"], batch["x"][0]) == (total, 1, "k", rank)
     assert batch.all_reduce("mean")["n"] == total / count
+    large = NestedBatch(n=1700000001, narrow=torch.tensor(1700000001).int(), a=np.int32(2**24 + 1))
+    assert [mean.item() for mean in large.all_reduce("mean").values()] == [1700000001] * 2 + [
+        2**24 + 1
+    ]
+    halves = NestedBatch(x=torch.full((1,), 60000).half(), a=np.full(1, 60000, "f2")).all_reduce()
+    assert halves["x"].item() == halves["a"].item() == 60000 * count
+    assert (
+        NestedBatch(t=0.5 if rank else 1767225600.25).all_reduce("max")["t"].item() == 1767225600.25
+    )
     assert (batch.all_reduce("max")["n"], batch.all_reduce("min")["flag"]) == (count - 1, False)
 
 
@@ -102,7 +111,7 @@ def check_empty_inputs(rank, count):
         assert [*found["x"].tolist(), found["a"]] == pytest.approx([mean] * 4)
     nothing = (rows[:0] if rank == 1 else NestedBatch(x=[])).all_gather()
     assert nothing == rows[:0]
-    assert rows[:0].all_reduce("mean")["x"].dtype == torch.float32
+    assert rows[:0].all_reduce("mean")["x"].dtype == torch.float64
     info = Info(cost=torch.ones(2))
     total = (info if rank else info[:0]).all_reduce()
     assert (type(total), total.cost.tolist()) == (Info, [count - 1] * 2)

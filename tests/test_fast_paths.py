@@ -15,8 +15,7 @@ from tdict import NestedBatch, Pad, Ragged, _batch
 from tdict._arrays import segments, wide_rows
 from tdict._arrays.backend import copy_array, is_numeric
 from tdict._join import fast_paths, stacking
-from tdict._join.pad import kernels
-from tdict._kinds.ragged import kind, storage, unpacked
+from tdict._kinds.ragged import storage, unpacked
 from tdict._ops import apply, arithmetic, growth, sampling, take, write
 from tdict._tree import walk
 from tdict._tree.index import parse_index
@@ -271,28 +270,6 @@ def test_a_ragged_gather_in_blocks(texts, random):
         assert_agree(lambda: batch[rows], mock.patch.object(segments, "_BLOCK", 3))
 
 
-@given(
-    rows=st.lists(st.lists(st.integers(0, 9), max_size=4), max_size=4),
-    dtype=st.sampled_from([torch.int64, torch.uint16, torch.bool, torch.bfloat16, torch.float32]),
-    pad=st.builds(
-        Pad,
-        st.sampled_from([0, 1, -1, 0.5]),
-        side=st.sampled_from(["left", "right"]),
-        mask=st.booleans(),
-    ),
-)
-def test_padding_ragged_rows(rows, dtype, pad):
-    ragged = Ragged(rows)
-    values = ragged.values.to(dtype).requires_grad_(dtype == torch.float32)
-    batch = NestedBatch(x=ragged.with_values(values))
-
-    def padded():
-        result = batch.to_padded(pad)
-        return result, result["x"].requires_grad
-
-    assert_agree(padded, mock.patch.object(kernels, "_pad_packed", return_value=None))
-
-
 @given(recipes(), shapes())
 def test_drawing_rows(recipe, shape):
     batch = make(recipe, numbers(*shape))
@@ -356,14 +333,6 @@ def test_wide_rows_are_a_copy_that_follows_later_writes():
     total = torch.compile(lambda b: b["ids"].values.sum(), fullgraph=True, backend="eager")
     if torch.__version__ >= "2.13":
         assert (total(compiled), total(written), total(batch[[0, 0]])) == (6, 9, 0)
-
-
-@given(recipes(), shapes(), st.sampled_from([2, 3]))
-def test_cat_of_alike_ragged_rows(recipe, shape, count):
-    batches = [make(recipe, numbers(*shape))[i:] for i in range(count)]
-    assert_agree(
-        lambda: NestedBatch.cat(batches), mock.patch.object(kind, "_cat_alike", return_value=None)
-    )
 
 
 @given(st.lists(STEP_VALUES.filter(lambda x: hasattr(x, "ndim")), max_size=2), st.booleans())

@@ -171,6 +171,7 @@ CONVERTERS = {
     "_join/collate.py": {
         *("recollate", "join_leaves", "_join_objects", "_stack_equal", "_check_not_ragged"),
     },
+    "_join/extend.py": {"_widened"},
     "_join/pad/cat.py": {"cat_padded", "_cat_blocks"},
     "_join/pad/convert.py": {
         "to_padded",
@@ -183,7 +184,7 @@ CONVERTERS = {
     },
     "_join/pad/kernels.py": {
         *("pad_entry", "pad_rows", "write", "cannot_pad", "cut_row", "_mask"),
-        *("unpacked_rows", "_unpack_ragged", "_pad_packed", "_sizes_in", "_write_lists"),
+        *("unpacked_rows", "_unpack_ragged", "_sizes_in", "_write_lists"),
     },
     "_join/pad/masks.py": {"sequence_mask"},
     "_join/samples.py": {"_with_scalars_as_columns"},

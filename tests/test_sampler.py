@@ -426,8 +426,8 @@ def test_balance_rows_is_within_a_percent_on_long_tailed_lengths(equal_rows):
     assert max(totals) < 1.01 * min(totals)
 
 
-def test_balancing_a_padded_entry_warns():
-    with pytest.warns(UserWarning, match=r"'ids_mask'.*to_ragged"):
+def test_balancing_a_padded_entry_raises():
+    with pytest.raises(TypeError, match=r"'ids_mask'.*to_ragged"):
         DATA.to_padded(0, mask=True).balance_rows(2, by="ids_mask")
 
 

@@ -45,6 +45,12 @@ def test_is_transformed():
     assert seen == [False, True]
 
 
+def test_unwrap_transforms():
+    seen = []
+    torch.vmap(lambda x: seen.append(private.unwrap_transforms(x)) or x)(torch.arange(3))
+    assert seen[0].tolist() == [0, 1, 2]
+
+
 def test_new_shared_storage():
     storage = private.new_shared_storage(10)
     assert (storage.is_shared(), storage.nbytes()) == (True, 10)

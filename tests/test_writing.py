@@ -315,17 +315,6 @@ def test_the_times_of_pandas_are_written_whole():
         NestedBatch(at=np.zeros(1, "M8[us]"))[0] = {"at": row["at"]}
 
 
-@pytest.mark.parametrize(
-    "value", [torch.tensor(1e6), np.float32(-1e6), torch.tensor(1e6).bfloat16()]
-)
-def test_overflowing_a_half_warns(value):
-    batch = NestedBatch(x=torch.zeros(2, dtype=torch.half))
-    with pytest.raises(UserWarning, match=r"^at key 'x': some values do not fit"):
-        batch[0] = {"x": value}
-    batch[1] = {"x": torch.tensor(-torch.inf)}
-    assert batch["x"].tolist() == [0, -torch.inf]
-
-
 def test_another_librarys_warning_names_the_key_when_it_is_an_error():
     with pytest.raises(RuntimeWarning, match=r"^at key 'sub\.x': divide by zero"):
         NestedBatch(sub={"x": np.zeros(2)}).apply(np.log)

@@ -251,7 +251,7 @@ class _CollatePolicy:
         if deferred:
             return deferred
         joined = to_tensor(join_arrays(arrays, types, join))
-        return restore_subclass(joined, arrays, join.path) if has_subclass(types) else joined
+        return restore_subclass(joined, arrays) if has_subclass(types) else joined
 
 
 def _check_not_ragged(values: Sequence[object], rows: UnpackedRagged | None, join: Join) -> None:

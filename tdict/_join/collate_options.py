@@ -52,7 +52,7 @@ class Options:
         self,
         *,
         pad: Padding = None,
-        pad_side: Side = "right",
+        pad_side: Side | None = None,
         pad_to_multiple_of: int | None = None,
         mask: bool | str = False,
         key_mode: KeyMode = "same",

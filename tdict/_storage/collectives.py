@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Size, Tensor
 
+from .._arrays.accumulate import result_dtype
 from .._arrays.backend import Array, is_numeric, to_tensor
-from .._arrays.dtypes import BOOL, INTEGER, family, torch_dtype
+from .._arrays.dtypes import INTEGER, family, torch_dtype
 from .._join.stacking import cat, stack
 from .._ops.reductions import as_numbers
 from .._ops.split import tensor_split
@@ -202,26 +203,34 @@ def _arrays_to_reduce(node: Node) -> dict[Path, Array]:
     return arrays
 
 
-def _ranks_with_data(node: Node, op: str, group: Group) -> list[int]:
-    """Return the ranks in `group` that have data, after checking that they can be reduced."""
+def _ranks_with_data(node: Node, op: str, group: Group) -> tuple[list[int], set[Path]]:
+    """Return the ranks in `group` that have data, after checking that they can be reduced.
+
+    Also return the paths at which some rank has a Python float that needs `float64`.
+    """
 
     def summary() -> Node:
         check_choice("op", op, list(_REDUCE_OPS))
         check_not_sharded(node)
         facts: dict[Path, object] = {}
+        widened = []
         if not _has_no_data(node):
             arrays = _arrays_to_reduce(node)
+            for path, array in arrays.items():
+                if array.dtype is torch.float64 and not is_numeric(unwrap(lookup(node, path))):
+                    arrays[path] = to_tensor(array).to(torch.get_default_dtype())
+                    widened.append(path)
             facts |= {p: f"dtype {a.dtype} and shape {tuple(a.shape)}" for p, a in arrays.items()}
             facts |= {p: ("the constant", unwrap(v)) for p, v in leaves(node) if not holds_rows(v)}
             facts[()] = f"batch size {tuple(node._shape)}"
-        return as_batch({"facts": [{(): f"op={op!r}"}, facts]}, NO_ROWS)
+        return as_batch({"facts": [{(): f"op={op!r}"}, facts, widened]}, NO_ROWS)
 
     summaries = [unwrap(batch._data["facts"]) for batch in _gather_batches(summary, group)]
-    _check_agreement({rank: ops for rank, (ops, _) in enumerate(summaries)})
-    structures = {rank: facts for rank, (_, facts) in enumerate(summaries) if facts}
+    _check_agreement({rank: ops for rank, (ops, _, _) in enumerate(summaries)})
+    structures = {rank: facts for rank, (_, facts, _) in enumerate(summaries) if facts}
     if structures:
         _check_agreement(structures)
-    return list(structures)
+    return list(structures), {path for _, _, widened in summaries for path in widened}
 
 
 def all_reduce(node: Node, op: ReduceOp, group: Group) -> Node:
@@ -230,7 +239,7 @@ def all_reduce(node: Node, op: ReduceOp, group: Group) -> Node:
     Those ranks must agree on the batch size, keys, dtypes, shapes and constants, and all ranks on
     `op`. If they do not, every rank raises.
     """
-    ranks, is_idle = _ranks_with_data(node, op, group), _has_no_data(node)
+    (ranks, widened), is_idle = _ranks_with_data(node, op, group), _has_no_data(node)
     if not ranks:
         return rebuild(clone_tree(node), lambda leaf: _empty_result(leaf, op))
     if len(ranks) < dist.get_world_size(group):
@@ -240,6 +249,7 @@ def all_reduce(node: Node, op: ReduceOp, group: Group) -> Node:
         borrowed = broadcast(node, source, group)
         node = borrowed if is_idle else node
     device, arrays = _device_for(group), _arrays_to_reduce(node)
+    arrays |= {path: to_tensor(arrays[path]).double() for path in widened}
     by_dtype: dict[torch.dtype, dict[Path, Tensor]] = {}
     for path, array in arrays.items():
         tensor = to_wire(to_tensor(array).detach().to(device), op)
@@ -272,11 +282,10 @@ def _empty_result(leaf: object, op: str) -> object:
 def _as_result(total: Tensor, like: Array, op: str) -> Array:
     """Return a copy of the flat `total` with the shape, library, device and dtype of `like`.
 
-    A mean of integers or booleans, and a sum of booleans, keep the dtype of `total` instead.
+    A sum or a mean has the dtype that `reduce` gives, except that a sum of integers keeps theirs.
     """
     total = total.view(like.shape).clone()
-    dtype_family = family(like.dtype)
-    is_fractional = op == "mean" and dtype_family in (BOOL, INTEGER)
-    if is_fractional or (op == "sum" and dtype_family == BOOL):
-        return total.to(like.device) if isinstance(like, Tensor) else total.cpu().numpy()
-    return cast_like(total, like)
+    dtype = result_dtype(like, op)
+    if dtype == torch_dtype(like.dtype) or (op == "sum" and family(like.dtype) == INTEGER):
+        return cast_like(total, like)
+    return total.to(like.device, dtype) if isinstance(like, Tensor) else total.cpu().numpy()

@@ -1,5 +1,6 @@
 """What a field that is declared as `Ragged` accepts."""
 
+from functools import partial
 from math import prod
 from typing import cast
 
@@ -12,6 +13,7 @@ from .._kinds.ragged import access
 from .._kinds.ragged.array import AnyRagged, Ragged, from_offsets
 from .._kinds.ragged.kind import as_ragged
 from .._kinds.ragged.storage import TEXT
+from .._tree.casting import settle_guess
 from .._tree.kind import Visit
 from .._tree.node import Device, Path
 from .._tree.values import describe, holds_rows, map_inside
@@ -45,6 +47,8 @@ class RaggedRule(Rule):
             value = access.as_plain(as_ragged(value, check.shape))
         if not isinstance(value, Ragged):
             return self.refuse(value, check)
+        if self.spec is not None:
+            value = cast(AnyRagged, settle_guess(value, partial(accepts_dtype, self.spec)))
         if check.origin == "joined":
             value = self._converted(value)
         values = access.storage_of(value)

@@ -28,6 +28,7 @@ from .._kinds.column.storage import Column
 from .._kinds.constant import NONE, Const
 from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
+from .._tree.casting import settle_guess
 from .._tree.coerce import coerce
 from .._tree.errors import add_path
 from .._tree.kind import KINDS
@@ -196,6 +197,7 @@ class ArrayRule(Rule):
         return isinstance(cell, self.cls)
 
     def conform(self, value: object, check: Check) -> object:
+        value = settle_guess(value, self.accepts_dtype)
         if check.origin == "joined" and is_numeric(value):
             value = to_ndarray(value) if self.cls is np.ndarray else to_tensor(value)
         if check.origin == "joined" and _has_sequences(value):

@@ -234,7 +234,7 @@ class Numbers(EntryType):
         else:
             target = np.empty(0, self._numpy_dtype)
         try:
-            return cast_like(values, target, self.path)
+            return cast_like(values, target)
         except TypeError:
             found = values.dtype if is_numeric(values) else describe(to_ndarray(values).flat[0])
             fix = self._advice() if is_numeric(values) else self._list_advice()
