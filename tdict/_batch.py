@@ -402,8 +402,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             fill: The value that replaces a column's nulls, by name or path. In a column of lists of
                 numbers, any number gives an empty row. Give all parts of a corpus the same `fill`,
                 or a column may be an array in some and a list in others.
-            as_ragged: Regular expressions. A string column that matches becomes a `Ragged`, which
-                is much faster than a list.
+            as_ragged: The string columns to make a `Ragged`, which is much faster than a list. They
+                are named as in `collate`.
 
         Returns:
             A batch with the table's rows. A typed class converts each column to what its field
@@ -1230,7 +1230,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         - Tensors, or tensors beside ndarrays, give a tensor. Ndarrays and NumPy scalars give an
           ndarray.
         - Python numbers give a tensor, with the dtype that `torch.tensor` picks. So floats become
-          `float32`. A float that is too large raises, and one that would move by 1 or more warns.
+          `float32`, or `float64` if that would round one of 2^24 or more, such as a timestamp.
         - Strings, lists and other objects give a list column. So does None in only some items, and
           a list column beside an array or a constant.
         - None in all items stays None, and equal constants stay a constant.
@@ -1455,14 +1455,13 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         In rows that a loader reads from a batch or from shards, a `Ragged` stays one unless padded.
 
         A tuple is collated member by member, unless `pad` names its key. Python floats become
-        `float32`, while torch's `default_collate` makes them `float64`. A type in torch's
+        `float32`, or `float64` where `stack` needs that for a large one. A type in torch's
         `default_collate_fn_map` goes to its function. A tensor subclass keeps its type. If stacking
         would drop its attributes, as with torchvision's boxes, it stays a list.
 
-        A pattern is a regular expression, or several, tried with `re.match` on the dotted path. So
-        "image" also matches `image_id`, "image$" does not, and "target.boxes" names a nested entry.
-        A pattern may match nothing. It warns if it looks like a misspelt key or the end of a path,
-        if it is one key and also matches a longer one, or if no key is left.
+        Options name an entry by its key, a dotted string or a tuple for a path. That names all
+        that a nested batch holds, and a list names several. `include`, `exclude`, `as_list` and
+        `as_ragged` also take a compiled pattern, which is tried with `re.match` on the dotted path.
 
         Args:
             samples: Batches, mappings, namedtuples or dataclass instances. With `names`, plain
@@ -1472,21 +1471,22 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
                 booleans with False. `pad=0` is short for `{...: 0}`, and would give per-token
                 labels class 0.
             pad_side: "right" or "left", for the entries whose `Pad` sets no side.
-            pad_to_multiple_of: Rounds the padded size up, for the keys that `pad` names. It warns
-                if it skips a sequence that `...` covers.
+            pad_to_multiple_of: Rounds the padded size up, for the keys that `pad` names. Beside
+                it, `...` needs a `Pad` with its own `multiple_of` or `length`.
             mask: True adds `<key>_mask` for each padded entry, which is true on data. A string
-                names the mask of a single padded entry.
+                names the mask of a single padded entry. A mask or a multiple on samples of several
+                dimensions needs `Pad(dim=...)`.
             key_mode: "same", "intersect" or "union": what to do if the samples' keys differ, as in
                 `stack`.
             fill: By key or path, the value for samples that lack the entry, as in `stack`. In a
                 padded entry the whole row holds that value, and its mask is false.
             dtype: By key or path, the dtype of the result. Pass it if all rows can be empty lists,
                 which would take the dtype of the pad value.
-            include: Patterns for the entries to keep. A nested batch that is left empty is dropped.
-            exclude: Patterns for the entries to drop, even if `include` matches them. They are
+            include: The entries to keep. A nested batch that is left empty is dropped.
+            exclude: The entries to drop, even if `include` matches them. They are
                 dropped before the samples' keys are compared.
-            as_list: Patterns for the entries that must be list columns.
-            as_ragged: Patterns for the entries that must be a `Ragged`.
+            as_list: The entries that must be list columns.
+            as_ragged: The entries that must be a `Ragged`.
             ragged: What unequal shapes do in the other entries. "list" keeps a list, and "error"
                 raises.
             names: The keys for samples that are plain tuples.
@@ -1498,7 +1498,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: There are no samples, their keys differ, or an entry cannot be padded as
                 asked. The message names the sample and the key.
-            KeyError: `pad` or `dtype` names a key that no sample has.
+            KeyError: An option names a key that no sample has. Under `exclude`, `fill`,
+                `Pad(required=False)` or another `key_mode`, only if it nearly matches a key.
             TypeError: An option is unknown, or has the wrong type.
 
         Example:
@@ -1610,9 +1611,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def to_ragged(self, *keys: Key, mask: Key | None = None) -> NestedBatch:
         """Return a batch with list columns, jagged tensors or padded arrays made `Ragged`.
 
-        A mask removes padding only from the first dimension of each row, on either side. The mask
-        stays in the result. Exclude it before you pad again, since padding warns if a mask no
-        longer matches.
+        A mask removes padding only from the first dimension of each row, on either side. Once it
+        has removed any, it is dropped from the result, since it fits no later padding.
 
         Args:
             keys: The keys and paths to convert. The default is all that hold sequences of numbers.
@@ -2045,11 +2045,13 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def append(self, sample: Mapping[str, Any]) -> None:
         """Add a row to the first dimension in place, in amortised constant time.
 
-        An empty batch takes its keys, dtypes and shapes from the first sample. Python floats are
-        stored as `float32`, so give a timestamp as `np.float64` from the start. Rows are checked as
+        An empty batch takes its keys, dtypes and shapes from the first sample. Rows are checked as
         in a row write, with two exceptions. An entry that was None so far becomes a list column,
         which suits an `info` dict whose keys come and go. And an entry that began as an `int` or
         `bool` in an empty batch becomes floating when a float arrives.
+
+        An entry that got `float32` from Python floats widens to `float64` for a number of 2^24 or
+        more that it would round, such as a timestamp. A dtype that you chose stays, and rounds.
 
         - The first growth moves the data to private storage. Spare capacity never exceeds the data.
         - Views, copies and nested batches that you took earlier keep their length and values. So
@@ -2197,7 +2199,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Raises:
             ValueError: `n` is not positive.
-            TypeError: The rows of `by` are not sequences.
+            TypeError: The rows of `by` are not sequences, or are a dense array.
 
         Example:
             >>> batch = NestedBatch(ids=Ragged([[1], [2, 2, 2], [3, 3]]))
@@ -2232,9 +2234,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """Return some rows, with entries taken from earlier or later in their episode.
 
         The first dimension is time. An offset that would leave the episode takes its first or last
-        row instead, and the mask is false there. With neither `ends` nor `episode`, all the data is
-        one episode. The cost depends on the windows and not on the data, so the data can be a
-        mapped file.
+        row instead, and the mask is false there. Pass `ends` or `episode`: `ends=[]` says that all
+        the data is one episode. The cost depends on the windows and not on the data, so the data
+        can be a mapped file.
 
         Args:
             rows: The base rows. With several batch dimensions, a tuple with an index array for
@@ -2254,7 +2256,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             KeyError: A named entry is missing.
             IndexError: A base row is out of range.
-            ValueError: The batch already has a mask's key.
+            ValueError: Neither `ends` nor `episode` is given, or the batch has a mask's key.
 
         Example:
             >>> data = NestedBatch(obs=torch.arange(4), done=torch.arange(4) == 1)
@@ -2639,10 +2641,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def reduce(self, op: Reduction, dim: int | Sequence[int] | None = None) -> Self:
         """Reduce each entry over batch dimensions, and keep the constants.
 
-        - Tensors and ndarrays give the same values, up to rounding, in their own library's dtype.
-          So the mean of integers is `float32` for a tensor and `float64` for an ndarray.
-        - Floats keep their dtype. A `float16` sum above 65504 is `inf`, which warns on the host,
-          outside compiled code. Convert the entry first.
+        - Tensors and ndarrays give the same values, up to rounding. The mean and "std" of integers
+          are `float64`, or `float32` on MPS, which lacks it.
+        - Floats keep their dtype, except that a sum of `float16` is `float32`.
         - Long sums accumulate in `float64` on the host, so the error does not grow with the rows. A
           large offset, as in timestamps, does not disturb "std".
         - Large arrays are read in blocks, so a mapped file needs under 100 MB beyond the result. An
@@ -2661,8 +2662,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             TypeError: An entry is not numbers, or is ragged. `Ragged.reduce` gives a result per
                 row.
             ValueError: "min" or "max" has no rows, or an integer sum does not fit 64 bits. Compiled
-                code and CUDA fail an assertion instead, and under `vmap` the sum wraps, as torch's
-                does.
+                code and CUDA fail an assertion instead.
 
         Example:
             >>> NestedBatch(x=torch.tensor([1.0, 3.0])).reduce("mean")["x"]
@@ -3003,8 +3003,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """Combine the batches of all ranks element by element, by the rules of `broadcast`.
 
         It takes numeric arrays, a sample's numbers, and equal constants. It works in 32 or 64 bits,
-        with one more transfer for each of at most four dtypes, and casts back. A NaN on any rank
-        gives NaN, also for "min" and "max".
+        with one more transfer for each of at most four dtypes, and casts back. As in `reduce`, a
+        mean of integers is `float64`, and a sum of `float16` is `float32`. A NaN on any rank gives
+        NaN, also for "min" and "max".
 
         A rank with no data may use `NestedBatch()`, or a batch of no rows. It is left out, also
         from a mean's count, and gets the same result as the others. That takes two more transfers.

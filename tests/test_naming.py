@@ -149,6 +149,19 @@ def test_patterns_that_leave_no_key_raise():
         collate([SAMPLE], include=re.compile("image"))
 
 
+def test_pad_names_all_the_sequences_in_a_nested_batch():
+    samples = [{"m": {"a": [1] * n, "b": torch.ones(n), "n": n, "s": "x"}} for n in (1, 2)]
+    pad = {"m": -1, "m.b": 0}
+    ragged = NestedBatch.collate(samples, as_ragged=["m.a", "m.b"])
+    for batch in (
+        collate(samples, pad=pad),
+        ragged.to_padded(pad),
+        NestedBatch.cat([ragged], pad=pad),
+    ):
+        assert batch["m", "a"].tolist() == [[1, -1], [1, 1]]
+        assert batch["m", "b"].tolist() == [[1, 0], [1, 1]] and batch["m", "n"].tolist() == [1, 2]
+
+
 def test_pad_and_as_list_cannot_name_one_key():
     with pytest.raises(ValueError, match=r"'text_ids'.*both pad and as_list"):
         collate([SAMPLE], pad={"text_ids": 0}, as_list="text_ids")

@@ -160,7 +160,7 @@ def test_csv(tmp_path):
 
 
 def test_rows_come_in_their_current_order():
-    whole = from_table(TABLE, as_ragged="text|category")
+    whole = from_table(TABLE, as_ragged=["text", "category"])
     frame = TABLE.to_pandas(types_mapper=pd.ArrowDtype)
     shuffled = datasets.Dataset(TABLE).shuffle(seed=3)
     for table, rows in [
@@ -170,7 +170,7 @@ def test_rows_come_in_their_current_order():
         (pl.from_arrow(TABLE).reverse(), [2, 1, 0]),
         (shuffled, [n - 1 for n in shuffled["int"]]),
     ]:
-        assert from_table(table, as_ragged="text|category") == whole[rows]
+        assert from_table(table, as_ragged=["text", "category"]) == whole[rows]
 
 
 def test_values_are_not_copied():
@@ -375,7 +375,7 @@ def test_an_empty_shard_changes_no_column():
 
 def test_plausible_mistakes_say_what_to_write():
     frame = pd.DataFrame({"text": pd.Categorical(["a", None])})
-    with pytest.warns(UserWarning, match="Did you mean 'text'"):
+    with pytest.raises(KeyError, match="Did you mean 'text'"):
         from_table(frame, as_ragged="txet")
     with pytest.raises(TypeError, match='Give a string, such as ""'):
         from_table(frame, fill={"text": 0})

@@ -44,7 +44,6 @@ from .custom import CustomCollates
 from .fast_paths import FastPaths, deferred_stack, fast_paths_for, stack_as_tensor
 from .fill import Layout
 from .joiner import Joiner
-from .names import entries_in
 from .pad.kernels import pad_entry, pad_rows
 from .pad.options import PadRule, Pads
 from .samples import as_samples, listed
@@ -72,19 +71,14 @@ def collate(
     whole = samples._unchanged_batch() if type(samples) is GatheredRows and may_be_whole else None
     if whole is not None and len(whole._shape) == 1 and whole._shape[0]:
         items: Sequence[object] = [whole]
-        options.resolve_names(items, joiner)
+        options.resolve_names(items, 1, joiner)
         batch = policy.recollate(joiner, options.filter([whole])[0], ())
     else:
         items, types = as_samples(listed(samples), options.names)
-        options.resolve_names(items, joiner)
+        options.resolve_names(items, 0, joiner)
         kept = options.filter(items)
         batch = joiner.join_nodes(kept, types if kept is items else types_of(kept))
-
-    def was_dropped(dotted: str) -> bool:
-        before = (".".join(path) for item in items for path, _ in entries_in(item))
-        return dotted in before and dotted not in (".".join(p) for p, _ in entries_in(batch))
-
-    batch = options.pads.finish(batch, was_dropped)
+    batch = options.pads.finish(batch)
     batch = compute_deferred(batch) if policy.in_worker else batch
     return _with_extra_dims(batch, items[0]) if isinstance(items[0], Node) else batch
 
@@ -291,7 +285,7 @@ class _CollatePolicy:
         if deferred:
             return deferred
         joined = to_tensor(join_arrays(arrays, types, join))
-        return restore_subclass(joined, arrays, join.path) if has_subclass(types) else joined
+        return restore_subclass(joined, arrays) if has_subclass(types) else joined
 
 
 def _check_not_ragged(values: Sequence[object], rows: UnpackedRagged | None, join: Join) -> None:

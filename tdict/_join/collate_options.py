@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeVar, cast
 
 from .._tree.casting import fill_value
-from .._tree.errors import add_path, check_choice, show_some, suggest
+from .._tree.errors import add_path, check_choice, show_path, show_some, suggest
 from .._tree.node import Path
 from .._tree.values import entries_of
 from .casts import Casts, Dtypes
@@ -52,7 +52,7 @@ class Options:
         self,
         *,
         pad: Padding = None,
-        pad_side: Side = "right",
+        pad_side: Side | None = None,
         pad_to_multiple_of: int | None = None,
         mask: bool | str = False,
         key_mode: KeyMode = "same",
@@ -75,9 +75,9 @@ class Options:
         check_names(names)
         self.key_mode, self.names, self.dtype = key_mode, names, dtype
         for path, asked in () if dtype is None else Casts(dtype).by_path.items():
-            if path in self.pads.by_path:
+            if rule := self.pads.named(path):
                 try:
-                    fill_value(self.pads.by_path[path].value, asked)
+                    fill_value(rule.value, asked)
                 except ValueError as error:
                     raise add_path(error, *path) from None
         FillValues(fill)
@@ -95,19 +95,41 @@ class Options:
         Options(**kept)  # type: ignore[arg-type]
         return kept
 
-    def resolve_names(self, samples: Sequence[object], joiner: Joiner) -> None:
-        """Find the entries that all the options name in `samples`, or raise KeyError."""
+    def resolve_names(self, samples: Sequence[object], ndim: int, joiner: Joiner) -> None:
+        """Find the entries that all the options name in `samples`, or raise.
 
-        def is_optional_pad(path: Path) -> bool:
-            return (rule := self.pads.by_path.get(path)) is not None and not rule.required
-
-        joiner.resolve_names(samples, is_optional_pad)
+        `ndim` is 1 if the samples are the rows of the one batch in `samples`, and otherwise 0.
+        """
+        pads = self.pads
+        pads.names.resolve(samples)
+        joiner.resolve_names(samples, pads.is_optional)
         for selector in (self.include, self.as_list, self.as_ragged):
             if selector.by_path:
                 selector.resolve(samples)
-                selector.check(samples, lambda path: is_optional_pad(path) or joiner.may_lack(path))
+                selector.check(
+                    samples, lambda path: pads.is_optional(path) or joiner.may_lack(path)
+                )
         self.exclude.resolve(samples)
         self.exclude.check(samples, lambda _: True)
+        for path, rule in pads.names.by_path.items():
+            self._check_is_padded(path, rule.required)
+        pads.resolve_names(samples, ndim, joiner.may_lack)
+
+    def _check_is_padded(self, path: Path, is_required: bool) -> None:
+        """Raise if another option would keep the entry at `path` from being padded."""
+        above = [path[:depth] for depth in range(1, len(path) + 1)]
+        if any(map(self.as_list.matches, above)):
+            message = "both pad and as_list name this key. Take it out of one of them"
+            raise add_path(ValueError(message), *path)
+        is_included = any(map(self.include.matches, above)) or self.include.keys_under(path)
+        is_dropped = any(map(self.exclude.matches, above)) or (
+            self.include.is_set and not is_included
+        )
+        if is_dropped and is_required:
+            raise KeyError(
+                f"pad names {show_path(path)}, but include or exclude drops it. Take it out of "
+                "pad, or use Pad(required=False)"
+            )
 
     def filter(self, samples: Sequence[S]) -> Sequence[S]:
         """Return `samples` without the entries that `include` and `exclude` drop.

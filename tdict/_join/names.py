@@ -22,6 +22,7 @@ Name = str | tuple[str, ...] | re.Pattern[str]
 NameList = Name | Iterable[Name] | None
 
 _LOOKS_LIKE_PATTERN: Final = re.compile(r"[*|\\]|^\^|\$$|\.\+|\(\?")
+_IF_ABSENT: Final = {"pad": ". If it may be absent, use Pad(required=False)"}
 # Shorter keys are alike only if they have the same letters. Longer ones may differ in two letters.
 _SHORT_KEY: Final = 4
 _LONG_KEY: Final = 10
@@ -60,6 +61,19 @@ class Names(Generic[V]):
             self._set({moved.get(path, path): value for path, value in self.by_path.items()})
             self._texts = {moved.get(path, path): text for path, text in self._texts.items()}
 
+    def spread_over_nodes(self, items: Sequence[object], wanted: Callable[[object], bool]) -> None:
+        """Replace the name of each nested batch by those of the `wanted` leaves inside it."""
+        by_path = dict(self.by_path)
+        for path in self.by_path:
+            if not is_mapping(_first_at(path, items)):
+                continue
+            del by_path[path]
+            for item in items:
+                for inner, value in entries_in(_first_at(path, [item]), path):
+                    if not has_keys(value) and wanted(value):
+                        by_path[inner] = self.value_for(inner)
+        self._set(by_path)
+
     def value_for(self, path: Path) -> V:
         """Return the value for `path`, or else for the nearest node above it, or else `MISSING`."""
         while path and self.by_path:
@@ -89,7 +103,7 @@ class Names(Generic[V]):
         One that `may_be_absent` raises only if it nearly names another entry, whose value the
         option `could_mean`.
         """
-        absent = [path for path in self.by_path if not _exists(path, items)]
+        absent = [path for path in self.by_path if _first_at(path, items) is MISSING]
         if not absent:
             return
         known = {path: value for item in items for path, value in entries_in(item)}
@@ -102,6 +116,7 @@ class Names(Generic[V]):
             problem = self._near_miss(path, known, others)
             if problem is None and not may_be_absent(path):
                 problem = suggest(".".join(path), [".".join(each) for each in known])
+                problem += _IF_ABSENT.get(self.option, "")
             if problem is not None:
                 raise KeyError(f"{self.option} names {show_path(path)}, which is no key. {problem}")
 
@@ -162,13 +177,14 @@ def _members(value: object) -> Entries:
         return {}
 
 
-def _exists(path: Path, items: Sequence[object]) -> bool:
+def _first_at(path: Path, items: Sequence[object]) -> object:
+    """Return the value at `path` in the first item that has one, or `MISSING`."""
     for value in items:
         for key in path:
             value = _members(value).get(key, MISSING)
         if value is not MISSING:
-            return True
-    return False
+            return value
+    return MISSING
 
 
 def entries_in(value: object, path: Path = ()) -> Iterator[tuple[Path, object]]:

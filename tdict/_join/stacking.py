@@ -233,6 +233,8 @@ def _cat(
         policy = _PaddingPolicy(dim, declared, pads or Pads(None), constants)
     joiner = Joiner(policy, key_mode, fill)
     joiner.resolve_names(batches)
+    if pads is not None:
+        pads.resolve_names(batches, len(batches[0]._shape), joiner.may_lack)
     joined = joiner.join_nodes(batches, types)
     return joined if pads is None else pads.finish(joined)
 
