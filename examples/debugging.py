@@ -1,7 +1,5 @@
 """Trace a NaN to its row, and check the fix on that row."""
 
-import warnings
-
 import numpy as np
 import torch
 
@@ -33,7 +31,6 @@ def check(result: NestedBatch) -> None:
 
 
 def main() -> None:
-    warnings.simplefilter("error", UserWarning)
     batch = readings()
     result = preprocess(batch)
     print(result, result.summarize(), sep="\n\n")

@@ -1533,10 +1533,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             key_mode: "same", "intersect" or "union": what to do if the samples' keys differ.
             fill: By key or path, the value for samples that lack the entry.
             dtype: By key or path, the dtype of the result.
-            include: Regular expressions for the entries to keep.
-            exclude: Regular expressions for the entries to drop.
-            as_list: Regular expressions for the entries that must be list columns.
-            as_ragged: Regular expressions for the entries that must be a `Ragged`.
+            include: The entries to keep.
+            exclude: The entries to drop.
+            as_list: The entries that must be list columns.
+            as_ragged: The entries that must be a `Ragged`.
             ragged: "list" or "error": what unequal shapes do in the other entries.
             names: The keys for samples that are plain tuples.
 

@@ -124,12 +124,29 @@ def test_several_keys_need_a_list(names):
 
 def test_the_advice_for_a_key_that_is_rightly_absent_works():
     sample = {"labels": 1, "layer1": 2}
-    with pytest.raises(KeyError, match=r"absent, pass re\.compile\('label\$'\)"):
+    with pytest.raises(KeyError, match=r"as it is, pass re\.compile\('label\$'\)"):
         collate([sample], exclude="label")
     assert collate([sample], exclude=[re.compile("label$"), "layer2"]).keys() == sample.keys()
     with pytest.raises(KeyError, match="name 'labels' in fill too"):
         NestedBatch.stack([sample], fill={"label": 0})
     assert NestedBatch.stack([sample], fill={"label": 0, "labels": 0})["label"] == 0
+
+
+@pytest.mark.parametrize("name", ["token", "meta.token", "rows.token", "*.token"])
+def test_an_exclude_that_would_leave_a_secret_raises(name):
+    sample = {"meta": {"auth": {"token": 1}, "n": 1}, "rows": [{"token": 1}]}
+    with pytest.raises(KeyError) as caught:
+        collate([sample], exclude=name)
+    fix = re.search(r"mean ('.*?')|pattern, pass (re.*\))|('rows') has", caught.value.args[0])
+    kept = collate([sample], exclude=eval(next(filter(None, fix.groups()))))
+    assert "rows" not in kept if name == "rows.token" else "auth" not in kept["meta"]
+
+
+def test_flags_and_ids_of_episodes_cannot_be_swapped():
+    data = NestedBatch(id=torch.tensor([1, 2, 2]), done=torch.tensor([True, False, False]))
+    for borders, fix in [({"ends": "id"}, "episode="), ({"episode": "done"}, "ends=")]:
+        with pytest.raises(TypeError, match=fix):
+            data.take_windows([1], {"id": 1}, **borders)
 
 
 @dataclasses.dataclass

@@ -129,18 +129,22 @@ class Names(Generic[V]):
         is_in_leaf = not (has_keys(known.get(path[:1])) or is_none(known.get(path[:1])))
         if len(parts) > 1 and (is_in_leaf or any((part,) in known for part in parts[1:])):
             return f"For several keys, pass a list: {list(parts)}"
-        if text is not None and isinstance(self, Selector) and _LOOKS_LIKE_PATTERN.search(text):
-            return f"For a pattern, pass re.compile({text!r})"
+        for depth in range(1, len(path)):
+            above = known.get(path[:depth])
+            if not (has_keys(above) or is_none(above)):
+                return f"{show_path(path[:depth])} has no entries of its own, so name it whole"
+        takes_patterns = isinstance(self, Selector)
+        if text is not None and takes_patterns and _LOOKS_LIKE_PATTERN.search(text):
+            return f"For a pattern, pass re.compile({_as_pattern(text)!r})"
         name = ".".join(path)
-        meant = _close_spelling(name, others) or (text is not None and _matched_by(text, others))
-        if not meant:
+        matched = None if text is None else _matched_by(text, others)
+        if not (meant := _close_spelling(name, others) or matched):
             return None
-        if isinstance(self, Selector):
-            alone = f"re.compile({re.escape(name) + '$'!r})"
-            fix = f"For a pattern, pass re.compile({name!r}). If it may be absent, pass {alone}"
-        else:
-            fix = f"If not, and it may be absent, name {meant!r} in {self.option} too"
-        return f"Did you mean {meant!r}? {fix}"
+        if not takes_patterns:
+            return f"Did you mean {meant!r}? If not, name {meant!r} in {self.option} too"
+        as_pattern = f" For all keys that start so, pass re.compile({name!r})." if matched else ""
+        alone = f"re.compile({re.escape(name) + '$'!r})"
+        return f"Did you mean {meant!r}?{as_pattern} To leave {meant!r} as it is, pass {alone}"
 
 
 class Selector(Names[bool]):
@@ -213,6 +217,14 @@ def _path_spelt_by(text: str, items: Sequence[object]) -> Path:
     return (text,) if has_dotted_keys else tuple(parts)
 
 
+def _as_pattern(text: str) -> str:
+    """Return `text` if it is a regular expression, and else the one for a glob such as "*.id"."""
+    try:
+        return re.compile(text).pattern
+    except re.error:
+        return ".*".join(map(re.escape, text.split("*"))) + "$"
+
+
 def _matched_by(text: str, names: Sequence[str]) -> str | None:
     """Return the first of `names` that `text` would match as a pattern, or None."""
     with suppress(re.error):
@@ -221,7 +233,10 @@ def _matched_by(text: str, names: Sequence[str]) -> str | None:
 
 
 def _close_spelling(name: str, names: Sequence[str]) -> str | None:
-    """Return the one of `names` that `name` misspells or ends. Other digits make another key."""
+    """Return the one of `names` that `name` misspells, or is with keys left out.
+
+    Other digits make another key.
+    """
     by_spelling = _index_by_spelling(names)
     close = {other for spelling in _spellings(name) for other in by_spelling.get(spelling, ())}
     return min((n for n in close if _without_digits(n) != _without_digits(name)), default=None)
@@ -236,7 +251,9 @@ def _index_by_spelling(names: Collection[str]) -> dict[str, list[str]]:
     index: dict[str, list[str]] = {}
     for name in names:
         endings = [name[i + 1 :] for i, letter in enumerate(name) if letter == "."]
-        for spelling in {*_spellings(name), *[f".{ending}" for ending in endings]}:
+        keys = name.split(".")
+        skipping = [".".join(keys[:i] + keys[i + 1 :]) for i in range(1, len(keys) - 1)]
+        for spelling in {*_spellings(name), *[f".{each}" for each in endings + skipping]}:
             index.setdefault(spelling, []).append(name)
     return index
 

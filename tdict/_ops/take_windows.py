@@ -57,13 +57,15 @@ class _BatchTimeline(Timeline):
         flags = np.zeros(positions.shape, bool)
         for path, entry in self._ends.items():
             ends = self._one_per_row(path, entry, positions)
-            if ends.dtype.kind not in "biuf":
-                message = f"expected flags, got {describe(unwrap(entry))}. For names, pass episode="
+            if ends.dtype.kind not in "biuf" or ((ends != 0) & (ends != 1)).any():
+                message = f"expected flags, got {describe(unwrap(entry))}. For ids, pass episode="
                 raise add_path(TypeError(message), *path)
             flags |= ends != 0
         for path, entry in self._episode.items():
             pairs = np.stack([positions, (positions + self.stride) % self.total])
             now, following = self._one_per_row(path, entry, pairs)
+            if now.dtype == bool:
+                raise add_path(TypeError("expected ids, got flags. Pass them as ends="), *path)
             flags |= now != following
         return flags
 

@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -18,7 +19,7 @@ from .._arrays.mapped import map_file
 from .._arrays.packing import Form, nbytes_of
 from .._ops.keys import select
 from .._tree.coerce import as_batch, as_path, coerce_node
-from .._tree.errors import check_choice, missing_key, show_some, warn
+from .._tree.errors import check_choice, missing_key, show_some
 from .._tree.node import Device, Entries, Node, Path
 from .._tree.sharing import freeze_process_local
 from .._tree.structs import REGISTERED_STRUCTS
@@ -269,10 +270,11 @@ def _read(file: BinaryIO, mmap: Mmap, paths: Sequence[Path] | None) -> Node:
             names = pruned(["batch", entries], [(".".join(p),) for p in paths])[1]
         batch = as_batch({name: reader.read(name) for name in names})
         if reader.unmapped:
-            warn(
+            warnings.warn(
                 "these arrays are not aligned in the file, so they were read into memory and not "
                 f"mapped: {show_some(repr(name[:60]) for name in reader.unmapped)}. To mend the "
-                "file, load and save it once"
+                "file, load and save it once",
+                stacklevel=4,  # the caller of `NestedBatch.load`
             )
         return batch
     tree, table = read_manifest(metadata)

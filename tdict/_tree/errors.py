@@ -1,13 +1,10 @@
-"""The text of errors and warnings.
+"""The text of errors.
 
 A walk adds each key to an error as the error passes through it. So a call that succeeds spends no
 time on building paths.
 """
 
 import importlib
-import sys
-import traceback
-import warnings
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from enum import Enum
@@ -49,10 +46,9 @@ def add_path(error: E, *keys: str) -> E:
     """Put `keys` in front of the key path that `error` reports, and return `error`.
 
     The error may be of any class, even the user's, and keeps it. So the state is kept in the
-    instance's `__dict__`: `_located` has the path so far and the original arguments and notes, and
-    `_has_whole_path` marks a warning that already names its path.
+    instance's `__dict__`: `_located` has the path so far and the original arguments and notes.
     """
-    if not keys or "_has_whole_path" in vars(error) or torch.compiler.is_dynamo_compiling():
+    if not keys or torch.compiler.is_dynamo_compiling():
         return error
     without_path = ((), error.args, getattr(error, "__notes__", []))
     inner, args, notes = vars(error).get("_located", without_path)
@@ -123,23 +119,6 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     """Raise ValueError unless `value`, the argument called `name`, is one of `choices`."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {show_some(map(repr, choices))}, got {value!r}")
-
-
-def warn(message: str, path: Sequence[str] = ()) -> None:
-    """Issue a UserWarning that points at the user's line, and names `path` if there is one.
-
-    Python shows each distinct text once for each line, so keep varying numbers out of `message`.
-    """
-    if torch.compiler.is_dynamo_compiling():
-        return
-    stack = traceback.walk_stack(sys._getframe())
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in stack)
-    inside = next(i for i, name in enumerate(callers) if name.partition(".")[0] != "tdict")
-    where = f"at key {show_path(path)}: " if path else ""
-    warning = UserWarning(where + message)
-    if path:  # for `add_path`, in case warnings are errors
-        vars(warning)["_has_whole_path"] = True
-    warnings.warn(warning, stacklevel=inside + 1)
 
 
 def short_repr(value: object) -> str:

@@ -58,7 +58,7 @@ class Join:
         from_batches: Whether values may come out of batches. The result must not alias those.
         originals: The values as stored, before `unbox`.
         floats: The dtype for Python floats, in place of torch's default.
-        path: The key's path, for warnings.
+        path: The key's path.
         filled: By position, the `fill=` numbers that stand for missing values.
     """
 
