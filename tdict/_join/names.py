@@ -129,13 +129,13 @@ class Names(Generic[V]):
         is_in_leaf = not (has_keys(known.get(path[:1])) or is_none(known.get(path[:1])))
         if len(parts) > 1 and (is_in_leaf or any((part,) in known for part in parts[1:])):
             return f"For several keys, pass a list: {list(parts)}"
+        takes_patterns = isinstance(self, Selector)
+        if text is not None and takes_patterns and _LOOKS_LIKE_PATTERN.search(text):
+            return f"For a pattern, pass re.compile({_as_pattern(text)!r})"
         for depth in range(1, len(path)):
             above = known.get(path[:depth])
             if not (has_keys(above) or is_none(above)):
                 return f"{show_path(path[:depth])} has no entries of its own, so name it whole"
-        takes_patterns = isinstance(self, Selector)
-        if text is not None and takes_patterns and _LOOKS_LIKE_PATTERN.search(text):
-            return f"For a pattern, pass re.compile({_as_pattern(text)!r})"
         name = ".".join(path)
         matched = None if text is None else _matched_by(text, others)
         if not (meant := _close_spelling(name, others) or matched):
