@@ -125,7 +125,7 @@ def test_the_cost_does_not_depend_on_the_size_of_the_data():
     rows = 10**12
     huge = NestedBatch(x=torch.ones(()).expand(rows), done=np.broadcast_to(False, rows))
     tracemalloc.start()
-    windows = huge.take_windows([rows - 2], range(3), ends="done", ends="done")
+    windows = huge.take_windows([rows - 2], range(3), ends="done", episode="x")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert windows["mask"].tolist() == [[True, True, False]] and peak < 100_000
