@@ -56,19 +56,18 @@ def interrupt_at(line, action):
             raise KeyboardInterrupt
         return trace
 
+    # An interrupt inside an `except` block can leave that error as the one being handled. A
+    # generator has its own record of that, so later tests do not inherit it.
     def run():
         sys.settrace(trace)
         try:
             action()
         except KeyboardInterrupt:
-            return True
+            yield True
         finally:
             sys.settrace(None)
-        return False
 
-    # An interrupt inside an `except` block can leave its thread handling that error for ever.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
+    return any(list(run()))
 
 
 @pytest.mark.parametrize(
