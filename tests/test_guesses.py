@@ -70,7 +70,8 @@ def test_every_hint_runs(name, tmp_path):
     assert not hasattr(batch, name) and name not in dir(batch)
     batch["x"].requires_grad_(name == "backward")
     batch = batch.select("x") if name == "to_module" else batch
-    follow(name, tmp_path, batch=batch)
+    unused = {"path": tmp_path / "new"} if name == "memmap_like" else {}
+    follow(name, tmp_path, batch=batch, **unused)
 
 
 # By the arguments that they take.

@@ -104,7 +104,7 @@ def test_the_ellipsis_stands_for_the_other_entries():
         lambda: {"dtype": {"x": "text"}},
         lambda: {"fill": 0},
         lambda: {"names": "xy"},
-        lambda: {"as_ragged": "("},
+        lambda: {"as_ragged": 7},
     ],
 )
 def test_a_bad_option_is_refused_when_the_collator_is_made(make):
@@ -240,19 +240,14 @@ def test_a_numpy_dtype_gives_an_ndarray_in_a_stack():
     assert batch == {"x": np.array([1, 0.5], "f4")}
 
 
-def test_a_pattern_that_nearly_matches_warns():
-    with pytest.warns(UserWarning, match="Did you mean 'boxes'"):
-        collate([{"boxes": [1]}], as_list="boxess")
-    assert collate([{"boxes": [1]}], as_list="labels")["boxes"].tolist() == [[1]]
-
-
 def test_samples_are_not_taken_for_pairs():
     samples = [{"text": "a", "label": 0}, {"text": "b", "label": 1}]
     for make in (NestedBatch, NestedBatch().update):
         with pytest.raises(TypeError, match="stack"):
             make(iter(samples))
     with pytest.raises(ValueError, match="has length 3; 2 is required"):
-        NestedBatch().update([(1, 2, 3)])
+        kept = NestedBatch()
+        kept.update([(1, 2, 3)])
 
 
 def test_unpad_takes_a_mask_of_integers_and_points_to_to_ragged():

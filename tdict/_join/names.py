@@ -134,7 +134,7 @@ class Names(Generic[V]):
             return f"For a pattern, pass re.compile({_as_pattern(text)!r})"
         for depth in range(1, len(path)):
             above = known.get(path[:depth])
-            if not (has_keys(above) or is_none(above)):
+            if takes_patterns and not (has_keys(above) or is_none(above)):
                 return f"{show_path(path[:depth])} has no entries of its own, so name it whole"
         name = ".".join(path)
         matched = None if text is None else _matched_by(text, others)
