@@ -22,62 +22,44 @@ from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self, Unpack, dataclass_transform
 
-from ._arrays.accumulate import Reduction
 from ._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor, view_as_tensor
-from ._inspect import compare
-from ._inspect.report import Summary
-from ._inspect.summary import summarize
+from ._arrays.reductions import Reduction
+from ._inspect import compare, summary
+from ._inspect.summary import Summary, summarize
 from ._interop.from_table import TableReader
-from ._interop.functions import call_torch_function
 from ._interop.peers import to_tensordict
-from ._interop.register import register_class
 from ._interop.to_table import to_table
+from ._interop.torch_support import call_torch_function, register_class
 from ._join import collate, extend, stacking
-from ._join.casts import Dtypes
-from ._join.collate_options import CollateOptions, Options
-from ._join.fill import Fills
-from ._join.joiner import KeyMode
+from ._join.collate import CollateOptions, Options
+from ._join.joiner import Constants, KeyMode
 from ._join.names import NameList
-from ._join.pad import pad_stack
-from ._join.pad.convert import pad_gathered, to_padded, to_ragged
-from ._join.pad.options import Padding, PadOptions, Pads
-from ._join.samples import Constants
-from ._join.where import where
+from ._join.options import Dtypes, Fills
+from ._join.pad_options import Padding, PadOptions, Pads
+from ._join.padding import pad_gathered, to_padded, to_ragged
+from ._join.stacking import where
 from ._kinds import containers
 from ._kinds.ragged.array import Ragged
 from ._ops import (
     apply,
     arithmetic,
     attributes,
-    balance,
-    copying,
+    construct,
     devices,
-    display,
-    fsdp,
     growth,
-    guesses,
     keys,
-    lost_writes,
-    rebuilt,
-    reductions,
-    rollouts,
     sampling,
     shapes,
-    shared_memory,
-    split,
-    streams,
-    transfer,
+    windows,
+    write,
 )
 from ._ops.apply import Only
-from ._ops.at import At
-from ._ops.construct import as_entries, construct
-from ._ops.lost_writes import IN_CALL, IN_STATEMENT
+from ._ops.keys import IN_CALL, IN_STATEMENT
 from ._ops.rows import Rows
 from ._ops.take import take
-from ._ops.take_windows import take_windows
-from ._ops.windows import Ends, Offsets
-from ._ops.write import write_rows
-from ._storage import checkpoints, collectives, flushing, loading, pickling, saving
+from ._ops.windows import Ends, Offsets, take_windows
+from ._ops.write import At, write_rows
+from ._storage import checkpoints, collectives, loading, pickling, saving
 from ._storage.collectives import Group
 from ._storage.saving import FilePath
 from ._tree.coerce import as_batch, as_path, as_shape, unpack_sizes, with_batch_size
@@ -86,9 +68,9 @@ from ._tree.node import NO_ROWS, Device, Node, Path, replace_contents
 from ._tree.sharing import convert, share_with_module, switch_library
 from ._tree.values import is_mapping, same, unwrap
 from ._tree.walk import MISSING, batch_arrays, clone_tree, find, leaves, shallow_copy
-from ._typed.constants import items_with_constants
 from ._typed.declare import declare
 from ._typed.rules import as_class
+from ._typed.schema import items_with_constants
 
 T = TypeVar("T")
 B = TypeVar("B", bound="NestedBatch")
@@ -213,14 +195,14 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         device: Device | None = None,
         **entries: Any,
     ) -> None:
-        construct(self, data, batch_size, entries, "built" if data is None else "rebuilt")
+        construct.construct(self, data, batch_size, entries, "built" if data is None else "rebuilt")
         if device is not None:
             replace_contents(self, self.to(device))
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         declare(cls)
-        guesses.leave_ordering_to(cls)
+        attributes.leave_ordering_to(cls)
         register_class(cls)
 
     @classmethod
@@ -246,7 +228,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             'phone'
         """
         batch = object.__new__(cls)
-        construct(batch, data, batch_size, {}, "built")
+        construct.construct(batch, data, batch_size, {}, "built")
         return batch
 
     def to_dict(self) -> dict[str, Any]:
@@ -363,7 +345,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> steps["obs"], steps["next", "obs"]
             (tensor([0, 1]), tensor([1, 2]))
         """
-        return as_class(cls, rollouts.from_rollout(data, length, next_key), "built")
+        return as_class(cls, windows.from_rollout(data, length, next_key), "built")
 
     @classmethod
     def from_table(cls, table: object, *, fill: Fills = None, as_ragged: NameList = None) -> Self:
@@ -699,16 +681,16 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         else:
             return write_rows(self, key, value)
         if not (self._is_kept or is_dynamo_compiling()) and getrefcount(self) <= IN_STATEMENT:
-            lost_writes.refuse_if_lost(self, path, value)
+            keys.refuse_if_lost(self, path, value)
         keys.assign(self, path, value)
 
     def __delitem__(self, key: Key) -> None:
         if not is_dynamo_compiling() and getrefcount(self) <= IN_STATEMENT:
-            lost_writes.refuse_if_lost(self, as_path(key))
+            keys.refuse_if_lost(self, as_path(key))
         keys.remove(self, as_path(key))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(rebuilt.keys_of(self))
+        return iter(keys.keys_of(self))
 
     def __reversed__(self) -> Iterator[str]:
         return reversed(self._data)
@@ -831,9 +813,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             ['pos', 'vel']
         """
         if not (self._is_kept or is_dynamo_compiling()) and getrefcount(self) <= IN_CALL:
-            lost_writes.refuse_if_lost(self)
-        guesses.refuse_options(self, entries, guesses.UPDATE_OPTIONS)
-        sources = (as_entries(other, explains=False), as_entries(entries))
+            keys.refuse_if_lost(self)
+        attributes.refuse_options(self, entries, attributes.UPDATE_OPTIONS)
+        sources = (construct.as_entries(other, explains=False), construct.as_entries(entries))
         keys.update(self, [source for source in sources if source])
 
     def __or__(self, other: Mapping[Any, Any]) -> NestedBatch:
@@ -872,21 +854,21 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         def __setattr__(self, name: str, value: Any) -> None:
             if not (self._is_kept or is_dynamo_compiling()) and getrefcount(self) <= IN_STATEMENT:
-                lost_writes.refuse_if_lost(self, (name,), value)
+                keys.refuse_if_lost(self, (name,), value)
             attributes.set_attribute(self, name, value)
 
         def __delattr__(self, name: str) -> None:
             if not is_dynamo_compiling() and getrefcount(self) <= IN_STATEMENT:
-                lost_writes.refuse_if_lost(self, (name,))
+                keys.refuse_if_lost(self, (name,))
             attributes.delete_attribute(self, name)
 
         # These only say what to write instead, so type checkers must go on rejecting them too.
-        keys = guesses.without_options(Mapping.keys)
-        values = guesses.without_options(Mapping.values)
-        items = guesses.without_options(Mapping.items)
-        __lt__, __le__, __gt__, __ge__ = map(guesses.refused_operator, ("<", "<=", ">", ">="))
-        __pow__, __floordiv__, __mod__ = map(guesses.refused_operator, ("**", "//", "%"))
-        __invert__ = guesses.refused_operator("~")
+        keys = attributes.without_options(Mapping.keys)
+        values = attributes.without_options(Mapping.values)
+        items = attributes.without_options(Mapping.items)
+        __lt__, __le__, __gt__, __ge__ = map(attributes.refused_operator, ("<", "<=", ">", ">="))
+        __pow__, __floordiv__, __mod__ = map(attributes.refused_operator, ("**", "//", "%"))
+        __invert__ = attributes.refused_operator("~")
 
     def __dir__(self) -> list[str]:
         return attributes.list_attributes(self, super().__dir__())
@@ -1072,7 +1054,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return same(self, batch)
 
     def __repr__(self) -> str:
-        return display.as_text(self)
+        return summary.as_text(self)
 
     def summarize(self, rows: int = 3, *, read_all: bool = False) -> Summary:
         """Return a report on the values, which prints as a table and renders in a notebook.
@@ -1175,7 +1157,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         compare.assert_close(self, other, rtol, atol, equal_nan)
 
     def _repr_html_(self) -> str:
-        return display.as_html(self)
+        return summary.as_html(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
@@ -1374,7 +1356,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> [row["name"] for row in NestedBatch(name=["a", "b"]).unbind()]
             ['a', 'b']
         """
-        return split.unbind(self, dim)
+        return shapes.unbind(self, dim)
 
     def split(self, size_or_sizes: int | Sequence[int], dim: int = 0) -> list[Self]:
         """Cut the batch into views of given sizes, as `torch.split` does.
@@ -1393,7 +1375,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> [part["name"] for part in NestedBatch(name=list("abc")).split(2)]
             [['a', 'b'], ['c']]
         """
-        return split.split(self, size_or_sizes, dim)
+        return shapes.split(self, size_or_sizes, dim)
 
     def chunk(self, n: int, dim: int = 0) -> list[Self]:
         """Cut the batch into at most `n` views, as `torch.chunk` does.
@@ -1412,7 +1394,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> [part["name"] for part in NestedBatch(name=list("abcd")).chunk(3)]
             [['a', 'b'], ['c', 'd']]
         """
-        return split.chunk(self, n, dim)
+        return shapes.chunk(self, n, dim)
 
     def tensor_split(
         self, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
@@ -1441,7 +1423,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> [part["name"] for part in even.tensor_split(3)]
             [['a', 'b'], ['c', 'd'], ['a', 'b']]
         """
-        return split.tensor_split(self, indices_or_sections, dim)
+        return shapes.tensor_split(self, indices_or_sections, dim)
 
     # Collation
 
@@ -1586,7 +1568,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
              'mask': tensor([[ True, False], [ True,  True]])}
         """
         items = items_with_constants(cls, batches)
-        return as_class(cls, pad_stack.pad_stack(items, value, mask_key, constants), "joined")
+        return as_class(cls, stacking.pad_stack(items, value, mask_key, constants), "joined")
 
     def unpad(self, mask_key: str = "mask") -> list[NestedBatch]:
         """Return the batches that `pad_stack` joined.
@@ -1606,7 +1588,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> NestedBatch.pad_stack(episodes).unpad() == episodes
             True
         """
-        return [_as_nested_batch(batch) for batch in pad_stack.unpad(self, mask_key)]
+        return [_as_nested_batch(batch) for batch in stacking.unpad(self, mask_key)]
 
     def to_ragged(self, *keys: Key, mask: Key | None = None) -> NestedBatch:
         """Return a batch with list columns, jagged tensors or padded arrays made `Ragged`.
@@ -1720,7 +1702,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return shallow_copy(self)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
-        return copying.deep_copy(self, memo)
+        return write.deep_copy(self, memo)
 
     def with_rows(self, index: Index, values: Mapping[str, Any]) -> Self:
         """Return a batch with some rows changed, and leave this one as it is.
@@ -1742,7 +1724,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> batch.with_rows(0, {"ids": [7, 8]})["ids"].tolist(), batch["ids"].tolist()
             ([[7, 8], [2]], [[1], [2]])
         """
-        return copying.with_rows(self, index, values)
+        return write.with_rows(self, index, values)
 
     def apply(
         self,
@@ -1866,7 +1848,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> NestedBatch(x=torch.ones(2), ids=np.arange(2)).to("cpu", torch.float16).to_dict()
             {'x': tensor([1., 1.], dtype=torch.float16), 'ids': tensor([0, 1])}
         """
-        return transfer.to(self, args, device, dtype, non_blocking, copy, memory_format)
+        return devices.to(self, args, device, dtype, non_blocking, copy, memory_format)
 
     def cpu(self) -> Self:
         """Move the arrays to the host.
@@ -1961,7 +1943,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             ...     current.wait_stream(side)
             ...     batch.record_stream(current)
         """
-        streams.record_stream(self, stream)
+        devices.record_stream(self, stream)
 
     def share_memory_(self) -> Self:
         """Move the arrays to shared memory, where the processes that are sent the batch see writes.
@@ -1985,7 +1967,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> NestedBatch(x=torch.ones(2)).share_memory_()["x"].is_shared()
             True
         """
-        shared_memory.share_memory(self)
+        devices.share_memory(self)
         return self
 
     def numpy(self) -> Self:
@@ -2206,7 +2188,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> batch.balance_rows(2, by="ids")
             [tensor([1]), tensor([0, 2])]
         """
-        return balance.balance_rows(self, n, as_path(by), equal_rows)
+        return sampling.balance_rows(self, n, as_path(by), equal_rows)
 
     def split_episodes(self, done_key: Key) -> list[Self]:
         """Cut the batch after each row that ends an episode.
@@ -2671,7 +2653,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> images.with_batch_size((8, 3, 4, 4)).reduce("mean", (0, 2, 3))["image"]
             tensor([0., 1., 2.])
         """
-        return reductions.reduce(self, op, dim)
+        return arithmetic.reduce(self, op, dim)
 
     # Files
 
@@ -2782,7 +2764,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         batch = as_class(cls, loaded, "loaded") if keys is None else _as_nested_batch(loaded)
         batch = batch if device is None else batch.to(device)
         if mmap == "r+":
-            flushing.record_file_entries(batch)
+            loading.record_file_entries(batch)
         return batch
 
     @classmethod
@@ -2827,7 +2809,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> data[0] = {"x": 1.0}
             >>> data.flush()
         """
-        flushing.flush(self)
+        loading.flush(self)
 
     @attributes.unless_key
     def state_dict(self) -> dict[str, Any]:
@@ -3030,7 +3012,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     # torch and NumPy
 
-    _tensors_for_sharding = property(fsdp.list_tensors)  # how DDP and FSDP find the tensors
+    _tensors_for_sharding = property(construct.list_tensors)  # how DDP and FSDP find the tensors
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

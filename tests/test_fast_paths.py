@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tdict import NestedBatch, Pad, Ragged, _batch
-from tdict._arrays import segments, wide_rows
+from tdict._arrays import segments
 from tdict._arrays.backend import copy_array, is_numeric
-from tdict._join import fast_paths, stacking
+from tdict._join import joiner, stacking
 from tdict._kinds.ragged import storage, unpacked
 from tdict._ops import apply, arithmetic, growth, sampling, take, write
 from tdict._tree import walk
@@ -224,7 +224,7 @@ def test_cat_of_alike_batches(recipe, shape, count):
 def test_joins(join, values, as_batches):
     items = [{"sub": {"x": value}} for value in values]
     items = list(map(NestedBatch, items)) if as_batches else items
-    assert_agree(lambda: join(items), mock.patch.dict(fast_paths.FAST_PATHS, clear=True))
+    assert_agree(lambda: join(items), mock.patch.dict(joiner.FAST_PATHS, clear=True))
 
 
 @given(st.lists(VALUES.filter(torch.is_tensor), min_size=1, max_size=3))
@@ -306,7 +306,7 @@ def ragged_gathers(draw, trailing=()):
 def test_gathering_wide_rows(case):
     batch, rows = case
     assert_agree(lambda: batch[rows], WITHOUT_WIDE_ROWS)
-    with mock.patch.multiple(wide_rows, _MOST_WAITING=0, _PACKED_AT_ONCE=80):
+    with mock.patch.multiple(segments, _MOST_WAITING=0, _PACKED_AT_ONCE=80):
         assert_agree(lambda: batch[rows], WITHOUT_WIDE_ROWS)
 
 

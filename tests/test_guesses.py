@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from tdict import NestedBatch, Ragged
-from tdict._kinds.ragged.guesses import HINTS as RAGGED_HINTS
-from tdict._ops.guesses import CONSTRUCTOR_OPTIONS, HINTS, UPDATE_OPTIONS
+from tdict._kinds.ragged.array import HINTS as RAGGED_HINTS
+from tdict._ops.attributes import CONSTRUCTOR_OPTIONS, HINTS, UPDATE_OPTIONS
 
 PEERS = {"torch": "Tensor", "tensordict": "TensorDict", "tianshou.data": "Batch"}
 PEERS["datasets"] = "Dataset"

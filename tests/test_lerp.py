@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from tdict import Const, NestedBatch, Ragged
-from tdict._ops import arithmetic, direct_arithmetic
+from tdict._ops import arithmetic
 
 from .test_arithmetic import floats, mixed
 
@@ -42,7 +42,7 @@ def test_a_module_takes_one_call_and_agrees_with_the_general_path(dtype, layout)
     online, target = (network().to(dtype, memory_format=layout) for _ in range(2))
     general = NestedBatch.from_module(copy.deepcopy(target))
     version, ends = target[0].weight._version, dict(reversed(online.state_dict().items()))
-    with mock.patch.object(direct_arithmetic, "lerp_each", wraps=torch._foreach_lerp_) as fused:
+    with mock.patch.object(arithmetic, "lerp_each", wraps=torch._foreach_lerp_) as fused:
         NestedBatch.from_module(target).lerp_(ends, 0.3)
     with mock.patch.object(arithmetic, "lerp_directly", return_value=False):
         general.lerp_(ends, 0.3)

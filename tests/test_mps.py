@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tdict import NestedBatch, Ragged
-from tdict.data._replay import draws
+from tdict.data._replay import ring
 
 
 @pytest.fixture
@@ -55,6 +55,6 @@ def test_an_mps_generator_draws_without_float64(monkeypatch):
     monkeypatch.setattr(torch, "rand", on_host(torch.rand))
     monkeypatch.setattr(torch, "randint", on_host(torch.randint))
     generator = OnMps()
-    first, second = (draws.integers(generator, 10, 1000).tolist() for _ in range(2))
+    first, second = (ring.integers(generator, 10, 1000).tolist() for _ in range(2))
     assert set(first) == set(range(10)) and first != second
-    assert draws.integers(OnMps(), 10, 1000).tolist() == first
+    assert ring.integers(OnMps(), 10, 1000).tolist() == first

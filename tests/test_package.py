@@ -20,7 +20,6 @@ LAYERS = [
     "_kinds",
     "_inspect",
     "_ops",
-    "_rows",
     "_join",
     "_typed",
     "_storage",

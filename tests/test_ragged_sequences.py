@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tdict import NestedBatch, Pad, Ragged
-from tdict._kinds.ragged import concatenation
+from tdict._kinds.ragged import operations
 
 
 class Drawn:
@@ -186,7 +186,7 @@ def test_rows_behave_as_lists_do(check):
 
 
 def test_the_masks_join_as_the_index_does(monkeypatch):
-    monkeypatch.setattr(concatenation, "_MOST_MASKED", 0)
+    monkeypatch.setattr(operations, "_MOST_MASKED", 0)
     for seed in range(100):
         check_cat(Drawn(seed))
 

@@ -18,7 +18,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from tdict import NestedBatch, Ragged
 from tdict.data import ReplayBuffer, ShardedDataset, ShardWriter
-from tdict.data._shards import sources
+from tdict.data._shards import readers
 from tdict.data._shards.folder import WriterFiles
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -194,7 +194,7 @@ def test_all_datasets_share_one_limit_on_mappings(corpus, monkeypatch):
         return Path("/proc/self/maps").read_text().count(str(corpus))
 
     assert mappings() == 0
-    monkeypatch.setattr(sources, "_MOST_MAPPED", len(sources._MAPPED) + 6)
+    monkeypatch.setattr(readers, "_MOST_MAPPED", len(readers._MAPPED) + 6)
     datasets = [ShardedDataset(corpus) for _ in range(3)]
     assert all(data[np.arange(8)] == rows(0, 8) for data in datasets)
     assert mappings() == 6

@@ -11,8 +11,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from tdict import NestedBatch, Ragged
-from tdict._arrays import reduce_dense, reduce_segments
-from tdict._arrays.blocks import iter_blocks
+from tdict._arrays import reductions
+from tdict._arrays.reductions import iter_blocks
 from tdict._kinds.ragged import array as ragged_array
 
 OPS = {
@@ -30,8 +30,8 @@ LIBRARIES = pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy], ids=
 @contextmanager
 def tiny_blocks():
     with (
-        mock.patch.object(reduce_dense, "BLOCK_SIZE", 7),
-        mock.patch.multiple(reduce_segments, BLOCK_SIZE=8, _LONG_ROW=8),
+        mock.patch.object(reductions, "BLOCK_SIZE", 7),
+        mock.patch.multiple(reductions, BLOCK_SIZE=8, _LONG_ROW=8),
         mock.patch.multiple(ragged_array, BLOCK_SIZE=8, _ROWS_AT_ONCE=5),
     ):
         yield
@@ -167,7 +167,7 @@ def test_unusual_arrays(either_path):
         reversed=data[::-1],
         complex=data * 1j,
         tensor=torch.from_numpy(data * 1j),
-    )[: 5000 if reduce_dense.BLOCK_SIZE > 7 else 50]
+    )[: 5000 if reductions.BLOCK_SIZE > 7 else 50]
     for key, found in batch.reduce("std").items():
         expected = np.asarray(batch[key].tolist()).std(0, ddof=1)
         np.testing.assert_allclose(np.asarray(found, float), expected.astype(float), 1e-3)

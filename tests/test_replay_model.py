@@ -10,7 +10,7 @@ import torch
 
 from tdict import NestedBatch
 from tdict.data import ReplayBuffer
-from tdict.data._replay import contents, priorities, sequences, staging
+from tdict.data._replay import contents, priorities, ring, staging
 
 from .test_windows import walk
 
@@ -189,8 +189,8 @@ def samples_of(buffer):
 @pytest.fixture(params=["as released", "small blocks", "no fast path"])
 def variant(request, monkeypatch):
     if request.param == "small blocks":  # so that small buffers have many blocks and levels
-        monkeypatch.setattr(sequences, "_BLOCK", 4)
-        monkeypatch.setattr(sequences, "_ROWS_AT_ONCE", 6)
+        monkeypatch.setattr(ring, "_BLOCK", 4)
+        monkeypatch.setattr(ring, "_ROWS_AT_ONCE", 6)
         monkeypatch.setattr(priorities, "_MOST_ON_TOP", 2)
         monkeypatch.setattr(contents, "_MOST_UNINDEXED", 1)
     if request.param == "no fast path":

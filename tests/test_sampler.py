@@ -18,8 +18,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tdict import NestedBatch, Ragged
-from tdict.data import MinibatchSampler, ShardedDataset, ShardWriter
-from tdict.data._sampler import plan
+from tdict.data import MinibatchSampler, ShardedDataset, ShardWriter, _epochs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:This DataLoader will create")
 
@@ -65,7 +64,7 @@ def passes(samplers):
 def test_every_row_comes_once_in_equal_steps(lengths, size, count, mode, shuffle, block):
     data = with_lengths(lengths)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "_BLOCK", block)
+        patch.setattr(_epochs, "_BLOCK", block)
         samplers = ranks_of(data, size, count, shuffle=shuffle, **mode)
         by_rank, alone = (
             passes(samplers),
@@ -83,7 +82,7 @@ def test_every_row_comes_once_in_equal_steps(lengths, size, count, mode, shuffle
 
 def test_blocks_do_not_change_the_cuts(monkeypatch):
     expected = [b["n"].tolist() for b in DATA.minibatches(25, by="ids")]
-    monkeypatch.setattr(plan, "_BLOCK", 13)
+    monkeypatch.setattr(_epochs, "_BLOCK", 13)
     assert list(MinibatchSampler(DATA, 25, by="ids", shuffle=False)) == expected
 
 
@@ -201,8 +200,8 @@ def test_all_epochs_have_the_same_steps(lengths, size, count, mode, drop_last, i
     samplers = ranks_of(with_lengths(lengths), size, count, drop_last=drop_last, **mode)
     with pytest.MonkeyPatch.context() as patch:
         if is_large:  # the count then comes from one epoch, and others are often drawn again
-            patch.setattr(plan, "_TRIAL_ROWS", 1)
-            patch.setattr(plan, "_BLOCK", 16)
+            patch.setattr(_epochs, "_TRIAL_ROWS", 1)
+            patch.setattr(_epochs, "_BLOCK", 16)
         assume(passes(samplers) is not None)
         steps = len(samplers[0])
         for by_rank in (passes(samplers) for _ in range(8)):

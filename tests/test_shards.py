@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 
 from tdict import Const, NestedBatch, Ragged
 from tdict.data import MinibatchSampler, ShardedDataset, ShardWriter
-from tdict.data._row_types.entry_types import Sequences
-from tdict.data._shards import readers, sources
+from tdict.data._row_types import Sequences
+from tdict.data._shards import readers
 
 from .oracle import everything
 
@@ -313,7 +313,7 @@ def test_a_writer_with_no_rows(tmp_path):
 
 
 def test_too_many_shards_to_map_are_read_with_system_calls(corpus, monkeypatch):
-    monkeypatch.setattr(sources, "_MOST_MAPPED", 2)
+    monkeypatch.setattr(readers, "_MOST_MAPPED", 2)
     data = ShardedDataset(corpus)
     assert data._arena is None and data[list(range(100))] == WHOLE
 

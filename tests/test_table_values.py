@@ -479,7 +479,7 @@ def test_selected_rows_of_a_column_over_2_gb(dtype):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_rows_are_taken_from_chunks_of_any_type(seed):
-    from tdict._interop.arrow_chunks import take_rows
+    from tdict._interop.arrow import take_rows
 
     rng = random.Random(seed)
     codes = pa.array(range(100), pa.int8())  # these rows do not fit in one array
@@ -492,7 +492,7 @@ def test_rows_are_taken_from_chunks_of_any_type(seed):
 
 
 def test_to_table_widens_offsets_that_would_overflow(monkeypatch):
-    monkeypatch.setattr("tdict._interop.cells_to_arrow.MAX_OFFSET", 50)
+    monkeypatch.setattr("tdict._interop.arrow.MAX_OFFSET", 50)
     cells = [{"text": ["a"] * 60, "data": b"b" * 60}]
     column = NestedBatch(x=cells).to_table()["x"]
     assert column.to_pylist() == cells

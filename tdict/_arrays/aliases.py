@@ -12,8 +12,7 @@ import weakref
 import numpy as np
 from torch import Tensor, float32
 
-from .dtypes import NUMPY_DTYPES
-from .lossless import BOUNDS
+from .dtypes import BOUNDS, NUMPY_DTYPES
 from .mapped import file_at
 from .memory import has_address, is_borrowed
 

@@ -27,9 +27,11 @@ from .reading import (
     is_sparse,
     members,
     nonzeros,
+    preview,
+    printable,
+    show_number,
     why_unreadable,
 )
-from .text import preview, printable, show_number
 
 _INEXACT: Final = (float, complex, np.inexact)
 _EXACT: Final = frozenset((str, bytes, int, bool, type(None)))

@@ -13,12 +13,11 @@ from torch import Size, Tensor
 from .._arrays.backend import is_numeric, to_tensor
 from .._join.joiner import Joiner
 from .._join.stacking import DefaultPolicy
-from .._kinds.column.kind import join_as_column
-from .._kinds.column.nested_lists import filled
-from .._kinds.column.storage import Column
+from .._kinds.column import join_as_column
+from .._kinds.column_storage import Column, filled
 from .._kinds.constant import Const
 from .._kinds.containers import MappingKind
-from .._kinds.dense.tensor import TensorKind
+from .._kinds.dense import TensorKind
 from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._ops.keys import to_dict

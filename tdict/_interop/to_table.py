@@ -6,16 +6,14 @@ import numpy as np
 from torch import Size
 
 from .._arrays.backend import is_array, to_ndarray
-from .._kinds.column.nested_lists import LIST_TYPES, is_flat_list
+from .._kinds.column_storage import LIST_TYPES, is_flat_list
 from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._tree.coerce import require_rows
 from .._tree.errors import add_path, too_deep
 from .._tree.node import ATOMIC, Node
 from .._tree.values import describe, entries_of, has_keys, holds_rows, unwrap
-from .arrow_to_cells import MapCell
-from .arrow_types import CONVERSION_ERRORS, arrow
-from .cells_to_arrow import from_cells, from_ndarray, grouped, struct_of
+from .arrow import CONVERSION_ERRORS, MapCell, arrow, from_cells, from_ndarray, grouped, struct_of
 
 
 def to_table(node: Node) -> Any:

@@ -11,17 +11,17 @@ from torch import Size
 
 from .._arrays.backend import is_numeric, to_library_of, to_tensor
 from .._arrays.dtypes import dtype_name, is_number, torch_dtype
-from .._kinds.column.storage import Column
-from .._kinds.dense.promotion import wider_dtype
+from .._kinds.arrays import wider_dtype
+from .._kinds.column_storage import Column
 from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._kinds.ragged.kind import as_ragged
 from .._ops.growth import check_not_nested, grow
 from .._ops.write import plan_write, write_rows
+from .._tree.casting import is_guess, mark_guess, moves_large_numbers
 from .._tree.coerce import as_batch, is_empty_batch, require_rows
 from .._tree.commit import commit
 from .._tree.node import NO_ROWS, Node, Path, is_nested, replace_contents
-from .._tree.rounding import is_guess, mark_guess, moves_large_numbers
 from .._tree.stored_kind import STORED
 from .._tree.values import describe, entries_of, has_keys, is_none, unbox, unwrap
 from .._tree.walk import MISSING, lookup, shallow_copy

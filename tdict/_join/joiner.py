@@ -3,25 +3,326 @@
 Samples that are mappings are walked as they are, without first making a batch of each.
 """
 
-from collections.abc import Callable, Sequence
+from collections import UserList
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from itertools import chain, compress
 from typing import Any, Final, Literal, Protocol
 
+import numpy as np
 import torch
-from torch import Size
+from numpy import ndarray
+from torch import Size, Tensor, cat, stack
+from torch.compiler import is_dynamo_compiling
 
-from .._tree.coerce import as_sample_value, coerce
+from .._arrays.backend import Ndarray, is_array, is_tensor, to_tensor
+from .._arrays.dtypes import torch_dtype
+from .._arrays.packing import DeferredArray, is_worth_deferring
+from .._arrays.torch_private import COLLATES
+from .._kinds.column_storage import filled
+from .._tree.coerce import (
+    as_batch,
+    as_sample_value,
+    coerce,
+    common_rows,
+    infer_shape,
+    with_batch_size,
+)
 from .._tree.errors import MAX_DEPTH, add_path, check_choice, first_mismatch, show_some, too_deep
-from .._tree.kind import KINDS, Join
+from .._tree.kind import KINDS, NOT_A_BATCH, Join
 from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
+from .._tree.stored_kind import StoredKind
 from .._tree.structs import build_struct, is_struct, same_struct_type, struct_type
-from .._tree.values import entries_of, has_keys, types_of
-from .._tree.walk import MISSING
-from .casts import Casts, Dtypes
-from .fast_paths import FastPaths
-from .fill import Fills, FillValues, Layout
-from .rowless import have_rows, that_matter
+from .._tree.values import (
+    describe,
+    entries_of,
+    has_keys,
+    holds_rows,
+    is_mapping,
+    is_none,
+    types_of,
+    unwrap,
+)
+from .._tree.walk import MISSING, leaves, nodes, rebuild
+from .options import Casts, Dtypes, Fills, FillValues, Layout
+
+# What a `cat` ignores of an item with zero rows, whose keys and types may be only a guess.
+
+
+def have_rows(shapes: Sequence[Size], dim: int) -> list[bool] | None:
+    """Return whether each batch size has rows along `dim`. Return None if all or none do."""
+    if is_dynamo_compiling() or all(map(all, shapes)):
+        return None
+    flags = [bool(shape[dim]) for shape in shapes]
+    return flags if any(flags) and not all(flags) else None
+
+
+def _is_list(value: object) -> bool:
+    kind = KINDS[type(value)]
+    return isinstance(kind, StoredKind) and kind.is_list
+
+
+def that_matter(values: Sequence[object], shapes: Sequence[Size], dim: int) -> list[bool] | None:
+    """Return whether to join each of one key's `values`. Return None to join them all.
+
+    None or an empty list in an item with zero rows would make a list column of the other items'
+    rows, and so is left out. An empty list stays beside arrays whose rows have dimensions, because
+    a loop may start from such a list in order to collect rows of different shapes.
+    """
+    has_rows = have_rows(shapes, dim)
+    if has_rows is None:
+        return None
+    wants_no_list = all(
+        value.ndim == len(shape)
+        if is_array(value)
+        else has_keys(value) or (holds_rows(value) and not _is_list(value))
+        for value, shape in compress(zip(values, shapes, strict=True), has_rows)
+    )
+    kept = [
+        flag or not (is_none(value) or (wants_no_list and _is_list(value)))
+        for value, flag in zip(values, has_rows, strict=True)
+    ]
+    return None if all(kept) else kept
+
+
+def without_rowless(items: Sequence[object], dim: int) -> Sequence[object]:
+    """Return `items` without those that have zero rows along `dim`.
+
+    If none has rows, keep the one with the most keys.
+    """
+    if is_dynamo_compiling() or not (items and type(dim) is int and all(map(has_keys, items))):
+        return items
+    batches = [as_batch(item) for item in items]
+    is_rowless = [batch._shape[dim:][:1] == (0,) for batch in batches]
+    model = max(range(len(items)), key=lambda i: (not is_rowless[i], len(batches[i]._data)))
+    return [item for i, item in enumerate(items) if i == model or not is_rowless[i]]
+
+
+# Fast paths for joining arrays that are alike.
+#
+# A fast path takes `(values, dim, stacks)`. It stacks along `dim` if `stacks` is true, and
+# otherwise concatenates. It returns None to hand the values to the general path, which also
+# explains errors.
+
+
+def join_tensors(tensors: list[Tensor], dim: int, stacks: bool) -> Tensor | None:
+    """Join `tensors`. Return None if torch refuses, or promotes any to a float or complex dtype."""
+    try:
+        joined = stack(tensors, dim) if stacks else cat(tensors, dim) if dim else cat(tensors)
+    except (TypeError, RuntimeError, IndexError):
+        return None
+    dtype = joined.dtype
+    if dtype.is_floating_point or dtype.is_complex:
+        for tensor in tensors:  # torch silently turns integers into floats
+            if tensor.dtype is not dtype:
+                return None
+    return joined
+
+
+def join_ndarrays(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Ndarray | None:
+    """Join plain ndarrays of one numeric dtype along dimension 0. Otherwise return None."""
+    dtype = arrays[0].dtype
+    if dim or dtype.kind not in "biufc":
+        return None
+    for array in arrays:
+        if type(array) is not ndarray or array.dtype is not dtype:
+            return None
+    try:
+        return np.array(arrays, dtype) if stacks else np.concatenate(arrays, dtype=dtype)
+    except ValueError:
+        return None
+
+
+def stack_as_tensor(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Tensor | None:
+    """Return the result of `join_ndarrays` as a tensor, or None if there is no result."""
+    joined = join_ndarrays(arrays, dim, stacks)
+    return None if joined is None else to_tensor(joined)
+
+
+def deferred_stack(arrays: Sequence[Any], *, to_torch: bool) -> DeferredArray | None:
+    """Return a deferred stack of `arrays`, or None if they differ or are not worth deferring.
+
+    A DataLoader worker uses this to stack large arrays straight into its shared buffer, which does
+    not exist yet. With `to_torch`, ndarrays become a tensor.
+    """
+    first = arrays[0]
+    shape = (len(arrays), *first.shape)
+    if not is_worth_deferring(arrays, shape) or any(
+        (type(a), a.dtype, a.shape) != (type(first), first.dtype, first.shape) for a in arrays
+    ):
+        return None
+    if isinstance(first, Tensor):
+        return DeferredArray(shape, first.dtype, lambda out: stack(list(arrays), out=out))
+    dtype = torch_dtype(first.dtype)
+    return DeferredArray(shape, dtype, lambda out: np.stack(arrays, out=out.numpy()), not to_torch)
+
+
+FastPaths = Mapping[type, Callable[[Any, int, bool], object]]
+
+FAST_PATHS: Final[FastPaths] = {Tensor: join_tensors, ndarray: join_ndarrays}
+IN_WORKER: Final[FastPaths] = {
+    Tensor: lambda tensors, *how: (
+        deferred_stack(tensors, to_torch=True) or join_tensors(tensors, *how)
+    ),
+    ndarray: lambda arrays, *how: deferred_stack(arrays, to_torch=False),
+}
+
+
+def fast_paths_for(in_worker: bool) -> FastPaths:
+    """Return the fast paths, by the type of the first value. There are none while compiling.
+
+    The fast paths for a DataLoader worker defer large stacks. They can only stack along dimension
+    0.
+    """
+    return {} if is_dynamo_compiling() else IN_WORKER if in_worker else FAST_PATHS
+
+
+# Checking the items of a join, and converting them to batches and mappings.
+
+# What a join does with constants that differ.
+Constants = Literal["same", "column"]
+
+
+def listed(items: Iterable[object]) -> Sequence[object]:
+    """Return `items` as a list or tuple. Raise TypeError for a single batch, dict or tensor."""
+    if type(items) is list or type(items) is tuple:
+        return items
+    if isinstance(items, (Node, dict)) or is_tensor(items):
+        raise TypeError(
+            f"expected an iterable of batches or samples, got one {type(items).__name__}. Put it "
+            "in a list, or pass batch.rows"
+        )
+    return list(items)
+
+
+def as_samples(
+    items: Sequence[object], names: Sequence[str] | None
+) -> tuple[Sequence[object], set[type]]:
+    """Return `items` as batches and mappings, and the set of their types.
+
+    A namedtuple or dataclass becomes a dict of its members. With `names`, a list or tuple becomes a
+    dict with those keys. Raise ValueError if there are no items.
+    """
+    if not items:
+        raise ValueError("cannot join no items. Pass at least one, or use new_zeros(0) on a sample")
+    types = types_of(items)
+    if names is None and all(KINDS[cls].is_mapping for cls in types):
+        return items, types
+    check_names(names)
+    samples = [_as_sample(item, i, names) for i, item in enumerate(items)]
+    return samples, types_of(samples)
+
+
+def _as_sample(item: object, position: int, names: Sequence[str] | None) -> object:
+    if is_mapping(item):
+        return item
+    if names is not None and isinstance(item, (list, tuple, UserList)):
+        if len(item) != len(names):
+            raise ValueError(
+                f"expected {len(names)} values, for names {list(names)}, but item {position} has "
+                f"{len(item)}. Give one name for each value"
+            )
+        return dict(zip(names, item, strict=True))
+    if has_keys(item) and type(item) is not tuple:
+        return entries_of(item)
+    raise TypeError(
+        f"expected batches, mappings, namedtuples or dataclasses, but item {position} is "
+        f"{describe(item)}. Plain tuples need names=[...] for their keys"
+    )
+
+
+def as_batches(items: Sequence[object], constants: Constants) -> list[Node]:
+    """Return each of `items` as a batch, with an inferred batch size if it was not one.
+
+    With `constants="column"`, a scalar beside entries with rows is repeated for each row.
+    """
+    batches = [as_batch(item) for item in as_samples(items, None)[0]]
+    return [
+        b if b._shape or constants != "column" else _with_scalars_as_columns(b) for b in batches
+    ]
+
+
+def _with_scalars_as_columns(sample: Node) -> Node:
+    """Return `sample` with the batch size of its other entries, and its scalars as list columns.
+
+    Otherwise one scalar, such as a model's loss or an episode's return, would force the batch size
+    of the whole item to be `()`.
+    """
+
+    def is_scalar(value: object) -> bool:
+        return common_rows([value], 1) == NOT_A_BATCH
+
+    shape = infer_shape([value for _, value in leaves(sample) if not is_scalar(value)])
+    with_columns = rebuild(
+        sample, lambda v: filled(unwrap(v), shape) if shape and is_scalar(v) else v
+    )
+    return with_batch_size(with_columns, shape)
+
+
+def check_names(names: Sequence[str] | None) -> None:
+    """Raise unless the `names=` option is None, or distinct keys in a definite order."""
+    if names is None:
+        return
+    if not isinstance(names, Sized) or (isinstance(names, (set, frozenset)) and len(names) > 1):
+        raise TypeError(f"expected names to be a list of keys, in order, got {names!r}")
+    if isinstance(names, str) or len(set(names)) != len(names):
+        raise ValueError(f"expected names to be a sequence of distinct keys, got {names!r}")
+
+
+# The functions that users and libraries have put in torch's `default_collate_fn_map`.
+
+
+class CustomCollates:
+    """The functions now in `default_collate_fn_map`, other than torch's and tdict's.
+
+    Attributes:
+        by_type: The functions, by the type that each is registered for.
+        overrides_fast_paths: Whether there is a function for `Tensor`, `ndarray` or `dict`. The
+            fast paths join those types, so they must then be turned off.
+    """
+
+    def __init__(self) -> None:
+        self.by_type = {
+            cls: collate
+            for cls, collate in COLLATES.items()
+            if not str(getattr(collate, "__module__", "")).startswith(
+                ("torch.utils.data.", "tdict.")
+            )
+        }
+        self.overrides_fast_paths = not self.by_type.keys().isdisjoint((Tensor, np.ndarray, dict))
+
+    def find(self, values: Sequence[object]) -> Callable[..., object] | None:
+        """Return the function for the first value's nearest registered class.
+
+        Return None if there is no such class, or if another value is not an instance of it.
+        """
+        if not self.by_type:
+            return None
+        cls = type(unwrap(values[0]))
+        base = next((base for base in cls.__mro__ if base in self.by_type), None)
+        if base is None or not all(isinstance(unwrap(value), base) for value in values):
+            return None
+        return self.by_type[base]
+
+    def affects(self, sample: Node) -> bool:
+        """Return whether a custom function may apply to any value in `sample`, at any depth."""
+        values = (v for _, node in nodes(sample) for v in node._data.values())
+        return self.overrides_fast_paths or (
+            bool(self.by_type) and any(self.find([v]) for v in values if not is_array(v))
+        )
+
+    def join(self, values: Sequence[object], join: Join) -> object:
+        """Join `values` with their custom function, and coerce the result.
+
+        Return None if there is no function, or if the items have batch dimensions.
+        """
+        collate = self.find(values)
+        if collate is None or any(join.shapes):
+            return None
+        return coerce(collate(list(map(unwrap, values)), collate_fn_map=COLLATES), join.shape)
+
+
+# The walk that every join shares. It matches keys and nodes, and a policy joins the leaves.
 
 KeyMode = Literal["same", "intersect", "union"]
 KEY_MODES: Final = ("same", "intersect", "union")

@@ -1,4 +1,4 @@
-"""`stack`, `cat` and the hook for torch's `default_collate`, with their join policies."""
+"""`stack`, `cat`, `pad_stack`, `where` and the hook for torch's `default_collate`."""
 
 from collections import UserList
 from collections.abc import Iterable, Sequence
@@ -6,26 +6,54 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import Any, Final, cast
 
+import numpy as np
+import torch
 from torch import Size
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
+from .._arrays.backend import allocate_like, is_array, is_tensor, to_device, to_tensor
+from .._arrays.dtypes import BOOL, DType, family, is_number
+from .._ops.apply import map_to_copy
+from .._ops.growth import new_zeros
+from .._ops.keys import exclude
 from .._ops.rows import GatheredRows
+from .._ops.shapes import expand, reshape
+from .._ops.take import take
+from .._tree.casting import fill_value
 from .._tree.coerce import as_batch, as_dim, batch_dim, is_empty_batch, require_rows
-from .._tree.errors import check_choice
+from .._tree.errors import add_path, check_choice, missing_key
 from .._tree.kind import KINDS, NO_KINDS, DeclaredKinds, Join
-from .._tree.node import Node, Path, build
+from .._tree.node import NO_ROWS, N, Node, Path, build, build_like, untyped
 from .._tree.sharing import compute_deferred
-from .._tree.values import holds_rows, join_values, same, types_of, unbox
-from .casts import Dtypes
-from .custom import CustomCollates
-from .fast_paths import fast_paths_for
-from .fill import Fills, Layout
-from .joiner import KEY_MODES, Joiner, KeyMode
-from .pad.cat import cat_padded
-from .pad.options import Pads
-from .rowless import without_rowless
-from .samples import Constants, as_batches, as_samples, listed
+from .._tree.values import (
+    describe,
+    holds_rows,
+    join_values,
+    read_table_column,
+    same,
+    types_of,
+    unbox,
+)
+from .._tree.walk import batch_arrays, unbind_first
+from .joiner import (
+    KEY_MODES,
+    Constants,
+    CustomCollates,
+    Joiner,
+    KeyMode,
+    as_batches,
+    as_samples,
+    fast_paths_for,
+    listed,
+    without_rowless,
+)
+from .options import Dtypes, Fills, Layout
+from .pad_kernels import sequence_mask
+from .pad_options import Pads
+from .padding import as_flags, cat_padded
+
+# `stack`, `cat` and the hook for torch's `default_collate`, with their join policies.
 
 
 class DefaultPolicy:
@@ -251,3 +279,107 @@ def default_collate(samples: Sequence[object], *, collate_fn_map: object = None)
         return stack(samples)
     joined = Joiner(policy).join_nodes(listed(samples), types)
     return compute_deferred(joined) if policy.in_worker else joined
+
+
+# `where`, which takes each row from one of two batches.
+
+
+def where(node: N, condition: object, other: object) -> N:
+    """Return a copy with the rows of `node` where `condition` is true, and of `other` elsewhere.
+
+    `condition` has one boolean for each row. `other` is a batch, a sample for all rows, or a
+    number.
+    """
+    shape, condition = node._shape, read_table_column(condition)
+    flags = (
+        to_tensor(condition) if is_array(condition) else torch.as_tensor(condition, device="cpu")
+    )
+    if family(flags.dtype) != BOOL:
+        raise TypeError(f"expected a boolean condition, got {describe(condition)}")
+    if flags.shape != shape:
+        raise ValueError(
+            f"expected one flag per row, shape {tuple(shape)}, got {describe(condition)}"
+        )
+    if is_number(other):
+        number = other
+        other = map_to_copy(node, lambda a: allocate_like(a, a.shape, fill_value(number, a.dtype)))
+    if not isinstance(other, Node):
+        has_rows = as_batch(other)._shape == shape[:1]
+        other = as_batch(other, shape if has_rows else NO_ROWS)
+    if not other._shape:
+        other = expand(other, list(shape))
+    # Picking from a stack of the two gives every kind of value the checks of a join.
+    both = stack([node, other])
+    ranges = [torch.arange(n, device=flags.device) for n in shape]
+    grid = torch.meshgrid(*ranges, indexing="ij") if shape else ()
+    picked = take(both, ((~flags).long(), *grid))
+    return _with_classes_of(node, picked)
+
+
+def _with_classes_of(model: N, node: Node) -> N:
+    """Return `node` rebuilt with the class that `model` has at each path."""
+    data = {
+        key: _with_classes_of(model._data[key], value)
+        if isinstance(value, Node) and isinstance(model._data[key], Node)
+        else value
+        for key, value in node._data.items()
+    }
+    return build_like(model, data, node._shape, node._nested)
+
+
+# `pad_stack`, which pads and stacks whole batches of unequal length, and its inverse.
+
+
+def pad_stack(
+    items: Iterable[object], value: complex, mask_key: str | None, constants: Constants
+) -> Node:
+    """Pad the batches in `items` to the longest one's length, and stack them.
+
+    Args:
+        items: Batches or mappings that differ in their first batch dimension.
+        value: The pad value for numeric arrays. Boolean arrays get False.
+        mask_key: The key for a mask that is true on the real rows, or None for no mask.
+        constants: What to do with constants that differ, as in `cat`.
+    """
+    batches = as_batches(listed(items), constants)
+    lengths = [0 if is_empty_batch(batch) else require_rows(batch) for batch in batches]
+    is_data = sequence_mask(np.array(lengths), max(lengths), left=False)
+
+    def fill(dtype: DType) -> complex:
+        return 0 if family(dtype) == BOOL else fill_value(value, dtype)
+
+    # Append one row of padding, so that a single `take` can read both the data and the padding.
+    joined = cat(batches, constants=constants)
+    joined = cat([joined, new_zeros(joined, Size((1, *joined._shape[1:])), fill)])
+    rows = np.full(is_data.shape, sum(lengths))
+    rows[is_data] = np.arange(sum(lengths))
+    padded = reshape(take(joined, rows.reshape(-1)), [*is_data.shape, *joined._shape[1:]])
+    if mask_key is None:
+        return padded
+    if mask_key in padded._data:
+        raise ValueError(f"the key {mask_key!r} is taken. Pass another mask_key")
+    device = next((a.device for a in batch_arrays(padded) if is_tensor(a)), torch.device("cpu"))
+    mask = to_device(torch.from_numpy(is_data), device)
+    mask = mask.view(*mask.shape, *[1] * (len(padded._shape) - 2)).expand(padded._shape)
+    return untyped({**padded._data, mask_key: mask.contiguous()}, padded._shape)
+
+
+def unpad(node: Node, mask_key: str) -> list[Node]:
+    """Return the batches that `pad_stack` joined, without their padding or the mask."""
+    if mask_key not in node._data:
+        raise missing_key((mask_key,), node._data)
+    flags, shape = as_flags(node, (mask_key,)), node._shape
+    if len(shape) < 2 or flags.shape != shape:
+        message = (
+            f"expected a mask with the batch size, of two or more dimensions, as pad_stack "
+            f"makes. Got shape {flags.shape} in batch size {tuple(shape)}. To strip the padding "
+            f"that collate adds, use to_ragged(mask={mask_key!r})"
+        )
+        raise add_path(ValueError(message), mask_key)
+    steps = flags.any(axis=tuple(range(2, flags.ndim)))
+    rest = exclude(node, [mask_key])
+    sequences = []
+    for row, real in zip(unbind_first(rest), np.asarray(steps), strict=True):
+        length = int(real.sum())
+        sequences.append(take(row, slice(length) if real[:length].all() else real))
+    return sequences

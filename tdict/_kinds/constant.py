@@ -11,7 +11,7 @@ from .._tree.errors import short_repr
 from .._tree.kind import ANY_LENGTH, KINDS, Join, Memo, Visit, register
 from .._tree.node import ATOMIC, NO_ROWS, Node, untyped
 from .._tree.rowmaps import RowMap
-from .._tree.stored_kind import Fill, StoredKind
+from .._tree.stored_kind import Fill, StoredKind, Write
 from .._tree.values import (
     clone_value,
     describe,
@@ -21,8 +21,7 @@ from .._tree.values import (
     summary,
     unwrap,
 )
-from .._tree.write_plan import Write
-from .column.nested_lists import filled
+from .column_storage import filled
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -1,24 +1,35 @@
-"""Lists, mappings and structures, as the user passes them in or as they lie inside a cell."""
+"""The kinds of plain objects, lists, mappings, structures and nested batches."""
 
 import copy
 import dataclasses
 import operator
 from abc import abstractmethod
 from collections import UserList
-from collections.abc import Mapping, MutableMapping, Sequence, Sized
-from typing import Any
+from collections.abc import Mapping, MutableMapping, Sequence, Set, Sized
+from enum import Enum
+from typing import Any, Final
 
 import numpy as np
+import torch
 from torch import Size, Tensor
 
 from .._arrays.backend import is_array, is_bytewise, is_numeric
-from .._tree.coerce import coerce_entries, coerce_node, common_rows, nest_paths
+from .._arrays.dtypes import NUMBER_TYPES
+from .._tree.coerce import (
+    check_nesting,
+    coerce_entries,
+    coerce_node,
+    common_rows,
+    nest_paths,
+    with_batch_size,
+)
 from .._tree.errors import first_mismatch, not_rows
-from .._tree.kind import KINDS, Join, Kind, Memo, V, Visit, register
-from .._tree.node import ATOMIC, Entries, Node
+from .._tree.kind import ANY_LENGTH, KINDS, NOT_A_BATCH, Join, Kind, Memo, V, Visit, register
+from .._tree.node import ATOMIC, Entries, Node, Struct, build_like
 from .._tree.structs import (
     REGISTERED_STRUCTS,
     Flatten,
+    MutableStruct,
     Unflatten,
     build_struct,
     flatten_struct,
@@ -39,12 +50,73 @@ from .._tree.values import (
     types_of,
     unwrap,
 )
-from .column.kind import coerce_list, join_as_column
-from .column.nested_lists import LIST_TYPES, is_flat_list
-from .column.sample_object import coerce_object
-from .column.storage import Column
-from .constant import Implied
-from .objects import ObjectKind
+from .._tree.walk import clone_tree, unbind_first
+from .arrays import join_dense
+from .column import coerce_list, coerce_object, join_as_column
+from .column_storage import LIST_TYPES, Column, is_flat_list, nest
+from .constant import Const, Implied
+
+# Numbers, None and the objects that tdict does not look inside, before they are stored.
+
+# These have a length, but never one item for each row.
+_SINGLE_VALUES: Final = (str, bytes, bytearray, Size, Set, type, Enum, np.generic, np.dtype)
+
+
+class ObjectKind(Kind[object]):
+    """The kind of None, strings, and any object that has no other kind.
+
+    Beside entries with rows, such an object is stored as an implied constant, unless it could be
+    meant as rows. In a sample it is stored as a sample object. None is always a constant.
+    """
+
+    def coerce(self, value: object, shape: Size, depth: int) -> object:
+        if shape and self.is_collection(value):
+            fix = (
+                "write list(value). For a table, use NestedBatch.from_table(value), and for a "
+                "class that holds arrays, NestedBatch.register_type"
+            )
+            raise not_rows(type(value), fix)
+        return coerce_object(value, shape)
+
+    def is_collection(self, value: object) -> bool:
+        if type(value) in ATOMIC or isinstance(value, _SINGLE_VALUES):
+            return False
+        has_items = hasattr(type(value), "__len__") or hasattr(type(value), "__next__")
+        return has_items or issubclass(type(value), tuple(REGISTERED_STRUCTS))
+
+    def describe(self, value: object) -> str:
+        return "None" if value is None else super().describe(value)
+
+    def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        if type(None) in types:
+            return KINDS[Const].join(values, types, join)
+        return join_dense(values, types, join)
+
+    def equal(self, value: object, other: object, depth: int) -> bool:
+        if not isinstance(KINDS[type(other)], ObjectKind):
+            return False
+        if isinstance(value, np.void):  # a record with one NaN is unequal to itself as a whole
+            return same(np.asarray(value), np.asarray(other), depth + 1)
+        try:
+            return bool(value == other) or bool(value != value and other != other)
+        except (TypeError, ValueError, RuntimeError):  # an element-wise ==, as a DataFrame has
+            return hasattr(value, "equals") and bool(value.equals(other))
+
+
+class NumberKind(ObjectKind):
+    """The kind of a Python or NumPy number. A number makes the inferred batch size `()`."""
+
+    def count_rows(self, value: object, depth: int) -> int:
+        return NOT_A_BATCH
+
+
+OBJECT: Final = ObjectKind()
+register(NumberKind(), bool, *NUMBER_TYPES)
+register(OBJECT, str, bytes, type(None), torch.Size, np.timedelta64)
+KINDS.other = OBJECT
+
+
+# Lists, mappings and structures, as the user passes them in or as they lie inside a cell.
 
 
 class Container(Kind[V]):
@@ -284,3 +356,89 @@ KINDS.tests += [
     (lambda cls: issubclass(cls, Mapping), _MAPPING),
     (dataclasses.is_dataclass, _RECORD),
 ]
+
+
+# The kinds of nested batches and stored structures.
+#
+# The walks recurse into nodes themselves, so few operations reach these kinds.
+
+
+class NodeKind(Container[Node]):
+    """What the kinds of batches and of stored structures have in common."""
+
+    has_keys = True
+
+    def count_rows(self, value: Node, depth: int) -> int:
+        if value._shape:
+            return value._shape[0]
+        return ANY_LENGTH if common_rows(value._data.values(), depth) == ANY_LENGTH else NOT_A_BATCH
+
+    def entries(self, value: Node) -> Entries:
+        return value._data
+
+    def flatten(self, value: Node) -> Entries:
+        return dict(value._data)
+
+    def unflatten(self, value: Node, contents: Entries) -> object:
+        return build_like(value, contents, value._shape, value._nested)
+
+    def clone(self, value: Node, memo: Memo | None, depth: int) -> object:
+        return clone_tree(value, memo, depth + 1)
+
+    def to_rows(self, value: Node, shape: Size) -> object:
+        rows = [clone_tree(value)]
+        for _ in shape:
+            rows = [row for node in rows for row in unbind_first(node)]
+        return nest(list(map(unwrap, rows)), shape)
+
+
+class BatchKind(NodeKind):
+    """The kind of a `NestedBatch` that is an entry of another batch, or lies inside a cell."""
+
+    is_mapping = True
+
+    def coerce(self, value: Node, shape: Size, depth: int) -> object:
+        """Keep a batch whose size starts with `shape`, or view a shorter size as `shape`."""
+        size = value._shape
+        if size[: len(shape)] == shape:
+            check_nesting(value, depth + 1)
+            return value
+        if size == shape[: len(size)]:
+            return with_batch_size(value, shape, depth + 1)
+        raise ValueError(
+            f"expected a batch size that starts with {tuple(shape)}, got a batch of size "
+            f"{tuple(size)}. Give it the same rows as its parent"
+        )
+
+    def is_comparable(self, value: Node, other: object) -> bool:
+        if not isinstance(other, Node):
+            return is_mapping(other)
+        # A constant can equal a sample's object, but never an entry that has rows.
+        constants = [
+            {k for k, v in n._data.items() if not KINDS[type(v)].has_rows} for n in (value, other)
+        ]
+        return (
+            is_mapping(other)
+            and value._shape == other._shape
+            and (not value._shape or constants[0] == constants[1])
+        )
+
+
+class StructKind(NodeKind):
+    """The kind of a structure as it is stored: a node that `unwrap` turns into the user's type."""
+
+    def coerce(self, value: Node, shape: Size, depth: int) -> object:
+        return with_batch_size(value, shape, depth + 1)
+
+    def unwrap(self, value: Node) -> object:
+        members = {name: unwrap(member) for name, member in value._data.items()}
+        if isinstance(value, MutableStruct):
+            return value.instance_with(members)
+        return unflatten_struct(struct_type(value), members)
+
+    def describe(self, value: Node) -> str:
+        return f"a {struct_type(value).__name__} of {len(value._data)}"
+
+
+register(BatchKind(), Node)
+register(StructKind(), Struct, MutableStruct)

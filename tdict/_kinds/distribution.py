@@ -22,7 +22,7 @@ from .._tree.structs import REGISTERED_STRUCTS, build_struct, unflatten_struct
 from .._tree.values import clone_value, map_inside, same
 from .._tree.walk import MISSING
 from .constant import Const
-from .objects import ObjectKind
+from .containers import ObjectKind
 
 # Constructor arguments that a distribution keeps under another name.
 _ATTRIBUTES: Final = {"base_distribution": "base_dist", "lims": "_lims"}

@@ -11,8 +11,8 @@ from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.backend import copy_array, is_array, is_numeric, is_tensor
-from .._arrays.disk import reserve_disk
 from .._arrays.dtypes import is_number
+from .._arrays.mapped import reserve_disk
 from .._arrays.memory import check_writable, may_overlap
 from .._arrays.torch_private import first_size
 from .._tree.casting import cast_like

@@ -16,11 +16,10 @@ from .._arrays.memory import has_address, shared_storage
 from .._tree.coerce import as_size, require_rows
 from .._tree.errors import add_path
 from .._tree.node import Entries, N, Node, is_nested, replace_contents
-from .._tree.stored_kind import STORED, Fill, backing_arrays
+from .._tree.stored_kind import STORED, CapacityError, Fill, backing_arrays
 from .._tree.walk import leaves, rebuild
-from .._tree.write_plan import CapacityError
 from .take import take
-from .write_one import write_one_row
+from .write import write_one_row
 
 
 def new_zeros(node: N, shape: Size, fill: Fill = lambda dtype: 0) -> N:

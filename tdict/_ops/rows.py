@@ -18,7 +18,7 @@ from .._tree.node import Node
 from .._tree.rowmaps import Gather
 from .._tree.sharing import compute_deferred
 from .._tree.walk import shallow_copy
-from .split import unbind
+from .shapes import unbind
 from .take import rearrange, take
 
 B_co = TypeVar("B_co", bound=Node, covariant=True)

@@ -1,21 +1,67 @@
 """Shape operations on the batch dimensions. Each is a reshape, permute, expand or gather."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from math import prod
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._arrays.backend import Array, Ndarray, is_tensor
+from .._arrays.backend import Array, Ndarray, has_dims, is_tensor
 from .._arrays.dtypes import INTEGER, family
-from .._tree.coerce import as_dim, batch_dim, check_sizes, unpack_sizes
-from .._tree.node import N
+from .._arrays.segments import as_bits
+from .._tree.coerce import (
+    MAX_OBJECTS,
+    as_dim,
+    as_int,
+    as_size,
+    batch_dim,
+    check_sizes,
+    unpack_sizes,
+)
+from .._tree.node import N, Node
 from .._tree.rowmaps import ALL, RowMap
 from .._tree.values import check_lists, describe
-from .array_map import ArrayMap
+from .._tree.walk import clone_tree, unbind_first
 from .take import rearrange, take
+
+# A row map for copies that torch and NumPy each have a function for, such as `roll`.
+
+
+class ArrayMap(RowMap):
+    """A row map that calls one function on tensors and another on ndarrays. Both must copy.
+
+    Unlike a gather, it needs no index, which would have to be uploaded to a GPU.
+
+    Attributes:
+        _on_tensor: Rearranges the leading dimensions of a tensor.
+        _on_ndarray: Does the same to an ndarray.
+    """
+
+    def __init__(
+        self,
+        source: Size,
+        shape: Sequence[int],
+        on_tensor: Callable[[Tensor], Tensor],
+        on_ndarray: Callable[[Ndarray], Ndarray],
+    ) -> None:
+        self.source, self.shape = source, Size(shape)
+        self._on_tensor, self._on_ndarray = on_tensor, on_ndarray
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        bits = as_bits(tensor)
+        result = self._on_tensor(bits).contiguous()
+        return result if bits is tensor else result.view(tensor.dtype)
+
+    def array(self, array: Ndarray) -> Ndarray:
+        result = self._on_ndarray(array)
+        return result if result.flags.c_contiguous else result.copy()
+
+
+# Shape operations on the batch dimensions. Each is a reshape, permute, expand or gather.
 
 
 class _Reshape(RowMap):
@@ -275,3 +321,145 @@ def gather(node: N, dim: int, index: Array) -> N:
     parts = [_along(axis, d, rows.ndim) for d, axis in enumerate(axes)]
     parts[dim] = rows.long()
     return take(node, tuple(parts))
+
+
+# Cutting a batch into views.
+
+
+def unbind(node: N, dim: int) -> list[N]:
+    """Return a view of each row along the batch dimension `dim`, without that dimension."""
+    dim = batch_dim(node, dim)
+    if dim:
+        node = permute(node, [dim, *(d for d in range(len(node._shape)) if d != dim)])
+    return unbind_first(node)
+
+
+def split(node: N, size_or_sizes: Any, dim: int) -> list[N]:
+    """Return views along `dim`, of one size or of each size in a sequence, as in `torch.split`."""
+    dim = batch_dim(node, dim)
+    total = node._shape[dim]
+    if isinstance(size_or_sizes, Sequence) or has_dims(size_or_sizes):
+        sizes = [as_int(size) for size in size_or_sizes]
+        if sum(sizes) != total or any(size < 0 for size in sizes):
+            raise ValueError(f"expected sizes that add up to the {total} rows, got {sizes}")
+        edges = [0, *accumulate(sizes)]
+    else:
+        size = as_int(size_or_sizes)
+        if size < 0 or (total and not size):
+            raise ValueError(f"the size of a split must be positive, got {size}")
+        edges = [*range(0, total, size), total] if total else [0, 0]
+    return cut(node, edges, dim)
+
+
+def chunk(node: N, count: int, dim: int) -> list[N]:
+    """Return at most `count` views along `dim`, all of one size but perhaps the last."""
+    total = node._shape[batch_dim(node, dim)]
+    count = as_size(count, "n, the number of chunks,", 1, MAX_OBJECTS)
+    return split(node, -(-total // count) if total else [0] * count, dim)
+
+
+def cut(node: N, edges: Sequence[int], dim: int = 0) -> list[N]:
+    """Return a view of the rows between each two consecutive `edges` along `dim`.
+
+    `dim` must not be negative.
+    """
+    spans = [slice(edges[i], edges[i + 1]) for i in range(len(edges) - 1)]
+    return [take(node, (*[ALL] * dim, span) if dim else span) for span in spans]
+
+
+def tensor_split(node: N, parts_or_edges: Any, dim: int) -> list[N]:
+    """Return views along `dim`, as in `torch.tensor_split`.
+
+    An integer gives that many parts, whose sizes differ by one row at most. A sequence gives the
+    rows to cut at.
+    """
+    dim = batch_dim(node, dim)
+    if isinstance(parts_or_edges, Sequence) or has_dims(parts_or_edges):
+        return cut(node, [0, *map(as_int, parts_or_edges), node._shape[dim]], dim)
+    count = as_size(parts_or_edges, "indices_or_sections", 1, MAX_OBJECTS)
+    each, spare = divmod(node._shape[dim], count)
+    return cut(node, [i * each + min(i, spare) for i in range(count + 1)], dim)
+
+
+# The shape operations that exist only as torch functions. The arguments have torch's names.
+
+Ints = int | Sequence[int]
+
+
+def _distinct_dims(node: Node, dims: Ints) -> list[int]:
+    found = [batch_dim(node, dim) for dim in unpack_sizes([dims])]
+    if len(set(found)) < len(found):
+        raise ValueError(f"expected distinct batch dimensions, got {dims}")
+    return found
+
+
+def flip(input: N, dims: Ints) -> N:
+    """Return a copy with the rows reversed along each of `dims`."""
+    shape, axes = input._shape, tuple(_distinct_dims(input, dims))
+    if not shape:
+        return clone_tree(input)
+    rows = ArrayMap(shape, shape, lambda t: t.flip(axes), lambda a: np.flip(a, axes).copy())
+    return rearrange(input, rows)
+
+
+def roll(input: N, shifts: Ints, dims: Ints | None = None) -> N:
+    """Return a copy with the rows rotated by `shifts` along `dims`.
+
+    Without `dims`, the rows are rotated as if the batch were flattened.
+    """
+    if dims is None or dims == ():
+        return reshape(roll(reshape(input, [-1]), shifts, 0), list(input._shape))
+    steps, requested = unpack_sizes([shifts]), unpack_sizes([dims])
+    if len(steps) != len(requested):
+        raise ValueError(f"expected one shift for each of the dimensions {dims}, got {shifts}")
+    shape, axes = input._shape, [batch_dim(input, dim) for dim in requested]
+    if not axes:
+        return flip(input, ())
+    rows = ArrayMap(shape, shape, lambda t: t.roll(steps, axes), lambda a: np.roll(a, steps, axes))
+    return rearrange(input, rows)
+
+
+def narrow(input: N, dim: int, start: int, length: int) -> N:
+    """Return a view of `length` rows along `dim`, beginning at `start`."""
+    dim, start, length = batch_dim(input, dim), as_int(start), as_int(length)
+    size = input._shape[dim]
+    first = start + size if start < 0 else start
+    if not 0 <= first <= first + length <= size:
+        raise IndexError(
+            f"cannot take {length} rows from row {start}: dimension {dim} has {size}. Ask for fewer"
+        )
+    return cut(input, [first, first + length], dim)[0]
+
+
+def movedim(input: N, source: Ints, destination: Ints) -> N:
+    """Return a view with the batch dimensions `source` moved to the positions `destination`."""
+    old, new = _distinct_dims(input, source), _distinct_dims(input, destination)
+    if len(old) != len(new):
+        raise ValueError(f"expected one destination for each of {source}, got {destination}")
+    order = [dim for dim in range(len(input._shape)) if dim not in old]
+    for place, dim in sorted(zip(new, old, strict=True)):
+        order.insert(place, dim)
+    return permute(input, order)
+
+
+def swapaxes(input: N, axis0: int, axis1: int) -> N:
+    """Return a view with two batch dimensions swapped."""
+    return transpose(input, axis0, axis1)
+
+
+def tile(input: N, dims: Ints) -> N:
+    """Return a copy tiled as by `repeat`. Leading dimensions that `dims` omits get a count of 1."""
+    counts = unpack_sizes([dims])
+    return repeat(input, [1] * (len(input._shape) - len(counts)) + counts)
+
+
+def broadcast_to(input: N, size: Ints) -> N:
+    """Return a view that is expanded to the batch size `size`."""
+    return expand(input, unpack_sizes([size]))
+
+
+def index_select(input: N, dim: int, index: Tensor) -> N:
+    """Return a copy of the rows along `dim` whose numbers are in `index`."""
+    if not is_tensor(index) or index.ndim > 1 or family(index.dtype) != INTEGER:
+        raise TypeError(f"expected a vector of row numbers, got {describe(index)}")
+    return take(input, (*[ALL] * batch_dim(input, dim), index.reshape(-1)))

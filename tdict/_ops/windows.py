@@ -9,8 +9,9 @@ episode, or the data, is clamped to the first or last row that it can reach:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from math import prod
 from typing import Any, Final, TypeAlias
 
 import numpy as np
@@ -26,11 +27,36 @@ from .._arrays.backend import (
     to_library_of,
     to_ndarray,
 )
-from .._tree.coerce import MAX_OBJECTS, as_path, check_sizes, coerce, with_batch_size
-from .._tree.errors import add_path, show_path, suggest
-from .._tree.node import Node, Path, build_like, untyped
-from .._tree.values import arrays_in, as_ndarray, describe
-from .._tree.walk import MISSING, batch_arrays, find, lookup
+from .._tree.coerce import (
+    MAX_OBJECTS,
+    as_int,
+    as_path,
+    check_sizes,
+    coerce,
+    coerce_node,
+    common_rows,
+    require_rows,
+    with_batch_size,
+)
+from .._tree.errors import MAX_DEPTH, add_path, show_path, suggest, too_deep
+from .._tree.index import index_arrays
+from .._tree.node import Entries, Node, Path, build_like, untyped
+from .._tree.sharing import as_view_of_all
+from .._tree.structs import build_struct, is_struct, struct_type
+from .._tree.values import (
+    arrays_in,
+    as_ndarray,
+    describe,
+    entries_of,
+    has_keys,
+    holds_rows,
+    is_mapping,
+    unwrap,
+)
+from .._tree.walk import MISSING, batch_arrays, find, lookup, shallow_copy
+from .take import take
+
+# Windows in time: the one rule behind `take_windows` and a replay buffer's `offsets`.
 
 Key: TypeAlias = str | tuple[str, ...]
 Steps: TypeAlias = int | Sequence[int] | Array
@@ -242,3 +268,192 @@ def _beside(value: object, mask: Ndarray) -> Array:
         return torch.from_numpy(mask) if is_on_host else to_library_of(value, mask)
     arrays = batch_arrays(value) if isinstance(value, Node) else arrays_in(value)
     return to_library_of(arrays[0], mask) if arrays else torch.from_numpy(mask)
+
+
+# Pairing each step of a rollout with its successor.
+
+
+def _row_count(value: object) -> int | None:
+    """Return the number of rows of `value`, or None if it has no count to compare.
+
+    That is the case for a constant, and for any value with keys except a batch that has rows.
+    """
+    if has_keys(value) and not (isinstance(value, Node) and value._shape and holds_rows(value)):
+        return None
+    count = common_rows([value], 1)
+    return count if count >= 0 else None
+
+
+def _row_counts(node: object, path: Path) -> Iterator[tuple[Path, int]]:
+    """Yield the path and row count of each entry, looking inside those that have no count."""
+    if len(path) >= MAX_DEPTH:
+        raise add_path(too_deep(), *path)
+    for key, value in entries_of(node).items():
+        count = _row_count(value)
+        if count is not None:
+            yield (*path, key), count
+        elif has_keys(value):
+            yield from _row_counts(value, (*path, key))
+
+
+def from_rollout(data: object, length: int | None, next_key: str | None) -> Node:
+    """Return a batch of `length` steps, from entries that have `length` rows or one more.
+
+    An entry with one more row is split into two overlapping views. The view without the last row
+    keeps the key. The view without the first row goes under `next_key`, or is dropped if `next_key`
+    is None. `length` defaults to the fewest rows of any entry.
+    """
+    if not has_keys(data):
+        raise TypeError(f"expected a mapping of arrays, got {describe(data)}")
+    counts = list(_row_counts(data, ()))
+    if length is None and not counts:
+        raise ValueError(
+            "no entry has rows. Pass arrays or lists with one row per step, or length="
+        )
+    steps = min(count for _, count in counts) if length is None else as_int(length)
+    for path, count in counts:
+        if count - steps not in (0, 1) or steps < 0:
+            shortest = show_path(min(counts, key=lambda pair: pair[1])[0])
+            origin = f" ({shortest} has {steps})" if length is None else ""
+            message = f"expected {steps} or {steps + 1} rows{origin}, got {count}. Trim it first"
+            raise add_path(ValueError(message), *path)
+    now, following = _split_steps(data, steps)
+    if following and next_key is not None:
+        if next_key in now:
+            raise ValueError(f"the key {next_key!r} is taken. Pass another next_key")
+        now[next_key] = following
+    result = shallow_copy(coerce_node(Node._untyped, now, Size((steps,))))
+    return as_view_of_all(result, _batches_in(data))
+
+
+def _split_steps(node: object, steps: int) -> tuple[Entries, Entries]:
+    """Return the entries for the steps, and the entries for the successors of those steps."""
+    now: Entries = {}
+    following: Entries = {}
+    for key, value in entries_of(node).items():
+        count = _row_count(value)
+        if count == steps + 1:
+            stored = coerce(value, Size([count]))
+            now[key], following[key] = (
+                _slice_rows(stored, s, count) for s in (slice(steps), slice(1, None))
+            )
+        elif count is None and has_keys(value):
+            inner, inner_following = _split_steps(value, steps)
+            now[key] = _same_container(value, inner, steps)
+            if inner_following:
+                is_full = all(k in inner_following or not _has_rows(v) for k, v in inner.items())
+                following[key] = (
+                    _same_container(value, {**inner, **inner_following}, steps)
+                    if is_full and is_struct(value)
+                    else inner_following
+                )
+        else:
+            now[key] = value
+    return now, following
+
+
+def _has_rows(value: object) -> bool:
+    return any(_row_counts({"": value}, ()))
+
+
+def _slice_rows(stored: object, rows: slice, count: int) -> object:
+    """Return a view of `rows` of a stored value that has `count` rows."""
+    return take(untyped({"": stored}, Size([count])), rows)._data[""]
+
+
+def _same_container(original: object, entries: Entries, steps: int) -> object:
+    """Return `entries` as a structure of the type of `original`, or as they are for a mapping."""
+    if is_mapping(original):
+        return entries
+    node = coerce_node(Node._untyped, entries, Size((steps,)))
+    return build_struct(struct_type(original), node._data, node._shape)
+
+
+def _batches_in(node: object) -> Iterator[Node]:
+    """Yield the outermost batches in `node`, which may be `node` itself."""
+    if isinstance(node, Node):
+        yield node
+    elif has_keys(node):
+        for value in entries_of(node).values():
+            yield from _batches_in(value)
+
+
+# `take_windows`, which applies the rule in `windows.py` to a batch.
+
+
+class _BatchTimeline(Timeline):
+    """Base rows of a batch.
+
+    Attributes:
+        _node: The batch.
+        _ends: The entries whose flags end an episode, by path.
+        _episode: The entry that names each row's episode, by path. It is empty if there is none.
+    """
+
+    def __init__(self, node: Node, rows: object, ends: Ends, episode: Key | None) -> None:
+        require_rows(node)
+        self._node = node
+        self.rows = np.asarray(
+            np.ravel_multi_index(index_arrays(node, rows), [n or 1 for n in node._shape])
+        )
+        self.stride, self.total = prod(node._shape[1:]) or 1, prod(node._shape) or 1
+        self._ends = {path: find_end(node, path) for path in as_paths(ends)}
+        paths = [] if episode is None else [as_path(episode)]
+        self._episode = {path: find(node, path) for path in paths}
+
+    def rows_before(self) -> Ndarray:
+        return np.asarray(self.rows // self.stride)
+
+    def rows_after(self) -> Ndarray:
+        return np.asarray(self._node._shape[0] - 1 - self.rows // self.stride)
+
+    def read(self, entry: object, positions: Ndarray) -> Any:
+        shape = self._node._shape
+        index = np.unravel_index(positions, shape) if len(shape) > 1 else (positions,)
+        if positions.ndim:
+            return take(untyped({"": entry}, shape), index if len(index) > 1 else positions)._data[
+                ""
+            ]
+        # An index with no dimensions would give a view.
+        return take(untyped({"": self.read(entry, positions[None])}, Size([1])), 0)._data[""]
+
+    def is_last(self, positions: Ndarray) -> Ndarray:
+        flags = np.zeros(positions.shape, bool)
+        for path, entry in self._ends.items():
+            ends = self._one_per_row(path, entry, positions)
+            if ends.dtype.kind not in "biuf" or ((ends != 0) & (ends != 1)).any():
+                message = f"expected flags, got {describe(unwrap(entry))}. For ids, pass episode="
+                raise add_path(TypeError(message), *path)
+            flags |= ends != 0
+        for path, entry in self._episode.items():
+            pairs = np.stack([positions, (positions + self.stride) % self.total])
+            now, following = self._one_per_row(path, entry, pairs)
+            if now.dtype == bool:
+                raise add_path(TypeError("expected ids, got flags. Pass them as ends="), *path)
+            flags |= now != following
+        return flags
+
+    def _one_per_row(self, path: Path, entry: object, positions: Ndarray) -> Ndarray:
+        """Return the values of `entry` at `positions`, on the host and in the same shape."""
+        if holds_rows(entry) and not has_keys(entry):
+            picked = unwrap(self.read(entry, positions.reshape(-1)))
+            values = to_ndarray(picked) if is_array(picked) else np.array(list(picked))
+            if values.size == positions.size:
+                return values.reshape(positions.shape)
+        message = (
+            f"expected one value for each row of batch size {tuple(self._node._shape)}, got "
+            f"{describe(entry)}. Name an entry that has one, or call with_batch_size first"
+        )
+        raise add_path(ValueError(message), *path)
+
+
+def take_windows(
+    node: Node, rows: object, offsets: Offsets, ends: Ends, episode: Key | None
+) -> Node:
+    """Return the windows at `offsets` from `rows`, as `NestedBatch.take_windows` describes."""
+    if ends is None and episode is None:
+        raise ValueError(
+            'windows need to know where episodes end. Pass, say, ends="done" or episode="id", or '
+            "ends=[] if all the data is one episode"
+        )
+    return read_windows(node, offsets, _BatchTimeline(node, rows, ends, episode))

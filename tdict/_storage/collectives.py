@@ -4,6 +4,9 @@ The number of calls to the backend does not grow with the number of leaves. `src
 global ranks. A `group` of None means all ranks.
 """
 
+import math
+import pickle
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, Literal
 
@@ -11,20 +14,218 @@ import torch
 import torch.distributed as dist
 from torch import Size, Tensor
 
-from .._arrays.accumulate import result_dtype
-from .._arrays.backend import Array, is_numeric, to_tensor
-from .._arrays.dtypes import INTEGER, family, torch_dtype
+from .._arrays.backend import Array, device_of, is_numeric, is_tensor, to_tensor
+from .._arrays.dtypes import INTEGER, dtype_name, family, torch_dtype
+from .._arrays.packing import (
+    Buffer,
+    aligned,
+    bytes_of,
+    form_of,
+    group_by_size,
+    is_packable,
+    lay_out,
+)
+from .._arrays.reductions import HOW_TO_WIDEN, from_ordered, is_integral, result_dtype, to_ordered
 from .._join.stacking import cat, stack
-from .._ops.reductions import as_numbers
-from .._ops.split import tensor_split
+from .._ops.arithmetic import as_numbers
+from .._ops.shapes import tensor_split
 from .._tree.casting import cast_like
 from .._tree.coerce import as_batch
 from .._tree.errors import add_path, check_choice
 from .._tree.node import NO_ROWS, Node, Path
-from .._tree.values import holds_rows, same, unwrap
+from .._tree.values import arrays_in, holds_rows, same, unwrap
 from .._tree.walk import clone_tree, leaves, lookup, rebuild
-from .messages import Message, check_not_sharded, encode_or_report
-from .reduce_wire import from_wire, to_wire
+from .manifest import Decoder, Encoder, raw_bytes
+
+# A batch as one tensor of bytes, for `torch.distributed`.
+#
+# The packed arrays come first, in sections. A section holds arrays of similar size from one type of
+# device. Pickled metadata follows: the manifest, the arrays that cannot be packed, and the layout
+# of the sections. If the sender failed, the metadata is an exception instead.
+
+_CPU = torch.device("cpu")
+
+
+class Message:
+    """The bytes of one batch, uninitialized until they are encoded or received.
+
+    `capacity` is the least number of bytes to allocate, for collectives that need equal lengths.
+
+    Attributes:
+        sizes: The bytes in the arrays and in the metadata. A receiver needs these before the data.
+        buffer: The memory of the message.
+        data: The same memory as a uint8 tensor.
+    """
+
+    def __init__(self, sizes: list[int], device: torch.device, capacity: int = 0) -> None:
+        self.sizes = sizes
+        self.buffer = Buffer.allocate(max(sum(sizes), capacity), device, for_numpy=device == _CPU)
+        self.data = bytes_of(self.buffer.storage)
+
+    def padded_to(self, capacity: int) -> Tensor:
+        """Return the bytes, padded to the `capacity` that a collective needs from every rank."""
+        if len(self.data) == capacity:
+            return self.data
+        return torch.cat([self.data, self.data.new_zeros(capacity - len(self.data))])
+
+    def decode(self) -> Node:
+        """Return the batch, or raise the error that the sender reported."""
+        start, length = self.sizes
+        metadata = pickle.loads(self.data[start : start + length].cpu().numpy().data)
+        if isinstance(metadata, Exception):
+            raise metadata
+        tree, arrays, sections = metadata
+        for device_type, first, size, slots in sections:
+            if device_type == self.data.device.type and 2 * size > len(self.data) - length:
+                buffer = self.buffer
+            else:  # a copy, so that this section does not keep the whole message alive
+                for_numpy = device_type == "cpu"
+                buffer = Buffer.allocate(size, torch.device(device_type), for_numpy=for_numpy)
+                bytes_of(buffer.storage).copy_(self.data[first : first + size])
+                first = 0
+            for i, form, offset in slots:
+                arrays[i] = buffer.cut(form, first + offset)
+        return Decoder(arrays.__getitem__).node(tree)
+
+
+def check_not_sharded(node: Node) -> None:
+    """Raise TypeError for a `DTensor` of which this rank has only a part."""
+    module = sys.modules.get("torch.distributed.tensor")
+    if module is None:
+        return
+
+    def is_part(value: Any) -> bool:
+        if not isinstance(value, module.DTensor):
+            return False
+        places = zip(value.placements, value.device_mesh.shape, strict=True)
+        return any(ranks > 1 and not placement.is_replicate() for placement, ranks in places)
+
+    for path, leaf in leaves(node):
+        if arrays_in(leaf, is_part):
+            message = (
+                "this rank has only a part of the DTensor. Send its full_tensor(), which all ranks "
+                "must call, or its to_local()"
+            )
+            raise add_path(TypeError(message), *path)
+
+
+def encode_message(node: Node, device: torch.device) -> Message:
+    """Return a message on `device` that holds a copy of `node`."""
+    encoder = Encoder()
+    tree = encoder.node(node)
+    arrays = encoder.arrays
+    if not all(map(is_packable, arrays)):
+        check_not_sharded(node)
+    by_device: dict[str, list[int]] = {}
+    for i, array in enumerate(arrays):
+        if is_packable(array):
+            by_device.setdefault(device_of(array).type, []).append(i)
+    sections, end = [], 0
+    for device_type, members in by_device.items():
+        for group in group_by_size([arrays[i].nbytes for i in members]):
+            chosen = [members[j] for j in group]
+            offsets, size = lay_out([arrays[i].nbytes for i in chosen])
+            slots = [(i, form_of(arrays[i]), at) for i, at in zip(chosen, offsets, strict=True)]
+            sections.append((device_type, end, size, slots))
+            end += aligned(size)
+    others = [None if is_packable(array) else array for array in arrays]
+    message = _with_metadata((tree, others, sections), end, device)
+    with torch.no_grad():
+        for _, first, _, slots in sections:
+            for i, _, offset in slots:
+                is_ready = device == _CPU or is_tensor(arrays[i])
+                source = arrays[i] if is_ready else to_tensor(raw_bytes(arrays[i]))
+                message.buffer.put(source, first + offset)
+    return message
+
+
+def _with_metadata(metadata: object, start: int, device: torch.device) -> Message:
+    """Return a message with `start` uninitialized bytes for arrays, followed by `metadata`."""
+    text = bytearray(pickle.dumps(metadata, pickle.HIGHEST_PROTOCOL))
+    message = Message([start, len(text)], device)
+    message.data[start:] = torch.frombuffer(text, dtype=torch.uint8)
+    return message
+
+
+def encode_or_report(
+    batches: Callable[[], list[Node]], count: int, device: torch.device, rank: int
+) -> tuple[list[Message], bool]:
+    """Return a message for each batch in `batches()`, and whether encoding succeeded.
+
+    On failure, return `count` messages that hold the error and name `rank`. The caller sends these
+    as usual, so that the other ranks raise instead of waiting forever.
+    """
+    try:
+        return [encode_message(batch, device) for batch in batches()], True
+    except Exception as error:
+        is_type_error = isinstance(error, (TypeError, AttributeError, pickle.PicklingError))
+        report = (TypeError if is_type_error else ValueError)(f"on rank {rank}: {error}")
+        return [_with_metadata(report, 0, device)] * count, False
+
+
+# The form in which `all_reduce` sends an array, so that the backend's arithmetic is exact.
+#
+# Backends have no uint64, let integer sums wrap, and may drop a NaN from a minimum or a maximum.
+
+_HALF: Final = 32
+_LOW_BITS: Final = (1 << _HALF) - 1
+
+
+def _is_split(dtype: torch.dtype, op: str) -> bool:
+    """Return whether the high and the low halves of each integer are added up separately."""
+    return op in ("sum", "mean") and dtype in (torch.int64, torch.uint64)
+
+
+def _has_nan_flags(dtype: torch.dtype, op: str) -> bool:
+    """Return whether the values are followed by a number for each, which is 0 unless it is NaN."""
+    return op in ("min", "max") and dtype.is_floating_point
+
+
+def to_wire(tensor: Tensor, op: str) -> Tensor:
+    """Return a flat int64, float32, float64 or complex128 tensor that the backend can reduce."""
+    flat, dtype = tensor.reshape(-1), tensor.dtype
+    if _is_split(dtype, op):
+        bits = flat.view(torch.int64)
+        high = bits >> _HALF
+        return torch.cat([high if dtype == torch.int64 else high & _LOW_BITS, bits & _LOW_BITS])
+    if is_integral(dtype):
+        return to_ordered(flat) if dtype == torch.uint64 else flat.long()
+    if dtype.is_complex:
+        return flat.to(torch.complex128)
+    flat = flat if dtype == torch.float64 else flat.float()
+    if _has_nan_flags(dtype, op):
+        return torch.cat([flat, flat.isnan().to(flat.dtype) * (1 if op == "max" else -1)])
+    return flat
+
+
+def from_wire(total: Tensor, dtype: torch.dtype, op: str, count: int) -> Tensor:
+    """Return the flat result of `op`, given the reduced wire form of `count` tensors of `dtype`.
+
+    A sum of 64-bit integers that does not fit `dtype` raises ValueError.
+    """
+    if _has_nan_flags(dtype, op):
+        values, flags = total.tensor_split(2)
+        return values.masked_fill(flags != 0, math.nan)
+    if not _is_split(dtype, op):
+        if dtype == torch.uint64:
+            return from_ordered(total, dtype)
+        if op == "mean":
+            return (total.double() if is_integral(dtype) else total) / count
+        return total
+    high, low = total.tensor_split(2)
+    high, low = high + (low >> _HALF), low & _LOW_BITS
+    if op == "mean":
+        return (high.double() * (1 << _HALF) + low) / count
+    limits = torch.iinfo(dtype)
+    if ((high < limits.min >> _HALF) | (high > limits.max >> _HALF)).any():
+        raise ValueError(
+            f"the sum over the ranks does not fit dtype {dtype_name(dtype)}. Take the mean, or "
+            f"sum floats. {HOW_TO_WIDEN}"
+        )
+    return (high << _HALF | low).view(dtype)
+
+
+# `torch.distributed` operations on whole batches.
 
 Group = Any  # a ProcessGroup or None. Some builds of torch lack the class.
 ReduceOp = Literal["sum", "mean", "min", "max"]

@@ -10,7 +10,7 @@ import torch
 from .._arrays.backend import Array
 from .._arrays.dtypes import DType
 from .._arrays.packing import Form, nbytes_of
-from .dtype_codec import TORCH_BY_NAME
+from .manifest import TORCH_BY_NAME
 
 # The safetensors package has the same limit.
 MAX_HEADER: Final = 100_000_000

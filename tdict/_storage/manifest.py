@@ -4,24 +4,175 @@ Pickles, files and messages all hold a manifest. It is stored data: docs/formats
 and a change needs a new format version.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable
+import dataclasses
+import pathlib
+import re
+import sys
+from collections import OrderedDict, namedtuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from datetime import date, datetime, time, timedelta, timezone, tzinfo
+from decimal import Decimal
+from enum import Enum, Flag
+from functools import cache, lru_cache
+from keyword import iskeyword
+from pathlib import PurePath, PurePosixPath, PureWindowsPath
 from typing import Any, Final
+from uuid import UUID
 
 import numpy as np
+import torch
 from torch import Size, Tensor
 
-from .._arrays.backend import Array, is_bytewise, object_array
+from .._arrays.backend import Array, Ndarray, is_bytewise, object_array
+from .._arrays.dtypes import NUMPY_DTYPES, DType, dtype_name
 from .._arrays.torch_private import is_jagged
 from .._tree.coerce import coerce
-from .._tree.errors import MAX_DEPTH, add_path, too_deep
-from .._tree.kind import KINDS
+from .._tree.errors import MAX_DEPTH, add_path, require, too_deep
+from .._tree.kind import KINDS, library_class
 from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
 from .._tree.stored_kind import STORED, TAGGED
 from .._tree.structs import build_struct, flatten_struct, is_registered, is_struct, unflatten_struct
 from .._tree.values import unbox
-from .dtype_codec import describe_dtype, parse_dtype
-from .stand_ins import is_stand_in, name_struct, stand_in
+
+# Converting NumPy dtypes to plain data and back, and arrays to bytes.
+
+# np.dtype parses a small language. Only the part that tdict writes is accepted from stored data.
+_SIMPLE: Final = re.compile(r"[<>|][biufcSUVMm]\d{1,9}(\[\d{0,9}[a-zA-Z]{1,2}\])?")
+
+TORCH_BY_NAME: Final = {
+    dtype_name(dtype): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not dtype_name(dtype).startswith("q")
+}
+
+
+def describe_dtype(dtype: np.dtype[Any]) -> Any:
+    """Return `dtype` as a string or as nested lists, which `parse_dtype` reads."""
+    if dtype.subdtype:
+        return ["subarray", describe_dtype(dtype.subdtype[0]), list(dtype.subdtype[1])]
+    if dtype.names is None or dtype.fields is None:
+        return dtype.str
+    fields = [[n, describe_dtype(dtype.fields[n][0]), dtype.fields[n][1]] for n in dtype.names]
+    return ["fields", fields, dtype.itemsize]
+
+
+def parse_dtype(description: Any, depth: int = 0) -> np.dtype[Any]:
+    """Return the dtype for a result of `describe_dtype`, which may come from a damaged file.
+
+    Dtypes that hold objects are refused.
+    """
+    if type(description) is str and (simple := _parse_simple(description)) is not None:
+        return simple
+    if depth > MAX_DEPTH:
+        raise too_deep()
+    match description:
+        case ["subarray", base, list(shape)]:
+            return np.dtype((parse_dtype(base, depth + 1), tuple(shape)))
+        case ["fields", list(fields), int(itemsize)]:
+            names, formats, offsets = zip(*fields, strict=True) if fields else ((), (), ())
+            parsed = [parse_dtype(part, depth + 1) for part in formats]
+            layout = {"names": names, "formats": parsed, "offsets": offsets, "itemsize": itemsize}
+            return np.dtype(layout)  # type: ignore[call-overload, no-any-return]
+    raise ValueError(f"{str(description)[:40]!r} is not a known NumPy dtype")
+
+
+@lru_cache(maxsize=256)
+def _parse_simple(description: str) -> np.dtype[Any] | None:
+    return np.dtype(description) if _SIMPLE.fullmatch(description) else None
+
+
+def array_over(data: Any, dtype: DType, shape: Sequence[int]) -> Array:
+    """Return an array that views the bytes `data`. It is a tensor if `dtype` is torch's."""
+    if not isinstance(dtype, torch.dtype):
+        return np.ndarray(shape, dtype, data)
+    if not len(data):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    flat = torch.frombuffer(data, dtype=dtype)
+    return flat if len(shape) == 1 else flat.resize_(shape)
+
+
+def raw_bytes(array: Array) -> Ndarray:
+    """Return the values of `array` in C order, as a flat uint8 ndarray.
+
+    The result shares the memory of a contiguous array on the CPU.
+    """
+    if not array.nbytes:
+        return np.empty(0, np.uint8)
+    if isinstance(array, Tensor):
+        if array.dtype in NUMPY_DTYPES:
+            return array.numpy(force=True).ravel().view(np.uint8)
+        dense = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    return np.ascontiguousarray(array).ravel().view(np.uint8)
+
+
+# Stand-ins: classes made for the namedtuples and dataclasses in a file, so none is imported.
+
+MAX_MEMBERS: Final = 256
+
+
+def name_struct(cls: type, members: list[str]) -> list[str] | None:
+    """Return `["namedtuple" or "dataclass", name]` for `cls`, or None for a tuple without fields.
+
+    Raise TypeError if `stand_in` could not make a class with this name and these `members`.
+    """
+    if issubclass(cls, tuple) and not hasattr(cls, "_fields"):
+        return None
+    name = ["namedtuple" if issubclass(cls, tuple) else "dataclass", cls.__name__]
+    try:
+        stand_in(*name, tuple(members))
+    except ValueError as error:
+        raise TypeError(f"cannot store a {cls.__name__}: {error}. Use a dict") from None
+    return name
+
+
+def is_stand_in(cls: type) -> bool:
+    """Return whether `stand_in` made `cls`. A subclass of a stand-in does not count."""
+    return vars(cls).get("_stands_in", False)  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=1024)
+def stand_in(kind: str, name: str, members: tuple[str, ...]) -> type:
+    """Return a class called `name` with these `members`. `kind` is "namedtuple" or "dataclass".
+
+    The arguments may come from a hostile file, so anything but plain names raises ValueError.
+    Classes are cached, so that equal arguments give the same class.
+    """
+    if len(members) > MAX_MEMBERS or len(set(members)) != len(members):
+        raise ValueError(f"it needs distinct members, {MAX_MEMBERS} at most")
+    for word in (name, *members):
+        is_name = word.isidentifier() and not iskeyword(word)
+        if not is_name or word.startswith("__") or word == "_stands_in":
+            raise ValueError(f"{word[:40]!r} is not a plain name")
+    cls: Any
+    if kind == "namedtuple":
+        # Members are numbered and then renamed, so no text from a file reaches namedtuple's eval.
+        base: Any = namedtuple("Members", [f"m{i}" for i in range(len(members))])  # type: ignore[misc]
+        if any(member.startswith("_") and not member[1:].isdigit() for member in members):
+            raise ValueError("a namedtuple's members cannot start with an underscore")
+        getters = {member: getattr(base, f"m{i}") for i, member in enumerate(members)}
+        namespace = {**getters, "_fields": members, "__slots__": (), "__repr__": _show}
+        cls = type(name, (base,), namespace)
+    elif kind == "dataclass":
+        # With init, repr and eq turned off, dataclass generates no code from the names.
+        annotations = dict.fromkeys(members, Any)
+        namespace = {"__annotations__": annotations, "__doc__": name, "__repr__": _show}
+        cls = dataclasses.dataclass(type(name, (), namespace), init=False, repr=False, eq=False)
+    else:
+        raise ValueError(f"{kind[:40]!r} is not a known kind of structure")
+    cls._stands_in = True
+    return cls  # type: ignore[no-any-return]
+
+
+def _show(value: Any) -> str:
+    """Return the `repr` of an instance of a stand-in."""
+    is_tuple = isinstance(value, tuple)
+    pairs = zip(value._fields, value, strict=True) if is_tuple else vars(value).items()
+    members = ", ".join(f"{name}={item!r}" for name, item in pairs)
+    return f"{type(value).__name__}({members})"
+
+
+# Converting a batch to a manifest and a list of arrays, and back.
 
 Manifest = Any  # plain data, which in a pickle may also hold any object
 
@@ -255,3 +406,131 @@ class Decoder:
         if cls is None:
             return tuple
         return cls if isinstance(cls, type) else stand_in(*cls, tuple(members))
+
+
+# Manifests for paths, enums, dates and similar values in files. Pickles do not need these.
+
+_FROM_TEXT: Final[dict[str, Any]] = {
+    "path": pathlib.Path,
+    "posix path": PurePosixPath,
+    "windows path": PureWindowsPath,
+    "date": date.fromisoformat,
+    "decimal": Decimal,
+    "uuid": UUID,
+}
+_UNITS: Final = ("s", "ms", "us", "ns")
+
+
+def encode_standard(value: Any) -> Manifest:
+    """Return the manifest of a path, enum, date, time, duration, decimal or UUID, or else None.
+
+    pandas' `Timestamp`, `Timedelta`, `NaT` and `NA` are covered too.
+    """
+    cls = type(value)
+    if isinstance(value, Enum):
+        member = value.value if isinstance(value, Flag) else value.name
+        return ["enum", cls.__module__, cls.__qualname__, member]
+    if isinstance(value, PurePath) and cls.__module__.partition(".")[0] == "pathlib":
+        pure = "windows path" if isinstance(value, PureWindowsPath) else "posix path"
+        return ["path" if isinstance(value, pathlib.Path) else pure, value.as_posix()]
+    if cls in (date, Decimal, UUID):
+        return [cls.__name__.lower(), str(value)]
+    if cls in (datetime, time):
+        return [cls.__name__, value.replace(tzinfo=None).isoformat(), value.fold, *_zone_of(value)]
+    if cls is timedelta:
+        return ["timedelta", value.days, value.seconds, value.microseconds]
+    pandas_types = ("pandas.Timestamp", "pandas.Timedelta", "pandas.NaTType", "pandas.NAType")
+    match library_class(cls, pandas_types):
+        case "pandas.Timestamp":
+            return ["Timestamp", int(value.asm8.view(np.int64)), value.unit, *_zone_of(value)]
+        case "pandas.Timedelta":
+            return ["Timedelta", int(value.asm8.view(np.int64)), value.unit]
+        case "pandas.NaTType" | "pandas.NAType":
+            return [cls.__name__.removesuffix("Type")]
+    return None
+
+
+def decode_standard(manifest: Manifest) -> object:
+    """Return the value for a result of `encode_standard`. An unknown form raises ValueError."""
+    match manifest:
+        case [str(tag), str(text)] if tag in _FROM_TEXT:
+            return _FROM_TEXT[tag](text)
+        case ["enum", str(module), str(name), str() | int() as member]:
+            return _member_of(_find_enum(module, name), member)
+        case ["datetime" | "time" as tag, str(text), int(fold), name, offset]:
+            naive = (time if tag == "time" else datetime).fromisoformat(text)
+            return naive.replace(tzinfo=_zone(name, offset), fold=fold)
+        case ["timedelta", int(days), int(seconds), int(microseconds)]:
+            return timedelta(days, seconds, microseconds)
+        case ["Timestamp", int(count), unit, name, offset] if unit in _UNITS:
+            moment, zone = _pandas().Timestamp(np.datetime64(count, unit)), _zone(name, offset)
+            return moment if zone is None else moment.tz_localize("UTC").tz_convert(zone)
+        case ["Timedelta", int(count), unit] if unit in _UNITS:
+            return _pandas().Timedelta(np.timedelta64(count, unit))
+        case ["NaT" | "NA" as name]:
+            return getattr(_pandas(), name)
+    raise ValueError(f"{str(manifest)[:60]} is not a known kind of value")
+
+
+def _pandas() -> Any:
+    return require("pandas")
+
+
+def _zone_of(value: datetime | time) -> tuple[str | None, float | None]:
+    """Return the time zone's name in zoneinfo or pytz, and its UTC offset in seconds.
+
+    The offset serves a reader that lacks the named zone.
+    """
+    name = getattr(value.tzinfo, "key", None) or getattr(value.tzinfo, "zone", None)
+    offset = value.utcoffset()
+    return name, None if offset is None else offset.total_seconds()
+
+
+@cache
+def _zone_names() -> set[str]:
+    import zoneinfo  # here, to keep `import tdict` quick
+
+    return zoneinfo.available_timezones()
+
+
+def _zone(name: str | None, offset: float | None) -> tzinfo | None:
+    """Return the zone called `name` if this system has it, or else a fixed `offset`, or None."""
+    if name is not None and name in _zone_names():
+        from zoneinfo import ZoneInfo
+
+        return ZoneInfo(name)
+    return None if offset is None else timezone(timedelta(seconds=offset))
+
+
+def _enums(base: type[Enum] = Enum) -> Iterator[type[Enum]]:
+    for cls in base.__subclasses__():
+        yield cls
+        yield from _enums(cls)
+
+
+def _find_enum(module: str, name: str) -> type[Enum]:
+    """Return the enum called `name` that this process has defined, preferring one from `module`.
+
+    The module need not match, because a script's module has several names, such as `__main__`.
+    """
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if isinstance(found, type) and issubclass(found, Enum):
+        return found
+    named = [cls for cls in _enums() if cls.__qualname__ == name]
+    if not named:
+        raise ValueError(
+            f"it holds the enum {name[:60]!r}. Import or define that first, or leave the entry out "
+            "with keys="
+        )
+    return max(reversed(named), key=lambda cls: cls.__module__ == module)
+
+
+def _member_of(cls: type[Enum], member: str | int) -> Enum:
+    """Return the member of `cls` with this name, or the flag with this value."""
+    if isinstance(member, int) and issubclass(cls, Flag):
+        return cls(member)
+    if member not in cls.__members__:
+        raise ValueError(f"it holds {cls.__name__}.{str(member)[:60]}. Add that member again")
+    return cls[str(member)]

@@ -7,7 +7,25 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, Final
 
+# By each private module that a released pickle names, the module that has its classes today.
+_MOVED: Final = {
+    "tdict._rows.sequence": "tdict._ops.rows",
+    "tdict._kinds.jagged_array": "tdict._kinds.ragged.jagged",
+    "tdict._ops.at": "tdict._ops.write",
+    "tdict.data._sampler.sampler": "tdict.data._sampler",
+    "tdict.data._sampler.source": "tdict.data._epochs",
+    "tdict.data._sampler.plan": "tdict.data._epochs",
+}
 _PATTERN_OPTIONS: Final = ("include", "exclude", "as_list", "as_ragged")
+
+
+def keep_old_modules() -> None:
+    """Make each imported module of today importable under its old names too."""
+    for old, new in _MOVED.items():
+        if new in sys.modules:
+            sys.modules[old] = sys.modules[new]
+    # Importing a module imports its package first, and this package is gone.
+    sys.modules["tdict._rows"] = sys.modules[_MOVED["tdict._rows.sequence"]]
 
 
 def keep_old_collators(cls: Any) -> None:

@@ -15,8 +15,17 @@ from .._arrays.dtypes import SIGNED_DTYPES, DType, dtype_name
 from .._arrays.memory import is_expanded
 from .._arrays.packing import is_on_host
 from .._tree.node import Node, replace_contents
-from .dtype_codec import TORCH_BY_NAME, array_over, describe_dtype, parse_dtype, raw_bytes
-from .manifest import PICKLE_VERSION, Decoder, Encoder, Manifest
+from .manifest import (
+    PICKLE_VERSION,
+    TORCH_BY_NAME,
+    Decoder,
+    Encoder,
+    Manifest,
+    array_over,
+    describe_dtype,
+    parse_dtype,
+    raw_bytes,
+)
 from .relink import relink
 
 # The tags of the arrays that are stored as their bytes.

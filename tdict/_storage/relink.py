@@ -12,11 +12,10 @@ from .._arrays.backend import Array, is_tensor
 from .._arrays.memory import has_address
 from .._arrays.ownership import allocation_of
 from .._tree.copy_on_write import start_lazy_copy
-from .._tree.node import Node, groups_of, set_groups
+from .._tree.node import Node, SharedRefs, groups_of, set_groups
 from .._tree.sharing import as_view_of_all
 from .._tree.stored_kind import STORED, backing_arrays
 from .._tree.values import arrays_in, holds_rows
-from .._tree.view_groups import SharedRefs
 from .._tree.walk import leaves, nodes, replace_leaves
 
 # By `_memory_id`, the batch that was unpickled with that memory first.

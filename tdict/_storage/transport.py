@@ -11,7 +11,6 @@ from torch import Size, Tensor, UntypedStorage
 from torch.utils.data import get_worker_info
 
 from .._arrays.backend import Array, Ndarray, copy_array
-from .._arrays.buffer_pool import outgoing_buffer
 from .._arrays.mapped import ForeignMappings, MappedFile, changed_pages, file_of, map_file
 from .._arrays.memory import (
     address,
@@ -21,7 +20,7 @@ from .._arrays.memory import (
     is_contiguous,
     shared_storage,
 )
-from .._arrays.packing import Buffer, allocate_slots, form_of, is_on_host
+from .._arrays.packing import Buffer, allocate_slots, form_of, is_on_host, outgoing_buffer
 from .._tree.node import Node, Path
 from .._tree.sharing import freeze_process_local
 from .._tree.stored_kind import STORED

@@ -1,22 +1,93 @@
 """Committing a planned write, so that it acts as if all its assignments happened at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Final
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._arrays.backend import Array, copy_array, is_tensor, to_library_of, to_tensor
-from .._arrays.disk import reserve_disk
+from .._arrays.backend import (
+    Array,
+    copy_array,
+    device_of,
+    expand_trailing,
+    is_tensor,
+    to_library_of,
+    to_tensor,
+)
 from .._arrays.dtypes import SIGNED_DTYPES
-from .._arrays.mapped import file_of
+from .._arrays.mapped import file_of, reserve_disk
 from .._arrays.memory import AddressRanges, allocation_id, has_address
-from .duplicate_rows import rows_to_write
+from .._arrays.segments import take_elements
+from .._arrays.torch_private import is_transformed
 from .node import NO_ROWS
 from .rowmaps import Gather, Selection, View
+from .stored_kind import Assignment, Write
 from .values import same
-from .write_plan import Assignment, Write
+
+# Writes whose index names a row twice.
+#
+# The last value must win in every leaf. Left to itself, torch may pick another for each leaf, which
+# would mix rows.
+
+# Takes the rows of a value, and returns those that are to be written.
+Keep = Callable[[Array], Array]
+
+
+def rows_to_write(
+    rows: Gather | Selection, targets: Sequence[Array]
+) -> tuple[list[Tensor], Keep | None]:
+    """Return the row numbers to write in each batch dimension, and a function for the values.
+
+    The function picks the rows of a value that belong to those numbers. It is None if all do.
+    """
+    if isinstance(rows, Gather) and (is_compiling() or is_transformed(rows.rows)):
+        return [rows.rows], None
+    parts = [rows.rows] if isinstance(rows, Gather) else filter(is_tensor, rows.advanced)
+    device = next((part.device for part in parts if not part.is_cpu), None)
+    if device is not None and all(device_of(target) == device for target in targets):
+        return _on_device(rows, device)
+    axes = [rows.host_rows()] if isinstance(rows, Gather) else rows.coordinates()
+    flat = axes[0] if len(axes) == 1 else np.ravel_multi_index(tuple(axes), tuple(rows.source))
+    ordered = np.sort(flat)
+    if not (ordered[1:] == ordered[:-1]).any():
+        return [to_tensor(axis) for axis in axes], None
+    kept = len(flat) - 1 - np.unique(flat[::-1], return_index=True)[1]
+    return [to_tensor(axis[kept]) for axis in axes], partial(take_elements, index=kept)
+
+
+def _on_device(rows: Gather | Selection, device: torch.device) -> tuple[list[Tensor], Keep]:
+    """Do as `rows_to_write` does, without waiting for the device.
+
+    Counting the duplicates would wait. So they stay in the index, and each gets the last value.
+    """
+    if isinstance(rows, Gather):
+        axes = [rows.rows]
+    else:
+        grids = torch.meshgrid(
+            *[torch.arange(n, device=device) for n in rows.source], indexing="ij"
+        )
+        axes = [rows.tensor(grid).reshape(-1) for grid in grids]
+    flat = torch.zeros_like(axes[0])
+    for axis, size in zip(axes, rows.source, strict=False):
+        flat = flat * size + torch.where(axis < 0, axis + size, axis)
+    ordered, order = flat.sort(stable=True)
+    last = order[torch.searchsorted(ordered, flat, right=True) - 1]
+
+    def keep(value: Array) -> Array:
+        chosen = to_tensor(value)[last]
+        if not chosen.requires_grad:
+            return chosen
+        is_last = expand_trailing(last == torch.arange(len(last), device=device), chosen.shape)
+        return torch.where(is_last, chosen, chosen.detach())  # so its gradient counts once
+
+    return axes, keep
+
+
+# Committing a planned write, so that it acts as if all its assignments happened at once.
 
 # Below this many bytes, copying a source costs less than finding out whether it has to be copied.
 _CHEAP_TO_COPY: Final = 1 << 15

@@ -16,9 +16,8 @@ from .._arrays.ownership import allocation_of, is_owned_elsewhere, ranges_of
 from .._arrays.packing import copy_with_overlaps, is_movable
 from .._arrays.torch_private import never_compiled, untraced_attribute
 from .commit import assign_all
-from .node import Entries, Node, set_groups
+from .node import Entries, Node, ViewGroup, WeakIdSet, set_groups
 from .stored_kind import STORED, backing_arrays
-from .view_groups import ViewGroup, WeakIdSet
 
 # An entry that is about to be written to, as its node and its key.
 Target = tuple[Node, str]

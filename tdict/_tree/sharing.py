@@ -12,16 +12,20 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._arrays.backend import Array, is_bytewise, is_numeric
-from .._arrays.buffer_pool import outgoing_buffer
-from .._arrays.packing import DeferredArray, copy_to_buffers, is_movable, is_on_host
+from .._arrays.packing import (
+    DeferredArray,
+    copy_to_buffers,
+    is_movable,
+    is_on_host,
+    outgoing_buffer,
+)
 from .commit import assign_all
 from .copy_on_write import add_shared_arrays, copy_on_write, start_lazy_copy
 from .errors import add_path
 from .kind import KINDS, Visit, Wanted
-from .node import NO_ROWS, Groups, N, Node, as_view, groups_of, set_groups, untyped
+from .node import NO_ROWS, Groups, N, Node, ViewGroup, as_view, groups_of, set_groups, untyped
 from .stored_kind import COPY, PARTIAL_VIEW, STORED, UNCHANGED, VIEW, backing_arrays
 from .values import arrays_in, holds_rows, map_inside
-from .view_groups import ViewGroup
 from .walk import batch_arrays, leaves, nodes, rebuild, replace_leaves
 
 

@@ -14,8 +14,7 @@ from torch import Tensor
 from .._ops.attributes import hides_key
 from .._tree.node import Node
 from .._tree.values import is_mapping, unwrap
-from .hints import Scope
-from .schema import Schema
+from .schema import Schema, Scope
 
 # Copied into each typed class, so that a user's extra @dataclass does not replace them.
 _KEPT_FROM_DATACLASS: Final = ("__init__", "__repr__", "__eq__")

@@ -2,15 +2,87 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, Generic, SupportsIndex
 
+import numpy as np
+import torch
+from torch import Tensor
 from typing_extensions import TypeVar
 
+from .._arrays.backend import Array
+from .._arrays.memory import address, mark_borrowed
 from .._batch import NestedBatch
-from .._storage import borrowing
+from .._storage.header import alignment
+from .._storage.manifest import PICKLE_VERSION, Decoder, Encoder, Manifest, array_over
+from .._storage.pickling import BYTE_FORMS, check_version, dtype_of, restore, store_bytes
 from .._tree.coerce import as_batch
+from .._tree.node import Node
+from .._tree.sharing import share_with_table
 from .._tree.values import describe, is_mapping
+
+# Pickling a batch so that its rows arrive as views of the buffers that carried them.
+#
+# The state is that of an ordinary pickle. Only the receiver differs: it *borrows* the buffers, and
+# copies an entry before it writes to it.
+
+
+def get_state(node: Node, protocol: int) -> dict[str, Manifest]:
+    """Return the state of `node`, with all its plain arrays as bytes."""
+    encoder = Encoder()
+    tree = encoder.node(node)
+    arrays = [store_bytes(array, protocol) for array in encoder.arrays]
+    return {"version": PICKLE_VERSION, "tree": tree, "arrays": arrays}
+
+
+def from_state(state: dict[str, Manifest]) -> Node:
+    """Return the batch for a result of `get_state`."""
+    check_version(state)
+    _spend_torchs_warning()
+    in_rows = set(_backing_positions(state["tree"]))
+    arrays = [(_borrow if i in in_rows else restore)(a) for i, a in enumerate(state["arrays"])]
+    node = Decoder(arrays.__getitem__).node(state["tree"])
+    share_with_table(node, node._data.values())
+    return node
+
+
+def _backing_positions(manifest: Manifest) -> Iterator[int]:
+    """Yield the positions of dense and ragged entries. Copy on write protects no other arrays."""
+    match manifest:
+        case ["array", position]:
+            yield position
+        case ["ragged", _, _, ["array", values], ["array", offsets]]:
+            yield from (values, offsets)
+        case ["batch" | "struct", _, _, entries]:
+            for entry in entries.values():
+                yield from _backing_positions(entry)
+
+
+def _borrow(stored: Manifest) -> Array:
+    """Return an array over the buffer in `stored`, or a copy if the buffer cannot be used."""
+    if isinstance(stored, Tensor) or stored[0] not in BYTE_FORMS:
+        return restore(stored)
+    data = np.frombuffer(memoryview(stored[3]).toreadonly(), np.uint8)
+    dtype = dtype_of(stored)
+    if not len(data) or address(data) % alignment(dtype):
+        return restore(stored)
+    array = array_over(data, dtype, stored[2])
+    if isinstance(array, Tensor):
+        mark_borrowed(array)
+    return array
+
+
+@cache
+def _spend_torchs_warning() -> None:
+    """Draw the warning about read-only buffers, which torch gives once in a process."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.frombuffer(b"0", dtype=torch.uint8)
+
+
+# `ZeroCopy`, which pickles a batch so that the receiver uses the buffers that it is given.
 
 B = TypeVar("B", bound=Mapping[str, Any], default=NestedBatch)
 
@@ -54,9 +126,9 @@ class ZeroCopy(Generic[B]):
         self._batch = as_batch(batch)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
-        return ZeroCopy._receive, (borrowing.get_state(self._batch, int(protocol)),)
+        return ZeroCopy._receive, (get_state(self._batch, int(protocol)),)
 
     @classmethod
     def _receive(cls, state: dict[str, Any]) -> object:
         """Return the batch for a pickled `state`. Pickles name this method, so it must stay."""
-        return borrowing.from_state(state)
+        return from_state(state)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Size
 
 from ..._arrays.backend import Array, Ndarray
-from ..._arrays.wide_rows import WideRows
+from ..._arrays.segments import WideRows
 from .array import AnyRagged, Ragged
 
 

@@ -27,7 +27,6 @@ import torch
 from torch import Size, Tensor
 from typing_extensions import Self, TypeVar, Unpack
 
-from ..._arrays.accumulate import REDUCTIONS, Reduction
 from ..._arrays.backend import (
     Array,
     Ndarray,
@@ -40,12 +39,19 @@ from ..._arrays.backend import (
     to_ndarray,
     to_tensor,
 )
-from ..._arrays.blocks import BLOCK_SIZE, can_split
+from ..._arrays.devices import await_upload, note_upload
 from ..._arrays.dtypes import NUMPY_DTYPES, is_number, torch_dtype
 from ..._arrays.host_copies import read_on_host, upload_and_remember
-from ..._arrays.reduce_segments import allocate_result, reduce_segments, reduce_segments_in_blocks
+from ..._arrays.reductions import (
+    BLOCK_SIZE,
+    REDUCTIONS,
+    Reduction,
+    allocate_result,
+    can_split,
+    reduce_segments,
+    reduce_segments_in_blocks,
+)
 from ..._arrays.segments import element_index, offsets_of
-from ..._arrays.streams import await_upload, note_upload
 from ..._arrays.torch_private import assert_later, new_jagged, outside_graphs
 from ..._tree.coerce import coerce
 from ..._tree.errors import check_choice
@@ -60,12 +66,92 @@ from ..._tree.values import (
     summary,
     types_of,
 )
-from ..column.nested_lists import nest
-from . import concatenation, guesses, indexing
-from .elementwise import TORCH_FUNCTIONS, combine, equals_text
-from .operands import as_rows
-from .storage import TEXT, RaggedStorage, decode_text
+from ..column_storage import nest
+from . import indexing, operations
+from .operations import TORCH_FUNCTIONS, combine, equals_text
+from .storage import TEXT, RaggedStorage, as_rows, decode_text
 from .unpacked import UnpackedRagged, as_unpacked, row_join
+
+# What to write instead of the methods and torch functions that a `Ragged` lacks.
+#
+# The tests run every hint, on tensors and on ndarrays.
+
+_VALUES: Final = "torch.as_tensor(rows.values)"
+# Each key is one or more names. In the code, NAME stands for the name that was asked for.
+_TABLE: Final = {
+    "shape size": "rows.lengths  # or len(rows), or rows.values.shape",
+    "flatten ravel": "rows.values",
+    "view reshape": "rows.to_padded(0).reshape(-1)  # or name this entry in the collator's pad=",
+    "sum mean std min max any all": 'rows.reduce("NAME")  # of each row. Or rows.values.NAME()',
+    "argmin argmax": "[row.NAME() for row in rows]",
+    "cumsum": "Ragged([row.cumsum(0) for row in rows])",
+    "float": "rows.to(torch.float32)",
+    "int": "rows.to(torch.int32)",
+    "double half bfloat16 long bool": "rows.to(torch.NAME)",
+    "astype": "rows.to(dtype)",
+    "cpu cuda": 'rows.to("NAME")',
+    "numpy": 'NestedBatch(x=rows).numpy()["x"]',
+    "clone copy": "rows.to(copy=True)",
+    "detach exp log sqrt sigmoid tanh isnan isfinite": f"rows.with_values({_VALUES}.NAME())",
+    "abs": "abs(rows)",
+    "clamp clip": "rows.with_values(rows.values.clip(low, high))",
+    "masked_fill masked_fill_": "rows = torch.where(mask, value, rows)",
+    "eq ne lt le gt ge": "torch.NAME(rows, other)",
+    "equal": "rows == other  # one bool, for which NaN equals NaN",
+    "allclose": "NestedBatch(x=rows).allclose(NestedBatch(x=other))",
+    "stack": 'NestedBatch.stack([NestedBatch(x=rows), NestedBatch(x=other)])["x"]',
+}
+HINTS: Final = {
+    name: code.replace("NAME", name) for names, code in _TABLE.items() for name in names.split()
+}
+
+
+def refused_function(name: str) -> TypeError:
+    """Return the error for the torch function `name`, which does not take a `Ragged`."""
+    advice = (
+        f"Instead, write {HINTS[name]}"
+        if name in HINTS
+        else f"For a function f of each element, write rows.with_values(f({_VALUES}))\n"
+        "For a function of each row, write Ragged([f(torch.as_tensor(row)) for row in rows])"
+    )
+    return TypeError(f"torch's {name} does not take a Ragged. {advice}")
+
+
+class Missing:
+    """A class attribute that raises AttributeError with its hint when it is read.
+
+    A `__getattr__` could do the same, but it makes Python read every other attribute more slowly.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.message = f"a Ragged has no attribute {name!r}. Instead, write {HINTS[name]}"
+
+    def __get__(self, rows: object, owner: object = None) -> NoReturn:
+        raise AttributeError(self.message)
+
+
+class HidesMissing(type):
+    """A metaclass that keeps the `Missing` attributes out of `dir` of the class."""
+
+    def __dir__(cls) -> list[str]:
+        return [name for name in super().__dir__() if hasattr(cls, name)]
+
+
+class ClassOnlyCat(staticmethod):  # type: ignore[type-arg]  # not generic at run time in 3.10
+    """Wraps `Ragged.cat` to refuse a call on an instance, which would drop that instance's rows."""
+
+    def __get__(self, rows: object, owner: object = None) -> Callable[..., Any]:
+        return self.__func__ if rows is None else _refuse_cat
+
+
+def _refuse_cat(*args: object, **kwargs: object) -> NoReturn:
+    raise TypeError(
+        "cat joins only the items that it is given, so call it on the class. Instead of "
+        "a.cat([b]), write Ragged.cat([a, b], dim)"
+    )
+
+
+# The public `Ragged`, and the functions that build one. `storage.py` has its representation.
 
 # The type of one row: a tensor, an ndarray or a string.
 R = TypeVar("R", default=Tensor)
@@ -120,7 +206,7 @@ def _operator(
     return method
 
 
-class Ragged(RaggedStorage, Generic[R], metaclass=guesses.HidesMissing):
+class Ragged(RaggedStorage, Generic[R], metaclass=HidesMissing):
     """Rows of different lengths, held in one array.
 
     All rows share a dtype and a trailing shape. They differ only in their first dimension, which is
@@ -293,14 +379,14 @@ class Ragged(RaggedStorage, Generic[R], metaclass=guesses.HidesMissing):
             parts = [from_dense(p, 1) if is_numeric(p) and p.ndim > 1 else p for p in parts]
         if all(as_rows(part) is None for part in parts):
             raise ValueError("expected at least one item that has rows. Pass a Ragged among them")
-        return cast(AnyRagged, concatenation.cat(parts, dim))
+        return cast(AnyRagged, operations.cat(parts, dim))
 
     if TYPE_CHECKING:
         values = _ArrayField()
         lengths = _ArrayField()
         offsets = _ArrayField()
     else:
-        cat = guesses.ClassOnlyCat(cat.__func__)
+        cat = ClassOnlyCat(cat.__func__)
 
         def __setitem__(self, index: object, value: object) -> NoReturn:
             raise TypeError(
@@ -859,10 +945,10 @@ class Ragged(RaggedStorage, Generic[R], metaclass=guesses.HidesMissing):
         if func in TORCH_FUNCTIONS and (func is not torch.where or len(args) == 3):
             return TORCH_FUNCTIONS[func](*args, **(kwargs or {}))
         # In `tensor * rows`, torch turns this TypeError into a call of `rows.__rmul__`.
-        raise guesses.refused_function(getattr(func, "__name__", str(func)))
+        raise refused_function(getattr(func, "__name__", str(func)))
 
     def __dir__(self) -> list[str]:
-        return [n for n in super().__dir__() if n not in guesses.HINTS or hasattr(self, n)]
+        return [n for n in super().__dir__() if n not in HINTS or hasattr(self, n)]
 
     def __repr__(self) -> str:
         return summary(self)
@@ -889,8 +975,8 @@ class Ragged(RaggedStorage, Generic[R], metaclass=guesses.HidesMissing):
 
 AnyRagged = Ragged[Any]
 
-for _name in guesses.HINTS:
-    setattr(Ragged, _name, guesses.Missing(_name))
+for _name in HINTS:
+    setattr(Ragged, _name, Missing(_name))
 
 
 def _with_torch_dtype(arg: Any) -> Any:

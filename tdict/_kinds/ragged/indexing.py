@@ -18,8 +18,7 @@ from ..._tree.node import untyped
 from ..._tree.rowmaps import ALL
 from ..._tree.stored_kind import STORED
 from ..._tree.values import as_ndarray, describe, unwrap
-from .operands import as_rows, check_batch_size, check_same_lengths, first_row
-from .storage import RaggedStorage
+from .storage import RaggedStorage, as_rows, check_batch_size, check_same_lengths, first_row
 
 # Longer than any row, and small enough that sums of such numbers do not overflow.
 _FAR: Final = 1 << 61

@@ -31,15 +31,23 @@ from ..._arrays.dtypes import FLOAT, family
 from ..._arrays.mapped import is_external, is_file_backed
 from ..._arrays.memory import check_writable, is_expanded, may_overlap, shared_storage
 from ..._arrays.segments import as_bits, concatenate, element_index, offsets_of, take_elements
-from ..._arrays.torch_private import is_jagged
-from ..._tree.casting import cast_like
+from ..._arrays.torch_private import is_jagged, is_jagged_type
+from ..._tree.casting import cast_like, is_guess, mark_guess
 from ..._tree.coerce import coerce
 from ..._tree.errors import first_mismatch
-from ..._tree.kind import NOT_A_BATCH, Join, Memo, Visit, register
+from ..._tree.kind import KINDS, NOT_A_BATCH, Join, Kind, Memo, Visit, register
 from ..._tree.node import NO_ROWS
-from ..._tree.rounding import is_guess, mark_guess
 from ..._tree.rowmaps import RowMap
-from ..._tree.stored_kind import STORED, UNCHANGED, VIEW, Fill, Sharing, StoredKind
+from ..._tree.stored_kind import (
+    STORED,
+    UNCHANGED,
+    VIEW,
+    CapacityError,
+    Fill,
+    Sharing,
+    StoredKind,
+    Write,
+)
 from ..._tree.values import (
     check_lists,
     clone_value,
@@ -52,15 +60,14 @@ from ..._tree.values import (
     unbox,
     unwrap,
 )
-from ..._tree.write_plan import CapacityError, Write
-from ..column.nested_lists import checked_cells
-from ..column.storage import Column
-from ..dense.promotion import join_arrays
+from ..arrays import join_arrays
+from ..column_storage import Column, checked_cells
 from .array import AnyRagged, Ragged, from_dense, from_offsets, from_rows
-from .jagged_array import blank_jagged
-from .operands import first_row
-from .storage import OUT_OF_ORDER, TEXT
+from .jagged import Jagged, blank_jagged, from_jagged
+from .storage import OUT_OF_ORDER, TEXT, first_row
 from .unpacked import row_join
+
+# The kind of `Ragged`: how a batch indexes, joins, writes, grows and stores ragged rows.
 
 _IN_ONE_PROCESS: Final = (
     "the other entries are shared with another process, which has its own copy of these rows. "
@@ -564,3 +571,52 @@ def _plan_replacement(value: AnyRagged, values: Array, lengths: Ndarray, write: 
 
 
 register(RaggedKind(), Ragged, GrowableRagged)
+
+
+# The kinds of torch's jagged tensors, as they are passed in and as they are stored.
+
+
+class JaggedKind(RaggedKind):
+    """The kind of a stored `Jagged`. It acts as a `Ragged`, but is read as a jagged tensor."""
+
+    tags = ()
+
+    def unwrap(self, value: AnyRagged) -> object:
+        return cast(Jagged, value).as_torch()
+
+    def unbox(self, value: AnyRagged) -> object:
+        return self.unwrap(value) if len(value._size) == 1 else value
+
+    def summary(self, value: AnyRagged) -> str:
+        return super().summary(value).replace("Ragged", "jagged")
+
+
+class JaggedTensorKind(Kind[Tensor]):
+    """The kind of a jagged tensor that the user passes in, or that lies in a cell or a constant."""
+
+    is_ragged = True
+
+    def coerce(self, value: Tensor, shape: Size, depth: int) -> object:
+        return coerce(from_jagged(value), shape, depth)
+
+    def count_rows(self, value: Tensor, depth: int) -> int:
+        return value.shape[0]
+
+    def describe(self, value: Tensor) -> str:
+        return f"a jagged tensor of shape {tuple(value.shape)} and dtype {value.dtype}"
+
+    def clone(self, value: Tensor, memo: Memo | None, depth: int) -> Tensor:
+        return value.clone()
+
+    def equal(self, value: Tensor, other: object, depth: int) -> bool:
+        if not is_jagged(other):
+            return False
+        ours, theirs = from_jagged(value), from_jagged(cast(Tensor, other))
+        return ours._dim == theirs._dim and ours == theirs
+
+    def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
+        return KINDS[Jagged].join(values, types, join)
+
+
+register(JaggedKind(), Jagged)
+KINDS.overrides.append((is_jagged_type, JaggedTensorKind()))

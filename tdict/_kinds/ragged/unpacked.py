@@ -36,12 +36,12 @@ from ..._arrays.dtypes import (
     torch_dtype,
 )
 from ..._arrays.segments import concatenate
+from ..._tree.casting import numbers_to_tensor
 from ..._tree.errors import MAX_DEPTH, too_deep
 from ..._tree.kind import Join
-from ..._tree.rounding import numbers_to_tensor
 from ..._tree.values import check_lists, types_of
-from ..column.nested_lists import LIST_TYPES
-from ..dense.promotion import common_dtype, to_common_library
+from ..arrays import common_dtype, to_common_library
+from ..column_storage import LIST_TYPES
 
 # For samples with this many elements or more, copying each is faster than a cat and a masked write.
 LARGE_SAMPLE: Final = 1024

@@ -21,19 +21,17 @@ from ..._join.names import NameList
 from ..._ops.sampling import Random
 from ..._ops.windows import Ends, Key, Offsets, read_windows
 from ..._storage import saving
-from ..._storage.atomic_write import check_local
-from ..._storage.saving import FilePath
+from ..._storage.saving import FilePath, check_local
 from ..._tree.coerce import as_batch, as_path, require_rows
 from ..._tree.node import NO_ROWS, Device, Node
 from ..._tree.values import describe, entries_of, is_mapping, unwrap
 from .._arguments import at_least, batch_class
 from .contents import BufferTimeline, Contents
-from .layout import Layout, read_rows
-from .locks import Access
-from .memory import Memory, ScratchFile
+from .memory import Access, Memory, ScratchFile
 from .priorities import Priorities
 from .settings import MOST_ROWS, Settings, checked_settings, exponent
 from .state import from_state, get_state, state_as_batch
+from .stores import Layout, read_rows
 
 B = TypeVar("B", bound=NestedBatch, default=NestedBatch)
 

@@ -15,20 +15,18 @@ from ..._ops.windows import Timeline
 from ..._tree.commit import assign_all
 from ..._tree.errors import show_path, show_some
 from ..._tree.node import Node, Path
+from ..._tree.stored_kind import Assignment
 from ..._tree.values import describe, is_mapping
 from ..._tree.walk import leaves, rebuild
-from ..._tree.write_plan import Assignment
 from ..._typed.rules import as_class
-from .._row_types.checker import RowChecker
-from .._row_types.entry_types import Undecided
-from .layout import Layout, check_ends, read_rows
+from .._row_checker import RowChecker
+from .._row_types import Undecided
 from .memory import Memory
 from .priorities import Priorities
-from .ring import PerEnv, Ring
-from .sequences import Sequences
+from .ring import PerEnv, Ring, Sequences
 from .settings import Settings
 from .staging import Stager
-from .stores import DenseStore, Store
+from .stores import DenseStore, Layout, Store, check_ends, read_rows
 
 # `add` lets the indexes lag by about this many rows, which bounds the work of the next sample.
 _MOST_UNINDEXED: Final = 1 << 14

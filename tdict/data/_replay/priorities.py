@@ -13,8 +13,7 @@ import numpy as np
 from ..._arrays.backend import Ndarray
 from ..._ops.sampling import Random
 from ..._tree.commit import assign_all
-from .draws import fractions
-from .ring import PerEnv, Ring
+from .ring import PerEnv, Ring, fractions
 
 _WIDTH: Final = 16
 # The top level has at most this many nodes, and is searched through its running sum.

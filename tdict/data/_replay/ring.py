@@ -9,13 +9,41 @@ interleaved, so that one step of all environments is one run of *slots*:
 A row's id is never used again, so it also tells whether the row has been overwritten.
 """
 
-from typing import TypeAlias
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import Final, TypeAlias
 
 import numpy as np
+import torch
 
 from ..._arrays.backend import Ndarray
-from ..._ops.sampling import Random
-from .draws import integers
+from ..._ops.sampling import Random, check_generator
+
+# Random numbers on the host, from a torch or a NumPy generator.
+
+
+def integers(generator: Random, high: int, count: int) -> Ndarray:
+    """Return `count` integers, drawn uniformly from 0 to `high - 1`."""
+    # torch.randint takes 32 random bits modulo `high`, which favours low numbers in a large buffer.
+    return (fractions(generator, count) * high).astype(np.int64)
+
+
+def fractions(generator: Random, count: int) -> Ndarray:
+    """Return `count` floats, drawn uniformly from 0 up to but not including 1."""
+    if generator is None:
+        return torch.rand(count, dtype=torch.float64, device="cpu").numpy()
+    if isinstance(generator, np.random.Generator):
+        return generator.random(count)
+    check_generator(generator)
+    device = generator.device
+    if device.type == "mps":  # it has no float64, so it only seeds a generator on the host
+        seed = torch.randint(2**31, (2,), generator=generator, device=device)
+        return np.random.default_rng(seed.tolist()).random(count)
+    drawn = torch.rand(count, generator=generator, dtype=torch.float64, device=device)
+    return drawn.numpy(force=True)
+
+
+# Where a replay buffer's rows lie, and which of them are still stored.
 
 # A number for each environment, or one int if it is the same for all.
 PerEnv: TypeAlias = int | Ndarray
@@ -110,3 +138,101 @@ class Ring:
         negative.
         """
         return np.asarray(self._counts_at(ids) - 1 - ids // self.envs)
+
+
+# Drawing sequences of a fixed length, uniformly from those that lie within one episode.
+#
+# A sequence is known by its last row. Rows are drawn at random, and kept if enough rows of their
+# episode come before them. When few are kept, the draws go only to the *blocks* of slots that have
+# such a row. So a call never has to look at every row.
+
+_BLOCK: Final = 256
+# The most rows that one pass works on, which bounds the temporary arrays.
+_ROWS_AT_ONCE: Final = 1 << 16
+_MOST_DEPTH: Final = np.iinfo(np.int32).max
+
+
+class Sequences:
+    """An index of how far each row lies into its episode. It lags behind until `catch_up`.
+
+    Attributes:
+        _depths: By slot, how many earlier rows the episode has. Some may since be overwritten.
+        _deepest: By block, the largest of its `_depths`.
+        _indexed: The ring's `counts` at the last `catch_up`.
+    """
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring, blocks = ring, -(-ring.capacity // _BLOCK)
+        self._depths, self._deepest = (
+            np.zeros(blocks * _BLOCK, np.int32),
+            np.zeros(blocks, np.int32),
+        )
+        self._indexed: PerEnv = 0
+
+    def catch_up(self, is_last: Callable[[Ndarray], Ndarray]) -> None:
+        """Index the new rows. `is_last` says whether the rows in some slots end an episode."""
+        ring, depths = self._ring, self._depths
+        if ring.counts is self._indexed:
+            return
+        counts = ring.count_of_each()
+        oldest = np.maximum(counts - ring.length, 0)
+        firsts = np.maximum(self._indexed, oldest)
+        most, at_once = (counts - firsts).max(), max(_ROWS_AT_ONCE // ring.envs, 1)
+        for start in range(0, most, at_once):
+            # An environment with fewer new rows repeats its newest.
+            new = np.arange(start, min(start + at_once, most))[:, None]
+            steps = np.minimum(firsts + new, counts - 1)
+            slots, previous = ring.slots_of(steps), ring.slots_of(steps - 1)
+            is_first = is_last(previous) | (steps <= oldest)
+            carried = steps[0] - 1 - depths[previous[0]]
+            episode_starts = np.maximum.accumulate(np.where(is_first, steps, carried), 0)
+            depths[slots] = np.minimum(steps - episode_starts, _MOST_DEPTH)
+            blocks = np.unique(slots // _BLOCK)
+            self._deepest[blocks] = depths.reshape(-1, _BLOCK)[blocks].max(1)
+        self._indexed = ring.counts
+
+    def draw(self, count: int, length: int, generator: Random) -> Ndarray:
+        """Return the slots of `count` sequences, with the shape `(count, length)`."""
+        ring, tries = self._ring, 2 * count + 16
+        lasts = self._that_fit(ring.draw(tries, generator), length)
+        if len(lasts) < max(count, 1):
+            blocks = self._blocks_that_fit(length)
+            if not len(blocks):
+                raise ValueError(
+                    f"no stored episode has {length} rows, as the longest has {self._longest()}. "
+                    "Lower the length, add more steps first, or pass offsets=range(length), "
+                    "which pads short episodes and gives a mask"
+                )
+            while len(lasts) < count:
+                tries = min(4 * tries, _ROWS_AT_ONCE)
+                block, place = np.divmod(integers(generator, len(blocks) * _BLOCK, tries), _BLOCK)
+                lasts = np.append(lasts, self._that_fit(blocks[block] * _BLOCK + place, length))
+        return (lasts[:count, None] + np.arange(1 - length, 1) * ring.envs) % ring.capacity
+
+    def _run_lengths(self, slots: Ndarray) -> Ndarray:
+        """Return the length of the longest sequence that ends at each slot, or 0 if it is empty."""
+        runs = np.minimum(self._depths[slots], self._ring.rows_before(slots)) + 1
+        return np.where(slots < self._ring.capacity, runs, 0)
+
+    def _that_fit(self, slots: Ndarray, length: int) -> Ndarray:
+        return slots[self._run_lengths(slots) >= length]
+
+    def _blocks_that_fit(self, length: int) -> Ndarray:
+        """Return the blocks in which some sequence of `length` rows ends."""
+        ring, fits = self._ring, self._deepest >= min(length - 1, _MOST_DEPTH)
+        if length > ring.length or not fits.any():
+            return np.zeros(0, np.int64)
+        # The depths of the oldest rows may count rows that are gone, so those blocks are read.
+        oldest = ring.count_of_each() - ring.sizes()
+        doubtful = np.unique(ring.slots_of(oldest + np.arange(length - 1)[:, None]) // _BLOCK)
+        doubtful = doubtful[fits[doubtful]]
+        fits[doubtful] = self._longest_in(doubtful) >= length
+        return np.flatnonzero(fits)
+
+    def _longest_in(self, blocks: Ndarray) -> Ndarray:
+        return np.asarray(self._run_lengths(blocks[:, None] * _BLOCK + np.arange(_BLOCK)).max(1))
+
+    def _longest(self) -> int:
+        """Return the most stored rows that any episode has."""
+        lengths = range(1, int(self._deepest.max()) + 2)
+        return bisect_left(lengths, True, key=lambda n: not len(self._blocks_that_fit(n)))  # noqa: FBT003

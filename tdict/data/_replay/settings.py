@@ -12,7 +12,7 @@ from torch import Size
 from ..._arrays.dtypes import dtype_name
 from ..._join.names import Name, NameList, Selector
 from ..._ops.windows import Ends, as_paths
-from ..._storage.dtype_codec import TORCH_BY_NAME
+from ..._storage.manifest import TORCH_BY_NAME
 from ..._tree.node import Path
 from .._arguments import at_least
 

@@ -11,14 +11,12 @@ from numpy import ndarray, vdot
 from torch import Size, Tensor
 
 from ..._arrays.backend import Ndarray, to_ndarray
-from ..._arrays.dtypes import NUMPY_DTYPES
-from ..._arrays.lossless import FLOAT32_LIMIT
+from ..._arrays.dtypes import FLOAT32_LIMIT, NUMPY_DTYPES
 from ..._arrays.memory import is_freed
 from ..._tree.node import Node
+from ..._tree.stored_kind import Assignment
 from ..._tree.values import entries_of, is_mapping, unbox
-from ..._tree.write_plan import Assignment
-from .layout import Layout
-from .stores import FieldStore, Store
+from .stores import FieldStore, Layout, Store
 
 _SAFE_SQUARE: Final = FLOAT32_LIMIT**2
 _PYTHON_NUMBERS: Final = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(float)}

@@ -19,7 +19,7 @@ from ..._ops.rows import GatheredRows
 from ..._ops.sampling import row_lengths
 from ..._ops.shapes import reshape
 from ..._ops.take import take
-from ..._storage.atomic_write import check_local
+from ..._storage.saving import check_local
 from ..._tree.coerce import as_path
 from ..._tree.index import index_arrays
 from ..._tree.node import Node, Path, untyped
@@ -29,8 +29,7 @@ from ..._typed.rules import as_class
 from .._arguments import batch_class
 from .folder import ShardSize, check_listed, check_size, list_shards
 from .outline import Located, check_agreement, read_outline
-from .readers import DenseReader, RaggedReader, Reader, Request, reader_for
-from .sources import ShardFile, arena_for
+from .readers import DenseReader, RaggedReader, Reader, Request, ShardFile, arena_for, reader_for
 
 B = TypeVar("B", bound=NestedBatch, default=NestedBatch)
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Final, NamedTuple
 from weakref import WeakSet
 
-from ..._storage.atomic_write import replacing
 from ..._storage.header import parse_json
+from ..._storage.saving import replacing
 
 if sys.platform == "win32":
     import msvcrt

@@ -12,18 +12,16 @@ from typing import Any, NamedTuple
 from torch import Size
 from typing_extensions import Self
 
-from ..._join.casts import Dtypes
-from ..._join.fill import Fills
 from ..._join.names import NameList
+from ..._join.options import Dtypes, Fills
 from ..._storage import loading, saving
-from ..._storage.atomic_write import check_local
-from ..._storage.saving import FilePath
+from ..._storage.saving import FilePath, check_local
 from ..._tree.coerce import as_batch, require_rows
 from ..._tree.node import NO_ROWS, Node
 from ..._tree.values import describe, entries_of, has_keys
 from ..._tree.walk import leaves
 from .._arguments import at_least
-from .._row_types.checker import Checked, RowChecker
+from .._row_checker import Checked, RowChecker
 from .draft import Draft
 from .folder import ShardSize, WriterFiles, check_size
 from .outline import read_outline

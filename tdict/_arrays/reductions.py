@@ -1,0 +1,512 @@
+"""Reducing dense arrays and segments, precisely and in bounded memory."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, reduce
+from itertools import pairwise, product
+from math import prod
+from typing import Any, Final, Literal, cast
+
+import numpy as np
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
+
+from .backend import A, Array, Ndarray, expand_trailing, to_device, to_library_of, to_tensor
+from .dtypes import NUMPY_DTYPES, SIGNED_DTYPES, dtype_name, torch_dtype
+from .memory import byte_strides, has_address
+from .segments import Segments, offsets_of, take_elements
+from .torch_private import assert_later, is_traced, is_transformed, unwrap_transforms
+
+# The dtypes that reductions work in, and the care that 64-bit integers need.
+
+Reduction = Literal["sum", "mean", "std", "min", "max", "any", "all"]
+REDUCTIONS: Final = ("sum", "mean", "std", "min", "max", "any", "all")
+
+# torch cannot compare these.
+_UNSIGNED: Final = (torch.uint16, torch.uint32, torch.uint64)
+# Integers below this are exact in float64, with digits to spare for their mean.
+SAFE_IN_FLOAT: Final = 1 << 32
+SUM_LIMIT: Final = 1 << 63
+_LARGEST_HALF: Final = torch.finfo(torch.float16).max
+HOW_TO_WIDEN: Final = (
+    "To convert an entry x to float64, write x.double() for a tensor, and np.array(x, float) "
+    "otherwise. For a Ragged, convert x.values and pass the result to x.with_values"
+)
+
+
+def is_integral(dtype: torch.dtype) -> bool:
+    """Return whether `dtype` holds integers or booleans."""
+    return not (dtype.is_floating_point or dtype.is_complex)
+
+
+def result_dtype(array: Array, op: str) -> torch.dtype:
+    """Return the dtype of `array` reduced by `op`: torch's, unless that is too narrow for it."""
+    dtype = torch_dtype(array.dtype)
+    if op in ("any", "all"):
+        return torch.bool
+    if op in ("min", "max"):
+        return dtype
+    if is_integral(dtype):
+        widest = widest_dtype(array) if isinstance(array, Tensor) else torch.float64
+        return torch.int64 if op == "sum" else widest
+    if op == "sum" and torch.finfo(dtype).max <= _LARGEST_HALF:
+        return torch.complex64 if dtype.is_complex else torch.float32
+    return dtype.to_real() if op == "std" and dtype.is_complex else dtype
+
+
+def widest_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the most precise floating or complex dtype that the device of `tensor` has."""
+    if tensor.is_complex():
+        return torch.complex64 if tensor.is_mps else torch.complex128
+    return torch.float32 if tensor.is_mps else torch.float64
+
+
+def to_ordered(tensor: Tensor) -> Tensor:
+    """Return `tensor` in a dtype that torch can compare, with its elements in the same order."""
+    if tensor.dtype in _UNSIGNED:
+        signed = SIGNED_DTYPES[tensor.dtype]
+        return tensor.view(signed) ^ torch.iinfo(signed).min
+    return tensor.float() if tensor.dtype in SIGNED_DTYPES and not tensor.is_complex() else tensor
+
+
+def from_ordered(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Reverse `to_ordered`, whose argument had `dtype`."""
+    if dtype in _UNSIGNED:
+        return (tensor ^ torch.iinfo(tensor.dtype).min).view(dtype)
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Return whether the values can be read without waiting for a device or breaking a trace."""
+    return tensor.is_cpu and has_address(tensor) and not is_traced()
+
+
+def magnitude(integers: Tensor) -> int:
+    """Return a bound on the absolute values. Only int64 on the host is read for a tight one."""
+    if integers.dtype != torch.int64 or not is_readable(integers):
+        return 1 << 8 * integers.itemsize
+    if not integers.numel():
+        return 0
+    low, high = integers.aminmax()
+    return max(-int(low), int(high))
+
+
+def may_overflow(integers: Tensor, count: int) -> bool:
+    """Return whether a sum of `count` of these integers may not fit int64."""
+    if torch.compiler.is_compiling():  # comparing `count` would limit a dynamic size
+        return integers.itemsize == 8
+    return magnitude(integers) * count >= SUM_LIMIT
+
+
+def squared(tensor: Tensor) -> Tensor:
+    """Return the square of each element's absolute value."""
+    return (tensor.abs() if tensor.is_complex() else tensor).square()
+
+
+def differences(tensor: Tensor, origin: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `tensor - origin` in the floating `dtype`, even for integers that `dtype` rounds."""
+    rounded = tensor.to(dtype) - origin.to(dtype)
+    if not (is_integral(tensor.dtype) and tensor.itemsize == 8):
+        return rounded
+    wrapped = tensor.long() - origin.long()
+    return torch.where(rounded.abs() < SUM_LIMIT / 2, wrapped.to(dtype), rounded)
+
+
+def overflow_error(dtype: object) -> ValueError:
+    """Return the error for an integer sum that `dtype` cannot hold."""
+    return ValueError(
+        f"the sum does not fit dtype {dtype}. Take the mean, or sum floats. {HOW_TO_WIDEN}"
+    )
+
+
+def is_violated(condition: Tensor, message: str) -> bool:
+    """Return whether `condition` is false anywhere, so that the caller can raise.
+
+    Compiled code and CUDA instead assert it with `message` when they reach it, so nothing waits.
+    """
+    holds = condition.all()
+    if torch.compiler.is_compiling() or (has_address(holds) and (holds.is_cuda or is_traced())):
+        assert_later(holds, message)
+        return False
+    if is_transformed(holds):
+        holds = unwrap_transforms(holds)
+    return type(holds) is Tensor and not holds.is_meta and not holds.all()
+
+
+def checked_sum(wrapped: Tensor, estimate: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the int64 sums `wrapped` in the 64-bit `dtype`, and raise if any has overflowed.
+
+    `estimate` has the same sums, added up as floats.
+    """
+    total = wrapped.to(dtype)
+    fits = (total.to(estimate.dtype) - estimate).abs() < float(SUM_LIMIT)
+    if is_violated(fits, "an integer sum does not fit 64 bits. Convert with x.double() first"):
+        raise overflow_error(dtype_name(dtype))
+    return total
+
+
+# Reading a large array in blocks, so that temporary arrays stay small.
+
+# Elements in a block. As float64, they take 2 MB.
+BLOCK_SIZE: Final = 1 << 18
+# Merging a block's result costs several passes over it, so a block reduces this many terms.
+_MIN_TERMS: Final = 16
+
+
+def can_split(array: A) -> bool:
+    """Return whether `array` may be read in blocks.
+
+    A tracer would record every block, and autograd would make a full-size gradient for each.
+    """
+    if not isinstance(array, Tensor):
+        return True
+    needs_grad = array.requires_grad and is_grad_enabled()
+    return has_address(array) and not (needs_grad or is_traced())
+
+
+def iter_blocks(
+    array: A, dims: Sequence[int], size: int
+) -> Iterator[tuple[tuple[slice, ...], Iterator[A]]]:
+    """Cut `array` into views of at most `size` elements, grouped for a reduction over `dims`.
+
+    Yield an index into the result, which lacks `dims`, and the blocks that this part of the result
+    depends on. Blocks keep all dimensions, and are as compact in memory as the strides allow.
+
+        for place, blocks in iter_blocks(array, [0], BLOCK_SIZE):
+            result[place] = sum(block.sum(0) for block in blocks)
+
+    An empty array has no blocks.
+    """
+    shape, strides = array.shape, byte_strides(array)
+    if 0 in shape:
+        return
+    cuts: dict[int, list[slice]] = {}
+    for dim in sorted(range(len(shape)), key=lambda dim: abs(strides[dim])):
+        terms_left = prod([shape[other] for other in dims if other not in cuts])
+        room = size if dim in dims else max(size // min(terms_left, _MIN_TERMS), 1)
+        step = min(shape[dim], room)
+        cuts[dim] = [slice(start, start + step) for start in range(0, shape[dim], step)]
+        size //= step
+    kept = [dim for dim in range(len(shape)) if dim not in dims]
+    for place in product(*[cuts[dim] for dim in kept]):
+        chosen = cuts | {dim: [cut] for dim, cut in zip(kept, place, strict=True)}
+        indices = product(*[chosen[dim] for dim in range(len(shape))])
+        yield place, (cast(A, array[index]) for index in indices)
+
+
+# Reducing a tensor or an ndarray over some dimensions, precisely and in bounded memory.
+#
+# Large arrays of both libraries go through the same code, block by block. Small ones stay in their
+# library, since converting would take longer than reducing.
+
+Dims = tuple[int, ...]
+
+_TORCH: Final[dict[str, Callable[..., Tensor]]] = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "std": torch.std,
+    "min": torch.amin,
+    "max": torch.amax,
+    "any": torch.any,
+    "all": torch.all,
+}
+# The reductions that never round, and the functions that combine two of their results.
+_EXACT: Final[dict[str, tuple[Callable[[Tensor, Tensor], Tensor], np.ufunc]]] = {
+    "min": (torch.minimum, np.minimum),
+    "max": (torch.maximum, np.maximum),
+    "any": (torch.logical_or, np.logical_or),
+    "all": (torch.logical_and, np.logical_and),
+}
+_FLOATS: Final = {torch.float32, torch.float64}
+_HALVES: Final = {torch.float16, torch.bfloat16}
+_NARROW: Final = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32}
+_ORDERED: Final = _FLOATS | _HALVES | _NARROW | {torch.int64}
+# By reduction, the dtypes for which torch's own function is right on a small tensor.
+_TRUSTED: Final = {
+    "sum": _FLOATS | _NARROW | {torch.bfloat16},
+    "mean": _FLOATS | _HALVES,
+    "std": _FLOATS | _HALVES,
+    "min": _ORDERED,
+    "max": _ORDERED,
+    "any": _ORDERED - {torch.uint8},  # for uint8, torch's result is uint8
+    "all": _ORDERED - {torch.uint8},
+}
+# This many float32 terms can be added one by one with an error of a few roundings.
+_FEW_TERMS: Final = 256
+# A kernel launch costs more than a call on the host, so blocks on a device are larger.
+_DEVICE_BLOCK_SIZE: Final = 1 << 24
+
+
+def reduce_array(array: Array, op: str, dims: Dims) -> Array:
+    """Reduce `array` over `dims` by one of `REDUCTIONS`. "std" has Bessel's correction.
+
+    An integer sum that does not fit 64 bits raises ValueError.
+    """
+    if not isinstance(array, Tensor):
+        return _reduce_ndarray(array, op, dims)
+    if not is_compiling():
+        size = array.numel()
+        if size <= BLOCK_SIZE and array.is_cpu:
+            # Over one dimension torch adds pairwise. Over several it may add term by term.
+            is_precise = len(dims) == 1 or op in _EXACT or _sums_precisely(array, dims)
+            if is_precise and array.dtype in _TRUSTED[op]:
+                return _TORCH[op](array, dims)
+        elif size > (BLOCK_SIZE if array.is_cpu else _DEVICE_BLOCK_SIZE) and can_split(array):
+            result = array.new_empty(_kept(array, dims), dtype=result_dtype(array, op))
+            reduce_in_blocks(array, op, dims, result)
+            return result
+    return _reduce_whole(array, op, dims)
+
+
+def _count(array: Array, dims: Dims) -> int:
+    """Return the number of terms in each element of the result."""
+    shape = array.shape
+    return shape[dims[0]] if len(dims) == 1 else prod([shape[dim] for dim in dims])
+
+
+def _kept(array: Array, dims: Dims) -> list[int]:
+    """Return the shape of the result."""
+    return [size for dim, size in enumerate(array.shape) if dim not in dims]
+
+
+def _first(array: Any, dims: Dims) -> Any:
+    """Return a view of the first term of each reduction, with all dimensions kept."""
+    return array[tuple([slice(1 if dim in dims else None) for dim in range(max(dims) + 1)])]
+
+
+def _sums_precisely(tensor: Tensor, dims: Dims) -> bool:
+    """Return whether torch merges the several `dims` into one, or has few terms to add."""
+    if tensor.is_contiguous() and max(dims) - min(dims) < len(dims):
+        return True
+    return tensor.dtype not in _HALVES and _count(tensor, dims) <= _FEW_TERMS
+
+
+def _working_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the dtype to accumulate in. Devices add floats in a tree, where 32 bits are enough."""
+    if tensor.is_cpu or tensor.itemsize >= 8 or not tensor.is_floating_point():
+        return widest_dtype(tensor)
+    return torch.float32
+
+
+def _reduce_whole(tensor: Tensor, op: str, dims: Dims) -> Tensor:
+    """Reduce `tensor` in one piece, with operations that can be traced and differentiated."""
+    dtype = result_dtype(tensor, op)
+    if tensor.layout != torch.strided:
+        return _TORCH[op](tensor.to(dtype) if op == "sum" else tensor, dims)
+    if op in _EXACT:
+        return _exact([tensor], op, dims, dtype)
+    if op == "sum" and is_integral(tensor.dtype):
+        if not may_overflow(tensor, _count(tensor, dims)):
+            return tensor.sum(dims)
+        return _checked_total([tensor], dims, dtype)
+    wide = _working_dtype(tensor)
+    if op != "std" or (is_integral(tensor.dtype) and magnitude(tensor) <= SAFE_IN_FLOAT):
+        terms = tensor.to(wide)
+    else:
+        terms = differences(tensor, _first(tensor, dims).detach(), wide)
+    return _TORCH[op](terms, dims).to(dtype)
+
+
+def reduce_in_blocks(array: Array, op: str, dims: Dims, out: Any) -> None:
+    """Reduce `array`, which is not empty, into `out`. Temporary arrays have a block's size."""
+    dtype, count = torch_dtype(out.dtype), _count(array, dims)
+    size = BLOCK_SIZE if getattr(array, "is_cpu", True) else _DEVICE_BLOCK_SIZE
+    for place, views in iter_blocks(array, dims, size):
+        blocks = map(to_tensor, views)
+        if op in _EXACT:
+            part = _exact(blocks, op, dims, dtype)
+        elif op == "std":
+            part = _std(blocks, dims)
+        elif not is_integral(dtype):
+            part = reduce(torch.add, (b.to(_working_dtype(b)).sum(dims) for b in blocks))
+            part = part / count if op == "mean" else part
+        elif count << 8 * array.itemsize < SUM_LIMIT:
+            part = reduce(torch.add, (block.sum(dims) for block in blocks))
+        else:
+            part = _checked_total(blocks, dims, dtype)
+        out[place] = part if isinstance(out, Tensor) else part.to(dtype).numpy()
+
+
+def _exact(blocks: Iterable[Tensor], op: str, dims: Dims, dtype: torch.dtype) -> Tensor:
+    """Return the "min", "max", "any" or "all" of `blocks` together, in `dtype`."""
+    prepare = Tensor.bool if op in ("any", "all") else to_ordered
+    parts = (_TORCH[op](prepare(block), dims) for block in blocks)
+    result = next(parts)
+    for part in parts:
+        result = _EXACT[op][0](result, part)
+    return from_ordered(result, dtype)
+
+
+def _checked_total(blocks: Iterable[Tensor], dims: Dims, dtype: torch.dtype) -> Tensor:
+    """Return the sum of integer `blocks` in the 64-bit `dtype`, or raise if it does not fit."""
+    wrapped: Any = 0
+    estimate: Any = 0
+    for block in blocks:
+        wrapped = wrapped + block.long().sum(dims)
+        estimate = estimate + block.to(widest_dtype(block)).sum(dims)
+    return checked_sum(wrapped, estimate, dtype)
+
+
+def _std(blocks: Iterable[Tensor], dims: Dims) -> Tensor:
+    """Return the standard deviation of `blocks` together, reading each once.
+
+    Each block gives a mean and a sum of squared deviations, which are merged into the running ones.
+    Terms are measured from the first one, so that a large offset costs no precision.
+    """
+    count, origin = 0, None
+    mean: Any = 0
+    squares: Any = 0
+    for block in blocks:
+        origin = _first(block, dims) if origin is None else origin
+        terms = differences(block, origin, _working_dtype(block))
+        added, center = _count(block, dims), terms.mean(dims, keepdim=True)
+        step, share = center.squeeze(dims) - mean, added / (count + added)
+        within = squared(terms.sub_(center)).sum(dims)
+        squares = squares + within + squared(step) * (count * share)
+        mean, count = mean + step * share, count + added
+    return torch.sqrt(squares / (count - 1))
+
+
+def _reduce_ndarray(array: Ndarray, op: str, dims: Dims) -> Ndarray:
+    """Do as `reduce_array` does, for an ndarray."""
+    is_plain = type(array) is np.ndarray or type(array) is np.memmap
+    if op in _EXACT:  # NumPy makes no temporary array for these
+        function = _EXACT[op][1].reduce if is_plain else getattr(np, op)
+        return cast(Ndarray, np.asanyarray(function(array, dims)))
+    dtype, wide = _numpy_dtypes(array.dtype, op)
+    count = _count(array, dims)
+    if not (is_plain and array.size and wide.char in "dD"):
+        return _reduce_unusual(array, op, dims)
+    is_huge = array.dtype.kind in "iu" and op != "mean" and _has_huge_integers(array)
+    if array.size > BLOCK_SIZE or is_huge or (op == "std" and count == 1):
+        result = np.empty(_kept(array, dims), dtype)
+        reduce_in_blocks(array, op, dims, result)
+        return result
+    if op == "std":
+        terms = np.subtract(array, _first(array, dims), dtype=wide)
+        terms -= np.add.reduce(terms, dims, keepdims=True) / count
+        terms = np.abs(terms) if wide.kind == "c" else terms
+        return np.asarray(np.sqrt(np.add.reduce(terms * terms, dims) / (count - 1)), dtype)
+    is_enough = dtype.kind in "iu" or (count <= _FEW_TERMS and dtype.itemsize >= 4)
+    total = np.add.reduce(array, dims, dtype if is_enough else wide)
+    return np.asarray(total if op == "sum" else total / count, dtype)
+
+
+@cache
+def _numpy_dtypes(dtype: np.dtype[Any], op: str) -> tuple[np.dtype[Any], np.dtype[Any]]:
+    """Return the dtype of the result of `op`, and the floating one to accumulate in."""
+    terms = np.zeros(1, np.float32 if op == "sum" and dtype.char == "e" else dtype)
+    return getattr(np, op)(terms).dtype, np.promote_types(dtype, np.float64)
+
+
+def _has_huge_integers(array: Ndarray) -> bool:
+    """Return whether a small array has integers that may overflow a sum, or round in a std."""
+    if array.itemsize < 8 or array.size > BLOCK_SIZE:
+        return False
+    return bool(max(array.item(array.argmax()), -array.item(array.argmin())) > SAFE_IN_FLOAT)
+
+
+def _reduce_unusual(array: Ndarray, op: str, dims: Dims) -> Ndarray:
+    """Return the sum, mean or std of an empty array, a subclass, or a dtype that torch lacks."""
+    dtype, wide = _numpy_dtypes(array.dtype, op)
+    options = {"ddof": 1} if op == "std" else {}
+    result: Ndarray = np.asanyarray(getattr(np, op)(array, dims, wide, **options))
+    if dtype.kind not in "iu":
+        return (result if dtype.kind == "c" else result.real).astype(dtype)
+    total: Ndarray = np.asanyarray(array.sum(dims))
+    if np.any(abs(total - result) >= float(SUM_LIMIT)):
+        raise overflow_error(dtype)
+    return total
+
+
+# Reducing each of many segments: rows of unequal length that lie in one array.
+
+# A row with more elements than this is reduced faster alone, as a dense array.
+_LONG_ROW: Final = 1 << 13
+_OF_EMPTY_ROW: Final = {"sum": 0, "mean": math.nan, "std": math.nan, "any": False, "all": True}
+
+
+def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
+    """Reduce each row of `values` along the first dimension. The rows lie back to back.
+
+    `op` is one of `REDUCTIONS`, and the result has its `result_dtype`. Temporary arrays are several
+    times as large as `values`.
+    """
+    sizes = to_device(torch.from_numpy(lengths), values.device)
+    size, *trailing = values.shape
+    rows = torch.repeat_interleave(sizes, output_size=size)
+    shape, dtype = (len(lengths), *trailing), result_dtype(values, op)
+
+    def total(terms: Tensor) -> Tensor:
+        return terms.new_zeros(shape).index_add(0, rows, terms)
+
+    if op in ("any", "all"):
+        hits = total(values.bool().long())
+        return hits.bool() if op == "any" else hits == expand_trailing(sizes, shape)
+    if op in ("min", "max"):
+        terms = to_ordered(values)
+        # torch gives part of the gradient to a starting value that ties. Nothing ties with NaN.
+        start = terms.new_full(shape, math.nan if terms.is_floating_point() else 0)
+        index = expand_trailing(rows, terms.shape) if trailing else rows
+        extremes = start.scatter_reduce(0, index, terms, f"a{op}", include_self=False)
+        return from_ordered(extremes, dtype)
+    # The terms are added one by one, so a long row needs more precision than the result has.
+    wide = widest_dtype(values)
+    if op == "sum":
+        if not is_integral(dtype):
+            return total(values.to(wide)).to(dtype)
+        if not may_overflow(values, size):
+            return total(values.long())
+        return checked_sum(total(values.long()), total(values.to(wide)), dtype)
+    if op == "std" and is_integral(values.dtype) and magnitude(values) > SAFE_IN_FLOAT:
+        firsts = take_elements(values, offsets_of(lengths)[:-1].repeat(lengths))
+        terms = differences(values, to_tensor(firsts), wide)
+    else:
+        terms = values.to(wide)
+    counts = expand_trailing(sizes, shape) if trailing else sizes
+    means = total(terms) / counts
+    if op == "mean":
+        return means.to(dtype)
+    deviations = terms - means.index_select(0, rows)
+    # The deviations add up to the rounding error of the mean, which a large offset makes matter.
+    if values.dtype == wide:
+        deviations = deviations - (total(deviations) / counts).index_select(0, rows)
+    variance = total(squared(deviations)) / (counts - 1).clamp(min=0)
+    if not (variance.requires_grad or torch.compiler.is_compiling() or is_traced()):
+        return variance.sqrt().to(dtype)
+    is_constant = variance == 0  # sqrt's gradient is infinite here, but torch.std's is zero
+    return variance.masked_fill(is_constant, 1).sqrt().masked_fill(is_constant, 0).to(dtype)
+
+
+def allocate_result(values: Array, count: int, op: str) -> Array:
+    """Return an uninitialized array for the reductions of `count` rows of `values`."""
+    shape, dtype = (count, *values.shape[1:]), result_dtype(values, op)
+    if isinstance(values, Tensor):
+        return values.new_empty(shape, dtype=dtype)
+    return np.empty(shape, NUMPY_DTYPES[dtype])
+
+
+def reduce_segments_in_blocks(
+    values: Array, starts: Ndarray, stops: Ndarray, op: str, out: Any
+) -> None:
+    """Reduce each `values[starts[i]:stops[i]]` into `out[i]`, with temporaries of a block's size.
+
+    Short rows are reduced many at a time. A long row is reduced alone, and may span many blocks.
+    """
+    lengths = stops - starts
+    costs = np.maximum(lengths, 1) * math.prod(values.shape[1:])
+    is_long = costs > _LONG_ROW
+    long_rows, ends = np.flatnonzero(is_long), np.where(is_long, 0, costs).cumsum()
+    full_blocks = ends.searchsorted(np.arange(BLOCK_SIZE, ends[-1], BLOCK_SIZE))
+    edges = np.unique(np.concatenate([[0, len(starts)], full_blocks, long_rows, long_rows + 1]))
+    for a, b in pairwise(edges.tolist()):
+        run = values[int(starts[a]) : int(stops[b - 1])]
+        if not is_long[a]:
+            if not np.array_equal(starts[a + 1 : b], stops[a : b - 1]):
+                run = Segments(starts[a:b], stops[a:b]).gather(values)
+            out[a:b] = to_library_of(out, reduce_segments(to_tensor(run), lengths[a:b], op))
+        elif lengths[a]:
+            reduce_in_blocks(run, op, (0,), out[a, ...])
+        else:
+            out[a] = _OF_EMPTY_ROW[op]

@@ -1,1 +1,0 @@
-"""Padding: its options, the code that fills padded arrays, and the operations that use them."""

@@ -1,0 +1,428 @@
+"""The code that sizes and fills padded arrays, for samples, batches and ragged rows.
+
+`pad_entry` is the entry point. Throughout, `left` puts the padding before the data, and dimensions
+are counted in one row, without the batch dimensions.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from math import prod
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays.backend import (
+    Array,
+    Ndarray,
+    expand_trailing,
+    is_array,
+    is_tensor,
+    to_device,
+    to_tensor,
+)
+from .._arrays.dtypes import NUMPY_DTYPES, default_dtype, number_family
+from .._arrays.packing import DeferredArray, is_worth_deferring
+from .._arrays.segments import as_bits
+from .._kinds.column_storage import LIST_TYPES
+from .._kinds.dense import has_subclass, restore_subclass, would_lose_attributes
+from .._kinds.ragged import access
+from .._kinds.ragged.array import AnyRagged, Ragged
+from .._kinds.ragged.unpacked import (
+    LARGE_SAMPLE,
+    UnpackedArrays,
+    UnpackedLists,
+    UnpackedRagged,
+    as_unpacked,
+)
+from .._tree.casting import fill_value, is_guess, mark_guess
+from .._tree.errors import first_mismatch
+from .._tree.kind import Join
+from .._tree.stored_kind import STORED
+from .._tree.values import describe, types_of, unwrap
+from .pad_options import FLAG_TYPES, PadRule, Pads, Side
+
+# Masks that tell data from padding. `left` says that the padding comes before the data.
+
+
+def sequence_mask(lengths: Ndarray, width: int, left: bool) -> Ndarray:
+    """Return a mask of shape `(*lengths.shape, width)` that is true on data."""
+    # Each row is a window onto a run of ones beside a run of zeros, so it is copied, not computed.
+    runs = bytes(width) + b"\1" * width if left else b"\1" * width + bytes(width)
+    windows: Ndarray = np.ndarray((width + 1, width), bool, runs, 0, (1, 1))
+    return windows[lengths if left else width - lengths]
+
+
+def nested_mask(lengths_by_depth: list[Ndarray], sizes: Sequence[int], left: bool) -> Ndarray:
+    """Return a mask that is true on the data of nested lists that are padded to `sizes`."""
+    is_data = sequence_mask(lengths_by_depth[0], sizes[0], left)
+    for lengths, size in zip(lengths_by_depth[1:], sizes[1:], strict=False):
+        deeper = np.zeros((*is_data.shape, size), bool)
+        deeper[is_data] = sequence_mask(lengths, size, left)
+        is_data = deeper
+    return is_data
+
+
+# The code that sizes and fills padded arrays, for samples, batches and ragged rows.
+
+
+def unpacked_rows(
+    rows: Sequence[object] | AnyRagged, types: set[type], rule: PadRule, join: Join
+) -> UnpackedRagged | None:
+    """Return `rows` unpacked, and truncated if `rule` asks for that.
+
+    `types` is the set of the rows' types, or empty if that is not known. Return None if the rows
+    are not sequences of numbers with the same number of dimensions.
+    """
+    if isinstance(rows, Ragged):
+        if access.is_text(rows):
+            return None
+        if not access.jagged_dim(rows) and rule.dims in ((0,), (-access.storage_of(rows).ndim,)):
+            return _unpack_ragged(rows, rule)
+        flat = access.flatten_rows(rows)
+        if not len(flat):
+            return UnpackedLists([np.zeros(0, np.int64)], to_tensor(access.packed(flat)[0]))
+        rows = list(map(unwrap, STORED[type(flat)].unbind(flat, access.batch_size_of(flat))))
+    if rule.truncate and min(rule.dims) >= 0:
+        lengths = dict(zip(rule.dims, rule.lengths, strict=True))
+        rows = [cut_row(row, lengths, rule.truncate) for row in rows]
+    if rows:
+        types = types if types and not rule.truncate else types_of(rows)
+        unpacked = as_unpacked(rows, types, join)
+    else:
+        no_values = torch.empty(0, device="cpu")
+        unpacked = UnpackedLists([np.zeros(0, np.int64)], no_values, is_typed=False)
+    if isinstance(unpacked, UnpackedLists) and unpacked.dtype is None:
+        # Lists that are all empty do not show how deep they go, so believe the rule.
+        depths = unpacked.lengths_by_depth
+        missing = max(max(rule.dims) + 1, -min(rule.dims)) - len(depths)
+        depths = [*depths, *[np.zeros(0, np.int64)] * missing]
+        unpacked = UnpackedLists(depths, unpacked.inner, is_typed=False)
+    if unpacked is not None and rule.truncate and min(rule.dims) < 0:
+        resolved = dataclasses.replace(rule, dims=dims_in(rule, len(unpacked.longest)))
+        return unpacked_rows(rows, types, resolved, join)
+    return unpacked
+
+
+def _unpack_ragged(rows: AnyRagged, rule: PadRule) -> UnpackedLists:
+    if rule.truncate:
+        (length,), is_right = rule.lengths, rule.truncate == "right"
+        keeps_start = is_right or not length  # a start of -0 would keep the whole row
+        rows = rows.slice_rows(stop=length) if keeps_start else rows.slice_rows(start=-length)
+    return UnpackedLists([access.lengths_of(rows).ravel()], to_tensor(access.packed(rows)[0]))
+
+
+def cut_row(row: object, lengths: dict[int, int], side: Side, dim: int = 0) -> object:
+    """Return an array or nested lists, cut on `side` to at most `lengths`.
+
+    `lengths` has the limit by dimension. `dim` is the number of the first dimension of `row`, which
+    is above 0 in the recursion. Any other value is returned as it is.
+    """
+
+    def span(dim: int, size: int) -> slice:
+        length = lengths.get(dim, size)
+        return slice(length) if side == "right" else slice(max(size - length, 0), None)
+
+    if is_array(row):
+        return (
+            row[tuple(span(dim + d, size) for d, size in enumerate(row.shape))] if row.ndim else row
+        )
+    if not isinstance(row, (*LIST_TYPES, tuple)) or dim > max(lengths):
+        return row
+    kept = row[span(dim, len(row))]
+    return kept if dim == max(lengths) else [cut_row(item, lengths, side, dim + 1) for item in kept]
+
+
+def dims_in(rule: PadRule, ndim: int) -> tuple[int, ...]:
+    """Return `rule.dims` as non-negative dimensions of a row that has `ndim` of them."""
+    if rule.dims == (0,):
+        return rule.dims
+    dims = tuple(dim % ndim for dim in rule.dims if -ndim <= dim < ndim)
+    if len(set(dims)) < len(rule.dims):
+        raise ValueError(
+            f"Pad(dim={rule.dims}) does not fit samples of {ndim} dimensions. It counts in one "
+            "sample, without the batch dimension"
+        )
+    return dims
+
+
+def padded_sizes(
+    longest: Sequence[int], rule: PadRule, longest_in: Callable[[int], str]
+) -> list[int]:
+    """Return the shape of one padded row. Raise ValueError if a row exceeds `rule.lengths`.
+
+    `longest` has the largest size in each dimension. For the error, `longest_in` gets a dimension
+    and names the item that is longest in it.
+    """
+    sizes = list(longest)
+    for i, dim in enumerate(dims_in(rule, len(longest))):
+        if rule.lengths and sizes[dim] > rule.lengths[i]:
+            raise ValueError(
+                f"{longest_in(dim)} has size {sizes[dim]} in dimension {dim}, and the length to "
+                f'pad to is {rule.lengths[i]}. Raise it, or pass truncate="right" or "left"'
+            )
+        sizes[dim] = rule.lengths[i] if rule.lengths else sizes[dim]
+        sizes[dim] += -sizes[dim] % rule.multiples[i] if rule.multiples else 0
+    return sizes
+
+
+def _sizes_in(rows: UnpackedRagged, dim: int) -> Ndarray:
+    """Return each row's size in `dim`, which is the largest size if the row's lists differ."""
+    if isinstance(rows, UnpackedArrays):
+        return rows.sizes(dim)
+    if dim < len(rows.lengths_by_depth):
+        sizes = rows.lengths_by_depth[dim]
+    elif isinstance(rows.inner, UnpackedArrays):
+        sizes = rows.inner.sizes(dim - len(rows.lengths_by_depth))
+    else:
+        return np.full(len(rows.lengths), rows.longest[dim])
+    for lengths in reversed(rows.lengths_by_depth[:dim]):
+        sizes = np.array([part.max(initial=0) for part in np.split(sizes, lengths.cumsum()[:-1])])
+    return sizes
+
+
+def check_dim_is_named(rule: PadRule, ndim: int) -> None:
+    """Raise if a mask or a size is asked for, and a row has several dimensions to choose from."""
+    needs_dim = rule.mask or rule.lengths or max(rule.multiples, default=1) > 1
+    if needs_dim and rule.assumes_dim and ndim > 1:
+        raise ValueError(
+            f"a mask, a length or a multiple needs dim, since a sample has {ndim} dimensions. Give "
+            f"this key Pad({rule.value}, dim=...), with dim=0 for a sequence of boxes, frames or "
+            "other items, dim=-1 for (channels, time), dim=(-2, -1) for (channels, height, width), "
+            "or dim=(0, 1) for (height, width, channels)"
+        )
+
+
+def check_dims(
+    ragged_dims: set[int], ndim: int, rule: PadRule, differ: Callable[[int], str]
+) -> None:
+    """Raise ValueError unless `rule` says how to pad rows that differ in `ragged_dims` of `ndim`.
+
+    `differ` gets a dimension, and returns a phrase on how the rows differ in it.
+    """
+    check_dim_is_named(rule, ndim)
+    unasked = sorted(ragged_dims - set(dims_in(rule, ndim)))
+    if unasked and not rule.grows_all:
+        meant = ragged_dims if rule.assumes_dim else {*ragged_dims, *dims_in(rule, ndim)}
+        raise ValueError(
+            f"only dim {rule.dims} is to be padded, but {differ(unasked[0])} in dimension "
+            f"{unasked[0]}. Make them alike, or pad with {_show_pad(rule, meant, ndim)}"
+        )
+
+
+def _show_pad(rule: PadRule, dims: Iterable[int], ndim: int) -> str:
+    """Return the code for a `Pad` that has the value of `rule`, and pads `dims` of `ndim`."""
+    from_end = tuple(sorted(dim - ndim for dim in dims))
+    value = f"{rule.value}, " if rule.value else ""
+    return f"Pad({value}dim={from_end if len(from_end) > 1 else from_end[0]})"
+
+
+def pad_value(rule: PadRule, dtype: torch.dtype) -> Any:
+    """Return the pad value as a number of `dtype`. A rule for all keys pads bools with False."""
+    if rule.grows_all and isinstance(rule.value, FLAG_TYPES) and dtype != torch.bool:
+        raise TypeError(
+            f"pad takes the value to fill with, and {rule.value} suits only booleans. Pass a "
+            "number, such as 0, or leave the key out of pad for no padding"
+        )
+    return fill_value(False if dtype == torch.bool and not rule.is_named else rule.value, dtype)
+
+
+def pad_rows(
+    rows: UnpackedRagged, rule: PadRule, join: Join, defers: bool = False
+) -> tuple[Tensor | DeferredArray, Tensor | None]:
+    """Return `rows` padded into one tensor, and their mask, which is None unless `rule` asks.
+
+    With `defers`, a large result is a `DeferredArray`. A row in `join.filled` holds its fill value
+    throughout, and its mask is false.
+    """
+    noun = join.noun
+
+    def differ(dim: int) -> str:
+        sizes = _sizes_in(rows, dim)
+        odd = int((sizes != sizes[0]).argmax())
+        if not odd:
+            return f"the lists inside a {noun} differ"
+        return f"{noun} 0 has size {sizes[0]} and {noun} {odd} has {sizes[odd]}"
+
+    check_dims(rows.ragged_dims, len(rows.longest), rule, differ)
+    sizes = padded_sizes(rows.longest, rule, lambda dim: f"{noun} {_sizes_in(rows, dim).argmax()}")
+    shape = (len(rows.lengths), *sizes)
+    dtype = rows.dtype or default_dtype(number_family(type(rule.value)))
+    fill = pad_value(rule, dtype)
+    mask = _mask(rows, sorted(dims_in(rule, len(sizes))), sizes, rule.left) if rule.mask else None
+
+    for row in join.filled or () if mask is not None else ():
+        cast(Tensor, mask)[row] = False
+
+    def write(out: Tensor) -> Tensor:
+        if isinstance(rows, UnpackedArrays):
+            _write_arrays(rows, out, fill, rule.left)
+        else:
+            _write_lists(rows, out, fill, rule.left)
+        for row, number in (join.filled or {}).items():
+            out[row] = fill_value(number, dtype)
+        return out
+
+    inner = rows if isinstance(rows, UnpackedArrays) else rows.inner
+    if defers and is_worth_deferring([inner] if is_tensor(inner) else inner.arrays, shape):
+        return DeferredArray(shape, dtype, write), mask
+    out = torch.empty(shape, dtype=dtype, device=rows.device)
+    return write(mark_guess(out, is_guess(inner))), mask
+
+
+def _mask(rows: UnpackedRagged, dims: list[int], sizes: list[int], left: bool) -> Tensor:
+    """Return the mask of `rows` over the ascending `dims`. `sizes` is a padded row's shape."""
+    are_leading = dims == list(range(len(dims)))
+    if isinstance(rows, UnpackedLists) and are_leading and len(dims) <= len(rows.lengths_by_depth):
+        is_data = nested_mask(rows.lengths_by_depth[: len(dims)], sizes, left)
+    else:
+        is_data = sequence_mask(_sizes_in(rows, dims[0]), sizes[dims[0]], left)
+        for dim in dims[1:]:
+            along = sequence_mask(_sizes_in(rows, dim), sizes[dim], left)
+            is_data = is_data[..., None] & np.expand_dims(along, tuple(range(1, is_data.ndim)))
+    return to_device(torch.from_numpy(is_data), rows.device)
+
+
+def _write_arrays(rows: UnpackedArrays, out: Tensor, fill: complex, left: bool) -> None:
+    """Write one array for each row into `out`, with `fill` as the padding."""
+    is_one_dim = rows.ragged_dims <= {0} and out.shape[2:] == rows.longest[1:]
+    if not is_one_dim or (out.is_cpu and prod(rows.longest) >= LARGE_SAMPLE):
+        return _write_each(rows, out, fill, left)
+    out.fill_(fill)
+    # For one-byte dtypes the mask is as large as the data, so quarters keep the peak down.
+    step = -(-len(out) // 4) if out.itemsize == 1 else len(out)
+    for start in range(0, len(out), step):
+        is_data = sequence_mask(rows.lengths[start : start + step], out.shape[1], left)
+        flat = to_tensor(rows.packed(start, start + step))
+        _scatter(out[start : start + step], is_data, flat.to(out.dtype))
+
+
+def _write_each(rows: UnpackedArrays, out: Tensor, fill: complex, left: bool) -> None:
+    """Write the arrays into `out` with one copy for each row.
+
+    Large rows get `fill` only where they have no data, which halves the writing.
+    """
+    fills_each = prod(out.shape[1:]) >= 16 * LARGE_SAMPLE
+    if not fills_each:
+        out.fill_(fill)
+    for i, array in enumerate(rows.arrays):
+        write_padded(out[i], array, fill if fills_each else None, left)
+
+
+def write_padded(place: Tensor, array: Array, fill: complex | None, left: bool) -> None:
+    """Copy `array` into a corner of `place`, and write `fill` to the rest.
+
+    Pass None for `fill` if the rest has already been filled.
+    """
+    shape = array.shape
+    for dim, (n, size) in enumerate(zip(shape, place.shape, strict=False)):
+        if n < size:
+            if fill is not None:
+                place.narrow(dim, 0 if left else n, size - n).fill_(fill)
+            place = place.narrow(dim, size - n if left else 0, n)
+    if 0 not in shape:
+        place.copy_(to_tensor(array))
+
+
+def _write_lists(rows: UnpackedLists, out: Tensor, fill: complex, left: bool) -> None:
+    """Write nested lists into `out`, with `fill` as the padding."""
+    out.fill_(fill)
+    flat, trailing = rows.inner, out.shape[1 + len(rows.lengths_by_depth) :]
+    if is_tensor(flat) and flat.shape[1:] != trailing and len(flat):  # its trailing sizes grow too
+        flat = UnpackedArrays(flat.unbind(), [flat.shape[1:]] * len(flat), flat.dtype)
+    if isinstance(flat, UnpackedArrays):
+        _write_arrays(flat, padded := out.new_empty((len(flat.arrays), *trailing)), fill, left)
+        flat = padded
+    if flat.numel():
+        _scatter(out, nested_mask(rows.lengths_by_depth, out.shape[1:], left), flat)
+
+
+def _scatter(out: Tensor, is_data: Ndarray, flat: Tensor) -> None:
+    """Write the elements of `flat` to `out`, where `is_data` is true in its leading dimensions."""
+    if out.is_cpu and not flat.requires_grad and not out.requires_grad:
+        if out.dtype not in NUMPY_DTYPES:
+            bits = getattr(torch, f"int{8 * out.itemsize}")
+            out, flat = out.view(bits), flat.view(bits)
+        # NumPy copies whole runs of a mask at once, and does so fastest in one dimension.
+        source = flat.numpy(force=True)
+        out.numpy().reshape(is_data.size, *source.shape[1:])[is_data.ravel()] = source
+    else:
+        mask = to_device(torch.from_numpy(is_data), out.device)
+        as_bits(out).masked_scatter_(expand_trailing(mask, out.shape), as_bits(flat))
+
+
+def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
+    """Return the error for `values` that cannot be padded, naming the first one at fault."""
+    alone = [as_unpacked([value], {type(value)}, join) for value in values]
+    ranks = [0 if rows is None else len(rows.longest) for rows in alone]
+    if 0 in ranks:
+        problem = f"{join.noun} {ranks.index(0)} has {describe(values[ranks.index(0)])}"
+    else:
+        problem = join.mismatch(values, first_mismatch(ranks) if len(set(ranks)) > 1 else 0)
+    return ValueError(
+        "padding needs arrays or lists of numbers with the same number of dimensions, one or "
+        f"more, but {problem}. Fix that {join.noun}, give fill= for None, or take the key out of "
+        "pad"
+    )
+
+
+def pad_entry(
+    rows: Sequence[object] | AnyRagged, pads: Pads, join: Join, defers: bool = False
+) -> object:
+    """Pad the rows of the entry at `join.path`, and record any mask in `pads`.
+
+    Args:
+        rows: A `Ragged`, or one object for each position in `join.shape`.
+        pads: The padding options.
+        join: The join that the rows belong to.
+        defers: Whether a large result may be a `DeferredArray`.
+
+    Returns:
+        The padded tensor, or None if the rows are to be left as they are. That is so if no rule
+        applies, or if the rows cannot be padded and `pads` does not name their key.
+
+    Raises:
+        ValueError: The rows do not fit the rule, or they are named and cannot be padded.
+    """
+    rule = pads.named(join.path) or pads.others
+    if rule is None:
+        return None
+    if isinstance(rows, Ragged) and not access.jagged_dim(rows):
+        rule = dataclasses.replace(rule, assumes_dim=False)  # the ragged dimension is meant
+    types = set() if isinstance(rows, Ragged) else types_of(rows)
+    is_subclass = has_subclass(types)
+    if is_subclass and not rule.is_named and would_lose_attributes(cast(Sequence[object], rows)):
+        return None
+    # A list that is cut to nothing loses its depth and dtype, so keep one element until the end.
+    cuts_to_nothing = rule.truncate is not None and 0 in rule.lengths
+    kept = tuple(max(length, 1) for length in rule.lengths)
+    pad_by = dataclasses.replace(rule, lengths=kept) if cuts_to_nothing else rule
+    unpacked = unpacked_rows(rows, types, pad_by, join)
+    if unpacked is None:
+        if not rule.is_named:
+            return None
+        if isinstance(rows, Ragged):
+            raise ValueError("text cannot be padded. Tokenise it, or take the key out of pad")
+        raise cannot_pad(rows, join)
+    shape = access.batch_size_of(rows) if isinstance(rows, Ragged) else join.shape
+    defers = defers and len(shape) == 1 and not (is_subclass or cuts_to_nothing)
+    result, mask = pad_rows(unpacked, pad_by, join, defers)
+    if cuts_to_nothing:
+        result, mask = _emptied(cast(Tensor, result), mask, rule)
+    if mask is not None:
+        pads.masks.append((join.path, rule.mask, mask.view((*shape, *mask.shape[1:]))))
+    if isinstance(result, DeferredArray):
+        return result
+    padded = result if len(shape) == 1 else result.view((*shape, *result.shape[1:]))
+    return restore_subclass(padded, cast(Sequence[object], rows)) if is_subclass else padded
+
+
+def _emptied(padded: Tensor, mask: Tensor | None, rule: PadRule) -> tuple[Tensor, Tensor | None]:
+    """Return padded rows and their mask, cut to size 0 wherever `rule.lengths` is 0."""
+    lengths = sorted(zip(dims_in(rule, padded.ndim - 1), rule.lengths, strict=True))
+    for dim_in_mask, (dim, length) in enumerate(lengths):
+        if not length:
+            padded = padded.narrow_copy(1 + dim, 0, 0)
+            mask = None if mask is None else mask.narrow_copy(1 + dim_in_mask, 0, 0)
+    return padded, mask

@@ -1,1 +1,0 @@
-"""List columns, which hold one Python object for each row, and the objects of a sample."""

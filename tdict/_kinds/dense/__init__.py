@@ -1,1 +1,0 @@
-"""Tensors and ndarrays: entries whose rows all have one shape."""

@@ -1,0 +1,344 @@
+"""Operations on ragged rows: arithmetic, comparisons, `where`, `full_like` and `cat`."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import Any, Final, cast
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+
+from ..._arrays.backend import (
+    Array,
+    Ndarray,
+    allocate_like,
+    check_unmasked,
+    is_numeric,
+    is_tensor,
+    to_library_of,
+    to_ndarray,
+    to_tensor,
+)
+from ..._arrays.dtypes import INTEGER, NUMPY_DTYPES, family, is_number, torch_dtype
+from ..._arrays.segments import concatenate, element_index, offsets_of, take_elements
+from ..._arrays.torch_private import is_traced, outside_graphs
+from ..._tree import casting
+from ..._tree.casting import fill_value
+from ..._tree.coerce import as_int
+from ..._tree.kind import Join
+from ..._tree.stored_kind import STORED
+from ..._tree.values import describe, types_of
+from ..arrays import common_dtype, join_arrays, to_common_library
+from .storage import TEXT, RaggedStorage, as_rows, check_batch_size, check_same_lengths
+
+# Arithmetic, comparisons, `where` and `full_like` on the elements of ragged rows.
+
+_COMPARISONS: Final = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+# torch stores these dtypes, but has almost no operators for them.
+_ONLY_STORED: Final = (torch.uint16, torch.uint32)
+
+
+def is_operand(value: object) -> bool:
+    """Return whether `value` is a number, a numeric array or ragged rows."""
+    return is_number(value) or is_numeric(value) or as_rows(value) is not None
+
+
+def combine(fn: Callable[..., Any], rows: RaggedStorage, *operands: object) -> Any:
+    """Return `fn` of the `operands`, element by element, as rows with the lengths of `rows`.
+
+    `rows` is one of the operands. The others may be numbers, arrays with one value per row, or
+    ragged rows of the same lengths. For anything else, return NotImplemented.
+    """
+    if not all(map(is_operand, operands)):
+        return NotImplemented
+    if bool in map(type, operands) and fn not in (operator.eq, operator.ne, _select):
+        raise TypeError(
+            "expected a number, an array or a Ragged as the operand, got one bool, which is what "
+            "a == b and a != b give for two Ragged. To compare their elements, write "
+            "torch.eq(a, b) or torch.ne(a, b). If you do mean one flag, pass torch.tensor(flag)"
+        )
+    rows = rows._as_plain()
+    values = rows._numbers("used in arithmetic")
+    parts = [values if each is rows else _elements(each, rows) for each in operands]
+    parts = _made_alike(fn, parts, values)
+    offsets = rows._offsets if rows._offsets is not None else offsets_of(rows._lengths())
+    result = rows._with_packed(fn(*parts), offsets)
+    result._is_elementwise = True
+    return result
+
+
+def _elements(operand: Any, rows: RaggedStorage) -> object:
+    """Return `operand` as a number, or as an array with an item for each element of `rows`."""
+    if (other := as_rows(operand)) is not None:
+        check_same_lengths(rows, other, "the other operand")
+        return other._numbers("used in arithmetic")
+    check_unmasked(operand)
+    if not is_numeric(operand) or not operand.ndim:
+        is_numpy = isinstance(operand, (np.generic, np.ndarray))
+        return operand.item() if is_numpy else operand
+    size, trailing = rows._size, tuple(rows._values.shape[1:])
+    each = tuple(operand.shape[len(size) :])
+    if len(each) == len(trailing) + 1 and each[0] == 1:  # as in `rows * weight[:, None]`
+        each = each[1:]
+    if operand.shape[: len(size)] != size or (each and len(each) != len(trailing)):
+        raise ValueError(
+            f"expected one value per row, shape {tuple(size)}, got {describe(operand)}. For one "
+            f"value per {'feature or per ' * bool(trailing)}element, compute on the values, as in "
+            "rows.with_values(rows.values * x)"
+        )
+    row_of_element = np.arange(prod(size)).repeat(rows._lengths().reshape(-1))
+    per_row = operand.reshape((prod(size), *each))
+    is_beside_tensor = is_tensor(rows._values)
+    return take_elements(
+        to_library_of(rows._values, per_row) if is_beside_tensor else per_row, row_of_element
+    )
+
+
+def _made_alike(fn: object, parts: Sequence[Any], values: Array) -> list[Any]:
+    """Return `parts` with their arrays in one library, and of one number of dimensions.
+
+    An array with no trailing shape, such as a mask, applies to whole elements.
+    """
+    shapes = {tuple(part.shape[1:]) for part in parts if is_numeric(part) and part.ndim > 1}
+    if len({len(shape) for shape in shapes}) > 1:
+        raise ValueError(
+            f"expected elements of one shape, got {sorted(shapes)}. Reshape the values"
+        )
+    ndim = 1 + max([0, *map(len, shapes)])
+    has_tensor = any(map(is_tensor, parts))
+    integers = [part for part in parts if type(part) is int]
+    has_floats = any(is_numeric(p) and (family(p.dtype) or 0) > INTEGER for p in parts)
+    subtracts, compares = fn in (operator.sub, operator.neg), fn in _COMPARISONS
+    alike = []
+    for part in parts:
+        if is_numeric(part):
+            if has_tensor and not is_tensor(part):
+                part = to_library_of(next(p for p in (values, *parts) if is_tensor(p)), part)
+            part = part.long() if is_tensor(part) and part.dtype in _ONLY_STORED else part
+            if not (has_floats or compares):
+                part = _widen_unsigned(part, subtracts=subtracts)
+            part = _wide_enough(part, integers, compares=compares)
+            part = part[(..., *[None] * (ndim - 1))] if part.ndim == 1 and ndim > 1 else part
+        alike.append(part)
+    return alike
+
+
+def _widen_unsigned(array: Array, *, subtracts: bool) -> Array:
+    """Return uint16 and uint32 as int64, and also uint8 if the result may be negative."""
+    dtype = array.dtype
+    is_signed = dtype.is_signed if isinstance(dtype, torch.dtype) else dtype.kind != "u"
+    if is_signed or family(dtype) != INTEGER or not (subtracts or array.itemsize in (2, 4)):
+        return array
+    if array.itemsize == 8:
+        raise TypeError(
+            "uint64 holds no negative numbers, so the result could wrap round. Convert it first, "
+            "as in rows.to(torch.int64)"
+        )
+    return _as_int64(array)
+
+
+def _as_int64(array: Array) -> Array:
+    return array.long() if isinstance(array, Tensor) else array.astype(np.int64)
+
+
+def _wide_enough(array: Array, integers: list[int], *, compares: bool) -> Array:
+    """Return `array`, widened if it is compared with an int that its dtype would wrap round."""
+    for number in integers if family(array.dtype) == INTEGER else ():
+        try:
+            casting.fill_value(number, array.dtype, "operand")
+        except ValueError:
+            if not compares or array.itemsize == 8:
+                raise
+            return _as_int64(array)
+    return array
+
+
+def _select(flags: Any, if_true: Any, if_false: Any) -> Array:
+    if any(map(is_tensor, (flags, if_true, if_false))):
+        return torch.where(to_tensor(flags), if_true, if_false)
+    return np.asarray(np.where(flags, if_true, if_false))
+
+
+def _combine_any(fn: Callable[..., Any], *operands: object) -> RaggedStorage:
+    """Do as `combine` does, with the lengths of the first operand that is ragged."""
+    rows = next(rows for rows in map(as_rows, operands) if rows is not None)
+    result = combine(fn, rows, *operands)
+    if result is NotImplemented:
+        raise TypeError(f"expected numbers, arrays and Ragged, got {list(map(describe, operands))}")
+    return cast(RaggedStorage, result)
+
+
+def _compare(fn: Callable[..., Any], input: object, other: object) -> RaggedStorage:
+    return _combine_any(fn, input, other)
+
+
+def _full_like(input: RaggedStorage, fill_value: object, **options: Any) -> RaggedStorage:
+    """Return rows of the same lengths and library, in which every element is `fill_value`."""
+    rows = input._as_plain()
+    values = rows._numbers("filled")
+    empty = torch.empty_like(to_tensor(values), **options)
+    full: Array = torch.full_like(empty, casting.fill_value(fill_value, empty.dtype), **options)
+    if not is_tensor(values) and options.keys() <= {"dtype"} and empty.dtype in NUMPY_DTYPES:
+        full = to_ndarray(full)
+    return rows._with_packed(full, offsets_of(rows._lengths()))
+
+
+# What runs when one of these torch functions is given a `Ragged`.
+TORCH_FUNCTIONS: Final[dict[object, Callable[..., RaggedStorage]]] = {
+    **{getattr(torch, fn.__name__): partial(_compare, fn) for fn in _COMPARISONS},
+    torch.where: partial(_combine_any, _select),
+    torch.full_like: _full_like,
+    torch.zeros_like: partial(_full_like, fill_value=0),
+    torch.ones_like: partial(_full_like, fill_value=1),
+}
+
+
+def equals_text(rows: RaggedStorage, text: str) -> Ndarray:
+    """Return, for each row of text, whether it is `text`."""
+    wanted = np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
+    matches = np.asarray(rows._lengths() == len(wanted))
+    starts = rows._bounds()[0][matches]
+    index = element_index(starts, np.arange(len(starts) + 1) * len(wanted))
+    found = np.asarray(rows._values).view(np.uint8)[index].reshape(len(starts), len(wanted))
+    matches[matches.copy()] = (found == wanted).all(1)
+    return matches
+
+
+# `Ragged.cat`: joining more rows, joining rows end to end, or joining their elements.
+
+# Each part costs a pass over the result's mask, so with more parts one gather is faster.
+_MOST_MASKED: Final = 8
+
+
+@outside_graphs
+def cat(items: Sequence[Any], dim: int) -> RaggedStorage:
+    """Join `items` along `dim`, as `Ragged.cat` describes. At least one must be ragged."""
+    items = [item if (rows := as_rows(item)) is None else rows for item in items]
+    ragged = [item for item in items if as_rows(item) is not None]
+    # Rows with no elements may have a guessed dtype and trailing shape.
+    model: RaggedStorage = max(ragged, key=lambda rows: (len(rows._values) > 0, rows._values.ndim))
+    ndim, dim = len(model._size), as_int(dim)
+    rank = ndim + model._values.ndim
+    if not -rank <= dim < rank:
+        raise IndexError(
+            f"dim {dim} is out of range. Use 0 to join more rows, or {ndim} to join row by row"
+        )
+    dim %= rank
+    if dim == ndim:
+        return _cat_row_by_row(items, model)
+    for i, item in enumerate(items):
+        if as_rows(item) is None and not (dim < ndim and is_numeric(item) and item.ndim > ndim):
+            raise TypeError(
+                f"expected rows in item {i}, got {describe(item)}. To add it to every row, pass "
+                f"dim={ndim}"
+            )
+    if dim < ndim:
+        sizes = [Size(item.shape[:ndim]) if is_numeric(item) else item._size for item in items]
+        join = _join(items, dim, sizes)
+        return cast(RaggedStorage, STORED[type(model)].join(items, types_of(items), join))
+    for i, item in enumerate(items):
+        check_same_lengths(model, item, f"item {i}")
+    arrays = [item._packed()[0] for item in items]
+    values = join_arrays(arrays, types_of(arrays), _join(items, dim - ndim))
+    return model._with_packed(values, offsets_of(model._lengths()))
+
+
+def _join(items: Sequence[object], dim: int, sizes: Sequence[Size] = ()) -> Join:
+    return Join(dim, False, "item", sizes, Size(), True, items)  # noqa: FBT003
+
+
+def _cat_row_by_row(items: Sequence[Any], model: RaggedStorage) -> RaggedStorage:
+    """Return rows in which row `i` is row `i` of each item in turn."""
+    count, trailing = prod(model._size), model._values.shape[1:]
+    parts = [_values_and_lengths(item, i, model) for i, item in enumerate(items)]
+    lengths = np.empty((count, len(items)), np.int64)
+    for i, (_, each) in enumerate(parts):
+        lengths[:, i] = each
+    values = [part for part, _ in parts]
+    arrays = [model._values[:0] if is_number(part) else part for part in values]
+    join = _join(items, 0)
+    arrays = list(to_common_library(arrays, types_of(arrays), join.noun))
+    dtype: Any = common_dtype(arrays, join, ignore_empty=True)
+    for i, (part, array) in enumerate(zip(values, arrays, strict=True)):
+        if array.dtype != dtype:
+            array = array.to(torch_dtype(dtype)) if is_tensor(array) else array.astype(dtype)
+        if is_number(part):
+            array = allocate_like(array, (count, *trailing), fill_value(part, dtype, "number"))
+        arrays[i] = array if len(array) else array.reshape((0, *trailing))
+    offsets = offsets_of(lengths.reshape(-1))
+    if len(arrays) <= _MOST_MASKED and not trailing and all(map(_is_plain_host_array, arrays)):
+        joined = _interleave_by_masks(arrays, lengths)
+    else:
+        joined = _interleave_by_index(arrays, lengths, offsets)
+    return model._with_packed(joined, np.ascontiguousarray(offsets[:: len(items)]))
+
+
+def _values_and_lengths(
+    item: Any, position: int, model: RaggedStorage
+) -> tuple[Any, Ndarray | int]:
+    """Return one item's elements back to back, or the number that it is, and its rows' lengths."""
+    size, trailing, noun = model._size, model._values.shape[1:], f"item {position}"
+    rows, count = as_rows(item), prod(model._size)
+    if model._is_text and isinstance(item, str):
+        text = item.encode(errors="surrogatepass")
+        return np.frombuffer(text * count, TEXT), len(text)
+    if rows is not None:
+        check_batch_size(size, rows._size, noun)
+        values, lengths = rows._packed()[0], rows._lengths().reshape(-1)
+        if not len(values):
+            return model._values[:0], lengths
+        if values.shape[1:] == trailing and rows._is_text == model._is_text:
+            return values, lengths
+    elif not model._is_text:
+        if is_number(item):
+            return item, 1
+        if is_numeric(item) and not item.ndim:
+            item = (
+                item.expand(*size, 1, *trailing)
+                if is_tensor(item)
+                else np.broadcast_to(item, (*size, 1, *trailing))
+            )
+        if is_numeric(item) and item.ndim > len(size) and item.shape[len(size) + 1 :] == trailing:
+            check_batch_size(size, tuple(item.shape[: len(size)]), noun)
+            width = item.shape[len(size)]
+            return item.reshape((count * width, *trailing)), width
+    wanted = "a string" if model._is_text else "a number"
+    fix = (
+        "Join text only with text"
+        if model._is_text
+        else "To add several numbers to every row, pass them one by one, as in [rows, *suffix]. A "
+        "dense array needs a dimension for the length: for one element per row, write x[:, None]"
+    )
+    raise (TypeError if rows is None and not is_numeric(item) else ValueError)(
+        f"expected {wanted} or rows like {describe(model)} in {noun}, got {describe(item)}. {fix}"
+    )
+
+
+def _is_plain_host_array(array: Array) -> bool:
+    """Return whether NumPy can copy `array` with nothing lost, such as a gradient."""
+    if type(array) is not Tensor:
+        return type(array) is np.ndarray
+    is_seen = array.requires_grad or torch.compiler.is_compiling() or is_traced()
+    return array.is_cpu and array.dtype in NUMPY_DTYPES and not is_seen
+
+
+def _interleave_by_masks(arrays: Sequence[Array], lengths: Ndarray) -> Array:
+    """Do as `_interleave_by_index` does, but faster: NumPy copies a mask's runs whole."""
+    parts = np.tile(np.arange(len(arrays), dtype=np.uint8), len(lengths))
+    part_of_element = parts.repeat(lengths.reshape(-1))
+    joined = np.empty(len(part_of_element), to_ndarray(arrays[0]).dtype)
+    for i, array in enumerate(arrays):
+        joined[part_of_element == i] = to_ndarray(array)
+    return torch.from_numpy(joined) if is_tensor(arrays[0]) else joined
+
+
+def _interleave_by_index(arrays: Sequence[Array], lengths: Ndarray, offsets: Ndarray) -> Array:
+    """Return the first row of each array, then the second row of each, and so on.
+
+    `lengths` has a row for each ragged row and a column for each array. `offsets` is its running
+    total, in C order.
+    """
+    starts = offsets_of(lengths.T.reshape(-1))[:-1].reshape(lengths.T.shape).T
+    return take_elements(concatenate(arrays), element_index(starts.reshape(-1), offsets))

@@ -1,1 +1,0 @@
-"""The rule that the replay buffer and the shard writer share: the first row fixes the types."""

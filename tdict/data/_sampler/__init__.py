@@ -1,1 +1,0 @@
-"""`MinibatchSampler`, which shares an epoch among ranks and can resume it."""
