@@ -1,7 +1,7 @@
 """The public class, `NestedBatch`: its signatures, docstrings and argument handling.
 
 Each method calls a function in a lower module, which does the work. docs/reference is generated
-from the docstrings and section comments here, by `python -m tests.api_reference`.
+from the docstrings and section comments here, by `python -m tests.support.api_reference`.
 """
 
 from __future__ import annotations

@@ -11,9 +11,8 @@ import torch
 
 from .simcuda.build import CannotBuildError, build
 
-FILES = ["test_cuda.py", "test_conformance.py", "test_comparing.py", "test_summarize.py"]
-FILES += ["test_streams.py", "test_guesses.py", "test_windows.py", "test_replay_model.py"]
-FILES += ["test_replay.py"]
+TESTS = Path(__file__).parent
+FILES = [file for file in TESTS.glob("*/test_*.py") if "mark.cuda" in file.read_text("utf-8")]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the CUDA tests ran on the GPU")
@@ -23,7 +22,7 @@ def test_the_cuda_tests_pass_on_a_simulated_gpu():
     except CannotBuildError as error:
         (pytest.fail if os.environ.get("TDICT_REQUIRE_CUDA") else pytest.skip)(str(error))
     command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.simcuda.plugin", "-m", "cuda"]
-    command += [f"tests/{name}" for name in FILES]
+    command += sorted(map(str, FILES))
     result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-10_000:] + result.stderr[-2000:]
     summary = result.stdout.splitlines()[-1]

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 
 from tdict import NestedBatch
 
-from ..ranks import run_on_ranks
+from ..support.ranks import run_on_ranks
 from .data import ROWS, flat, wide
 from .timing import OURS, Job, measure
 

@@ -14,7 +14,7 @@ from tensordict import TensorDict
 from tdict import NestedBatch, Ragged
 from tdict.data import ZeroCopy
 
-from .. import loopback
+from ..support import loopback
 from .data import mapped, nested
 from .timing import OURS, Job, measure
 
