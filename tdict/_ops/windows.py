@@ -56,8 +56,6 @@ from .._tree.values import (
 from .._tree.walk import MISSING, batch_arrays, find, lookup, shallow_copy
 from .take import take
 
-# Windows in time: the one rule behind `take_windows` and a replay buffer's `offsets`.
-
 Key: TypeAlias = str | tuple[str, ...]
 Steps: TypeAlias = int | Sequence[int] | Array
 Offsets: TypeAlias = Steps | Mapping[Any, Steps]
@@ -95,7 +93,7 @@ class Timeline(ABC):
         """Return whether an episode ends after each of these rows."""
 
     @abstractmethod
-    def read(self, entry: Any, positions: Ndarray) -> Any:
+    def read(self, entry: Any, positions: Ndarray) -> object:
         """Return a copy of these rows of one `entry` of the data, in the form that is stored."""
 
 
@@ -105,14 +103,14 @@ def as_paths(ends: Ends) -> list[Path]:
     return [as_path(key) for key in keys]
 
 
-def find_end(node: Node, path: Path) -> Any:
+def find_end(node: Node, path: Path) -> object:
     """Return the entry at a `path` of `ends`, or raise KeyError."""
     if lookup(node, path) is MISSING and len(path) > 1 and all(key in node._data for key in path):
         raise KeyError(f"no key {show_path(path)}. A tuple is a path, so write ends={list(path)}")
     return find(node, path)
 
 
-def _as_steps(steps: Any) -> _Steps:
+def _as_steps(steps: object) -> _Steps:
     if type(steps) is int:
         return steps
     if type(steps) is range:
@@ -254,7 +252,7 @@ def _mask_is_taken(path: Path) -> ValueError:
     return add_path(ValueError(message), *path)
 
 
-def _under(value: Any, shape: Size) -> object:
+def _under(value: object, shape: Size) -> object:
     """Return `value`, whose last batch dimension is the window, as an entry of size `shape`."""
     if isinstance(value, Node):
         return with_batch_size(value, shape, 2) if value._is_struct else value
@@ -334,9 +332,8 @@ def _split_steps(node: object, steps: int) -> tuple[Entries, Entries]:
         count = _row_count(value)
         if count == steps + 1:
             stored = coerce(value, Size([count]))
-            now[key], following[key] = (
-                _slice_rows(stored, s, count) for s in (slice(steps), slice(1, None))
-            )
+            now[key] = _take_rows(stored, Size([count]), slice(steps))
+            following[key] = _take_rows(stored, Size([count]), slice(1, None))
         elif count is None and has_keys(value):
             inner, inner_following = _split_steps(value, steps)
             now[key] = _same_container(value, inner, steps)
@@ -356,9 +353,9 @@ def _has_rows(value: object) -> bool:
     return any(_row_counts({"": value}, ()))
 
 
-def _slice_rows(stored: object, rows: slice, count: int) -> object:
-    """Return a view of `rows` of a stored value that has `count` rows."""
-    return take(untyped({"": stored}, Size([count])), rows)._data[""]
+def _take_rows(stored: object, shape: Size, index: object) -> object:
+    """Return the rows at `index` of a stored value whose batch size is `shape`."""
+    return take(untyped({"": stored}, shape), index)._data[""]
 
 
 def _same_container(original: object, entries: Entries, steps: int) -> object:
@@ -378,7 +375,7 @@ def _batches_in(node: object) -> Iterator[Node]:
             yield from _batches_in(value)
 
 
-# `take_windows`, which applies the rule in `windows.py` to a batch.
+# `take_windows`, which applies the rule for windows to a batch.
 
 
 class _BatchTimeline(Timeline):
@@ -407,15 +404,12 @@ class _BatchTimeline(Timeline):
     def rows_after(self) -> Ndarray:
         return np.asarray(self._node._shape[0] - 1 - self.rows // self.stride)
 
-    def read(self, entry: object, positions: Ndarray) -> Any:
+    def read(self, entry: object, positions: Ndarray) -> object:
         shape = self._node._shape
         index = np.unravel_index(positions, shape) if len(shape) > 1 else (positions,)
-        if positions.ndim:
-            return take(untyped({"": entry}, shape), index if len(index) > 1 else positions)._data[
-                ""
-            ]
-        # An index with no dimensions would give a view.
-        return take(untyped({"": self.read(entry, positions[None])}, Size([1])), 0)._data[""]
+        if not positions.ndim:  # an index with no dimensions would give a view
+            return _take_rows(self.read(entry, positions[None]), Size([1]), 0)
+        return _take_rows(entry, shape, index if len(index) > 1 else positions)
 
     def is_last(self, positions: Ndarray) -> Ndarray:
         flags = np.zeros(positions.shape, bool)

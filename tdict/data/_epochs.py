@@ -36,8 +36,6 @@ from .._tree.values import arrays_in, describe, is_mapping, unwrap
 from .._tree.walk import leaves
 from ._shards.dataset import ShardedDataset
 
-# Planning an epoch: an order of the rows, and the edges at which it is cut into minibatches.
-
 # Rows are cut this many at a time, which bounds the temporary arrays.
 _BLOCK: Final = 1 << 18
 # With padding, the rows for about this many minibatches are sorted by length together.

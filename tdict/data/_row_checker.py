@@ -5,20 +5,23 @@ never changes. If new rows widen a type, the checker returns another tree, so no
 the caller takes the result.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, Final, NamedTuple, cast
+from math import prod
+from typing import Final, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Size
 
-from .._arrays.backend import Array, is_array, is_numeric, is_tensor
+from .._arrays.backend import Array, has_dims, is_array, is_numeric, is_tensor
 from .._arrays.dtypes import (
     FLOAT,
     NUMPY_DTYPES,
     TORCH_DTYPES,
     DType,
+    dtype_name,
     family,
     is_number,
     is_number_type,
@@ -32,6 +35,7 @@ from .._kinds.column_storage import LIST_TYPES, nest
 from .._kinds.constant import NONE, Const
 from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
+from .._ops.shapes import reshape
 from .._tree.casting import moves_large_numbers
 from .._tree.coerce import as_sample_value
 from .._tree.errors import MAX_DEPTH, add_path, show_some, suggest, too_deep
@@ -49,6 +53,7 @@ from .._tree.values import (
 )
 from .._tree.walk import MISSING, leaves, lookup, rebuild
 from ._row_types import (
+    CheckedRows,
     Constant,
     Dense,
     EntryType,
@@ -68,50 +73,160 @@ from ._row_types import (
     stacked,
 )
 
-# Choosing an entry's type from its first rows, and a wider one when later rows do not fit.
-#
-# A dtype is a *guess* if it came from plain numbers, or is `int64` in a batch, which a join may
-# have made from such numbers. An array in a single row states its dtype.
+NO_STEPS: Final = Size([0])
+_SEQUENCES: Final = (*LIST_TYPES, tuple)
+# An entry's new type, and its earlier rows in that type. Those are None if there are none.
+Converted = tuple[EntryType, CheckedRows]
+# Returns the rows that are stored at a path, as an entry of a batch with one dimension.
+Earlier = Callable[[Path], Rows]
 
 
-class Hints(NamedTuple):
-    """What the options say about one entry. `RowChecker` explains them."""
+@dataclass
+class EntryRule:
+    """Chooses one entry's type from its first rows, and a wider one when later rows do not fit.
+
+    A dtype is a *guess* if it came from plain numbers, or is `int64` in a batch, which a join may
+    have made from such numbers. An array in a single row states its dtype. The attributes are what
+    the options of `RowChecker` say about this entry.
+    """
 
     path: Path
     for_shards: bool
     is_ragged: bool
+    fill: object
     dtype: DType | None
     floats: torch.dtype | None
-    is_filled: bool
     may_widen: bool
 
-
-def type_for(rows: Rows, hints: Hints, *, is_batch: bool) -> EntryType:
-    """Return the type that the first `rows` of an entry call for."""
-    check_lists(rows)
-    may_vary = hints.is_ragged or hints.for_shards
-    if are_blank(rows) and (may_vary or isinstance(rows, Ragged)):
-        return Undecided(
-            is_ragged=hints.is_ragged or not hints.for_shards, is_filled=hints.is_filled
-        )
-    if _are_strings(rows):
-        return Text() if may_vary or isinstance(rows, Ragged) else Objects()
-    if isinstance(rows, Ragged) or hints.is_ragged:
-        return _numbers(Sequences, _values_of_sequences(rows, hints), rows, hints, is_batch)
-    if isinstance(rows, list) and hints.for_shards and all(map(_is_sequence, rows)):
-        try:
-            return _numbers(Sequences, access.storage_of(as_ragged(rows)), rows, hints, is_batch)
-        except (TypeError, ValueError):
+    def type_for(self, value: object, lead: Size) -> EntryType:
+        """Return the type that the first rows call for. A None stands for the fill value."""
+        rows, may_vary = rows_of(value, lead), self.is_ragged or self.for_shards
+        if isinstance(rows, list) and (self.for_shards or self.fill is not MISSING):
+            rows = [cell for cell in rows if cell is not None]
+            if not (rows or self.fill is MISSING or is_number(self.fill) or is_blank(self.fill)):
+                rows = rows_of(self.fill, NO_ROWS)
+        check_lists(rows)
+        is_ragged = self.is_ragged or isinstance(rows, Ragged)
+        if are_blank(rows) and (may_vary or is_ragged or self.fill is not MISSING):
+            return Undecided(is_ragged=self.is_ragged, is_filled=self.fill is not MISSING)
+        if _are_strings(rows):
+            return Text() if may_vary or is_ragged else Objects()
+        if is_ragged or (self.for_shards and _are_sequences(rows)):
+            return self._sequences(rows, lead, is_required=is_ragged)
+        if isinstance(rows, list) and not _starts_with_number(rows):
             return Objects()
-    if isinstance(rows, list) and not _starts_with_number(rows):
+        array = rows if is_array(rows) else stacked(list(rows), self.path)
+        if is_tensor(array) or array.dtype.newbyteorder("=") in TORCH_DTYPES:
+            return self._numbers(Dense, array, rows, lead)
+        if self.for_shards and array.dtype.kind not in "OUST" and not array.dtype.hasobject:
+            return self._of_dtype(Dense, array.dtype.newbyteorder("="), array.shape[1:])
         return Objects()
-    array = rows if is_array(rows) else stacked(rows, hints.path)
-    if is_tensor(array) or array.dtype.newbyteorder("=") in TORCH_DTYPES:
-        return _numbers(Dense, array, rows, hints, is_batch)
-    if hints.for_shards and array.dtype.kind not in "OUST" and not array.dtype.hasobject:
-        native = array.dtype.newbyteorder("=")  # such as a time or a record
-        return _of_dtype(Dense, native, array.shape[1:], hints, is_guess=False)
-    return Objects()
+
+    def _sequences(self, rows: Rows, lead: Size, *, is_required: bool) -> EntryType:
+        try:
+            return self._numbers(Sequences, access.storage_of(as_ragged(rows)), rows, lead)
+        except (TypeError, ValueError) as error:
+            if not is_required:
+                return Objects()
+            raise type(error)(
+                "as_ragged needs strings, or sequences of numbers that differ only in length, got "
+                f"{describe(rows[0])}. Pass as_list={'.'.join(self.path)!r} in its place"
+            ) from error
+
+    def _numbers(self, cls: type[Numbers], values: Array, rows: Rows, lead: Size) -> Numbers:
+        """Return a type of class `cls` for `rows`, whose numbers are `values`."""
+        natural, plain_types = _natural_dtype(values, rows), _plain_types(rows)
+        is_numpy = not is_tensor(values) and all(issubclass(t, np.generic) for t in plain_types)
+        dtype = NUMPY_DTYPES[natural] if is_numpy and self.for_shards else natural
+        is_guess = bool(plain_types) or (bool(lead) and natural is torch.int64)
+        return self._of_dtype(cls, dtype, values.shape[1:], is_guess)
+
+    def _of_dtype(
+        self, cls: type[Numbers], dtype: DType, shape: Sequence[int], is_guess: bool = False
+    ) -> Numbers:
+        """Return a type of class `cls`, with `dtype` unless the options ask for another."""
+        asked = self.floats if self.dtype is None and family(dtype) == FLOAT else self.dtype
+        if asked is not None and family(dtype) is not None:
+            return cls(self.path, asked, shape, is_guess=False, is_asked=True)
+        return cls(self.path, dtype, shape, is_guess=is_guess and self.may_widen, is_asked=False)
+
+    def default_type(self, *, has_lists: bool) -> EntryType:
+        """Return the type for an entry that has had only None, or also empty lists."""
+        example = [] if has_lists else self.fill
+        entry = Objects() if example is None else self.type_for(example, NO_ROWS)
+        return self._of_dtype(Sequences, torch.int64, ()) if type(entry) is Undecided else entry
+
+    def stored_type(self, entry: object, *, is_guess: bool) -> EntryType:
+        """Return the type of the rows in `entry`, a leaf of a batch that was stored earlier."""
+        if isinstance(entry, Ragged) and access.is_text(entry):
+            return Text()
+        if isinstance(entry, Ragged) and is_guess and not self.for_shards and are_blank(entry):
+            return Undecided(is_ragged=True, is_filled=self.fill is not MISSING)
+        values = access.storage_of(entry) if isinstance(entry, Ragged) else entry
+        if not is_array(values):
+            return Objects()
+        cls, dtype = Sequences if isinstance(entry, Ragged) else Dense, values.dtype
+        usual = self._of_dtype(cls, dtype, (), is_guess)
+        if self.dtype is not None and dtype_name(usual.dtype) != dtype_name(dtype):
+            message = (
+                f"the rows so far hold {dtype}, not {self.dtype}. Resume with the same options"
+            )
+            raise add_path(ValueError(message), *self.path)
+        return cls(
+            self.path, dtype, values.shape[1:], is_guess=usual.is_guess, is_asked=usual.is_asked
+        )
+
+    def check(self, entry: EntryType, value: object, lead: Size) -> CheckedRows:
+        """Return the rows of `value` as the type `entry` checks them, after filling them."""
+        try:
+            return entry.check(
+                value if self.fill is MISSING else self._filled(entry, value, lead), lead
+            )
+        except (TypeError, ValueError):
+            has_no_fill = self.fill is MISSING or self.fill is None
+            if (
+                has_no_fill
+                and isinstance(entry, (Numbers, Text, Undecided))
+                and _has_none(value, lead)
+            ):
+                key = ".".join(self.path)
+                raise ValueError(
+                    f"the value is None. Pass fill={{{key!r}: value}}, or to keep None, pass "
+                    f"as_list={key!r} or name the dict around it"
+                ) from None
+            raise
+
+    def _filled(self, entry: EntryType, value: object, lead: Size) -> object:
+        """Return `value` with the fill value in each row that has None."""
+        if (
+            self.fill is MISSING
+            or type(entry) in (Constant, Undecided)
+            or not _has_none(value, lead)
+        ):
+            return value
+        cells = cells_of(value, lead)
+        return nest([entry.filler(self.fill) if cell is None else cell for cell in cells], lead)
+
+    def widened(self, entry: EntryType, old: Rows, new: object, lead: Size) -> EntryType | None:
+        """Return a type that holds both the `old` rows and the `new`, or None if none is wider."""
+        if isinstance(entry, Undecided):
+            return replace(self, is_ragged=entry.is_ragged).type_for(new, lead)
+        assert isinstance(entry, Numbers)
+        new = self._filled(entry, new, lead)
+        if not is_numeric(values := entry.numbers_in(new, lead)):
+            return None
+        earlier = entry.numbers_in(old, Size([len(old)]))
+        wider = wider_dtype(earlier, values, _natural_dtype(values, rows_of(new, lead)))
+        if wider == torch_dtype(entry.dtype):
+            return None
+        dtype = wider if isinstance(entry.dtype, torch.dtype) else NUMPY_DTYPES.get(wider, wider)
+        return self._of_dtype(type(entry), dtype, entry.shape, is_guess=True)
+
+    def converted(self, entry: EntryType, wider: EntryType, rows: Rows) -> Converted:
+        """Return `rows`, which were stored with the type `entry`, checked for the type `wider`."""
+        if isinstance(entry, Undecided):
+            rows = [None if cell is None else wider.filler([]) for cell in rows]
+        return wider, self.check(wider, rows, Size([len(rows)])) if len(rows) else None
 
 
 def _are_strings(rows: Rows) -> bool:
@@ -120,119 +235,33 @@ def _are_strings(rows: Rows) -> bool:
     return isinstance(rows, list) and all(issubclass(cls, str) for cls in types_of(rows))
 
 
-def _is_sequence(cell: object) -> bool:
-    return isinstance(cell, (*LIST_TYPES, tuple)) or (is_array(cell) and cell.ndim > 0)
+def _are_sequences(rows: Rows) -> bool:
+    return isinstance(rows, list) and all(isinstance(c, _SEQUENCES) or has_dims(c) for c in rows)
 
 
-def _starts_with_number(cells: list[Any]) -> bool:
-    """Return whether the first item inside `cells` is a number, an array or a NumPy scalar."""
-    first: Any = cells
-    for _ in range(MAX_DEPTH):
-        first = first[0] if isinstance(first, LIST_TYPES) and first else first
-    return is_number_type(type(first)) or is_array(first) or isinstance(first, np.generic)
-
-
-def _values_of_sequences(rows: Rows, hints: Hints) -> Array:
-    try:
-        return access.storage_of(as_ragged(rows))
-    except TypeError as error:
-        raise TypeError(
-            f"as_ragged needs strings, or sequences of numbers that differ only in length, got "
-            f"{describe(rows[0])}. Pass as_list={'.'.join(hints.path)!r} in its place"
-        ) from error
+def _starts_with_number(first: object) -> bool:
+    """Return whether the first item inside nested lists is a number, an array or a NumPy scalar."""
+    while isinstance(first, LIST_TYPES) and first:
+        first = first[0]
+    return is_number(first) or is_array(first) or isinstance(first, np.generic)
 
 
 def _plain_types(rows: Rows) -> set[type]:
     """Return the types of the numbers in nested lists, or nothing if there are arrays inside."""
-    items: Any = rows if isinstance(rows, list) else []
-    while (types := types_of(items)) and all(issubclass(t, (*LIST_TYPES, tuple)) for t in types):
+    items = rows if isinstance(rows, list) else []
+    while (types := types_of(items)) and all(issubclass(cls, _SEQUENCES) for cls in types):
         items = list(chain.from_iterable(items))
     return types if all(map(is_number_type, types)) else set()
 
 
-def _natural_dtype(values: Array, plain_types: set[type]) -> torch.dtype:
-    """Return the dtype that a join gives to `values`, which were read from these types."""
-    dtype = numbers_dtype(plain_types) if plain_types else torch_dtype(values.dtype)
-    if plain_types and moves_large_numbers(values, dtype):
-        return torch.promote_types(dtype, torch.float64)
-    return dtype
-
-
-def _numbers(
-    cls: type[Numbers], values: Array, rows: Rows, hints: Hints, is_batch: bool
-) -> Numbers:
-    """Return a type of class `cls` for `rows`, whose numbers are `values`."""
-    plain_types = _plain_types(rows)
-    natural = _natural_dtype(values, plain_types)
-    is_numpy = not is_tensor(values) and all(issubclass(t, np.generic) for t in plain_types)
-    dtype = NUMPY_DTYPES[natural] if is_numpy and hints.for_shards else natural
-    is_guess = bool(plain_types) or (is_batch and natural is torch.int64)
-    return _of_dtype(cls, dtype, values.shape[1:], hints, is_guess=is_guess)
-
-
-def _of_dtype(
-    cls: type[Numbers], dtype: DType, shape: tuple[int, ...], hints: Hints, *, is_guess: bool
-) -> Numbers:
-    """Return a type of class `cls`, with `dtype` unless the options ask for another."""
-    if (asked := _asked(dtype, hints)) is not None:
-        return cls(hints.path, asked, shape, is_guess=False, is_asked=True)
-    return cls(hints.path, dtype, shape, is_guess=is_guess and hints.may_widen, is_asked=False)
-
-
-def _asked(dtype: DType, hints: Hints) -> DType | None:
-    """Return the dtype that the options give to values of `dtype`, or None."""
-    if family(dtype) is None:
-        return None
-    return hints.floats if hints.dtype is None and family(dtype) == FLOAT else hints.dtype
-
-
-def default_type(example: object, hints: Hints) -> EntryType:
-    """Return the type for an entry that has had no value, like `example` if that has a type."""
-    entry = type_for(rows_of(example, NO_ROWS), hints, is_batch=False)
-    if not isinstance(entry, Undecided):
-        return entry
-    if example is None:
-        return Objects()
-    return _of_dtype(Sequences, torch.int64, (), hints, is_guess=False)
-
-
-def stored_type(entry: object, hints: Hints, *, is_guess: bool) -> EntryType:
-    """Return the type of the rows in `entry`, a leaf of a batch that was stored earlier."""
-    if isinstance(entry, Const):
-        return Constant(entry)
-    if isinstance(entry, Ragged) and access.is_text(entry):
-        return Text()
-    if isinstance(entry, Ragged) and is_guess and not hints.for_shards and are_blank(entry):
-        return Undecided(is_ragged=True, is_filled=hints.is_filled)
-    values = access.storage_of(entry) if isinstance(entry, Ragged) else entry
-    if not is_array(values):
-        return Objects()
-    cls = Sequences if isinstance(entry, Ragged) else Dense
-    dtype, asked = values.dtype, _asked(values.dtype, hints)
-    if hints.dtype is not None and asked is not None and torch_dtype(asked) != torch_dtype(dtype):
-        message = f"the rows so far hold {dtype}, not {asked}. Resume with the same options"
-        raise add_path(ValueError(message), *hints.path)
-    return cls(hints.path, dtype, values.shape[1:], is_guess=is_guess, is_asked=asked is not None)
-
-
-def widened(entry: Numbers, old: Any, new: object, lead: Size, hints: Hints) -> Numbers | None:
-    """Return a type like `entry` that holds its `old` rows and the `new` ones, or None."""
-    values = entry.numbers_in(new, lead)
-    if not is_numeric(values):
-        return None
-    natural = _natural_dtype(values, _plain_types(rows_of(new, lead)))
-    wider = wider_dtype(access.packed(old)[0] if isinstance(old, Ragged) else old, values, natural)
-    if wider == torch_dtype(entry.dtype):
-        return None
-    dtype = wider if isinstance(entry.dtype, torch.dtype) else NUMPY_DTYPES.get(wider, wider)
-    return _of_dtype(type(entry), dtype, entry.shape, hints, is_guess=True)
-
-
-# `RowChecker`, which matches new rows to the keys and types that the first row fixed.
-
-NO_STEPS: Final = Size([0])
-# Returns the rows that are stored at a path, as an entry of a batch with one dimension.
-Earlier = Callable[[Path], Any]
+def _natural_dtype(values: Array, rows: Rows) -> torch.dtype:
+    """Return the dtype that a join gives to `values`, which were read from `rows`."""
+    if not (plain_types := _plain_types(rows)):
+        return torch_dtype(values.dtype)
+    dtype = numbers_dtype(plain_types)
+    return (
+        torch.promote_types(dtype, torch.float64) if moves_large_numbers(values, dtype) else dtype
+    )
 
 
 class Checked(NamedTuple):
@@ -241,13 +270,17 @@ class Checked(NamedTuple):
     Attributes:
         tree: The tree, with the types that these rows have widened.
         rows: By path, the new rows.
-        converted: By the path of each widened entry, the earlier rows in its new type, or None if
-            there are none.
+        converted: By the path of each widened entry, its new type and its earlier rows.
     """
 
     tree: Node
-    rows: dict[Path, Any]
-    converted: dict[Path, Any]
+    rows: dict[Path, CheckedRows]
+    converted: dict[Path, Converted]
+
+    def with_types(self, converted: dict[Path, Converted]) -> "Checked":
+        """Return these rows after more entries have got new types."""
+        types = {path: entry for path, (entry, _) in converted.items()}
+        return Checked(with_leaves(self.tree, types), self.rows, self.converted | converted)
 
 
 class RowChecker:
@@ -256,12 +289,11 @@ class RowChecker:
     Args:
         as_list: The entries that hold any object.
         as_ragged: The entries whose lengths vary.
+        fill: What a row gets where it lacks a key or has None.
+        dtype: The dtype by key, or that of all floating entries.
         for_shards: Whether the rows go into files. Strings and lists are then ragged, ndarrays stay
             ndarrays, a string beside the rows of a batch is a constant, and None needs a `fill`.
             Otherwise entries get the types that `collate` gives them.
-        dtype: The dtype by key.
-        floats: The dtype of all floating entries.
-        fill: What a row gets where it lacks a key or has None.
         ends: The flags that end an episode, which never widen.
     """
 
@@ -269,18 +301,36 @@ class RowChecker:
         self,
         as_list: NameList,
         as_ragged: NameList,
+        fill: Fills,
+        dtype: Dtypes | torch.dtype,
         *,
         for_shards: bool,
-        dtype: Dtypes = None,
-        floats: torch.dtype | None = None,
-        fill: Fills = None,
         ends: Collection[Path] = (),
     ) -> None:
-        self._as_list = Selector("as_list", as_list)
-        self._as_ragged = Selector("as_ragged", as_ragged)
-        self._dtypes = Casts({} if dtype is None else dtype)
-        self._for_shards, self._floats, self._ends = for_shards, floats, ends
-        self._fills = FillValues(fill)
+        self._as_list, self._as_ragged = (
+            Selector("as_list", as_list),
+            Selector("as_ragged", as_ragged),
+        )
+        self._floats = dtype if isinstance(dtype, torch.dtype) and not for_shards else None
+        self._dtypes = Casts({} if dtype is self._floats else cast(Dtypes, dtype))
+        self._fills, self._for_shards, self._ends = FillValues(fill), for_shards, ends
+        self._rules: dict[Path, EntryRule] = {}
+
+    def _resolve_names(self, first: object) -> None:
+        self._rules = {}
+        for option in (self._fills, self._dtypes, self._as_list, self._as_ragged):
+            option.resolve([first])
+
+    def _rule(self, path: Path) -> EntryRule:
+        if path not in self._rules:
+            is_ragged, fill = self._as_ragged.matches(path), self._fills.value_for(path)
+            dtype = self._dtypes.value_for(path) if self._dtypes.matches(path) else None
+            options = is_ragged, fill, dtype, self._floats, path not in self._ends
+            self._rules[path] = EntryRule(path, self._for_shards, *options)
+        return self._rules[path]
+
+    def _is_filled(self, path: Path) -> bool:
+        return self._fills.matches(path) or bool(self._fills.keys_under(path))
 
     def tree_for(self, first: object, lead: Size, cls: type[Node] = Node) -> Node:
         """Return the tree for the `first` rows. `cls` is a typed class that they must fit."""
@@ -288,7 +338,9 @@ class RowChecker:
         self._fills.check([first], lambda _: True)
         for option in (self._dtypes, self._as_list, self._as_ragged):
             option.check([first], self._is_filled)
-        tree = self._node_for(first, lead, (), cls)
+        for path in () if cls._schema is None else cls._schema.ragged_paths():
+            self._rule(path).is_ragged = True
+        tree = self._node_for(first, lead, (), is_typed=cls._schema is not None)
         if not tree._data:
             raise ValueError("the row has no entries. Pass a dict such as {'x': x}")
         return tree
@@ -296,113 +348,70 @@ class RowChecker:
     def tree_like(self, stored: Node, guesses: Collection[Path] = ()) -> Node:
         """Return the tree for a batch of `stored` rows, whose types at `guesses` may widen."""
         self._resolve_names(stored)
+        return self._types_in(stored, stored._shape, (), guesses)
+
+    def _types_in(self, node: Node, lead: Size, at: Path, guesses: Collection[Path] = ()) -> Node:
+        """Return the tree for the rows of `node`, a batch at the path `at`, as they are."""
+        rows = reshape(node, [prod(lead), *node._shape[len(lead) :]])
         types: dict[Path, EntryType] = {}
-        for path, value in leaves(stored):
-            extra = lookup(stored, path[:-1])._shape[1:]
-            if extra and not (is_array(value) or isinstance(value, Const)):
-                types[path] = Grouped(value, stored._shape, extra)
+        for path, value in leaves(rows):
+            shape, where = lookup(rows, path[:-1])._shape, (*at, *path)
+            if isinstance(value, Const):
+                types[path] = Constant(value)
+            elif len(shape) > 1 and not is_numeric(value):
+                types[path] = Grouped(value, shape)
+            elif at:  # these are the first rows, and the options have yet to be applied
+                types[path] = self._rule(where).type_for(value, shape[:1])
             else:
-                types[path] = stored_type(value, self._hints(path), is_guess=path in guesses)
-        return with_leaves(stored, types)
+                types[path] = self._rule(where).stored_type(value, is_guess=where in guesses)
+        return with_leaves(rows, types)
 
-    def _resolve_names(self, first: object) -> None:
-        for option in (self._fills, self._dtypes, self._as_list, self._as_ragged):
-            option.resolve([first])
-
-    def _hints(self, path: Path, is_ragged: bool = False) -> Hints:
-        is_ragged = is_ragged or self._as_ragged.matches(path)
-        asked = None if (dtype := self._dtypes.value_for(path)) is MISSING else dtype
-        return Hints(
-            path,
-            self._for_shards,
-            is_ragged,
-            asked,
-            self._floats,
-            is_filled=self._fills.matches(path),
-            may_widen=path not in self._ends,
-        )
-
-    def _node_for(self, value: object, lead: Size, path: Path, cls: type[Node]) -> Node:
+    def _node_for(self, value: object, lead: Size, path: Path, *, is_typed: bool) -> Node:
         if len(path) >= MAX_DEPTH:
             raise too_deep()
         data: Entries = {}
         entries = {} if is_none(value) else _entries(_by_key(value, lead), lead)
-        ndim = max(len(value._shape), len(lead)) if isinstance(value, Node) else None
-        is_typed = cls._schema is not None or getattr(type(value), "_schema", None) is not None
+        is_typed = is_typed or getattr(type(value), "_schema", None) is not None
         for key in dict.fromkeys([*entries, *self._fills.keys_under(path)]):
+            member, where = entries.get(key), (*path, key)
             try:
-                member, where = entries.get(key), (*path, key)
                 if is_typed and is_none(member) and not self._is_filled(where):
                     data[key] = Constant(NONE)  # an optional field that is absent
+                elif _has_extra_dims(member, value, lead) and not self._is_named(where):
+                    data[key] = self._types_in(cast(Node, member), lead, where)
                 else:
-                    data[key] = self._entry_for(member, lead, where, cls, ndim)
+                    data[key] = self._entry_for(member, lead, where, is_typed=is_typed)
             except (TypeError, ValueError) as error:
                 add_path(error, key)
                 raise
         if is_struct(value):
             return build_struct(struct_type(value), data, NO_STEPS)
-        if isinstance(value, Node) and path:
-            return build_like(value, data, NO_STEPS, nested=True)
-        return untyped(data, NO_STEPS, nested=bool(path))
+        model = value if isinstance(value, Node) and path else untyped({}, NO_STEPS)
+        return build_like(model, data, NO_STEPS, nested=bool(path))
 
-    def _entry_for(
-        self, value: object, lead: Size, path: Path, cls: type[Node], ndim: int | None
-    ) -> object:
-        """Return the node or the type for one value of the first rows.
+    def _is_named(self, path: Path) -> bool:
+        """Return whether `as_list` or `as_ragged` names the entry at `path`, or one inside it."""
+        return any(
+            each.matches(path) or each.keys_under(path) for each in (self._as_list, self._as_ragged)
+        )
 
-        If the value lies in a batch, `ndim` is the number of batch dimensions that come before
-        any extra ones of its own.
-        """
+    def _entry_for(self, value: object, lead: Size, path: Path, *, is_typed: bool) -> object:
+        """Return the node or the type for one value of the first rows."""
         if self._as_list.matches(path):
             return Objects()
-        is_declared = cls._schema is not None and path in cls._schema.ragged_paths()
-        form = form_of_tuple(value, lead)
-        hints = self._hints(path, is_declared or form == "sequences")
-        is_node = is_mapping(value) or (has_keys(value) and not (hints.is_ragged or form))
-        is_named = hints.is_ragged or self._as_ragged.keys_under(path)
-        if (
-            isinstance(value, Node)
-            and ndim is not None
-            and len(value._shape) > ndim
-            and not is_named
+        rule, form = self._rule(path), form_of_tuple(value, lead)
+        rule.is_ragged |= form == "sequences"
+        is_structure = has_keys(value) and not (rule.is_ragged or form)
+        if is_mapping(value) or is_structure or self._fills.keys_under(path):
+            return self._node_for(value, lead, path, is_typed=is_typed)
+        is_plain_constant = type(value) is Const and not is_none(value)
+        is_filled_in = is_none(value) and self._fills.matches(path)
+        if isinstance(value, Const) and (
+            is_plain_constant or (self._for_shards and not is_filled_in)
         ):
-            return self._with_extra_dims(value, lead, path)
-        if is_node or self._fills.keys_under(path):
-            return self._node_for(value, lead, path, cls)
-        is_filled = self._fills.matches(path)
-        if self._for_shards:
-            is_constant = isinstance(value, Const) and not (is_filled and is_none(value))
-        else:
-            is_constant = type(value) is Const and not is_none(value)
-        if is_constant:
-            return Constant(cast(Const[object], value))
-        return self._type_for(rows_of(value, lead), lead, hints)
-
-    def _with_extra_dims(self, nested: Node, lead: Size, path: Path) -> Node:
-        """Return the tree for a `nested` batch that has more batch dimensions than its parent."""
-        extra = nested._shape[len(lead) :]
-        types: dict[Path, EntryType] = {}
-        for inner, value in leaves(nested):
-            hints = self._hints((*path, *inner))
-            if isinstance(value, Const):
-                types[inner] = Constant(value)
-            elif is_array(value) and isinstance(
-                dense := self._type_for(rows_of(value, lead), lead, hints), Dense
-            ):
-                types[inner] = dense
-            else:
-                types[inner] = Grouped(value, lead, extra)
-        return with_leaves(nested, types, NO_STEPS + extra)
-
-    def _type_for(self, rows: Any, lead: Size, hints: Hints) -> EntryType:
-        """Return the type for `rows`, in which a None stands for the entry's fill value."""
-        fill = self._fills.value_for(hints.path)
-        if isinstance(rows, list) and (self._for_shards or fill is not MISSING):
-            rows = [cell for cell in rows if cell is not None]
-            if not (rows or fill is MISSING or is_number(fill) or is_blank(fill)):
-                rows = rows_of(fill, NO_ROWS)
-        entry = type_for(rows, hints, is_batch=bool(lead))
-        if hints.path in self._dtypes.by_path and not isinstance(entry, (Numbers, Undecided)):
+            return Constant(value)
+        entry = rule.type_for(value, lead)
+        if path in self._dtypes.by_path and not isinstance(entry, (Numbers, Undecided)):
             raise TypeError("dtype= needs numbers. Leave this key out of it")
         return entry
 
@@ -411,78 +420,40 @@ class RowChecker:
 
         `earlier` reads the stored rows. It is None if their types can no longer change.
         """
-        rows, changes = {}, {}
+        rows, converted = {}, {}
         for path, entry, new in self._pairs(tree, value, lead, ()):
+            rule = self._rules.get(path) or self._rule(path)
             try:
                 try:
-                    rows[path] = self._checked(entry, new, lead, path)
+                    rows[path] = rule.check(entry, new, lead)
                 except (TypeError, ValueError):
                     if earlier is None or not entry.is_guess:
                         raise
-                    old = earlier(path)
-                    if (wider := self._widened(entry, old, new, lead, path)) is None:
+                    if (wider := rule.widened(entry, old := earlier(path), new, lead)) is None:
                         raise
-                    rows[path] = self._checked(wider, new, lead, path)
-                    changes[path] = wider, self._converted(entry, wider, old, path)
+                    rows[path] = rule.check(wider, new, lead)
+                    converted[path] = rule.converted(entry, wider, old)
             except Exception as error:
                 add_path(error, *path)
                 raise
-        return _with_changes(Checked(tree, rows, {}), changes)
+        checked = Checked(tree, rows, {})
+        return checked.with_types(converted) if converted else checked
 
     def decide(self, checked: Checked, earlier: Earlier) -> Checked:
         """Give each `Undecided` entry the type of its fill value, or else ragged integers."""
-        rows, changes = dict(checked.rows), {}
+        rows, converted = dict(checked.rows), {}
         for path, entry in leaves(checked.tree):
             if isinstance(entry, Undecided):
-                old, new = earlier(path), rows.get(path, [])
+                rule, old, new = (
+                    self._rule(path),
+                    earlier(path),
+                    cast(list[object], rows.get(path, [])),
+                )
                 has_lists = entry.is_ragged or any(cell is not None for cell in [*old, *new])
-                example = [] if has_lists else self._fills.value_for(path)
-                decided = default_type(example, self._hints(path))
-                if new:
-                    rows[path] = self._converted(entry, decided, new, path)
-                changes[path] = decided, self._converted(entry, decided, old, path)
-        return _with_changes(checked._replace(rows=rows), changes)
-
-    def _checked(self, entry: EntryType, value: object, lead: Size, path: Path) -> Any:
-        try:
-            if self._fills.by_path:
-                return entry.check(self._filled(entry, value, lead, path), lead)
-            return entry.check(value, lead)
-        except (TypeError, ValueError):
-            if isinstance(entry, (Numbers, Text, Undecided)) and _has_none(value, lead):
-                self._require_fill(path)
-            raise
-
-    def _filled(self, entry: EntryType, value: object, lead: Size, path: Path) -> object:
-        """Return `value` with the fill value in each row that has None, if there is one."""
-        fill = self._fills.value_for(path)
-        if fill is MISSING or type(entry) in (Constant, Undecided) or not _has_none(value, lead):
-            return value
-        cells = [entry.filler(fill) if cell is None else cell for cell in cells_of(value, lead)]
-        return nest(cells, lead)
-
-    def _require_fill(self, path: Path) -> None:
-        fill = self._fills.value_for(path)
-        if fill is MISSING or fill is None:
-            above = (path[:depth] for depth in range(1, len(path)))
-            key = ".".join(next((p for p in above if self._fills.value_for(p) is None), path))
-            fix = f"Pass fill={{{key!r}: value}}" if self._for_shards else "Give it a value"
-            raise ValueError(f"the value is None. {fix}, or to keep None, pass as_list={key!r}")
-
-    def _widened(
-        self, entry: EntryType, old: object, new: object, lead: Size, path: Path
-    ) -> EntryType | None:
-        """Return a type that holds both the `old` rows and the `new`, or None if none is wider."""
-        if isinstance(entry, Undecided):
-            return self._type_for(rows_of(new, lead), lead, self._hints(path, entry.is_ragged))
-        assert isinstance(entry, Numbers)
-        return widened(entry, old, self._filled(entry, new, lead, path), lead, self._hints(path))
-
-    def _converted(self, entry: EntryType, wider: EntryType, rows: Any, path: Path) -> Any:
-        """Return `rows`, which were stored with the type `entry`, checked for the type `wider`."""
-        if isinstance(entry, Undecided):
-            rows = [None if cell is None else wider.filler([]) for cell in rows]
-        return self._checked(wider, rows, Size([len(rows)]), path) if len(rows) else None
+                decided = rule.default_type(has_lists=has_lists)
+                rows[path] = rule.converted(entry, decided, new)[1]
+                converted[path] = rule.converted(entry, decided, old)
+        return checked._replace(rows=rows).with_types(converted)
 
     def _pairs(
         self, node: Node, value: object, lead: Size, path: Path
@@ -505,34 +476,37 @@ class RowChecker:
         value = tuple(value) if node._is_struct and type(value) is list else _by_key(value, lead)
         if not (has_keys(value) if node._is_struct else is_mapping(value)):
             message = f"expected a mapping with the keys {list(node._data)}, got {describe(value)}"
-            varies = f". If it varies, pass as_list={'.'.join(path)!r}" if path else ""
-            raise add_path(TypeError(message + varies), *path)
+            raise add_path(TypeError(message + _list_advice(path)), *path)
         return _entries(value, lead)
 
-    def _is_filled(self, path: Path) -> bool:
-        return self._fills.matches(path) or bool(self._fills.keys_under(path))
-
     def _check_keys(self, node: Node, entries: Entries, path: Path) -> None:
-        varies = f". If the keys vary, pass as_list={'.'.join(path)!r}" if path else ""
-        for key in entries:
+        """Raise KeyError for a new key in `entries`, or for a missing one that is not filled."""
+        for key, value in (node._data | entries).items():
             if key not in node._data:
-                fix = self._fill_advice((*path, key), entries[key])
-                message = f"the first row had no such key. {suggest(key, node._data)}{fix}"
-                raise add_path(KeyError(message + varies), *path, key)
-        for key, entry in node._data.items():
-            where = (*path, key)
-            if key not in entries and type(entry) is not Constant and not self._is_filled(where):
-                fix = self._fill_advice(where, entry)
-                message = f"the row lacks this key. Give every row the same keys{fix}"
-                raise add_path(KeyError(message + varies), *where)
+                problem = f"the first row had no such key. {suggest(key, node._data)}"
+            elif key in entries or type(value) is Constant or self._is_filled((*path, key)):
+                continue
+            else:
+                problem = "the row lacks this key"
+            inner = [(*path, key, *tail) for tail in _leaf_paths(value)]
+            fills = show_some(f"{each[0] if len(each) == 1 else each!r}: value" for each in inner)
+            fix = (
+                f". For a key that only some rows have, pass fill={{{fills}}}"
+                if self._for_shards
+                else ""
+            )
+            raise add_path(KeyError(problem + fix + _list_advice(path)), *path, key)
 
-    def _fill_advice(self, path: Path, value: object) -> str:
-        """Return a sentence with the `fill=` that lets rows lack `value`, which is at `path`."""
-        if not self._for_shards:
-            return ""
-        inner = [(*path, *tail) for tail in _leaf_paths(value)]
-        fills = show_some(f"{key[0] if len(key) == 1 else key!r}: value" for key in inner)
-        return f". For a key that only some rows have, pass fill={{{fills}}}"
+
+def _list_advice(path: Path) -> str:
+    return f". If its keys vary, pass as_list={'.'.join(path)!r}" if path else ""
+
+
+def _has_extra_dims(member: object, parent: object, lead: Size) -> bool:
+    """Return whether `member` is a batch with more batch dimensions than the batch `parent`."""
+    if not (isinstance(member, Node) and isinstance(parent, Node)):
+        return False
+    return len(member._shape) > max(len(parent._shape), len(lead))
 
 
 def _leaf_paths(value: object) -> list[Path]:
@@ -566,16 +540,7 @@ def _entries(value: object, lead: Size) -> Entries:
     return entries_of(value)
 
 
-def with_leaves(tree: Node, new: Mapping[Path, object], shape: Size = NO_STEPS) -> Node:
+def with_leaves(tree: Node, new: Mapping[Path, object]) -> Node:
     """Return a copy of `tree` with no rows, in which `new` replaces the leaves at its paths."""
     paths = (path for path, _ in leaves(tree))
-    return rebuild(tree, lambda leaf: new.get(next(paths), leaf), shape=shape)
-
-
-def _with_changes(checked: Checked, changes: dict[Path, tuple[EntryType, Any]]) -> Checked:
-    """Return `checked` after some entries have each got a new type, and converted earlier rows."""
-    if not changes:
-        return checked
-    tree = with_leaves(checked.tree, {path: entry for path, (entry, _) in changes.items()})
-    converted = {path: rows for path, (_, rows) in changes.items()}
-    return Checked(tree, checked.rows, checked.converted | converted)
+    return rebuild(tree, lambda leaf: new.get(next(paths), leaf), shape=NO_STEPS + tree._shape[1:])

@@ -93,7 +93,7 @@ def _is_packed(value: object) -> TypeGuard[Array]:
     return is_tensor(value) and not value.is_nested
 
 
-def cells_of(value: Any, lead: Size, depth: int = 0, is_leaf: bool = False) -> list[Any]:
+def cells_of(value: Any, lead: Size, depth: int = 0, is_leaf: bool = False) -> list[object]:
     """Return the cell of each row, in C order.
 
     A dict or a structure, such as a vector environment's `info`, is split member by member. If
@@ -166,7 +166,7 @@ def _is_tuple_of_rows(value: object, count: int) -> bool:
     return len(types_of(value)) == 1 or _is_tuple_of_scalars(value)
 
 
-def _split_members(value: Any, lead: Size, depth: int) -> list[object]:
+def _split_members(value: object, lead: Size, depth: int) -> list[object]:
     """Return a dict or a structure like `value` for each row."""
     if depth > MAX_DEPTH:
         raise too_deep()
@@ -190,8 +190,6 @@ def _lead_error(value: object, lead: Size) -> ValueError:
     )
 
 
-# The types that an entry can have. Each checks new rows, and brings them to one form.
-
 V = TypeVar("V")
 
 _STRUCT_CODES: Final = {np.dtype(code): code for code in "bhiqBHIQfd"}
@@ -209,6 +207,9 @@ class Packed(NamedTuple):
         return cls(bytearray().join(rows), [0, *accumulate(map(len, rows))])
 
 
+CheckedRows = Array | Packed | list[object] | None
+
+
 class EntryType(ABC):
     """What one entry holds. It never changes: a wider type replaces it.
 
@@ -219,7 +220,7 @@ class EntryType(ABC):
     is_guess = False
 
     @abstractmethod
-    def check(self, value: object, lead: Size) -> Any:
+    def check(self, value: object, lead: Size) -> CheckedRows:
         """Return the rows of `value`, which start with the shape `lead`, or raise."""
 
     @abstractmethod
@@ -279,8 +280,8 @@ class Grouped(Objects):
         _blank: One blank row of the entry, as a batch with the extra dimensions.
     """
 
-    def __init__(self, example: object, lead: Size, extra: Size) -> None:
-        self._blank = new_zeros(untyped({"": example}, lead + extra), extra)
+    def __init__(self, example: object, shape: Size) -> None:
+        self._blank = new_zeros(untyped({"": example}, shape), shape[1:])
 
     def check(self, value: object, lead: Size) -> list[object]:
         cells = cells_of(value, lead)
@@ -461,7 +462,7 @@ class Dense(Numbers):
         return np.full(self.shape, value) if self.shape and is_number(value) else value
 
 
-def stacked(cells: list[Any], path: Path) -> Ndarray:
+def stacked(cells: Sequence[object], path: Path) -> Ndarray:
     """Return `cells` as one ndarray, in which Python's numbers are exact."""
     cells = map_inside(cells, Visit(_as_plain_ndarray, _is_array_or_ragged))
     try:
@@ -500,7 +501,7 @@ class Sequences(Numbers):
             return Packed(bytes(len(values)), offsets)
         return Packed(raw_bytes(self._cast(values)).data, offsets * self.item_bytes)
 
-    def _pack_quickly(self, numbers: list[Any]) -> bytes | None:
+    def _pack_quickly(self, numbers: list[float]) -> bytes | None:
         """Return Python numbers as bytes if that is sure to give what `_cast` does, else None."""
         code = None if self.shape else _STRUCT_CODES.get(self._numpy_dtype)  # type: ignore[arg-type]
         if code and (not numbers or type(numbers[0]) in (int, float)):

@@ -299,7 +299,7 @@ class MinibatchSampler(Sampler[list[int]]):
         """
         return self
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {name: getattr(self._planner, name) for name in _SETTINGS}
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
@@ -352,7 +352,7 @@ class MinibatchSampler(Sampler[list[int]]):
             position = Position(position.epoch + 1, world_size=position.world_size)
         return {"version": _VERSION, **self._settings(), **position._asdict()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Make the next pass yield the rest of the epoch in `state`.
 
         The number of ranks may differ from when the state was saved. The remaining rows still come
@@ -423,7 +423,7 @@ class MinibatchSampler(Sampler[list[int]]):
             raise ValueError(f"the state is damaged: no epoch has the place {position._asdict()}")
         return position
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         latest = self._latest
         return vars(self) | {
             "_planner": self._settings() | {"lengths": self._planner.lengths},
@@ -440,7 +440,7 @@ class MinibatchSampler(Sampler[list[int]]):
             self._latest = _Pass(Position(*start), length, received, received)
 
 
-def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
+def _upgraded(old: dict[str, Any]) -> dict[str, object]:
     """Return what `__getstate__` gives for the sampler that 0.3 pickled with these attributes."""
     facts, resume, start = old.pop("_data"), old["_resume"], old.pop("_start")
     planner = {name: old.pop(f"_{name}") for name in _SETTINGS if f"_{name}" in old}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, Generic, SupportsIndex
+from typing import Generic, SupportsIndex
 
 import numpy as np
 import torch
@@ -23,29 +23,7 @@ from .._tree.node import Node
 from .._tree.sharing import share_with_table
 from .._tree.values import describe, is_mapping
 
-# Pickling a batch so that its rows arrive as views of the buffers that carried them.
-#
-# The state is that of an ordinary pickle. Only the receiver differs: it *borrows* the buffers, and
-# copies an entry before it writes to it.
-
-
-def get_state(node: Node, protocol: int) -> dict[str, Manifest]:
-    """Return the state of `node`, with all its plain arrays as bytes."""
-    encoder = Encoder()
-    tree = encoder.node(node)
-    arrays = [store_bytes(array, protocol) for array in encoder.arrays]
-    return {"version": PICKLE_VERSION, "tree": tree, "arrays": arrays}
-
-
-def from_state(state: dict[str, Manifest]) -> Node:
-    """Return the batch for a result of `get_state`."""
-    check_version(state)
-    _spend_torchs_warning()
-    in_rows = set(_backing_positions(state["tree"]))
-    arrays = [(_borrow if i in in_rows else restore)(a) for i, a in enumerate(state["arrays"])]
-    node = Decoder(arrays.__getitem__).node(state["tree"])
-    share_with_table(node, node._data.values())
-    return node
+B = TypeVar("B", bound=Mapping[str, object], default=NestedBatch)
 
 
 def _backing_positions(manifest: Manifest) -> Iterator[int]:
@@ -80,11 +58,6 @@ def _spend_torchs_warning() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.frombuffer(b"0", dtype=torch.uint8)
-
-
-# `ZeroCopy`, which pickles a batch so that the receiver uses the buffers that it is given.
-
-B = TypeVar("B", bound=Mapping[str, Any], default=NestedBatch)
 
 
 class ZeroCopy(Generic[B]):
@@ -126,9 +99,21 @@ class ZeroCopy(Generic[B]):
         self._batch = as_batch(batch)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
-        return ZeroCopy._receive, (get_state(self._batch, int(protocol)),)
+        encoder = Encoder()
+        tree = encoder.node(self._batch)
+        arrays = [store_bytes(array, int(protocol)) for array in encoder.arrays]
+        return ZeroCopy._receive, ({"version": PICKLE_VERSION, "tree": tree, "arrays": arrays},)
 
     @classmethod
-    def _receive(cls, state: dict[str, Any]) -> object:
-        """Return the batch for a pickled `state`. Pickles name this method, so it must stay."""
-        return from_state(state)
+    def _receive(cls, state: dict[str, Manifest]) -> Node:
+        """Return the batch for a pickled `state`. Pickles name this method, so it must stay.
+
+        The state is that of an ordinary pickle, but the batch *borrows* its buffers.
+        """
+        check_version(state)
+        _spend_torchs_warning()
+        in_rows = set(_backing_positions(state["tree"]))
+        arrays = [(_borrow if i in in_rows else restore)(a) for i, a in enumerate(state["arrays"])]
+        node = Decoder(arrays.__getitem__).node(state["tree"])
+        share_with_table(node, node._data.values())
+        return node

@@ -307,5 +307,5 @@ def test_a_column_of_dicts_fits_a_nested_entry():
     parts = [{"m": {"k": 1}}, NestedBatch(m=[{"k": 2}, {}, None])]
     for ordered, expected in [(parts, [1, 2, 0, 0]), (parts[::-1], [2, 0, 0, 1])]:
         assert written(ordered, fill={"m.k": 0, "m": 0})["m", "k"].tolist() == expected
-    with pytest.raises(ValueError, match="as_list='m'"):
+    with pytest.raises(ValueError, match=r"as_list=.*dict around it"):
         written([parts[0], {}], fill={"m": None})

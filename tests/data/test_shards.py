@@ -254,9 +254,7 @@ def test_another_programs_files(tmp_path):
     assert ShardedDataset(tmp_path)[1:3]["x"][:, 0].tolist() == [0, 1]
 
 
-def test_long_list_columns_are_read_row_by_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "_BLOCK", 16)
-    monkeypatch.setattr(readers, "_BLOCKS_AT_ONCE", 3)
+def test_long_list_columns_are_read_row_by_row(tmp_path):
     cells = [["x" * (i * 7 % 50)] for i in range(60)]
     assert stored(tmp_path, {"words": cells})["words"] == cells
 

@@ -99,7 +99,7 @@ class ReplayBuffer(Generic[B]):
         ends: Ends = None,
         alpha: float | None = None,
         dtype: torch.dtype | None = None,
-        like: type[B] | B | Mapping[str, Any] | None = None,
+        like: type[B] | B | Mapping[str, object] | None = None,
         as_list: NameList = None,
         as_ragged: NameList = None,
         device: Device | None = None,
@@ -137,7 +137,7 @@ class ReplayBuffer(Generic[B]):
 
     def _restore(
         self,
-        state: Mapping[str, Any],
+        state: Mapping[str, object],
         cls: type[Node] | None,
         source: str,
         settings: Settings | None = None,
@@ -175,7 +175,7 @@ class ReplayBuffer(Generic[B]):
         return f"ReplayBuffer({len(self)} of {self.capacity} rows{f', envs={envs}' * bool(envs)})"
 
     def add(
-        self, step: Mapping[str, Any], *, where: Array | Sequence[bool] | bool | None = None
+        self, step: Mapping[str, object], *, where: Array | Sequence[bool] | bool | None = None
     ) -> None:
         """Store a copy of one step.
 
@@ -203,7 +203,7 @@ class ReplayBuffer(Generic[B]):
         with self._access.writing:
             self._contents.add(step, where)
 
-    def extend(self, steps: Mapping[str, Any], *, where: Array | None = None) -> None:
+    def extend(self, steps: Mapping[str, object], *, where: Array | None = None) -> None:
         """Store a copy of `T` consecutive steps.
 
         The result is the same as after `T` calls of `add`. If any entry is refused, nothing is
@@ -457,7 +457,7 @@ class ReplayBuffer(Generic[B]):
         with self._access.reading:
             return get_state(self._contents, copies=True)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Replace the buffer's contents by those of `state`.
 
         The buffer keeps its own `device` or `path`. If the call raises, the contents are unchanged.
@@ -541,10 +541,10 @@ class ReplayBuffer(Generic[B]):
         buffer._restore(state, typed_class, source)
         return buffer
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         own = {key: value for key, value in vars(self).items() if key not in _PRIVATE}
         place = {"device": self._device, "like": self._contents.typed_class}
-        state = {"contents": self.state_dict(), **place, "attributes": own}
+        state: dict[str, object] = {"contents": self.state_dict(), **place, "attributes": own}
         if get_spawning_popen() is None:
             return state
         # The child is to be like a forked one. As bytes, the rows need no shared memory.
@@ -585,7 +585,7 @@ def _priorities_of(contents: Contents) -> Priorities:
     return contents.priorities
 
 
-def _count_steps(steps: Any, step_shape: Size) -> int:
+def _count_steps(steps: object, step_shape: Size) -> int:
     """Return the `T` of a batch or mapping that was passed to `extend`."""
     size = f"({', '.join(map(str, ['T', *step_shape]))}{',' * (not step_shape)})"
     if not is_mapping(steps):

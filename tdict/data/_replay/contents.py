@@ -5,7 +5,7 @@ A write is planned and then committed, as in a batch. It changes only the stores
 or repeated catch-up does no harm.
 """
 
-from typing import Any, Final, cast
+from typing import Final, cast
 
 import numpy as np
 from torch import Size
@@ -20,12 +20,12 @@ from ..._tree.values import describe, is_mapping
 from ..._tree.walk import leaves, rebuild
 from ..._typed.rules import as_class
 from .._row_checker import RowChecker
-from .._row_types import Undecided
+from .._row_types import Rows, Undecided
 from .memory import Memory
 from .priorities import Priorities
 from .ring import PerEnv, Ring, Sequences
 from .settings import Settings
-from .staging import Stager
+from .staging import NewRows, Stager
 from .stores import DenseStore, Layout, Store, check_ends, read_rows
 
 # `add` lets the indexes lag by about this many rows, which bounds the work of the next sample.
@@ -50,13 +50,8 @@ class Contents:
 
     def __init__(self, settings: Settings, memory: Memory) -> None:
         self.settings, self.memory = settings, memory
-        self.checker = RowChecker(
-            settings.as_list,
-            settings.as_ragged,
-            for_shards=False,
-            floats=settings.dtype,
-            ends=settings.ends or (),
-        )
+        options = settings.as_list, settings.as_ragged, None, settings.dtype
+        self.checker = RowChecker(*options, for_shards=False, ends=settings.ends or ())
         self.ring = Ring(settings.capacity // (settings.envs or 1), settings.envs or 1)
         self.layout: Layout | None = None
         self.sequences = Sequences(self.ring)
@@ -105,7 +100,7 @@ class Contents:
         if self._adds_left < 0:
             self.catch_up()
 
-    def _picked(self, where: Any, lead: Size) -> Ndarray | None:
+    def _picked(self, where: object, lead: Size) -> Ndarray | None:
         """Return `where` as a flat flag for each row of `lead`, or None if it picks them all."""
         flags = to_ndarray(where) if is_array(where) else np.asarray(where)
         if flags.dtype != bool:
@@ -154,7 +149,7 @@ class Contents:
             flags = store.type.check(np.ones((len(slots), *store.shape), bool), Size(slots.shape))
             assign_all([store.assignment(slots, store.prepare(flags))])
 
-    def _check(self, value: object, lead: Size) -> tuple[list[tuple[Any, Any]], list[Assignment]]:
+    def _check(self, value: object, lead: Size) -> tuple[NewRows, list[Assignment]]:
         """Return each store with its new rows, and the assignments that install any new stores."""
         if not is_mapping(value):
             raise TypeError(
@@ -167,13 +162,13 @@ class Contents:
         else:
             stores = layout.stores
             checked = self.checker.check(
-                layout.types, value, lead, lambda path: stores[path].first(self.used)
+                layout.types, value, lead, lambda path: cast(Rows, stores[path].first(self.used))
             )
             if not checked.converted:
-                return layout.prepare(checked), []
+                return [*layout.prepare(checked)], []
             layout = layout.converted(checked)
         changes = {"layout": layout, "_stager": None, "_adds_left": 0}
-        return layout.prepare(checked), [(vars(self), *change) for change in changes.items()]
+        return [*layout.prepare(checked)], [(vars(self), *change) for change in changes.items()]
 
     def catch_up(self) -> None:
         """Bring the indexes and the fast path up to date with the stores."""
@@ -187,9 +182,7 @@ class Contents:
         self._adds_left = max(_MOST_UNINDEXED // self.ring.envs, 16)
 
 
-def _assignments(
-    rows: list[tuple[Store | Stager, Any]], slots: Ndarray, picked: Ndarray | None
-) -> list[Assignment]:
+def _assignments(rows: NewRows, slots: Ndarray, picked: Ndarray | None) -> list[Assignment]:
     """Return the assignments that put each store's rows in `slots`, or only the `picked` ones."""
     if picked is None:
         return [store.assignment(slots, new) for store, new in rows]
@@ -213,5 +206,5 @@ class BufferTimeline(Timeline):
     def is_last(self, positions: Ndarray) -> Ndarray:
         return self._layout.is_last(positions)
 
-    def read(self, entry: Node | Store, positions: Ndarray) -> Any:
+    def read(self, entry: Node | Store, positions: Ndarray) -> object:
         return read_rows(entry, positions, self._records if positions is self.rows else None)

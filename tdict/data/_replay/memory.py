@@ -9,7 +9,7 @@ import weakref
 from contextlib import AbstractContextManager, suppress
 from errno import EINVAL, ENOSPC, EOPNOTSUPP
 from math import prod
-from typing import Any, Final
+from typing import Final
 from weakref import WeakSet
 
 import numpy as np
@@ -38,7 +38,7 @@ class Memory:
         self.device = device
         self._uploaded: tuple[Ndarray, Tensor] | None = None
 
-    def ndarray(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Ndarray:
+    def ndarray(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Ndarray:
         """Return a new ndarray of zeros."""
         try:
             return np.zeros(shape, dtype)
@@ -87,7 +87,7 @@ class ScratchFile(Memory):
     def claim(self) -> None:
         os.replace(self._new_path, self._path)  # a live buffer that has the old file keeps it
 
-    def ndarray(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Ndarray:
+    def ndarray(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Ndarray:
         start = self._end + -self._end % mmap.ALLOCATIONGRANULARITY
         size = max(prod(shape) * dtype.itemsize, 1)
         # Where space cannot be reserved, the earlier arrays have yet to take theirs.

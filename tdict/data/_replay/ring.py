@@ -43,8 +43,6 @@ def fractions(generator: Random, count: int) -> Ndarray:
     return drawn.numpy(force=True)
 
 
-# Where a replay buffer's rows lie, and which of them are still stored.
-
 # A number for each environment, or one int if it is the same for all.
 PerEnv: TypeAlias = int | Ndarray
 

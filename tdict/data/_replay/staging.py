@@ -10,7 +10,7 @@ import numpy as np
 from numpy import ndarray, vdot
 from torch import Size, Tensor
 
-from ..._arrays.backend import Ndarray, to_ndarray
+from ..._arrays.backend import Array, Ndarray, to_ndarray
 from ..._arrays.dtypes import FLOAT32_LIMIT, NUMPY_DTYPES
 from ..._arrays.memory import is_freed
 from ..._tree.node import Node
@@ -21,8 +21,10 @@ from .stores import FieldStore, Layout, Store
 _SAFE_SQUARE: Final = FLOAT32_LIMIT**2
 _PYTHON_NUMBERS: Final = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(float)}
 
-# The stores outside the records, each with its checked rows.
-Unstaged = list[tuple[Any, Any]]
+# Stores, each with its new rows. A `Stager` stands for all the stores in the records.
+NewRows = list[tuple["Store | Stager", Array]]
+# An `_Entry` for each key, as a plain tuple, which is quicker to unpack.
+_Plan = list[tuple[Any, ...]]
 
 
 class _Entry(NamedTuple):
@@ -39,8 +41,8 @@ class _Entry(NamedTuple):
     key: str
     accepted: frozenset[object]
     shape: tuple[int, ...]
-    place: Any
-    rest: "Store | list[tuple[Any, ...]]"
+    place: Ndarray | None
+    rest: Store | _Plan
 
 
 class Stager:
@@ -76,8 +78,7 @@ class Stager:
         self._all_wide = self._wide.reshape(-1)
         self._plan = self._plan_for(layout.tree)
 
-    def _plan_for(self, node: Node) -> list[tuple[Any, ...]]:
-        """Return an `_Entry` for each key, as a plain tuple, which is quicker to unpack."""
+    def _plan_for(self, node: Node) -> _Plan:
         plan = []
         for key, store in node._data.items():
             rest = self._plan_for(store) if isinstance(store, Node) else store
@@ -98,9 +99,9 @@ class Stager:
         first = (offset - self._start) // 4
         return self._wide[:, first : first + dtype.itemsize // 4]
 
-    def stage(self, step: object) -> Unstaged | None:
+    def stage(self, step: object) -> NewRows | None:
         """Put `step` in `staged`, and return its other entries. None means the general path."""
-        unstaged: Unstaged = []
+        unstaged: NewRows = []
         try:
             self._stage_entries(self._plan, step, unstaged)
         except (LookupError, TypeError, ValueError, OverflowError):
@@ -110,11 +111,11 @@ class Stager:
         self._narrow[...] = self._wide
         return unstaged
 
-    def assignment(self, slots: Ndarray, rows: Ndarray) -> Assignment:
+    def assignment(self, slots: Ndarray, rows: Array) -> Assignment:
         """Return the assignment that puts `rows` of `staged_records` in `slots`."""
         return self._opaque_records, slots, rows
 
-    def _stage_entries(self, plan: list[tuple[Any, ...]], step: Any, unstaged: Unstaged) -> None:
+    def _stage_entries(self, plan: _Plan, step: Any, unstaged: NewRows) -> None:
         if type(step) is not dict:
             if not (is_mapping(step) or plan is not self._plan):
                 raise TypeError
@@ -138,7 +139,7 @@ class Stager:
                 unstaged.append((rest, rest.prepare(rows)))
 
     def _as_staged(
-        self, value: Any, accepted: frozenset[object], shape: tuple[int, ...], store: FieldStore
+        self, value: object, accepted: frozenset[object], shape: tuple[int, ...], store: FieldStore
     ) -> object:
         """Return a tensor or any other value in a form that its place in the record can take."""
         value = unbox(value)
@@ -150,7 +151,7 @@ class Stager:
         return store.prepare(store.type.check(value, self._lead)).reshape(shape)
 
 
-def _accepted(dtype: np.dtype[Any], shape: tuple[int, ...]) -> frozenset[object]:
+def _accepted(dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> frozenset[object]:
     """Return the dtypes that `dtype` holds exactly, and if `shape` is `()` such types of number."""
     dtypes = {
         source

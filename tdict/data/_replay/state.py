@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Size
 
-from ..._arrays.backend import to_ndarray
+from ..._arrays.backend import Array, to_ndarray
 from ..._kinds.constant import Const
 from ..._ops.take import take
 from ..._tree.coerce import as_batch
@@ -31,7 +31,7 @@ _HEADER: Final = "replay_buffer"
 _ROWS_AT_ONCE: Final = 1 << 12
 
 
-def get_state(contents: Contents, *, copies: bool) -> dict[str, Any]:
+def get_state(contents: Contents, *, copies: bool) -> dict[str, object]:
     """Return the state of `contents`. Unless it `copies`, the arrays are views of the storage."""
     layout, priorities, used = contents.layout, contents.priorities, contents.used
     stores = {} if layout is None else layout.stores
@@ -40,7 +40,7 @@ def get_state(contents: Contents, *, copies: bool) -> dict[str, Any]:
         "settings": contents.settings.to_plain(),
         "guesses": sorted(list(path) for path, store in stores.items() if store.type.is_guess),
     }
-    state: dict[str, Any] = {
+    state: dict[str, object] = {
         _HEADER: header,
         "counts": torch.from_numpy(contents.ring.count_of_each()),
     }
@@ -53,7 +53,7 @@ def get_state(contents: Contents, *, copies: bool) -> dict[str, Any]:
     return state
 
 
-def state_as_batch(state: dict[str, Any]) -> Node:
+def state_as_batch(state: dict[str, object]) -> Node:
     """Return the batch that a file holds for `state`."""
     return as_batch({**state, _HEADER: Const(state[_HEADER])}, NO_ROWS)
 
@@ -129,7 +129,7 @@ def _restore_counts(contents: Contents, state: Mapping[str, Any]) -> None:
         raise ValueError("the rows do not match the counts of steps")
 
 
-def _restore_priorities(contents: Contents, stored: Any, highest: float) -> None:
+def _restore_priorities(contents: Contents, stored: Array, highest: float) -> None:
     assert contents.priorities is not None
     weights, is_empty = to_ndarray(stored), contents.ring.rows_before(np.arange(contents.used)) < 0
     is_valid = (weights >= 0) & (weights <= np.where(is_empty, 0, 2 * MOST_WEIGHT))  # with rounding

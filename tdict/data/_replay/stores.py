@@ -39,8 +39,6 @@ from .._row_types import Constant, Dense, EntryType, Objects, Packed, detached_c
 from .memory import Memory
 from .settings import Settings
 
-# How a replay buffer stores each type of entry. A *store* holds one entry, with a row per slot.
-
 
 def bits_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return `dtype` if NumPy has it, and otherwise the integer dtype of the same size."""
@@ -57,37 +55,26 @@ class Store(ABC):
     type: EntryType
 
     @abstractmethod
-    def prepare(self, rows: Any) -> Array | None:
-        """Return rows that the type has checked as an array to store, or None if there is none."""
-
-    def assignment(self, slots: Ndarray, rows: Any) -> Assignment:
-        """Return the assignment that puts `rows`, from `prepare`, in `slots`."""
-        raise NotImplementedError
+    def prepare(self, rows: Any) -> Array:
+        """Return rows that the type has checked as an array to store."""
 
     @abstractmethod
-    def read(self, slots: Ndarray) -> Any:
+    def assignment(self, slots: Ndarray, rows: Array) -> Assignment:
+        """Return the assignment that puts `rows`, from `prepare`, in `slots`."""
+
+    @abstractmethod
+    def read(self, slots: Ndarray) -> object:
         """Return a copy of the rows in `slots`, as an entry of a batch of size `slots.shape`."""
 
-    def first(self, count: int) -> Any:
+    def first(self, count: int) -> object:
         """Return the first `count` slots as an entry of a batch, without a copy where possible."""
         return self.read(np.arange(count))
 
 
-class ConstantStore(Store):
-    """A constant, which its type holds."""
-
-    def __init__(self, entry_type: Constant) -> None:
-        self.type = entry_type
-
-    def prepare(self, rows: None) -> None:
-        return None
-
-    def read(self, slots: Ndarray) -> object:
-        return self.type.entry(None, Size(slots.shape))
-
-
 class CellStore(Store):
     """A Python object for each row. A ragged row or a string is kept as `bytes`.
+
+    A constant has no rows to store, so its cells stay empty.
 
     Objects are copied on the way in and on the way out.
 
@@ -114,10 +101,12 @@ class CellStore(Store):
             self._cells = np.concatenate([self._cells, np.empty(added, object)])
         return self._cells
 
-    def assignment(self, slots: Ndarray, rows: Ndarray) -> Assignment:
+    def assignment(self, slots: Ndarray, rows: Array) -> Assignment:
         return self._reaching(slots), slots, rows
 
     def read(self, slots: Ndarray) -> object:
+        if isinstance(self.type, Constant):
+            return self.type.without_rows()
         cells, size = self._reaching(slots)[slots.reshape(-1)].tolist(), Size(slots.shape)
         if isinstance(self.type, Objects):
             return self.type.entry([clone_value(cell) for cell in cells], size)
@@ -134,6 +123,8 @@ class DenseStore(Store):
             of the records.
         _is_numpy: A typed class wants the entry as an ndarray.
     """
+
+    type: Dense
 
     def __init__(self, entry_type: Dense, array: Array, memory: Memory) -> None:
         self.type, self.array, self._memory = entry_type, array, memory
@@ -211,7 +202,7 @@ def with_opaque_fields(records: Ndarray) -> Ndarray:
     formats = [f"V{dtype.itemsize}" if dtype.shape else dtype for dtype, *_ in fields.values()]
     offsets = [field[1] for field in fields.values()]
     layout = {"names": [*fields], "formats": formats, "offsets": offsets}
-    opaque: np.dtype[Any] = np.dtype(cast(Any, {**layout, "itemsize": records.itemsize}))
+    opaque: np.dtype[np.void] = np.dtype(cast(Any, {**layout, "itemsize": records.itemsize}))
     return records.view(opaque)
 
 
@@ -260,22 +251,21 @@ class Layout:
     def _new_store(self, entry: EntryType) -> Store:
         if isinstance(entry, Dense):
             return DenseStore.allocate(entry, self._settings.capacity, self._memory)
-        if isinstance(entry, Constant):
-            return ConstantStore(entry)
         return CellStore(entry, self._settings.capacity)
 
     def converted(self, checked: Checked) -> Layout:
         """Return a layout with the same rows, and new stores for the types that have widened."""
-        layout, types = copy(self), dict(leaves(checked.tree))
+        layout = copy(self)
         layout.types, layout.stores = checked.tree, dict(self.stores)
-        for path, rows in checked.converted.items():
-            layout.stores[path] = store = self._new_store(types[path])
-            if rows is not None and (stored := store.prepare(rows)) is not None:
+        for path, (entry, rows) in checked.converted.items():
+            layout.stores[path] = store = self._new_store(entry)
+            if rows is not None:
+                stored = store.prepare(rows)
                 assign_all([store.assignment(np.arange(len(stored)), stored)])
         layout.tree = with_leaves(checked.tree, layout.stores)
         return layout
 
-    def prepare(self, checked: Checked) -> list[tuple[Store, Any]]:
+    def prepare(self, checked: Checked) -> list[tuple[Store, Array]]:
         """Return each store that has new rows in `checked`, with those rows."""
         stores = [(self.stores[path], rows) for path, rows in checked.rows.items()]
         return [(store, store.prepare(rows)) for store, rows in stores if rows is not None]
@@ -312,7 +302,7 @@ def read_rows(
     return build_like(entry, data, Size(shape), nested)
 
 
-def _record_dtype(entries: dict[Path, Dense]) -> tuple[dict[Path, str], np.dtype[Any]]:
+def _record_dtype(entries: dict[Path, Dense]) -> tuple[dict[Path, str], np.dtype[np.void]]:
     """Return the field name of each small entry, and the dtype of a record.
 
     Wide dtypes come first, so there are no gaps. Fields of one dtype are adjacent.

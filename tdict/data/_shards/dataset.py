@@ -240,7 +240,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
             else:
                 yield np.broadcast_to(row_lengths(self._read(request), path), stop - start)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         own = {key: value for key, value in vars(self).items() if key not in _PRIVATE}
         shards = zip(self._files, self._sizes, strict=True)
         sizes = [[str(file.path), *size] for file, size in shards]

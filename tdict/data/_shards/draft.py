@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from array import array
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple, cast
 
 import numpy as np
 from torch import Size
 
-from ..._arrays.backend import Ndarray
+from ..._arrays.backend import Array, Ndarray
 from ..._storage.loading import RecordDecoder
 from ..._storage.manifest import raw_bytes
 from ..._storage.saving import RecordEncoder, Records
@@ -17,7 +17,7 @@ from ..._tree.node import Node, Path
 from ..._tree.values import clone_value
 from ..._tree.walk import leaves, rebuild
 from .._row_checker import Checked, with_leaves
-from .._row_types import Constant, Dense, EntryType, Grouped, Objects, Packed
+from .._row_types import CheckedRows, Constant, Dense, EntryType, Grouped, Objects, Packed, Rows
 
 # The entries of the shard that a writer is filling. Each *column* holds its rows as bytes.
 #
@@ -43,12 +43,12 @@ class Column:
         self._row_bytes = entry_type.item_bytes if isinstance(entry_type, Dense) else None
         self._data, self._offsets = bytearray(), array("q", [0])
 
-    def pack(self, rows: Any) -> Packed:
+    def pack(self, rows: CheckedRows) -> Packed:
         """Return checked `rows` as bytes. Raise TypeError if a file cannot store them."""
-        if self._row_bytes is not None:
-            return Packed(raw_bytes(rows).data, ())
-        if isinstance(rows, Packed):
-            return rows
+        if not isinstance(rows, list):
+            return (
+                rows if isinstance(rows, Packed) else Packed(raw_bytes(cast(Array, rows)).data, ())
+            )
         encoder = RecordEncoder()
         try:
             return Packed.of([encoder.record(cell, self.path) for cell in rows])
@@ -108,13 +108,15 @@ class Column:
             return Records(data, offsets)
         return self.type.entry(Packed(data.data, offsets), Size([count]))
 
-    def read(self, count: int) -> object:
+    def read(self, count: int) -> Rows:
         """Return a copy of the first `count` rows."""
         rows = self.first(count)
-        return list(RecordDecoder().cells(*rows)) if type(rows) is Records else clone_value(rows)
+        return (
+            list(RecordDecoder().cells(*rows))
+            if type(rows) is Records
+            else cast(Rows, clone_value(rows))
+        )
 
-
-# The shard that a writer is filling.
 
 # New rows as bytes, each entry's beside its column.
 PackedRows = list[tuple[Column, Packed]]
@@ -144,7 +146,7 @@ class Draft(NamedTuple):
         entries = [(path, entry) for path, entry in leaves(tree) if type(entry) is not Constant]
         return cls(tree, {path: Column(path, entry) for path, entry in entries})
 
-    def read(self, path: Path) -> object:
+    def read(self, path: Path) -> Rows:
         """Return a copy of the rows of one entry."""
         return self.columns[path].read(self.rows)
 
@@ -152,16 +154,18 @@ class Draft(NamedTuple):
         """Return the same rows in the types of `checked`, and its new rows as bytes."""
         draft, columns = self, self.columns
         if checked.converted:
-            types, columns = dict(leaves(checked.tree)), dict(columns)
-            for path, earlier in checked.converted.items():
-                columns[path] = column = Column(path, types[path])
+            columns = dict(columns)
+            for path, (entry, earlier) in checked.converted.items():
+                columns[path] = column = Column(path, entry)
                 if self.rows:
                     column.put(0, column.pack(earlier), 0, self.rows)
             nbytes = sum(column.nbytes(self.rows) for column in columns.values())
             draft = Draft(checked.tree, columns, self.rows, nbytes)
         rows = checked.rows
         return draft, [
-            (each, each.pack(rows[path])) for path, each in columns.items() if path in rows
+            (each, each.pack(rows[path]))
+            for path, each in columns.items()
+            if rows.get(path) is not None
         ]
 
     def sizes(self, packed: PackedRows, count: int) -> Ndarray:

@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from math import prod
 from pathlib import Path as FilePath
-from typing import Any, BinaryIO, Final, NamedTuple
+from typing import BinaryIO, Final, NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ from ..._kinds.ragged.array import from_offsets
 from ..._kinds.ragged.storage import TEXT
 from ..._ops.take import take
 from ..._storage.header import parse_json
-from ..._storage.loading import JsonDecoder, RecordDecoder, load
+from ..._storage.loading import RecordDecoder, load
 from ..._storage.manifest import array_over
 from ..._tree.coerce import coerce
 from ..._tree.node import Node, Path, untyped
@@ -152,11 +152,7 @@ def arena_for(files: Sequence[ShardFile]) -> Arena | None:
         return None
 
 
-# Reading some rows of one entry from all shards. There is a *reader* for each layout.
-
-# A list column's newlines are counted in blocks of this many bytes.
-_BLOCK: Final = 4096
-_BLOCKS_AT_ONCE: Final = 1024
+_OFFSET_BYTES: Final = 8
 # The most stored bytes of an entry that a `WholeReader` keeps loaded.
 _MOST_CACHED: Final = 1 << 26
 
@@ -180,7 +176,7 @@ class Request(NamedTuple):
     counts: Ndarray | None
     size: Size
 
-    def read(self, starts: Ndarray, sizes: Ndarray | int) -> Any:
+    def read(self, starts: Ndarray, sizes: Ndarray | int) -> Ndarray | bytearray:
         """Return a new buffer with `sizes` bytes from `starts` in each run's file, back to back."""
         if self.arena is None:
             spans = np.column_stack([self.shards, starts, starts + sizes]).tolist()
@@ -255,8 +251,10 @@ class RaggedReader(Reader):
 
     def spans(self, request: Request) -> tuple[Ndarray, Ndarray, Ndarray]:
         """Return the first element of each run, the one after its last, and each row's length."""
-        at, counts = self._offsets_starts[request.shards] + 8 * request.firsts, request.counts
-        offsets = np.frombuffer(request.read(at, 16 if counts is None else 8 * counts + 8), "q")
+        counts = request.counts
+        at = self._offsets_starts[request.shards] + _OFFSET_BYTES * request.firsts
+        nbytes = _OFFSET_BYTES * (2 if counts is None else counts + 1)
+        offsets = np.frombuffer(request.read(at, nbytes), np.int64)
         if counts is None:
             starts, stops = offsets[::2], offsets[1::2]
             lengths = stops - starts
@@ -264,18 +262,12 @@ class RaggedReader(Reader):
             edges = offsets_of(counts + 1)
             starts, stops = offsets[edges[:-1]], offsets[edges[1:] - 1]
             lengths = np.delete(np.diff(offsets), edges[1:-1] - 1)
-        elements_after = self._elements[request.shards] - stops
-        if np.count_nonzero(np.concatenate([offsets, lengths, elements_after]) < 0):
-            raise self._damaged(self._first_damaged(request), "its ragged offsets are out of order")
+        is_outside = (starts < 0) | (stops > self._elements[request.shards]) | (stops < starts)
+        if is_outside.any() or lengths.min(initial=0) < 0 or offsets.min(initial=0) < 0:
+            shard_of_row = request.shards if counts is None else request.shards.repeat(counts)
+            damaged = [*request.shards[is_outside], *shard_of_row[lengths < 0], *request.shards]
+            raise self._damaged(damaged[0], "its ragged offsets are out of order")
         return starts, stops, lengths
-
-    def _first_damaged(self, request: Request) -> int:
-        for shard, row in request.rows():
-            at = int(self._offsets_starts[shard]) + 8 * row
-            start, stop = np.frombuffer(self._files[shard][at : at + 16], np.int64).tolist()
-            if not 0 <= start <= stop <= self._elements[shard]:
-                break
-        return shard
 
     def read(self, request: Request) -> object:
         starts, stops, lengths = self.spans(request)
@@ -299,14 +291,9 @@ class RecordsReader(RaggedReader):
     def read(self, request: Request) -> object:
         starts, stops, lengths = self.spans(request)
         data = request.read(self._starts[request.shards] + starts, stops - starts)
-        records, offsets, decoder = (
-            np.frombuffer(data, np.uint8),
-            offsets_of(lengths),
-            RecordDecoder(),
-        )
         cells: list[object] = []
         try:
-            cells.extend(decoder.cells(records, offsets))
+            cells.extend(RecordDecoder().cells(np.frombuffer(data, np.uint8), offsets_of(lengths)))
         except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
             shard, _ = list(request.rows())[len(cells)]
             raise self._damaged(shard, error) from None
@@ -317,40 +304,26 @@ class LinesReader(Reader):
     """A list column of format 2, with a line of JSON for each row.
 
     Attributes:
-        _newlines: For each shard that has been read, the newlines before each block of its text.
+        _newlines: For each shard that has been read, the offset of each newline in its file.
     """
 
     def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
         super().__init__(path, files, places)
         self._newlines: dict[int, Ndarray] = {}
 
-    def _blocks(self, arena: Arena | None, shard: int, first: int, stop: int) -> bytes:
-        start, size = int(self._starts[shard]), int(self._sizes[shard])
-        start += 0 if arena is None else int(arena.bases[shard])
-        span = slice(start + first * _BLOCK, start + min(stop * _BLOCK, size))
-        return self._files[shard][span] if arena is None else arena.memory[span].tobytes()
-
-    def _count_newlines(self, shard: int) -> Ndarray:
-        counts = []
-        for first in range(0, -(-self._sizes[shard] // _BLOCK), _BLOCKS_AT_ONCE):
-            text = self._blocks(None, shard, first, first + _BLOCKS_AT_ONCE)
-            counts += [text.count(b"\n", at, at + _BLOCK) for at in range(0, len(text), _BLOCK)]
-        return self._newlines.setdefault(shard, offsets_of(np.array(counts)))
-
-    def _cell(self, arena: Arena | None, shard: int, row: int, decoder: JsonDecoder) -> object:
-        before = self._newlines[shard] if shard in self._newlines else self._count_newlines(shard)
-        # The row lies between newline number `row` and the next, counting from 0.
-        first, last = (before.searchsorted((row, row + 1), "right") - 1).tolist()
+    def _cell(self, shard: int, row: int) -> object:
+        file, start = self._files[shard], int(self._starts[shard])
+        if shard not in self._newlines:
+            text = np.frombuffer(file[start : start + int(self._sizes[shard])], np.uint8)
+            self._newlines[shard] = start + np.flatnonzero(text == ord("\n"))
         try:
-            lines = self._blocks(arena, shard, first, last + 1).split(b"\n")
-            return decoder.value(parse_json(lines[row - before[first] + 1].rstrip(b",")), 2)
+            before, after = self._newlines[shard][row : row + 2].tolist()
+            return RecordDecoder().value(parse_json(file[before:after].rstrip(b",")), depth=2)
         except (ValueError, LookupError, TypeError) as error:
             raise self._damaged(shard, error) from None
 
     def read(self, request: Request) -> object:
-        decoder = RecordDecoder()
-        cells = [self._cell(request.arena, *row, decoder) for row in request.rows()]
-        return coerce(cells, request.size)
+        return coerce([self._cell(*row) for row in request.rows()], request.size)
 
 
 class WholeReader(Reader):

@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Size
 from typing_extensions import Self
@@ -106,7 +106,7 @@ class ShardWriter:
             raise ValueError(f"name starts the names of the files, as in 'worker0', got {name!r}")
         check_local(folder)
         self._shard_bytes = min(at_least(1, shard_bytes, "shard_bytes"), 2**62)
-        self._checker = RowChecker(as_list, as_ragged, for_shards=True, dtype=dtype, fill=fill)
+        self._checker = RowChecker(as_list, as_ragged, fill, dtype, for_shards=True)
         self._files, self._process = WriterFiles(Path(folder).absolute(), name), os.getpid()
         self._lock = threading.RLock()
         was_finished = self._files.record.exists() and not self._files.marker.exists()
@@ -151,7 +151,7 @@ class ShardWriter:
         draft, shards = self._progress
         return sum(shard.rows for shard in shards) + (0 if draft is None else draft.rows)
 
-    def append(self, sample: Mapping[str, Any]) -> None:
+    def append(self, sample: Mapping[str, object]) -> None:
         """Add a copy of one row.
 
         If any entry is refused, nothing is added, and the writer can still be used.
@@ -182,7 +182,7 @@ class ShardWriter:
             draft, packed = draft.converted(checked)
             self._progress = _Progress(draft.with_row(packed), self._progress.shards)
 
-    def extend(self, batch: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
+    def extend(self, batch: Mapping[str, object] | Iterable[Mapping[str, object]]) -> None:
         """Add a copy of a batch's rows, or of each sample in an iterable.
 
         - If any row of a batch is refused, none is added. An iterable is added row by row, so the
