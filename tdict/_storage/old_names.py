@@ -11,6 +11,7 @@ from typing import Any, Final
 _MOVED: Final = {
     "tdict._rows.sequence": "tdict._ops.rows",
     "tdict._kinds.jagged_array": "tdict._kinds.ragged.jagged",
+    "tdict._interop.arrow_to_cells": "tdict._interop.arrow",
     "tdict._ops.at": "tdict._ops.write",
     "tdict.data._sampler.sampler": "tdict.data._sampler",
     "tdict.data._sampler.source": "tdict.data._epochs",
