@@ -1,5 +1,7 @@
 """Reading a table as a batch. This module chooses each column's form, and fills its nulls."""
 
+from __future__ import annotations
+
 import copy
 import datetime as dt
 import sys
@@ -7,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from itertools import chain
-from typing import Any, Final, cast
+from typing import Any, Final
 
 import numpy as np
 from torch import Size
@@ -28,49 +30,36 @@ from .._tree.values import clone_value, describe, types_of
 from .._tree.walk import MISSING
 from .arrow import (
     CONVERSION_ERRORS,
-    arrow,
+    ArrowColumn,
     as_one_array,
     chunks_of,
-    from_cells,
-    from_ndarray,
     holds_numbers,
     is_list,
-    is_text,
     may_be_array,
+    pa,
     take_rows,
     to_array,
     to_cells,
     to_text,
-    typed_array,
 )
-
-# Reducing the columns of pandas, polars, Arrow and datasets to the forms that `from_table` reads.
-#
-# `plain_form` lists those forms.
+from .to_table import from_cells, from_ndarray, plain, typed_array
 
 PANDAS_COLUMNS: Final = frozenset(("pandas.Series", "pandas.Index", "pandas.ExtensionArray"))
 ARROW_COLUMNS: Final = frozenset(("pyarrow.Array", "pyarrow.ChunkedArray"))
 COLUMNS: Final = PANDAS_COLUMNS | ARROW_COLUMNS | {"polars.Series", "datasets.Column"}
-_TABLES: Final = (
-    "pandas.DataFrame",
-    "polars.DataFrame",
-    "pyarrow.Table",
-    "pyarrow.RecordBatch",
-    "datasets.Dataset",
-)
+# The cells of a pandas object column that may make an ndarray or a `Ragged`.
+_ARRAY_CELLS: Final = (int, float, np.number, np.bool_, np.datetime64, dt.datetime)
+_LIST_CELLS: Final = (list, tuple, np.ndarray)
+_TEXT_TYPES: Final = ("string", "large_string", "string_view")
 
 
 class ObjectColumn(list[Any]):
     """The cells of a pandas column of Python objects, with None for each that is missing."""
 
-    @classmethod
-    def of(cls, cells: list[object]) -> "ObjectColumn":
-        """Return a column of `cells`, with None for each cell that pandas takes to be missing."""
-        missing = sys.modules["pandas"].isna(object_array(cells, [len(cells)]))
-        column = cls(cells)
-        for row in np.flatnonzero(missing).tolist():
-            column[row] = None
-        return column
+    def __init__(self, cells: list[object]) -> None:
+        objects = object_array(cells, [len(cells)])
+        objects[sys.modules["pandas"].isna(objects)] = None
+        super().__init__(objects.tolist())
 
 
 class _SeriesMemory:
@@ -81,25 +70,23 @@ class _SeriesMemory:
         self.__array_interface__ = self.array.__array_interface__
 
 
-def columns_of(table: Any) -> tuple[list[tuple[object, object]], int]:
-    """Return the `(name, column)` pairs of `table`, and its number of rows.
-
-    No later edit of `table` shows in the columns.
-    """
-    match library_class(type(table), _TABLES):
-        case "pandas.DataFrame":
-            pairs = [*_named_index(table), *table.items()]
-            return [(name, _snapshot(column)) for name, column in pairs], len(table)
-        case "polars.DataFrame":
-            return list(zip(table.columns, table.get_columns(), strict=True)), len(table)
-        case "datasets.Dataset":
-            return [(name, _in_order(table, name)) for name in table.column_names], len(table)
-        case "pyarrow.Table" | "pyarrow.RecordBatch":
-            return list(zip(table.schema.names, table.columns, strict=True)), len(table)
+def columns_of(table: Any) -> list[tuple[object, object]]:
+    """Return the `(name, column)` pairs of `table`. No later edit of `table` shows in them."""
+    cls = type(table)
+    if library_class(cls, {"pandas.DataFrame"}):
+        return [
+            (name, _snapshot(column)) for name, column in (*_named_index(table), *table.items())
+        ]
+    if library_class(cls, {"polars.DataFrame"}):
+        return [(column.name, column) for column in table.get_columns()]
+    if library_class(cls, {"datasets.Dataset"}):
+        return [(name, _in_order(table, name)) for name in table.column_names]
+    if library_class(cls, {"pyarrow.Table", "pyarrow.RecordBatch"}):
+        return list(zip(table.schema.names, table.columns, strict=True))
     if isinstance(table, np.ndarray) and table.dtype.names is not None and table.ndim == 1:
         rows = table.copy() if table.flags.writeable else table
-        return [(name, rows[name]) for name in table.dtype.names], len(table)
-    if library_class(type(table), ("datasets.DatasetDict",)):
+        return [(name, rows[name]) for name in table.dtype.names]
+    if library_class(cls, {"datasets.DatasetDict"}):
         raise TypeError(
             f"expected one table, got a DatasetDict with the splits {show_some(map(repr, table))}. "
             f"Pick a split, as in from_table(dataset[{next(iter(table), 'train')!r}])"
@@ -111,7 +98,7 @@ def columns_of(table: Any) -> tuple[list[tuple[object, object]], int]:
     )
 
 
-def _snapshot(column: Any) -> Any:
+def _snapshot(column: Any) -> object:
     """Return a pandas column, or its ndarray, in memory that no edit of its frame writes to."""
     pandas = sys.modules["pandas"]
     copies_on_write = int(pandas.__version__.partition(".")[0]) >= 3
@@ -143,13 +130,13 @@ def _named_index(frame: Any) -> Iterator[tuple[object, object]]:
             yield f"__index_level_{i}__", values
 
 
-def _in_order(dataset: Any, name: str) -> Any:
+def _in_order(dataset: Any, name: str) -> ArrowColumn:
     """Return a dataset's column as Arrow data, in the order of any shuffle or selection.
 
     This reads the private `_indices`. The public way, through a format, makes one Arrow chunk for
     each row of a shuffled dataset.
     """
-    column = dataset.data.column(name)
+    column: ArrowColumn = dataset.data.column(name)
     if dataset._indices is None:
         return column
     return take_rows(column, dataset._indices.column(0).to_numpy().astype(np.int64))
@@ -162,8 +149,6 @@ def plain_form(column: Any) -> Any:
     ndarray of numbers or times with no missing values except NaN, and for a structured ndarray a
     dict of its fields.
     """
-    if isinstance(column, list):
-        return column
     library = library_class(type(column), COLUMNS)
     if library in PANDAS_COLUMNS:
         return _of_pandas(column)
@@ -172,10 +157,10 @@ def plain_form(column: Any) -> Any:
         return column.to_list() if needs_objects else column.to_arrow()
     if library == "datasets.Column":
         return _of_datasets(column)
-    return _of_ndarray(column) if library is None else column
+    return _of_ndarray(column) if isinstance(column, np.ndarray) else column
 
 
-def _of_ndarray(array: Ndarray) -> Any:
+def _of_ndarray(array: Ndarray) -> object:
     if array.dtype.names:
         return {name: array[name] for name in array.dtype.names}
     kind = array.dtype.kind
@@ -183,7 +168,7 @@ def _of_ndarray(array: Ndarray) -> Any:
     if kind == "m" or (has_missing and kind == "M"):  # tolist() would give nanoseconds as ints
         return from_ndarray(array)
     if has_missing and array.ndim == 1 and kind in "biuf":
-        return arrow().array(array, from_pandas=True)
+        return pa.array(array, from_pandas=True)
     if has_missing or kind not in "biufcM":
         return array.tolist()
     view = array.view()
@@ -191,35 +176,28 @@ def _of_ndarray(array: Ndarray) -> Any:
     return view
 
 
-def _of_pandas(column: Any) -> Any:
+def _of_pandas(column: Any) -> object:
     if _is_numpy_column(column):
         return _of_ndarray(column.to_numpy())
     if column.dtype == object:
-        return ObjectColumn.of(column.tolist())
+        return ObjectColumn(column.tolist())
     # Arrow would guess the type of categories that are objects, and change those that do not fit.
     categories = getattr(column.dtype, "categories", None)
     if categories is None or categories.dtype != object or categories.inferred_type == "string":
         with suppress(ImportError, *CONVERSION_ERRORS):
-            array = arrow().array(column, from_pandas=True)
+            array = pa.array(column, from_pandas=True)
             # Periods and intervals would come out as bare numbers.
             if "pandas." not in str(array.type):
                 return array
-    return list(ObjectColumn.of(column.tolist()))
+    return list(ObjectColumn(column.tolist()))
 
 
-def _of_datasets(column: Any) -> Any:
+def _of_datasets(column: Any) -> object:
     dataset = column.source
-    is_stored = library_class(type(dataset), _TABLES) and dataset.format["type"] != "custom"
-    if not is_stored or getattr(column.features, "decode", False):  # images and audio need decoding
-        return list(column)
+    is_field = not library_class(type(dataset), {"datasets.Dataset"})
+    if is_field or dataset.format["type"] == "custom" or getattr(column.features, "decode", False):
+        return list(column)  # only datasets can run a transform, or decode images and audio
     return _in_order(dataset, column.column_name)
-
-
-# Reading a table as a batch. This module chooses each column's form, and fills its nulls.
-
-# The cells of a pandas object column that may make an ndarray or a `Ragged`.
-_ARRAY_CELLS: Final = (int, float, np.number, np.bool_, np.datetime64, dt.datetime)
-_LIST_CELLS: Final = (list, tuple, np.ndarray)
 
 
 class TableReader:
@@ -237,13 +215,13 @@ class TableReader:
         self.fill_values, self.as_ragged = FillValues(fill), Selector("as_ragged", as_ragged)
         self.ragged_paths = ragged_paths
 
-    def read(self, table: object) -> Node:
+    def read(self, table: Any) -> Node:
         """Return `table` as an untyped batch, which copies a shared array before writing to it."""
-        columns, count = columns_of(table)
+        columns = columns_of(table)
         outline = dict.fromkeys(str(name) for name, _ in columns)
         for option in (self.fill_values, self.as_ragged):
             option.resolve([outline])
-        batch = coerce_node(Node._untyped, self.node(columns, ()), Size([count]))
+        batch = coerce_node(Node._untyped, self.node(columns, ()), Size([len(table)]))
         for option in (self.fill_values, self.as_ragged):
             option.check([batch])
         share_with_table(batch, batch._data.values())
@@ -254,112 +232,102 @@ class TableReader:
         pairs = []
         for name, column in columns:
             # pandas names a column under several headings by a tuple, with "" for unused headings.
-            keys = (
-                tuple(str(part) for part in name if part != "") if isinstance(name, tuple) else ()
-            )
-            keys = keys or (str(name),)
+            headings = name if isinstance(name, tuple) else ()
+            keys = tuple(str(part) for part in headings if part != "") or (str(name),)
             try:
-                pairs.append((keys, self.column(plain_form(column), (*path, *keys))))
+                pairs.append((keys, self.column(column, (*path, *keys))))
             except CONVERSION_ERRORS as error:
-                add_path(error, *keys)
-                raise
+                raise add_path(error, *keys) from None
         return nest_paths(pairs)
 
-    def column(self, column: Any, path: Path) -> object:
-        """Convert a result of `plain_form` to an ndarray, list, dict or `Ragged`, and fill it.
+    def column(self, column: object, path: Path) -> object:
+        """Convert a table's column to an ndarray, list, dict or `Ragged`, and fill it.
 
         `path` is the column's path in the batch, by which its options are looked up.
         """
-        fill = self.fill_values.value_for(path)
-        is_ragged = path in self.ragged_paths or self.as_ragged.matches(path)
-        if isinstance(column, dict):
-            return self.node(column.items(), path)
-        value: Any = column
-        if isinstance(column, ObjectColumn):
-            value = self._of_objects(column, path, fill, is_ragged)
-        elif not isinstance(column, (np.ndarray, list)):
-            value = self._of_arrow(column, path, fill, is_ragged)
-        if isinstance(value, list) and fill is not MISSING and any(cell is None for cell in value):
+        value, fill = plain_form(column), self.fill_values.value_for(path)
+        if isinstance(value, dict):
+            return self.node(value.items(), path)
+        if isinstance(value, ObjectColumn):
+            value = self._of_objects(value, path)
+        elif not isinstance(value, (np.ndarray, list)):
+            value = self._of_arrow(value, path)
+        if fill is not MISSING and isinstance(value, list):
             value = _fill_cells(value, fill, path in self.fill_values.by_path)
-        elif (
-            fill is not MISSING
-            and is_numeric(value)
-            and family(value.dtype) == FLOAT
-            and np.isnan(value).any()
-        ):
-            filler = np.array(fill_value(fill, value.dtype), cast(Any, value.dtype))
+        elif fill is not MISSING and _has_nan(value):
+            filler = np.array(fill_value(fill, value.dtype), value.dtype)
             value = np.where(np.isnan(value), filler, value)
-        if is_ragged and not isinstance(value, dict):
+        if self._is_ragged(path) and not isinstance(value, dict):
             return as_ragged(value, Size([len(value)]))
         return value
 
-    def _is_covered(self, path: Path, fill: object) -> bool:
-        """Return whether the user gave a fill value for the struct at `path`, or inside it."""
-        return fill is not MISSING or bool(self.fill_values.keys_under(path))
+    def _is_ragged(self, path: Path) -> bool:
+        return path in self.ragged_paths or self.as_ragged.matches(path)
 
-    def _of_objects(self, cells: ObjectColumn, path: Path, fill: object, is_ragged: bool) -> object:
+    def _is_covered(self, path: Path) -> bool:
+        """Return whether the user gave a fill value for the struct at `path`, or inside it."""
+        fills = self.fill_values
+        return fills.value_for(path) is not MISSING or bool(fills.keys_under(path))
+
+    def _of_objects(self, cells: ObjectColumn, path: Path) -> object:
         """Convert a pandas object column. Unless an array holds it exactly, it keeps its cells."""
-        classes = types_of(cells)
-        has_nulls, classes = type(None) in classes, classes - {type(None)}
-        if classes == {str} and is_ragged:
-            return self._of_arrow(from_cells(cells), path, fill, is_ragged)
+        classes = types_of(cells) - {type(None)}
+        if classes == {str} and self._is_ragged(path):
+            return self._of_arrow(from_cells(cells), path)
         if classes == {dict}:
             names = dict.fromkeys(chain.from_iterable(filter(None, cells)))
-            has_gaps = has_nulls or any(len(cell) < len(names) for cell in cells)
-            is_struct = not has_gaps or self._is_covered(path, fill)
+            has_gaps = any(cell is None or len(cell) < len(names) for cell in cells)
+            is_struct = not has_gaps or self._is_covered(path)
             if is_struct and all(isinstance(name, str) for name in names):
-                fields = (ObjectColumn.of([(c or {}).get(name) for c in cells]) for name in names)
+                fields = (ObjectColumn([(c or {}).get(name) for c in cells]) for name in names)
                 return self.node(zip(names, fields, strict=True), path)
         array = None
-        if all(issubclass(cls, _ARRAY_CELLS + _LIST_CELLS) for cls in classes):
+        if all(cls in _LIST_CELLS or issubclass(cls, _ARRAY_CELLS) for cls in classes):
             with suppress(ImportError, *CONVERSION_ERRORS):  # then the cells stay as they are
-                array = typed_array(cells)
-        if array is None:
-            return list(cells) if classes <= ATOMIC else _copy_cells(cells)
-        value = to_array(self._filled(array, path, fill))
-        if value is None:
-            return self._filled_lists(_copy_cells(cells), array.type, path, fill)
-        return value
+                array = typed_array(plain(list(cells)))
+        return _copy_cells(cells) if array is None else self._of_arrow(array, path, cells)
 
-    def _of_arrow(self, column: Any, path: Path, fill: object, is_ragged: bool) -> object:
-        """Convert an Arrow array, which may have chunks, falling back to a list of cells."""
-        types, dtype = arrow().types, column.type
-        if types.is_struct(dtype) and (not column.null_count or self._is_covered(path, fill)):
+    def _of_arrow(
+        self, column: ArrowColumn, path: Path, objects: ObjectColumn | None = None
+    ) -> object:
+        """Convert Arrow data, falling back to its cells, or to the `objects` it was made from."""
+        dtype, fill = column.type, self.fill_values.value_for(path)
+        is_named = path in self.fill_values.by_path
+        if pa.types.is_struct(dtype) and (not column.null_count or self._is_covered(path)):
             return self.node(((f.name, _field(column, i)) for i, f in enumerate(dtype)), path)
-        if is_ragged and is_text(dtype.value_type if types.is_dictionary(dtype) else dtype):
-            return to_text(column, fill if isinstance(fill, str) else None)
-        if is_ragged and types.is_dictionary(dtype):
-            dtype = dtype.value_type
-            chunks = [chunk.dictionary_decode() for chunk in chunks_of(column)]
-            column = arrow().chunked_array(chunks, dtype)
-        column = self._filled(as_one_array(column), path, fill)
-        value = to_array(column)
-        return self._filled_lists(to_cells(column), dtype, path, fill) if value is None else value
-
-    def _filled(self, column: Any, path: Path, fill: object) -> Any:
+        if self._is_ragged(path):
+            dtype = dtype.value_type if pa.types.is_dictionary(dtype) else dtype
+            if str(dtype) in _TEXT_TYPES:
+                return to_text(column, fill)
+            if pa.types.is_dictionary(column.type):
+                column = pa.chunked_array(
+                    [chunk.dictionary_decode() for chunk in chunks_of(column)]
+                )
+        column = as_one_array(column)
         if column.null_count and fill is not MISSING:
-            return _fill_nulls(column, fill, path in self.fill_values.by_path)
-        return column
-
-    def _filled_lists(self, cells: list[object], dtype: Any, path: Path, fill: object) -> object:
-        """Return `cells`, filled as `_fill_nulls` would fill them if `dtype` is a type of list."""
-        if fill is MISSING or not _takes_fill(dtype, path in self.fill_values.by_path):
+            column = _fill_nulls(column, fill, is_named)
+        if (array := to_array(column)) is not None:
+            return array
+        cells = to_cells(column) if objects is None else _copy_cells(objects)
+        if fill is MISSING or not _takes_fill(dtype, is_named):
             return cells
         return [_copy_cell(_list_of(fill, dtype)) if cell is None else cell for cell in cells]
 
 
-def _field(column: Any, index: int) -> Any:
+def _field(column: ArrowColumn, index: int) -> object:
     """Return one field of a struct column, with a null wherever the struct is null."""
-    pa, dtype = arrow(), column.type.field(index).type
-    chunks = chunks_of(column)
+    field = pa.chunked_array([chunk.field(index) for chunk in chunks_of(column)])
     if not column.null_count:
-        return pa.chunked_array([chunk.field(index) for chunk in chunks], dtype)
-    if pa.types.is_union(dtype) or pa.types.is_run_end_encoded(dtype):
+        return field
+    if pa.types.is_union(field.type) or pa.types.is_run_end_encoded(field.type):
         # These have no bitmap of nulls, and Arrow ends the process if asked to give them one.
-        cells = to_cells(pa.chunked_array([chunk.field(index) for chunk in chunks], dtype))
-        nulls = column.is_null().to_pylist()
-        return [None if is_null else cell for cell, is_null in zip(cells, nulls, strict=True)]
+        pairs = zip(to_cells(field), column.is_null().to_pylist(), strict=True)
+        return [None if is_null else cell for cell, is_null in pairs]
     return require("pyarrow.compute", "tables").struct_field(column, [index])
+
+
+def _has_nan(value: object) -> bool:
+    return is_numeric(value) and family(value.dtype) == FLOAT and bool(np.isnan(value).any())
 
 
 def _copy_cells(cells: Iterable[object]) -> list[object]:
@@ -390,7 +358,7 @@ def _fill_cells(cells: list[object], fill: object, is_named: bool) -> list[objec
     """
     model = next((cell for cell in cells if cell is not None), fill)
     if is_number(fill) and not is_number(model) and not isinstance(model, Decimal):
-        if is_named:
+        if is_named and any(cell is None for cell in cells):
             name = type(model).__name__
             wanted = 'a string, such as ""' if isinstance(model, str) else f"a value of type {name}"
             raise TypeError(f"fill gives a number for a column of {name}. Give {wanted}")
@@ -398,38 +366,33 @@ def _fill_cells(cells: list[object], fill: object, is_named: bool) -> list[objec
     return [clone_value(fill) if cell is None else cell for cell in cells]
 
 
-def _fill_nulls(array: Any, fill: Any, is_named: bool) -> Any:
+def _fill_nulls(array: Any, fill: object, is_named: bool) -> Any:
     """Return an Arrow array with `fill` in place of its nulls, or unchanged for other types.
 
     `is_named` is as in `_fill_cells`. Without it, booleans are filled with False, and lists are
     filled only if they hold numbers.
     """
-    pa, dtype = arrow(), array.type
+    dtype = array.type
     if pa.types.is_null(dtype):
-        return from_cells([fill.tolist() if is_array(fill) else fill] * len(array))
+        return from_cells([_list_of(fill, dtype)] * len(array))
     if pa.types.is_boolean(dtype):
         return array.fill_null(bool(fill_value(fill if is_named else False, np.dtype(bool))))
     if pa.types.is_integer(dtype):
         return array.fill_null(fill_value(fill, array[:0].to_numpy(zero_copy_only=False).dtype))
-    if pa.types.is_timestamp(dtype) and not is_number(fill):
-        return array.fill_null(_scalar(fill, dtype))
-    if _takes_fill(dtype, is_named) and may_be_array(dtype):
-        return array.fill_null(_scalar(_list_of(fill, dtype), dtype))
+    is_time = pa.types.is_timestamp(dtype) and not is_number(fill)
+    if is_time or (_takes_fill(dtype, is_named) and may_be_array(dtype)):
+        # `cast` raises where `pa.scalar` would cut the value short to fit.
+        return array.fill_null(from_cells([_list_of(fill, dtype)]).cast(dtype)[0])
     return array
 
 
-def _scalar(value: object, dtype: Any) -> Any:
-    """Return `value` as an Arrow scalar. Raise where `pa.scalar` would cut it short to fit."""
-    return from_cells([value]).cast(dtype)[0]
-
-
-def _takes_fill(dtype: Any, is_named: bool) -> bool:
+def _takes_fill(dtype: pa.DataType, is_named: bool) -> bool:
     """Return whether `dtype` is a type of list whose nulls are filled."""
-    has_lists = is_list(dtype) or arrow().types.is_fixed_size_list(dtype)
+    has_lists = is_list(dtype) or pa.types.is_fixed_size_list(dtype)
     return has_lists and (is_named or holds_numbers(dtype))
 
 
-def _list_of(fill: Any, dtype: Any) -> object:
+def _list_of(fill: object, dtype: pa.DataType) -> object:
     """Return the Python value that `fill` stands for in a column of the Arrow type `dtype`.
 
     A number is repeated to fill a list of fixed size. Among lists of any length, a number stands
@@ -437,12 +400,9 @@ def _list_of(fill: Any, dtype: Any) -> object:
     """
     if not is_number(fill):
         return fill.tolist() if is_array(fill) else fill
-    if arrow().types.is_fixed_size_list(dtype):
+    if pa.types.is_fixed_size_list(dtype):
         return [_list_of(fill, dtype.value_type)] * dtype.list_size
     return [] if is_list(dtype) else fill
-
-
-# The kind of a table column that is used as a value in a batch.
 
 
 class TableColumnKind(ObjectKind):
@@ -455,7 +415,7 @@ class TableColumnKind(ObjectKind):
     is_foreign = True
 
     def read_table_column(self, value: object) -> object:
-        return TableReader().column(plain_form(value), ())
+        return TableReader().column(value, ())
 
     def coerce(self, value: Any, shape: Size, depth: int) -> object:
         if not shape:

@@ -492,7 +492,7 @@ def test_rows_are_taken_from_chunks_of_any_type(seed):
 
 
 def test_to_table_widens_offsets_that_would_overflow(monkeypatch):
-    monkeypatch.setattr("tdict._interop.arrow.MAX_OFFSET", 50)
+    monkeypatch.setattr("tdict._interop.to_table.MAX_OFFSET", 50)
     cells = [{"text": ["a"] * 60, "data": b"b" * 60}]
     column = NestedBatch(x=cells).to_table()["x"]
     assert column.to_pylist() == cells
