@@ -1,13 +1,11 @@
 """Writing a safetensors header, and reading one that may be damaged or hostile."""
 
 import json
-from collections.abc import Sequence
 from math import prod
 from typing import Any, BinaryIO, Final
 
 import torch
 
-from .._arrays.backend import Array
 from .._arrays.dtypes import DType
 from .._arrays.packing import Form, nbytes_of
 from .manifest import TORCH_BY_NAME
@@ -17,6 +15,7 @@ MAX_HEADER: Final = 100_000_000
 MAX_DIMS: Final = 32
 _METADATA: Final = "__metadata__"
 _ALIGNMENT: Final = 64
+_LENGTH_BYTES: Final = 8  # a file starts with the length of its JSON
 
 _NAMES: Final = {
     "BOOL": "bool",
@@ -59,44 +58,35 @@ def alignment(dtype: DType) -> int:
     return min(int(dtype.itemsize & -dtype.itemsize), 16)
 
 
-def file_offsets(arrays: Sequence[Array]) -> tuple[list[int], int]:
-    """Return the offset of each array from the end of the header, and the arrays' total size.
-
-    The arrays with the largest alignment come first, so no padding is needed between arrays.
-    """
-    offsets, total = [0] * len(arrays), 0
-    for i in sorted(range(len(arrays)), key=lambda i: -alignment(arrays[i].dtype)):
-        offsets[i] = total
-        total += arrays[i].nbytes
-    return offsets, total
-
-
-def encode_header(
-    names: Sequence[str], forms: Sequence[Form], offsets: Sequence[int], metadata: dict[str, str]
-) -> bytes:
+def encode_header(forms: dict[str, Form], metadata: dict[str, str]) -> bytes:
     """Return all the bytes before a file's arrays: the header's length, and its padded JSON.
 
-    `names`, `forms` and `offsets` have one item for each array. Offsets count from the header's
-    end.
+    `forms` has the arrays by name, in the order that they follow the header.
     """
-    header: dict[str, Any] = {_METADATA: metadata}
-    for name, form, offset in zip(names, forms, offsets, strict=True):
-        span = [offset, offset + nbytes_of(form)]
-        code, shape = CODES.get(form[0]), list(form[1])
-        if form[0] is FP4_PAIRS:  # the format counts single values
-            code, shape[-1] = "F4", 2 * shape[-1]
-        header[name] = {"dtype": code, "shape": shape, "data_offsets": span}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(len(text) + 8) % _ALIGNMENT)
+    header: dict[str, object] = {_METADATA: metadata}
+    end = 0
+    for name, (dtype, shape) in forms.items():
+        begin, end = end, end + nbytes_of((dtype, shape))
+        code = CODES.get(dtype)
+        if dtype is FP4_PAIRS:  # the format counts single values
+            code, shape = "F4", (*shape[:-1], 2 * shape[-1])
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [begin, end]}
+    text = to_json(header).encode()
+    text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
     if len(text) > MAX_HEADER:
         raise ValueError(
             f"the file's header would take {len(text)} bytes, and the limit is {MAX_HEADER}. Pad "
             "ragged arrays into one, or save the batch in several parts"
         )
-    return len(text).to_bytes(8, "little") + text
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
-def as_sizes(sizes: Any) -> tuple[int, ...]:
+def to_json(value: object) -> str:
+    """Return plain data as compact JSON, which has no newline."""
+    return json.dumps(value, separators=(",", ":"))
+
+
+def as_sizes(sizes: object) -> tuple[int, ...]:
     """Return a list from a file as a shape. Raise ValueError if no array could have that shape."""
     if type(sizes) is not list or len(sizes) > MAX_DIMS:
         raise ValueError(f"a shape must be a list of at most {MAX_DIMS} sizes")
@@ -107,7 +97,7 @@ def as_sizes(sizes: Any) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
     entries = dict(pairs)
     if len(entries) != len(pairs):
         raise ValueError("a name appears twice")
@@ -130,32 +120,29 @@ def read_header(file: BinaryIO, size: int) -> tuple[dict[str, Entry], dict[str, 
     `size` is the file's length in bytes. Raise ValueError if the header is invalid, or if the
     arrays do not fill the rest of the file exactly.
     """
-    start = file.read(9)
-    if start[:2] == b"PK" and start[8:] != b"{":
+    prefix, opening = file.read(_LENGTH_BYTES), file.read(1)
+    length = int.from_bytes(prefix, "little")
+    data_start = _LENGTH_BYTES + length
+    if prefix.startswith(b"PK") and opening != b"{":
         raise ValueError("it is a zip archive, not a safetensors file. Try torch.load or np.load")
-    if len(start) < 9:
-        raise ValueError(f"it is truncated: {size} bytes are too few for a safetensors file")
-    length = int.from_bytes(start[:8], "little")
-    if start[8:] not in b"{ \t\r\n" or length < 2:
+    if opening and (opening not in b"{ \t\r\n" or length < len("{}")):
         raise ValueError("it is not a safetensors file")
-    if length > MAX_HEADER:
+    if opening and length > MAX_HEADER:
         raise ValueError(f"its header claims {length} bytes, and the limit is {MAX_HEADER}")
-    if 8 + length > size:
-        raise ValueError(f"it is truncated: its header needs {8 + length} bytes, and it has {size}")
-    header = parse_json(start[8:] + file.read(length - 1))
+    if not opening or data_start > size:
+        raise ValueError(f"it is truncated: it ends inside its header, after {size} bytes")
+    header = parse_json(opening + file.read(length - 1))
     if type(header) is not dict:
         raise ValueError("its header is not a JSON object")
     metadata = header.pop(_METADATA, None) or {}
     if type(metadata) is not dict or any(type(text) is not str for text in metadata.values()):
         raise ValueError("its metadata is not a map of strings")
-    entries = {name: _parse_entry(name, entry, 8 + length) for name, entry in header.items()}
-    end = 8 + length
-    for begin, stop in sorted(
-        (8 + length + a, 8 + length + b) for a, b in (e["data_offsets"] for e in header.values())
-    ):
-        if begin != end:
-            raise ValueError(f"its arrays overlap or leave a gap at byte {min(begin, end)}")
-        end = stop
+    entries = {name: _parse_entry(name, entry, data_start) for name, entry in header.items()}
+    end = data_start
+    for begin, stop in sorted(entry["data_offsets"] for entry in header.values()):
+        if data_start + begin != end:
+            raise ValueError(f"its arrays overlap or leave a gap at byte {end}")
+        end = data_start + stop
     if end != size:
         problem = "it is truncated" if end > size else "it has bytes left over"
         raise ValueError(f"{problem}: its header describes {end} bytes, and it has {size}")

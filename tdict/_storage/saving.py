@@ -1,7 +1,6 @@
 """Writing a batch to a safetensors file, atomically."""
 
 import errno
-import json
 import os
 import re
 import stat
@@ -30,7 +29,7 @@ from .._tree.node import Node, Path
 from .._tree.structs import REGISTERED_STRUCTS
 from .._tree.values import describe, holds_rows, unwrap
 from .._tree.walk import leaves, lookup
-from .header import CODES, FP4_PAIRS, MAX_DIMS, encode_header, file_offsets
+from .header import CODES, FP4_PAIRS, MAX_DIMS, alignment, encode_header, to_json
 from .manifest import (
     FILE_VERSION,
     Encoder,
@@ -41,13 +40,16 @@ from .manifest import (
     raw_bytes,
 )
 
-# Replacing a file atomically, so that a failed write leaves the old file intact.
+FilePath = str | os.PathLike[str]
 
+MAX_STRUCT_TYPES: Final = 256
+_PART_BYTES: Final = 1 << 24
+_DEPTH_OF_CELL: Final = 3  # below the batch, the column and its list
 # `Path` turns "s3://b" into "s3:/b". One letter before the colon is a Windows drive.
 _SCHEME: Final = re.compile(r"[A-Za-z][\w+.-]+(::[\w+.-]+)*:([/\\]|$)")
 
 
-def check_local(path: str | os.PathLike[str]) -> None:
+def check_local(path: FilePath) -> None:
     """Raise ValueError if `path`, as the user gave it, starts with a scheme such as `s3://`."""
     if _SCHEME.match(name := os.fsdecode(path)):
         raise ValueError(
@@ -58,7 +60,7 @@ def check_local(path: str | os.PathLike[str]) -> None:
 
 @contextmanager
 def replacing(
-    path: str | os.PathLike[str], tag: str = "tdict", *, must_be_new: bool = False
+    path: FilePath, tag: str = "tdict", *, must_be_new: bool = False
 ) -> Iterator[BinaryIO]:
     """Yield a temporary file that replaces `path` once it is complete and on the disk.
 
@@ -124,15 +126,6 @@ def _rename(temporary: str, target: str) -> None:
             "batches that were loaded from it with mmap, or save to another path"
         )
         raise PermissionError(errno.EACCES, message, target) from error
-
-
-# Writing a batch to a safetensors file, atomically.
-
-MAX_STRUCT_TYPES: Final = 256
-_PART_BYTES: Final = 1 << 24
-_DEPTH_OF_CELL: Final = 3  # below the batch, the column and its list
-
-FilePath = str | os.PathLike[str]
 
 
 def is_simple_key(key: object) -> bool:
@@ -242,12 +235,12 @@ class _FileEncoder(JsonEncoder):
     """A JSON encoder that also names each array, and stores bulky parts as arrays.
 
     Attributes:
-        names: A unique name for each of `arrays`, in order. The dict serves as an ordered set.
+        named: Each of `arrays`, in order, by a unique name.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.names: dict[str, None] = {}
+        self.named: dict[str, Array] = {}
 
     def entry(self, value: object, path: Path, depth: int) -> Manifest:
         if type(value) is not Records:
@@ -258,9 +251,9 @@ class _FileEncoder(JsonEncoder):
         _check_storable(array)
         # Only other programs read these names. The manifest refers to arrays by position.
         name = ".".join(path).encode(errors="replace").decode()
-        while name in self.names or name == "__metadata__":
-            name += f"#{len(self.names)}"
-        self.names[name] = None
+        while name in self.named or name == "__metadata__":
+            name += f"#{len(self.named)}"
+        self.named[name] = array
         return super().array(array, path)
 
     def bulky(self, rows: object, path: Path, depth: int) -> Manifest:
@@ -270,11 +263,6 @@ class _FileEncoder(JsonEncoder):
         """
         text = to_json(self.value(rows, path, depth))
         return ["json", self.array(np.frombuffer(text.encode(), np.uint8), path)[1]]
-
-
-def to_json(value: object) -> str:
-    """Return a manifest as compact JSON, which has no newline."""
-    return json.dumps(value, separators=(",", ":"))
 
 
 def _stored_as(array: Array) -> tuple[Form, list[object]]:
@@ -289,21 +277,20 @@ def _stored_as(array: Array) -> tuple[Form, list[object]]:
     return (torch.uint8, (array.nbytes,)), _true_form(array)
 
 
-def _plan(node: Node) -> tuple[bytes, list[Array], int]:
-    """Return the file's header, its arrays in the order that they are written, and their size."""
+def _plan(node: Node) -> tuple[bytes, list[Array]]:
+    """Return the file's header, and its arrays in the order that they are written.
+
+    The arrays with the largest alignment come first, so no padding is needed between arrays.
+    """
     encoder = _FileEncoder()
-    tree = encoder.node(node)
-    arrays, names = encoder.arrays, list(encoder.names)
-    offsets, total = file_offsets(arrays)
-    stored = [_stored_as(array) for array in arrays]
-    table = [[name, *rest] for name, (_, rest) in zip(names, stored, strict=True)]
-    metadata = {
-        "format": "pt",
-        "tdict.version": str(FILE_VERSION),
-        "tdict.outline": to_json({"tree": tree, "arrays": table}),
-    }
-    header = encode_header(names, [form for form, _ in stored], offsets, metadata)
-    return header, [arrays[i] for i in sorted(range(len(arrays)), key=offsets.__getitem__)], total
+    tree, arrays = encoder.node(node), encoder.named
+    stored = {name: _stored_as(array) for name, array in arrays.items()}
+    table = [[name, *arguments] for name, (_, arguments) in stored.items()]
+    outline = to_json({"tree": tree, "arrays": table})
+    metadata = {"format": "pt", "tdict.version": str(FILE_VERSION), "tdict.outline": outline}
+    order = sorted(arrays, key=lambda name: -alignment(arrays[name].dtype))
+    header = encode_header({name: stored[name][0] for name in order}, metadata)
+    return header, [arrays[name] for name in order]
 
 
 def save(node: Node, path: FilePath, tag: str = "tdict") -> None:
@@ -311,7 +298,7 @@ def save(node: Node, path: FilePath, tag: str = "tdict") -> None:
 
     `tag` goes into the name of the temporary file.
     """
-    header, arrays, _ = _plan(node)
+    header, arrays = _plan(node)
     with replacing(path, tag) as file:
         file.write(header)
         for array in arrays:
@@ -344,13 +331,13 @@ def save_zeros(sample: Node, shape: Size, path: FilePath) -> None:
             )
             raise add_path(TypeError(message), *key)
     blank = expand(take(row, 0), list(shape))  # takes no memory
-    header, arrays, total = _plan(blank)
-    offsets, _ = file_offsets(arrays)
+    header, arrays = _plan(blank)
     rows = {id(value) for _, value in leaves(blank)}
     with replacing(path, must_be_new=True) as file:
         file.write(header)
-        for array, offset in zip(arrays, offsets, strict=True):
-            if id(array) not in rows:  # part of a constant
-                file.seek(len(header) + offset)
+        for array in arrays:
+            if id(array) in rows:
+                file.seek(array.nbytes, os.SEEK_CUR)
+            else:  # part of a constant
                 file.write(raw_bytes(array).data)
-        file.truncate(len(header) + total)
+        file.truncate()
