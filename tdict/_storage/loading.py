@@ -7,20 +7,20 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any, BinaryIO, Final, Literal
+from typing import BinaryIO, Final, Literal
 
 import numpy as np
 import torch
 from torch import Size
 
-from .._arrays.backend import Array, Ndarray, is_bytewise, is_tensor, to_ndarray
+from .._arrays.backend import Array, Ndarray, is_bytewise, to_ndarray
 from .._arrays.dtypes import NUMPY_DTYPES
 from .._arrays.mapped import file_of, map_file, sync
-from .._arrays.memory import address
-from .._arrays.packing import Form, nbytes_of
+from .._arrays.memory import address, byte_strides
+from .._arrays.packing import Form, form_of, nbytes_of
 from .._ops.keys import select
 from .._tree.coerce import as_batch, as_path, coerce_node
-from .._tree.errors import check_choice, missing_key, show_path, show_some
+from .._tree.errors import check_choice, missing_key, show_path
 from .._tree.node import Device, Entries, Node, Path
 from .._tree.sharing import freeze_process_local
 from .._tree.stored_kind import STORED, backing_arrays
@@ -35,14 +35,14 @@ from .manifest import (
     Manifest,
     array_over,
     decode_standard,
+    find_class,
     parse_dtype,
     raw_bytes,
 )
 from .saving import MAX_STRUCT_TYPES, FilePath, check_local, is_simple_key
 
-# Reading a file. Its contents are not trusted, and nothing that it names is imported.
-
 _NEWLINE: Final = re.compile(b"\n")
+_DEPTH_OF_CELL: Final = 2  # below the batch and the column
 
 Mmap = bool | Literal["r+"]
 
@@ -87,7 +87,8 @@ class JsonDecoder(Decoder):
 
     def struct_type(self, cls: Manifest, members: list[str]) -> type:
         if cls is not None and cls[0] == "registered":
-            return _find_registered(*cls[1:])
+            _, module, name = cls
+            return find_class(REGISTERED_STRUCTS, module, name, "Call register_type for it first")
         if cls is not None:
             self._struct_types.add((*cls, *members))
             if len(self._struct_types) > MAX_STRUCT_TYPES:
@@ -110,26 +111,19 @@ class RecordDecoder(JsonDecoder):
 
     def cells(self, data: Ndarray, offsets: Ndarray) -> Iterator[object]:
         """Yield the cell in each record of `data`, which `offsets` cuts up."""
-        is_flat = offsets.dtype == np.int64 and offsets.ndim == 1 and len(offsets)
-        if (
-            not is_flat
-            or offsets[0]
-            or offsets[-1] != len(data)
-            or (offsets[1:] < offsets[:-1]).any()
-        ):
+        is_flat = offsets.dtype == np.int64 and offsets.ndim == 1 and len(offsets) > 0
+        spans_data = is_flat and offsets[0] == 0 and offsets[-1] == len(data)
+        if not spans_data or (offsets[1:] < offsets[:-1]).any():
             raise ValueError("the offsets of its records are out of order")
         memory = data.data
         for start, stop in pairwise(offsets.tolist()):
-            yield self._cell(memory[start:stop])
-
-    def _cell(self, record: memoryview) -> object:
-        if (newline := _NEWLINE.search(record)) is None:
-            raise ValueError("a record has no end of line")
-        self._unread = record[newline.end() :]
-        cell = self.value(parse_json(bytes(record[: newline.start()])), 2)
-        if self._unread:
-            raise ValueError("a record has bytes that it does not use")
-        return cell
+            if (newline := _NEWLINE.search(memory, start, stop)) is None:
+                raise ValueError("a record has no end of line")
+            self._unread = memory[newline.end() : stop]
+            cell = self.value(parse_json(bytes(memory[start : newline.start()])), _DEPTH_OF_CELL)
+            if self._unread:
+                raise ValueError("a record has bytes that it does not use")
+            yield cell
 
     def other(self, manifest: Manifest, depth: int) -> object:
         match manifest:
@@ -151,20 +145,6 @@ def _no_array(position: int) -> Array:
     raise ValueError("a row refers to an array outside it")
 
 
-def _find_registered(module: str, name: str) -> type:
-    """Return the registered structure type called `name`, preferring one from `module`.
-
-    The module need not match, because a script's module has several names, such as `__main__`.
-    """
-    named = [cls for cls in reversed(REGISTERED_STRUCTS) if cls.__qualname__ == name]
-    if not named:
-        raise ValueError(
-            f"it holds a {str(name)[:60]!r}. Call NestedBatch.register_type for that class first, "
-            "or leave the entry out with keys="
-        )
-    return max(named, key=lambda cls: cls.__module__ == module)
-
-
 class ArrayReader:
     """Reads or maps the arrays of a file. Each array may be read only once.
 
@@ -172,14 +152,12 @@ class ArrayReader:
         file: The open file.
         unread: By name, the form and offset of each array that has not been read yet.
         mapped: The file's mapping, or None if arrays are read into memory.
-        unmapped: The names of arrays that were read into memory because they are not aligned.
     """
 
     def __init__(self, file: BinaryIO, entries: dict[str, Entry], mmap: Mmap) -> None:
         self.file, self.unread = file, dict(entries)
         path = os.path.realpath(file.name) if mmap else None
         self.mapped = map_file(file.fileno(), path, mmap == "r+") if path else None
-        self.unmapped: list[str] = []
 
     def locate(
         self, name: str, library: str = "torch", dtype: Manifest = None, shape: Manifest = None
@@ -197,31 +175,18 @@ class ArrayReader:
         """Return the array that `locate` finds with the same arguments."""
         form, offset = self.locate(name, library, *true_form)
         size = nbytes_of(form)
-        dtype: Any
-        dtype, shape = form
-        if not size and library == "numpy":
-            return np.empty(shape, dtype)
-        if not size:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        memory: Any = self.mapped
-        if memory is None or offset % alignment(dtype):
-            if memory is not None and memory.writes_through:
-                raise ValueError(
-                    f"{name[:60]!r} is not aligned for writing. Load and save it first"
-                )
-            self.unmapped += [name] * (memory is not None)
-            memory, offset = self._read_bytes(offset, size), 0
-        if library == "numpy":
-            return np.ndarray(shape, dtype, memory, offset)
-        flat = torch.frombuffer(memory, dtype=dtype, count=size // dtype.itemsize, offset=offset)
-        return flat if len(shape) == 1 else flat.resize_(shape)
-
-    def _read_bytes(self, offset: int, size: int) -> Ndarray:
+        if self.mapped is not None and size:
+            if not offset % alignment(form[0]):
+                return array_over(self.mapped, *form, offset)
+            problem = "some arrays are not aligned in the file. To mend it, load and save it once"
+            if self.mapped.writes_through:
+                raise ValueError(problem)
+            warnings.warn(f"mmap reads into memory, since {problem}", stacklevel=1)
         memory = np.empty(size, np.uint8)
         self.file.seek(offset)
         if self.file.readinto(memory.data) != size:  # type: ignore[attr-defined]
             raise ValueError("it was truncated while it was being read")
-        return memory
+        return array_over(memory, *form)
 
 
 def _true_form(stored: Form, library: str, dtype: Manifest, shape: Manifest) -> Form:
@@ -279,16 +244,8 @@ def _read(file: BinaryIO, mmap: Mmap, paths: Sequence[Path] | None) -> Node:
         # Another program wrote this file, so the keys are flat and the batch size is inferred.
         names = entries
         if paths is not None:
-            names = pruned(["batch", entries], [(".".join(p),) for p in paths])[1]
-        batch = as_batch({name: reader.read(name) for name in names})
-        if reader.unmapped:
-            warnings.warn(
-                "these arrays are not aligned in the file, so they were read into memory and not "
-                f"mapped: {show_some(repr(name[:60]) for name in reader.unmapped)}. To mend the "
-                "file, load and save it once",
-                stacklevel=4,  # the caller of `NestedBatch.load`
-            )
-        return batch
+            _, names = pruned(["batch", entries], [(".".join(path),) for path in paths])
+        return as_batch({name: reader.read(name) for name in names})
     tree, table = read_manifest(metadata)
     decoder = JsonDecoder(lambda position: reader.read(*table[position]))
     node = decoder.node(tree if paths is None else pruned(tree, paths))
@@ -363,8 +320,8 @@ def flush(node: Node) -> None:
     by_leaf = [backing_arrays(leaf) or arrays_in(leaf, is_bytewise) for leaf in entries.values()]
     arrays = [array for found in by_leaf for array in found if array.nbytes]
     files = {id(file): file for file in map(file_of, arrays) if file and file.writes_through}
-    opened = node.__dict__.get("_file_entries")
-    if arrays and not files and opened is None:
+    at_opening = node.__dict__.get("_file_entries")
+    if arrays and not files and at_opening is None:
         raise ValueError('this batch writes to no file. Open one with mmap="r+", or use save()')
     for file in files.values():
         if not os.fstat(file.descriptor).st_nlink:
@@ -375,7 +332,9 @@ def flush(node: Node) -> None:
         file.flush()
         sync(file.descriptor)  # on Windows and macOS, flush() stops short of the disk
     changed = [path for path, leaf in entries.items() if _is_only_in_memory(leaf)]
-    changed += [] if opened is None else _changed_paths(opened, entries)
+    if at_opening is not None:
+        changed += sorted(at_opening.keys() ^ entries.keys())
+        changed += [p for p, old in at_opening.items() if not _is_same(old, entries.get(p, old))]
     if changed:
         raise ValueError(
             f"{show_path(changed[0])} was added, replaced or deleted after the file was opened, "
@@ -392,25 +351,12 @@ def _is_only_in_memory(leaf: object) -> bool:
     return not all(file and file.writes_through for file in files)
 
 
-def _changed_paths(old: dict[Path, object], new: dict[Path, object]) -> list[Path]:
-    return [p for p in old | new if p not in old or p not in new or not _is_same(old[p], new[p])]
-
-
 def _is_same(old: object, new: object) -> bool:
     """Return whether two leaves are the same memory, or else equal Python objects."""
-    if old is new:
-        return True
-    places = _places(old), _places(new)
-    return places[0] == places[1] and (bool(places[0]) or same(unwrap(old), unwrap(new)))
+    if is_bytewise(old) or is_bytewise(new):
+        return is_bytewise(old) and is_bytewise(new) and _place(old) == _place(new)
+    return old is new or same(unwrap(old), unwrap(new))
 
 
-def _places(leaf: object) -> list[object]:
-    """Return where the rows of a dense leaf lie. Any other leaf gives an empty list."""
-    if not is_bytewise(leaf):
-        return []
-    return [
-        address(leaf),
-        leaf.shape,
-        leaf.dtype,
-        leaf.stride() if is_tensor(leaf) else leaf.strides,
-    ]
+def _place(array: Array) -> tuple[object, ...]:
+    return address(array), form_of(array), byte_strides(array)

@@ -15,9 +15,11 @@ from decimal import Decimal
 from enum import Enum, Flag
 from functools import cache, lru_cache
 from keyword import iskeyword
+from math import prod
 from pathlib import PurePath, PurePosixPath, PureWindowsPath
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 from uuid import UUID
+from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import torch
@@ -34,7 +36,8 @@ from .._tree.stored_kind import STORED, TAGGED
 from .._tree.structs import build_struct, flatten_struct, is_registered, is_struct, unflatten_struct
 from .._tree.values import unbox
 
-# Converting NumPy dtypes to plain data and back, and arrays to bytes.
+T = TypeVar("T", bound=type)
+Manifest = Any  # plain data, which in a pickle may also hold any object
 
 # np.dtype parses a small language. Only the part that tdict writes is accepted from stored data.
 _SIMPLE: Final = re.compile(r"[<>|][biufcSUVMm]\d{1,9}(\[\d{0,9}[a-zA-Z]{1,2}\])?")
@@ -46,7 +49,7 @@ TORCH_BY_NAME: Final = {
 }
 
 
-def describe_dtype(dtype: np.dtype[Any]) -> Any:
+def describe_dtype(dtype: np.dtype[np.generic]) -> object:
     """Return `dtype` as a string or as nested lists, which `parse_dtype` reads."""
     if dtype.subdtype:
         return ["subarray", describe_dtype(dtype.subdtype[0]), list(dtype.subdtype[1])]
@@ -56,7 +59,7 @@ def describe_dtype(dtype: np.dtype[Any]) -> Any:
     return ["fields", fields, dtype.itemsize]
 
 
-def parse_dtype(description: Any, depth: int = 0) -> np.dtype[Any]:
+def parse_dtype(description: object, depth: int = 0) -> np.dtype[np.generic]:
     """Return the dtype for a result of `describe_dtype`, which may come from a damaged file.
 
     Dtypes that hold objects are refused.
@@ -77,17 +80,17 @@ def parse_dtype(description: Any, depth: int = 0) -> np.dtype[Any]:
 
 
 @lru_cache(maxsize=256)
-def _parse_simple(description: str) -> np.dtype[Any] | None:
+def _parse_simple(description: str) -> np.dtype[np.generic] | None:
     return np.dtype(description) if _SIMPLE.fullmatch(description) else None
 
 
-def array_over(data: Any, dtype: DType, shape: Sequence[int]) -> Array:
+def array_over(data: Any, dtype: DType, shape: Sequence[int], offset: int = 0) -> Array:
     """Return an array that views the bytes `data`. It is a tensor if `dtype` is torch's."""
     if not isinstance(dtype, torch.dtype):
-        return np.ndarray(shape, dtype, data)
-    if not len(data):
+        return np.ndarray(shape, dtype, data, offset)
+    if not (count := prod(shape)):
         return torch.empty(shape, dtype=dtype, device="cpu")
-    flat = torch.frombuffer(data, dtype=dtype)
+    flat = torch.frombuffer(data, dtype=dtype, count=count, offset=offset)
     return flat if len(shape) == 1 else flat.resize_(shape)
 
 
@@ -128,7 +131,7 @@ def name_struct(cls: type, members: list[str]) -> list[str] | None:
 
 def is_stand_in(cls: type) -> bool:
     """Return whether `stand_in` made `cls`. A subclass of a stand-in does not count."""
-    return vars(cls).get("_stands_in", False)  # type: ignore[no-any-return]
+    return "_stands_in" in vars(cls)
 
 
 @lru_cache(maxsize=1024)
@@ -144,50 +147,34 @@ def stand_in(kind: str, name: str, members: tuple[str, ...]) -> type:
         is_name = word.isidentifier() and not iskeyword(word)
         if not is_name or word.startswith("__") or word == "_stands_in":
             raise ValueError(f"{word[:40]!r} is not a plain name")
-    cls: Any
-    if kind == "namedtuple":
-        # Members are numbered and then renamed, so no text from a file reaches namedtuple's eval.
-        base: Any = namedtuple("Members", [f"m{i}" for i in range(len(members))])  # type: ignore[misc]
-        if any(member.startswith("_") and not member[1:].isdigit() for member in members):
-            raise ValueError("a namedtuple's members cannot start with an underscore")
-        getters = {member: getattr(base, f"m{i}") for i, member in enumerate(members)}
-        namespace = {**getters, "_fields": members, "__slots__": (), "__repr__": _show}
-        cls = type(name, (base,), namespace)
-    elif kind == "dataclass":
+    namespace: dict[str, object] = {"_stands_in": True, "__doc__": name, "__repr__": _show}
+    if kind == "dataclass":
         # With init, repr and eq turned off, dataclass generates no code from the names.
-        annotations = dict.fromkeys(members, Any)
-        namespace = {"__annotations__": annotations, "__doc__": name, "__repr__": _show}
-        cls = dataclasses.dataclass(type(name, (), namespace), init=False, repr=False, eq=False)
-    else:
+        cls = type(name, (), namespace | {"__annotations__": dict.fromkeys(members, object)})
+        return dataclasses.dataclass(cls, init=False, repr=False, eq=False)
+    if kind != "namedtuple":
         raise ValueError(f"{kind[:40]!r} is not a known kind of structure")
-    cls._stands_in = True
-    return cls  # type: ignore[no-any-return]
+    if any(member.startswith("_") and not member[1:].isdigit() for member in members):
+        raise ValueError("a namedtuple's members cannot start with an underscore")
+    # Members are numbered and then renamed, so no text from a file reaches namedtuple's eval.
+    base = namedtuple("Members", [f"m{i}" for i in range(len(members))])  # type: ignore[misc]
+    getters = {member: getattr(base, f"m{i}") for i, member in enumerate(members)}
+    return type(name, (base,), {**namespace, **getters, "_fields": members, "__slots__": ()})
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     """Return the `repr` of an instance of a stand-in."""
-    is_tuple = isinstance(value, tuple)
-    pairs = zip(value._fields, value, strict=True) if is_tuple else vars(value).items()
-    members = ", ".join(f"{name}={item!r}" for name, item in pairs)
+    members = ", ".join(f"{name}={item!r}" for name, item in flatten_struct(value).items())
     return f"{type(value).__name__}({members})"
 
-
-# Converting a batch to a manifest and a list of arrays, and back.
-
-Manifest = Any  # plain data, which in a pickle may also hold any object
 
 FILE_VERSION: Final = 3
 PICKLE_VERSION: Final = 2
 _PACKED_TAGS: Final = ("ragged", "flat")
 
 _PLAIN_TYPES: Final = frozenset((str, int, float, bool, type(None)))
-_COLLECTIONS: Final[dict[str, Any]] = {
-    "list": list,
-    "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
-}
-_MAPPINGS: Final[dict[str, Any]] = {"dict": dict, "ordered": OrderedDict}
+_COLLECTIONS: Final = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
+_MAPPINGS: Final = {"dict": dict, "ordered": OrderedDict}
 _TAGS: Final = {cls: tag for tag, cls in (_COLLECTIONS | _MAPPINGS).items()}
 
 
@@ -410,7 +397,7 @@ class Decoder:
 
 # Manifests for paths, enums, dates and similar values in files. Pickles do not need these.
 
-_FROM_TEXT: Final[dict[str, Any]] = {
+_FROM_TEXT: Final[dict[str, Callable[[str], object]]] = {
     "path": pathlib.Path,
     "posix path": PurePosixPath,
     "windows path": PureWindowsPath,
@@ -418,6 +405,7 @@ _FROM_TEXT: Final[dict[str, Any]] = {
     "decimal": Decimal,
     "uuid": UUID,
 }
+_zone_names: Final = cache(available_timezones)
 _UNITS: Final = ("s", "ms", "us", "ns")
 
 
@@ -463,17 +451,13 @@ def decode_standard(manifest: Manifest) -> object:
         case ["timedelta", int(days), int(seconds), int(microseconds)]:
             return timedelta(days, seconds, microseconds)
         case ["Timestamp", int(count), unit, name, offset] if unit in _UNITS:
-            moment, zone = _pandas().Timestamp(np.datetime64(count, unit)), _zone(name, offset)
-            return moment if zone is None else moment.tz_localize("UTC").tz_convert(zone)
+            moment = require("pandas").Timestamp(np.datetime64(count, unit), tz="UTC")
+            return moment.tz_convert(_zone(name, offset))
         case ["Timedelta", int(count), unit] if unit in _UNITS:
-            return _pandas().Timedelta(np.timedelta64(count, unit))
+            return require("pandas").Timedelta(np.timedelta64(count, unit))
         case ["NaT" | "NA" as name]:
-            return getattr(_pandas(), name)
+            return getattr(require("pandas"), name)
     raise ValueError(f"{str(manifest)[:60]} is not a known kind of value")
-
-
-def _pandas() -> Any:
-    return require("pandas")
 
 
 def _zone_of(value: datetime | time) -> tuple[str | None, float | None]:
@@ -486,20 +470,23 @@ def _zone_of(value: datetime | time) -> tuple[str | None, float | None]:
     return name, None if offset is None else offset.total_seconds()
 
 
-@cache
-def _zone_names() -> set[str]:
-    import zoneinfo  # here, to keep `import tdict` quick
-
-    return zoneinfo.available_timezones()
-
-
 def _zone(name: str | None, offset: float | None) -> tzinfo | None:
     """Return the zone called `name` if this system has it, or else a fixed `offset`, or None."""
     if name is not None and name in _zone_names():
-        from zoneinfo import ZoneInfo
-
         return ZoneInfo(name)
     return None if offset is None else timezone(timedelta(seconds=offset))
+
+
+def find_class(known: Iterable[T], module: str, name: str, fix: str) -> T:
+    """Return the last `known` class called `name`, preferring one from `module`.
+
+    The module need not match, because a script's module has several names, such as `__main__`.
+    `fix` tells the user how to make a missing class known.
+    """
+    named = [cls for cls in known if cls.__qualname__ == name]
+    if not named:
+        raise ValueError(f"it holds a {name[:60]!r}. {fix}, or leave the entry out with keys=")
+    return max(reversed(named), key=lambda cls: cls.__module__ == module)
 
 
 def _enums(base: type[Enum] = Enum) -> Iterator[type[Enum]]:
@@ -509,22 +496,13 @@ def _enums(base: type[Enum] = Enum) -> Iterator[type[Enum]]:
 
 
 def _find_enum(module: str, name: str) -> type[Enum]:
-    """Return the enum called `name` that this process has defined, preferring one from `module`.
-
-    The module need not match, because a script's module has several names, such as `__main__`.
-    """
-    found: Any = sys.modules.get(module)
+    """Return the enum that `module` calls `name`, or else another that this process has defined."""
+    found: object = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
     if isinstance(found, type) and issubclass(found, Enum):
         return found
-    named = [cls for cls in _enums() if cls.__qualname__ == name]
-    if not named:
-        raise ValueError(
-            f"it holds the enum {name[:60]!r}. Import or define that first, or leave the entry out "
-            "with keys="
-        )
-    return max(reversed(named), key=lambda cls: cls.__module__ == module)
+    return find_class(_enums(), module, name, "Import or define that enum first")
 
 
 def _member_of(cls: type[Enum], member: str | int) -> Enum:
