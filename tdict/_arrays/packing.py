@@ -32,8 +32,6 @@ from .dtypes import TORCH_DTYPES, DType
 from .memory import AddressRanges, address, byte_strides, has_address, is_contiguous
 from .torch_private import map_shared, new_shared_storage, shared_descriptor
 
-# Packing many arrays into few buffers, for `pack()`, DataLoader workers and collectives.
-
 Form = tuple[DType, Sequence[int]]  # an array's dtype and shape, without its data
 
 # The alignment of offsets. Buffers start at a multiple of 64 on the host, and of 512 on a GPU.
@@ -160,6 +158,12 @@ class Buffer:
         """Return a new buffer in shared memory."""
         return cls(new_shared_storage(max(nbytes, 1)))
 
+    def host(self) -> Ndarray:
+        """Return the memory as an ndarray of bytes."""
+        if self._host is None:
+            self._host = bytes_of(self.storage).numpy()
+        return self._host
+
     def cut(self, form: Form, offset: int, strides: Sequence[int] | None = None) -> Array:
         """Return an array of `form` that views the memory at `offset`.
 
@@ -168,9 +172,7 @@ class Buffer:
         """
         dtype, shape = form
         if not isinstance(dtype, torch.dtype):
-            if self._host is None:
-                self._host = bytes_of(self.storage).numpy()
-            return np.ndarray(shape, dtype, self._host, offset, strides)
+            return np.ndarray(shape, dtype, self.host(), offset, strides)
         # Views of one tensor would share a version counter, so a write to one leaf would break
         # backward through another. Tensors that are `set_` onto one storage have separate counters.
         tensor = torch.empty(0, dtype=dtype, device=self._device)
@@ -247,10 +249,8 @@ def copy_with_overlaps(arrays: Sequence[Array], allocate: Allocate | None = None
         for array in members:
             strides = byte_strides(array)
             copy = buffer.cut(form_of(array), offset + address(array) - starts[i], strides)
-            distinct = (
-                *[slice(None if step else 1) for step in strides],
-                ...,
-            )  # it may be expanded
+            # An expanded array repeats its elements, and each may be written only once.
+            distinct = (*[slice(None if step else 1) for step in strides], ...)
             copy[distinct] = array[distinct]  # type: ignore[assignment]
             copies[id(array)] = copy
     return [copies[id(array)] for array in arrays]

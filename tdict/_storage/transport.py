@@ -1,9 +1,9 @@
 """Sending a batch to another local process, with as few file descriptors as possible."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing import context, reduction
-from typing import Any, Final, cast
+from typing import Any, Final, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from .._arrays.memory import (
     is_contiguous,
     shared_storage,
 )
-from .._arrays.packing import Buffer, allocate_slots, form_of, is_on_host, outgoing_buffer
+from .._arrays.packing import Buffer, Form, allocate_slots, form_of, is_on_host, outgoing_buffer
 from .._tree.node import Node, Path
 from .._tree.sharing import freeze_process_local
 from .._tree.stored_kind import STORED
@@ -32,35 +32,50 @@ Reduced = tuple[Callable[..., object], tuple[object, ...]]
 _SMALL: Final = 1 << 16
 
 
+class _Place(NamedTuple):
+    """Where the receiver finds an array.
+
+    Attributes:
+        block: Shared memory, a mapped file, or an ndarray of bytes that is pickled with the batch.
+        form: The array's dtype and shape.
+        offset: The place of its first element in `block`, or in `extent`, in bytes.
+        strides: Its strides in bytes, or None if it is contiguous.
+        extent: For a file, the range of bytes that the array lies in.
+        changes: For a private mapping, the pages that differ from the file, by their offsets.
+    """
+
+    block: UntypedStorage | MappedFile | Ndarray
+    form: Form
+    offset: int
+    strides: Sequence[int] | None = None
+    extent: slice = slice(None)
+    changes: dict[int, bytes] | None = None
+
+
 def reduce_batch(node: Node) -> Reduced:
     """Return the function and arguments that rebuild `node` in another process.
 
     This is a reducer for `ForkingPickler`. Arrays in shared memory or in a mapped file generally go
     by reference. Other plain CPU arrays are copied into new buffers, and torch sends the rest.
     """
-    spawning = context.get_spawning_popen()
+    spawning, is_worker = context.get_spawning_popen(), get_worker_info() is not None
     # A new process is given a dataset, and should map its files as a forked one would.
-    foreign = (
-        None if spawning is None else vars(spawning).setdefault("_tdict_files", ForeignMappings())
-    )
+    foreign = vars(spawning).setdefault("_tdict_files", ForeignMappings()) if spawning else None
     encoder = Encoder() if foreign is None else _DatasetEncoder(foreign)
-    tree = encoder.node(node)
-    arrays, is_worker = encoder.arrays, get_worker_info() is not None
-    locations = [_reference(array, foreign) for array in arrays]
-    is_seen_by_sender = not is_worker and any(
-        location and location[0] != "torch" and getattr(location[1], "writes_through", True)
-        for location in locations
-    )
-    to_copy = [i for i, location in enumerate(locations) if location is None]
+    tree, arrays = encoder.node(node), encoder.arrays
+    places = [_reference(array, foreign) for array in arrays]
+    blocks = [place.block for place in places if isinstance(place, _Place)]
+    is_seen_by_sender = not is_worker and any(getattr(b, "writes_through", True) for b in blocks)
+    copied = [i for i, place in enumerate(places) if place is None]
     # Shared memory is lost if the sender exits first, and a dict of ndarrays would not be.
-    is_inline = not (is_worker or spawning or any(isinstance(arrays[i], Tensor) for i in to_copy))
-    allocate = _InlineBuffer if is_inline else _buffer_to_send
-    slots = allocate_slots([arrays[i].nbytes for i in to_copy], allocate)
-    for i, (buffer, offset) in zip(to_copy, slots, strict=True):
+    is_inline = not (is_worker or spawning or any(isinstance(arrays[i], Tensor) for i in copied))
+    allocate = _private_buffer if is_inline else _buffer_to_send
+    slots = allocate_slots([arrays[i].nbytes for i in copied], allocate)
+    for i, (buffer, offset) in zip(copied, slots, strict=True):
         buffer.put(arrays[i], offset)
-        block = buffer.memory if isinstance(buffer, _InlineBuffer) else buffer.storage
-        locations[i] = ("copy", block, form_of(arrays[i]), offset, None)
-    return _receive, (tree, locations, is_seen_by_sender)
+        block = buffer.storage if buffer.storage.is_shared() else buffer.host()
+        places[i] = _Place(block, form_of(arrays[i]), offset)
+    return _receive, (tree, places, copied, is_seen_by_sender)
 
 
 class _DatasetEncoder(Encoder):
@@ -76,7 +91,8 @@ class _DatasetEncoder(Encoder):
 
     def entry(self, value: object, path: Path, depth: int) -> Manifest:
         parts = None if isinstance(value, Node) else STORED[type(value)].as_scattered(value, _SMALL)
-        if parts is None or (_reference(parts[0], self._foreign) or (None,))[0] != "file":
+        place = parts and _reference(parts[0], self._foreign)
+        if not parts or not isinstance(getattr(place, "block", None), MappedFile):
             return super().entry(value, path, depth)
         return ["scattered", *[self.value(part, path, depth) for part in parts]]
 
@@ -91,55 +107,31 @@ class _DatasetDecoder(Decoder):
         return super().entry(manifest, shape, depth)
 
 
-class _InlineBuffer(Buffer):
-    """A buffer whose bytes are pickled with the batch, so that it needs no file descriptor.
-
-    Attributes:
-        memory: The bytes.
-    """
-
-    def __init__(self, nbytes: int) -> None:
-        self.memory = bytearray(max(nbytes, 1))
-        super().__init__(*_views_of(self.memory))
+def _private_buffer(nbytes: int) -> Buffer:
+    """Return a buffer whose bytes are pickled with the batch, and so need no file descriptor."""
+    return Buffer.allocate(max(nbytes, 1), torch.device("cpu"), for_numpy=True)
 
 
 def _buffer_to_send(nbytes: int) -> Buffer:
     spawning = context.get_spawning_popen()
     # A dataset may be a list of thousands of samples, and each would cost a descriptor.
     if not nbytes or (spawning is not None and nbytes < _SMALL):
-        return _InlineBuffer(nbytes)
+        return _private_buffer(nbytes)
     buffer = outgoing_buffer(nbytes)
     if spawning is not None:  # the child inherits the descriptor later, so it must stay open
         vars(spawning).setdefault("_tdict_buffers", []).append(buffer)
     return buffer
 
 
-def _incoming_buffer(block: bytearray | UntypedStorage) -> Buffer:
-    if not isinstance(block, bytearray):
-        return Buffer(block)
-    buffer = Buffer.allocate(len(block), torch.device("cpu"), for_numpy=True)  # for alignment
-    buffer.put(np.frombuffer(block, np.uint8), 0)
-    return buffer
-
-
-def _views_of(
-    memory: Any, start: int = 0, stop: int | None = None
-) -> tuple[UntypedStorage, Ndarray]:
-    """Return a storage and a uint8 ndarray that both view `memory[start:stop]`."""
-    host = np.frombuffer(memory, np.uint8)[start:stop]
-    return torch.from_numpy(host).untyped_storage(), host
-
-
-def _reference(array: Array, foreign: ForeignMappings | None) -> tuple[Any, ...] | None:
+def _reference(array: Array, foreign: ForeignMappings | None) -> _Place | Tensor | None:
     """Return where the receiver finds `array`, or None if it has to be copied.
 
-    The tuple starts with a tag: "torch" for a tensor that torch's reducer sends, "buffer" for
-    shared memory, or "file" for a mapped file. For a private mapping, it includes the changed
-    pages. `foreign` finds the files that other code has mapped, if those are to count.
+    A tensor that torch's reducer sends is returned as it is. `foreign` finds the files that other
+    code has mapped, if those are to count.
     """
     if isinstance(array, Tensor):
         if not is_on_host(array) or array.requires_grad or type(array) is not Tensor:
-            return "torch", array
+            return array
         if array.is_conj() or array.is_neg():
             return None
     if not array.nbytes:
@@ -148,48 +140,57 @@ def _reference(array: Array, foreign: ForeignMappings | None) -> tuple[Any, ...]
     may_be_foreign = array.nbytes >= _SMALL and foreign is not None and allocation_id(array) is None
     if storage is None and file is None and not may_be_foreign:
         return None
-    strides = None if is_contiguous(array) else byte_strides(array)
+    form, strides = form_of(array), None if is_contiguous(array) else byte_strides(array)
     if storage is not None:
-        return "buffer", storage, form_of(array), address(array) - storage.data_ptr(), strides
+        return _Place(storage, form, address(array) - storage.data_ptr(), strides)
     start, stop = address_range(array)
-    if file is None:
-        if foreign is None or (found := foreign.find(start, stop)) is None:
+    if file is not None:
+        first = start - file.start
+        changes = {} if file.writes_through else changed_pages(file, start, stop)
+        if changes is None or (array.nbytes < _SMALL and not file.writes_through):
             return None
-        extent = found[1], found[1] + stop - start
-        return "file", found[0], form_of(array), address(array) - start, strides, extent, {}
-    changes = {} if file.writes_through else changed_pages(file, start, stop)
-    if changes is None or (array.nbytes < _SMALL and not file.writes_through):
+    elif foreign is not None and (found := foreign.find(start, stop)):
+        (file, first), changes = found, {}
+    else:
         return None
-    extent = start - file.start, stop - file.start
-    return "file", file, form_of(array), address(array) - start, strides, extent, changes
+    extent = slice(first, first + stop - start)
+    return _Place(file, form, address(array) - start, strides, extent, changes)
 
 
-def _receive(tree: Manifest, locations: list[tuple[Any, ...]], is_seen_by_sender: bool) -> Node:
-    """Rebuild the batch that `reduce_batch` sent.
+def _receive(
+    tree: Manifest, places: list[_Place | Tensor], copied: list[int], is_seen_by_sender: bool
+) -> Node:
+    """Rebuild the batch that `reduce_batch` sent. `copied` has the positions of its copies.
 
     `is_seen_by_sender` means that the sender sees writes to some arrays. Entries that cannot be
     shared, such as list columns, are then made read-only.
     """
     buffers: dict[int, Buffer] = {}
-    arrays = []
-    for tag, block, *rest in locations:
-        if tag == "torch":
-            arrays.append(block)
-        elif tag == "file":
-            *location, extent, changes = rest
-            for offset, page in changes.items():
-                block[offset : offset + len(page)] = page
-            arrays.append(Buffer(*_views_of(block, *extent)).cut(*location))
-        else:
-            if id(block) not in buffers:
-                buffers[id(block)] = _incoming_buffer(block)
-            array = buffers[id(block)].cut(*rest)
-            # The sender does not see this buffer, so its arrays must not look like shared memory.
-            arrays.append(copy_array(array) if tag == "copy" and is_seen_by_sender else array)
+    arrays = [place if isinstance(place, Tensor) else _cut(place, buffers) for place in places]
+    if is_seen_by_sender:
+        for i in copied:  # the sender does not see these, so they must not look like shared memory
+            arrays[i] = copy_array(arrays[i])
     node = _DatasetDecoder(arrays.__getitem__).node(tree)
     if is_seen_by_sender:
         freeze_process_local(node)
     return node
+
+
+def _cut(place: _Place, buffers: dict[int, Buffer]) -> Array:
+    """Return the array at `place`. `buffers` remembers the blocks met so far, by their ids."""
+    block = place.block
+    buffer = buffers.get(id(block))
+    if isinstance(block, MappedFile):
+        for offset, page in (place.changes or {}).items():
+            block[offset : offset + len(page)] = page
+        host = np.frombuffer(block, np.uint8)[place.extent]
+        buffer = Buffer(torch.from_numpy(host).untyped_storage(), host)
+    elif buffer is None and isinstance(block, UntypedStorage):
+        buffer = buffers[id(block)] = Buffer(block)
+    elif buffer is None:
+        buffer = buffers[id(block)] = _private_buffer(len(block))  # for alignment
+        buffer.host()[:] = block
+    return buffer.cut(place.form, place.offset, place.strides)
 
 
 def reduce_mapped_file(file: MappedFile) -> Reduced:
