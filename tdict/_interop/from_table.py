@@ -74,9 +74,8 @@ def columns_of(table: Any) -> list[tuple[object, object]]:
     """Return the `(name, column)` pairs of `table`. No later edit of `table` shows in them."""
     cls = type(table)
     if library_class(cls, {"pandas.DataFrame"}):
-        return [
-            (name, _snapshot(column)) for name, column in (*_named_index(table), *table.items())
-        ]
+        pairs = [*_named_index(table), *table.items()]
+        return [(name, _snapshot(column)) for name, column in pairs]
     if library_class(cls, {"polars.DataFrame"}):
         return [(column.name, column) for column in table.get_columns()]
     if library_class(cls, {"datasets.Dataset"}):
@@ -300,9 +299,8 @@ class TableReader:
             if str(dtype) in _TEXT_TYPES:
                 return to_text(column, fill)
             if pa.types.is_dictionary(column.type):
-                column = pa.chunked_array(
-                    [chunk.dictionary_decode() for chunk in chunks_of(column)]
-                )
+                chunks = [chunk.dictionary_decode() for chunk in chunks_of(column)]
+                column = pa.chunked_array(chunks)
         column = as_one_array(column)
         if column.null_count and fill is not MISSING:
             column = _fill_nulls(column, fill, is_named)
@@ -378,7 +376,7 @@ def _fill_nulls(array: Any, fill: object, is_named: bool) -> Any:
     if pa.types.is_boolean(dtype):
         return array.fill_null(bool(fill_value(fill if is_named else False, np.dtype(bool))))
     if pa.types.is_integer(dtype):
-        return array.fill_null(fill_value(fill, array[:0].to_numpy(zero_copy_only=False).dtype))
+        return array.fill_null(fill_value(fill, np.dtype(str(dtype))))
     is_time = pa.types.is_timestamp(dtype) and not is_number(fill)
     if is_time or (_takes_fill(dtype, is_named) and may_be_array(dtype)):
         # `cast` raises where `pa.scalar` would cut the value short to fit.
@@ -425,8 +423,7 @@ class TableColumnKind(ObjectKind):
                 f"expected {shape[0]} rows, got a column of {len(value)}. Give it the batch's "
                 "rows. If it is the same for all rows, write Const(value)"
             )
-        is_editable = library_class(type(value), PANDAS_COLUMNS)
-        column = copy.deepcopy(value) if is_editable else value
+        column = copy.deepcopy(value) if library_class(type(value), PANDAS_COLUMNS) else value
         return coerce(self.read_table_column(column), shape, depth)
 
 

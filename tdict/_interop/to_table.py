@@ -11,7 +11,7 @@ import datetime as dt
 import json
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any, Final
 
 import numpy as np
@@ -187,8 +187,8 @@ def _json_value(cell: Any) -> object:
 def typed_array(cells: Cells) -> ArrowArray:
     """Convert `plain` cells as `from_cells` does, but raise where that would turn to JSON."""
     classes = set(map(type, cells))
-    if classes <= {type(None)}:
-        return pa.nulls(len(cells))
+    if not classes:
+        return pa.nulls(0)
     if type(None) in classes:
         is_null = np.array([cell is None for cell in cells])
         present = typed_array([cell for cell in cells if cell is not None])
@@ -252,7 +252,7 @@ def _strings(cells: Cells, *, are_text: bool) -> ArrowArray:
 
 def _lists(cells: Cells) -> ArrowArray:
     """Convert to a list array, or to a map if the lists are the `(key, value)` pairs of one."""
-    offsets = pa.array(np.cumsum([0, *map(len, cells)]), pa.int64())
+    offsets = [0, *accumulate(map(len, cells))]
     if _have_one_dtype(cells, np.ndarray):
         values = from_ndarray(np.concatenate(cells))
     elif _is_map(cells, items := list(chain.from_iterable(cells))):
@@ -260,9 +260,8 @@ def _lists(cells: Cells) -> ArrowArray:
         return pa.MapArray.from_arrays(offsets, keys, typed_array([item for _, item in items]))
     else:
         values = typed_array(items)
-    if len(values) > MAX_OFFSET:
-        return pa.LargeListArray.from_arrays(offsets, values)
-    return pa.ListArray.from_arrays(offsets.cast(pa.int32()), values)
+    cls = pa.LargeListArray if len(values) > MAX_OFFSET else pa.ListArray
+    return cls.from_arrays(offsets, values)
 
 
 def _is_map(cells: Cells, items: Cells) -> bool:
