@@ -59,10 +59,11 @@ class JsonDecoder(Decoder):
         self._struct_types: set[tuple[str, ...]] = set()
 
     def node(self, manifest: Manifest, depth: int = 0) -> Node:
-        as_sizes(manifest[2])
-        node = super().node(manifest, depth)
-        if type(manifest[1]) is str:
-            node.__dict__["_saved_class"] = manifest[1]
+        tag, cls, sizes, entries = manifest
+        untyped = [tag, cls if tag == "struct" else None, as_sizes(sizes), entries]
+        node = super().node(untyped, depth)
+        if type(cls) is str:
+            node.__dict__["_saved_class"] = cls
         return node
 
     def other(self, manifest: Manifest, depth: int) -> object:
@@ -81,9 +82,6 @@ class JsonDecoder(Decoder):
         if not all(map(is_simple_key, keys)):
             raise ValueError("a dict or set has a key that is not a string or a small number")
         return keys
-
-    def batch_type(self, cls: Manifest) -> type[Node]:
-        return Node._untyped
 
     def struct_type(self, cls: Manifest, members: list[str]) -> type:
         if cls is not None and cls[0] == "registered":
@@ -178,10 +176,8 @@ class ArrayReader:
         if self.mapped is not None and size:
             if not offset % alignment(form[0]):
                 return array_over(self.mapped, *form, offset)
-            problem = "some arrays are not aligned in the file. To mend it, load and save it once"
             if self.mapped.writes_through:
-                raise ValueError(problem)
-            warnings.warn(f"mmap reads into memory, since {problem}", stacklevel=1)
+                raise ValueError(f"{name[:60]!r} is not aligned for r+. Load and save it first")
         memory = np.empty(size, np.uint8)
         self.file.seek(offset)
         if self.file.readinto(memory.data) != size:  # type: ignore[attr-defined]
@@ -245,7 +241,11 @@ def _read(file: BinaryIO, mmap: Mmap, paths: Sequence[Path] | None) -> Node:
         names = entries
         if paths is not None:
             _, names = pruned(["batch", entries], [(".".join(path),) for path in paths])
-        return as_batch({name: reader.read(name) for name in names})
+        batch = as_batch({name: reader.read(name) for name in names})
+        if mmap and any(offset % alignment(dtype) for (dtype, _), offset in names.values()):
+            message = "arrays that are not aligned were read, not mapped. Save the file again"
+            warnings.warn(message, stacklevel=4)  # the caller of `NestedBatch.load`
+        return batch
     tree, table = read_manifest(metadata)
     decoder = JsonDecoder(lambda position: reader.read(*table[position]))
     node = decoder.node(tree if paths is None else pruned(tree, paths))

@@ -313,7 +313,7 @@ class Decoder:
         data = self.check_entries(data, shape)
         if tag == "struct":
             return build_struct(self.struct_type(cls, list(data)), data, shape)
-        return build(self.batch_type(cls), data, shape, depth > 0)
+        return build(cls or Node._untyped, data, shape, depth > 0)
 
     def entry(self, manifest: Manifest, shape: Size, depth: int) -> object:
         """Return the value to store in a node whose batch size is `shape`."""
@@ -383,10 +383,6 @@ class Decoder:
     def check_keys(self, keys: list[object]) -> list[object]:
         """Return the keys of a dict or the members of a set. A subclass may first check them."""
         return keys
-
-    def batch_type(self, cls: Manifest) -> type[Node]:
-        """Return the class for a result of `Encoder.batch_type`."""
-        return Node._untyped if cls is None else cls
 
     def struct_type(self, cls: Manifest, members: list[str]) -> type:
         """Return the class for a result of `Encoder.struct_type`. A name gives a stand-in."""
@@ -485,7 +481,7 @@ def find_class(known: Iterable[T], module: str, name: str, fix: str) -> T:
     """
     named = [cls for cls in known if cls.__qualname__ == name]
     if not named:
-        raise ValueError(f"it holds a {name[:60]!r}. {fix}, or leave the entry out with keys=")
+        raise ValueError(f"it needs {name[:60]!r}. {fix}, or leave the entry out with keys=")
     return max(reversed(named), key=lambda cls: cls.__module__ == module)
 
 

@@ -261,7 +261,7 @@ def test_an_enum_is_only_looked_up(path):
     Row(shade=[shade.DARK], file=[Path("a")]).save(path)
     assert Row.load(path).shade == [shade.DARK]
     shade.__qualname__ = "Gone"
-    with pytest.raises(ValueError, match=r"enum 'Shade'.*Import or define"):
+    with pytest.raises(ValueError, match=r"'Shade'.*Import or define that enum"):
         Row.load(path)
     assert NestedBatch.load(path, keys=["file"])["file"] == [Path("a")]
 
