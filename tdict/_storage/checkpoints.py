@@ -6,7 +6,7 @@ back. So the state is a copy, and the batch changes in one step at the end.
 
 from collections import OrderedDict, UserList
 from collections.abc import Mapping
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 import torch
 from torch import Size
@@ -21,11 +21,11 @@ from .._tree.commit import assign_all
 from .._tree.errors import add_path
 from .._tree.node import NO_ROWS, Entries, Node, build_like, is_nested, replace_contents, untyped
 from .._tree.stored_kind import STORED, TAGGED
-from .._tree.values import describe, entries_of, has_keys, holds_rows, is_mapping, same
+from .._tree.values import describe, entries_of, has_keys, holds_rows, is_mapping, same, unwrap
 from .._tree.walk import clone_tree, find, leaves
 
 
-class _State(dict[str, Any]):
+class _State(dict[str, object]):
     """A state that `torch.save` stores as it does a batch, so that `weights_only` accepts it.
 
     It is loaded as an `OrderedDict`, which `weights_only` allows, and a `dict` it does not.
@@ -45,7 +45,7 @@ class _State(dict[str, Any]):
         return OrderedDict, (untyped(boxed, NO_ROWS),)
 
 
-def state_dict(node: Node) -> dict[str, Any]:
+def state_dict(node: Node) -> Entries:
     """Return a detached copy of `node` as nested dicts."""
     state = _kept_whole(to_dict(clone_tree(detach(node))))
     state.batch_id = id(node)
@@ -104,7 +104,7 @@ def _shaped_like(model: Node, state: object, first: Size) -> Node:
         try:
             new = list(entries[key]) if type(entries[key]) is UserList else entries[key]
             if isinstance(old, Node):
-                result._data[key] = _shaped_like(old, new, first)
+                result._data[key] = _shaped_like(old, unwrap(new), first)
             elif has_keys(new) and not shape:  # a sample's cell, and not a nested batch
                 result._data[key] = take(as_batch({key: [new]}), 0)._data[key]
             else:
@@ -118,19 +118,19 @@ def _shaped_like(model: Node, state: object, first: Size) -> Node:
 
 def _has_same_sizes(node: Node, loaded: Node) -> bool:
     """Return whether each entry of `loaded` can be written into that of `node`."""
+    shape = node._shape
 
-    def fits(old: Any, new: Any, shape: Size) -> bool:
+    def fits(old: object, new: object) -> bool:
         if not (holds_rows(old) and holds_rows(new)):
             return holds_rows(old) == holds_rows(new)
         if is_array(old) and is_array(new):
             return old.shape == new.shape and old.dtype == new.dtype
         kind = STORED[type(old)]
-        if kind is not STORED[type(new)]:
-            return False
-        return not kind.is_ragged or same(kind.lengths(old, shape), kind.lengths(new, shape))
+        if kind is STORED[type(new)] and kind.is_ragged:
+            return same(kind.lengths(old, shape), kind.lengths(new, shape))
+        return kind is STORED[type(new)]
 
-    pairs = ((old, find(loaded, path)) for path, old in leaves(node))
-    return node._shape == loaded._shape and all(fits(*pair, node._shape) for pair in pairs)
+    return shape == loaded._shape and all(fits(old, find(loaded, p)) for p, old in leaves(node))
 
 
 def _only_rows(node: Node) -> Node:

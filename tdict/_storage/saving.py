@@ -301,9 +301,7 @@ def save(node: Node, path: FilePath, tag: str = "tdict") -> None:
     header, arrays = _plan(node)
     with replacing(path, tag) as file:
         file.write(header)
-        for array in arrays:
-            for part in _parts(array):
-                file.write(raw_bytes(part).data)
+        file.writelines(raw_bytes(part).data for array in arrays for part in _parts(array))
 
 
 def _parts(array: Array) -> Iterable[Array]:

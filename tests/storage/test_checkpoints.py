@@ -230,3 +230,9 @@ def test_a_killed_run_on_two_ranks_resumes_on_three(tmp_path):
     (tmp_path / "store").unlink(missing_ok=True)
     run_on_ranks(train, 3, tmp_path, tmp_path, None)
     assert [json.loads((tmp_path / f"seen{r}").read_text()) for r in range(3)] == [[1] * 200] * 3
+
+
+def test_a_sample_loads_a_tuple_of_empty_dicts():
+    sample = NestedBatch(a=({}, {}), n=torch.tensor(1))
+    sample.load_state_dict(NestedBatch(a=({}, {}), n=torch.tensor(2)).state_dict())
+    assert sample == NestedBatch(a=({}, {}), n=torch.tensor(2))
