@@ -39,9 +39,8 @@ class _LenientPolicy(DefaultPolicy):
 
 
 def _is_tensordict(cls: type) -> bool:
-    return bool(
-        library_class(cls, {"tensordict.TensorDictBase"}) or getattr(cls, "_is_tensorclass", False)
-    )
+    is_tensorclass = getattr(cls, "_is_tensorclass", False)
+    return bool(is_tensorclass or library_class(cls, {"tensordict.TensorDictBase"}))
 
 
 def _is_non_tensor(value: object) -> bool:
@@ -63,12 +62,8 @@ def _entries(value: Any) -> Entries:
     """Return the entries of a TensorDict, a tensorclass or a lazy stack of TensorDicts."""
     if getattr(type(value), "_is_tensorclass", False):
         stored = _entries(value._tensordict)  # this lacks the fields that are None
-        rest = {
-            f.name: getattr(value, f.name)
-            for f in dataclasses.fields(value)
-            if f.name not in stored
-        }
-        return {**stored, **{name: Const(item) for name, item in rest.items()}}
+        absent = [field.name for field in dataclasses.fields(value) if field.name not in stored]
+        return stored | {name: Const(getattr(value, name)) for name in absent}
     if hasattr(value, "tensordicts") and value.tensordicts:
         # A lazy stack hides the keys that some items lack, and raises where their shapes differ.
         items = [as_batch(item, Size(item.batch_size)) for item in value.tensordicts]
@@ -115,21 +110,19 @@ class TensorDictKind(MappingKind):
         shape = value.batch_size
         return shape[0] if shape else common_rows(self.entries(value).values(), depth + 1)
 
-    def entries(self, value: Any) -> Entries:
+    def entries(self, value: object) -> Entries:
         return _entries(value)
 
     def coerce(self, value: Any, shape: Size, depth: int) -> object:
         """Return a node of size `shape`, or of the TensorDict's size if that extends `shape`."""
         declared = Size(value.batch_size)
-        is_deeper = shape and declared[: len(shape)] == shape
-        return coerce_node(
-            Node._untyped,
-            self.entries(value),
-            declared if is_deeper or (declared and not shape) else shape,
-            depth + 1,
-        )
+        extends_shape = declared[: len(shape)] == shape
+        size = declared if extends_shape else shape
+        return coerce_node(Node._untyped, _entries(value), size, depth + 1)
 
-    def map_inside(self, value: Any, visit: Visit, others: Sequence[object], depth: int) -> object:
+    def map_inside(
+        self, value: object, visit: Visit, others: Sequence[object], depth: int
+    ) -> object:
         return value if _is_non_tensor(value) else super().map_inside(value, visit, others, depth)
 
 
@@ -138,10 +131,10 @@ class UnbatchedKind(TensorKind):
 
     is_foreign = True
 
-    def coerce(self, value: Any, shape: Size, depth: int) -> object:
+    def coerce(self, value: object, shape: Size, depth: int) -> object:
         return _as_constant(value)
 
-    def count_rows(self, value: Any, depth: int) -> int:
+    def count_rows(self, value: object, depth: int) -> int:
         return ANY_LENGTH
 
     def join(self, values: Sequence[object], types: set[type], join: Join) -> object:
@@ -154,17 +147,17 @@ class TianshouKind(MappingKind):
 
     is_foreign = True
 
-    def entries(self, value: Any) -> Entries:
+    def entries(self, value: object) -> Entries:
         return self.flatten(value)
 
-    def coerce(self, value: Any, shape: Size, depth: int) -> object:
+    def coerce(self, value: object, shape: Size, depth: int) -> object:
         return super().coerce(self.flatten(value), shape, depth)
 
     def unflatten(self, value: Any, contents: Entries) -> object:
         return type(value)(contents)
 
 
-def to_tensordict(node: Node) -> Any:
+def to_tensordict(node: Node) -> object:
     """Return `node` as a TensorDict over the same tensors.
 
     Numeric ndarrays become tensors. A non-empty `Ragged` of numbers with one batch dimension
@@ -186,19 +179,12 @@ def to_tensordict(node: Node) -> Any:
         item = unwrap(value)
         if is_numeric(item) and not isinstance(value, Column):
             return to_tensor(item)
-        if (
-            isinstance(item, Ragged)
-            and len(access.batch_size_of(item)) == 1
-            and not access.is_text(item)
-            and len(item)
-        ):
+        holds_numbers = isinstance(item, Ragged) and not access.is_text(item)
+        if holds_numbers and len(access.batch_size_of(item)) == 1 and len(item):
             return item.to_jagged()
-        rows = (
-            item.tolist()
-            if isinstance(item, np.ndarray) and item.dtype.kind in "UT"
-            else KINDS[type(value)].to_rows(value, shape)
-        )
-        return stack_of(rows, shape)
+        if isinstance(item, np.ndarray) and item.dtype.kind in "UT":
+            return stack_of(item.tolist(), shape)
+        return stack_of(KINDS[type(value)].to_rows(value, shape), shape)
 
     entries = {}
     for key, value in node._data.items():

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 import torch
-from torch import Size, Tensor
+from torch import Size
 
 from .._arrays.backend import Array, is_array, to_tensor
 from .._arrays.mapped import MappedFile
@@ -36,14 +37,12 @@ from .._tree.coerce import coerce
 from .._tree.kind import KINDS, register
 from .._tree.node import NO_ROWS, Entries, Node, Struct, build, build_like, untyped
 from .._tree.stored_kind import STORED, StoredKind, backing_arrays
-from .._tree.structs import MutableStruct, build_struct, same_struct_type, struct_type
+from .._tree.structs import MutableStruct, build_struct, same_struct_type
 from .._tree.values import describe, has_keys, holds_rows, same, unbox, unwrap
 from . import (
     from_table,  # noqa: F401
     peers,  # noqa: F401
 )
-
-# Batches as pytree nodes, for tree_map, vmap, grad, export and DDP.
 
 
 class Context(NamedTuple):
@@ -52,10 +51,9 @@ class Context(NamedTuple):
     Two contexts are equal if their `keys`, structure types and constants are. So sizes, and the
     order of a batch's entries, may differ.
 
-    A stored batch size would be wrong inside vmap. So `unflatten_batch` reads
-    the batch size from the
-    children that come back, with the help of `trailing`. This is a tuple of plain data because
-    strict export must be able to treat it as a constant.
+    A stored batch size would be wrong inside vmap. So `unflatten_batch` reads it from the children
+    that come back, with the help of `trailing`. This is a tuple of plain data because strict export
+    must be able to treat it as a constant.
 
     Attributes:
         order: All keys, in the node's order.
@@ -93,7 +91,7 @@ class Context(NamedTuple):
         return f"keys {self.keys} and constants {_constants(self.fixed)}"
 
 
-def _freeze(value: Any, ndim: int) -> tuple[Any, ...]:
+def _freeze(value: Node | Const[object], ndim: int) -> tuple[Any, ...]:
     """Return a constant, or a node of constants, as a tuple of plain data.
 
     A constant gives `(value, is_implied)`. A node gives its frozen members, its class, its
@@ -102,12 +100,8 @@ def _freeze(value: Any, ndim: int) -> tuple[Any, ...]:
     if not isinstance(value, Node):
         return value._value, type(value) is Implied
     members = {key: _freeze(member, ndim) for key, member in value._data.items()}
-    return (
-        members,
-        type(value),
-        struct_type(value) if isinstance(value, Struct) else None,
-        tuple(value._shape[ndim:]),
-    )
+    struct = value._type if isinstance(value, Struct) else None
+    return members, type(value), struct, tuple(value._shape[ndim:])
 
 
 def _thaw(frozen: tuple[Any, ...], shape: Size) -> object:
@@ -249,8 +243,11 @@ _SHAPE_FUNCTIONS: Final = [
     "broadcast_to",
     "index_select",
 ]
-# torch's names for arguments, and the methods' names for them.
+_LIKE_FUNCTIONS: Final = ["zeros_like", "ones_like", "empty_like"]
+# torch's names for arguments, and tdict's names for them.
 _RENAMED: Final = {
+    "axis": "dim",
+    "tensors": "items",
     "split_size_or_sections": "size_or_sizes",
     "chunks": "n",
     "sections": "indices_or_sections",
@@ -258,52 +255,33 @@ _RENAMED: Final = {
 }
 
 
-def _method(name: str) -> Callable[..., object]:
-    """Return a function that takes the arguments of `torch.<name>`, and calls that method."""
-
-    def call(*args: object, **kwargs: object) -> object:
-        batch, *rest = (kwargs.pop("input"), *args) if "input" in kwargs else args
-        if not isinstance(batch, Node):
-            raise TypeError(
-                f"torch.{name} takes a batch as its first argument, got {describe(batch)}"
-            )
-        rest += [kwargs.pop(key) for key in ("shape", "dims") if key in kwargs]
-        return getattr(batch, name)(*rest, **{_RENAMED.get(k, k): v for k, v in kwargs.items()})
-
-    return call
+def _call_method(name: str, *args: object, **options: object) -> object:
+    """Call the method `name` with the arguments of torch's function of that name."""
+    batch, *rest = (options.pop("input"), *args) if "input" in options else args
+    if not isinstance(batch, Node):
+        raise TypeError(f"torch.{name} takes a batch as its first argument, got {describe(batch)}")
+    rest += [options.pop(key) for key in ("shape", "dims") if key in options]
+    return getattr(batch, name)(*rest, **options)
 
 
-def _like(
-    torch_fn: Callable[..., Tensor], numpy_fn: Callable[..., object]
-) -> Callable[..., object]:
-    """Return the batch version of a function such as `torch.zeros_like`.
+def _like(name: str, input: Node, **options: object) -> Node:
+    """Call a function such as `zeros_like` on each array.
 
-    An ndarray goes to `numpy_fn`, unless there are keyword options, which only `torch_fn` takes.
+    An ndarray goes to NumPy's function, unless there are keyword options, which only torch's takes.
     """
 
-    def call(input: Node, **options: Any) -> Node:
-        def make(array: Array) -> object:
-            if isinstance(array, np.ndarray) and not options:
-                return numpy_fn(array)
-            return torch_fn(to_tensor(array), **options)
+    def make(array: Array) -> object:
+        if isinstance(array, np.ndarray) and not options:
+            return getattr(np, name)(array)
+        return getattr(torch, name)(to_tensor(array), **options)
 
-        return map_to_copy(input, make)
-
-    return call
+    return map_to_copy(input, make)
 
 
 def _where(condition: Array, input: object, other: Node) -> Node:
     if isinstance(input, Node):
         return where(input, condition, other)
     return where(other, ~condition, input)
-
-
-def _stack(tensors: Iterable[object], dim: int = 0) -> Node:
-    return stack(tensors, dim)
-
-
-def _cat(tensors: Iterable[object], dim: int = 0) -> Node:
-    return cat(tensors, dim)
 
 
 def _allclose(
@@ -317,24 +295,16 @@ def _allclose(
     return allclose(input, other, rtol, atol, equal_nan)
 
 
-def _equal(input: object, other: object) -> bool:
-    return _allclose(input, other, rtol=0, atol=0)  # as for tensors, NaN does not equal NaN
-
-
 _FUNCTIONS: Final[dict[object, Callable[..., object]]] = {
-    **{getattr(torch, name): _method(name) for name in _SAME_AS_METHODS},
+    **{getattr(torch, name): partial(_call_method, name) for name in _SAME_AS_METHODS},
     **{getattr(torch, name): getattr(shapes, name) for name in _SHAPE_FUNCTIONS},
     torch.moveaxis: shapes.movedim,
-    torch.stack: _stack,
-    torch.cat: _cat,
-    torch.concat: _cat,
-    torch.concatenate: _cat,
+    torch.stack: stack,
+    **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), cat),
     torch.where: _where,
     torch.allclose: _allclose,
-    torch.equal: _equal,
-    torch.zeros_like: _like(torch.zeros_like, np.zeros_like),
-    torch.ones_like: _like(torch.ones_like, np.ones_like),
-    torch.empty_like: _like(torch.empty_like, np.empty_like),
+    torch.equal: partial(_allclose, rtol=0, atol=0),  # as for tensors, NaN does not equal NaN
+    **{getattr(torch, name): partial(_like, name) for name in _LIKE_FUNCTIONS},
 }
 
 
@@ -346,7 +316,7 @@ def call_torch_function(function: object, args: Sequence[object], kwargs: Entrie
             f"torch's {name} does not take a NestedBatch. To call it on each tensor, use "
             f"batch.apply(lambda x: ...)"
         )
-    options = {"dim" if key == "axis" else key: value for key, value in (kwargs or {}).items()}
+    options = {_RENAMED.get(key, key): value for key, value in (kwargs or {}).items()}
     if options.pop("out", None) is not None:
         raise TypeError(f"torch.{name} takes no out= here. Write out.copy_(torch.{name}(...))")
     return _FUNCTIONS[function](*args, **options)
@@ -356,13 +326,10 @@ def call_torch_function(function: object, args: Sequence[object], kwargs: Entrie
 
 
 def _register_pytree(cls: type[Node], name: str) -> None:
-    def unflatten(values: Iterable[object], context: Context) -> Node:
-        return unflatten_batch(cls, values, context)
-
     register_pytree_node(
         cls,
         flatten,
-        unflatten,
+        partial(unflatten_batch, cls),
         serialized_type_name=name,
         to_dumpable_context=dump_context,
         from_dumpable_context=load_context,
@@ -411,8 +378,7 @@ def register_library(untyped_class: type[Node]) -> None:
     _register_pytree(Struct, "tdict.tuple")
     _register_pytree(MutableStruct, "tdict.dataclass")
     ForkingPickler.register(MappedFile, reduce_mapped_file)
-    _allow_in_weights_only(Const)
-    _allow_in_weights_only(Ragged)
+    torch.serialization.add_safe_globals([Const, Ragged])
     for cls in (Ragged, Jagged):
         register_pytree_node(
             cls,
