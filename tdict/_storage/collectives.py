@@ -7,7 +7,8 @@ global ranks. A `group` of None means all ranks.
 import math
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, Final, Literal
 
 import torch
@@ -112,23 +113,16 @@ def check_not_sharded(node: Node) -> None:
 def encode_message(node: Node, device: torch.device) -> Message:
     """Return a message on `device` that holds a copy of `node`."""
     encoder = Encoder()
-    tree = encoder.node(node)
-    arrays = encoder.arrays
-    if not all(map(is_packable, arrays)):
-        check_not_sharded(node)
-    by_device: dict[str, list[int]] = {}
-    for i, array in enumerate(arrays):
-        if is_packable(array):
-            by_device.setdefault(device_of(array).type, []).append(i)
-    sections, end = [], 0
-    for device_type, members in by_device.items():
-        for group in group_by_size([arrays[i].nbytes for i in members]):
-            chosen = [members[j] for j in group]
-            offsets, size = lay_out([arrays[i].nbytes for i in chosen])
-            slots = [(i, form_of(arrays[i]), at) for i, at in zip(chosen, offsets, strict=True)]
-            sections.append((device_type, end, size, slots))
-            end += aligned(size)
+    tree, arrays = encoder.node(node), encoder.arrays
     others = [None if is_packable(array) else array for array in arrays]
+    if any(array is not None for array in others):
+        check_not_sharded(node)
+    sections, end = [], 0
+    for device_type, members in _group_into_sections(arrays):
+        offsets, size = lay_out(arrays[i].nbytes for i in members)
+        slots = [(i, form_of(arrays[i]), at) for i, at in zip(members, offsets, strict=True)]
+        sections.append((device_type, end, size, slots))
+        end += aligned(size)
     message = _with_metadata((tree, others, sections), end, device)
     with torch.no_grad():
         for _, first, _, slots in sections:
@@ -137,6 +131,15 @@ def encode_message(node: Node, device: torch.device) -> Message:
                 source = arrays[i] if is_ready else to_tensor(raw_bytes(arrays[i]))
                 message.buffer.put(source, first + offset)
     return message
+
+
+def _group_into_sections(arrays: list[Array]) -> Iterator[tuple[str, list[int]]]:
+    """Yield a type of device, and the positions of packable arrays of similar size on it."""
+    types = {i: device_of(array).type for i, array in enumerate(arrays) if is_packable(array)}
+    for device_type in dict.fromkeys(types.values()):
+        members = [i for i in types if types[i] == device_type]
+        for group in group_by_size([arrays[i].nbytes for i in members]):
+            yield device_type, [members[j] for j in group]
 
 
 def _with_metadata(metadata: object, start: int, device: torch.device) -> Message:
@@ -148,18 +151,18 @@ def _with_metadata(metadata: object, start: int, device: torch.device) -> Messag
 
 
 def encode_or_report(
-    batches: Callable[[], list[Node]], count: int, device: torch.device, rank: int
+    batches: Callable[[], list[Node]], count: int, device: torch.device
 ) -> tuple[list[Message], bool]:
     """Return a message for each batch in `batches()`, and whether encoding succeeded.
 
-    On failure, return `count` messages that hold the error and name `rank`. The caller sends these
+    On failure, return `count` messages that hold the error and name this rank. The caller sends these
     as usual, so that the other ranks raise instead of waiting forever.
     """
     try:
         return [encode_message(batch, device) for batch in batches()], True
     except Exception as error:
         is_type_error = isinstance(error, (TypeError, AttributeError, pickle.PicklingError))
-        report = (TypeError if is_type_error else ValueError)(f"on rank {rank}: {error}")
+        report = (TypeError if is_type_error else ValueError)(f"on rank {dist.get_rank()}: {error}")
         return [_with_metadata(report, 0, device)] * count, False
 
 
@@ -207,11 +210,9 @@ def from_wire(total: Tensor, dtype: torch.dtype, op: str, count: int) -> Tensor:
         values, flags = total.tensor_split(2)
         return values.masked_fill(flags != 0, math.nan)
     if not _is_split(dtype, op):
-        if dtype == torch.uint64:
-            return from_ordered(total, dtype)
         if op == "mean":
             return (total.double() if is_integral(dtype) else total) / count
-        return total
+        return from_ordered(total, dtype) if dtype == torch.uint64 else total
     high, low = total.tensor_split(2)
     high, low = high + (low >> _HALF), low & _LOW_BITS
     if op == "mean":
@@ -225,8 +226,6 @@ def from_wire(total: Tensor, dtype: torch.dtype, op: str, count: int) -> Tensor:
     return (high << _HALF | low).view(dtype)
 
 
-# `torch.distributed` operations on whole batches.
-
 Group = Any  # a ProcessGroup or None. Some builds of torch lack the class.
 ReduceOp = Literal["sum", "mean", "min", "max"]
 _REDUCE_OPS: Final = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX"}
@@ -239,9 +238,8 @@ def wire_device(backend: str) -> torch.device:
     one name, or one for each device, as in "cpu:gloo,cuda:nccl".
     """
     by_device = [pair.partition(":")[0] for pair in backend.split(",") if ":" in pair]
-    types = (
-        ["cuda"] if "nccl" in backend else by_device or dist.Backend.backend_capability.get(backend)
-    )
+    supported = by_device or dist.Backend.backend_capability.get(backend)
+    types = ["cuda"] if "nccl" in backend else supported
     if not types or "cpu" in types:
         return torch.device("cpu")
     return torch.device(types[0], torch.get_device_module(types[0]).current_device())
@@ -259,18 +257,15 @@ def _size_tensor(values: Sequence[object], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.int64, device=device)
 
 
-def _transfer(
-    batch: object, move: Callable[[Tensor], object], group: Group, *, is_sender: bool
-) -> Node:
-    """Send or receive one batch, and return it. Only the sender reads `batch`.
+def _transfer(batch: object, src: int, move: Callable[[Tensor], object], group: Group) -> Node:
+    """Send or receive one batch, and return it. Only the sender, rank `src`, reads `batch`.
 
     `move(tensor)` sends or fills a tensor. It is called for the sizes, and then for the data. If
     the sender cannot encode the batch, both sides raise the error.
     """
     device = _device_for(group)
-    if is_sender:
-        rank = dist.get_rank()
-        (message,), is_encoded = encode_or_report(lambda: [as_batch(batch)], 1, device, rank)
+    if dist.get_rank() == src:
+        (message,), is_encoded = encode_or_report(lambda: [as_batch(batch)], 1, device)
         move(_size_tensor(message.sizes, device))
         move(message.data)
         return as_batch(batch) if is_encoded else message.decode()
@@ -283,18 +278,17 @@ def _transfer(
 
 def broadcast(batch: object, src: int, group: Group) -> Node:
     """Return the batch of rank `src` on every rank. Other ranks' `batch` is ignored."""
-    is_sender = dist.get_rank() == src
-    return _transfer(batch, lambda t: dist.broadcast(t, src, group), group, is_sender=is_sender)
+    return _transfer(batch, src, lambda tensor: dist.broadcast(tensor, src, group), group)
 
 
 def send(batch: Node, dst: int, group: Group) -> None:
     """Send `batch` to rank `dst`, which must call `recv`."""
-    _transfer(batch, lambda tensor: dist.send(tensor, dst, group), group, is_sender=True)
+    _transfer(batch, dist.get_rank(), lambda tensor: dist.send(tensor, dst, group), group)
 
 
 def recv(src: int, group: Group) -> Node:
     """Return the batch that rank `src` sends."""
-    return _transfer(None, lambda tensor: dist.recv(tensor, src, group), group, is_sender=False)
+    return _transfer(None, src, lambda tensor: dist.recv(tensor, src, group), group)
 
 
 def _has_no_data(node: Node) -> bool:
@@ -307,7 +301,7 @@ def _with_no_rows(node: Node) -> Node:
     return node if node._shape else as_batch({}, Size([0]))
 
 
-def _shares(batch: Any, count: int) -> list[Node]:
+def _shares(batch: object, count: int) -> list[Node]:
     """Return `count` parts of a batch's rows, or the batches in a list of that many."""
     if type(batch) is list:
         if len(batch) != count:
@@ -325,7 +319,7 @@ def scatter(batch: object, src: int, group: Group) -> Node:
     device, count = _device_for(group), dist.get_world_size(group)
     messages: list[Message] = []
     if dist.get_rank() == src:
-        messages, _ = encode_or_report(lambda: _shares(batch, count), count, device, src)
+        messages, _ = encode_or_report(lambda: _shares(batch, count), count, device)
     table = _size_tensor([message.sizes for message in messages] or [[0, 0]] * count, device)
     dist.broadcast(table, src, group)
     sizes = table.tolist()
@@ -339,7 +333,7 @@ def scatter(batch: object, src: int, group: Group) -> Node:
 def _gather_batches(make: Callable[[], Node], group: Group) -> list[Node]:
     """Return every rank's `make()`. If one rank cannot make or encode its batch, all raise."""
     device, count = _device_for(group), dist.get_world_size(group)
-    (local,), _ = encode_or_report(lambda: [make()], 1, device, dist.get_rank())
+    (local,), _ = encode_or_report(lambda: [make()], 1, device)
     table = [_size_tensor([0, 0], device) for _ in range(count)]
     dist.all_gather(table, _size_tensor(local.sizes, device), group)
     sizes = torch.stack(table).tolist()
@@ -351,19 +345,20 @@ def _gather_batches(make: Callable[[], Node], group: Group) -> list[Node]:
 
 def _structure(node: Node, skipped_dims: int) -> dict[Path, str]:
     """Describe each leaf's dtype and shape by path, without the first `skipped_dims` sizes."""
+    unit = " per row" if skipped_dims else ""
     return {
-        path: f"dtype {value.dtype} and shape {tuple(value.shape[skipped_dims:])}"
-        + " per row" * skipped_dims
-        if is_numeric(value)
-        else "objects"
+        path: _show_form(value, skipped_dims) + unit if is_numeric(value) else "objects"
         for path, value in leaves(node)
     }
 
 
+def _show_form(array: Array, skipped_dims: int = 0) -> str:
+    return f"dtype {array.dtype} and shape {tuple(array.shape[skipped_dims:])}"
+
+
 def _check_agreement(by_rank: Mapping[int, Mapping[Path, object]]) -> None:
     """Raise ValueError unless all ranks have the same paths, with the same descriptions."""
-    (first, ours), *others = by_rank.items()
-    for rank, theirs in others:
+    for (first, ours), (rank, theirs) in pairwise(by_rank.items()):
         for path in (*ours, *theirs):
             one, other = ours.get(path, "no such key"), theirs.get(path, "no such key")
             if not same(one, other):
@@ -421,7 +416,7 @@ def _ranks_with_data(node: Node, op: str, group: Group) -> tuple[list[int], set[
                 if array.dtype is torch.float64 and not is_numeric(unwrap(lookup(node, path))):
                     arrays[path] = to_tensor(array).to(torch.get_default_dtype())
                     widened.append(path)
-            facts |= {p: f"dtype {a.dtype} and shape {tuple(a.shape)}" for p, a in arrays.items()}
+            facts |= {path: _show_form(array) for path, array in arrays.items()}
             facts |= {p: ("the constant", unwrap(v)) for p, v in leaves(node) if not holds_rows(v)}
             facts[()] = f"batch size {tuple(node._shape)}"
         return as_batch({"facts": [{(): f"op={op!r}"}, facts, widened]}, NO_ROWS)
@@ -429,8 +424,7 @@ def _ranks_with_data(node: Node, op: str, group: Group) -> tuple[list[int], set[
     summaries = [unwrap(batch._data["facts"]) for batch in _gather_batches(summary, group)]
     _check_agreement({rank: ops for rank, (ops, _, _) in enumerate(summaries)})
     structures = {rank: facts for rank, (_, facts, _) in enumerate(summaries) if facts}
-    if structures:
-        _check_agreement(structures)
+    _check_agreement(structures)
     return list(structures), {path for _, _, widened in summaries for path in widened}
 
 
@@ -440,7 +434,8 @@ def all_reduce(node: Node, op: ReduceOp, group: Group) -> Node:
     Those ranks must agree on the batch size, keys, dtypes, shapes and constants, and all ranks on
     `op`. If they do not, every rank raises.
     """
-    (ranks, widened), is_idle = _ranks_with_data(node, op, group), _has_no_data(node)
+    ranks, widened = _ranks_with_data(node, op, group)
+    is_idle = _has_no_data(node)
     if not ranks:
         return rebuild(clone_tree(node), lambda leaf: _empty_result(leaf, op))
     if len(ranks) < dist.get_world_size(group):
