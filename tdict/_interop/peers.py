@@ -120,9 +120,7 @@ class TensorDictKind(MappingKind):
         size = declared if extends_shape else shape
         return coerce_node(Node._untyped, _entries(value), size, depth + 1)
 
-    def map_inside(
-        self, value: object, visit: Visit, others: Sequence[object], depth: int
-    ) -> object:
+    def map_inside(self, value: Any, visit: Visit, others: Sequence[object], depth: int) -> object:
         return value if _is_non_tensor(value) else super().map_inside(value, visit, others, depth)
 
 
@@ -147,10 +145,10 @@ class TianshouKind(MappingKind):
 
     is_foreign = True
 
-    def entries(self, value: object) -> Entries:
+    def entries(self, value: Any) -> Entries:
         return self.flatten(value)
 
-    def coerce(self, value: object, shape: Size, depth: int) -> object:
+    def coerce(self, value: Any, shape: Size, depth: int) -> object:
         return super().coerce(self.flatten(value), shape, depth)
 
     def unflatten(self, value: Any, contents: Entries) -> object:

@@ -11,7 +11,7 @@ import datetime as dt
 import json
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any, Final
 
 import numpy as np
@@ -252,7 +252,7 @@ def _strings(cells: Cells, *, are_text: bool) -> ArrowArray:
 
 def _lists(cells: Cells) -> ArrowArray:
     """Convert to a list array, or to a map if the lists are the `(key, value)` pairs of one."""
-    offsets = [0, *accumulate(map(len, cells))]
+    offsets = pa.array(np.cumsum([0, *map(len, cells)]), pa.int64())
     if _have_one_dtype(cells, np.ndarray):
         values = from_ndarray(np.concatenate(cells))
     elif _is_map(cells, items := list(chain.from_iterable(cells))):
@@ -261,7 +261,7 @@ def _lists(cells: Cells) -> ArrowArray:
     else:
         values = typed_array(items)
     cls = pa.LargeListArray if len(values) > MAX_OFFSET else pa.ListArray
-    return cls.from_arrays(offsets, values)
+    return cls.from_arrays(offsets, values)  # type: ignore[call-overload]  # Arrow casts offsets
 
 
 def _is_map(cells: Cells, items: Cells) -> bool:

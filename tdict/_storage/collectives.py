@@ -155,8 +155,8 @@ def encode_or_report(
 ) -> tuple[list[Message], bool]:
     """Return a message for each batch in `batches()`, and whether encoding succeeded.
 
-    On failure, return `count` messages that hold the error and name this rank. The caller sends these
-    as usual, so that the other ranks raise instead of waiting forever.
+    On failure, return `count` messages that hold the error and name this rank. The caller sends
+    these as usual, so that the other ranks raise instead of waiting forever.
     """
     try:
         return [encode_message(batch, device) for batch in batches()], True

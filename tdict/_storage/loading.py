@@ -20,7 +20,7 @@ from .._arrays.memory import address, byte_strides
 from .._arrays.packing import Form, form_of, nbytes_of
 from .._ops.keys import select
 from .._tree.coerce import as_batch, as_path, coerce_node
-from .._tree.errors import check_choice, missing_key, show_path
+from .._tree.errors import check_choice, missing_key, show_path, show_some
 from .._tree.node import Device, Entries, Node, Path
 from .._tree.sharing import freeze_process_local
 from .._tree.stored_kind import STORED, backing_arrays
@@ -242,9 +242,12 @@ def _read(file: BinaryIO, mmap: Mmap, paths: Sequence[Path] | None) -> Node:
         if paths is not None:
             _, names = pruned(["batch", entries], [(".".join(path),) for path in paths])
         batch = as_batch({name: reader.read(name) for name in names})
-        if mmap and any(offset % alignment(dtype) for (dtype, _), offset in names.values()):
-            message = "arrays that are not aligned were read, not mapped. Save the file again"
-            warnings.warn(message, stacklevel=4)  # the caller of `NestedBatch.load`
+        unaligned = [name for name, (form, offset) in names.items() if offset % alignment(form[0])]
+        if mmap and unaligned:
+            shown = show_some(repr(name[:60]) for name in unaligned)
+            message = f"arrays that are not aligned were read into memory: {shown}"
+            # The level is that of the caller of `NestedBatch.load`.
+            warnings.warn(f"{message}. To mend the file, load and save it once", stacklevel=4)
         return batch
     tree, table = read_manifest(metadata)
     decoder = JsonDecoder(lambda position: reader.read(*table[position]))
