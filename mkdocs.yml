@@ -8,7 +8,7 @@ exclude_docs: |
   hooks.py
   __pycache__/
 extra_css: [wide.css]
-watch: [README.md, examples]
+watch: [README.md, examples, tdict]
 
 validation:
   omitted_files: warn
@@ -37,6 +37,29 @@ theme:
 plugins:
   - search:
       separator: '[\s\-,:!=\[\]()"`/.]+'
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            # A member is shown if it has a docstring, and is public or a special method for users.
+            filters: ["!^_[^_]", "!^__(getitems|getstate|setstate)__$"]
+            members_order: source
+            merge_init_into_class: true
+            summary: true
+            separate_signature: true
+            line_length: 100
+            show_overloads: false
+            show_bases: false
+            show_source: false
+            show_root_toc_entry: false
+            docstring_section_style: list
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              # `Args` lists each of the `**options`. tests/docs checks the names.
+              warn_unknown_params: false
+              warn_missing_types: false
 
 markdown_extensions:
   - pymdownx.highlight

@@ -6,6 +6,9 @@ The pages link to each other by their paths in the repository. The site has thes
     docs/guides/rl.md   guides/rl.md
     examples            examples/index.md
     examples/dqn.py     examples/dqn.md
+
+A link names a member of the reference as `nestedbatch.md#to`. On the site, that anchor is
+`#tdict.NestedBatch.to`.
 """
 
 import ast
@@ -54,6 +57,14 @@ def site_path(path):
     return {"README.md": "index.md", "examples": "examples/index.md"}.get(path)
 
 
+def site_anchor(path, anchor):
+    """Return the site's form of `anchor`, such as "#to", in the repository's page `path`."""
+    if not anchor or not path.startswith("docs/reference/"):
+        return anchor
+    documented = re.search(r"(?m)^::: (\S+)", (ROOT / path).read_text("utf-8"))
+    return anchor.replace("#", f"#{documented[1]}.") if documented else anchor
+
+
 def on_page_markdown(markdown, page, **_):
     uri = page.file.src_uri
     if uri.startswith("examples/"):
@@ -68,6 +79,7 @@ def on_page_markdown(markdown, page, **_):
             # A source file is named without a link. MkDocs reports a file that does not exist.
             return match["text"] if (ROOT / path).exists() else match[0]
         relative = posixpath.relpath(target, posixpath.dirname(uri) or ".")
-        return f"[{match['text']}]({relative}{match['anchor'] or ''})"
+        anchor = site_anchor(path, match["anchor"] or "")
+        return f"[{match['text']}]({relative}{anchor})"
 
     return CODE_OR_LINK.sub(relink, markdown)

@@ -1,5 +1,6 @@
 """The snippets in the manual run, and its links lead somewhere."""
 
+import pkgutil
 import re
 from pathlib import Path
 
@@ -24,10 +25,7 @@ def prose(page):
     return re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
 
 
-# test_reference.py runs the examples of the reference, from the docstrings.
-WITH_SNIPPETS = [
-    page for page in PAGES if page.parent.name != "reference" and blocks(page, "(?:pycon|python)")
-]
+WITH_SNIPPETS = [page for page in PAGES if blocks(page, "(?:pycon|python)")]
 
 
 @pytest.mark.parametrize("page", WITH_SNIPPETS, ids=name_of)
@@ -50,7 +48,11 @@ def test_links_lead_somewhere(page):
         file, _, anchor = target.partition("#")
         path = page.parent / file if file else page
         assert path.exists(), target
-        if anchor:
+        if not anchor:
+            continue
+        if documented := re.search(r"(?m)^::: (\S+)", prose(path)):  # a page of the reference
+            assert hasattr(pkgutil.resolve_name(documented[1]), anchor), target
+        else:
             titles = re.findall(r"(?m)^#+ (.*)", prose(path))
             anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
             assert anchor in anchors, target
