@@ -1,17 +1,19 @@
 """Comparing two batches as `==` does, but with a tolerance for floating and complex numbers."""
 
 import dataclasses
-import operator
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, takewhile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 from math import inf
 from numbers import Real
-from typing import Any, Final, cast
+from os.path import commonprefix
+from typing import Final, cast
 
 import numpy as np
+from torch import Tensor
 
 from .._arrays.backend import Array, Ndarray, is_array, is_masked, is_tensor
-from .._kinds.ragged.array import Ragged
+from .._kinds.column_storage import LIST_TYPES
+from .._kinds.ragged.array import AnyRagged, Ragged
 from .._tree.coerce import as_batch
 from .._tree.errors import MAX_DEPTH, add_path, show_path, too_deep
 from .._tree.kind import KINDS
@@ -19,8 +21,9 @@ from .._tree.node import Node, Path
 from .._tree.structs import same_struct_type, struct_type
 from .._tree.values import describe, is_mapping, same, types_of
 from .reading import (
+    INEXACT,
     Block,
-    Position,
+    Index,
     RaggedReader,
     array_blocks,
     contents,
@@ -29,13 +32,16 @@ from .reading import (
     nonzeros,
     preview,
     printable,
+    python_number,
     show_number,
+    unravel,
     why_unreadable,
 )
 
-_INEXACT: Final = (float, complex, np.inexact)
-_EXACT: Final = frozenset((str, bytes, int, bool, type(None)))
+Position = tuple[object, ...]  # the keys and indices that lead to a value
+
 _VALUE_WIDTH: Final = 40
+_SHARED_CHARS: Final = 10  # how much of two strings is shown before the place where they differ
 
 
 @dataclasses.dataclass
@@ -87,7 +93,7 @@ class Comparison:
             return iter([Difference((), f"the mapping does not fit this batch: {error}")])
         return self.values(batch, other, ())
 
-    def values(self, a: Any, b: Any, at: Position) -> Differences:
+    def values(self, a: object, b: object, at: Position) -> Differences:
         """Compare two values of any kinds."""
         if len(at) > 2 * MAX_DEPTH:
             raise too_deep()
@@ -96,49 +102,51 @@ class Comparison:
             yield from self._arrays(a, b, at)
         elif isinstance(a, Ragged) and isinstance(b, Ragged):
             yield from self._ragged(a, b, at)
-        elif (types := _item_types(a, b)) == {float}:
-            yield from self._elements(np.array(a), np.array(b), at)
-        elif types and types <= _EXACT and a == b:
-            return
+        elif isinstance(a, LIST_TYPES) and isinstance(b, LIST_TYPES):
+            yield from self._lists(a, b, at)
         elif _is_same_container(a, b):
             yield from self._containers(a, b, at)
-        elif isinstance(a, _INEXACT) and isinstance(b, _INEXACT):
-            if _python_number(a) != _python_number(b):  # NumPy is slow on one number
+        elif isinstance(a, INEXACT) and isinstance(b, INEXACT):
+            if python_number(a) != python_number(b):  # NumPy is slow on one number
                 yield from self._elements(np.asarray(a), np.asarray(b), at)
-        elif isinstance(a, Node) or not same(_python_number(a), _python_number(b)):
+        elif isinstance(a, Node) or not same(python_number(a), python_number(b)):
             yield _unequal(a, b, at)  # a node that gets here has another type than `b`
 
+    def _lists(self, a: Sequence[object], b: Sequence[object], at: Position) -> Differences:
+        if len(a) != len(b):
+            yield Difference(at, f"length {len(a)} vs {len(b)}")
+        elif types_of(a) | types_of(b) == {float}:
+            yield from self._elements(np.array(a), np.array(b), at)
+        else:
+            for i, (ours, theirs) in enumerate(zip(a, b, strict=True)):
+                yield from self.values(ours, theirs, (*at, i))
+
     def _containers(self, a: object, b: object, at: Position) -> Differences:
-        ours, theirs = members(a) or {}, members(b) or {}
-        are_nodes = False
-        if isinstance(a, Node) and isinstance(b, Node):
-            if a._shape != b._shape:
-                yield Difference(at, f"batch size {tuple(a._shape)} vs {tuple(b._shape)}")
-                return
-            are_nodes = bool(a._shape)
-        elif KINDS[type(a)] is KINDS[list] and len(ours) != len(theirs):
-            yield Difference(at, f"length {len(ours)} vs {len(theirs)}")
+        if isinstance(a, Node) and isinstance(b, Node) and a._shape != b._shape:
+            yield Difference(at, f"batch size {tuple(a._shape)} vs {tuple(b._shape)}")
             return
+        have_rows = isinstance(a, Node) and isinstance(b, Node) and bool(a._shape)
+        ours, theirs = members(a) or {}, members(b) or {}
         for key, value in ours.items():
             if key not in theirs:
                 yield Difference((*at, key), "the other batch lacks it")
-            elif are_nodes and KINDS[type(value)].has_rows != KINDS[type(theirs[key])].has_rows:
+            elif have_rows and KINDS[type(value)].has_rows != KINDS[type(theirs[key])].has_rows:
                 yield Difference((*at, key), f"{describe(value)} vs {describe(theirs[key])}")
             else:
                 try:
                     yield from self.values(value, theirs[key], (*at, key))
                 except Exception as error:
                     if isinstance(a, Node):
-                        add_path(error, key)
+                        add_path(error, str(key))
                     raise
         for key in theirs:
             if key not in ours:
                 yield Difference((*at, key), "only the other batch has it")
 
-    def _arrays(self, a: Any, b: Any, at: Position) -> Differences:
-        if not _is_same_form(a, b):
+    def _arrays(self, a: Array, b: Array, at: Position) -> Differences:
+        if (is_tensor(a), a.shape, a.dtype) != (is_tensor(b), b.shape, b.dtype):
             yield Difference(at, f"{describe(a)} vs {describe(b)}")
-        elif is_tensor(a) and (a.is_meta or b.is_meta):
+        elif is_tensor(a) and is_tensor(b) and (a.is_meta or b.is_meta):
             if a.is_meta != b.is_meta:
                 yield Difference(at, f"device {a.device} vs {b.device}")
         elif reason := why_unreadable(a) or why_unreadable(b):
@@ -147,56 +155,62 @@ class Comparison:
                 "with apply(), or exclude() it"
             )
         elif is_sparse(a) and is_sparse(b):
-            yield from self._blocks([_sparse_blocks(a, b)], at)
+            yield from self._sparse(a, b, at)
+        elif isinstance(a, np.ndarray) and a.dtype.names:
+            end = len(at) + a.ndim  # the field's name goes after the record's index
+            for name in a.dtype.names:
+                for found in self._arrays(a[name], np.asanyarray(b)[name], at):
+                    yield dataclasses.replace(found, at=(*found.at[:end], name, *found.at[end:]))
+        elif a.dtype == object:
+            for index in np.ndindex(*a.shape):
+                yield from self.values(_element(a, index), _element(b, index), (*at, *index))
         else:
             a, b = (side.to_dense() if is_sparse(side) else side for side in (a, b))
-            yield from self._blocks(zip(array_blocks(a), array_blocks(b, a), strict=True), at)
+            yield from self._blocks(array_blocks(a), array_blocks(b, like=a), at)
 
-    def _ragged(self, a: Any, b: Any, at: Position) -> Differences:
+    def _sparse(self, a: Tensor, b: Tensor, at: Position) -> Differences:
+        """Compare the elements that are nonzero in either tensor."""
+        (our_indices, x), (their_indices, y) = nonzeros(a), nonzeros(b)
+        all_indices = np.concatenate([our_indices, their_indices])
+        indices, slots = np.unique(all_indices, axis=0, return_inverse=True)
+        ours, theirs = np.zeros((2, len(indices)), x.dtype)
+        ours[slots.flat[: len(x)]], theirs[slots.flat[len(x) :]] = x, y
+        return self._elements(ours, theirs, at, lambda slot: tuple(indices[slot].tolist()))
+
+    def _ragged(self, a: AnyRagged, b: AnyRagged, at: Position) -> Differences:
         ours, theirs = RaggedReader(a), RaggedReader(b)
-        if ours.shape != theirs.shape or not _is_same_form(ours.empty_row, theirs.empty_row):
-            is_clear = describe(a) != describe(b)
-            text = f"{describe(a)} vs {describe(b)}" if is_clear else "another dimension is ragged"
-            yield Difference(at, text)
+        if ours.form != theirs.form:
+            yield Difference(at, f"{describe(a)} vs {describe(b)}")
+        elif ours.ragged_dim != theirs.ragged_dim:
+            yield Difference(at, "another dimension is ragged")
         elif lengths := list(_different_lengths(ours, theirs, at)):
             yield from lengths  # the values do not line up
-        elif isinstance(ours.empty_row, str):
-            for first, run in ours.runs():
-                strings = [side.slice(first, first + len(run)).tolist() for side in (ours, theirs)]
-                for found in self.values(strings[0], strings[1], ()):
-                    yield dataclasses.replace(found, at=(*at, first + found.at[0], *found.at[1:]))
-        elif why_unreadable(ours.empty_row) or why_unreadable(cast(Array, theirs.empty_row)):
-            yield from self._arrays(ours.empty_row, theirs.empty_row, at)
-        else:
-            yield from self._blocks(zip(ours.blocks(), theirs.blocks(), strict=True), at)
+        elif why_unreadable(ours.storage) or why_unreadable(theirs.storage):
+            yield from self._arrays(ours.storage[:0], theirs.storage[:0], at)
+        elif not ours.is_text:
+            yield from self._blocks(ours.blocks(), theirs.blocks(), at)
+        elif any(self._blocks(ours.blocks(), theirs.blocks(), at)):  # name strings, not bytes
+            for row, (x, y) in enumerate(zip(ours.flat, theirs.flat, strict=True)):
+                yield from self.values(x, y, (*at, *unravel(row, ours.shape)))
 
-    def _blocks(self, pairs: Iterable[Sequence[Block]], at: Position) -> Differences:
-        for ours, theirs in pairs:
-            x, y = ours.read(), theirs.read()
-            for found in self._elements(x, y, at):
-                index, inside = found.at[len(at) :][: x.ndim], found.at[len(at) + x.ndim :]
-                yield dataclasses.replace(found, at=(*at, *ours.locate(index), *inside))
+    def _blocks(self, a: Iterable[Block], b: Iterable[Block], at: Position) -> Differences:
+        for ours, theirs in zip(a, b, strict=True):
+            yield from self._elements(ours.read(), theirs.read(), at, ours.locate)
 
-    def _elements(self, x: Ndarray, y: Ndarray, at: Position) -> Differences:
-        """Compare two small ndarrays of one shape, and yield only the worst pair of numbers."""
-        if x.dtype.names:
-            for name in x.dtype.names:
-                for found in self._elements(x[name], y[name], at):
-                    end = len(at) + x.ndim
-                    yield dataclasses.replace(found, at=(*found.at[:end], name, *found.at[end:]))
-            return
-        if x.dtype.kind == "O":
-            for index in np.ndindex(x.shape):
-                yield from self.values(_element(x, index), _element(y, index), (*at, *index))
-            return
+    def _elements(
+        self, x: Ndarray, y: Ndarray, at: Position, locate: Callable[[Index], Index] = tuple
+    ) -> Differences:
+        """Compare two small ndarrays of one shape, and yield only the worst pair of elements.
+
+        `locate` converts an index into them to an index into the value at `at`.
+        """
         errors = self._errors(np.asarray(x).reshape(-1), np.asarray(y).reshape(-1))
         if is_masked(x) or is_masked(y):
             hidden, other = np.ma.getmaskarray(x).reshape(-1), np.ma.getmaskarray(y).reshape(-1)
             errors = np.where(hidden != other, inf, np.where(hidden, 0, errors))
         if count := int(np.count_nonzero(errors)):
-            index = tuple(map(int, np.unravel_index(errors.argmax(), x.shape)))
-            found = _unequal(_element(x, index), _element(y, index), (*at, *index))
-            error = errors.max().item()
+            index, error = unravel(errors.argmax(), x.shape), errors.max().item()
+            found = _unequal(_element(x, index), _element(y, index), (*at, *locate(index)))
             gap = f" (off by {show_number(error)})" if error < inf else ""
             yield Difference(found.at, found.text + gap, error, count)
 
@@ -222,96 +236,67 @@ class Comparison:
 def _different_lengths(ours: RaggedReader, theirs: RaggedReader, at: Position) -> Differences:
     """Yield the row whose length differs most, for each run of rows in which any does."""
     for (first, x), (_, y) in zip(ours.lengths(), theirs.lengths(), strict=True):
-        if count := int(np.count_nonzero(x != y)):
-            index = np.unravel_index(np.abs(x - y).argmax(), x.shape)
-            row = (first + int(index[0]), *map(int, index[1:]))
-            shown = [preview(side.row(row), _VALUE_WIDTH // 2) for side in (ours, theirs)]
-            text = f"length {x[index]} vs {y[index]}: {' vs '.join(shown)}"
-            yield Difference((*at, *row), text, abs(int(x[index] - y[index])), count)
+        gaps = np.abs(x - y)
+        if count := int(np.count_nonzero(gaps)):
+            i = int(gaps.argmax())
+            a, b = (preview(side.flat[first + i], _VALUE_WIDTH) for side in (ours, theirs))
+            text = f"length {x[i]} vs {y[i]}: {a} vs {b}"
+            yield Difference((*at, *unravel(first + i, ours.shape)), text, int(gaps[i]), count)
 
 
-def _element(array: Ndarray, index: Position) -> object:
+def _element(array: Array, index: Index) -> object:
     """Return one element of `array`, or None if it is masked."""
     return None if (element := array[index]) is np.ma.masked else element
 
 
-def _python_number(value: object) -> object:
-    """Convert a NumPy number, which would round a large integer to compare it with a float."""
-    return value.item() if isinstance(value, np.generic) and value.dtype.kind in "iufc" else value
-
-
-def _item_types(a: object, b: object) -> set[type] | None:
-    """Return the types of the items of two lists of one length, and None for any other values."""
-    if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
-        return types_of(a) | types_of(b)
-    return None
-
-
-def _is_same_form(a: Array | str, b: Array | str) -> bool:
-    """Return whether both are strings, or both are arrays of one library, shape and dtype."""
-    if isinstance(a, str) or isinstance(b, str):
-        return type(a) is type(b)
-    return is_tensor(a) == is_tensor(b) and (a.shape, a.dtype) == (b.shape, b.dtype)
-
-
 def _is_same_container(a: object, b: object) -> bool:
-    """Return whether both are lists, both are mappings, or both are structures of one type."""
-    if members(a) is None or members(b) is None:
-        return False
+    """Return whether both are mappings, or both are structures of one type."""
     if is_mapping(a) or is_mapping(b):
         return is_mapping(a) and is_mapping(b)
-    are_lists = KINDS[type(a)] is KINDS[type(b)] is KINDS[list]
-    return are_lists or same_struct_type(struct_type(a), struct_type(b))
+    return members(a) is not None and same_struct_type(struct_type(a), struct_type(b))
 
 
-def _sparse_blocks(a: Any, b: Any) -> list[Block]:
-    """Return a block for each sparse tensor, of the elements that are nonzero in either."""
-    (ours, x), (theirs, y) = nonzeros(a), nonzeros(b)
-    index, inverse = np.unique(np.concatenate([ours, theirs]), axis=0, return_inverse=True)
-    both, slots = np.zeros((2, len(index)), x.dtype), inverse.reshape(-1)
-    both[0, slots[: len(x)]], both[1, slots[len(x) :]] = x, y
-    return [Block(len(index), side.view, lambda i: tuple(index[i[0]].tolist())) for side in both]
-
-
-def _unequal(a: Any, b: Any, at: Position) -> Difference:
+def _unequal(a: object, b: object, at: Position) -> Difference:
     """Return the difference between two values that are known to differ."""
     if isinstance(a, str) and isinstance(b, str):
-        equal = sum(1 for _ in takewhile(bool, map(operator.eq, a, b)))
-        skipped = equal - 10  # so that long strings show where they differ
-        a, b = ("..." + a[skipped:], "..." + b[skipped:]) if skipped > 10 else (a, b)
-    texts = [_show(side, with_type=struct_type(a) is not struct_type(b)) for side in (a, b)]
-    x, y = _python_number(a), _python_number(b)
+        skipped = len(commonprefix([a, b])) - _SHARED_CHARS  # noqa: RUF071
+        if skipped > _SHARED_CHARS:
+            a, b = "..." + a[skipped:], "..." + b[skipped:]
+    x, y = python_number(a), python_number(b)
     error = abs(x - y) if type(x) is int and type(y) is int else inf
-    return Difference(at, " vs ".join(texts), error)
+    return Difference(at, f"{_show(a)} vs {_show(b)}", error)
 
 
-def _show(value: object, with_type: bool) -> str:
+def _show(value: object) -> str:
     """Return one side of a difference. A number has all the digits that its dtype holds."""
-    if with_type and (is_array(value) or isinstance(value, Ragged) or members(value) is not None):
+    if is_array(value) or isinstance(value, Ragged) or members(value) is not None:
         return describe(value)
-    return str(value) if isinstance(value, _INEXACT) else preview(value, _VALUE_WIDTH)
+    return str(value) if isinstance(value, INEXACT) else preview(value, _VALUE_WIDTH)
 
 
 def _entry_at(batch: Node, at: Position) -> tuple[Path, int]:
     """Return the path of the entry that `at` lies in, and its number of batch dimensions."""
-    value: object = batch
-    depth = ndim = 0
-    while isinstance(value, Node) and depth < len(at):
-        ndim, value, depth = len(value._shape), value._data.get(at[depth]), depth + 1
-    return tuple(map(str, at[:depth])), ndim * KINDS[type(value)].has_rows
+    path: Path = ()
+    parent, value = batch, cast(object, batch)
+    while isinstance(value, Node) and len(path) < len(at):
+        path += (str(at[len(path)]),)
+        parent, value = value, value._data.get(path[-1])
+    return path, len(parent._shape) if KINDS[type(value)].has_rows else 0
 
 
 def _line(path: Path, ndim: int, differences: Differences) -> str:
-    """Return the line of `assert_close`'s message that reports one entry."""
+    """Return one entry's line of the message, such as "'x': in row 1 at [0]: 2.0 vs 2.5"."""
     worst = next(differences)
     count = worst.count
     for found in differences:
-        worst, count = found if found.error > worst.error else worst, count + found.count
-    row, inside = worst.at[len(path) :][:ndim], worst.at[len(path) + ndim :]
-    places = [f"in row {row[0] if len(row) == 1 else row}"] * bool(row)
-    places += [f"at {list(inside)}"] * bool(inside)
-    where = " ".join([f"{count:,} differences, the worst"] * (count > 1) + places)
-    parts = [show_path(path) if path else "", where, worst.text]
+        worst = found if found.error > worst.error else worst
+        count += found.count
+    where = f"{count:,} differences, the worst" if count > 1 else ""
+    if row := worst.at[len(path) : len(path) + ndim]:
+        where += f" in row {row[0] if len(row) == 1 else row}"
+    if inside := worst.at[len(path) + ndim :]:
+        where += f" at {list(inside)}"
+    parts = [show_path(path) if path else "", where.strip(), worst.text]
     return "  " + printable(": ".join(filter(None, parts)))
 
 

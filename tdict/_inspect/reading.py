@@ -1,15 +1,16 @@
 """Reading any value as one of four things: an array, ragged rows, a container or a plain object.
 
 Arrays and ragged rows are read in blocks, so that memory use does not grow with their size.
+The functions at the end show the start of a value as one line of text.
 """
 
-import dataclasses
 import unicodedata
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import accumulate
 from math import prod
-from typing import Any, Final, cast
+from typing import Any, Final, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from .._arrays.reductions import BLOCK_SIZE, iter_blocks
 from .._arrays.torch_private import is_jagged
 from .._kinds.column_storage import Column
 from .._kinds.containers import Container
+from .._kinds.ragged import access
 from .._kinds.ragged.array import AnyRagged, Ragged
 from .._tree.coerce import coerce
 from .._tree.index import parse_index
@@ -31,14 +33,13 @@ from .._tree.stored_kind import STORED
 from .._tree.structs import flatten_struct, is_registered, struct_type
 from .._tree.values import is_mapping, summary, unwrap
 
-# Reading any value as one of four things: an array, ragged rows, a container or a plain object.
+Index = tuple[int, ...]
 
-Position = tuple[Any, ...]  # the keys and indices that lead to a value
-
+INEXACT: Final = (float, complex, np.inexact)
 _LENGTHS_AT_ONCE: Final = 1 << 16
 
 
-def contents(value: Any) -> Any:
+def contents(value: object) -> object:
     """Return `value` without the wrappers of constants and columns, in a form that can be read."""
     if isinstance(value, Node):
         return value
@@ -56,10 +57,14 @@ def contents(value: Any) -> Any:
 
 def members(value: object) -> dict[Any, object] | None:
     """Return the members of a list, mapping, structure or distribution, and otherwise None."""
-    kind = KINDS[type(value)]
-    if isinstance(kind, Container):
+    if isinstance(kind := KINDS[type(value)], Container):
         return kind.flatten(value)
     return flatten_struct(value) if is_registered(type(value)) else None
+
+
+def python_number(value: object) -> object:
+    """Convert a NumPy number, which would round a large integer to compare it with a float."""
+    return value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufc" else value
 
 
 def view_at(value: object, shape: Size, index: object) -> Any:
@@ -73,18 +78,16 @@ def why_unreadable(array: Array) -> str | None:
         return None
     if array.is_meta:
         return "it is on the meta device"
-    if array.is_mkldnn:
-        return "it has the MKLDNN layout"
     if is_freed(array):
         return "its storage was freed"
     if type(array).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return f"it is a {type(array).__name__}"
-    if dtype_name(array.dtype).startswith(("float4", "bits")):
-        return f"torch cannot convert {dtype_name(array.dtype)}"
+    if array.is_mkldnn or dtype_name(array.dtype).startswith(("float4", "bits")):
+        return f"torch cannot convert {array.dtype} in the layout {array.layout}"
     return None
 
 
-def is_sparse(array: object) -> bool:
+def is_sparse(array: object) -> TypeGuard[Tensor]:
     """Return whether `array` is a sparse tensor, in any layout."""
     return is_tensor(array) and array.layout != torch.strided
 
@@ -104,8 +107,7 @@ def nonzeros(tensor: Tensor) -> tuple[Ndarray, Ndarray]:
     return np.column_stack([to_ndarray(coo.indices()).T[stored], *dense]), values[values != 0]
 
 
-@dataclasses.dataclass
-class Block:
+class Block(NamedTuple):
     """A part of an array or of ragged rows, which has not been read yet.
 
     Attributes:
@@ -116,7 +118,7 @@ class Block:
 
     size: int
     read: Callable[[], Ndarray]
-    locate: Callable[[Sequence[int]], Position]
+    locate: Callable[[Index], Index]
 
 
 def array_blocks(array: Array, like: Array | None = None) -> Iterator[Block]:
@@ -126,93 +128,72 @@ def array_blocks(array: Array, like: Array | None = None) -> Iterator[Block]:
         yield Block(prod(part.shape), partial(on_host, part), partial(_shift, place))
 
 
-def _shift(place: Sequence[slice], index: Sequence[int]) -> Position:
-    return tuple(cut.start + int(i) for cut, i in zip(place, index, strict=True))
+def _shift(place: Sequence[slice], index: Index) -> Index:
+    return tuple(cut.start + i for cut, i in zip(place, index, strict=True))
+
+
+def unravel(position: int | np.intp, shape: Sequence[int]) -> Index:
+    """Return `np.unravel_index` as Python ints."""
+    return tuple(map(int, np.unravel_index(position, shape)))
 
 
 class RaggedReader:
-    """Reads ragged rows a few at a time.
+    """Reads ragged rows a few at a time. It numbers them as if they had one batch dimension.
 
     Attributes:
         shape: The batch size of the rows.
-        empty_row: A row of length 0, which shows the dtype, the device and the other dimensions.
-            It is a string if the rows are text.
+        flat: The rows, with one batch dimension.
+        form: The batch size and the type of the rows. Only rows of one form can be compared.
+        storage: The array that the rows are cut from. Its first dimension is the ragged one.
+        ragged_dim: Which dimension of a row the user sees as the ragged one.
         width: The number of elements for each unit of a row's length.
     """
 
     def __init__(self, rows: AnyRagged) -> None:
-        self._rows = rows
-        self.shape = Size((len(rows), *self._lengths(0, 0).shape[1:]))
-        blank = STORED[type(rows)].blank(rows, len(self.shape), NO_ROWS, lambda dtype: 0)
-        self.empty_row: Array | str = contents(blank)
-        sizes = [0] if isinstance(self.empty_row, str) else list(self.empty_row.shape)
-        self._ragged_dim = sizes.index(0)
-        del sizes[self._ragged_dim]
-        self.width = prod(sizes)
-        self._limit = max(BLOCK_SIZE // max(self.width, 1), 1)  # the total length of a block
+        self.shape, self.storage = access.batch_size_of(rows), access.storage_of(rows)
+        self.is_text, self.ragged_dim = access.is_text(rows), access.jagged_dim(rows) or 0
+        self.width = prod(self.storage.shape[1:])
+        self.flat = access.flatten_rows(rows)
+        row_type = (is_tensor(self.storage), self.storage.dtype, self.storage.shape[1:])
+        self.form = (self.shape, str if self.is_text else row_type)
+        self._block_length = max(BLOCK_SIZE // max(self.width, 1), 1)
 
-    def slice(self, start: int, stop: int) -> AnyRagged:
-        """Return a view of a range of the first dimension."""
-        part: AnyRagged = view_at(self._rows, Size([len(self._rows)]), slice(start, stop))
-        return part
-
-    def _lengths(self, start: int, stop: int) -> Ndarray:
-        return np.asarray(STORED[Ragged].lengths(self.slice(start, stop), NO_ROWS))
-
-    def row(self, index: Position) -> object:
-        """Return the row at `index`, as an array or a string."""
-        return contents(view_at(self._rows, self.shape, index))
-
-    def first_values(self) -> Array:
-        """Return a view of the values of the first row that has any. There must be such a row."""
-        first, lengths = next(run for run in self.lengths() if run[1].any())
-        outer, *others = map(int, np.unravel_index((lengths > 0).argmax(), lengths.shape))
-        return cast(Array, self.row((first + outer, *others)))
+    def _run(self, first: int, count: int) -> AnyRagged:
+        """Return a view of `count` rows. Unlike indexing, this never makes a jagged tensor."""
+        run: AnyRagged = view_at(self.flat, Size([len(self.flat)]), slice(first, first + count))
+        return run
 
     def lengths(self) -> Iterator[tuple[int, Ndarray]]:
-        """Yield the lengths of a run of rows at a time, after the index of the run's first row."""
-        step = max(_LENGTHS_AT_ONCE // max(prod(self.shape[1:]), 1), 1)
-        for start in range(0, self.shape[0] if prod(self.shape) else 0, step):
-            yield start, self._lengths(start, start + step)
-
-    def runs(self) -> Iterator[tuple[int, Ndarray]]:
-        """Yield as `lengths` does, but runs whose values fit one block, or else single rows."""
-        for first, lengths in self.lengths():
-            ends, start = lengths.reshape(len(lengths), -1).sum(1).cumsum(), 0
-            while start < len(ends):
-                done = int(ends[start - 1]) if start else 0
-                stop = max(int(np.searchsorted(ends, done + self._limit, "right")), start + 1)
-                yield first + start, lengths[start:stop]
-                start = stop
+        """Yield the number of the first row and the lengths, for many rows at a time."""
+        for first in range(0, len(self.flat), _LENGTHS_AT_ONCE):
+            yield first, access.lengths_of(self._run(first, _LENGTHS_AT_ONCE))
 
     def blocks(self) -> Iterator[Block]:
         """Cut the values into blocks. Rows of equal lengths are cut at the same places."""
-        for first, lengths in self.runs():
-            yield from self._blocks_of(first, lengths, self._limit)
+        for first, lengths in self.lengths():
+            ends, start = lengths.cumsum(), 0
+            while start < len(ends):  # take the rows that fit one block, or else a single row
+                end_of_block = ends[start] - lengths[start] + self._block_length
+                stop = max(int(np.searchsorted(ends, end_of_block, "right")), start + 1)
+                yield from self._blocks_of_run(first + start, lengths[start:stop])
+                start = stop
 
-    def _blocks_of(self, first: int, lengths: Ndarray, limit: int) -> Iterator[Block]:
-        """Yield the blocks of one run. Only a very long row needs several."""
-        rows, total = self.slice(first, first + len(lengths)), int(lengths.sum())
+    def _blocks_of_run(self, first: int, lengths: Ndarray) -> Iterator[Block]:
+        """Yield the blocks of a run of rows. Only a very long row needs several."""
+        run, total = self._run(first, len(lengths)), int(lengths.sum())
 
         def read(start: int) -> Ndarray:
-            return on_host(rows.values[start : start + limit])
+            return on_host(run.values[start : start + self._block_length])
 
-        def locate(start: int, index: Sequence[int]) -> Position:
-            ends, element = lengths.cumsum(), start + int(index[0])
-            row = int(np.searchsorted(ends, element, "right"))
-            outer, *others = map(int, np.unravel_index(row, lengths.shape))
-            inside = list(map(int, index[1:]))
-            inside.insert(self._ragged_dim, element - int(ends[row] - lengths.flat[row]))
-            return (first + outer, *others, *inside)
+        def locate(start: int, index: Index) -> Index:
+            element, inside = start + index[0], list(index[1:])
+            row = int(np.searchsorted(lengths.cumsum(), element, "right"))
+            inside.insert(self.ragged_dim, element - int(lengths[:row].sum()))
+            return (*unravel(first + row, self.shape), *inside)
 
-        for start in range(0, total if self.width else 0, limit):
-            size = min(limit, total - start) * self.width
+        for start in range(0, total, self._block_length):
+            size = min(self._block_length, total - start) * self.width
             yield Block(size, partial(read, start), partial(locate, start))
-
-
-# Values as short text on one line, measured in the columns of a terminal.
-
-_MOST_ITEMS: Final = 6
 
 
 def printable(text: str) -> str:
@@ -220,90 +201,62 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def _char_width(char: str) -> int:
-    if char == "\ufe0f":  # makes the narrow character before it a wide emoji
-        return 1
-    if unicodedata.category(char) in ("Mn", "Me"):  # an accent, drawn over another character
-        return 0
-    return 2 if unicodedata.east_asian_width(char) in "WF" else 1
-
-
 def width_of(text: str) -> int:
-    """Return the number of columns that printable `text` takes. A CJK character takes two."""
-    return sum(map(_char_width, text))
+    """Return the columns that `text` takes. A CJK character takes two, and an accent none."""
+    visible = [char for char in text if unicodedata.category(char) not in ("Mn", "Me")]
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in visible)
 
 
-def clip(chars: Iterable[str], width: int) -> str:
-    """Join `chars`, and end with "..." if they exceed `width` columns. The rest is not read."""
-    text, used, kept = "", 0, 0
-    for char in chars:
-        text, used = text + char, used + _char_width(char)
-        if used > width or len(text) > 4 * width:  # accents take no columns
-            return text[:kept] + "..."
-        kept += used <= width - 3
-    return text
+def clip(text: str, width: int) -> str:
+    """Return `text`, cut to end with "..." if it takes more than `width` columns."""
+    if width_of(text) <= width:
+        return text
+    columns_used = list(accumulate(map(width_of, text)))
+    return text[: bisect(columns_used, width - len("..."))] + "..."
 
 
-def show_number(number: Any) -> str:
+def show_number(number: object) -> str:
     """Return an integer in full, and another number with four significant digits."""
-    return str(number) if isinstance(number, (int, np.integer, np.bool_)) else f"{number:.4g}"
+    return f"{number:.4g}" if isinstance(number, INEXACT) else str(number)
 
 
 def preview(value: object, width: int) -> str:
     """Return the start of `value` in at most `width` columns. Only that start is read."""
-    return clip((char for piece in _pieces(value, width) for char in printable(piece)), width)
+    return clip(printable(_start_of(contents(value), width)), width)
 
 
-def _pieces(value: Any, width: int) -> Iterator[str]:
-    """Yield the text of `value` piece by piece, so that the caller can stop at any point."""
-    value = contents(value)
+def _start_of(value: object, width: int) -> str:
+    """Return the text of `value`, which may be incomplete after `width` characters."""
     if is_array(value) and why_unreadable(value):
-        yield summary(value)
-    elif isinstance(value, np.ndarray) and value.dtype.names and not value.ndim:
-        yield str(value)
-    elif is_array(value) and not value.ndim:
-        yield from _pieces(None if value is np.ma.masked else on_host(value)[()], width)
-    elif is_array(value) or isinstance(value, Ragged):
-        yield from _listed("[", (("", item) for item in _first_items(value)), "]", width)
-    elif (inside := members(value)) is not None:
+        return summary(value)
+    if is_array(value) and not value.ndim:
+        return preview(on_host(value).tolist(), width)
+    if is_array(value) or isinstance(value, Ragged):
+        rows = value.detach().to_sparse_coo() if is_sparse(value) else value
+        return _listed("[", (("", rows[i]) for i in range(len(rows))), "]", width)
+    if (inside := members(value)) is not None:
         cls = struct_type(value)
         if KINDS[cls] is KINDS[list] or cls is tuple:
-            start, end = "()" if cls is tuple else "[]"
-            yield from _listed(start, (("", item) for item in inside.values()), end, width)
-        elif is_mapping(value):
-            yield from _listed("{", ((f"{k!r}: ", v) for k, v in inside.items()), "}", width)
-        else:
-            named = ((f"{name}=", item) for name, item in inside.items())
-            yield from _listed(f"{cls.__name__}(", named, ")", width)
-    elif isinstance(value, (str, bytes)):
-        yield repr(value[:width])
-    elif isinstance(value, (float, complex, np.inexact)):
-        yield show_number(value)
-    else:
-        try:
-            yield (str(value) if isinstance(value, np.generic) else repr(value))[: width + 1]
-        except Exception:  # a broken object is a reason to look at a batch
-            yield f"<{type(value).__name__}>"
+            opening, closing = "()" if cls is tuple else "[]"
+            return _listed(opening, (("", item) for item in inside.values()), closing, width)
+        name = "" if is_mapping(value) else cls.__name__
+        return _listed(name + "{", ((f"{k!r}: ", v) for k, v in inside.items()), "}", width)
+    if isinstance(value, (str, bytes)):
+        return repr(value[:width])
+    try:
+        is_scalar = isinstance(value, (*INEXACT, np.generic))
+        return show_number(value) if is_scalar else repr(value)[: width + 1]
+    except Exception:  # a broken object is a reason to look at a batch
+        return f"<{type(value).__name__}>"
 
 
-def _first_items(array: Any) -> Iterator[object]:
-    """Yield the first items of an array or of ragged rows, along the first dimension."""
-    if is_tensor(array) and is_sparse(array):
-        array = array.detach().cpu().to_sparse_coo()
-        for dim, size in enumerate(array.shape):
-            array = torch.narrow_copy(array, dim, 0, min(size, _MOST_ITEMS + 1))
-        array = on_host(array)
-    return (array[i] for i in range(len(array)))
-
-
-def _listed(start: str, items: Iterable[tuple[str, object]], end: str, width: int) -> Iterator[str]:
-    """Yield the first few `items`, each after its label, between `start` and `end`."""
-    yield start
-    for i, (label, item) in enumerate(islice(items, _MOST_ITEMS + 1)):
-        yield ", " * bool(i)
-        if i == _MOST_ITEMS:
-            yield "..."
-        else:
-            yield label
-            yield from _pieces(item, width)
-    yield end
+def _listed(opening: str, items: Iterable[tuple[str, object]], closing: str, width: int) -> str:
+    """Return as many `items` as fill `width`, each after its label, between two brackets."""
+    text, separator = opening, ""
+    for label, item in items:
+        text += separator + label
+        if len(text) >= width:
+            return text + "..."
+        text += _start_of(contents(item), width - len(text))
+        separator = ", "
+    return text + closing

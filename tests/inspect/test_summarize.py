@@ -37,8 +37,6 @@ class Page(HTMLParser):
             self.rows.append([])
         elif tag in ("td", "th"):
             self.rows[-1].append("")
-        elif tag == "br":
-            self.rows[-1][-1] += "\n"
 
     def handle_data(self, data):
         if self.rows:
@@ -54,8 +52,11 @@ def stats(row):
 
 
 def assert_fits(report):
-    for line in str(report).split("\n"):
-        assert line.isprintable()
+    """The tables fit. The notes are prose, which a terminal wraps."""
+    assert str(report).replace("\n", "").isprintable()
+    tables = [part for part in str(report).split("\n\n") if part.startswith("key")]
+    assert tables or not Page(report).table
+    for line in "\n".join(tables).split("\n"):
         visible = [char for char in line if unicodedata.category(char) not in ("Mn", "Me")]
         assert sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in visible) <= 100
 
@@ -179,7 +180,7 @@ def test_users_text_stays_text():
     cls = type(markup, (NestedBatch,), {})
     batch = cls({markup: [markup, type(markup, (), {})(), nan], "c": markup})
     page = Page(batch.summarize())
-    assert page.tags == {"div", "b", "table", "thead", "tbody", "tr", "th", "td", "br"}
+    assert page.tags == {"div", "b", "table", "thead", "tbody", "tr", "th", "td"}
     assert len(page.table) == 2 and page.table[markup]["first rows"].startswith(repr(markup))
 
 
