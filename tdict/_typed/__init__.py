@@ -1,5 +1,5 @@
 """Typed batches: subclasses of `NestedBatch` whose annotations declare checked fields.
 
-`declare` sets up the class. `hints` turns each annotation into one of the `rules`. The class's
-`schema` applies those rules on construction and assignment.
+`declare` sets up the class. Its `schema` turns each annotation into one of the `rules`, and applies
+those on construction and assignment.
 """

@@ -3,51 +3,39 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable, Iterable
-from functools import cache, wraps
+import traceback
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import MISSING, Field
+from functools import partial
 from inspect import Parameter
 from types import FrameType
-from typing import Any, Final, cast
+from typing import Any
 
 from torch import Tensor
 
 from .._ops.attributes import hides_key
 from .._tree.node import Node
 from .._tree.values import is_mapping, unwrap
-from .schema import Schema, Scope
-
-# Copied into each typed class, so that a user's extra @dataclass does not replace them.
-_KEPT_FROM_DATACLASS: Final = ("__init__", "__repr__", "__eq__")
+from .schema import Fields, Schema, Scope
 
 
-def _batch_size_field() -> dataclasses.Field[Any]:
-    """Return a dataclass field that declares `batch_size` as an `InitVar`.
+@dataclasses.dataclass(kw_only=True)
+class _BatchSize:
+    """Has the field that gives each typed class `batch_size` as an `InitVar`.
 
     `dataclasses.fields` skips an `InitVar`, while `dataclasses.replace` passes its value on.
     """
-    namespace = {"__annotations__": {"batch_size": dataclasses.InitVar[Any]}, "batch_size": None}
-    holder = type("Holder", (), namespace)
-    return vars(_as_dataclass(holder))["__dataclass_fields__"]["batch_size"]  # type: ignore[no-any-return]
+
+    batch_size: dataclasses.InitVar[object] = None
 
 
-def _as_dataclass(cls: type) -> type:
-    """Make `cls` a keyword-only dataclass, without generating any methods."""
-    return dataclasses.dataclass(init=False, repr=False, eq=False, kw_only=True, match_args=False)(
-        cls
-    )
+def _getter(name: str, default: object) -> Callable[[Node], object]:
+    """Return the getter of the field `name`. Once the field is removed, it gives `default`."""
 
-
-def _getter(name: str) -> Callable[[Node], Any]:
-    """Return the getter for the property that reads the field `name` from a batch."""
-
-    def get(batch: Node) -> Any:
-        try:
-            value = batch._data[name]
-        except KeyError:
-            defaults = cast(Schema, batch._schema).defaults
-            if name in defaults:  # it was removed
-                return unwrap(defaults[name])
-            raise AttributeError(name) from None  # Python then calls __getattr__, which explains
+    def get(batch: Node) -> object:
+        value = batch._data.get(name, default)
+        if value is MISSING:
+            raise AttributeError(name)  # Python then calls __getattr__, which explains
         return value if type(value) is Tensor else unwrap(value)
 
     return get
@@ -55,62 +43,47 @@ def _getter(name: str) -> Callable[[Node], Any]:
 
 def _defining_frame() -> FrameType | None:
     """Return the frame that is running the `class` statement. Only `declare` may call this."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame and (
-        frame.f_code.co_name == "__init_subclass__" or frame.f_globals.get("__name__") == "abc"
-    ):
-        frame = frame.f_back
-    return frame
+    for frame, _ in traceback.walk_stack(sys._getframe(2)):
+        if frame.f_code.co_name != "__init_subclass__" and frame.f_globals.get("__name__") != "abc":
+            return frame
+    return None
 
 
-def _annotations_of(cls: type) -> dict[str, Any]:
+def _annotations_of(cls: type) -> dict[str, object]:
     """Return the annotations of `cls` itself, without those of its bases."""
     if sys.version_info >= (3, 14):
-        import annotationlib
+        from annotationlib import Format, get_annotations
 
         # Assigned, since reading `__annotations__` raises while a name is undefined.
-        cls.__annotations__ = annotationlib.get_annotations(
-            cls, format=annotationlib.Format.FORWARDREF
-        )
+        cls.__annotations__ = get_annotations(cls, format=Format.FORWARDREF)
     return dict(cls.__annotations__)
 
 
-def _signature(fields: Iterable[dataclasses.Field[Any]]) -> inspect.Signature:
+def _signature(fields: Iterable[Field[object]]) -> inspect.Signature:
     """Return the constructor's signature for `help`. A default factory shows as `...`."""
-
-    def keyword(name: str, default: object, hint: object = Parameter.empty) -> Parameter:
-        return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=hint)
-
-    def default_of(field: dataclasses.Field[Any]) -> object:
-        if field.default_factory is not dataclasses.MISSING:
-            return ...
-        return Parameter.empty if field.default is dataclasses.MISSING else field.default
-
-    parameters = [keyword(f.name, default_of(f), f.type) for f in fields if f.init]
-    return inspect.Signature([*parameters, keyword("batch_size", None), keyword("device", None)])
+    keyword = partial(Parameter, kind=Parameter.KEYWORD_ONLY, default=None)
+    parameters = []
+    for field in fields:
+        no_default = Parameter.empty if field.default_factory is MISSING else ...
+        default = no_default if field.default is MISSING else field.default
+        parameters.append(keyword(field.name, default=default, annotation=field.type))
+    return inspect.Signature([*parameters, keyword("batch_size"), keyword("device")])
 
 
-@cache
-def _keyword_init() -> Callable[..., None]:
-    """Return the constructor of `NestedBatch`, with advice for fields given by position."""
-    init: Callable[..., None] = Node._untyped.__init__
-
-    @wraps(init)
-    def keyword_init(self: Any, /, *args: object, **kwargs: object) -> None:
-        try:
-            init(self, *args, **kwargs)
-        except (TypeError, ValueError) as error:
-            is_size = all(isinstance(arg, (int, tuple, type(None))) for arg in args[1:])
-            if not args or (len(args) <= 2 and is_mapping(args[0]) and is_size):
-                raise
-            name = type(self).__name__
-            keywords = ", ".join(f"{f.name}=..." for f in self._schema.fields.values() if f.init)
-            raise TypeError(
-                f"{name} takes its fields by keyword, as in {name}({keywords}). For other data, "
-                f"use {name}.from_dict, {name}.stack or {name}.from_table"
-            ) from error
-
-    return keyword_init
+def _keyword_init(self: Any, /, *args: object, **kwargs: object) -> None:
+    """Construct the batch from its fields, which are given by keyword."""
+    try:
+        Node._untyped.__init__(self, *args, **kwargs)
+    except (TypeError, ValueError) as error:
+        is_size = all(isinstance(arg, (int, tuple, type(None))) for arg in args[1:])
+        if not args or (len(args) <= 2 and is_mapping(args[0]) and is_size):
+            raise
+        name = type(self).__name__
+        keywords = ", ".join(f"{f.name}=..." for f in self._schema.fields.values() if f.init)
+        raise TypeError(
+            f"{name} takes its fields by keyword, as in {name}({keywords}). For other data, "
+            f"use {name}.from_dict, {name}.stack or {name}.from_table"
+        ) from error
 
 
 def declare(cls: Any) -> None:
@@ -119,69 +92,69 @@ def declare(cls: Any) -> None:
     The class becomes a dataclass with a `_schema`. Each field becomes a property that reads the
     entry of the same name.
     """
-    parents = [base._schema for base in cls.__mro__[1:] if vars(base).get("_schema")]
+    parents = [base._schema for base in reversed(cls.__mro__[1:]) if vars(base).get("_schema")]
     annotations = _annotations_of(cls)
     if not annotations and not parents:
         return
     if "_schema" in vars(cls):
         raise TypeError(f"{cls.__name__} keeps its fields in the batch. Remove slots=True")
     scope = Scope(cls, _defining_frame())  # before properties replace the defaults
-    original_doc = cls.__doc__
-    cls.__doc__ = original_doc or cls.__name__  # or dataclass would compute a docstring
-    for name in annotations:
-        if name not in vars(cls) and isinstance(getattr(cls, name, None), property):
-            # A redeclared field keeps its default. dataclass would use the parent's property.
-            inherited = next((p.fields[name] for p in parents if name in p.fields), None)
-            default = dataclasses.MISSING if inherited is None else inherited.default
-            setattr(cls, name, dataclasses.field(default=default))
-    _as_dataclass(cls)
-    cls.__doc__ = original_doc
-    all_fields = cls.__dataclass_fields__
-    for parent in reversed(parents):  # a redundant @dataclass on a parent forgets its defaults
-        for name, field in parent.fields.items():
-            if name not in annotations and parent.scopes[name].cls is parent.cls:
-                all_fields[name] = field
+    all_fields = _make_dataclass(cls, annotations, parents)
     fields = {field.name: field for field in dataclasses.fields(cls)}
-    init_only = {
-        name: field.default
-        for name, field in all_fields.items()
-        if name != "batch_size" and _is_init_var(field.type)
-    }
+    all_fields.pop("batch_size", None)
+    init_only = {name: f.default for name, f in all_fields.items() if _is_init_var(f.type)}
     if not fields and not init_only:
         del cls.__dataclass_fields__, cls.__dataclass_params__
         return
-    scopes = {name: parent.scopes[name] for parent in reversed(parents) for name in parent.fields}
-    for name in fields:
-        _check_name(cls, name)
+    scopes = {name: parent.scopes[name] for parent in parents for name in parent.fields}
+    for name, field in fields.items():
+        if name.startswith("_") or hides_key(Node._untyped, name):
+            raise TypeError(
+                f"{cls.__name__}.{name}: a field cannot start with an underscore, or hide a member "
+                f"of NestedBatch. Rename it, for example to {name.lstrip('_') + '_'!r}"
+            )
         if name in annotations or name not in scopes:
             scopes[name] = scope
-        setattr(cls, name, property(_getter(name)))
-    arguments = [f for name, f in all_fields.items() if name in fields or name in init_only]
-    has_own_init = cls.__init__ not in (Node._untyped.__init__, _keyword_init())
-    cls.__signature__ = None if has_own_init else _signature(arguments)
-    cls.__init__ = cls.__init__ if has_own_init else _keyword_init()
-    all_fields["batch_size"] = _batch_size_field()
-    for name in _KEPT_FROM_DATACLASS:
-        setattr(cls, name, getattr(cls, name))
+        setattr(cls, name, property(_getter(name, field.default)))
+    cls.__signature__ = None
+    if cls.__init__ in (Node._untyped.__init__, _keyword_init):
+        arguments = [f for name, f in all_fields.items() if name in fields or name in init_only]
+        cls.__signature__ = _signature(field for field in arguments if field.init)
+        cls.__init__ = _keyword_init
+    all_fields.update(_BatchSize.__dataclass_fields__)
+    for name in ("__init__", "__repr__", "__eq__"):
+        setattr(cls, name, getattr(cls, name))  # or a user's extra @dataclass would replace it
     cls._schema = Schema(cls, fields, scope, scopes, init_only)
     cls._schema.resolve(final=False)
 
 
-def _is_init_var(hint: Any) -> bool:
+def _make_dataclass(cls: type, annotated: Collection[str], parents: list[Schema]) -> Fields:
+    """Make `cls` a keyword-only dataclass with no generated methods, and return its fields.
+
+    They include each `InitVar` and `ClassVar`. `annotated` has the names in the class's own body,
+    and `parents` start with the most basic class.
+    """
+    # A redundant @dataclass on a parent forgets the defaults, so they come from the schemas.
+    inherited = {
+        name: field
+        for parent in parents
+        for name, field in parent.fields.items()
+        if parent.scopes[name].cls is parent.cls
+    }
+    for name in annotated:
+        if name not in vars(cls) and isinstance(getattr(cls, name, None), property):
+            # A redeclared field keeps its default. dataclass would use the parent's property.
+            default = inherited[name].default if name in inherited else MISSING
+            setattr(cls, name, dataclasses.field(default=default))
+    cls.__doc__ = cls.__doc__ or "A typed batch."  # dataclass would show the wrong signature
+    dataclasses.dataclass(init=False, repr=False, eq=False, kw_only=True, match_args=False)(cls)
+    fields: Fields = vars(cls)["__dataclass_fields__"]
+    fields.update({name: field for name, field in inherited.items() if name not in annotated})
+    return fields
+
+
+def _is_init_var(hint: object) -> bool:
     hint = getattr(hint, "__forward_arg__", hint)
     if isinstance(hint, str):
         return hint.split("[")[0].rsplit(".", 1)[-1] == "InitVar"
     return isinstance(hint, dataclasses.InitVar) or hint is dataclasses.InitVar
-
-
-def _check_name(cls: type, name: str) -> None:
-    """Raise TypeError if a field's name starts with an underscore or hides a batch's member."""
-    if name.startswith("_"):
-        raise TypeError(
-            f"{cls.__name__}.{name}: a field cannot start with an underscore. Rename it"
-        )
-    if hides_key(Node._untyped, name):
-        raise TypeError(
-            f"{cls.__name__}.{name}: a field cannot have this name, since it would hide "
-            f"NestedBatch.{name}. Rename it, for example to {name + '_'!r}"
-        )

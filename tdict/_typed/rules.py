@@ -6,6 +6,7 @@ declared library.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any, Final, cast
@@ -53,14 +54,18 @@ from .._tree.values import (
     is_mapping,
     is_none,
     map_inside,
+    types_of,
     unbox,
     unwrap,
 )
 from .spec import Spec, accepts_dtype, dtype_to_allocate
 
-# The rules of typed batches. A rule checks, and may convert, the values of one annotation.
+_ONE_PER_ROW: Final = Spec()
+_ANY_DTYPE: Final = ("rebuilt", "cast")
 
-_NUMBER_TYPES: Final = (bool, int, float, complex)
+# The path of each field that is declared as `Ragged` or as `Const`, with that class.
+DeclaredPaths = list[tuple[Path, type]]
+Rules = dict[str, "Rule"]  # by field
 
 
 class Check:
@@ -74,11 +79,11 @@ class Check:
     """
 
     def __init__(self, shape: Size, origin: Origin) -> None:
-        self.shape, self.origin = shape, origin
-        self.field = ""
+        self.shape, self.origin, self.field = shape, origin, ""
         self.named_sizes: dict[str, tuple[int, str]] = {}
 
 
+@dataclass(eq=False)
 class MismatchError(Exception):
     """A value does not fit its rule. `Schema` adds the class, the field and the annotation.
 
@@ -88,22 +93,19 @@ class MismatchError(Exception):
         fix: The sentence that says what to do.
     """
 
-    def __init__(
-        self, error: type[Exception], found: str, fix: str = "Change the value or the annotation"
-    ) -> None:
-        super().__init__(found)
-        self.error, self.found, self.fix = error, found, fix
+    error: type[Exception]
+    found: str
+    fix: str = "Change the value or the annotation"
 
 
 class Rule:
     """What one annotation accepts. This base class accepts anything.
 
     Attributes:
-        is_batched_form: Whether the annotation names a batched form, such as `Tensor`, `Ragged`
-            or a batch, and never the type of one row.
+        spec: The dtype and the dimensions of one row, if the annotation gives them.
     """
 
-    is_batched_form = False
+    spec: Spec | None = None
 
     def conform(self, value: object, check: Check) -> object:
         """Return the coerced, unboxed `value`, converted to the declared class if necessary.
@@ -112,7 +114,7 @@ class Rule:
         """
         return value
 
-    def fits_at_once(self, value: Any, shape: Size) -> bool:
+    def fits_at_once(self, value: object, shape: Size) -> bool:
         """Return True only if `value` can be stored as it is in a node of batch size `shape`.
 
         This is a fast path. False means only that the full check is needed.
@@ -125,7 +127,9 @@ class Rule:
 
     def exact_shape(self, value: object) -> Size | None:
         """Return the batch size that the annotation implies for a user's `value`, or None."""
-        return None
+        if self.spec is None or not is_array(value):
+            return None
+        return Size(value.shape[: max(value.ndim - len(self.spec._dims), 0)])
 
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
         """Return a blank value for batch size `shape`, or None if the annotation is too vague.
@@ -134,20 +138,15 @@ class Rule:
         """
         return None
 
-    def ragged_paths(self) -> list[Path]:
-        """Return the paths, relative to the field, at which a join must make a `Ragged`."""
-        return []
-
-    def constant_paths(self) -> list[Path]:
-        """Return the paths, relative to the field, that are declared as `Const`."""
+    def declared_paths(self) -> DeclaredPaths:
+        """Return where the annotation has a `Ragged` or a `Const`, relative to the field."""
         return []
 
     def refuse(self, value: object, check: Check) -> object:
         """Raise `MismatchError` for a value of the wrong type, or return it if it is "rebuilt"."""
         if check.origin == "rebuilt":
             return value
-        shown = unwrap(value) if isinstance(value, Const) else value
-        found = describe(shown)
+        found = describe(unwrap(value) if isinstance(value, Const) else value)
         if isinstance(value, LIST_TYPES):
             found += " in batch size (), which is also inferred when the fields' rows disagree"
         raise MismatchError(TypeError, found)
@@ -156,8 +155,7 @@ class Rule:
         """Return `value` if `holds` accepts all its cells. A value without cells counts as one."""
         if check.origin == "rebuilt":
             return value
-        cells = _cells_of(value)
-        if cells is None:
+        if (cells := _cells_of(value)) is None:
             return value if self.holds(unwrap(value)) else self.refuse(value, check)
         for row, cell in enumerate(cells):
             if not self.holds(cell):
@@ -178,32 +176,22 @@ def _cells_of(value: object) -> Iterable[object] | None:
     return value.flat if isinstance(value, np.ndarray) and value.dtype.kind == "O" else None
 
 
-def _has_sequences(value: object) -> bool:
-    """Return whether `value` is a list column of arrays or lists, or a plain numeric `Ragged`."""
-    if isinstance(value, Ragged):
-        return access.jagged_dim(value) is None and not access.is_text(value)
-    cells = value.cells() if isinstance(value, Column) else []
-    return bool(cells) and all(is_array(cell) or isinstance(cell, LIST_TYPES) for cell in cells)
-
-
 class ArrayRule(Rule):
     """The rule for a tensor or an ndarray.
 
     Attributes:
         cls: The array class, or a tuple of classes.
         spec: The dtype and the dimensions after the batch dimensions, or None.
-        scalar: The X of `NDArray[X]` as a tuple of classes, or None.
-        _fast_type: The exact type that `fits_at_once` accepts. With None or a tuple it accepts
-            none.
+        scalars: The NumPy scalar types that the X of `NDArray[X]` allows. Empty allows all.
+        _fast_type: The exact type that `fits_at_once` accepts, or None.
     """
 
-    is_batched_form = True
-
-    def __init__(self, cls: Any, scalar: Any = None, spec: Spec | None = None) -> None:
-        self.cls, self.spec = cls, spec
-        self.scalar = scalar
-        has_free_dims = spec is not None and not all(type(dim) is int for dim in spec._dims)
-        self._fast_type = None if has_free_dims or scalar else cls
+    def __init__(
+        self, cls: type | tuple[type, ...], spec: Spec | None, scalars: tuple[type, ...] = ()
+    ) -> None:
+        self.cls, self.spec, self.scalars = cls, spec, scalars
+        has_free_dims = spec is not None and not types_of(spec._dims) <= {int}
+        self._fast_type: object = None if scalars or has_free_dims else cls
 
     def fits_at_once(self, value: Any, shape: Size) -> bool:
         if type(value) is not self._fast_type:
@@ -211,10 +199,8 @@ class ArrayRule(Rule):
         spec, size = self.spec, tuple(value.shape)
         if spec is None:
             return size[: len(shape)] == shape
-        dtype = value.dtype
-        return size == (*shape, *spec._dims) and (
-            dtype is spec._exact or accepts_dtype(spec, dtype)
-        )
+        fits_dtype = value.dtype is spec._exact or accepts_dtype(spec, value.dtype)
+        return fits_dtype and size == (*shape, *spec._dims)
 
     def holds(self, cell: object) -> bool:
         return isinstance(cell, self.cls)
@@ -223,35 +209,26 @@ class ArrayRule(Rule):
         value = settle_guess(value, self.accepts_dtype)
         if check.origin == "joined" and is_numeric(value):
             value = to_ndarray(value) if self.cls is np.ndarray else to_tensor(value)
-        if check.origin == "joined" and _has_sequences(value):
-            raise MismatchError(
-                TypeError,
-                describe(value),
-                "Rows that differ in shape make no array. Use collate with pad={key: 0}, or "
-                "declare the field as Ragged",
-            )
         array = value._value if isinstance(value, Const) else value
-        if (
-            isinstance(array, Ragged)
-            and access.jagged_dim(array) is not None
-            and is_tensor(access.storage_of(array))
-        ):
+        is_stored_jagged = isinstance(array, Ragged) and access.jagged_dim(array) is not None
+        if is_stored_jagged and is_tensor(access.storage_of(cast(AnyRagged, array))):
             return value  # a jagged tensor whose batch size torch cannot represent
-        if not isinstance(array, self.cls):
-            if isinstance(array, np.generic) and self.cls is np.ndarray and not check.shape:
-                array = np.asarray(array)  # a row of a 1-d array
-            else:
-                self.refuse(value, check)
-                if not is_array(array):
-                    return value
-        if check.origin not in ("rebuilt", "cast") and not self.accepts_dtype(array.dtype):
-            raise MismatchError(TypeError, describe(array))
-        self.check_shape(array, 0 if isinstance(value, Const) else len(check.shape), check)
+        if check.origin == "joined" and isinstance(value, (Column, Ragged)):
+            fix = "If the rows differ in shape, collate with pad={key: 0}, or declare it as Ragged"
+            raise MismatchError(TypeError, describe(value), fix)
+        if isinstance(array, np.generic) and self.cls is np.ndarray and not check.shape:
+            array = np.asarray(array)  # a row of a 1-d array
+        if not self.holds(array):
+            self.refuse(value, check)
+        if is_array(array):
+            if check.origin not in _ANY_DTYPE and not self.accepts_dtype(array.dtype):
+                raise MismatchError(TypeError, describe(array))
+            self.check_shape(array, 0 if isinstance(value, Const) else len(check.shape), check)
         return value
 
     def accepts_dtype(self, dtype: DType) -> bool:
         """Return whether the annotation allows `dtype`."""
-        if self.scalar is not None and not issubclass(getattr(dtype, "type", object), self.scalar):
+        if self.scalars and not issubclass(getattr(dtype, "type", object), self.scalars):
             return False
         return self.spec is None or accepts_dtype(self.spec, dtype)
 
@@ -260,32 +237,19 @@ class ArrayRule(Rule):
         if self.spec is not None:
             check_spec(self.spec, array, batch_dims, check)
 
-    def exact_shape(self, value: object) -> Size | None:
-        return spec_shape(self.spec, value)
-
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
-        if self.spec is None or (known := _known_dims(self.spec, sizes)) is None:
+        if self.spec is None:
             return None
-        dtype = dtype_to_allocate(self.spec)
+        dims = [sizes.get(dim) if isinstance(dim, str) else dim for dim in self.spec.dims]
+        if None in dims:
+            return None
+        size = (*shape, *cast(list[int], dims))
+        dtype: Any = dtype_to_allocate(self.spec)
         if self.cls is not np.ndarray:
-            return torch.zeros((*shape, *known), dtype=dtype, device=device)
-        if self.scalar and self.spec._exact is None and self.scalar[0] in np.sctypeDict.values():
-            dtype = self.scalar[0]
-        return np.zeros((*shape, *known), NUMPY_DTYPES.get(dtype, dtype) or np.float32)
-
-
-def _known_dims(spec: Spec, sizes: dict[str, int]) -> list[int] | None:
-    """Return the sizes in `spec`, with `sizes` for the named ones, or None if any is unknown."""
-    dims = [sizes.get(dim) if isinstance(dim, str) else dim for dim in spec.dims]
-    known = [dim for dim in dims if dim is not None]
-    return known if len(known) == len(dims) else None
-
-
-def spec_shape(spec: Spec | None, value: object) -> Size | None:
-    """Return the shape of an array without the dimensions of `spec`. None if either is lacking."""
-    if spec is None or not is_array(value):
-        return None
-    return Size(value.shape[: max(value.ndim - len(spec._dims), 0)])
+            return torch.zeros(size, dtype=dtype, device=device)
+        if self.scalars and self.spec._exact is None and self.scalars[0] in np.sctypeDict.values():
+            dtype = self.scalars[0]
+        return np.zeros(size, NUMPY_DTYPES.get(dtype, dtype) or np.float32)
 
 
 def check_spec(spec: Spec, array: Array, batch_dims: int, check: Check) -> None:
@@ -294,23 +258,20 @@ def check_spec(spec: Spec, array: Array, batch_dims: int, check: Check) -> None:
     The size of a named dimension is recorded in `check`, and must agree with earlier fields. The
     dtype is not checked.
     """
-    dims, shape = spec._dims, array.shape
-    fits = len(shape) - batch_dims == len(dims)
-    for i, dim in enumerate(dims if fits else ()):
-        size = shape[batch_dims + i]
+    dims, sizes = spec._dims, array.shape[batch_dims:]
+    pairs = list(zip(dims, sizes, strict=False))
+    if len(sizes) != len(dims) or any(isinstance(dim, int) and dim != size for dim, size in pairs):
+        found = f"{describe(array)} for batch size {tuple(check.shape)}"
+        if len(dims) > 1 and sizes == (0,):
+            empty = ", ".join(str(dim if isinstance(dim, int) else 0) for dim in dims)
+            found += f". An empty list has one dimension, so give torch.zeros({empty}) in its place"
+        raise MismatchError(ValueError, found)
+    for dim, size in pairs:
         if isinstance(dim, str):
             known, field = check.named_sizes.setdefault(dim, (size, check.field))
             if size != known:
                 found = f"{describe(array)}, while {field!r} makes {dim!r} {known}"
                 raise MismatchError(ValueError, found)
-        elif dim is not None and dim != size:
-            fits = False
-    if not fits:
-        found = f"{describe(array)} for batch size {tuple(check.shape)}"
-        if len(dims) > 1 and shape[batch_dims:] == (0,):
-            sizes = ", ".join(str(dim if isinstance(dim, int) else 0) for dim in dims)
-            found += f". An empty list has one dimension, so give torch.zeros({sizes}) in its place"
-        raise MismatchError(ValueError, found)
 
 
 class JaxtypingRule(ArrayRule):
@@ -318,34 +279,28 @@ class JaxtypingRule(ArrayRule):
 
     Attributes:
         hint: The annotation.
-        dtypes: The names or patterns of the dtypes that it allows, or None for any dtype.
+        dtypes: The names of the dtypes that it allows. None if it allows any, or has patterns.
     """
 
     def __init__(self, hint: Any, spec: Spec | None) -> None:
         is_known = hint.array_type in (Tensor, np.ndarray)
-        super().__init__(hint.array_type if is_known else (Tensor, np.ndarray), None, spec)
-        self._fast_type = None
-        self.hint = hint
-        self.dtypes = hint.dtypes if isinstance(hint.dtypes, tuple) else None
+        super().__init__(hint.array_type if is_known else (Tensor, np.ndarray), spec)
+        self.hint, self._fast_type = hint, None
+        has_names = isinstance(hint.dtypes, tuple) and types_of(hint.dtypes) == {str}
+        self.dtypes = hint.dtypes if has_names else None
 
     def accepts_dtype(self, dtype: DType) -> bool:
-        names = self.dtypes
-        is_named = (
-            names is None or dtype_name(dtype) in names or not all(type(n) is str for n in names)
-        )
+        is_named = self.dtypes is None or dtype_name(dtype) in self.dtypes
         return is_named and super().accepts_dtype(dtype)
 
     def check_shape(self, array: Array, batch_dims: int, check: Check) -> None:
         super().check_shape(array, batch_dims, check)
         # jaxtyping cannot check a shape without the dtype, which a framework may have changed.
         # A sample lacks the batch dimension that the annotation may include.
-        if check.origin in ("rebuilt", "cast") or not check.shape or torch.compiler.is_compiling():
+        if check.origin in _ANY_DTYPE or not check.shape or torch.compiler.is_compiling():
             return
-        row: Any
-        if isinstance(array, Tensor):
-            row = torch.empty(array.shape[batch_dims:], dtype=array.dtype, device="meta")
-        else:
-            row = np.broadcast_to(np.zeros((), array.dtype), array.shape[batch_dims:])
+        make_empty: Any = partial(torch.empty, device="meta") if is_tensor(array) else np.empty
+        row = make_empty(array.shape[batch_dims:], dtype=array.dtype)
         if not (isinstance(array, self.hint) or isinstance(row, self.hint)):
             raise MismatchError(ValueError, describe(array))
 
@@ -361,8 +316,8 @@ class ObjectRule(Rule):
     """
 
     def __init__(self, cls: type, spec: Spec | None = None) -> None:
-        self.cls, self.spec = cls, spec
-        self.is_numeric = cls in _NUMBER_TYPES
+        self.cls, self.is_numeric = cls, cls in (bool, int, float, complex)
+        self.spec = spec or (_ONE_PER_ROW if self.is_numeric else None)
 
     def holds(self, cell: object) -> bool:
         if self.is_numeric and is_number(cell):
@@ -381,9 +336,8 @@ class ObjectRule(Rule):
 
     def conform(self, value: object, check: Check) -> object:
         if isinstance(value, Struct) and same_struct_type(value._type, self.cls):
-            if value._type is self.cls:
-                return value
-            return build_struct(self.cls, value._data, value._shape)
+            is_exact = value._type is self.cls
+            return value if is_exact else build_struct(self.cls, value._data, value._shape)
         if not is_array(value) or _cells_of(value) is not None:
             return self.conform_objects(value, check)
         if not self.holds_dtype(value.dtype):
@@ -391,20 +345,11 @@ class ObjectRule(Rule):
         check_spec(self.spec or _ONE_PER_ROW, value, len(check.shape), check)
         return value
 
-    def exact_shape(self, value: object) -> Size | None:
-        return spec_shape(self.spec or (_ONE_PER_ROW if self.is_numeric else None), value)
-
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
-        if self.is_numeric:
-            if (dims := _known_dims(self.spec or _ONE_PER_ROW, sizes)) is None:
-                return None
-            dtype = self.spec and dtype_to_allocate(self.spec)
-            dtype = dtype or default_dtype(number_family(self.cls))
-            return torch.zeros((*shape, *dims), dtype=dtype, device=device)
-        return Column(filled(None, shape), shape)
-
-
-_ONE_PER_ROW: Final = Spec()
+        if self.spec is None or not self.is_numeric:
+            return Column(filled(None, shape), shape)
+        dtype = dtype_to_allocate(self.spec) or default_dtype(number_family(self.cls))
+        return ArrayRule(Tensor, Spec(*self.spec.dims, dtype=dtype)).zeros(shape, device, sizes)
 
 
 class LiteralRule(ObjectRule):
@@ -414,7 +359,7 @@ class LiteralRule(ObjectRule):
         choices: The values that a Python object may have.
     """
 
-    def __init__(self, choices: Sequence[Any]) -> None:
+    def __init__(self, choices: Sequence[object]) -> None:
         super().__init__(type(choices[0]))
         self.choices = choices
 
@@ -430,21 +375,20 @@ class ListRule(Rule):
 
     Attributes:
         item: The rule for X.
+        innermost: The rule for the X of `list[list[X]]`, at any depth.
         takes_tuples: Whether other sequences fit too, as for `Sequence[X]`.
     """
 
     def __init__(self, item: Rule, takes_tuples: bool) -> None:
         self.item, self.takes_tuples = item, takes_tuples
+        self.innermost: Rule = item.innermost if isinstance(item, ListRule) else item
 
     def holds(self, cell: object) -> bool:
         is_list = isinstance(cell, LIST_TYPES) or (self.takes_tuples and isinstance(cell, Sequence))
         return is_list and all(map(self.item.holds, cast(Iterable[object], cell)))
 
-    def _innermost(self) -> Rule:
-        return self.item._innermost() if isinstance(self.item, ListRule) else self.item
-
     def conform(self, value: object, check: Check) -> object:
-        inner = self._innermost()
+        inner = self.innermost
         if isinstance(value, Struct) and self.takes_tuples:
             return TupleRule([self.item], variadic=True).conform(value, check)
         if is_array(value) and isinstance(inner, ObjectRule) and inner.holds_dtype(value.dtype):
@@ -453,17 +397,22 @@ class ListRule(Rule):
             value = Column(KINDS[type(value)].to_rows(value, check.shape), check.shape)
         if isinstance(value, Column) or not check.shape:
             # Try both meanings. In a sample, a column of X has become a single X.
-            try:
-                return self.item.conform_objects(value, check)
-            except MismatchError as first:
-                try:
-                    return self.conform_objects(value, check)
-                except MismatchError:
-                    raise first from None
+            return _conform_to_any([self.item.conform_objects, self.conform_objects], value, check)
         return self.conform_objects(value, check)
 
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
         return Column(filled(None, shape), shape)
+
+
+def _conform_to_any(attempts: list[Callable[..., object]], value: object, check: Check) -> object:
+    """Return the result of the first of `attempts` that succeeds, or raise the first error."""
+    errors = []
+    for attempt in attempts:
+        try:
+            return attempt(value, check)
+        except (MismatchError, TypeError, ValueError) as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _conform_members(node: Node, rules: Sequence[Rule], check: Check) -> Node:
@@ -473,8 +422,8 @@ def _conform_members(node: Node, rules: Sequence[Rule], check: Check) -> Node:
         try:
             data[key] = rule.conform_stored(member, check)
         except MismatchError as mismatch:
-            found = f"{mismatch.found} at {key!r}"
-            raise MismatchError(mismatch.error, found, mismatch.fix) from None
+            mismatch.found += f" at {key!r}"
+            raise
         except (TypeError, ValueError) as error:
             raise add_path(error, key) from None
     if all(data[key] is member for key, member in node._data.items()):
@@ -513,10 +462,9 @@ class TupleRule(Rule):
 
     def exact_shape(self, value: object) -> Size | None:
         members = value if isinstance(value, tuple) else ()
-        for rule, member in zip(self._rules_for(len(members)) or (), members, strict=False):
-            if (shape := rule.exact_shape(member)) is not None:
-                return shape
-        return None
+        pairs = zip(self._rules_for(len(members)) or (), members, strict=False)
+        shapes = (rule.exact_shape(member) for rule, member in pairs)
+        return next((shape for shape in shapes if shape is not None), None)
 
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
         members = tuple(rule.zeros(shape, device, sizes) for rule in self.members)
@@ -539,8 +487,7 @@ class MappingRule(Rule):
     def conform(self, value: object, check: Check) -> object:
         if not (isinstance(value, Node) and is_mapping(value)):
             return self.conform_objects(value, check)
-        same_dims = len(value._shape) == len(check.shape)
-        inner = check if same_dims else Check(value._shape, check.origin)
+        inner = check if value._shape == check.shape else Check(value._shape, check.origin)
         return _conform_members(value, [self.item] * len(value._data), inner)
 
 
@@ -549,62 +496,39 @@ class BatchRule(Rule):
 
     Attributes:
         cls: The declared class.
+        schema: Its schema, or None if it is not typed.
+        field_rules: For a generic class with type arguments, such as `Step[Obs]`, returns the rule
+            for each field. It is called late, since a class may contain itself.
     """
 
-    is_batched_form = True
+    def __init__(self, cls: type[Node], field_rules: Callable[[], Rules] | None = None) -> None:
+        self.cls, self.schema, self.field_rules = cls, cls._schema, field_rules
 
-    def __init__(self, cls: type[Node]) -> None:
-        self.cls = cls
-
-    def ragged_paths(self) -> list[Path]:
-        return [] if self.cls._schema is None else list(self.cls._schema.ragged_paths())
-
-    def constant_paths(self) -> list[Path]:
-        return [] if self.cls._schema is None else list(self.cls._schema.constant_paths())
+    def declared_paths(self) -> DeclaredPaths:
+        return [] if self.schema is None else self.schema.declared_paths()
 
     def holds(self, cell: object) -> bool:
-        if isinstance(cell, Node):
-            return isinstance(cell, self.cls) or type(cell) is Node._untyped
-        return is_mapping(cell)
+        is_plain = type(cell) is Node._untyped or (is_mapping(cell) and not isinstance(cell, Node))
+        return is_plain or isinstance(cell, self.cls)
 
     def conform(self, value: object, check: Check) -> object:
-        if isinstance(value, self.cls):
+        if not isinstance(value, self.cls):
+            if not isinstance(value, Node) or type(value) is not Node._untyped:
+                return self.refuse(value, check)
+            origin = "built" if check.origin == "assigned" else check.origin
+            cls = _stored_class(self.cls, value) if origin in ("loaded", "joined") else self.cls
+            value = as_class(cls, value, origin, nested=True)
+        if self.field_rules is None:
             return value
-        if not isinstance(value, Node) or type(value) is not Node._untyped:
-            return self.refuse(value, check)
-        origin = "built" if check.origin == "assigned" else check.origin
-        cls = _stored_class(self.cls, value) if origin in ("loaded", "joined") else self.cls
-        return as_class(cls, value, origin, nested=True)
+        rules = [self.field_rules().get(key, Rule()) for key in value._data]
+        return _conform_members(value, rules, Check(value._shape, check.origin))
 
     def exact_shape(self, value: object) -> Size | None:
-        schema = self.cls._schema
-        if schema is None or not is_mapping(value):
-            return None
-        return schema.exact_shape(entries_of(value))
+        schema = self.schema
+        return schema.exact_shape(entries_of(value)) if schema and is_mapping(value) else None
 
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
-        schema = self.cls._schema
-        return None if schema is None else schema.zeros(shape, device, sizes)
-
-
-class GenericBatchRule(BatchRule):
-    """The rule for a generic typed batch with its type arguments, such as `Step[Obs]`.
-
-    Attributes:
-        field_rules: Returns the rule for each of its fields. It is called late, since a class may
-            contain itself.
-    """
-
-    def __init__(self, cls: type[Node], field_rules: Callable[[], dict[str, Rule]]) -> None:
-        super().__init__(cls)
-        self.field_rules = field_rules
-
-    def conform(self, value: object, check: Check) -> object:
-        node = super().conform(value, check)
-        if not isinstance(node, self.cls):
-            return node
-        rules = [self.field_rules().get(key, Rule()) for key in node._data]
-        return _conform_members(node, rules, Check(node._shape, check.origin))
+        return None if self.schema is None else self.schema.zeros(shape, device, sizes)
 
 
 def _with_subclasses(cls: type[Node]) -> Iterator[type[Node]]:
@@ -660,8 +584,8 @@ class ConstRule(Rule):
     def __init__(self, inner: Rule) -> None:
         self.inner = inner
 
-    def constant_paths(self) -> list[Path]:
-        return [()]
+    def declared_paths(self) -> DeclaredPaths:
+        return [((), Const)]
 
     def holds(self, cell: object) -> bool:
         return self.inner.holds(cell)
@@ -685,18 +609,15 @@ class UnionRule(Rule):
     def __init__(self, options: Sequence[Rule], is_optional: bool) -> None:
         self.options, self.is_optional = options, is_optional
 
-    def ragged_paths(self) -> list[Path]:
-        return self.options[0].ragged_paths() if len(self.options) == 1 else []
-
-    def constant_paths(self) -> list[Path]:
-        return self.options[0].constant_paths() if len(self.options) == 1 else []
+    def declared_paths(self) -> DeclaredPaths:
+        return self.options[0].declared_paths() if len(self.options) == 1 else []
 
     def check_missing(self) -> None:
         """Raise TypeError if the field cannot be a list column with None in some rows.
 
         A join makes such a column when only some of its items have a value for the field.
         """
-        if self.options and all(rule.is_batched_form for rule in self.options):
+        if all(isinstance(rule, (ArrayRule, RaggedRule, BatchRule)) for rule in self.options):
             raise TypeError(
                 "some items have this field and others have None, which would make it a list. Say "
                 "what the gaps hold with fill={key: value}, or give every item the field"
@@ -711,30 +632,19 @@ class UnionRule(Rule):
         has_none = isinstance(value, Column) and any(cell is None for cell in value.cells())
         if has_none and check.origin == "joined":
             self.check_missing()
-        if has_none or (isinstance(value, Column) and len(self.options) > 1):
-            try:  # different rows may fit different options
-                return self.conform_objects(value, check)
-            except MismatchError:
-                pass
         # Prefer an option that the value already fits to an option that would convert it.
         exact = [rule for rule in self.options if rule.holds(value)]
-        *earlier, last = exact or self.options or [ObjectRule(type(None))]
-        for rule in earlier:
-            try:
-                return rule.conform(value, check)
-            except (MismatchError, TypeError, ValueError):
-                continue
-        return last.conform(value, check)
+        attempts: list[Callable[..., object]] = [rule.conform for rule in exact or self.options]
+        if has_none or (isinstance(value, Column) and len(self.options) > 1):
+            attempts.insert(0, self.conform_objects)  # different rows may fit different options
+        return _conform_to_any(attempts, value, check)
 
     def exact_shape(self, value: object) -> Size | None:
         return self.options[0].exact_shape(value) if len(self.options) == 1 else None
 
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> object:
-        made = self.options[0].zeros(shape, device, sizes) if self.options else None
+        made = self.options[0].zeros(shape, device, sizes)
         return NONE if made is None and self.is_optional else made
-
-
-# What a field that is declared as `Ragged` accepts.
 
 
 class RaggedRule(Rule):
@@ -745,16 +655,14 @@ class RaggedRule(Rule):
         spec: The dtype and the dimensions that follow the ragged dimension, or None.
     """
 
-    is_batched_form = True
-
     def __init__(self, row: type | None, spec: Spec | None) -> None:
         self.row, self.spec = row, spec
 
     def holds(self, cell: object) -> bool:
         return isinstance(cell, Ragged)
 
-    def ragged_paths(self) -> list[Path]:
-        return [()]
+    def declared_paths(self) -> DeclaredPaths:
+        return [((), Ragged)]
 
     def conform(self, value: object, check: Check) -> object:
         # One row of a Ragged reads as a plain array or string, so a sample may pass that form.
@@ -766,38 +674,26 @@ class RaggedRule(Rule):
         if self.spec is not None:
             value = cast(AnyRagged, settle_guess(value, partial(accepts_dtype, self.spec)))
         if check.origin == "joined":
-            value = self._converted(value)
+            blank = self.zeros(access.batch_size_of(value), device_of(access.storage_of(value)), {})
+            if blank is not None and not access.lengths_of(value).any():
+                value = blank  # with only empty rows, the join may have guessed the dtype
+            convert = to_ndarray if self.row is np.ndarray else to_tensor
+            value = cast(AnyRagged, map_inside(value, Visit(convert, is_numeric)))
         values = access.storage_of(value)
-        if check.origin != "rebuilt":
-            is_right = self.row is None or (
-                access.is_text(value)
-                if self.row is str
-                else isinstance(values, self.row) and not access.is_text(value)
-            )
-            spec = None if check.origin == "cast" else self.spec  # a cast may change the dtype
-            if not is_right or (spec is not None and not accepts_dtype(spec, values.dtype)):
-                raise MismatchError(TypeError, describe(value))
+        row_type = str if access.is_text(value) else type(values)
+        if not issubclass(row_type, self.row or object):
+            self.refuse(value, check)
         if self.spec is not None:
+            if check.origin not in _ANY_DTYPE and not accepts_dtype(self.spec, values.dtype):
+                raise MismatchError(TypeError, describe(value))
             check_spec(self.spec, values, 1, check)
         return value
-
-    def _converted(self, value: AnyRagged) -> AnyRagged:
-        """Return the result of a join with its values in the declared array library."""
-        blank = self.zeros(access.batch_size_of(value), device_of(access.storage_of(value)), {})
-        # If all rows are empty, the join may have guessed the dtype. Use the declared one.
-        if blank is not None and not access.lengths_of(value).any():
-            return blank
-        convert = to_ndarray if self.row is np.ndarray else to_tensor
-        return cast(AnyRagged, map_inside(value, Visit(convert, is_numeric)))
 
     def exact_shape(self, value: object) -> Size | None:
         return access.batch_size_of(value) if isinstance(value, Ragged) else None
 
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> AnyRagged | None:
-        if self.row is str:
-            values: object = np.zeros(0, TEXT)
-        else:
-            values = ArrayRule(self.row or Tensor, None, self.spec).zeros(Size([0]), device, sizes)
-        if not is_array(values):
-            return None
-        return from_offsets(values, np.zeros(prod(shape) + 1, np.int64), shape)
+        rule = ArrayRule(self.row or Tensor, self.spec)
+        values = np.zeros(0, TEXT) if self.row is str else rule.zeros(Size([0]), device, sizes)
+        offsets = np.zeros(prod(shape) + 1, np.int64)
+        return from_offsets(values, offsets, shape) if is_array(values) else None

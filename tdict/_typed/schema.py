@@ -1,20 +1,26 @@
-"""Checking a typed batch against its fields, on construction and on assignment."""
+"""The `Schema` of a typed class: its annotations, evaluated into rules and applied to its fields.
+
+A field that is declared as `Annotated[int, Const]` takes a plain value. It is wrapped in `Const`
+before anything else looks at it, since a bare number would force the batch size `()`, and a join
+would turn it into one value per row.
+"""
 
 import builtins
+import dataclasses
 import re
 import sys
 import types
 import typing
 from collections import ChainMap, abc
-from collections.abc import Iterable, Sequence
-from dataclasses import MISSING, Field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import MISSING, Field, dataclass
 from functools import cache, partial
 from typing import (
     Annotated,
     Any,
+    Final,
     ForwardRef,
     Literal,
-    NamedTuple,
     TypeVar,
     Union,
     cast,
@@ -27,7 +33,7 @@ import torch
 import typing_extensions
 from torch import Size, Tensor
 
-from .._arrays.backend import is_array
+from .._arrays.backend import is_array, is_tensor
 from .._arrays.torch_private import run_while_compiling
 from .._join.joiner import as_samples, listed
 from .._kinds.column_storage import Column
@@ -50,13 +56,13 @@ from .._tree.values import (
     same,
     unwrap,
 )
-from .._tree.walk import shallow_copy, unbind_first
+from .._tree.walk import shallow_copy
 from .rules import (
     ArrayRule,
     BatchRule,
     Check,
     ConstRule,
-    GenericBatchRule,
+    DeclaredPaths,
     JaxtypingRule,
     ListRule,
     LiteralRule,
@@ -65,41 +71,34 @@ from .rules import (
     ObjectRule,
     RaggedRule,
     Rule,
+    Rules,
     TupleRule,
     UnionRule,
 )
 from .spec import Spec
 
-# Fields that are declared as the same for all rows, as in `Annotated[int, Const]`.
-#
-# Such a field takes a plain value. It is wrapped in `Const` before anything else looks at it, since
-# a bare number would force the batch size `()`, and a join would turn it into one value per row.
-
 T = TypeVar("T")
+Fields = dict[str, Field[object]]
+# For each type variable, a function that makes the rule for what it stands for.
+TypeArguments = dict[object, Callable[[Spec | None, int], Rule]]
 
-
-def with_constants(data: T, paths: Sequence[Path]) -> T:
-    """Return a batch or a mapping like `data`, in which the values at `paths` are constants.
-
-    `data` is not changed. If it has nothing to wrap, it is returned itself.
-    """
-    for path in paths:
-        data = _with_constant(data, path)
-    return data
+_MAX_HINT_DEPTH: Final = 8  # stops a recursive alias
 
 
 def items_with_constants(
     cls: type[Node], items: Iterable[object], names: Sequence[str] | None = None
 ) -> Iterable[object]:
     """Return the `items` of a join that is to give a `cls`, with its constant fields wrapped."""
-    paths = cls._schema.constant_paths() if cls._schema is not None else ()
-    if not paths or type(items) is GatheredRows:
+    schema = cls._schema
+    has_constants = schema is not None and any(kind is Const for _, kind in schema.declared_paths())
+    if schema is None or not has_constants or type(items) is GatheredRows:
         return items
     items = listed(items)
-    return items and [with_constants(item, paths) for item in as_samples(items, names)[0]]
+    return items and list(map(schema.with_constants, as_samples(items, names)[0]))
 
 
-def _with_constant(data: Any, path: Path) -> Any:
+def _with_constant(data: object, path: Path) -> object:
+    """Return `data`, or a batch or mapping like it in which the value at `path` is a constant."""
     key = path[0]
     if not is_mapping(data) or key not in entries_of(data):
         return data
@@ -127,36 +126,28 @@ def _as_constant(value: object, holder: object) -> object:
     if is_array(value) and value.ndim == len(holder._shape):
         cells = value.reshape(-1).tolist()  # Python numbers, as the field was given them
     else:
-        rows = [build_like(holder, {"cell": value}, holder._shape)]
-        for _ in holder._shape:
-            rows = [row for part in rows for row in unbind_first(part)]
-        cells = [unwrap(row._data["cell"]) for row in rows]
+        cells = Column(KINDS[type(value)].to_rows(value, holder._shape), holder._shape).cells()
     odd = next((i for i, cell in enumerate(cells) if not same(cells[0], cell)), None)
     if cells and odd is None:
         return Const(cells[0])
-    found = (
-        f"{describe(value)}, which has no rows to read it from"
-        if odd is None
-        else f"{short_repr(cells[0])} in row 0 and {short_repr(cells[odd])} in row {odd}"
-    )
+    found = f"{describe(value)}, which has no rows to read it from"
+    if odd is not None:
+        found = f"{short_repr(cells[0])} in row 0 and {short_repr(cells[odd])} in row {odd}"
     raise ValueError(
         f"expected one value for all rows, since the field is declared as Const, got {found}. Set "
         "the entry to Const(value), or remove Const from the annotation"
     )
 
 
-# Evaluating the annotations of a typed batch, and choosing the rule for each.
-
-
 class _UnknownMeta(type):
     """Makes `_Unknown.name` and `_Unknown[item]` evaluate to `_Unknown`."""
 
-    def __getattr__(cls, name: str) -> Any:
+    def __getattr__(cls, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         return cls
 
-    def __getitem__(cls, item: Any) -> Any:
+    def __getitem__(cls, item: object) -> object:
         return cls
 
 
@@ -164,7 +155,7 @@ class _Unknown(metaclass=_UnknownMeta):
     """Replaces a name that is undefined at run time, such as an import under `TYPE_CHECKING`."""
 
 
-class Scope(dict[str, Any]):
+class Scope(dict[str, object]):
     """The namespace in which a class's string annotations are evaluated.
 
     A name is looked up as the class's name, then among the types and constants in its body, then in
@@ -181,11 +172,10 @@ class Scope(dict[str, Any]):
     """
 
     def __init__(self, cls: type, frame: types.FrameType | None) -> None:
-        super().__init__()
         self.cls, self.frame, self.body = cls, frame, dict(vars(cls))
         self.is_complete, self.is_final = True, False
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         if name == self.cls.__name__:
             return self.cls
         # A field or a method may be named after a type, as `date` or `list` are.
@@ -196,18 +186,17 @@ class Scope(dict[str, Any]):
         for names in ({} if is_member else self.body, parameters, *frames, module, vars(builtins)):
             if name in names:
                 # Kept, since the name may be rebound, and the frame may be gone, by the next time.
-                self[name] = names[name]
-                return names[name]
+                return self.setdefault(name, names[name])
         attribute = self.body.get(name, getattr(self.cls, name, None))
         if isinstance(attribute, (int, tuple, type, torch.dtype, Spec)):
             return attribute
         self.is_complete = False
         return _Unknown
 
-    def resolve(self, hint: Any) -> Any:
+    def resolve(self, hint: object) -> object:
         """Return `hint`, evaluated if it is a string or a forward reference.
 
-        An annotation that only type checkers can read gives `Any`. Raise TypeError if that would
+        An annotation that only type checkers can read gives `object`. Raise TypeError if that would
         drop a `Spec` for good.
         """
         for _ in range(MAX_DEPTH):
@@ -226,28 +215,17 @@ class Scope(dict[str, Any]):
                         "each name that it uses, in the class or in its module"
                     ) from error
                 self.is_complete = False
-                return Any
+                return object
         return hint
 
 
-class TypeArgument(NamedTuple):
-    """What a type variable stands for: an annotation, with all that is needed to evaluate it."""
-
-    hint: Any
-    scope: Scope
-    arguments: "TypeArguments"
-
-
-TypeArguments = dict[TypeVar, TypeArgument]
-
-
-def _bind(hint: Any, scope: Scope, arguments: TypeArguments) -> TypeArguments:
+def _bind(hint: object, scope: Scope, arguments: TypeArguments) -> TypeArguments:
     """Return the type variables that a `hint` such as `Step[Obs]` sets."""
     pairs = zip(getattr(get_origin(hint), "__parameters__", ()), get_args(hint), strict=False)
-    return {variable: TypeArgument(arg, scope, arguments) for variable, arg in pairs}
+    return {variable: partial(rule_for, arg, scope, arguments) for variable, arg in pairs}
 
 
-def type_arguments(cls: Any, owner: type, arguments: TypeArguments) -> TypeArguments:
+def _type_arguments(cls: Any, owner: type, arguments: TypeArguments) -> TypeArguments:
     """Return what the type variables of `owner` are in a subclass `cls` that has `arguments`."""
     if cls is owner:
         return arguments
@@ -255,13 +233,13 @@ def type_arguments(cls: Any, owner: type, arguments: TypeArguments) -> TypeArgum
         origin = get_origin(base) or base
         if owner in getattr(origin, "__mro__", ()):
             bound = _bind(base, cls._schema.scope, arguments)
-            if found := type_arguments(origin, owner, bound):
+            if found := _type_arguments(origin, owner, bound):
                 return found
     return {}
 
 
 def rule_for(
-    hint: Any, scope: Scope, arguments: TypeArguments, spec: Spec | None = None, depth: int = 0
+    hint: object, scope: Scope, arguments: TypeArguments, spec: Spec | None = None, depth: int = 0
 ) -> Rule:
     """Return the rule for the annotation `hint`. An annotation that cannot be checked accepts all.
 
@@ -270,65 +248,59 @@ def rule_for(
         scope: The namespace for evaluating strings.
         arguments: What the type variables stand for. Any other stands for its bound.
         spec: The `Spec` from an enclosing `Annotated`, if any.
-        depth: The number of annotations around `hint`, which stops a recursive alias.
+        depth: The number of annotations around `hint`.
     """
-    hint = scope.resolve(hint)
-    origin, args = get_origin(hint), get_args(hint)
-    if depth > 8:
+    if depth > _MAX_HINT_DEPTH:
         return Rule()
-
-    def inner(part: Any, spec: Spec | None = spec) -> Rule:
-        return rule_for(part, scope, arguments, spec, depth + 1)
-
+    hint = scope.resolve(hint)
+    cls: Any = get_origin(hint) or (types.NoneType if hint is None else hint)
+    args = get_args(hint)
+    inner = partial(rule_for, scope=scope, arguments=arguments, spec=spec, depth=depth + 1)
     if isinstance(hint, TypeVar):
         if hint in arguments:
-            return rule_for(*arguments[hint], spec, depth)
+            return arguments[hint](spec, depth)
         options = list(map(inner, hint.__constraints__))
-        return UnionRule(options, is_optional=False) if options else inner(hint.__bound__ or Any)
-    if origin is Annotated:
-        rule = inner(args[0], next((note for note in args[1:] if isinstance(note, Spec)), spec))
+        return UnionRule(options, is_optional=False) if options else inner(hint.__bound__ or object)
+    if args and cls in (Annotated, Final):
+        rule = inner(args[0], spec=next((arg for arg in args if isinstance(arg, Spec)), spec))
         return ConstRule(rule) if any(note is Const for note in args[1:]) else rule
-    if origin is typing.Final:
-        return inner(args[0])
-    if origin is Union or origin is types.UnionType:
-        options = [inner(arg) for arg in args if arg is not type(None)]
-        return UnionRule(options, type(None) in args)
-    if origin is Literal:
+    if cls in (Union, types.UnionType):
+        options = [inner(arg) for arg in args if arg is not types.NoneType]
+        return UnionRule(options, is_optional=types.NoneType in args)
+    if cls is Literal:
         return LiteralRule(args)
-    if hint is None:
-        return UnionRule([], is_optional=True)
     if isinstance(hint, typing.NewType):
         return inner(hint.__supertype__)
-    cls = origin or hint
     if type(cls).__name__ == "TypeAliasType":
         return inner(cls.__value__[args] if args else cls.__value__)
-    if cls is Any or cls is _Unknown or cls is object or not isinstance(cls, type):
-        return Rule() if spec is None else ArrayRule((Tensor, np.ndarray), None, spec)
-    if args and issubclass(cls, Node) and cls._schema is not None:
+    if not isinstance(cls, type) or cls in (Any, _Unknown, object):
+        return Rule() if spec is None else ArrayRule((Tensor, np.ndarray), spec)
+    if args and isinstance(schema := getattr(cls, "_schema", None), Schema):
         bound = _bind(hint, scope, arguments)
-        return GenericBatchRule(cls, cache(partial(cast(Any, cls._schema).make_rules, bound)))
+        return BatchRule(cls, cache(partial(schema.make_rules, bound)))
     return _rule_for_class(cls, args, spec, inner)
 
 
-def _rule_for_class(cls: type, args: tuple[Any, ...], spec: Spec | None, inner: Any) -> Rule:
+def _rule_for_class(
+    cls: type, args: tuple[object, ...], spec: Spec | None, inner: Callable[[object], Rule]
+) -> Rule:
     """Return the rule for `cls[args]`. `inner` returns the rule for one of the `args`."""
     if cls.__module__.startswith("jaxtyping") or type(cls).__module__.startswith("jaxtyping"):
         return JaxtypingRule(cls, spec)
     if issubclass(cls, Tensor) or type(cls).__name__ == "tensortype":  # torch.LongTensor
-        return ArrayRule(cls if issubclass(cls, Tensor) else Tensor, None, spec)
+        return ArrayRule(cls if issubclass(cls, Tensor) else Tensor, spec)
     if issubclass(cls, np.ndarray):
-        return ArrayRule(np.ndarray, _scalar_types(args), spec)
+        return ArrayRule(np.ndarray, spec, _scalar_types(args[1]) if len(args) == 2 else ())
     if issubclass(cls, Ragged):
         row = (get_origin(args[0]) or args[0]) if args else None
-        return RaggedRule(row if row in (Tensor, np.ndarray, str) else None, spec)
-    if KINDS[cls].is_foreign:  # it is converted on entry, and may be stored as any of many kinds
+        return RaggedRule(next((t for t in (Tensor, np.ndarray, str) if t is row), None), spec)
+    if KINDS[cls].is_foreign and KINDS[cls].has_keys:  # another library's batch is converted
         return Rule()
     if issubclass(cls, Node):
         return BatchRule(cls)
     if cls is tuple:
-        variadic = not args or args[-1] is ...
         members = [inner(arg) for arg in args if arg is not ...]
-        return TupleRule(members or [Rule()], variadic=variadic)
+        return TupleRule(members or [Rule()], variadic=not args or args[-1] is ...)
     if cls in (list, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collection):
         return ListRule(inner(args[0]) if args else Rule(), cls not in (list, abc.MutableSequence))
     if typing_extensions.is_typeddict(cls) or issubclass(cls, abc.Mapping):
@@ -336,61 +308,39 @@ def _rule_for_class(cls: type, args: tuple[Any, ...], spec: Spec | None, inner: 
     return Rule() if typing_extensions.is_protocol(cls) else ObjectRule(cls, spec)
 
 
-def _scalar_types(args: tuple[Any, ...]) -> tuple[type, ...] | None:
-    """Return the NumPy scalar types that `NDArray[X]` allows, or None if they are not known.
-
-    `NDArray[X]` is `ndarray[shape, dtype[X]]`, and `args` is that pair. X may be a union.
-    """
-    inner = get_args(args[1]) if len(args) == 2 else ()
-    if not inner:
-        return None
-    is_union = get_origin(inner[0]) in (Union, types.UnionType)
-    options = [get_origin(x) or x for x in (get_args(inner[0]) if is_union else inner)]
-    known = all(isinstance(x, type) and issubclass(x, np.generic) for x in options)
-    return tuple(options) if known else None
+def _scalar_types(hint: object) -> tuple[type, ...]:
+    """Return the NumPy scalar types in the hint `dtype[X]`, or () if any is unknown."""
+    options = get_args(hint)
+    if options and get_origin(options[0]) in (Union, types.UnionType):
+        options = get_args(options[0])
+    classes = tuple(get_origin(option) or option for option in options)
+    are_known = all(isinstance(cls, type) and issubclass(cls, np.generic) for cls in classes)
+    return classes if are_known else ()
 
 
-# Checking a typed batch against its fields, on construction and on assignment.
-
-
+@dataclass(eq=False, repr=False)
 class Schema:
     """The fields of one typed class, and the rules that check them.
 
     Attributes:
         cls: The typed class.
-        name: The name of the class, for errors.
         fields: The dataclass fields by name, including inherited ones.
         scope: The namespace of the class itself.
         scopes: For each field, the namespace of the class that annotated it.
         init_only: The default of each `InitVar`, or `MISSING` if it has none.
-        defaults: The default of each field that has one.
-        factories: The default factory of each field that has one.
-        set_later: The fields with `init=False`, which the constructor does not require.
         rules: The rule for each field. These are provisional until `is_resolved`.
         is_resolved: Whether the annotations have been evaluated for the last time.
-        _ragged_paths: The cached result of `ragged_paths`.
+        _declared_paths: The result of `declared_paths`. It is None until the class is first used.
     """
 
-    def __init__(
-        self,
-        cls: type[Node],
-        fields: dict[str, Field[Any]],
-        scope: Scope,
-        scopes: dict[str, Scope],
-        init_only: dict[str, Any],
-    ) -> None:
-        self.cls, self.name = cls, cls.__name__
-        self.fields, self.scope, self.scopes = fields, scope, scopes
-        self.init_only = init_only
-        self.defaults = {n: f.default for n, f in fields.items() if f.default is not MISSING}
-        self.factories: dict[str, Any] = {
-            n: f.default_factory for n, f in fields.items() if f.default_factory is not MISSING
-        }
-        self.set_later = [name for name, field in fields.items() if not field.init]
-        self.rules: dict[str, Rule] = {}
-        self.is_resolved = False
-        self._ragged_paths: list[Path] | None = None
-        self._constant_paths: list[Path] | None = None
+    cls: type[Node]
+    fields: Fields
+    scope: Scope
+    scopes: dict[str, Scope]
+    init_only: dict[str, object]
+    rules: Rules = dataclasses.field(default_factory=dict)
+    is_resolved: bool = False
+    _declared_paths: DeclaredPaths | None = None
 
     def resolve(self, *, final: bool) -> None:
         """Evaluate the annotations, and make the rules.
@@ -406,19 +356,28 @@ class Schema:
             self.is_resolved = True
             self.scope.frame = None
 
-    def make_rules(self, arguments: TypeArguments) -> dict[str, Rule]:
+    def make_rules(self, arguments: TypeArguments) -> Rules:
         """Return the rule for each field, if the class's type variables have these `arguments`."""
         rules = {}
         for name, field in self.fields.items():
             scope = self.scopes[name]
-            rules[name] = rule_for(
-                field.type, scope, type_arguments(self.cls, scope.cls, arguments)
-            )
+            rule = rule_for(field.type, scope, _type_arguments(self.cls, scope.cls, arguments))
+            options = rule.options if isinstance(rule, UnionRule) else [rule]
+            if any(isinstance(each, ObjectRule) and KINDS[each.cls].is_foreign for each in options):
+                raise TypeError(
+                    f"{self._declaration(name)}, but a table column reads back as an array or a "
+                    "list. Declare it as np.ndarray, or as list[str] for text"
+                )
+            rules[name] = rule
         return rules
 
-    def _resolved_rules(self) -> dict[str, Rule]:
-        if not self.is_resolved:
-            _resolve_now(self.cls)
+    def _declaration(self, name: str) -> str:
+        """Return the start of an error message, such as "Step.obs is declared as Tensor"."""
+        return f"{self.cls.__name__}.{name} is declared as {_show_hint(self.fields[name].type)}"
+
+    def _resolved_rules(self) -> Rules:
+        if self._declared_paths is None:
+            _prepare(self.cls)
         return self.rules
 
     def exact_shape(self, entries: Entries) -> Size | None:
@@ -430,32 +389,22 @@ class Schema:
                 return shape
             if shape is not None and (nested is None or len(shape) < len(nested)):
                 nested = shape
-        if nested is not None and len(nested) > 1:
-            # A nested batch may have more dimensions than this one.
-            for value in entries.values():
-                while is_array(value) and len(nested) > 1 and value.shape[: len(nested)] != nested:
-                    nested = nested[:-1]
+        # A nested batch may have more dimensions than this one.
+        for array in filter(is_array, entries.values()):
+            while nested is not None and len(nested) > 1 and array.shape[: len(nested)] != nested:
+                nested = nested[:-1]
         return nested
-
-    def infer(self, entries: Entries) -> Size:
-        """Return the batch size implied by the annotations, or else by the non-default values."""
-        shape = self.exact_shape(entries)
-        if shape is not None:
-            return shape
-        return infer_shape([v for k, v in entries.items() if not self._is_default(k, v)])
 
     def _is_default(self, name: str, value: object) -> bool:
         """Return whether `value` equals the field's default, or is for an `InitVar`."""
-        if type(value) is list and not value:
-            return self.factories.get(name) is list
-        default = self.defaults.get(name, MISSING)
-        if name in self.init_only or default is value:
-            return True
-        if default is MISSING:
-            return False
+        if (field := self.fields.get(name)) is None:
+            return name in self.init_only
+        if field.default is MISSING:
+            return type(value) is list and not value and field.default_factory is list
         # An array is data even if it happens to equal the default.
         is_plain = isinstance(value, (int, float, complex, tuple, np.generic))
-        return is_plain and not arrays_in(value) and same(default, value)
+        is_equal = is_plain and not arrays_in(value) and same(field.default, value)
+        return is_equal or value is field.default
 
     def fill(self, node: Node, entries: Entries, shape: Size | None, origin: Origin) -> None:
         """Check `entries`, add the defaults, and store them as the contents of `node`.
@@ -463,120 +412,112 @@ class Schema:
         The batch size is `shape`, or is inferred if that is None. `__post_init__` runs if
         `origin` is "built", or if `entries` lack a field that only it can set.
         """
-        if self.cls.__dataclass_params__.frozen:  # type: ignore[attr-defined]
-            raise TypeError(
-                f"{self.name} is a batch, whose rows can be written. Remove frozen=True"
-            )
-        runs_post_init = hasattr(self.cls, "__post_init__") and (
-            origin == "built" or any(name not in entries for name in self.set_later)
+        cls: Any = self.cls
+        if cls.__dataclass_params__.frozen:
+            raise TypeError(f"the rows of {cls.__name__} can be written. Remove frozen=True")
+        runs_post_init = hasattr(cls, "__post_init__") and (
+            origin == "built" or not all(f.init or f.name in entries for f in self.fields.values())
         )
-        entries = self.with_constants(entries)
+        entries, rules = self.with_constants(entries), self._resolved_rules()
         if shape is None:
-            shape = self.infer(entries)
-        rules = self._resolved_rules()
-        extras: list[object] = []
+            shape = self.exact_shape(entries)
+        if shape is None:
+            shape = infer_shape([v for k, v in entries.items() if not self._is_default(k, v)])
         if entries.keys() != rules.keys() or self.init_only:
-            entries, extras = self._complete(entries, origin == "built" or runs_post_init)
+            entries = self._complete(entries, origin == "built" or runs_post_init)
         check, data = Check(shape, origin), {}
         for name, rule in rules.items():
             if name in entries:
                 value = entries[name]
                 fits = rule.fits_at_once(value, shape)
                 data[name] = value if fits else self._conform(node, name, value, check)
-        state = node.__dict__
-        state["_data"] = data
-        state["_shape"] = shape
+        node.__dict__["_data"], node.__dict__["_shape"] = data, shape
         if runs_post_init:
-            node.__post_init__(*extras)  # type: ignore[attr-defined]
+            cls.__post_init__(node, *[entries[name] for name in self.init_only])
 
-    def _complete(self, entries: Entries, needs_init_vars: bool) -> tuple[Entries, list[object]]:
-        """Return `entries` with the defaults added, and the arguments for `__post_init__`.
-
-        Raise TypeError for an unknown or a missing field.
-        """
-        for name in entries:
+    def _complete(self, entries: Entries, needs_init_vars: bool) -> Entries:
+        """Return `entries` with the defaults added. Raise TypeError for a wrong or missing name."""
+        for name, value in entries.items():
             if name not in self.fields and name not in self.init_only:
-                raise TypeError(self.no_field(name))
-        made = {name: make() for name, make in self.factories.items() if name not in entries}
-        values = self.with_constants({**self.init_only, **self.defaults, **made, **entries})
-        needed = [name for name in self.fields if name not in self.set_later]
+                is_mask = is_tensor(value) and value.dtype is torch.bool
+                fix = f". To keep a mask, declare `{name}: Tensor`, or call NestedBatch's method"
+                raise TypeError(self.no_field(name) + (fix if is_mask else ""))
+        values = {**self.init_only, **entries}
+        for name, field in self.fields.items():
+            if name not in values and (default := _default_of(field)) is not MISSING:
+                values[name] = default
+        needed = [name for name, field in self.fields.items() if field.init]
         needed += self.init_only if needs_init_vars else []
-        missing = [name for name in needed if values.get(name, MISSING) is MISSING]
-        if missing:
+        if missing := [name for name in needed if values.get(name, MISSING) is MISSING]:
             raise TypeError(
-                f"{self.name} is missing the field {show_some(map(repr, missing))}. Pass a value, "
-                "or give the field a default"
+                f"{self.cls.__name__} is missing the field {show_some(map(repr, missing))}. Pass a "
+                "value, or give the field a default"
             )
-        return values, [values[name] for name in self.init_only]
+        return self.with_constants(values)
 
     def check_joined(self, name: str, values: Sequence[object], joined: object) -> None:
         """Raise if joining the items' `values` made a list column of a field that cannot be one."""
         if not isinstance(joined, Column):
             return
-        if (name,) in self.constant_paths():
+        if ((name,), Const) in self.declared_paths():
             raise ValueError(
-                f"expected one value for all rows, since {self.name}.{name} is declared as Const, "
-                "but the items differ. Join only items that agree, or remove Const from the "
-                "annotation"
+                f"{self.cls.__name__}.{name} is declared as Const, but the items differ. Join only "
+                "items that agree, or remove Const from the annotation"
             )
         rule = self._resolved_rules().get(name)
         if isinstance(rule, UnionRule) and any(map(is_none, values)):
             rule.check_missing()
 
-    def ragged_paths(self) -> list[Path]:
-        """Return the paths of the fields, at any depth, that are declared as `Ragged`."""
-        if self._ragged_paths is None:
-            _find_ragged_paths(self.cls)
-        return self._ragged_paths or []
+    def declared_paths(self) -> DeclaredPaths:
+        """Return the fields, at any depth, that are declared as `Ragged` or as `Const`."""
+        self._resolved_rules()
+        return self._declared_paths or []
 
-    def constant_paths(self) -> list[Path]:
-        """Return the paths of the fields, at any depth, that are declared as `Const`."""
-        if self._constant_paths is None:
-            _find_constant_paths(self.cls)
-        return self._constant_paths or []
+    def ragged_paths(self) -> list[Path]:
+        """Return the paths at which a join must make a `Ragged`."""
+        return [path for path, cls in self.declared_paths() if cls is Ragged]
 
     def with_constants(self, data: T) -> T:
         """Return a batch or entries like `data`, with `Const` around the fields declared so."""
-        paths = self.constant_paths()
-        return with_constants(data, paths) if paths else data
+        for path, cls in self.declared_paths():
+            if cls is Const:
+                data = cast(T, _with_constant(data, path))
+        return data
 
     def check_removal(self, name: str) -> None:
         """Raise TypeError unless the field `name` has a default to read once it is removed."""
-        if name in self.fields and name not in self.defaults:
+        if name in self.fields and self.fields[name].default is MISSING:
             raise TypeError(
-                f"cannot remove {self.name}.{name}, which has no default. Use exclude({name!r}), "
-                "which gives a plain batch, or give the field the default None"
+                f"cannot remove {self.cls.__name__}.{name}, which has no default. Use "
+                f"exclude({name!r}), which gives a plain batch, or give the field the default None"
             )
 
     def no_field(self, name: str) -> str:
         """Return the error message for `name`, which is not a field."""
-        return f"{self.name} has no field {name!r}. {suggest(name, self.fields, 'fields')}"
+        return f"{self.cls.__name__} has no field {name!r}. {suggest(name, self.fields, 'fields')}"
 
     def _conform(self, node: Node, name: str, value: object, check: Check) -> object:
         """Coerce and check `value` for the field `name` of `node`, and return the form to store."""
         check.field = name
-        if type(value) is list and check.shape and check.shape[0] and self._is_default(name, value):
-            value = Const(value)  # an empty default cannot be a column
-        elif type(value) is tuple and check.shape and self._is_default(name, value):
-            value = Const(value)
+        is_sequence = type(value) is tuple or (type(value) is list and check.shape[:1] != (0,))
+        if is_sequence and check.shape and self._is_default(name, value):
+            value = Const(value)  # a default is the same for all rows
         try:
             try:
                 stored = coerce(value, check.shape)
             except ValueError as error:
                 raise MismatchError(ValueError, f"a value that does not fit: {error}") from None
             stored = self.rules[name].conform_stored(stored, check)
-            add_parent(stored, node)
-            if is_table_column(value):
-                share_with_table(node, [stored])
-            return stored
         except MismatchError as mismatch:
-            raise mismatch.error(
-                f"{self.name}.{name} is declared as {_show_hint(self.fields[name].type)}, but got "
-                f"{mismatch.found}. {mismatch.fix}"
-            ) from None
+            message = f"{self._declaration(name)}, but got {mismatch.found}. {mismatch.fix}"
+            raise mismatch.error(message) from None
         except (TypeError, ValueError) as error:
             add_path(error, name)
             raise
+        add_parent(stored, node)
+        if is_table_column(value):
+            share_with_table(node, [stored])
+        return stored
 
     def coerce(self, node: Node, entries: Entries) -> Entries:
         """Check `entries`, which are about to be assigned to `node`, and return the forms to store.
@@ -615,53 +556,36 @@ class Schema:
         """
         entries, sizes = {}, {name: as_size(size, name) for name, size in sizes.items()}
         for name, rule in self._resolved_rules().items():
-            if name in self.defaults and self.defaults[name] is None:
-                continue
-            made = rule.zeros(shape, device, sizes)
-            if made is not None:
-                entries[name] = made
-            elif name not in self.defaults and name not in self.factories:
-                fix = (
-                    "Give it a default"
-                    if (name,) in self.constant_paths()
-                    else "Give it a Spec with every size, and pass named sizes to zeros as keywords"
-                )
-                raise ValueError(
-                    f"cannot allocate {self.name}.{name} from its annotation, "
-                    f"{_show_hint(self.fields[name].type)}. {fix}"
-                )
+            field = self.fields[name]
+            made = None if field.default is None else rule.zeros(shape, device, sizes)
+            entries[name] = _default_of(field) if made is None else made
+            if entries[name] is MISSING:
+                fix = "Give it a Spec with every size, and pass named sizes to zeros as keywords"
+                fix = "Give it a default" if ((name,), Const) in self.declared_paths() else fix
+                raise ValueError(f"{self._declaration(name)}, which zeros cannot allocate. {fix}")
         node = build(self.cls, {}, shape)
-        self.fill(node, {**self.defaults, **entries}, shape, "rebuilt")
+        self.fill(node, entries, shape, "rebuilt")
         return node
 
 
 @run_while_compiling
-def _resolve_now(cls: Any) -> None:
-    """Make the final rules of `cls`. torch.compile runs this function instead of tracing it."""
-    cls._schema.resolve(final=True)
-
-
-@run_while_compiling
-def _find_ragged_paths(cls: Any) -> None:
-    """Cache the ragged paths of `cls`. torch.compile runs this function instead of tracing it."""
+def _prepare(cls: Any) -> None:
+    """Make the final rules and paths of `cls`. torch.compile runs this instead of tracing it."""
     schema = cls._schema
-    schema._ragged_paths = []  # ends the recursion if the class contains itself
-    rules = schema._resolved_rules().items()
-    schema._ragged_paths = [(name, *path) for name, rule in rules for path in rule.ragged_paths()]
+    if not schema.is_resolved:
+        schema.resolve(final=True)
+    schema._declared_paths = []  # ends the recursion if the class contains itself
+    inside = [(name, rule.declared_paths()) for name, rule in schema.rules.items()]
+    schema._declared_paths = [((name, *p), kind) for name, paths in inside for p, kind in paths]
 
 
-@run_while_compiling
-def _find_constant_paths(cls: Any) -> None:
-    """Cache the constant paths of `cls`, as `_find_ragged_paths` does the ragged ones."""
-    schema = cls._schema
-    schema._constant_paths = []
-    rules = schema._resolved_rules().items()
-    schema._constant_paths = [(name, *p) for name, rule in rules for p in rule.constant_paths()]
+def _default_of(field: Field[object]) -> object:
+    """Return the default of `field`, made anew if it has a factory, or `MISSING` if it has none."""
+    return field.default if field.default_factory is MISSING else field.default_factory()
 
 
-def _show_hint(hint: Any) -> str:
+def _show_hint(hint: object) -> str:
+    """Return an annotation much as it was written, without the modules of its classes."""
     hint = getattr(hint, "__forward_arg__", hint)
-    if isinstance(hint, type) and not hasattr(hint, "__origin__"):
-        return hint.__name__
     text = (hint if isinstance(hint, str) else repr(hint)).replace("typing.", "")
     return re.sub(r"<class '(?:[^']*\.)?(\w+)'>", r"\1", text)

@@ -17,7 +17,7 @@ from .._arrays.dtypes import (
     family,
 )
 
-_FAMILIES: Final[dict[Any, int]] = {bool: BOOL, int: INTEGER, float: FLOAT, complex: COMPLEX}
+_FAMILIES: Final[dict[object, int]] = {bool: BOOL, int: INTEGER, float: FLOAT, complex: COMPLEX}
 
 
 class Spec:
@@ -43,6 +43,8 @@ class Spec:
     - `tuple[X, Y]`, `dict[str, X]`, unions and `Literal` check their members in turn.
     - A type variable accepts what a subclass or a field gives for it, as in `Step[Obs]`, and
       otherwise its bound.
+    - A table column, such as `pd.Series`, is refused, since it reads back as an array or a list.
+      Declare that form, or `list[pd.Series]` for a column in each row.
     - `Any`, protocols, and names that exist only under `TYPE_CHECKING` accept anything.
 
     When a typed batch is checked:
@@ -69,7 +71,7 @@ class Spec:
     Raises:
         TypeError: A dimension is not a size, a name or None, or `dtype` is not a dtype.
 
-    Example:
+    Examples:
         >>> class Text(NestedBatch):
         ...     ids: Annotated[Tensor, Spec("length", dtype=int)]
         ...     score: Annotated[Tensor, Spec(dtype=torch.float32)]
@@ -93,8 +95,8 @@ class Spec:
                     "one by one, as in Spec(3, 'length', None)"
                 )
         self._dims = dims
-        self._dtype: Any = dtype
-        self._exact: Any = None  # set if `dtype` is exact, in torch's form if torch has it
+        self._dtype = dtype
+        self._exact: DType | None = None  # set if `dtype` is exact, in torch's form if torch has it
         if dtype is not None and not (isinstance(dtype, type) and dtype in _FAMILIES):
             exact = dtype if isinstance(dtype, torch.dtype) else np.dtype(dtype)
             self._exact = TORCH_DTYPES.get(exact, exact)
@@ -103,7 +105,7 @@ class Spec:
     def dims(self) -> tuple[int | str | None, ...]:
         """The dimensions that follow the batch dimensions.
 
-        Example:
+        Examples:
             >>> Spec(3, "length", None).dims
             (3, 'length', None)
         """
@@ -113,7 +115,7 @@ class Spec:
     def dtype(self) -> Any:
         """The `dtype` argument as you passed it: a dtype, a type such as `float`, or None.
 
-        Example:
+        Examples:
             >>> Spec(3, dtype=torch.uint8).dtype
             torch.uint8
         """
@@ -148,7 +150,7 @@ def accepts_dtype(spec: Spec, dtype: DType) -> bool:
     return bool(dtype == exact or (not exact.itemsize and dtype.kind == exact.kind))
 
 
-def dtype_to_allocate(spec: Spec) -> Any:
+def dtype_to_allocate(spec: Spec) -> DType | None:
     """Return the exact dtype of `spec`, or its family's default, or None if it has no dtype."""
     if spec._exact is not None or spec._dtype is None:
         return spec._exact

@@ -76,6 +76,50 @@ def test_operations_that_change_keys_give_a_plain_batch():
         Step.collate(s.rows, pad=0, mask=True)
 
 
+def test_a_mask_without_a_field_gets_advice_that_works():
+    class Text(NestedBatch):
+        ids: Tensor
+
+    class Masked(Text):
+        ids_mask: Tensor
+
+    samples = [{"ids": torch.ones(2)}, {"ids": torch.ones(1)}]
+    with pytest.raises(TypeError, match=r"declare `ids_mask: Tensor`, or call NestedBatch's"):
+        Text.collate(samples, pad=0, mask=True)
+    with pytest.raises(TypeError, match="declare `valid: Tensor`"):
+        Text.pad_stack([NestedBatch(sample) for sample in samples], mask_key="valid")
+    for cls in (Masked, NestedBatch):
+        assert cls.collate(samples, pad=0, mask=True)["ids_mask"].tolist() == [[1, 1], [1, 0]]
+    typed_samples = [Text(**sample, batch_size=()) for sample in samples]
+    assert Masked.collate(typed_samples, pad=0, mask=True).ids_mask.shape == (2, 2)
+
+
+@pytest.mark.parametrize(
+    "name", ["pandas.Series", "pandas.Categorical", "polars.Series", "pyarrow.ChunkedArray"]
+)
+def test_a_table_column_is_refused_as_an_annotation(name):
+    library, attribute = name.split(".")
+    column = getattr(pytest.importorskip(library), attribute)
+    for hint in (column, column | None, Annotated[column, Spec()]):
+        with pytest.raises(TypeError, match=r"Row\.x is declared.*np\.ndarray, or as list\[str\]"):
+            type("Row", (NestedBatch,), {"__annotations__": {"x": hint}})
+
+
+def test_table_columns_fit_the_form_that_they_read_back_as():
+    pd = pytest.importorskip("pandas")
+
+    class Row(NestedBatch):
+        number: np.ndarray
+        text: list[str]
+        history: list[pd.Series]
+        weights: Annotated[pd.Series, Const]
+
+    series = pd.Series([1.0, 2.0])
+    row = Row(number=series, text=pd.Series(["a", "b"]), history=[series] * 2, weights=series)
+    assert (row.number.tolist(), row.text) == ([1, 2], ["a", "b"])
+    assert type(row.history[0]) is type(row.weights) is pd.Series
+
+
 def test_specs_make_inference_exact():
     assert [step(*shape).batch_size for shape in [(), (4,), (3, 4)]] == [(), (4,), (3, 4)]
 
