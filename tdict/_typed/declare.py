@@ -29,13 +29,15 @@ class _BatchSize:
     batch_size: dataclasses.InitVar[object] = None
 
 
-def _getter(name: str, default: object) -> Callable[[Node], object]:
-    """Return the getter of the field `name`. Once the field is removed, it gives `default`."""
+def _getter(name: str) -> Callable[[Node], object]:
+    """Return the getter of the field `name`. Once the field is removed, it gives the default."""
 
-    def get(batch: Node) -> object:
-        value = batch._data.get(name, default)
-        if value is MISSING:
-            raise AttributeError(name)  # Python then calls __getattr__, which explains
+    def get(batch: Any) -> object:
+        try:
+            value = batch._data[name]
+        except KeyError:
+            if (value := batch._schema.fields[name].default) is MISSING:
+                raise AttributeError(name) from None  # Python then calls __getattr__ to explain
         return value if type(value) is Tensor else unwrap(value)
 
     return get
@@ -107,7 +109,7 @@ def declare(cls: Any) -> None:
         del cls.__dataclass_fields__, cls.__dataclass_params__
         return
     scopes = {name: parent.scopes[name] for parent in parents for name in parent.fields}
-    for name, field in fields.items():
+    for name in fields:
         if name.startswith("_") or hides_key(Node._untyped, name):
             raise TypeError(
                 f"{cls.__name__}.{name}: a field cannot start with an underscore, or hide a member "
@@ -115,7 +117,7 @@ def declare(cls: Any) -> None:
             )
         if name in annotations or name not in scopes:
             scopes[name] = scope
-        setattr(cls, name, property(_getter(name, field.default)))
+        setattr(cls, name, property(_getter(name)))
     cls.__signature__ = None
     if cls.__init__ in (Node._untyped.__init__, _keyword_init):
         arguments = [f for name, f in all_fields.items() if name in fields or name in init_only]

@@ -16,6 +16,7 @@ import torch
 from torch import Size, Tensor
 
 from .._arrays.backend import (
+    ARRAY_TYPES,
     Array,
     device_of,
     is_array,
@@ -214,8 +215,10 @@ class ArrayRule(Rule):
         if is_stored_jagged and is_tensor(access.storage_of(cast(AnyRagged, array))):
             return value  # a jagged tensor whose batch size torch cannot represent
         if check.origin == "joined" and isinstance(value, (Column, Ragged)):
-            fix = "If the rows differ in shape, collate with pad={key: 0}, or declare it as Ragged"
-            raise MismatchError(TypeError, describe(value), fix)
+            rows = value.cells() if isinstance(value, Column) else value
+            if all(is_array(row) or isinstance(row, LIST_TYPES) for row in rows):
+                fix = "Use collate with pad={key: 0}, or declare the field as Ragged"
+                raise MismatchError(TypeError, f"{describe(value)}, whose rows make no array", fix)
         if isinstance(array, np.generic) and self.cls is np.ndarray and not check.shape:
             array = np.asarray(array)  # a row of a 1-d array
         if not self.holds(array):
@@ -283,8 +286,7 @@ class JaxtypingRule(ArrayRule):
     """
 
     def __init__(self, hint: Any, spec: Spec | None) -> None:
-        is_known = hint.array_type in (Tensor, np.ndarray)
-        super().__init__(hint.array_type if is_known else (Tensor, np.ndarray), spec)
+        super().__init__(hint.array_type if hint.array_type in ARRAY_TYPES else ARRAY_TYPES, spec)
         self.hint, self._fast_type = hint, None
         has_names = isinstance(hint.dtypes, tuple) and types_of(hint.dtypes) == {str}
         self.dtypes = hint.dtypes if has_names else None

@@ -202,8 +202,7 @@ class Scope(dict[str, object]):
         for _ in range(MAX_DEPTH):
             # Python 3.14 keeps the parts of a forward reference that it could evaluate by name.
             names = ChainMap(getattr(hint, "__extra_names__", None) or {}, self)
-            if isinstance(hint, ForwardRef):
-                hint = hint.__forward_arg__
+            hint = hint.__forward_arg__ if isinstance(hint, ForwardRef) else hint
             if not isinstance(hint, str):
                 break
             try:
@@ -390,7 +389,7 @@ class Schema:
             if shape is not None and (nested is None or len(shape) < len(nested)):
                 nested = shape
         # A nested batch may have more dimensions than this one.
-        for array in filter(is_array, entries.values()):
+        for array in filter(is_array, entries.values()) if nested else ():
             while nested is not None and len(nested) > 1 and array.shape[: len(nested)] != nested:
                 nested = nested[:-1]
         return nested
@@ -418,7 +417,8 @@ class Schema:
         runs_post_init = hasattr(cls, "__post_init__") and (
             origin == "built" or not all(f.init or f.name in entries for f in self.fields.values())
         )
-        entries, rules = self.with_constants(entries), self._resolved_rules()
+        rules = self._resolved_rules()
+        entries = self.with_constants(entries) if self._declared_paths else entries
         if shape is None:
             shape = self.exact_shape(entries)
         if shape is None:

@@ -145,3 +145,23 @@ def test_a_join_never_makes_a_column_of_the_field(cls, join, change):
 def test_errors_show_the_annotation_as_it_was_written():
     with pytest.raises(TypeError, match=r"declared as Annotated\[int, Const\],"):
         Audio(**entries("x"))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_code_can_be_the_first_to_use_a_class(dynamic):
+    class Inner(NestedBatch):
+        y: Annotated[Tensor, Spec("n")]
+        rate: Annotated[int, Const] = 3
+
+    class Outer(NestedBatch):
+        x: Annotated[Tensor, Spec(4)]
+        inner: Inner
+        extra: Tensor | None = None
+
+    def build(x):
+        batch = Outer(x=x * 2, inner=Inner(y=x + 1), extra=x)
+        batch.x = batch.x + batch.inner.rate
+        return batch
+
+    compiled = torch.compile(build, fullgraph=True, backend="eager", dynamic=dynamic)
+    assert compiled(torch.ones(3, 4)) == build(torch.ones(3, 4))
