@@ -1,7 +1,7 @@
 """The public class, `NestedBatch`: its signatures, docstrings and argument handling.
 
-Each method calls a function in a lower module, which does the work. docs/reference is generated
-from the docstrings and section comments here, by `python -m tests.support.api_reference`.
+Each method calls a function in a lower module, which does the work. The site's reference is built
+from the docstrings here.
 """
 
 from __future__ import annotations
@@ -1155,9 +1155,6 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """
         __tracebackhide__ = True  # pytest then shows the user's line
         compare.assert_close(self, other, rtol, atol, equal_nan)
-
-    def _repr_html_(self) -> str:
-        return summary.as_html(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))

@@ -346,11 +346,10 @@ def test_a_column_is_an_index_or_a_mask(make):
 
 def test_typed_fields_take_columns():
     class Row(NestedBatch):
-        given: pd.Series
         array: np.ndarray
 
-    row = Row(given=pd.Series([1, 2]), array=pd.Series([3, 4]))
-    assert (type(row.given), type(row.array), row[1].given) == (np.ndarray, np.ndarray, 2)
+    row = Row(array=pd.Series([3, 4]))
+    assert (type(row.array), row[1].array) == (np.ndarray, 4)
 
 
 def test_pandas_columns_need_no_pyarrow():

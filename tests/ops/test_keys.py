@@ -192,13 +192,6 @@ def test_repr_shows_structure_and_no_data():
     assert repr(NestedBatch({str(i): i for i in range(1000)})).endswith("... and 960 more")
 
 
-def test_html_escapes_keys_and_values():
-    html = NestedBatch({"<script>": {"<b x>": "<img src=x>"}})._repr_html_()
-    assert "<details" in html
-    assert not any(tag in html for tag in ("<script", "<img", "<b x"))
-    assert "&lt;img" in html
-
-
 def test_dir_lists_only_names_that_exist():
     class Typed(NestedBatch):
         x: torch.Tensor

@@ -230,7 +230,7 @@ def test_comparing_and_showing(subject):
     assert batch == subject.make(numbers(*SHAPE)) != batch[[0, 0, 2]]
     assert batch.nbytes >= batch["id"].nbytes
     for shown in (batch, batch[0, 0]):
-        assert "x:" in repr(shown) and "<b>x</b>" in shown._repr_html_()
+        assert "x:" in repr(shown)
 
 
 def test_arithmetic(subject):
