@@ -3,13 +3,11 @@
 from collections import UserList
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from operator import attrgetter
-from typing import Any, Final, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Size
-from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
 from .._arrays.backend import allocate_like, is_array, is_tensor, to_device, to_tensor
@@ -180,26 +178,6 @@ def stack(
     return joiner.join_nodes(samples, types)
 
 
-# All calls of `_cat_alike` can share one joiner, since it has no options and meets only batches.
-_CAT_JOINER: Final = Joiner(DefaultPolicy(0, stacks=False))
-_shape_of: Final = attrgetter("_shape")
-
-
-def _cat_alike(batches: Sequence[Any]) -> Node | None:
-    """Concatenate batches of one class, with the same keys and one batch dimension.
-
-    This fast path skips most of the setup of `cat`. Return None for any other items.
-    """
-    if is_dynamo_compiling() or not (batches and isinstance(batches[0], Node)):
-        return None
-    try:
-        shapes = list(map(_shape_of, batches))
-        shape = Size((sum([count for (count,) in shapes]),))
-    except (AttributeError, ValueError):
-        return None
-    return _CAT_JOINER.join_alike(batches, shapes, shape, ())
-
-
 def cat(
     items: Iterable[object],
     dim: int = 0,
@@ -237,10 +215,6 @@ def _cat(
     constants: Constants,
 ) -> Node:
     """Concatenate `batches`, which must all fit one another unless they are empty."""
-    has_options = fill is not None or declared or pads or (key_mode, constants) != ("same", "same")
-    is_plain = type(dim) is int and not (dim or has_options)
-    if is_plain and (joined := _cat_alike(batches)) is not None:
-        return joined
     types = types_of(batches)
     are_batches = len(types) == 1 and isinstance(batches[0], Node)
     if not (are_batches and all(batch._shape and batch._data for batch in batches)):
