@@ -1,15 +1,14 @@
 """`collate`: a stack that can filter keys and pad, and that falls back to list columns."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Final, Literal, TypeVar, cast
 
-import numpy as np
 from numpy import ndarray
 from torch import Size, Tensor
 from torch.utils.data import get_worker_info
 
-from .._arrays.backend import ARRAY_TYPES, has_dims, is_numeric, is_tensor, to_tensor
+from .._arrays.backend import ARRAY_TYPES, Ndarray, has_dims, is_numeric, is_tensor, to_tensor
 from .._arrays.dtypes import is_number_type
 from .._kinds.arrays import join_arrays, stack_numbers
 from .._kinds.column import join_as_column
@@ -24,7 +23,7 @@ from .._ops.rows import GatheredRows
 from .._tree.casting import fill_value
 from .._tree.coerce import with_batch_size
 from .._tree.errors import add_path, check_choice, first_mismatch, show_path, show_some, suggest
-from .._tree.kind import KINDS, Join, Visit
+from .._tree.kind import KINDS, NO_KINDS, DeclaredKinds, Join, Visit
 from .._tree.node import Entries, Node, Path, build_like, untyped
 from .._tree.sharing import compute_deferred
 from .._tree.stored_kind import StoredKind
@@ -40,24 +39,18 @@ from .._tree.values import (
 )
 from .._tree.walk import leaves, unbind_first
 from .joiner import (
-    KEY_MODES,
-    CustomCollates,
-    FastPaths,
-    Joiner,
     KeyMode,
     as_samples,
     check_names,
     deferred_stack,
-    fast_paths_for,
+    join_ndarrays,
     listed,
-    stack_as_tensor,
 )
 from .names import NameList, Selector, filter_keys
-from .options import Casts, Dtypes, Fills, FillValues, Layout
+from .options import Dtypes, Fills
 from .pad_kernels import pad_entry, pad_rows
-from .pad_options import Padding, PadOptions, PadRule, Pads, Side
-
-# The options of `collate`, as keyword types and in checked form.
+from .pad_options import Padding, PadOptions, PadRule, Pads
+from .stacking import LoaderJoiner
 
 S = TypeVar("S")
 
@@ -77,156 +70,36 @@ class CollateOptions(PadOptions, total=False):
     names: Sequence[str] | None
 
 
-class Options:
-    """The options of one call of `collate`, checked. `pads` has state, so do not reuse them.
-
-    Attributes:
-        pads: The four padding options.
-        key_mode: What to do with a key that only some samples have.
-        names: The keys for samples that are plain tuples.
-        dtype: The `dtype=` option as the user passed it.
-        fill: The `fill=` option as the user passed it.
-        keeps_ragged: Whether unequal shapes become a list column. Otherwise they raise.
-        include: The entries to keep.
-        exclude: The entries to drop, even if `include` matches them.
-        as_list: The entries that must become list columns.
-        as_ragged: The entries that must become `Ragged`.
-    """
-
-    def __init__(
-        self,
-        *,
-        pad: Padding = None,
-        pad_side: Side | None = None,
-        pad_to_multiple_of: int | None = None,
-        mask: bool | str = False,
-        key_mode: KeyMode = "same",
-        fill: Fills = None,
-        dtype: Dtypes = None,
-        include: NameList = None,
-        exclude: NameList = None,
-        as_list: NameList = None,
-        as_ragged: NameList = None,
-        ragged: str = "list",
-        names: Sequence[str] | None = None,
-        **unknown: object,
-    ) -> None:
-        for name in unknown:
-            known = suggest(name, CollateOptions.__annotations__, "options")
-            raise TypeError(f"collate has no option {name!r}. {known}")
-        check_choice("ragged", ragged, ("list", "error"))
-        check_choice("key_mode", key_mode, KEY_MODES)
-        self.pads = Pads(pad, pad_side, pad_to_multiple_of, mask)
-        check_names(names)
-        self.key_mode, self.names, self.dtype = key_mode, names, dtype
-        for path, asked in () if dtype is None else Casts(dtype).by_path.items():
-            if rule := self.pads.named(path):
-                try:
-                    fill_value(rule.value, asked)
-                except ValueError as error:
-                    raise add_path(error, *path) from None
-        FillValues(fill)
-        self.fill = fill
-        self.keeps_ragged = ragged == "list"
-        self.include = Selector("include", include)
-        self.exclude = Selector("exclude", exclude)
-        self.as_list = Selector("as_list", as_list)
-        self.as_ragged = Selector("as_ragged", as_ragged)
-
-    @staticmethod
-    def check(options: CollateOptions) -> dict[str, Any]:
-        """Check `options`, and return a copy that can be reused, with iterators made into lists."""
-        kept = {k: list(v) if isinstance(v, Iterator) else v for k, v in options.items()}
-        Options(**kept)  # type: ignore[arg-type]
-        return kept
-
-    def resolve_names(self, samples: Sequence[object], ndim: int, joiner: Joiner) -> None:
-        """Find the entries that all the options name in `samples`, or raise.
-
-        `ndim` is 1 if the samples are the rows of the one batch in `samples`, and otherwise 0.
-        """
-        pads = self.pads
-        pads.names.resolve(samples)
-        joiner.resolve_names(samples, pads.is_optional)
-        for selector in (self.include, self.as_list, self.as_ragged):
-            if selector.by_path:
-                selector.resolve(samples)
-                selector.check(
-                    samples, lambda path: pads.is_optional(path) or joiner.may_lack(path)
-                )
-        self.exclude.resolve(samples)
-        self.exclude.check(samples, lambda _: True)
-        for path, rule in pads.names.by_path.items():
-            self._check_is_padded(path, rule.required)
-        pads.resolve_names(samples, ndim, joiner.may_lack)
-
-    def _check_is_padded(self, path: Path, is_required: bool) -> None:
-        """Raise if another option would keep the entry at `path` from being padded."""
-        above = [path[:depth] for depth in range(1, len(path) + 1)]
-        if any(map(self.as_list.matches, above)):
-            message = "both pad and as_list name this key. Take it out of one of them"
-            raise add_path(ValueError(message), *path)
-        is_included = any(map(self.include.matches, above)) or self.include.keys_under(path)
-        is_dropped = any(map(self.exclude.matches, above)) or (
-            self.include.is_set and not is_included
-        )
-        if is_dropped and is_required:
-            raise KeyError(
-                f"pad names {show_path(path)}, but include or exclude drops it. Take it out of "
-                "pad, or use Pad(required=False)"
-            )
-
-    def filter(self, samples: Sequence[S]) -> Sequence[S]:
-        """Return `samples` without the entries that `include` and `exclude` drop.
-
-        Return the same sequence if neither option is set.
-        """
-        include, exclude = self.include, self.exclude
-        if not (include.is_set or exclude.is_set):
-            return samples
-        kept = [filter_keys(sample, include, exclude) for sample in samples]
-        if (include.patterns or exclude.patterns) and not any(map(entries_of, kept)):
-            raise ValueError(
-                "include and exclude leave no keys. A pattern is matched from the start of the "
-                f"dotted path. The keys are: {show_some(map(repr, entries_of(samples[0])))}"
-            )
-        return cast(Sequence[S], kept)
+def check_options(options: CollateOptions) -> dict[str, Any]:
+    """Check `options`, and return a copy that can be reused, with iterators made into lists."""
+    kept = {k: list(v) if isinstance(v, Iterator) else v for k, v in options.items()}
+    _Collator(cast(CollateOptions, kept), NO_KINDS)
+    return kept
 
 
-# `collate`: a stack that can filter keys and pad, and that falls back to list columns.
-
-# `_CollatePolicy` joins these stored types itself. Others are joined by their kinds, as in a stack.
-_COLLATED: Final = (*ARRAY_TYPES, Column, Const)
+_PADDED_LIST: Final = "both pad and as_list name this key. Take it out of one of them"
 # Rows of equal shape are stacked by padding them with this rule, which adds nothing to them.
 _NO_PADDING: Final = cast(PadRule, Pads(0).others)
 
 
-def collate(
-    samples: Iterable[object], options: Options, ragged_paths: Collection[Path] = ()
-) -> Node:
+def collate(samples: Iterable[object], options: CollateOptions, declared: DeclaredKinds) -> Node:
     """Join `samples` into a batch with one row for each, as `NestedBatch.collate` describes.
 
-    Args:
-        samples: The samples. The unchanged `GatheredRows` of a batch are collated without being
-            split into samples first.
-        options: The options of this call.
-        ragged_paths: The paths that a typed class declares as `Ragged`.
+    The unchanged `GatheredRows` of a batch are collated without being split into samples first.
+    `declared` has the paths that a typed class declares as `Ragged`.
     """
-    policy = _CollatePolicy(options, ragged_paths)
-    joiner = Joiner(policy, options.key_mode, options.fill, options.dtype)
-    may_be_whole = options.fill is None and not policy.custom.overrides_fast_paths
+    collator = _Collator(options, declared)
+    may_be_whole = collator.fill_values is None and not collator.has_custom_arrays
     whole = samples._unchanged_batch() if type(samples) is GatheredRows and may_be_whole else None
     if whole is not None and len(whole._shape) == 1 and whole._shape[0]:
         items: Sequence[object] = [whole]
-        options.resolve_names(items, 1, joiner)
-        batch = policy.recollate(joiner, options.filter([whole])[0], ())
+        batch = collator.recollate(collator.select([whole], ndim=1)[0], ())
     else:
-        items, types = as_samples(listed(samples), options.names)
-        options.resolve_names(items, 0, joiner)
-        kept = options.filter(items)
-        batch = joiner.join_nodes(kept, types if kept is items else types_of(kept))
-    batch = options.pads.finish(batch)
-    batch = compute_deferred(batch) if policy.in_worker else batch
+        items, types = as_samples(listed(samples), options.get("names"))
+        kept = collator.select(items, ndim=0)
+        batch = collator.join_nodes(kept, types if kept is items else types_of(kept))
+    batch = collator.pads.finish(batch)
+    batch = compute_deferred(batch) if collator.in_worker else batch
     return _with_extra_dims(batch, items[0]) if isinstance(items[0], Node) else batch
 
 
@@ -261,41 +134,96 @@ def _is_only(column: object, constant: Implied) -> bool:
     return isinstance(cells, list) and all(same(cell, constant.value) for cell in cells)
 
 
-class _CollatePolicy:
-    """The `JoinPolicy` that makes tensors where it can, and list columns where it cannot.
+def _stack_as_tensor(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Tensor | None:
+    """Do as `join_ndarrays` does, but give a tensor. In a worker, leave them to be deferred."""
+    joined = None if get_worker_info() else join_ndarrays(arrays, dim, stacks)
+    return None if joined is None else to_tensor(joined)
+
+
+class _Collator(LoaderJoiner):
+    """One call of `collate`. It makes tensors where it can, and list columns where it cannot.
 
     Attributes:
-        options: The options of this call.
-        pads: The padding options among them.
-        ragged_paths: The paths that a typed class declares as `Ragged`.
-        in_worker: Whether this is a DataLoader worker, where large arrays are deferred.
-        custom: The collate functions that the user has registered with torch.
+        keeps_ragged: Whether unequal shapes become a list column. Otherwise they raise.
+        include: The entries to keep.
+        exclude: The entries to drop, even if `include` matches them.
+        as_list: The entries that must become list columns.
+        as_ragged: The entries that must become `Ragged`.
     """
 
-    dim, stacks, takes_samples = 0, True, True
+    noun, takes_samples = "sample", True
 
-    def __init__(self, options: Options, ragged_paths: Collection[Path]) -> None:
-        self.options, self.pads, self.ragged_paths = options, options.pads, ragged_paths
-        self.in_worker, self.custom = get_worker_info() is not None, CustomCollates()
-        fast_paths = fast_paths_for(self.in_worker)
-        self.fast_paths: FastPaths = {}
-        has_options = self.pads.is_set or options.as_list.is_set or options.as_ragged.is_set
-        if fast_paths and not (has_options or ragged_paths or self.custom.overrides_fast_paths):
-            self.fast_paths = (
-                {Tensor: fast_paths[Tensor]}
-                if self.in_worker
-                else {**fast_paths, ndarray: stack_as_tensor}
+    def __init__(self, options: CollateOptions, declared: DeclaredKinds) -> None:
+        for name in options.keys() - CollateOptions.__annotations__.keys():
+            known = suggest(name, CollateOptions.__annotations__, "options")
+            raise TypeError(f"collate has no option {name!r}. {known}")
+        get = options.get
+        check_choice("ragged", get("ragged", "list"), ("list", "error"))
+        check_names(get("names"))
+        mask = options.get("mask", False)
+        pads = Pads(get("pad"), get("pad_side"), get("pad_to_multiple_of"), mask)
+        super().__init__(get("key_mode", "same"), get("fill"), get("dtype"), declared, pads)
+        for path, asked in self.casts.by_path.items() if self.casts else ():
+            if rule := pads.named(path):
+                try:
+                    fill_value(rule.value, asked)
+                except ValueError as error:
+                    raise add_path(error, *path) from None
+        self.keeps_ragged = get("ragged") != "error"
+        self.include = Selector("include", get("include"))
+        self.exclude = Selector("exclude", get("exclude"))
+        self.as_list = Selector("as_list", get("as_list"))
+        self.as_ragged = Selector("as_ragged", get("as_ragged"))
+        if self.as_list.is_set or self.as_ragged.is_set:
+            self.fast_paths = {}
+        if self.fast_paths:
+            self.fast_paths = {**self.fast_paths, ndarray: _stack_as_tensor}
+
+    def select(self, samples: Sequence[S], ndim: int) -> Sequence[S]:
+        """Find the entries that the options name, and drop those that the filters leave out.
+
+        `ndim` is 1 if the samples are the rows of the one batch in `samples`, and otherwise 0.
+        Return the same sequence if neither `include` nor `exclude` is set.
+        """
+        include, exclude = self.include, self.exclude
+        self.pads.names.resolve(samples)
+        self.resolve_names(samples)
+        for selector in (include, self.as_list, self.as_ragged, exclude):
+            if selector.by_path:
+                selector.resolve(samples)
+                selector.check(samples, (lambda _: True) if selector is exclude else self.may_lack)
+        for path, rule in self.pads.names.by_path.items():
+            self._check_is_padded(path, rule.required)
+        self.pads.resolve_names(samples, ndim, self.may_lack)
+        if not (include.is_set or exclude.is_set):
+            return samples
+        kept = [filter_keys(sample, include, exclude) for sample in samples]
+        if (include.patterns or exclude.patterns) and not any(map(entries_of, kept)):
+            raise ValueError(
+                "include and exclude leave no keys. A pattern is matched from the start of the "
+                f"dotted path. The keys are: {show_some(map(repr, entries_of(samples[0])))}"
+            )
+        return cast(Sequence[S], kept)
+
+    def _check_is_padded(self, path: Path, is_required: bool) -> None:
+        """Raise if another option would keep the entry at `path` from being padded."""
+        above = [path[:depth] for depth in range(1, len(path) + 1)]
+        if any(map(self.as_list.matches, above)):
+            raise add_path(ValueError(_PADDED_LIST), *path)
+        is_included = any(map(self.include.matches, above)) or self.include.keys_under(path)
+        is_left_out = self.include.is_set and not is_included
+        if is_required and (is_left_out or any(map(self.exclude.matches, above))):
+            raise KeyError(
+                f"pad names {show_path(path)}, but include or exclude drops it. Take it out of "
+                "pad, or use Pad(required=False)"
             )
 
-    def _is_ragged(self, path: Path) -> bool:
-        return path in self.ragged_paths or self.options.as_ragged.matches(path)
-
-    def layout_of(self, path: Path) -> Layout:
-        return "padded" if self.pads.named(path) else "ragged" if self._is_ragged(path) else None
+    def is_ragged(self, path: Path) -> bool:
+        return path in self.declared or self.as_ragged.matches(path)
 
     def _is_named_by_option(self, path: Path) -> bool:
         """Return whether `pad`, `as_ragged`, `as_list` or a `Ragged` field names `path`."""
-        return bool(self.layout_of(path)) or self.options.as_list.matches(path)
+        return bool(self.layout_of(path)) or self.as_list.matches(path)
 
     def _only_stacks(self, value: object, path: Path) -> bool:
         """Return whether collating the rows of a batch's entry would only stack them again.
@@ -305,44 +233,39 @@ class _CollatePolicy:
         is_dense = is_numeric(value) and (self.pads.others is None or value.ndim == 1)
         return is_dense and not self._is_named_by_option(path)
 
-    def as_nodes(
-        self, values: Sequence[object], types: set[type], path: Path
-    ) -> Sequence[object] | None:
-        if not all(KINDS[cls].has_keys for cls in types) or self.options.as_list.matches(path):
-            return None
-        if self.custom.find(values):
-            return None
+    def are_nodes(self, values: Sequence[object], types: set[type], path: Path) -> bool:
+        if not super().are_nodes(values, types, path) or self.as_list.matches(path):
+            return False
         if all(KINDS[cls].is_mapping for cls in types):
-            return values
+            return True
         # Tuples of unequal length are sequences, and so are joined as leaves.
-        is_sequence = self.pads.named(path) or (types == {tuple} and self._is_ragged(path))
-        is_structure = not is_sequence and len({len(entries_of(v)) for v in values}) == 1
-        return values if is_structure else None
+        is_sequence = self.pads.named(path) or (types == {tuple} and self.is_ragged(path))
+        return not is_sequence and len({len(entries_of(value)) for value in values}) == 1
 
-    def recollate(self, joiner: Joiner, node: Node, path: Path) -> Node:
+    def recollate(self, node: Node, path: Path) -> Node:
         """Collate the rows of `node`, which is at `path` in a batch with one batch dimension.
 
         Numeric arrays and `Ragged` entries are handled whole where the options allow that. Other
         entries are split into rows and joined again.
         """
         data: Entries = {}
-        shape, noun = node._shape[:1], joiner.noun
+        shape = node._shape[:1]
         for key, value in node._data.items():
             where = (*path, key)
             try:
-                if joiner.casts is not None and (is_numeric(value) or isinstance(value, Ragged)):
-                    (value,) = joiner.casts.cast([value], [shape], where, "minibatch")
-                if isinstance(value, Node) and self.as_nodes([value], {type(value)}, where):
-                    data[key] = self.recollate(joiner, value, where)
+                if self.casts is not None and (is_numeric(value) or isinstance(value, Ragged)):
+                    (value,) = self.casts.cast([value], [shape], where, "minibatch")
+                if isinstance(value, Node) and self.are_nodes([value], {type(value)}, where):
+                    data[key] = self.recollate(value, where)
                 elif self._only_stacks(value, where):
                     data[key] = to_tensor(value)
-                elif isinstance(value, Ragged) and not self.options.as_list.matches(where):
-                    join = Join(0, True, noun, (), shape, True, (), path=where)  # noqa: FBT003
+                elif isinstance(value, Ragged) and not self.as_list.matches(where):
+                    join = Join(0, True, self.noun, (), shape, True, (), path=where)  # noqa: FBT003
                     data[key] = self._from_ragged(value, join)
                 else:
                     rows = unbind_first(untyped({key: value}, node._shape))
-                    entries, shapes = joiner.unpack(rows, {Node._untyped})
-                    data[key] = joiner.join([row[key] for row in entries], shapes, shape, where)
+                    entries, shapes = self.unpack(rows, {Node._untyped})
+                    data[key] = self.join([row[key] for row in entries], shapes, shape, where)
             except Exception as error:
                 add_path(error, key)
                 raise
@@ -360,39 +283,32 @@ class _CollatePolicy:
         """Join one key's values in the first way that applies.
 
         The order is: `as_list`, a custom collate function, a constant, a `Ragged` that was asked
-        for, the join of a kind that is not in `_COLLATED`, and `_join_objects`.
+        for, a kind that joins itself, and `_join_objects`.
         """
         path = join.path
         is_padded = self.pads.named(path)
-        if self.options.as_list.matches(path):
+        if self.as_list.matches(path):
             if is_padded:
-                raise ValueError("both pad and as_list name this key. Take it out of one of them")
+                raise ValueError(_PADDED_LIST)
             return join_as_column(join)
-        may_be_custom = self.custom.by_type and not self._is_named_by_option(path)
-        if may_be_custom and (custom := self.custom.join(values, join)) is not None:
+        may_be_custom = self.custom and not self._is_named_by_option(path)
+        if may_be_custom and (custom := self.join_by_custom(values, join)) is not None:
             return custom
         has_constants = type(None) in types or not all(KINDS[cls].has_rows for cls in types)
         if has_constants and (not is_padded or all(map(is_none, values))):
             constant = KINDS[Const].join(values, types, join)
             if constant is not None:
                 return constant
-        if self._is_ragged(path) and not is_padded:
+        if self.is_ragged(path) and not is_padded:
             return self._from_ragged(join_ragged(list(map(unbox, values)), join), join)
-        if any(
-            KINDS[cls].is_ragged
-            or (isinstance(KINDS[cls], StoredKind) and not issubclass(cls, _COLLATED))
-            for cls in types
-        ):
+        if any(map(_joins_itself, types)):
             joined = join_values(values, types, join)
             if isinstance(joined, Ragged):
                 return self._from_ragged(joined, join)
             if not is_padded:
                 return joined
-        if (
-            join.from_batches
-            or any(issubclass(cls, Const) for cls in types)
-            or (np.ndarray in types and not all(map(is_numeric, values)))
-        ):
+        has_objects = ndarray in types and not all(map(is_numeric, values))
+        if join.from_batches or has_objects or any(issubclass(cls, Const) for cls in types):
             values = list(map(unwrap, values))
             types = types_of(values)
         return self._join_objects(values, types, join)
@@ -420,7 +336,7 @@ class _CollatePolicy:
             if isinstance(rows, UnpackedLists):
                 return rows.regular()
             return pad_rows(rows, _NO_PADDING, join, self.in_worker)[0]
-        if not self.options.keeps_ragged and (is_dense or rows is not None):
+        if not self.keeps_ragged and (is_dense or rows is not None):
             _check_not_ragged(values, rows, join)
         return join_as_column(join)
 
@@ -433,6 +349,12 @@ class _CollatePolicy:
             return deferred
         joined = to_tensor(join_arrays(arrays, types, join))
         return restore_subclass(joined, arrays) if has_subclass(types) else joined
+
+
+def _joins_itself(cls: type) -> bool:
+    """Return whether values of `cls` are joined by their kind, as in a stack."""
+    is_collated = issubclass(cls, (*ARRAY_TYPES, Column, Const))
+    return KINDS[cls].is_ragged or (isinstance(KINDS[cls], StoredKind) and not is_collated)
 
 
 def _check_not_ragged(values: Sequence[object], rows: UnpackedRagged | None, join: Join) -> None:

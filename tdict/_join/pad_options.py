@@ -338,10 +338,6 @@ class Pads:
         """Return the rule that names `path`, or None."""
         return self.names.by_path.get(path)
 
-    def forget_results(self) -> None:
-        """Drop what a failed join has recorded, so that another attempt can use these options."""
-        self.masks = []
-
     def finish(self, batch: Node) -> Node:
         """Return `batch` with the masks added."""
         self._check_one_mask([path for path, name, _ in self.masks if name is True])
@@ -351,6 +347,7 @@ class Pads:
 
 
 _BARE: Final = Pad()
+NO_PADS: Final = Pads(None)
 
 
 def _has_sequences(entry: object, ndim: int) -> bool:

@@ -1,17 +1,18 @@
 """`stack`, `cat`, `pad_stack`, `where` and the hook for torch's `default_collate`."""
 
 from collections import UserList
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Size
+from torch import Size, Tensor
 from torch.utils.data import get_worker_info
 
 from .._arrays.backend import allocate_like, is_array, is_tensor, to_device, to_tensor
 from .._arrays.dtypes import BOOL, DType, family, is_number
+from .._arrays.torch_private import COLLATES
 from .._ops.apply import map_to_copy
 from .._ops.growth import new_zeros
 from .._ops.keys import exclude
@@ -19,102 +20,73 @@ from .._ops.rows import GatheredRows
 from .._ops.shapes import expand, reshape
 from .._ops.take import take
 from .._tree.casting import fill_value
-from .._tree.coerce import as_batch, as_dim, batch_dim, is_empty_batch, require_rows
-from .._tree.errors import add_path, check_choice, missing_key
+from .._tree.coerce import as_batch, as_dim, batch_dim, coerce, is_empty_batch, require_rows
+from .._tree.errors import add_path, check_choice
 from .._tree.kind import KINDS, NO_KINDS, DeclaredKinds, Join
 from .._tree.node import NO_ROWS, N, Node, Path, build, build_like, untyped
 from .._tree.sharing import compute_deferred
 from .._tree.values import (
     describe,
     holds_rows,
-    join_values,
     read_table_column,
     same,
     types_of,
     unbox,
+    unwrap,
 )
-from .._tree.walk import batch_arrays, unbind_first
+from .._tree.walk import batch_arrays, nodes, unbind_first
 from .joiner import (
-    KEY_MODES,
     Constants,
-    CustomCollates,
+    FastPaths,
     Joiner,
     KeyMode,
+    Shapes,
     as_batches,
     as_samples,
-    fast_paths_for,
+    deferred_stack,
+    join_tensors,
     listed,
     without_rowless,
 )
-from .options import Dtypes, Fills, Layout
+from .options import Dtypes, Fills
 from .pad_kernels import sequence_mask
-from .pad_options import Pads
+from .pad_options import NO_PADS, Pads
 from .padding import as_flags, cat_padded
 
-# `stack`, `cat` and the hook for torch's `default_collate`, with their join policies.
+_IN_WORKER: Final[FastPaths] = {
+    Tensor: lambda each, *how: deferred_stack(each, to_torch=True) or join_tensors(each, *how),
+    np.ndarray: lambda each, *how: deferred_stack(each, to_torch=False),
+}
+_OWN_COLLATES: Final = ("torch.utils.data.", "tdict.")
 
 
-class DefaultPolicy:
-    """The `JoinPolicy` that leaves every decision to the kinds.
+class _TupleJoiner(Joiner):
+    """Stacks lists position by position, as tuples are stacked."""
 
-    Attributes:
-        lists_as_tuples: Whether to join lists position by position, as tuples are joined.
-        declared: By path, the kind that a typed class wants the join to make.
-    """
+    def are_nodes(self, values: Sequence[object], types: set[type], path: Path) -> bool:
+        return super().are_nodes(values, types_of(map(_list_as_tuple, values)), path)
 
-    takes_samples = False
+    def join_nodes(
+        self, nodes: Sequence[object], types: set[type], path: Path = (), outer: Shapes = ()
+    ) -> Node:
+        nodes = list(map(_list_as_tuple, nodes))
+        return super().join_nodes(nodes, types_of(nodes), path, outer)
 
-    def __init__(
-        self,
-        dim: int,
-        stacks: bool,
-        lists_as_tuples: bool = False,
-        declared: DeclaredKinds = NO_KINDS,
-    ) -> None:
-        self.dim, self.stacks, self.lists_as_tuples = dim, stacks, lists_as_tuples
-        self.declared = declared
-        self.fast_paths = {} if declared else fast_paths_for(in_worker=False)
 
-    def layout_of(self, path: Path) -> Layout:
-        return "ragged" if path in self.declared else None
+def _list_as_tuple(value: object) -> object:
+    item = unbox(value)
+    return tuple(item) if isinstance(item, (list, UserList)) else item
 
-    def as_nodes(
-        self, values: Sequence[object], types: set[type], path: Path
-    ) -> Sequence[object] | None:
-        if self.lists_as_tuples:
-            values = [
-                tuple(v) if isinstance(v, (list, UserList)) else v for v in map(unbox, values)
-            ]
-            types = types_of(values)
-        return values if all(KINDS[cls].has_keys for cls in types) else None
+
+class _CatJoiner(Joiner):
+    """Concatenates, and pads. With `constants="column"`, constants that differ become a list."""
+
+    constants: Constants = "same"
 
     def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
-        kind = self.declared.get(join.path)
-        joined = None if kind is None else kind.join(list(map(unbox, values)), types, join)
-        return join_values(values, types, join) if joined is None else joined
-
-
-class _PaddingPolicy(DefaultPolicy):
-    """The policy for a `cat` that pads, or that lets constants differ.
-
-    Attributes:
-        pads: The padding options.
-        constants: With "column", constants that differ become a list column.
-    """
-
-    def __init__(self, dim: int, declared: DeclaredKinds, pads: Pads, constants: Constants) -> None:
-        super().__init__(dim, stacks=False, declared=declared)
-        self.pads, self.constants = pads, constants
-        self.fast_paths = {} if pads.is_set else self.fast_paths
-
-    def layout_of(self, path: Path) -> Layout:
-        return "padded" if self.pads.named(path) else super().layout_of(path)
-
-    def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
-        is_padded = self.pads.named(join.path) or (
-            self.pads.others and join.path not in self.declared
-        )
-        if is_padded and (padded := cat_padded(values, self.pads, join)) is not None:
+        pads, path = self.pads, join.path
+        is_padded = pads.named(path) or (pads.others and not self.is_ragged(path))
+        if is_padded and (padded := cat_padded(values, pads, join)) is not None:
             return padded
         are_constants = self.constants == "column" and not any(map(holds_rows, values))
         if are_constants and not all(same(value, values[0]) for value in values):
@@ -122,26 +94,53 @@ class _PaddingPolicy(DefaultPolicy):
         return super().join_leaves(values, types, join)
 
 
-class _DefaultCollatePolicy(DefaultPolicy):
-    """The policy for a stack that torch's `default_collate` asks for.
+class LoaderJoiner(Joiner):
+    """Stacks samples for a DataLoader, as torch's `default_collate` asks.
 
     Attributes:
-        custom: The collate functions that the user has registered with torch.
-        in_worker: Whether this is a DataLoader worker, where large arrays are deferred.
+        in_worker: Whether this is a worker, where large arrays are deferred.
+        custom: By type, the functions that users have put in torch's `default_collate_fn_map`.
+        has_custom_arrays: Whether one is for a type that the fast paths would join.
     """
 
-    def __init__(self) -> None:
-        super().__init__(0, stacks=True)
-        self.custom, self.in_worker = CustomCollates(), get_worker_info() is not None
-        self.fast_paths = {} if self.custom.overrides_fast_paths else fast_paths_for(self.in_worker)
+    def __init__(
+        self, key_mode: KeyMode, fill: Fills, dtype: Dtypes, declared: DeclaredKinds, pads: Pads
+    ) -> None:
+        super().__init__(0, True, key_mode, fill, dtype, declared, pads)  # noqa: FBT003
+        self.in_worker = get_worker_info() is not None
+        self.custom = {
+            cls: collate
+            for cls, collate in COLLATES.items()
+            if not str(getattr(collate, "__module__", "")).startswith(_OWN_COLLATES)
+        }
+        self.has_custom_arrays = not self.custom.keys().isdisjoint((Tensor, np.ndarray, dict))
+        if self.has_custom_arrays:
+            self.fast_paths = {}
+        elif self.fast_paths and self.in_worker:
+            self.fast_paths = _IN_WORKER
 
-    def as_nodes(
-        self, values: Sequence[object], types: set[type], path: Path
-    ) -> Sequence[object] | None:
-        return None if self.custom.find(values) else super().as_nodes(values, types, path)
+    def find_custom(self, values: Sequence[object]) -> Callable[..., object] | None:
+        """Return the function for the first value's nearest registered class, if it fits all."""
+        classes = type(unwrap(values[0])).__mro__ if self.custom else ()
+        base = next((cls for cls in classes if cls in self.custom), None)
+        if base is None or not all(isinstance(unwrap(value), base) for value in values):
+            return None
+        return self.custom[base]
+
+    def join_by_custom(self, values: Sequence[object], join: Join) -> object:
+        """Join `values` by their custom function. Return None if there is none, or for rows."""
+        collate = self.find_custom(values)
+        if collate is None or any(join.shapes):
+            return None
+        return coerce(collate(list(map(unwrap, values)), collate_fn_map=COLLATES), join.shape)
+
+    def are_nodes(self, values: Sequence[object], types: set[type], path: Path) -> bool:
+        """Return False for values with a custom function, even if they have keys."""
+        return super().are_nodes(values, types, path) and not self.find_custom(values)
 
     def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
-        joined = self.custom.join(values, join)
+        """Try the custom function first."""
+        joined = self.join_by_custom(values, join)
         return super().join_leaves(values, types, join) if joined is None else joined
 
 
@@ -160,12 +159,11 @@ def stack(
     `declared` has, by path, the kind that a typed class wants. The unchanged `GatheredRows` of a
     batch may give that batch itself, without a copy.
     """
-    policy = DefaultPolicy(0, stacks=True, lists_as_tuples=list_as_tuple, declared=declared)
-    joiner = Joiner(policy, key_mode, fill, dtype)
-    if type(items) is GatheredRows and dim == 0 and fill is None and dtype is None:
-        whole = items._unchanged_batch()
-        if whole is not None:
-            return cast(Node, whole)
+    joiner_class = _TupleJoiner if list_as_tuple else Joiner
+    joiner = joiner_class(0, True, key_mode, fill, dtype, declared)  # noqa: FBT003
+    is_plain = type(items) is GatheredRows and dim == 0 and fill is None and dtype is None
+    if is_plain and (whole := cast(GatheredRows[Node], items)._unchanged_batch()) is not None:
+        return whole
     samples, types = as_samples(listed(items), names)
     first = samples[0]
     if len(types) > 1:
@@ -173,7 +171,7 @@ def stack(
         if isinstance(first, Node) and first._shape:
             samples = [as_batch(sample, first._shape) for sample in samples]
             types = types_of(samples)
-    policy.dim = as_dim(dim, len(first._shape) + 1 if isinstance(first, Node) else 1)
+    joiner.dim = as_dim(dim, len(first._shape) + 1 if isinstance(first, Node) else 1)
     joiner.resolve_names(samples)
     return joiner.join_nodes(samples, types)
 
@@ -191,54 +189,36 @@ def cat(
 
     `declared` has, by path, the kind that a typed class wants. `pads` has the padding options.
     """
-    batches = listed(items)
+    check_choice("constants", constants, ("same", "column"))
+    joiner = _CatJoiner(dim, False, key_mode, fill, None, declared, pads or NO_PADS)  # noqa: FBT003
+    joiner.constants, batches = constants, listed(items)
     try:
-        return _cat(batches, dim, key_mode, fill, declared, pads, constants)
+        return _cat(batches, joiner)
     except (TypeError, ValueError):
-        kept = without_rowless(batches, dim)
-        if len(kept) == len(batches):
-            raise
-        if pads is not None:
-            pads.forget_results()
-        with suppress(TypeError, ValueError):  # the first error numbers the items rightly
-            return _cat(kept, dim, key_mode, fill, declared, pads, constants)
+        if len(kept := without_rowless(batches, dim)) < len(batches):
+            joiner.pads.masks.clear()
+            with suppress(TypeError, ValueError):  # the first error numbers the items rightly
+                return _cat(kept, joiner)
         raise
 
 
-def _cat(
-    batches: Sequence[Any],
-    dim: int,
-    key_mode: KeyMode,
-    fill: Fills,
-    declared: DeclaredKinds,
-    pads: Pads | None,
-    constants: Constants,
-) -> Node:
+def _cat(batches: Sequence[Any], joiner: _CatJoiner) -> Node:
     """Concatenate `batches`, which must all fit one another unless they are empty."""
     types = types_of(batches)
     are_batches = len(types) == 1 and isinstance(batches[0], Node)
     if not (are_batches and all(batch._shape and batch._data for batch in batches)):
-        batches = as_batches(batches, constants) if batches else []
+        batches = as_batches(batches, joiner.constants) if batches else []
         # Skip empty batches, because a loop that accumulates often starts from NestedBatch().
         batches = [batch for batch in batches if not is_empty_batch(batch)]
         if not batches:
-            check_choice("key_mode", key_mode, KEY_MODES)
             return build(types.pop() if are_batches else Node._untyped, {}, Size((0,)))
         for batch in batches:
             require_rows(batch)
         types = types_of(batches)
-    dim = batch_dim(batches[0], dim)
-    check_choice("constants", constants, ("same", "column"))
-    if pads is None and constants == "same":
-        policy = DefaultPolicy(dim, stacks=False, declared=declared)
-    else:
-        policy = _PaddingPolicy(dim, declared, pads or Pads(None), constants)
-    joiner = Joiner(policy, key_mode, fill)
+    joiner.dim = batch_dim(batches[0], joiner.dim)
     joiner.resolve_names(batches)
-    if pads is not None:
-        pads.resolve_names(batches, len(batches[0]._shape), joiner.may_lack)
-    joined = joiner.join_nodes(batches, types)
-    return joined if pads is None else pads.finish(joined)
+    joiner.pads.resolve_names(batches, len(batches[0]._shape), joiner.may_lack)
+    return joiner.pads.finish(joiner.join_nodes(batches, types))
 
 
 def default_collate(samples: Sequence[object], *, collate_fn_map: object = None) -> Node:
@@ -247,15 +227,15 @@ def default_collate(samples: Sequence[object], *, collate_fn_map: object = None)
     torch passes `collate_fn_map`, which is ignored. Custom functions come from its default map, and
     are not used if the samples differ in type.
     """
-    policy = _DefaultCollatePolicy()
-    is_whole = type(samples) is GatheredRows and not policy.custom.affects(samples[0])
-    if is_whole or len(types := types_of(samples)) > 1:
+    joiner = LoaderJoiner("same", None, None, NO_KINDS, NO_PADS)
+    if type(samples) is GatheredRows and not joiner.has_custom_arrays:
+        values = (value for _, node in nodes(samples[0]) for value in node._data.values())
+        if not (joiner.custom and any(joiner.find_custom([v]) for v in values if not is_array(v))):
+            return stack(samples)
+    if len(types := types_of(samples)) > 1:
         return stack(samples)
-    joined = Joiner(policy).join_nodes(listed(samples), types)
-    return compute_deferred(joined) if policy.in_worker else joined
-
-
-# `where`, which takes each row from one of two batches.
+    joined = joiner.join_nodes(listed(samples), types)
+    return compute_deferred(joined) if joiner.in_worker else joined
 
 
 def where(node: N, condition: object, other: object) -> N:
@@ -265,9 +245,7 @@ def where(node: N, condition: object, other: object) -> N:
     number.
     """
     shape, condition = node._shape, read_table_column(condition)
-    flags = (
-        to_tensor(condition) if is_array(condition) else torch.as_tensor(condition, device="cpu")
-    )
+    flags = to_tensor(condition) if is_array(condition) else torch.tensor(condition, device="cpu")
     if family(flags.dtype) != BOOL:
         raise TypeError(f"expected a boolean condition, got {describe(condition)}")
     if flags.shape != shape:
@@ -299,9 +277,6 @@ def _with_classes_of(model: N, node: Node) -> N:
         for key, value in node._data.items()
     }
     return build_like(model, data, node._shape, node._nested)
-
-
-# `pad_stack`, which pads and stacks whole batches of unequal length, and its inverse.
 
 
 def pad_stack(
@@ -340,8 +315,6 @@ def pad_stack(
 
 def unpad(node: Node, mask_key: str) -> list[Node]:
     """Return the batches that `pad_stack` joined, without their padding or the mask."""
-    if mask_key not in node._data:
-        raise missing_key((mask_key,), node._data)
     flags, shape = as_flags(node, (mask_key,)), node._shape
     if len(shape) < 2 or flags.shape != shape:
         message = (
