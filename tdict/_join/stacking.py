@@ -3,7 +3,7 @@
 from collections import UserList
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, Final, cast
 
 import numpy as np
 import torch
