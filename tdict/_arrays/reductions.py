@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, reduce
+from functools import reduce
 from itertools import pairwise, product
 from math import prod
 from typing import Any, Final, Literal, cast
@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 from .backend import A, Array, Ndarray, expand_trailing, to_device, to_library_of, to_tensor
 from .dtypes import NUMPY_DTYPES, SIGNED_DTYPES, dtype_name, torch_dtype
 from .memory import byte_strides, has_address
-from .segments import Segments, offsets_of, take_elements
+from .segments import Segments, as_bits
 from .torch_private import assert_later, is_traced, is_transformed, unwrap_transforms
 
 # The dtypes that reductions work in, and the care that 64-bit integers need.
@@ -25,8 +25,6 @@ REDUCTIONS: Final = ("sum", "mean", "std", "min", "max", "any", "all")
 
 # torch cannot compare these.
 _UNSIGNED: Final = (torch.uint16, torch.uint32, torch.uint64)
-# Integers below this are exact in float64, with digits to spare for their mean.
-SAFE_IN_FLOAT: Final = 1 << 32
 SUM_LIMIT: Final = 1 << 63
 _LARGEST_HALF: Final = torch.finfo(torch.float16).max
 HOW_TO_WIDEN: Final = (
@@ -74,7 +72,7 @@ def from_ordered(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Reverse `to_ordered`, whose argument had `dtype`."""
     if dtype in _UNSIGNED:
         return (tensor ^ torch.iinfo(tensor.dtype).min).view(dtype)
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+    return tensor.to(dtype)
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -82,21 +80,11 @@ def is_readable(tensor: Tensor) -> bool:
     return tensor.is_cpu and has_address(tensor) and not is_traced()
 
 
-def magnitude(integers: Tensor) -> int:
-    """Return a bound on the absolute values. Only int64 on the host is read for a tight one."""
-    if integers.dtype != torch.int64 or not is_readable(integers):
-        return 1 << 8 * integers.itemsize
-    if not integers.numel():
-        return 0
-    low, high = integers.aminmax()
-    return max(-int(low), int(high))
-
-
-def may_overflow(integers: Tensor, count: int) -> bool:
+def may_overflow(integers: Array, count: int) -> bool:
     """Return whether a sum of `count` of these integers may not fit int64."""
-    if torch.compiler.is_compiling():  # comparing `count` would limit a dynamic size
+    if is_compiling():  # comparing `count` would limit a dynamic size
         return integers.itemsize == 8
-    return magnitude(integers) * count >= SUM_LIMIT
+    return bool(count * 256**integers.itemsize >= SUM_LIMIT)
 
 
 def squared(tensor: Tensor) -> Tensor:
@@ -126,7 +114,7 @@ def is_violated(condition: Tensor, message: str) -> bool:
     Compiled code and CUDA instead assert it with `message` when they reach it, so nothing waits.
     """
     holds = condition.all()
-    if torch.compiler.is_compiling() or (has_address(holds) and (holds.is_cuda or is_traced())):
+    if is_compiling() or (has_address(holds) and (holds.is_cuda or is_traced())):
         assert_later(holds, message)
         return False
     if is_transformed(holds):
@@ -197,43 +185,20 @@ def iter_blocks(
 
 # Reducing a tensor or an ndarray over some dimensions, precisely and in bounded memory.
 #
-# Large arrays of both libraries go through the same code, block by block. Small ones stay in their
-# library, since converting would take longer than reducing.
+# Large arrays of both libraries go through the same code, block by block.
 
 Dims = tuple[int, ...]
 
 _TORCH: Final[dict[str, Callable[..., Tensor]]] = {
-    "sum": torch.sum,
-    "mean": torch.mean,
-    "std": torch.std,
-    "min": torch.amin,
-    "max": torch.amax,
-    "any": torch.any,
-    "all": torch.all,
+    op: getattr(torch, f"a{op}" if op in ("min", "max") else op) for op in REDUCTIONS
 }
 # The reductions that never round, and the functions that combine two of their results.
-_EXACT: Final[dict[str, tuple[Callable[[Tensor, Tensor], Tensor], np.ufunc]]] = {
-    "min": (torch.minimum, np.minimum),
-    "max": (torch.maximum, np.maximum),
-    "any": (torch.logical_or, np.logical_or),
-    "all": (torch.logical_and, np.logical_and),
+_EXACT: Final[dict[str, Callable[[Tensor, Tensor], Tensor]]] = {
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "any": torch.logical_or,
+    "all": torch.logical_and,
 }
-_FLOATS: Final = {torch.float32, torch.float64}
-_HALVES: Final = {torch.float16, torch.bfloat16}
-_NARROW: Final = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32}
-_ORDERED: Final = _FLOATS | _HALVES | _NARROW | {torch.int64}
-# By reduction, the dtypes for which torch's own function is right on a small tensor.
-_TRUSTED: Final = {
-    "sum": _FLOATS | _NARROW | {torch.bfloat16},
-    "mean": _FLOATS | _HALVES,
-    "std": _FLOATS | _HALVES,
-    "min": _ORDERED,
-    "max": _ORDERED,
-    "any": _ORDERED - {torch.uint8},  # for uint8, torch's result is uint8
-    "all": _ORDERED - {torch.uint8},
-}
-# This many float32 terms can be added one by one with an error of a few roundings.
-_FEW_TERMS: Final = 256
 # A kernel launch costs more than a call on the host, so blocks on a device are larger.
 _DEVICE_BLOCK_SIZE: Final = 1 << 24
 
@@ -245,24 +210,19 @@ def reduce_array(array: Array, op: str, dims: Dims) -> Array:
     """
     if not isinstance(array, Tensor):
         return _reduce_ndarray(array, op, dims)
-    if not is_compiling():
-        size = array.numel()
-        if size <= BLOCK_SIZE and array.is_cpu:
-            # Over one dimension torch adds pairwise. Over several it may add term by term.
-            is_precise = len(dims) == 1 or op in _EXACT or _sums_precisely(array, dims)
-            if is_precise and array.dtype in _TRUSTED[op]:
-                return _TORCH[op](array, dims)
-        elif size > (BLOCK_SIZE if array.is_cpu else _DEVICE_BLOCK_SIZE) and can_split(array):
-            result = array.new_empty(_kept(array, dims), dtype=result_dtype(array, op))
-            reduce_in_blocks(array, op, dims, result)
-            return result
+    if is_compiling():
+        return _reduce_whole(array, op, dims)
+    if array.numel() <= _block_size(array) and _adds_pairwise(array, dims):
+        return _TORCH[op](array, dims)
+    if array.numel() > _block_size(array) and can_split(array):
+        result = array.new_empty(_kept(array, dims), dtype=result_dtype(array, op))
+        return reduce_in_blocks(array, op, dims, result)
     return _reduce_whole(array, op, dims)
 
 
 def _count(array: Array, dims: Dims) -> int:
     """Return the number of terms in each element of the result."""
-    shape = array.shape
-    return shape[dims[0]] if len(dims) == 1 else prod([shape[dim] for dim in dims])
+    return prod([array.shape[dim] for dim in dims])
 
 
 def _kept(array: Array, dims: Dims) -> list[int]:
@@ -270,16 +230,19 @@ def _kept(array: Array, dims: Dims) -> list[int]:
     return [size for dim, size in enumerate(array.shape) if dim not in dims]
 
 
-def _first(array: Any, dims: Dims) -> Any:
+def _first(array: Tensor, dims: Dims) -> Tensor:
     """Return a view of the first term of each reduction, with all dimensions kept."""
     return array[tuple([slice(1 if dim in dims else None) for dim in range(max(dims) + 1)])]
 
 
-def _sums_precisely(tensor: Tensor, dims: Dims) -> bool:
-    """Return whether torch merges the several `dims` into one, or has few terms to add."""
-    if tensor.is_contiguous() and max(dims) - min(dims) < len(dims):
-        return True
-    return tensor.dtype not in _HALVES and _count(tensor, dims) <= _FEW_TERMS
+def _block_size(array: Array) -> int:
+    return BLOCK_SIZE if getattr(array, "is_cpu", True) else _DEVICE_BLOCK_SIZE
+
+
+def _adds_pairwise(tensor: Tensor, dims: Dims) -> bool:
+    """Return whether torch's own reduction is precise. Over several runs it adds term by term."""
+    is_one_run = len(dims) == 1 or (tensor.is_contiguous() and max(dims) - min(dims) < len(dims))
+    return tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64) and is_one_run
 
 
 def _working_dtype(tensor: Tensor) -> torch.dtype:
@@ -301,18 +264,15 @@ def _reduce_whole(tensor: Tensor, op: str, dims: Dims) -> Tensor:
             return tensor.sum(dims)
         return _checked_total([tensor], dims, dtype)
     wide = _working_dtype(tensor)
-    if op != "std" or (is_integral(tensor.dtype) and magnitude(tensor) <= SAFE_IN_FLOAT):
-        terms = tensor.to(wide)
-    else:
-        terms = differences(tensor, _first(tensor, dims).detach(), wide)
-    return _TORCH[op](terms, dims).to(dtype)
+    if op == "std":
+        tensor = differences(tensor, _first(tensor, dims).detach(), wide)
+    return _TORCH[op](tensor.to(wide), dims).to(dtype)
 
 
-def reduce_in_blocks(array: Array, op: str, dims: Dims, out: Any) -> None:
-    """Reduce `array`, which is not empty, into `out`. Temporary arrays have a block's size."""
+def reduce_in_blocks(array: Array, op: str, dims: Dims, out: A) -> A:
+    """Reduce `array`, which is not empty, into `out`, with temporaries of a block's size."""
     dtype, count = torch_dtype(out.dtype), _count(array, dims)
-    size = BLOCK_SIZE if getattr(array, "is_cpu", True) else _DEVICE_BLOCK_SIZE
-    for place, views in iter_blocks(array, dims, size):
+    for place, views in iter_blocks(array, dims, _block_size(array)):
         blocks = map(to_tensor, views)
         if op in _EXACT:
             part = _exact(blocks, op, dims, dtype)
@@ -321,11 +281,12 @@ def reduce_in_blocks(array: Array, op: str, dims: Dims, out: Any) -> None:
         elif not is_integral(dtype):
             part = reduce(torch.add, (b.to(_working_dtype(b)).sum(dims) for b in blocks))
             part = part / count if op == "mean" else part
-        elif count << 8 * array.itemsize < SUM_LIMIT:
+        elif not may_overflow(array, count):
             part = reduce(torch.add, (block.sum(dims) for block in blocks))
         else:
             part = _checked_total(blocks, dims, dtype)
         out[place] = part if isinstance(out, Tensor) else part.to(dtype).numpy()
+    return out
 
 
 def _exact(blocks: Iterable[Tensor], op: str, dims: Dims, dtype: torch.dtype) -> Tensor:
@@ -334,14 +295,13 @@ def _exact(blocks: Iterable[Tensor], op: str, dims: Dims, dtype: torch.dtype) ->
     parts = (_TORCH[op](prepare(block), dims) for block in blocks)
     result = next(parts)
     for part in parts:
-        result = _EXACT[op][0](result, part)
+        result = _EXACT[op](result, part)
     return from_ordered(result, dtype)
 
 
 def _checked_total(blocks: Iterable[Tensor], dims: Dims, dtype: torch.dtype) -> Tensor:
     """Return the sum of integer `blocks` in the 64-bit `dtype`, or raise if it does not fit."""
-    wrapped: Any = 0
-    estimate: Any = 0
+    wrapped = estimate = cast(Tensor, 0)
     for block in blocks:
         wrapped = wrapped + block.long().sum(dims)
         estimate = estimate + block.to(widest_dtype(block)).sum(dims)
@@ -355,8 +315,7 @@ def _std(blocks: Iterable[Tensor], dims: Dims) -> Tensor:
     Terms are measured from the first one, so that a large offset costs no precision.
     """
     count, origin = 0, None
-    mean: Any = 0
-    squares: Any = 0
+    mean = squares = cast(Tensor, 0)
     for block in blocks:
         origin = _first(block, dims) if origin is None else origin
         terms = differences(block, origin, _working_dtype(block))
@@ -370,46 +329,13 @@ def _std(blocks: Iterable[Tensor], dims: Dims) -> Tensor:
 
 def _reduce_ndarray(array: Ndarray, op: str, dims: Dims) -> Ndarray:
     """Do as `reduce_array` does, for an ndarray."""
-    is_plain = type(array) is np.ndarray or type(array) is np.memmap
     if op in _EXACT:  # NumPy makes no temporary array for these
-        function = _EXACT[op][1].reduce if is_plain else getattr(np, op)
-        return cast(Ndarray, np.asanyarray(function(array, dims)))
-    dtype, wide = _numpy_dtypes(array.dtype, op)
-    count = _count(array, dims)
-    if not (is_plain and array.size and wide.char in "dD"):
-        return _reduce_unusual(array, op, dims)
-    is_huge = array.dtype.kind in "iu" and op != "mean" and _has_huge_integers(array)
-    if array.size > BLOCK_SIZE or is_huge or (op == "std" and count == 1):
-        result = np.empty(_kept(array, dims), dtype)
-        reduce_in_blocks(array, op, dims, result)
-        return result
-    if op == "std":
-        terms = np.subtract(array, _first(array, dims), dtype=wide)
-        terms -= np.add.reduce(terms, dims, keepdims=True) / count
-        terms = np.abs(terms) if wide.kind == "c" else terms
-        return np.asarray(np.sqrt(np.add.reduce(terms * terms, dims) / (count - 1)), dtype)
-    is_enough = dtype.kind in "iu" or (count <= _FEW_TERMS and dtype.itemsize >= 4)
-    total = np.add.reduce(array, dims, dtype if is_enough else wide)
-    return np.asarray(total if op == "sum" else total / count, dtype)
-
-
-@cache
-def _numpy_dtypes(dtype: np.dtype[Any], op: str) -> tuple[np.dtype[Any], np.dtype[Any]]:
-    """Return the dtype of the result of `op`, and the floating one to accumulate in."""
-    terms = np.zeros(1, np.float32 if op == "sum" and dtype.char == "e" else dtype)
-    return getattr(np, op)(terms).dtype, np.promote_types(dtype, np.float64)
-
-
-def _has_huge_integers(array: Ndarray) -> bool:
-    """Return whether a small array has integers that may overflow a sum, or round in a std."""
-    if array.itemsize < 8 or array.size > BLOCK_SIZE:
-        return False
-    return bool(max(array.item(array.argmax()), -array.item(array.argmin())) > SAFE_IN_FLOAT)
-
-
-def _reduce_unusual(array: Ndarray, op: str, dims: Dims) -> Ndarray:
-    """Return the sum, mean or std of an empty array, a subclass, or a dtype that torch lacks."""
-    dtype, wide = _numpy_dtypes(array.dtype, op)
+        return np.asanyarray(getattr(np, op)(array, dims))
+    term = np.zeros(1, np.float32 if op == "sum" and array.dtype.char == "e" else array.dtype)
+    dtype, wide = getattr(np, op)(term).dtype, np.promote_types(array.dtype, np.float64)
+    fits_torch = type(array) in (np.ndarray, np.memmap) and wide.char in "dD"
+    if fits_torch and array.size and (op == "std" or array.size > BLOCK_SIZE):
+        return reduce_in_blocks(array, op, dims, np.empty(_kept(array, dims), dtype))
     options = {"ddof": 1} if op == "std" else {}
     result: Ndarray = np.asanyarray(getattr(np, op)(array, dims, wide, **options))
     if dtype.kind not in "iu":
@@ -448,7 +374,7 @@ def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
         terms = to_ordered(values)
         # torch gives part of the gradient to a starting value that ties. Nothing ties with NaN.
         start = terms.new_full(shape, math.nan if terms.is_floating_point() else 0)
-        index = expand_trailing(rows, terms.shape) if trailing else rows
+        index = expand_trailing(rows, terms.shape)
         extremes = start.scatter_reduce(0, index, terms, f"a{op}", include_self=False)
         return from_ordered(extremes, dtype)
     # The terms are added one by one, so a long row needs more precision than the result has.
@@ -459,22 +385,17 @@ def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
         if not may_overflow(values, size):
             return total(values.long())
         return checked_sum(total(values.long()), total(values.to(wide)), dtype)
-    if op == "std" and is_integral(values.dtype) and magnitude(values) > SAFE_IN_FLOAT:
-        firsts = take_elements(values, offsets_of(lengths)[:-1].repeat(lengths))
-        terms = differences(values, to_tensor(firsts), wide)
+    if op == "std":  # measured from each row's first term, a large offset costs no precision
+        firsts = as_bits(values.detach())[(sizes.cumsum(0) - sizes)[rows]].view(values.dtype)
+        terms = differences(values, firsts, wide)
     else:
         terms = values.to(wide)
-    counts = expand_trailing(sizes, shape) if trailing else sizes
+    counts = expand_trailing(sizes, shape)
     means = total(terms) / counts
     if op == "mean":
         return means.to(dtype)
     deviations = terms - means.index_select(0, rows)
-    # The deviations add up to the rounding error of the mean, which a large offset makes matter.
-    if values.dtype == wide:
-        deviations = deviations - (total(deviations) / counts).index_select(0, rows)
     variance = total(squared(deviations)) / (counts - 1).clamp(min=0)
-    if not (variance.requires_grad or torch.compiler.is_compiling() or is_traced()):
-        return variance.sqrt().to(dtype)
     is_constant = variance == 0  # sqrt's gradient is infinite here, but torch.std's is zero
     return variance.masked_fill(is_constant, 1).sqrt().masked_fill(is_constant, 0).to(dtype)
 
@@ -495,7 +416,7 @@ def reduce_segments_in_blocks(
     Short rows are reduced many at a time. A long row is reduced alone, and may span many blocks.
     """
     lengths = stops - starts
-    costs = np.maximum(lengths, 1) * math.prod(values.shape[1:])
+    costs = np.maximum(lengths, 1) * prod(values.shape[1:])
     is_long = costs > _LONG_ROW
     long_rows, ends = np.flatnonzero(is_long), np.where(is_long, 0, costs).cumsum()
     full_blocks = ends.searchsorted(np.arange(BLOCK_SIZE, ends[-1], BLOCK_SIZE))
