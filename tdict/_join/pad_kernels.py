@@ -4,10 +4,9 @@
 are counted in one row, without the batch dimensions.
 """
 
-import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from math import prod
-from typing import Any, cast
+from typing import Final, cast
 
 import numpy as np
 import torch
@@ -43,7 +42,8 @@ from .._tree.stored_kind import STORED
 from .._tree.values import describe, types_of, unwrap
 from .pad_options import FLAG_TYPES, PadRule, Pads, Side
 
-# Masks that tell data from padding. `left` says that the padding comes before the data.
+# A row with this many elements is filled only where it has no data, which halves the writing.
+_LARGE_ROW: Final = 16 * LARGE_SAMPLE
 
 
 def sequence_mask(lengths: Ndarray, width: int, left: bool) -> Ndarray:
@@ -54,7 +54,7 @@ def sequence_mask(lengths: Ndarray, width: int, left: bool) -> Ndarray:
     return windows[lengths if left else width - lengths]
 
 
-def nested_mask(lengths_by_depth: list[Ndarray], sizes: Sequence[int], left: bool) -> Ndarray:
+def _nested_mask(lengths_by_depth: list[Ndarray], sizes: Sequence[int], left: bool) -> Ndarray:
     """Return a mask that is true on the data of nested lists that are padded to `sizes`."""
     is_data = sequence_mask(lengths_by_depth[0], sizes[0], left)
     for lengths, size in zip(lengths_by_depth[1:], sizes[1:], strict=False):
@@ -64,17 +64,12 @@ def nested_mask(lengths_by_depth: list[Ndarray], sizes: Sequence[int], left: boo
     return is_data
 
 
-# The code that sizes and fills padded arrays, for samples, batches and ragged rows.
-
-
-def unpacked_rows(
-    rows: Sequence[object] | AnyRagged, types: set[type], rule: PadRule, join: Join
-) -> UnpackedRagged | None:
+def _unpack(rows: Sequence[object] | AnyRagged, rule: PadRule, join: Join) -> UnpackedRagged | None:
     """Return `rows` unpacked, and truncated if `rule` asks for that.
 
-    `types` is the set of the rows' types, or empty if that is not known. Return None if the rows
-    are not sequences of numbers with the same number of dimensions.
+    Return None if the rows are not sequences of numbers with the same number of dimensions.
     """
+    no_lengths = np.zeros(0, np.int64)
     if isinstance(rows, Ragged):
         if access.is_text(rows):
             return None
@@ -82,26 +77,18 @@ def unpacked_rows(
             return _unpack_ragged(rows, rule)
         flat = access.flatten_rows(rows)
         if not len(flat):
-            return UnpackedLists([np.zeros(0, np.int64)], to_tensor(access.packed(flat)[0]))
+            return UnpackedLists([no_lengths], to_tensor(access.packed(flat)[0]))
         rows = list(map(unwrap, STORED[type(flat)].unbind(flat, access.batch_size_of(flat))))
     if rule.truncate and min(rule.dims) >= 0:
         lengths = dict(zip(rule.dims, rule.lengths, strict=True))
-        rows = [cut_row(row, lengths, rule.truncate) for row in rows]
-    if rows:
-        types = types if types and not rule.truncate else types_of(rows)
-        unpacked = as_unpacked(rows, types, join)
-    else:
-        no_values = torch.empty(0, device="cpu")
-        unpacked = UnpackedLists([np.zeros(0, np.int64)], no_values, is_typed=False)
+        rows = [_cut_row(row, lengths, rule.truncate) for row in rows]
+    unpacked = as_unpacked(rows, types_of(rows), join) if rows else UnpackedLists([no_lengths])
     if isinstance(unpacked, UnpackedLists) and unpacked.dtype is None:
         # Lists that are all empty do not show how deep they go, so believe the rule.
-        depths = unpacked.lengths_by_depth
-        missing = max(max(rule.dims) + 1, -min(rule.dims)) - len(depths)
-        depths = [*depths, *[np.zeros(0, np.int64)] * missing]
-        unpacked = UnpackedLists(depths, unpacked.inner, is_typed=False)
+        missing = max(max(rule.dims) + 1, -min(rule.dims)) - len(unpacked.longest)
+        unpacked = UnpackedLists(unpacked.lengths_by_depth + [no_lengths] * missing)
     if unpacked is not None and rule.truncate and min(rule.dims) < 0:
-        resolved = dataclasses.replace(rule, dims=dims_in(rule, len(unpacked.longest)))
-        return unpacked_rows(rows, types, resolved, join)
+        return _unpack(rows, rule.replace(dims=_dims_in(rule, len(unpacked.longest))), join)
     return unpacked
 
 
@@ -113,7 +100,7 @@ def _unpack_ragged(rows: AnyRagged, rule: PadRule) -> UnpackedLists:
     return UnpackedLists([access.lengths_of(rows).ravel()], to_tensor(access.packed(rows)[0]))
 
 
-def cut_row(row: object, lengths: dict[int, int], side: Side, dim: int = 0) -> object:
+def _cut_row(row: object, lengths: dict[int, int], side: Side, dim: int = 0) -> object:
     """Return an array or nested lists, cut on `side` to at most `lengths`.
 
     `lengths` has the limit by dimension. `dim` is the number of the first dimension of `row`, which
@@ -125,19 +112,18 @@ def cut_row(row: object, lengths: dict[int, int], side: Side, dim: int = 0) -> o
         return slice(length) if side == "right" else slice(max(size - length, 0), None)
 
     if is_array(row):
-        return (
-            row[tuple(span(dim + d, size) for d, size in enumerate(row.shape))] if row.ndim else row
-        )
+        spans = tuple(span(dim + inner, size) for inner, size in enumerate(row.shape))
+        return row[spans] if spans else row
     if not isinstance(row, (*LIST_TYPES, tuple)) or dim > max(lengths):
         return row
     kept = row[span(dim, len(row))]
-    return kept if dim == max(lengths) else [cut_row(item, lengths, side, dim + 1) for item in kept]
+    if dim == max(lengths):
+        return kept
+    return [_cut_row(item, lengths, side, dim + 1) for item in kept]
 
 
-def dims_in(rule: PadRule, ndim: int) -> tuple[int, ...]:
+def _dims_in(rule: PadRule, ndim: int) -> tuple[int, ...]:
     """Return `rule.dims` as non-negative dimensions of a row that has `ndim` of them."""
-    if rule.dims == (0,):
-        return rule.dims
     dims = tuple(dim % ndim for dim in rule.dims if -ndim <= dim < ndim)
     if len(set(dims)) < len(rule.dims):
         raise ValueError(
@@ -147,20 +133,15 @@ def dims_in(rule: PadRule, ndim: int) -> tuple[int, ...]:
     return dims
 
 
-def padded_sizes(
-    longest: Sequence[int], rule: PadRule, longest_in: Callable[[int], str]
-) -> list[int]:
-    """Return the shape of one padded row. Raise ValueError if a row exceeds `rule.lengths`.
-
-    `longest` has the largest size in each dimension. For the error, `longest_in` gets a dimension
-    and names the item that is longest in it.
-    """
-    sizes = list(longest)
-    for i, dim in enumerate(dims_in(rule, len(longest))):
+def _padded_sizes(rows: UnpackedRagged, rule: PadRule, noun: str) -> list[int]:
+    """Return the shape of one padded row. Raise ValueError if a row exceeds `rule.lengths`."""
+    sizes = list(rows.longest)
+    for i, dim in enumerate(_dims_in(rule, len(sizes))):
         if rule.lengths and sizes[dim] > rule.lengths[i]:
             raise ValueError(
-                f"{longest_in(dim)} has size {sizes[dim]} in dimension {dim}, and the length to "
-                f'pad to is {rule.lengths[i]}. Raise it, or pass truncate="right" or "left"'
+                f"{noun} {_sizes_in(rows, dim).argmax()} has size {sizes[dim]} in dimension {dim}, "
+                f'and the length to pad to is {rule.lengths[i]}. Raise it, or pass truncate="right"'
+                ' or "left"'
             )
         sizes[dim] = rule.lengths[i] if rule.lengths else sizes[dim]
         sizes[dim] += -sizes[dim] % rule.multiples[i] if rule.multiples else 0
@@ -194,38 +175,35 @@ def check_dim_is_named(rule: PadRule, ndim: int) -> None:
         )
 
 
-def check_dims(
-    ragged_dims: set[int], ndim: int, rule: PadRule, differ: Callable[[int], str]
-) -> None:
-    """Raise ValueError unless `rule` says how to pad rows that differ in `ragged_dims` of `ndim`.
-
-    `differ` gets a dimension, and returns a phrase on how the rows differ in it.
-    """
+def _check_dims(rows: UnpackedRagged, rule: PadRule, noun: str) -> None:
+    """Raise ValueError unless `rule` says how to pad every dimension in which `rows` differ."""
+    ndim = len(rows.longest)
     check_dim_is_named(rule, ndim)
-    unasked = sorted(ragged_dims - set(dims_in(rule, ndim)))
-    if unasked and not rule.grows_all:
-        meant = ragged_dims if rule.assumes_dim else {*ragged_dims, *dims_in(rule, ndim)}
-        raise ValueError(
-            f"only dim {rule.dims} is to be padded, but {differ(unasked[0])} in dimension "
-            f"{unasked[0]}. Make them alike, or pad with {_show_pad(rule, meant, ndim)}"
-        )
-
-
-def _show_pad(rule: PadRule, dims: Iterable[int], ndim: int) -> str:
-    """Return the code for a `Pad` that has the value of `rule`, and pads `dims` of `ndim`."""
-    from_end = tuple(sorted(dim - ndim for dim in dims))
+    asked = set(_dims_in(rule, ndim))
+    if rule.grows_all or rows.ragged_dims <= asked:
+        return
+    sizes = _sizes_in(rows, dim := min(rows.ragged_dims - asked))
+    problem = f"the lists inside a {noun} differ"
+    if odd := int((sizes != sizes[0]).argmax()):
+        problem = f"{noun} 0 has size {sizes[0]} and {noun} {odd} has {sizes[odd]}"
+    meant = rows.ragged_dims if rule.assumes_dim else rows.ragged_dims | asked
+    dims = tuple(sorted(each - ndim for each in meant))
     value = f"{rule.value}, " if rule.value else ""
-    return f"Pad({value}dim={from_end if len(from_end) > 1 else from_end[0]})"
+    raise ValueError(
+        f"only dim {rule.dims} is to be padded, but {problem} in dimension {dim}. Make them alike, "
+        f"or pad with Pad({value}dim={dims if len(dims) > 1 else dims[0]})"
+    )
 
 
-def pad_value(rule: PadRule, dtype: torch.dtype) -> Any:
+def _pad_value(rule: PadRule, dtype: torch.dtype) -> complex:
     """Return the pad value as a number of `dtype`. A rule for all keys pads bools with False."""
     if rule.grows_all and isinstance(rule.value, FLAG_TYPES) and dtype != torch.bool:
         raise TypeError(
             f"pad takes the value to fill with, and {rule.value} suits only booleans. Pass a "
             "number, such as 0, or leave the key out of pad for no padding"
         )
-    return fill_value(False if dtype == torch.bool and not rule.is_named else rule.value, dtype)
+    is_false = dtype == torch.bool and not rule.is_named
+    return cast(complex, fill_value(False if is_false else rule.value, dtype))
 
 
 def pad_rows(
@@ -236,31 +214,16 @@ def pad_rows(
     With `defers`, a large result is a `DeferredArray`. A row in `join.filled` holds its fill value
     throughout, and its mask is false.
     """
-    noun = join.noun
-
-    def differ(dim: int) -> str:
-        sizes = _sizes_in(rows, dim)
-        odd = int((sizes != sizes[0]).argmax())
-        if not odd:
-            return f"the lists inside a {noun} differ"
-        return f"{noun} 0 has size {sizes[0]} and {noun} {odd} has {sizes[odd]}"
-
-    check_dims(rows.ragged_dims, len(rows.longest), rule, differ)
-    sizes = padded_sizes(rows.longest, rule, lambda dim: f"{noun} {_sizes_in(rows, dim).argmax()}")
-    shape = (len(rows.lengths), *sizes)
+    _check_dims(rows, rule, join.noun)
+    sizes = _padded_sizes(rows, rule, join.noun)
+    shape, filled = (len(rows.lengths), *sizes), join.filled or {}
     dtype = rows.dtype or default_dtype(number_family(type(rule.value)))
-    fill = pad_value(rule, dtype)
-    mask = _mask(rows, sorted(dims_in(rule, len(sizes))), sizes, rule.left) if rule.mask else None
-
-    for row in join.filled or () if mask is not None else ():
-        cast(Tensor, mask)[row] = False
+    fill = _pad_value(rule, dtype)
+    mask = _mask(rows, rule, sizes, list(filled)) if rule.mask else None
 
     def write(out: Tensor) -> Tensor:
-        if isinstance(rows, UnpackedArrays):
-            _write_arrays(rows, out, fill, rule.left)
-        else:
-            _write_lists(rows, out, fill, rule.left)
-        for row, number in (join.filled or {}).items():
+        _write(rows, out, fill, rule.left)
+        for row, number in filled.items():
             out[row] = fill_value(number, dtype)
         return out
 
@@ -271,71 +234,53 @@ def pad_rows(
     return write(mark_guess(out, is_guess(inner))), mask
 
 
-def _mask(rows: UnpackedRagged, dims: list[int], sizes: list[int], left: bool) -> Tensor:
-    """Return the mask of `rows` over the ascending `dims`. `sizes` is a padded row's shape."""
+def _mask(rows: UnpackedRagged, rule: PadRule, sizes: list[int], filled: list[int]) -> Tensor:
+    """Return the mask of `rows`, which are padded to `sizes`. The `filled` rows have no data."""
+    dims, left = sorted(_dims_in(rule, len(sizes))), rule.left
     are_leading = dims == list(range(len(dims)))
     if isinstance(rows, UnpackedLists) and are_leading and len(dims) <= len(rows.lengths_by_depth):
-        is_data = nested_mask(rows.lengths_by_depth[: len(dims)], sizes, left)
+        is_data = _nested_mask(rows.lengths_by_depth[: len(dims)], sizes, left)
     else:
         is_data = sequence_mask(_sizes_in(rows, dims[0]), sizes[dims[0]], left)
         for dim in dims[1:]:
             along = sequence_mask(_sizes_in(rows, dim), sizes[dim], left)
             is_data = is_data[..., None] & np.expand_dims(along, tuple(range(1, is_data.ndim)))
+    is_data[filled] = False
     return to_device(torch.from_numpy(is_data), rows.device)
 
 
-def _write_arrays(rows: UnpackedArrays, out: Tensor, fill: complex, left: bool) -> None:
-    """Write one array for each row into `out`, with `fill` as the padding."""
-    is_one_dim = rows.ragged_dims <= {0} and out.shape[2:] == rows.longest[1:]
-    if not is_one_dim or (out.is_cpu and prod(rows.longest) >= LARGE_SAMPLE):
-        return _write_each(rows, out, fill, left)
-    out.fill_(fill)
-    # For one-byte dtypes the mask is as large as the data, so quarters keep the peak down.
-    step = -(-len(out) // 4) if out.itemsize == 1 else len(out)
-    for start in range(0, len(out), step):
-        is_data = sequence_mask(rows.lengths[start : start + step], out.shape[1], left)
-        flat = to_tensor(rows.packed(start, start + step))
-        _scatter(out[start : start + step], is_data, flat.to(out.dtype))
-
-
-def _write_each(rows: UnpackedArrays, out: Tensor, fill: complex, left: bool) -> None:
-    """Write the arrays into `out` with one copy for each row.
-
-    Large rows get `fill` only where they have no data, which halves the writing.
-    """
-    fills_each = prod(out.shape[1:]) >= 16 * LARGE_SAMPLE
-    if not fills_each:
-        out.fill_(fill)
-    for i, array in enumerate(rows.arrays):
-        write_padded(out[i], array, fill if fills_each else None, left)
-
-
-def write_padded(place: Tensor, array: Array, fill: complex | None, left: bool) -> None:
-    """Copy `array` into a corner of `place`, and write `fill` to the rest.
-
-    Pass None for `fill` if the rest has already been filled.
-    """
-    shape = array.shape
-    for dim, (n, size) in enumerate(zip(shape, place.shape, strict=False)):
-        if n < size:
-            if fill is not None:
-                place.narrow(dim, 0 if left else n, size - n).fill_(fill)
-            place = place.narrow(dim, size - n if left else 0, n)
-    if 0 not in shape:
-        place.copy_(to_tensor(array))
-
-
-def _write_lists(rows: UnpackedLists, out: Tensor, fill: complex, left: bool) -> None:
-    """Write nested lists into `out`, with `fill` as the padding."""
-    out.fill_(fill)
+def _write(rows: UnpackedRagged, out: Tensor, fill: complex, left: bool) -> None:
+    """Write `rows` into `out`, with `fill` as the padding."""
+    if isinstance(rows, UnpackedArrays):
+        is_one_dim = rows.ragged_dims <= {0} and out.shape[2:] == rows.longest[1:]
+        if not is_one_dim or (out.is_cpu and prod(rows.longest) >= LARGE_SAMPLE):
+            return _write_each(rows.arrays, out, fill, left)
+        rows = UnpackedLists([rows.lengths], to_tensor(rows.packed()).to(out.dtype))
     flat, trailing = rows.inner, out.shape[1 + len(rows.lengths_by_depth) :]
     if is_tensor(flat) and flat.shape[1:] != trailing and len(flat):  # its trailing sizes grow too
-        flat = UnpackedArrays(flat.unbind(), [flat.shape[1:]] * len(flat), flat.dtype)
+        flat = UnpackedArrays(flat.unbind())
     if isinstance(flat, UnpackedArrays):
-        _write_arrays(flat, padded := out.new_empty((len(flat.arrays), *trailing)), fill, left)
+        _write(flat, padded := out.new_empty((len(flat.arrays), *trailing)), fill, left)
         flat = padded
+    out.fill_(fill)
     if flat.numel():
-        _scatter(out, nested_mask(rows.lengths_by_depth, out.shape[1:], left), flat)
+        _scatter(out, _nested_mask(rows.lengths_by_depth, out.shape[1:], left), flat)
+
+
+def _write_each(arrays: Sequence[Array], out: Tensor, fill: complex, left: bool) -> None:
+    """Copy each array into a corner of its row of `out`, and write `fill` to the rest."""
+    fills_each = prod(out.shape[1:]) >= _LARGE_ROW
+    if not fills_each:
+        out.fill_(fill)
+    for i, array in enumerate(arrays):
+        place = out[i]
+        for dim, (used, size) in enumerate(zip(array.shape, place.shape, strict=False)):
+            if used < size:
+                if fills_each:
+                    place.narrow(dim, 0 if left else used, size - used).fill_(fill)
+                place = place.narrow(dim, size - used if left else 0, used)
+        if 0 not in array.shape:
+            place.copy_(to_tensor(array))
 
 
 def _scatter(out: Tensor, is_data: Ndarray, flat: Tensor) -> None:
@@ -389,16 +334,15 @@ def pad_entry(
     if rule is None:
         return None
     if isinstance(rows, Ragged) and not access.jagged_dim(rows):
-        rule = dataclasses.replace(rule, assumes_dim=False)  # the ragged dimension is meant
-    types = set() if isinstance(rows, Ragged) else types_of(rows)
-    is_subclass = has_subclass(types)
-    if is_subclass and not rule.is_named and would_lose_attributes(cast(Sequence[object], rows)):
+        rule = rule.replace(assumes_dim=False)  # the ragged dimension is meant
+    samples = () if isinstance(rows, Ragged) else rows
+    is_subclass = has_subclass(types_of(samples))
+    if is_subclass and not rule.is_named and would_lose_attributes(samples):
         return None
     # A list that is cut to nothing loses its depth and dtype, so keep one element until the end.
     cuts_to_nothing = rule.truncate is not None and 0 in rule.lengths
-    kept = tuple(max(length, 1) for length in rule.lengths)
-    pad_by = dataclasses.replace(rule, lengths=kept) if cuts_to_nothing else rule
-    unpacked = unpacked_rows(rows, types, pad_by, join)
+    pad_by = rule.replace(lengths=[max(n, 1) for n in rule.lengths]) if cuts_to_nothing else rule
+    unpacked = _unpack(rows, pad_by, join)
     if unpacked is None:
         if not rule.is_named:
             return None
@@ -415,12 +359,12 @@ def pad_entry(
     if isinstance(result, DeferredArray):
         return result
     padded = result if len(shape) == 1 else result.view((*shape, *result.shape[1:]))
-    return restore_subclass(padded, cast(Sequence[object], rows)) if is_subclass else padded
+    return restore_subclass(padded, samples) if is_subclass else padded
 
 
 def _emptied(padded: Tensor, mask: Tensor | None, rule: PadRule) -> tuple[Tensor, Tensor | None]:
     """Return padded rows and their mask, cut to size 0 wherever `rule.lengths` is 0."""
-    lengths = sorted(zip(dims_in(rule, padded.ndim - 1), rule.lengths, strict=True))
+    lengths = sorted(zip(_dims_in(rule, padded.ndim - 1), rule.lengths, strict=True))
     for dim_in_mask, (dim, length) in enumerate(lengths):
         if not length:
             padded = padded.narrow_copy(1 + dim, 0, 0)

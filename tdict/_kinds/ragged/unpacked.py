@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
 from operator import attrgetter, itemgetter
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 import torch
@@ -66,17 +66,15 @@ class UnpackedArrays:
         is_regular: All the rows have one shape.
     """
 
-    def __init__(
-        self, arrays: Sequence[Array], shapes: Sequence[Sequence[int]], dtype: DType
-    ) -> None:
-        self.arrays, self.shapes = arrays, shapes
-        self.dtype: torch.dtype | None = torch_dtype(dtype)
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        self.arrays, self.shapes = arrays, [array.shape for array in arrays]
+        self.dtype: torch.dtype | None = torch_dtype(arrays[0].dtype)
         self.device = device_of(arrays[0])
-        distinct = set(shapes)
+        distinct = set(self.shapes)
         ndim = max(map(len, distinct))
         by_dim = list(zip(*[shape for shape in distinct if len(shape) == ndim], strict=True))
         self.longest: tuple[int, ...] = tuple(map(max, by_dim))
-        self.lengths = np.fromiter(map(itemgetter(0), shapes), np.int64, len(shapes))
+        self.lengths = np.fromiter(map(itemgetter(0), self.shapes), np.int64, len(arrays))
         self.ragged_dims = {dim for dim, sizes in enumerate(by_dim) if len(set(sizes)) > 1}
         if any(len(shape) < ndim for shape in distinct):  # an empty list has only one dimension
             self.ragged_dims.add(0)
@@ -86,12 +84,10 @@ class UnpackedArrays:
         """Return the size of each row in `dim`, or 0 for a row that lacks that dimension."""
         return np.array([shape[dim] if dim < len(shape) else 0 for shape in self.shapes])
 
-    def packed(self, start: int = 0, stop: int | None = None) -> Array:
-        """Concatenate rows `start` to `stop`, which must differ only in their first dimension."""
-        arrays = self.arrays[start:stop]
-        if not self.lengths.all():
-            arrays = [a if len(a) else a.reshape((0, *self.longest[1:])) for a in arrays]
-        return concatenate(arrays)
+    def packed(self) -> Array:
+        """Concatenate the rows, which must differ only in their first dimension."""
+        empty_shape = (0, *self.longest[1:])
+        return concatenate([a if a.shape[0] else a.reshape(empty_shape) for a in self.arrays])
 
 
 class UnpackedLists:
@@ -112,8 +108,7 @@ class UnpackedLists:
     Attributes:
         lengths_by_depth: For each depth of nesting, the lengths of all the lists there, in order.
         inner: What the innermost lists hold: their numbers in one tensor, or their arrays.
-        dtype: The dtype of `inner`. It is None if the lists hold no number to infer it from, which
-            the constructor is told by `is_typed=False`.
+        dtype: The dtype of `inner`. It is None if the lists hold no number to infer it from.
         device: The device of `inner`.
         lengths: The size of each row in dimension 0.
         longest: The largest size in each dimension, including those of inner arrays.
@@ -122,21 +117,14 @@ class UnpackedLists:
     """
 
     def __init__(
-        self,
-        lengths_by_depth: list[Ndarray],
-        inner: "Tensor | UnpackedArrays",
-        is_typed: bool = True,
+        self, lengths_by_depth: list[Ndarray], inner: "Tensor | UnpackedArrays | None" = None
     ) -> None:
-        self.lengths_by_depth, self.inner = lengths_by_depth, inner
-        self.lengths = lengths_by_depth[0]
-        self.dtype = inner.dtype if is_typed else None
+        self.dtype = None if inner is None else inner.dtype
+        self.inner = inner = torch.empty(0, device="cpu") if inner is None else inner
+        self.lengths_by_depth, self.lengths = lengths_by_depth, lengths_by_depth[0]
         self.device = inner.device
         self.longest = tuple(int(n[n.argmax()]) if len(n) else 0 for n in lengths_by_depth)
-        self.ragged_dims = {
-            d
-            for d, lengths in enumerate(lengths_by_depth)
-            if len(lengths) and lengths[lengths.argmin()] < self.longest[d]
-        }
+        self.ragged_dims = {d for d, n in enumerate(lengths_by_depth) if _differ(n)}
         # Lists of arrays stay lists unless padding is asked for.
         self.is_regular = not self.ragged_dims and isinstance(inner, Tensor)
         if isinstance(inner, Tensor):
@@ -156,6 +144,10 @@ class UnpackedLists:
         return self.packed().view(len(self.lengths), *self.longest)
 
 
+def _differ(lengths: Ndarray) -> bool:
+    return bool(np.count_nonzero(lengths != lengths[:1]))
+
+
 UnpackedRagged = UnpackedArrays | UnpackedLists
 
 
@@ -164,16 +156,7 @@ def row_join(count: int, floats: torch.dtype | None = None) -> Join:
 
     `floats` is the dtype for Python floats, in place of torch's default.
     """
-    return Join(
-        0,
-        stacks=True,
-        noun="row",
-        shapes=(),
-        shape=Size([count]),
-        from_batches=False,
-        originals=(),
-        floats=floats,
-    )
+    return Join(0, True, "row", (), Size([count]), False, (), floats)  # noqa: FBT003
 
 
 def as_unpacked(values: Sequence[Any], types: set[type], join: Join) -> UnpackedRagged | None:
@@ -182,11 +165,8 @@ def as_unpacked(values: Sequence[Any], types: set[type], join: Join) -> Unpacked
     Return None unless the rows are arrays, lists or tuples of numbers, all with the same number of
     dimensions, which is at least one.
     """
-    if np.ndarray in types and any(map(_is_object_sequence, values)):
-        values = [value.tolist() if _is_object_sequence(value) else value for value in values]
-        types = types_of(values)
-    if tuple in types:
-        values = [list(value) if type(value) is tuple else value for value in values]
+    if tuple in types or np.ndarray in types:
+        values = list(map(_as_list_if_sequence, values))
         types = types_of(values)
     if types == {Tensor} and (vectors := _from_short_vectors(values)) is not None:
         return vectors
@@ -201,27 +181,29 @@ def as_unpacked(values: Sequence[Any], types: set[type], join: Join) -> Unpacked
     return None if any(a is None for a in arrays) else _from_arrays(arrays, types_of(arrays), join)
 
 
-def _is_object_sequence(value: object) -> bool:
-    """Return whether `value` is an ndarray of objects, as pandas gives for a list of lists."""
-    return type(value) is np.ndarray and value.dtype.kind == "O" and value.ndim > 0
+def _as_list_if_sequence(value: object) -> object:
+    """Return a tuple as a list, and so an ndarray of objects, which pandas gives for lists."""
+    if type(value) is np.ndarray and value.dtype.kind == "O" and value.ndim:
+        return value.tolist()
+    return list(value) if type(value) is tuple else value
 
 
 def _all_are(types: set[type], bases: tuple[type, ...]) -> bool:
     return all(issubclass(cls, bases) for cls in types)
 
 
-def _from_short_vectors(tensors: Any) -> UnpackedLists | None:
+def _from_short_vectors(tensors: Sequence[Tensor]) -> UnpackedLists | None:
     """Read short, non-empty 1-d tensors such as token ids, or return None for the general path.
 
     One `cat` checks their ranks and devices faster than a Python loop can.
     """
-    if tensors[0].ndim != 1 or tensors[0].itemsize == 1:
+    if tensors[0].ndim != 1:
         return None
     lengths = np.fromiter(map(Tensor.numel, tensors), np.int64, len(tensors))
     if not lengths[lengths.argmin()] or lengths[lengths.argmax()] >= LARGE_SAMPLE:
         return None
     try:
-        flat = torch.cat(tensors)
+        flat = torch.cat(list(tensors))
     except RuntimeError:
         return None
     is_exact = family(flat.dtype) == INTEGER or all(t.dtype is flat.dtype for t in tensors)
@@ -240,10 +222,8 @@ def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> Unpacke
     """Bring `arrays` to one library and dtype. Return None unless numeric and of one rank."""
     if types != {Tensor} and not all(map(is_numeric, arrays)):
         return None
-    shapes = [array.shape for array in arrays]
-    distinct = set(shapes)
     # An empty list has no trailing dimensions, as with the boxes of a picture that has none.
-    ranks = {len(shape) for shape in distinct if shape != (0,)}
+    ranks = {len(shape) for shape in set(map(attrgetter("shape"), arrays)) if shape != (0,)}
     if len(ranks) > 1 or 0 in ranks:
         return None
     if types != {Tensor} or not all(map(attrgetter("is_cpu"), arrays)):
@@ -252,12 +232,14 @@ def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> Unpacke
         arrays = [to_tensor(array) for array in arrays]
     dtype = common_dtype(arrays, join, ignore_empty=True)
     # Cast first: empty arrays must not affect the dtype, and torch cannot promote uint16 or wider.
-    if any(array.dtype is not dtype for array in arrays):
-        arrays = [
-            a.to(torch_dtype(dtype)) if is_tensor(a) else a.astype(dtype, copy=False)
-            for a in arrays
-        ]
-    return UnpackedArrays(arrays, shapes, dtype)
+    return UnpackedArrays([a if a.dtype is dtype else with_dtype(a, dtype) for a in arrays])
+
+
+def with_dtype(array: Array, dtype: DType) -> Array:
+    """Return `array` in `dtype`, which is of the array's own library, with no check."""
+    if isinstance(array, Tensor):
+        return array.to(torch_dtype(dtype))
+    return array.astype(cast("np.dtype[np.generic]", dtype), copy=False)
 
 
 def _from_lists(lists: Sequence[Any], join: Join) -> UnpackedLists | None:
@@ -266,20 +248,18 @@ def _from_lists(lists: Sequence[Any], join: Join) -> UnpackedLists | None:
     while len(lengths_by_depth) <= MAX_DEPTH:
         lengths = list(map(len, lists))
         lengths_by_depth.append(np.array(lengths, np.int64))
-        integers = _as_integers(lists, lengths)
-        if integers is not None:
+        if (integers := _as_integers(lists, lengths)) is not None:
             return UnpackedLists(lengths_by_depth, integers)
         distinct = dict(zip(map(id, lists), lists, strict=True))
         if len(distinct) < len(lists):  # in a cycle, the repeats would multiply at each depth
             check_lists(list(distinct.values()))
-        types = set(map(type, chain.from_iterable(lists)))
+        items = list(chain.from_iterable(lists))
+        types = types_of(items)
         if not types:
-            return UnpackedLists(lengths_by_depth, torch.empty(0, device="cpu"), is_typed=False)
+            return UnpackedLists(lengths_by_depth)
         if all(map(is_number_type, types)):
             dtype = join.floats if family(numbers_dtype(types)) == FLOAT else None
-            numbers = numbers_to_tensor(_Chained(lists, sum(lengths)), types, dtype)
-            return UnpackedLists(lengths_by_depth, numbers)
-        items = list(chain.from_iterable(lists))
+            return UnpackedLists(lengths_by_depth, numbers_to_tensor(items, types, dtype))
         if _all_are(types, ARRAY_TYPES):
             inner = _from_arrays(items, types, join)
             return None if inner is None else UnpackedLists(lengths_by_depth, inner)
@@ -289,23 +269,7 @@ def _from_lists(lists: Sequence[Any], join: Join) -> UnpackedLists | None:
     raise too_deep()
 
 
-class _Chained(Sequence[Any]):
-    """Several lists as one sequence, without the memory that concatenating them would take."""
-
-    def __init__(self, lists: Sequence[Any], total: int) -> None:
-        self._lists, self._total = lists, total
-
-    def __len__(self) -> int:
-        return self._total
-
-    def __iter__(self) -> Any:
-        return chain.from_iterable(self._lists)
-
-    def __getitem__(self, index: Any) -> Any:
-        return list(self)[index]
-
-
-def _as_integers(lists: Sequence[Any], lengths: list[int]) -> Tensor | None:
+def _as_integers(lists: Sequence[Sequence[object]], lengths: list[int]) -> Tensor | None:
     """Concatenate lists of ints, such as token ids, into an int64 tensor, or return None.
 
     `struct` converts them fastest, and refuses everything but integers.
@@ -317,6 +281,6 @@ def _as_integers(lists: Sequence[Any], lengths: list[int]) -> Tensor | None:
     with suppress(struct.error, TypeError):
         for numbers, length in zip(lists, lengths, strict=True):
             struct.pack_into(f"{length}q", memory, offset, *numbers)
-            offset += 8 * length
+            offset += flat.itemsize * length
         return torch.from_numpy(flat)
     return None
