@@ -1,16 +1,17 @@
 """The public `Pad`, and the checked form of a call's padding options."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Final, Literal, SupportsIndex, TypedDict, cast
+from typing import Any, Final, Literal, TypedDict
 
 import numpy as np
 from torch import Tensor
 
 from .._arrays.backend import is_array, is_numeric, to_tensor
 from .._arrays.dtypes import is_number
-from .._tree.coerce import as_int, as_size, check_sizes
+from .._tree.coerce import as_int, check_sizes
 from .._tree.errors import add_path, check_choice, show_path, show_some, suggest
 from .._tree.kind import KINDS
 from .._tree.node import Node, Path, Struct, set_groups, untyped
@@ -111,17 +112,11 @@ class Pad:
             raise TypeError(f"Pad takes a number to fill with, got {describe(self.value)}")
         check_choice("side", self.side, (*_SIDES, None))
         check_choice("truncate", self.truncate, (None, *_SIDES))
-        dims = _dims_of(self)
-        if not dims or len(set(dims)) < len(dims):
-            raise ValueError(f"dim must be one or more distinct dimensions, got {self.dim!r}")
-        _sizes("length", self.length, len(dims), 0)
-        _sizes("multiple_of", self.multiple_of, len(dims), 1)
+        PadRule(self, is_named=False)  # which checks the dimensions and the sizes
         if self.truncate and self.length is None:
             raise ValueError("truncate names the side to cut, so it needs the length to cut to")
         if not isinstance(self.mask, (bool, str)) or self.mask == "":
             raise TypeError(f"mask is True, or a name for the mask, got {self.mask!r}")
-        for name in ("dim", "length", "multiple_of"):
-            _check_not_flag(name, getattr(self, name))
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Load a pickle. Version 0.3 marked an option that was left out with a flag, not None."""
@@ -131,46 +126,33 @@ class Pad:
         vars(self).update(state)
 
 
-def _check_not_flag(name: str, option: object) -> None:
-    """Raise if the option called `name`, which takes sizes or dimensions, has True or False."""
-    parts = option if isinstance(option, Sequence) else [option]
+def _ints(name: str, option: object, count: int = 1) -> tuple[int, ...]:
+    """Return the option called `name` as ints. A single one is repeated `count` times."""
+    parts = option if isinstance(option, Sequence) else [option] * count
     if any(isinstance(part, FLAG_TYPES) for part in parts):
         raise TypeError(f"{name} takes a number, got {option}. Pass an int, or leave it out")
-
-
-def _dims_of(pad: Pad) -> tuple[int, ...]:
-    return (0,) if pad.dim is None else _sizes("dim", pad.dim, None, None)
-
-
-def _sizes(name: str, option: object, count: int | None, least: int | None) -> tuple[int, ...]:
-    """Check an option of `Pad`, and return it as one int for each padded dimension.
-
-    Args:
-        name: The option's name, for errors.
-        option: An int or a sequence of ints. None gives `()`.
-        count: The number of padded dimensions, or None when checking `dim` itself.
-        least: The smallest value allowed, or None when checking `dim`.
-    """
-    if option is None:
-        return ()
     try:
-        sizes = tuple(
-            map(as_int, option if isinstance(option, Sequence) else [option] * (count or 1))
-        )
+        return tuple(map(as_int, parts))
     except TypeError:
         raise TypeError(f"{name} must be an int or a sequence of ints, got {option!r}") from None
-    if least is not None and count == 1 < len(sizes):
+
+
+def _sizes(name: str, option: object, count: int, least: int) -> tuple[int, ...]:
+    """Return one size of `least` or more for each of `count` dimensions, or `()` for None."""
+    if option is None:
+        return ()
+    sizes = _ints(name, option, count)
+    if count == 1 < len(sizes):
         raise ValueError(
             f"{name}={option!r} has {len(sizes)} sizes, but dim names one dimension. Name one for "
             f"each size: add dim={tuple(range(-len(sizes), 0))} for the last {len(sizes)}"
         )
-    if least is not None and (len(sizes) != count or min(sizes) < least):
+    if len(sizes) != count or min(sizes) < least:
         raise ValueError(f"{name} must be {least} or more, once or for each of dim, got {option!r}")
     check_sizes(name, sizes)
     return sizes
 
 
-@dataclasses.dataclass
 class PadRule:
     """How to pad one entry: a `Pad` or a bare pad value, merged with the call's other options.
 
@@ -189,17 +171,29 @@ class PadRule:
         assumes_dim: Whether `dims` is `(0,)` only because the user named none.
     """
 
-    value: complex
-    dims: tuple[int, ...]
-    left: bool
-    lengths: tuple[int, ...]
-    multiples: tuple[int, ...]
-    truncate: Side | None
-    mask: bool | str
-    required: bool
-    is_named: bool
-    grows_all: bool
-    assumes_dim: bool
+    def __init__(
+        self, option: object, is_named: bool, side: Side | None = None, multiple: int | None = None
+    ) -> None:
+        if not (is_number(option) or isinstance(option, Pad)):
+            raise TypeError(f"pad takes a number or a Pad, or those by key, got {describe(option)}")
+        pad = option if isinstance(option, Pad) else _BARE
+        self.value = option.value if isinstance(option, Pad) else option
+        self.dims = dims = (0,) if pad.dim is None else _ints("dim", pad.dim)
+        if not dims or len(set(dims)) < len(dims):
+            raise ValueError(f"dim must be one or more distinct dimensions, got {pad.dim!r}")
+        multiple_of = multiple if pad.multiple_of is None else pad.multiple_of
+        self.lengths = _sizes("length", pad.length, len(dims), 0)
+        self.multiples = _sizes("multiple_of", multiple_of, len(dims), 1)
+        self.left = (pad.side or side) == "left"
+        self.truncate, self.mask, self.required = pad.truncate, pad.mask, pad.required
+        self.is_named, self.grows_all = is_named, pad is not option
+        self.assumes_dim = pad.dim is None
+
+    def replace(self, **changes: object) -> "PadRule":
+        """Return a copy with these attributes changed."""
+        rule = copy.copy(self)
+        vars(rule).update(changes)
+        return rule
 
 
 Padding = complex | Pad | Mapping[Any, complex | Pad] | None
@@ -246,68 +240,42 @@ class Pads:
             )
         if pad is None and pad_side:
             raise ValueError('pad_side does nothing without pad=. Add pad={"ids": 0}, or drop it')
-        if pad_to_multiple_of is not None:
-            _check_not_flag("pad_to_multiple_of", pad_to_multiple_of)
-            if not isinstance(pad_to_multiple_of, SupportsIndex):
-                raise TypeError(f"pad_to_multiple_of must be an int, got {pad_to_multiple_of!r}")
-            as_size(pad_to_multiple_of, "pad_to_multiple_of", 1)
-            if not by_key.keys() - {...}:
-                raise ValueError(
-                    "pad_to_multiple_of needs pad by key, as in pad={'input_ids': 0}, or it would "
-                    "stretch entries of a fixed size too. If that is meant, use Pad(multiple_of=)"
-                )
-        if not isinstance(mask, (int, str, np.bool_, type(None))):
-            raise TypeError(f"mask is True, or a name for the mask, got {mask!r}")
-        if isinstance(mask, int) and mask not in (0, 1):
-            raise TypeError(
-                f"mask is True or a name. To pad with {mask}, write pad={{key: {mask}}}"
-            )
+        is_flag = isinstance(mask, (int, np.bool_)) and mask in (0, 1)
+        if not (is_flag or isinstance(mask, str | None)):
+            hint = f". To pad with {mask}, write pad={{key: {mask}}}" if is_number(mask) else ""
+            raise TypeError(f"mask is True, or a name for the mask, got {mask!r}{hint}")
         if mask and pad is None:
             raise ValueError("mask=True marks what is not padding, so it needs pad=")
-        self.mask_name = mask if isinstance(mask, str) else None
-
-        def rule(option: object, is_named: bool) -> PadRule:
-            if not (is_number(option) or isinstance(option, Pad)):
-                raise TypeError(
-                    f"pad takes a number or a Pad, or those by key, got {describe(option)}"
-                )
-            pad = option if isinstance(option, Pad) else _BARE
-            dims = _dims_of(pad)
-            multiple = pad.multiple_of or (pad_to_multiple_of if is_named else None)
-            return PadRule(
-                pad.value if pad is option else cast(complex, option),
-                dims,
-                (pad.side or pad_side) == "left",
-                _sizes("length", pad.length, len(dims), 0),
-                _sizes("multiple_of", multiple, len(dims), 1),
-                pad.truncate,
-                pad.mask or bool(mask),
-                pad.required,
-                is_named,
-                pad is _BARE,
-                pad.dim is None,
-            )
-
-        self.others = rule(by_key.pop(...), is_named=False) if ... in by_key else None
-        self.names = Names(
-            "pad", {key: rule(value, is_named=True) for key, value in by_key.items()}
-        )
-        self.is_set = pad is not None
+        self.is_set, self.mask_name = pad is not None, mask if isinstance(mask, str) else None
         self.masks: list[tuple[Path, bool | str, Tensor]] = []
-        if (
-            pad_to_multiple_of
-            and self.others
-            and not (self.others.multiples or self.others.lengths)
-        ):
-            value = self.others.value
+        self.others = None
+        if ... in by_key:
+            self.others = PadRule(by_key.pop(...), is_named=False, side=pad_side)
+        if pad_to_multiple_of is not None:
+            self._check_multiple(pad_to_multiple_of, has_names=bool(by_key))
+        rules = {
+            key: PadRule(option, is_named=True, side=pad_side, multiple=pad_to_multiple_of)
+            for key, option in by_key.items()
+        }
+        for rule in filter(None, [self.others, *rules.values()]):
+            rule.mask = rule.mask or bool(mask)
+        self.names = Names("pad", rules)
+        self._check_one_mask([path for path, r in self.names.by_path.items() if r.mask is True])
+
+    def _check_multiple(self, multiple: int, has_names: bool) -> None:
+        """Raise unless `pad_to_multiple_of` is a size, and it is clear which keys it is for."""
+        _sizes("pad_to_multiple_of", multiple, 1, 1)
+        if not has_names:
+            raise ValueError(
+                "pad_to_multiple_of needs pad by key, as in pad={'input_ids': 0}, or it would "
+                "stretch entries of a fixed size too. If that is meant, use Pad(multiple_of=)"
+            )
+        if (others := self.others) and not (others.multiples or others.lengths):
             raise ValueError(
                 "pad_to_multiple_of applies only to the keys that pad names. Say what `...` gets: "
-                f"Pad({value}, multiple_of={pad_to_multiple_of}) rounds the other entries up too, "
-                f"and Pad({value}, multiple_of=1) does not"
+                f"Pad({others.value}, multiple_of={multiple}) rounds the other entries up too, "
+                f"and Pad({others.value}, multiple_of=1) does not"
             )
-        self._check_one_mask(
-            [path for path, each in self.names.by_path.items() if each.mask is True]
-        )
 
     def _check_one_mask(self, paths: list[Path]) -> None:
         """Raise if `mask=` is one name, and the entries at several `paths` would take it."""
@@ -319,16 +287,14 @@ class Pads:
             )
 
     def resolve_names(
-        self, items: Sequence[object], ndim: int, may_lack: Callable[[Path], bool] = lambda _: False
+        self, items: Sequence[object], ndim: int, may_lack: Callable[[Path], bool] | None = None
     ) -> None:
         """Find the entries that `pad=` names in `items`, which have `ndim` batch dimensions."""
-        names = self.names
-        if not names.by_path:
-            return
-        names.resolve(items)
-        is_sequence = partial(_has_sequences, ndim=ndim)
-        names.check(items, lambda path: self.is_optional(path) or may_lack(path), is_sequence)
-        names.spread_over_nodes(items, is_sequence)
+        if self.names.by_path:
+            is_sequence = partial(_has_sequences, ndim=ndim)
+            self.names.resolve(items)
+            self.names.check(items, may_lack or self.is_optional, is_sequence)
+            self.names.spread_over_nodes(items, is_sequence)
 
     def is_optional(self, path: Path) -> bool:
         """Return whether the rule for `path` lets all items lack it."""
@@ -375,11 +341,9 @@ def _with_mask(node: Node, path: Path, name: object, mask: Tensor) -> Node:
     else:  # a structure cannot gain a key, so a member's mask goes beside the structure
         key = name if isinstance(name, str) else "_".join((*path, "mask"))
         old = data.setdefault(key, mask)
-        if old is not mask and not (
-            is_numeric(old)
-            and old.shape == mask.shape
-            and bool((to_tensor(old).to(mask.device) == mask).all())
-        ):
+        has_same_shape = is_numeric(old) and old.shape == mask.shape
+        fits = old is mask or (has_same_shape and to_tensor(old).to(mask.device).eq(mask).all())
+        if not fits:
             message = (
                 "the mask would overwrite this entry. Exclude it, or leave mask off. If it is the "
                 f"samples' own mask, pad it too, by adding {key!r}: 0 to pad"
