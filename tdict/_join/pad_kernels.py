@@ -82,7 +82,7 @@ def _unpack(rows: Sequence[object] | AnyRagged, rule: PadRule, join: Join) -> Un
     if rule.truncate and min(rule.dims) >= 0:
         lengths = dict(zip(rule.dims, rule.lengths, strict=True))
         rows = [_cut_row(row, lengths, rule.truncate) for row in rows]
-    unpacked = as_unpacked(rows, types_of(rows), join) if rows else UnpackedLists([no_lengths])
+    unpacked = as_unpacked(rows, types_of(rows), join)
     if isinstance(unpacked, UnpackedLists) and unpacked.dtype is None:
         # Lists that are all empty do not show how deep they go, so believe the rule.
         missing = max(max(rule.dims) + 1, -min(rule.dims)) - len(unpacked.longest)

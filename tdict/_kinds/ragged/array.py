@@ -36,6 +36,7 @@ from ..._arrays.backend import (
     is_numeric,
     is_tensor,
     to_device,
+    to_library_of,
     to_ndarray,
     to_tensor,
 )
@@ -117,30 +118,10 @@ def refused_function(name: str) -> TypeError:
     return TypeError(f"torch's {name} does not take a Ragged. {advice}")
 
 
-class Missing:
-    """A class attribute that raises AttributeError with its hint when it is read.
-
-    A `__getattr__` could do the same, but it makes Python read every other attribute more slowly.
-    """
-
-    def __init__(self, name: str) -> None:
-        self.message = f"a Ragged has no attribute {name!r}. Instead, write {HINTS[name]}"
-
-    def __get__(self, rows: object, owner: object = None) -> NoReturn:
-        raise AttributeError(self.message)
-
-
-class HidesMissing(type):
-    """A metaclass that keeps the `Missing` attributes out of `dir` of the class."""
-
-    def __dir__(cls) -> list[str]:
-        return [name for name in super().__dir__() if hasattr(cls, name)]
-
-
 class ClassOnlyCat(staticmethod):  # type: ignore[type-arg]  # not generic at run time in 3.10
     """Wraps `Ragged.cat` to refuse a call on an instance, which would drop that instance's rows."""
 
-    def __get__(self, rows: object, owner: object = None) -> Callable[..., Any]:
+    def __get__(self, rows: object, owner: object = None) -> Callable[..., object]:
         return self.__func__ if rows is None else _refuse_cat
 
 
@@ -150,8 +131,6 @@ def _refuse_cat(*args: object, **kwargs: object) -> NoReturn:
         "a.cat([b]), write Ragged.cat([a, b], dim)"
     )
 
-
-# The public `Ragged`, and the functions that build one. `storage.py` has its representation.
 
 # The type of one row: a tensor, an ndarray or a string.
 R = TypeVar("R", default=Tensor)
@@ -196,7 +175,7 @@ class _Pad(Protocol):
 
 
 def _operator(
-    fn: Callable[[Any, Any], Any], *, reflected: bool = False
+    fn: Callable[..., object], *, reflected: bool = False
 ) -> Callable[[Ragged[R], Operand], Ragged[R]]:
     """Return the method for the binary operator `fn`, or for its `reflected` form."""
 
@@ -206,7 +185,7 @@ def _operator(
     return method
 
 
-class Ragged(RaggedStorage, Generic[R], metaclass=HidesMissing):
+class Ragged(RaggedStorage, Generic[R]):
     """Rows of different lengths, held in one array.
 
     All rows share a dtype and a trailing shape. They differ only in their first dimension, which is
@@ -257,7 +236,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesMissing):
         tensor([8, 5, 6, 7])
     """
 
-    _pad: ClassVar[Callable[[Any, Any, Any], object]]  # `to_padded`, which a higher layer supplies
+    _pad: ClassVar[Callable[..., object]]  # `to_padded`, which a higher layer supplies
 
     @overload
     def __init__(self: Ragged[Tensor], rows: Tensor | Iterable[Tensor]) -> None: ...
@@ -388,6 +367,12 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesMissing):
     else:
         cat = ClassOnlyCat(cat.__func__)
 
+        def __getattr__(self, name: str) -> object:
+            if name in HINTS:
+                hint = f"Instead, write {HINTS[name]}"
+                raise AttributeError(f"a Ragged has no attribute {name!r}. {hint}")
+            return object.__getattribute__(self, name)  # raises the usual error
+
         def __setitem__(self, index: object, value: object) -> NoReturn:
             raise TypeError(
                 "a Ragged takes no assignment to an index. For new elements where a mask is true, "
@@ -410,7 +395,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesMissing):
                 >>> Ragged([[5, 6, 7], [], [8]]).values
                 tensor([5, 6, 7, 8])
             """
-            values = self._values if self._offsets is not None else self._packed()[0]
+            values = self._packed()[0]
             return values.view(np.uint8) if self._is_text else values
 
         @property
@@ -517,7 +502,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesMissing):
             >>> ids.with_values(torch.nn.Embedding(10, 4)(ids.values))[0].shape
             torch.Size([3, 4])
         """
-        offsets = self._offsets if self._offsets is not None else offsets_of(self._lengths())
+        offsets = self._packed_offsets()
         if not (is_numeric(values) and values.ndim and _fills(values, offsets)):
             raise ValueError(
                 f"expected an array of {offsets[-1]} elements, one for each in the rows, got "
@@ -651,29 +636,25 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesMissing):
             tensor([1.5000,    nan, 4.0000])
         """
         check_choice("op", op, REDUCTIONS)
-        if not self._is_text and self._needs_blocks():
+        if self._needs_blocks():
             return cast(R, self._reduce_in_blocks(op))
         values, lengths = self._numbers("reduced"), self._lengths().reshape(-1)
         _check_not_empty(lengths, op, 0)
         result = reduce_segments(to_tensor(values), lengths, op)
-        if len(self._size) != 1:
-            result = result.reshape((*self._size, *values.shape[1:]))
-        return cast(R, result if isinstance(values, Tensor) else to_ndarray(result))
+        return cast(R, to_library_of(values, result.reshape((*self._size, *values.shape[1:]))))
 
     def _needs_blocks(self) -> bool:
         """Return whether the rows are too large to reduce at once, and may be split.
 
         Rows on a device are not split, since each block would upload its own index.
         """
-        if torch.compiler.is_compiling():
+        storage, count = self._values, prod(self._size)
+        if torch.compiler.is_compiling() or self._is_text or self.device.type != "cpu":
             return False
-        storage, count = self._values, self._starts.size
-        if count <= _ROWS_AT_ONCE:
-            length, *trailing = storage.shape
-            length = length if self._offsets is not None else int(self._lengths().sum())
-            if max(length, count) * prod(trailing) <= BLOCK_SIZE:
-                return False
-        return getattr(storage, "is_cpu", True) and can_split(storage)
+        is_large = count > _ROWS_AT_ONCE or (
+            max(self._lengths().sum(), count) * prod(storage.shape[1:]) > BLOCK_SIZE
+        )
+        return bool(is_large) and can_split(storage)
 
     def _reduce_in_blocks(self, op: Reduction) -> Array:
         """Do as `reduce` does, without an array as large as the values or the bounds."""
@@ -873,7 +854,9 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesMissing):
     def __ne__(self, other: object) -> bool: ...
     def __ne__(self, other: object) -> object:
         equal: Any = self.__eq__(other)
-        return equal if equal is NotImplemented else not equal if type(equal) is bool else ~equal
+        if equal is NotImplemented:
+            return equal
+        return not equal if type(equal) is bool else ~equal
 
     def __add__(self, other: Operand) -> Ragged[R]:
         """Add `other` to each element.
@@ -935,20 +918,17 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesMissing):
         return cast(Ragged[R], combine(operator.invert, self, self))
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.cat, torch.concat, torch.concatenate):
-            named = {
-                "items" if k == "tensors" else "dim" if k == "axis" else k: v
-                for k, v in (kwargs or {}).items()
-            }
-            return Ragged.cat(*args, **named)
-        if func in TORCH_FUNCTIONS and (func is not torch.where or len(args) == 3):
-            return TORCH_FUNCTIONS[func](*args, **(kwargs or {}))
+    def __torch_function__(
+        cls, fn: object, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if fn in (torch.cat, torch.concat, torch.concatenate):
+            renamed = {"tensors": "items", "axis": "dim"}
+            return Ragged.cat(*args, **{renamed.get(k, k): v for k, v in kwargs.items()})
+        if fn in TORCH_FUNCTIONS and (fn is not torch.where or len(args) == 3):
+            return TORCH_FUNCTIONS[fn](*args, **kwargs)
         # In `tensor * rows`, torch turns this TypeError into a call of `rows.__rmul__`.
-        raise refused_function(getattr(func, "__name__", str(func)))
-
-    def __dir__(self) -> list[str]:
-        return [n for n in super().__dir__() if n not in HINTS or hasattr(self, n)]
+        raise refused_function(getattr(fn, "__name__", str(fn)))
 
     def __repr__(self) -> str:
         return summary(self)
@@ -959,33 +939,28 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesMissing):
     def __setstate__(self, state: object) -> None:
         batch: Any = untyped({}, NO_ROWS)
         batch.__setstate__(state)
-        vars(self).update(vars(batch._data["rows"]))
+        rows = batch._data["rows"]
+        self.__class__, self.__dict__ = type(rows), dict(vars(rows))  # it may be a `Jagged`
+
+    def _new_like(self) -> Self:
+        return cast(Self, object.__new__(Ragged))
 
     __array_ufunc__ = None
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("a Ragged is not one array. Use its values, or batch.to_padded()")
 
-    def _new_like(self) -> Self:
-        return cast(Self, object.__new__(Ragged))
-
-    def _as_plain(self) -> Ragged[Any]:
-        return self
-
 
 AnyRagged = Ragged[Any]
 
-for _name in HINTS:
-    setattr(Ragged, _name, Missing(_name))
 
-
-def _with_torch_dtype(arg: Any) -> Any:
+def _with_torch_dtype(arg: Any) -> object:
     """Return a NumPy dtype or scalar type as torch's dtype, and anything else as it is."""
     is_numpy = isinstance(arg, np.dtype) or (isinstance(arg, type) and issubclass(arg, np.generic))
     return torch_dtype(np.dtype(arg)) if is_numpy else arg
 
 
-def _holds(condition: Any, message: str) -> bool:
+def _holds(condition: object, message: str) -> bool:
     """Return a `condition` on the rows' bounds.
 
     Compiled code cannot branch on it. There, return True, and assert it when the graph runs.
@@ -1025,19 +1000,15 @@ def checked_offsets(lengths: Ndarray, total: int) -> Ndarray:
     return offsets
 
 
-def from_offsets(
-    values: Array, offsets: Ndarray, shape: Size, into: AnyRagged | None = None
-) -> AnyRagged:
+def from_offsets(values: Array, offsets: Ndarray, shape: Size) -> AnyRagged:
     """Return packed rows over `values`, with no check and no copy.
 
     Args:
         values: The storage.
         offsets: A flat int64 array from 0 to `len(values)`, with one more item than there are rows.
         shape: The batch size.
-        into: An instance from `_new_like` to fill in, in place of a new plain `Ragged`.
     """
-    ragged: AnyRagged = object.__new__(Ragged) if into is None else into
-    return ragged._set_packed(values, offsets, shape)
+    return object.__new__(Ragged)._set_packed(values, offsets, shape)
 
 
 def from_dense(array: Array, ndim: int) -> AnyRagged:
@@ -1063,9 +1034,7 @@ def from_rows(
     """
     types, join = types_of(rows), join or row_join(len(rows))
     shape = Size([len(rows)]) if shape is None else shape
-    if not rows:
-        return from_offsets(_empty_values(), np.zeros(1, np.int64), shape)
-    if all(issubclass(cls, str) for cls in types):
+    if rows and all(issubclass(cls, str) for cls in types):
         encoded = [row.encode(errors="surrogatepass") for row in rows]
         lengths = np.fromiter(map(len, encoded), np.int64, len(rows))
         text = np.frombuffer(bytearray().join(encoded), TEXT)
@@ -1078,45 +1047,30 @@ def from_rows(
 
 def from_unpacked(rows: UnpackedRagged, shape: Size) -> AnyRagged:
     """Pack `rows`, which may differ only in length, into a `Ragged` of batch size `shape`."""
-    values = _empty_values() if rows.dtype is None and len(rows.longest) == 1 else rows.packed()
+    values = rows.packed()
+    if rows.dtype is None and len(rows.longest) == 1:
+        values = to_tensor(values).long()  # token ids are the best guess, and a join ignores it
     return from_offsets(values, offsets_of(rows.lengths), shape)
-
-
-def _empty_values() -> Tensor:
-    """Return the storage for rows that hold no number from which to infer a dtype.
-
-    Token ids are the best guess, so it is int64. A join ignores the dtype of such rows.
-    """
-    return torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 def _not_ragged_error(rows: Sequence[object], join: Join) -> Exception:
     """Return an error that names the row that keeps `rows` from being a `Ragged`."""
     check_lists(rows)
-    alone = [as_unpacked([row], {type(row)}, join) for row in rows]
-    shapes = [None if each is None or each.ragged_dims else each.longest[1:] for each in alone]
-    forms = ["text" if isinstance(row, str) else shapes[i] for i, row in enumerate(rows)]
-    rule = (
-        "ragged rows are all strings, or all arrays or lists of numbers that differ only in length"
-    )
-    if None in forms:
-        odd = forms.index(None)
-        inside = ", whose items are not numbers of one shape" * isinstance(rows[odd], (list, tuple))
-        return TypeError(
-            f"{rule}, but {join.noun} {odd} has {describe(rows[odd])}{inside}. Fix it, or keep a "
-            "list"
-        )
-    counted = [
-        i for i, unpacked in enumerate(alone) if unpacked is None or unpacked.longest != (0,)
-    ]
-    odd = next(
-        (i for i in counted if forms[i] != forms[counted[0]]),
-        alone.index(next(filter(None, alone))),
-    )
-    return ValueError(
-        f"{rule}. Here {join.mismatch(rows, odd, counted[0])}. Put the dimension that differs "
-        "first, pad them, or keep a list"
-    )
+    rule = "ragged rows are all strings, or all sequences of numbers that differ only in length"
+    forms: dict[object, int] = {}  # the first row of each form
+    for i, row in enumerate(rows):
+        alone = as_unpacked([row], {type(row)}, join)
+        if not isinstance(row, str) and (alone is None or alone.ragged_dims):
+            inside = ", whose items are not numbers of one shape" if type(row) is list else ""
+            found = f"{join.noun} {i} has {describe(row)}{inside}"
+            return TypeError(f"{rule}, but {found}. Fix it, or keep a list")
+        if alone is None or alone.longest != (0,):  # an empty list fits any trailing shape
+            forms.setdefault(alone and alone.longest[1:], i)
+    # With only one form, the odd row is an empty list beside text.
+    first_list = [isinstance(row, str) for row in rows].index(False)
+    usual, odd, *_ = *forms.values(), first_list
+    fix = "Put the dimension that differs first, pad them, or keep a list"
+    return ValueError(f"{rule}. Here {join.mismatch(rows, odd, usual)}. {fix}")
 
 
 # torch treats jagged tensors as different shapes unless they share one offsets tensor. So rows of

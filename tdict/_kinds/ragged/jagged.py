@@ -15,11 +15,9 @@ from ..._arrays.segments import offsets_of
 from ..._arrays.torch_private import ragged_dim
 from .array import AnyRagged, Ragged, wrap_jagged
 
-# The stored form of a jagged tensor. It is a `Ragged`, since calls on the tensor are slow.
-
 
 class Jagged(Ragged[Tensor]):
-    """A torch jagged tensor, stored as `Ragged` rows.
+    """A torch jagged tensor, stored as `Ragged` rows, since calls on the tensor are slow.
 
     It has two representations, the tensor and the rows, and makes either from the other on demand.
     `from_jagged` sets only the tensor. The first read of `_values`, `_starts` or `_stops` then
@@ -45,7 +43,7 @@ class Jagged(Ragged[Tensor]):
     def __getattr__(self, name: str) -> object:
         tensor = self._tensor
         if name not in ("_values", "_starts", "_stops") or tensor is None:
-            return object.__getattribute__(self, name)  # raises the usual error, with any hint
+            return super().__getattr__(name)  # type: ignore[misc]  # raises, with any hint
         self._take_apart(tensor)
         return vars(self)[name]
 
@@ -66,9 +64,9 @@ class Jagged(Ragged[Tensor]):
         return super()._packed()
 
     def _new_like(self) -> Self:
-        return cast(Self, blank_jagged(self._dim))
+        return cast(Self, blank_rows(self._dim))
 
-    def _as_plain(self) -> AnyRagged:
+    def _as_plain(self) -> Self:
         if self._dim:
             raise ValueError(
                 f"Ragged rows differ in their first dimension, and these in dimension {self._dim}. "
@@ -77,22 +75,23 @@ class Jagged(Ragged[Tensor]):
         plain = Ragged._view(object.__new__(Ragged), self._starts, self._stops, self._values)
         plain._offsets, plain._is_checked = self._offsets, self._is_checked
         plain._read_only_reason = self._read_only_reason
-        return plain
+        return cast(Self, plain)
 
     def _with_packed(self, values: Array, offsets: Ndarray, shape: Size | None = None) -> Self:
         result = super()._with_packed(values, offsets, shape)
         original = self._torch_offsets
-        if (
-            offsets is self._offsets
-            and original is not None
-            and original.device == device_of(values)
-        ):
+        has_same_device = original is not None and original.device == device_of(values)
+        if has_same_device and offsets is self._offsets:
             result._torch_offsets = original
         return result
 
     def _row(self) -> object:
         row = cast(Array, super()._row())
         return row.movedim(0, self._dim) if is_tensor(row) else np.moveaxis(row, 0, self._dim)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle under the public name `Ragged`, whose `__setstate__` restores the class."""
+        return Ragged, ([],), self.__getstate__()
 
     def as_torch(self) -> object:
         """Return what the user reads: a jagged tensor, or the only row for the batch size `()`.
@@ -106,30 +105,24 @@ class Jagged(Ragged[Tensor]):
             return self._row()
         if len(self._size) > 1 or not is_tensor(self._values):
             return self
-        tensor = wrap_jagged(
-            cast(Tensor, self._packed()[0]), self._lengths(), self._dim, self._torch_offsets
-        )
-        if torch.is_grad_enabled() and (
-            self._offsets is not None or self._contiguous_offsets() is not None
-        ):
-            self._tensor = tensor  # safe to cache, since it is a view of the storage
+        values = cast(Tensor, self._packed()[0])
+        tensor = wrap_jagged(values, self._lengths(), self._dim, self._torch_offsets)
+        is_view = self._offsets is not None or self._contiguous_offsets() is not None
+        if is_view and torch.is_grad_enabled():
+            self._tensor = tensor
         return tensor
 
 
-# Users can read a `Jagged` from a batch and pickle it, so its name in pickles must not change.
-Jagged.__module__ = "tdict._kinds.jagged_array"
-
-
-def blank_jagged(dim: int) -> Jagged:
-    """Return a `Jagged` with no rows set yet, whose rows are ragged in dimension `dim`."""
-    jagged = object.__new__(Jagged)
-    jagged._dim = dim
-    return jagged
+def blank_rows(dim: int | None) -> AnyRagged:
+    """Return a `Jagged` that is ragged in `dim`, or for None a `Ragged`, with no rows set yet."""
+    rows: AnyRagged = object.__new__(Ragged if dim is None else Jagged)
+    rows._dim = dim
+    return rows
 
 
 def from_jagged(tensor: Tensor) -> Jagged:
     """Wrap a jagged tensor, without taking it apart yet."""
-    jagged = blank_jagged(ragged_dim(tensor) - 1)
+    jagged = cast(Jagged, blank_rows(ragged_dim(tensor) - 1))
     jagged._tensor, jagged._size = tensor, tensor.shape[:1]
     return jagged
 
@@ -154,11 +147,8 @@ class RaggedContext:
     shape: Size
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, RaggedContext)
-            and self.shape == other.shape
-            and np.array_equal(self.offsets, other.offsets)
-        )
+        is_alike = isinstance(other, RaggedContext) and self.shape == other.shape
+        return is_alike and np.array_equal(self.offsets, cast(RaggedContext, other).offsets)
 
     def __hash__(self) -> int:
         return hash(self.shape)
@@ -169,8 +159,8 @@ class RaggedContext:
 
 def flatten_ragged(rows: AnyRagged) -> tuple[list[object], RaggedContext]:
     """Return the packed values as the only child, and the context that rebuilds the rows."""
-    values = rows._packed()[0]
-    return [values], RaggedContext(rows._new_like(), offsets_of(rows._lengths()), rows._size)
+    context = RaggedContext(rows._new_like(), offsets_of(rows._lengths()), rows._size)
+    return [rows._packed()[0]], context
 
 
 def unflatten_ragged(children: Iterable[object], context: RaggedContext) -> object:
@@ -195,6 +185,5 @@ def dump_ragged_context(context: RaggedContext) -> str:
 def load_ragged_context(text: str) -> RaggedContext:
     """Return the context that `dump_ragged_context` wrote as `text`."""
     state = json.loads(text)
-    blank = object.__new__(Ragged) if state["dim"] is None else blank_jagged(state["dim"])
     offsets = offsets_of(np.array(state["lengths"], np.int64))
-    return RaggedContext(blank, offsets, Size(state["shape"]))
+    return RaggedContext(blank_rows(state["dim"]), offsets, Size(state["shape"]))

@@ -1,6 +1,6 @@
 """The kind of `Ragged`: how a batch indexes, joins, writes, grows and stores ragged rows.
 
-The docstring of `array` defines *storage*, *bounds*, *contiguous* and *packed*.
+The docstring of `storage` defines *storage*, *bounds*, *contiguous* and *packed*.
 """
 
 import dataclasses
@@ -62,12 +62,10 @@ from ..._tree.values import (
 )
 from ..arrays import join_arrays
 from ..column_storage import Column, checked_cells
-from .array import AnyRagged, Ragged, from_dense, from_offsets, from_rows
-from .jagged import Jagged, blank_jagged, from_jagged
+from .array import AnyRagged, Ragged, from_dense, from_rows
+from .jagged import Jagged, blank_rows, from_jagged
 from .storage import OUT_OF_ORDER, TEXT, first_row
 from .unpacked import row_join
-
-# The kind of `Ragged`: how a batch indexes, joins, writes, grows and stores ragged rows.
 
 _IN_ONE_PROCESS: Final = (
     "the other entries are shared with another process, which has its own copy of these rows. "
@@ -354,7 +352,7 @@ class RaggedKind(StoredKind[AnyRagged]):
             or (values.dtype, values.ndim) != (torch.int64, 1)
             or value._lengths().any()
         ):
-            return None  # the dtype was not the guess of `_empty_values`
+            return None  # the dtype was not the guess of `from_unpacked`
         rows = as_ragged(new if isinstance(new, Ragged) else unbox(new), new_shape)
         return self.blank(rows, len(rows._size), value._size, lambda _: 0)
 
@@ -444,11 +442,10 @@ class RaggedKind(StoredKind[AnyRagged]):
             values, form = values.view(TEXT), None
         if not (form is None or (type(form) is int and 0 <= form < values.ndim)):
             raise ValueError(f"{str(form)[:20]!r} is not a known form of ragged rows")
-        blank = None if form is None else blank_jagged(form)
         is_view = offsets.base is not None
         if is_view and shared_storage(offsets) is not None:  # it would keep the shared buffer open
             offsets = offsets.copy()
-        ragged = from_offsets(values, offsets, size, blank)
+        ragged = blank_rows(form)._set_packed(values, offsets, size)
         if is_view and is_file_backed(offsets):
             ragged._is_checked = False
         elif np.count_nonzero(ragged._starts > ragged._stops):
@@ -458,8 +455,7 @@ class RaggedKind(StoredKind[AnyRagged]):
 
 def _from_bounds(values: Array, starts: Ndarray, stops: Ndarray, dim: int | None) -> AnyRagged:
     """Return the rows of `values` between these bounds, as `as_scattered` took them apart."""
-    blank = None if dim is None else blank_jagged(dim)
-    rows = from_offsets(values, np.zeros(1, np.int64), Size([0]), blank)._view(starts, stops)
+    rows = blank_rows(dim)._view(starts, stops, values)
     rows._is_checked = False  # the bounds may lie in a mapped file
     return rows
 

@@ -33,14 +33,12 @@ from torch import Size
 from typing_extensions import Self
 
 from ..._arrays.backend import Array, Ndarray, is_tensor, to_library_of, to_ndarray
-from ..._arrays.segments import Segments, WideRows, gather_in_graph, gather_wide
+from ..._arrays.segments import Segments, WideRows, gather_in_graph, gather_wide, offsets_of
 from ..._arrays.torch_private import is_jagged, untraced_attribute
 from ..._tree.coerce import coerce
 from ..._tree.kind import KINDS
 from ..._tree.node import NO_ROWS
 from ..._tree.rowmaps import RowMap
-
-# The private representation of a `Ragged`.
 
 # The dtype of text. It is not numeric, so `to`, `apply` and arithmetic skip text.
 TEXT: Final = np.dtype("S1")
@@ -61,10 +59,10 @@ def _check_bounds(starts: Ndarray, stops: Ndarray, size: int) -> None:
 class _PackedOnUse:
     """The class's fallback for `_values`, which packs the instance's wide rows."""
 
-    def __get__(self, rows: Any, cls: object = None) -> object:
+    def __get__(self, rows: RaggedStorage | None, cls: object = None) -> object:
         if rows is None:
             return self
-        values = rows._packed_wide_rows
+        values = cast(Array, rows._packed_wide_rows)
         if not torch.compiler.is_dynamo_compiling():  # dynamo guards on `_values` being absent
             rows._values = values
         return values
@@ -136,6 +134,10 @@ class RaggedStorage:
             return self._gathered()
         return self._values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0]
 
+    def _packed_offsets(self) -> Ndarray:
+        """Return the offsets that `_packed` would, without reading the storage."""
+        return offsets_of(self._lengths()) if self._offsets is None else self._offsets
+
     def _gathered(self) -> tuple[Array, Ndarray]:
         """Return a copy of the rows, back to back, and the offsets into it."""
         segments = Segments(*self._bounds())
@@ -168,9 +170,9 @@ class RaggedStorage:
         """Return an instance with no rows set yet. `Jagged` keeps its class and its `_dim`."""
         raise NotImplementedError
 
-    def _as_plain(self) -> RaggedStorage:
+    def _as_plain(self) -> Self:
         """Return the same rows as a `Ragged` that is not a `Jagged`."""
-        raise NotImplementedError
+        return self
 
     def _view(self, starts: Ndarray, stops: Ndarray, values: Array | None = None) -> Self:
         """Return a view with these bounds, over the same storage or over `values`."""
@@ -221,11 +223,8 @@ def first_row(flags: Ndarray) -> tuple[str, tuple[int, ...]]:
 def check_batch_size(size: Size, other: tuple[int, ...], noun: str) -> None:
     """Raise ValueError unless `other`, the batch size of what `noun` names, is `size`."""
     if size != other:
-        missing = (
-            f", so row {min(size[0], other[0])} has no partner"
-            if len(size) == len(other) == 1
-            else ""
-        )
+        is_flat = len(size) == len(other) == 1
+        missing = f", so row {min(size[0], other[0])} has no partner" if is_flat else ""
         raise ValueError(
             f"expected {noun} to have rows for batch size {tuple(size)}, got {tuple(other)}"
             f"{missing}. Select the same rows from both"

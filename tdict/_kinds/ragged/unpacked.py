@@ -165,6 +165,8 @@ def as_unpacked(values: Sequence[Any], types: set[type], join: Join) -> Unpacked
     Return None unless the rows are arrays, lists or tuples of numbers, all with the same number of
     dimensions, which is at least one.
     """
+    if not values:
+        return UnpackedLists([np.zeros(0, np.int64)])
     if tuple in types or np.ndarray in types:
         values = list(map(_as_list_if_sequence, values))
         types = types_of(values)
