@@ -127,9 +127,8 @@ def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
 
     The first `Ragged` or jagged tensor among the values decides which of the two the result is.
     """
-    model = next(
-        (coerce(v, NO_ROWS) for v in values if isinstance(v, Ragged) or is_jagged(v)), None
-    )
+    ragged = (value for value in values if isinstance(value, Ragged) or is_jagged(value))
+    model = next((coerce(value, NO_ROWS) for value in ragged), None)
     if model is None and not any(join.shapes):
         return from_rows(list(map(unwrap, values)), join.shape, join)
     parts = []
@@ -143,20 +142,15 @@ def join_ragged(values: Sequence[object], join: Join) -> AnyRagged:
     if rest.count(rest[0]) != len(rest):
         raise ValueError(f"expected equal shapes, but {join.mismatch(parts, first_mismatch(rest))}")
     combine = np.stack if join.stacks else np.concatenate
-    if join.stacks and all(part._values is model._values for part in parts):  # rows of one batch
-        starts, stops = (
-            np.stack(bound, dim) for bound in zip(*[p._bounds() for p in parts], strict=True)
-        )
-        return compact(model._view(starts, stops))
-    arrays = [part._packed()[0] for part in parts]
     lengths = [part._lengths() for part in parts]
-    elements, sizes = _concatenate(arrays, parts, join), combine(lengths, dim)
+    elements, sizes = _concatenate(parts, join), combine(lengths, dim)
     joined = model._with_packed(elements, offsets_of(sizes), Size(sizes.shape))
     if not dim:
         return joined
-    edges = offsets_of(np.array([len(array) for array in arrays]))
-    pairs = zip(lengths, edges, strict=False)
-    starts = combine([(offsets_of(n)[:-1] + edge).reshape(n.shape) for n, edge in pairs], dim)
+    # The elements lie item by item, so gather them into the order of the joined rows.
+    firsts = offsets_of(np.array([each.sum() for each in lengths]))
+    pairs = zip(lengths, firsts, strict=False)
+    starts = combine([(offsets_of(n)[:-1] + first).reshape(n.shape) for n, first in pairs], dim)
     return compact(joined._view(starts, starts + sizes))
 
 
@@ -172,12 +166,13 @@ def _match_jagged_dim(model: AnyRagged | None, rows: AnyRagged, source: object) 
     return rows
 
 
-def _concatenate(arrays: list[Array], parts: list[AnyRagged], join: Join) -> Array:
-    """Concatenate `arrays`, which are the packed values of `parts`, in a common dtype.
+def _concatenate(parts: list[AnyRagged], join: Join) -> Array:
+    """Concatenate the packed values of `parts`, in a common dtype.
 
     Arrays with no elements are ignored, since their dtype may be a guess.
     """
-    full = [i for i, array in enumerate(arrays) if len(array)]
+    arrays = [part._packed()[0] for part in parts]
+    full = [i for i, array in enumerate(arrays) if array.shape[0]]
     full = full or [max(range(len(arrays)), key=lambda i: arrays[i].ndim)]
     forms = [(arrays[i].shape[1:], parts[i]._is_text) for i in full]
     if forms.count(forms[0]) != len(forms):
@@ -246,10 +241,8 @@ class RaggedKind(StoredKind[AnyRagged]):
     ) -> object:
         """Apply `visit` once to the packed values, or to each string if it wants strings."""
         if value._is_text and not visit.wants_only_arrays and visit.wanted(""):
-            cells = [
-                checked_cells(as_ragged(v, value._size).tolist(), value._size)
-                for v in (value, *others)
-            ]
+            texts = [as_ragged(each, value._size).tolist() for each in (value, *others)]
+            cells = [checked_cells(each, value._size) for each in texts]
             return from_rows([visit.fn(*row) for row in zip(*cells, strict=True)], value._size)
         if not visit.wanted(value._values):
             return value
@@ -293,19 +286,18 @@ class RaggedKind(StoredKind[AnyRagged]):
         values = cast_like(values, like)
         if write.lengths == "new":
             return _plan_growth(value, values, lengths, write)
-        if write.lengths == "any" and not np.array_equal(lengths, target._lengths()):
+        expected = target._lengths()
+        if write.lengths == "any" and not np.array_equal(lengths, expected):
             return _plan_replacement(value, values, lengths, write)
         _check_writable(value)
-        starts, expected = target._bounds()[0].reshape(-1), target._lengths().reshape(-1)
-        lengths = lengths.reshape(-1)
         if (lengths != expected).any():
-            odd = int((lengths != expected).argmax())
+            odd = first_row(np.asarray(lengths != expected))[1]
             raise ValueError(
                 f"expected a row of length {expected[odd]}, got one of {lengths[odd]}. A ragged "
                 "row is written in place, so for another length use batch = "
                 "batch.with_rows(index, values)"
             )
-        index = element_index(starts, offsets_of(lengths))
+        index = element_index(target._bounds()[0].reshape(-1), offsets_of(lengths))
         if not write.rows.is_view:  # a row may be named twice, and then the last value wins
             index, last = np.unique(index[::-1], return_index=True)
             values = take_elements(values, len(values) - 1 - last)
@@ -323,36 +315,27 @@ class RaggedKind(StoredKind[AnyRagged]):
         reserve._template, reserve._row_count = value._new_like(), len(offsets) - 1
         reserve._size = Size((capacity, *value._size[1:]))
         reserve._values = STORED[type(values)].reserve(values, 2 * len(values))
-        reserve._offset_buffer = STORED[np.ndarray].reserve(
-            offsets_of(value._lengths()), prod(reserve._size) + 1
-        )
+        reserve._offset_buffer = STORED[np.ndarray].reserve(offsets, prod(reserve._size) + 1)
         return reserve
 
     def first_rows(self, reserve: AnyRagged, count: int) -> AnyRagged:
         assert isinstance(reserve, GrowableRagged)
         shape = Size((count, *reserve._size[1:]))
-        offsets, old, reserve._row_count = (
-            reserve._offset_buffer[: prod(shape) + 1],
-            reserve._row_count,
-            prod(shape),
-        )
-        offsets[old + 1 :] = reserve._offset_buffer[old]
+        offsets, old_count = reserve._offset_buffer[: prod(shape) + 1], reserve._row_count
+        offsets[old_count + 1 :] = reserve._offset_buffer[old_count]  # the new rows start empty
+        reserve._row_count = prod(shape)
         reserve._view_count += 1
-        view = reserve._template._view(
-            offsets[:-1].reshape(shape), offsets[1:].reshape(shape), reserve._values
-        )
+        starts, stops = offsets[:-1].reshape(shape), offsets[1:].reshape(shape)
+        view = reserve._template._view(starts, stops, reserve._values)
         view._reserve = reserve
         return view
 
     def promote_empty(self, value: AnyRagged, shape: Size, new: object, new_shape: Size) -> object:
         """Give empty rows the dtype and trailing shape of `new`, if their dtype may be a guess."""
         values = value._values
-        if (
-            not is_tensor(values)
-            or (values.dtype, values.ndim) != (torch.int64, 1)
-            or value._lengths().any()
-        ):
-            return None  # the dtype was not the guess of `from_unpacked`
+        may_be_guess = is_tensor(values) and (values.dtype, values.ndim) == (torch.int64, 1)
+        if not may_be_guess or value._lengths().any():
+            return None
         rows = as_ragged(new if isinstance(new, Ragged) else unbox(new), new_shape)
         return self.blank(rows, len(rows._size), value._size, lambda _: 0)
 
@@ -365,9 +348,8 @@ class RaggedKind(StoredKind[AnyRagged]):
         lengths = value._lengths()
         rows = torch.from_numpy(np.arange(lengths.size).repeat(lengths.reshape(-1)))
         each = expand_trailing(weights, value._size).reshape(-1)[to_device(rows, weights.device)]
-        return value._with_packed(
-            expand_trailing(each, (len(each), *value._values.shape[1:])), offsets_of(lengths)
-        )
+        elements = expand_trailing(each, (len(each), *value._values.shape[1:]))
+        return value._with_packed(elements, offsets_of(lengths))
 
     def map_backing_arrays(self, value: AnyRagged, fn: Callable[[Array], Array]) -> AnyRagged:
         """Apply `fn` to the span of the storage that holds these rows, which may be small."""
@@ -424,19 +406,15 @@ class RaggedKind(StoredKind[AnyRagged]):
         return values, _from_bounds, value._starts, value._stops, value._dim
 
     def decode(self, tag: str, parts: list[object], shape: Size) -> AnyRagged:
-        form, size, values, offsets = parts
+        form, size, values, offsets = cast(tuple[object, Size, Array, Ndarray], parts)
         is_valid_size = isinstance(size, Size) and min((0, *size)) == 0 and len(size) <= 32
-        if not (
-            is_valid_size and is_numeric(values) and values.ndim and isinstance(offsets, np.ndarray)
-        ):
+        has_arrays = is_numeric(values) and values.ndim and isinstance(offsets, np.ndarray)
+        if not (is_valid_size and has_arrays):
             raise ValueError("ragged rows need a shape, an array of values and an array of offsets")
-        size = cast(Size, size)
         if offsets.dtype != np.int64 or offsets.shape != (prod(size) + 1,):
             raise ValueError("ragged rows need one more int64 offset than there are rows")
         if offsets.item(0) or offsets.item(-1) != values.shape[0]:
-            raise ValueError(
-                f"the lengths of ragged rows do not add up to their {len(values)} values"
-            )
+            raise ValueError(f"ragged rows' lengths do not add up to their {len(values)} values")
         are_bytes = values.dtype == np.uint8 and values.ndim == 1
         if form == "text" and isinstance(values, np.ndarray) and are_bytes:
             values, form = values.view(TEXT), None
@@ -494,33 +472,27 @@ def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
     `new` is a constant.
     """
     shape, extra = target._size, target._size[len(write.shape) :]
-    source = new
-    if not isinstance(new, Ragged):
-        source = coerce(new, NO_ROWS) if is_jagged(new) else unbox(new)
+    source = coerce(new, NO_ROWS) if is_jagged(new) or isinstance(new, Ragged) else unbox(new)
     if isinstance(source, Ragged | Column):
         ndim = len(source._size if isinstance(source, Ragged) else source.shape)
     else:
         check_lists(unwrap(source))
         ndim = max(_depth(unwrap(source)) - (0 if target._is_text else target._values.ndim), 0)
         # Empty lists hide how deep `source` is, so go by what the other entries turned out to be.
-        is_ambiguous = (
-            ndim < len(shape) and holds_rows(source) and write.saw_rows and not write.saw_sample
-        )
-        ndim = len(shape) if is_ambiguous and not is_array(source) else ndim
+        if write.saw_rows and not write.saw_sample and holds_rows(source) and not is_array(source):
+            ndim = max(ndim, len(shape))
     fills = len(shape) > len(extra) >= ndim and not (write.only_rows and holds_rows(source))
     floats = torch.float64 if family(target._values.dtype) == FLOAT else None
-    rows = _match_jagged_dim(
-        target, as_ragged(source, extra if fills else shape, row_join(0, floats)), source
-    )
-    if rows._size != (extra if fills else shape):
+    wanted = extra if fills else shape
+    rows = _match_jagged_dim(target, as_ragged(source, wanted, row_join(0, floats)), source)
+    if rows._size != wanted:
         raise ValueError(f"expected ragged rows of shape {tuple(shape)}, got {describe(new)}")
-    if fills and holds_rows(source):
+    if not fills:
+        write.saw_ragged_rows |= len(shape) > len(extra)
+        return rows
+    if holds_rows(source):
         write.record_fill(is_number=False)
-    elif not fills and len(shape) > len(extra):
-        write.saw_ragged_rows = True
-    return (
-        rows._view(*[np.broadcast_to(bound, shape) for bound in rows._bounds()]) if fills else rows
-    )
+    return rows._view(*[np.broadcast_to(bound, shape) for bound in rows._bounds()])
 
 
 def _depth(value: object) -> int:
