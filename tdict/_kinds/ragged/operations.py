@@ -32,26 +32,20 @@ from ..._tree.stored_kind import STORED
 from ..._tree.values import describe, types_of
 from ..arrays import common_dtype, join_arrays, to_common_library
 from .storage import TEXT, RaggedStorage, as_rows, check_batch_size, check_same_lengths
-
-# Arithmetic, comparisons, `where` and `full_like` on the elements of ragged rows.
+from .unpacked import with_dtype
 
 _COMPARISONS: Final = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 # torch stores these dtypes, but has almost no operators for them.
 _ONLY_STORED: Final = (torch.uint16, torch.uint32)
 
 
-def is_operand(value: object) -> bool:
-    """Return whether `value` is a number, a numeric array or ragged rows."""
-    return is_number(value) or is_numeric(value) or as_rows(value) is not None
-
-
-def combine(fn: Callable[..., Any], rows: RaggedStorage, *operands: object) -> Any:
+def combine(fn: Callable[..., Array], rows: RaggedStorage, *operands: object) -> Any:
     """Return `fn` of the `operands`, element by element, as rows with the lengths of `rows`.
 
     `rows` is one of the operands. The others may be numbers, arrays with one value per row, or
     ragged rows of the same lengths. For anything else, return NotImplemented.
     """
-    if not all(map(is_operand, operands)):
+    if not all(is_number(x) or is_numeric(x) or as_rows(x) is not None for x in operands):
         return NotImplemented
     if bool in map(type, operands) and fn not in (operator.eq, operator.ne, _select):
         raise TypeError(
@@ -62,22 +56,19 @@ def combine(fn: Callable[..., Any], rows: RaggedStorage, *operands: object) -> A
     rows = rows._as_plain()
     values = rows._numbers("used in arithmetic")
     parts = [values if each is rows else _elements(each, rows) for each in operands]
-    parts = _made_alike(fn, parts, values)
-    offsets = rows._offsets if rows._offsets is not None else offsets_of(rows._lengths())
-    result = rows._with_packed(fn(*parts), offsets)
+    result = rows._with_packed(fn(*_made_alike(fn, parts, values)), rows._packed_offsets())
     result._is_elementwise = True
     return result
 
 
-def _elements(operand: Any, rows: RaggedStorage) -> object:
+def _elements(operand: object, rows: RaggedStorage) -> object:
     """Return `operand` as a number, or as an array with an item for each element of `rows`."""
     if (other := as_rows(operand)) is not None:
         check_same_lengths(rows, other, "the other operand")
         return other._numbers("used in arithmetic")
     check_unmasked(operand)
     if not is_numeric(operand) or not operand.ndim:
-        is_numpy = isinstance(operand, (np.generic, np.ndarray))
-        return operand.item() if is_numpy else operand
+        return operand.item() if isinstance(operand, (np.generic, np.ndarray)) else operand
     size, trailing = rows._size, tuple(rows._values.shape[1:])
     each = tuple(operand.shape[len(size) :])
     if len(each) == len(trailing) + 1 and each[0] == 1:  # as in `rows * weight[:, None]`
@@ -85,83 +76,70 @@ def _elements(operand: Any, rows: RaggedStorage) -> object:
     if operand.shape[: len(size)] != size or (each and len(each) != len(trailing)):
         raise ValueError(
             f"expected one value per row, shape {tuple(size)}, got {describe(operand)}. For one "
-            f"value per {'feature or per ' * bool(trailing)}element, compute on the values, as in "
-            "rows.with_values(rows.values * x)"
+            f"value per {'feature or per ' if trailing else ''}element, compute on the values, as "
+            "in rows.with_values(rows.values * x)"
         )
     row_of_element = np.arange(prod(size)).repeat(rows._lengths().reshape(-1))
     per_row = operand.reshape((prod(size), *each))
-    is_beside_tensor = is_tensor(rows._values)
-    return take_elements(
-        to_library_of(rows._values, per_row) if is_beside_tensor else per_row, row_of_element
-    )
+    if is_tensor(rows._values):
+        per_row = to_library_of(rows._values, per_row)
+    return take_elements(per_row, row_of_element)
 
 
-def _made_alike(fn: object, parts: Sequence[Any], values: Array) -> list[Any]:
+def _made_alike(fn: object, parts: Sequence[object], values: Array) -> list[object]:
     """Return `parts` with their arrays in one library, and of one number of dimensions.
 
     An array with no trailing shape, such as a mask, applies to whole elements.
     """
     shapes = {tuple(part.shape[1:]) for part in parts if is_numeric(part) and part.ndim > 1}
     if len({len(shape) for shape in shapes}) > 1:
-        raise ValueError(
-            f"expected elements of one shape, got {sorted(shapes)}. Reshape the values"
-        )
-    ndim = 1 + max([0, *map(len, shapes)])
-    has_tensor = any(map(is_tensor, parts))
-    integers = [part for part in parts if type(part) is int]
-    has_floats = any(is_numeric(p) and (family(p.dtype) or 0) > INTEGER for p in parts)
-    subtracts, compares = fn in (operator.sub, operator.neg), fn in _COMPARISONS
+        raise ValueError(f"expected elements of one shape, got {sorted(shapes)}. Reshape them")
+    new_dims = [None] * max(map(len, shapes), default=0)
+    tensor = next(filter(is_tensor, (values, *parts)), None)
     alike = []
     for part in parts:
         if is_numeric(part):
-            if has_tensor and not is_tensor(part):
-                part = to_library_of(next(p for p in (values, *parts) if is_tensor(p)), part)
-            part = part.long() if is_tensor(part) and part.dtype in _ONLY_STORED else part
-            if not (has_floats or compares):
-                part = _widen_unsigned(part, subtracts=subtracts)
-            part = _wide_enough(part, integers, compares=compares)
-            part = part[(..., *[None] * (ndim - 1))] if part.ndim == 1 and ndim > 1 else part
+            if tensor is not None and not is_tensor(part):
+                part = to_library_of(tensor, part)
+            if family(part.dtype) == INTEGER and _needs_int64(part, fn, parts):
+                part = part.long() if is_tensor(part) else part.astype(np.int64)
+            part = part[(..., *new_dims)] if part.ndim == 1 and new_dims else part
         alike.append(part)
     return alike
 
 
-def _widen_unsigned(array: Array, *, subtracts: bool) -> Array:
-    """Return uint16 and uint32 as int64, and also uint8 if the result may be negative."""
-    dtype = array.dtype
-    is_signed = dtype.is_signed if isinstance(dtype, torch.dtype) else dtype.kind != "u"
-    if is_signed or family(dtype) != INTEGER or not (subtracts or array.itemsize in (2, 4)):
-        return array
-    if array.itemsize == 8:
+def _needs_int64(integers: Array, fn: object, operands: Sequence[object]) -> bool:
+    """Return whether `integers`, one of the `operands`, could wrap round in their own dtype.
+
+    Raise if int64 is no remedy, or if an int operand of arithmetic does not fit.
+    """
+    dtype, compares = torch_dtype(integers.dtype), fn in _COMPARISONS
+    has_floats = any(is_numeric(x) and (family(x.dtype) or 0) > INTEGER for x in operands)
+    stays_integral = not (has_floats or compares)
+    may_go_negative = stays_integral and fn in (operator.sub, operator.neg) and not dtype.is_signed
+    if may_go_negative and dtype == torch.uint64:
         raise TypeError(
             "uint64 holds no negative numbers, so the result could wrap round. Convert it first, "
             "as in rows.to(torch.int64)"
         )
-    return _as_int64(array)
-
-
-def _as_int64(array: Array) -> Array:
-    return array.long() if isinstance(array, Tensor) else array.astype(np.int64)
-
-
-def _wide_enough(array: Array, integers: list[int], *, compares: bool) -> Array:
-    """Return `array`, widened if it is compared with an int that its dtype would wrap round."""
-    for number in integers if family(array.dtype) == INTEGER else ():
+    widens = may_go_negative or (dtype in _ONLY_STORED and (stays_integral or is_tensor(integers)))
+    for number in [operand for operand in operands if type(operand) is int]:
         try:
-            casting.fill_value(number, array.dtype, "operand")
+            fill_value(number, torch.int64 if widens else integers.dtype, "operand")
         except ValueError:
-            if not compares or array.itemsize == 8:
+            if widens or not compares or integers.itemsize == 8:
                 raise
-            return _as_int64(array)
-    return array
+            return True
+    return widens
 
 
-def _select(flags: Any, if_true: Any, if_false: Any) -> Array:
+def _select(flags: Array, if_true: Any, if_false: Any) -> Array:
     if any(map(is_tensor, (flags, if_true, if_false))):
         return torch.where(to_tensor(flags), if_true, if_false)
     return np.asarray(np.where(flags, if_true, if_false))
 
 
-def _combine_any(fn: Callable[..., Any], *operands: object) -> RaggedStorage:
+def _combine_any(fn: Callable[..., Array], *operands: object) -> RaggedStorage:
     """Do as `combine` does, with the lengths of the first operand that is ragged."""
     rows = next(rows for rows in map(as_rows, operands) if rows is not None)
     result = combine(fn, rows, *operands)
@@ -170,7 +148,7 @@ def _combine_any(fn: Callable[..., Any], *operands: object) -> RaggedStorage:
     return cast(RaggedStorage, result)
 
 
-def _compare(fn: Callable[..., Any], input: object, other: object) -> RaggedStorage:
+def _compare(fn: Callable[..., Array], input: object, other: object) -> RaggedStorage:
     return _combine_any(fn, input, other)
 
 
@@ -252,21 +230,16 @@ def _join(items: Sequence[object], dim: int, sizes: Sequence[Size] = ()) -> Join
 def _cat_row_by_row(items: Sequence[Any], model: RaggedStorage) -> RaggedStorage:
     """Return rows in which row `i` is row `i` of each item in turn."""
     count, trailing = prod(model._size), model._values.shape[1:]
-    parts = [_values_and_lengths(item, i, model) for i, item in enumerate(items)]
+    parts = [_item_parts(item, i, model) for i, item in enumerate(items)]
+    arrays = [model._values[:0] if is_number(values) else values for values, _ in parts]
+    arrays = list(to_common_library(arrays, types_of(arrays), "item"))
+    dtype = common_dtype(arrays, _join(items, 0), ignore_empty=True)
     lengths = np.empty((count, len(items)), np.int64)
-    for i, (_, each) in enumerate(parts):
-        lengths[:, i] = each
-    values = [part for part, _ in parts]
-    arrays = [model._values[:0] if is_number(part) else part for part in values]
-    join = _join(items, 0)
-    arrays = list(to_common_library(arrays, types_of(arrays), join.noun))
-    dtype: Any = common_dtype(arrays, join, ignore_empty=True)
-    for i, (part, array) in enumerate(zip(values, arrays, strict=True)):
-        if array.dtype != dtype:
-            array = array.to(torch_dtype(dtype)) if is_tensor(array) else array.astype(dtype)
-        if is_number(part):
-            array = allocate_like(array, (count, *trailing), fill_value(part, dtype, "number"))
-        arrays[i] = array if len(array) else array.reshape((0, *trailing))
+    for i, (values, part_lengths) in enumerate(parts):
+        arrays[i], lengths[:, i] = with_dtype(arrays[i], dtype), part_lengths
+        if is_number(values):
+            number = fill_value(values, dtype, "number")
+            arrays[i] = allocate_like(arrays[i], (count, *trailing), number)
     offsets = offsets_of(lengths.reshape(-1))
     if len(arrays) <= _MOST_MASKED and not trailing and all(map(_is_plain_host_array, arrays)):
         joined = _interleave_by_masks(arrays, lengths)
@@ -275,9 +248,7 @@ def _cat_row_by_row(items: Sequence[Any], model: RaggedStorage) -> RaggedStorage
     return model._with_packed(joined, np.ascontiguousarray(offsets[:: len(items)]))
 
 
-def _values_and_lengths(
-    item: Any, position: int, model: RaggedStorage
-) -> tuple[Any, Ndarray | int]:
+def _item_parts(item: object, position: int, model: RaggedStorage) -> tuple[Any, Ndarray | int]:
     """Return one item's elements back to back, or the number that it is, and its rows' lengths."""
     size, trailing, noun = model._size, model._values.shape[1:], f"item {position}"
     rows, count = as_rows(item), prod(model._size)
@@ -295,24 +266,20 @@ def _values_and_lengths(
         if is_number(item):
             return item, 1
         if is_numeric(item) and not item.ndim:
-            item = (
-                item.expand(*size, 1, *trailing)
-                if is_tensor(item)
-                else np.broadcast_to(item, (*size, 1, *trailing))
-            )
+            item = take_elements(item[None], np.zeros(count * prod(trailing), np.int64))
+            return item.reshape((count, *trailing)), 1
         if is_numeric(item) and item.ndim > len(size) and item.shape[len(size) + 1 :] == trailing:
             check_batch_size(size, tuple(item.shape[: len(size)]), noun)
             width = item.shape[len(size)]
             return item.reshape((count * width, *trailing)), width
-    wanted = "a string" if model._is_text else "a number"
-    fix = (
-        "Join text only with text"
-        if model._is_text
-        else "To add several numbers to every row, pass them one by one, as in [rows, *suffix]. A "
-        "dense array needs a dimension for the length: for one element per row, write x[:, None]"
-    )
-    raise (TypeError if rows is None and not is_numeric(item) else ValueError)(
-        f"expected {wanted} or rows like {describe(model)} in {noun}, got {describe(item)}. {fix}"
+    error = TypeError if rows is None and not is_numeric(item) else ValueError
+    problem = f"or rows like {describe(model)} in {noun}, got {describe(item)}"
+    if model._is_text:
+        raise error(f"expected a string {problem}. Join text only with text")
+    raise error(
+        f"expected a number {problem}. To add several numbers to every row, pass them one by one, "
+        "as in [rows, *suffix]. A dense array needs a dimension for the length: for one element "
+        "per row, write x[:, None]"
     )
 
 
