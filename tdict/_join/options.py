@@ -10,9 +10,10 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Size
 
-from .._arrays.backend import Array, is_array, is_numeric, is_tensor, rows_of, to_tensor
+from .._arrays.backend import Array, is_array, is_numeric, is_tensor, rows_of, to_ndarray, to_tensor
 from .._arrays.dtypes import (
     BOOL,
+    FLOAT,
     INTEGER,
     NUMPY_DTYPES,
     TORCH_DTYPES,
@@ -26,9 +27,8 @@ from .._arrays.segments import concatenate
 from .._kinds.column_storage import LIST_TYPES
 from .._kinds.constant import Const
 from .._kinds.ragged.array import Ragged
-from .._kinds.ragged.unpacked import UnpackedLists, as_unpacked, row_join
 from .._ops.shapes import expand
-from .._tree.casting import cast_as_asked, fill_value
+from .._tree.casting import cast_as_asked, fill_value, numbers_to_tensor
 from .._tree.coerce import as_batch, coerce
 from .._tree.kind import KINDS, Visit
 from .._tree.node import ATOMIC, NO_ROWS, Node, Path
@@ -47,8 +47,7 @@ from .._tree.values import (
 )
 from .._tree.walk import MISSING, rebuild
 from .names import Names
-
-# The `fill=` option of a join: what an item gets where it lacks a key or has None.
+from .pad_options import FLAG_TYPES
 
 Fills = Mapping[Any, object] | None
 # The form that an option or a typed field asks an entry to take, if any.
@@ -56,13 +55,11 @@ Layout = Literal["padded", "ragged"] | None
 
 
 class FillValues(Names[object]):
-    """The `fill=` option of one call, checked."""
+    """The `fill=` option, checked: what an item gets where it lacks a key or has None."""
 
     def __init__(self, fill: Fills) -> None:
         if fill is not None and not is_mapping(fill):
-            raise TypeError(
-                f"fill takes values by key, as in fill={{'reward': 0}}, got {describe(fill)}"
-            )
+            raise TypeError(f"fill takes values by key, as in {{'x': 0}}, got {describe(fill)}")
         super().__init__("fill", fill or {})
 
     def fill(
@@ -78,89 +75,74 @@ class FillValues(Names[object]):
 
         Returns:
             The new values, and `Join.filled`: the fill value by the position of each replaced
-                value.
-            That dict is empty unless the fill value is a number.
+            value. That dict is empty unless the fill value is a number.
         """
         value = self.value_for(path)
-        missing = [is_none(unbox(v)) for v in values]
-        if value is MISSING or not any(missing):
+        missing = {i for i, each in enumerate(values) if is_none(unbox(each))}
+        if value is MISSING or not missing:
             return values, {}
-        models = [
-            coerce(v, shape)
-            for v, shape, is_missing in zip(values, shapes, missing, strict=True)
-            if not is_missing
-        ]
-        filled = (
-            {i: value for i, is_missing in enumerate(missing) if is_missing}
-            if is_number(value)
-            else {}
-        )
+        models = [coerce(each, shapes[i]) for i, each in enumerate(values) if i not in missing]
+        filled = dict.fromkeys(sorted(missing), value) if is_number(value) else {}
         if filled and layout and not (layout == "padded" and models and is_numeric(models[0])):
             value, models = [], []  # a number has no length, so the row starts out empty
-        ndim = len(shapes[0])
-        fillers = {
-            shape: _filler(value, models, ndim, shape, path in self.by_path)
-            for shape in set(shapes)
-        }
-        return [
-            clone_value(fillers[shape]) if is_missing else v
-            for v, shape, is_missing in zip(values, shapes, missing, strict=True)
-        ], filled
+        is_named = path in self.by_path
+        fillers = {shape: _filler(value, models, shape, is_named) for shape in set(shapes)}
+        values = list(values)
+        for i in missing:
+            values[i] = clone_value(fillers[shapes[i]])
+        return values, filled
 
 
-def _filler(value: object, models: list[object], ndim: int, shape: Size, is_named: bool) -> object:
+def _filler(value: object, models: list[object], shape: Size, is_named: bool) -> object:
     """Return what replaces one item's missing value, in the form of the other items' values.
 
     Args:
         value: The fill value.
         models: The stored values of the items that have one.
-        ndim: The number of batch dimensions of the items.
         shape: The batch size of the item that is being filled.
         is_named: Whether `fill=` names this very path, and not just a node above it.
     """
-    model = models[0] if models else None
+    model, ndim = models[0] if models else None, len(shape)
     if isinstance(model, Node):  # the walk fills its entries when it reaches them
-        none = coerce(None, shape)
-        nested_shape = shape + model._shape[ndim:]
-        return rebuild(
-            model, lambda leaf: none if holds_rows(leaf) else leaf, shape=nested_shape, nested=True
-        )
+        none, size = coerce(None, shape), shape + model._shape[ndim:]
+        return rebuild(model, lambda v: none if holds_rows(v) else v, shape=size, nested=True)
     if shape and models and not any(map(holds_rows, models)):
         return coerce(value, shape) if type(value) in ATOMIC else _for_all_rows(value, shape)
-    kind = KINDS[type(model)]
-    if isinstance(kind, StoredKind) and kind.is_ragged:  # ragged rows may be empty
-        is_empty = is_number(value) or (isinstance(value, Sized) and not len(value))
-        if is_empty:
-            return kind.blank(model, ndim, shape, partial(fill_value, 0))
-    items = list(map(unbox, models))
-    if is_number(value) and items:
-        is_flag = isinstance(items[0], (bool, np.bool_)) or (
-            is_numeric(items[0]) and family(items[0].dtype) == BOOL
-        )
-        value = False if is_flag and not is_named else value  # as with a pad value for all keys
-        if is_numeric(items[0]):
-            return STORED[type(items[0])].blank(items[0], ndim, shape, partial(fill_value, value))
-        if all(map(is_number, items)):
-            number = fill_value(value, numbers_dtype(types_of(items)))
-            return type(items[0])(number) if len(types_of(items)) == 1 else number  # type: ignore[call-arg]
-        if isinstance(items[0], list) and items[0]:
-            return map_inside(items[0], Visit(lambda _: value, is_number, wants_only_arrays=False))
-        if is_named and isinstance(kind, StoredKind) and kind.is_list and shape:
-            return coerce(KINDS[type(stored := coerce(value, shape))].to_rows(stored, shape), shape)
-        if is_array(items[0]) and items[0].ndim and not is_named:  # objects or text
-            return STORED[type(items[0])].blank(items[0], ndim, shape, partial(fill_value, 0))
-        is_for_numbers = isinstance(kind, StoredKind) and kind.as_array(model) is not None
-        if not is_named and not (is_for_numbers or is_number(unwrap(model))):
-            return coerce(None, shape)  # a number for a whole node is not meant for its strings
+    is_empty = is_number(value) or (isinstance(value, Sized) and not len(value))
+    if is_empty and isinstance(model, Ragged):
+        return STORED[type(model)].blank(model, ndim, shape, partial(fill_value, 0))
+    if is_number(value) and models:
+        return _number_filler(value, models, shape, is_named)
     return _for_all_rows(value, shape)
+
+
+def _number_filler(value: complex, models: list[object], shape: Size, is_named: bool) -> object:
+    """Do as `_filler` does, for a number and at least one model."""
+    model, kind, items = models[0], KINDS[type(models[0])], list(map(unbox, models))
+    first = items[0]
+    is_flag = isinstance(first, FLAG_TYPES) or (is_numeric(first) and family(first.dtype) == BOOL)
+    value = False if is_flag and not is_named else value  # as with a pad value for all keys
+    if is_numeric(first):
+        return STORED[type(first)].blank(first, len(shape), shape, partial(fill_value, value))
+    if all(map(is_number, items)):
+        number = fill_value(value, numbers_dtype(types := types_of(items)))
+        return types.pop()(number) if len(types) == 1 else number
+    if isinstance(first, list) and first:
+        return map_inside(first, Visit(lambda _: value, is_number, wants_only_arrays=False))
+    if is_named and isinstance(kind, StoredKind) and kind.is_list and shape:
+        return coerce(KINDS[type(stored := coerce(value, shape))].to_rows(stored, shape), shape)
+    if is_array(first) and first.ndim and not is_named:  # objects or text
+        return STORED[type(first)].blank(first, len(shape), shape, partial(fill_value, 0))
+    is_for_numbers = isinstance(kind, StoredKind) and kind.as_array(model) is not None
+    if is_named or is_for_numbers or is_number(unwrap(model)):
+        return _for_all_rows(value, shape)
+    return coerce(None, shape)  # a number for a whole node is not meant for its strings
 
 
 def _for_all_rows(value: object, shape: Size) -> object:
     """Return `value` repeated for every row of `shape`."""
     return expand(as_batch({"": value}, NO_ROWS), list(shape))._data[""] if shape else value
 
-
-# The `dtype=` option of a join, which casts the items' values before they are joined.
 
 Dtypes = Mapping[Any, "torch.dtype | DTypeLike"] | None
 
@@ -180,9 +162,7 @@ class Casts(Names[DType]):
 
     def __init__(self, dtypes: Dtypes) -> None:
         if not isinstance(dtypes, Mapping):
-            raise TypeError(
-                f"dtype takes dtypes by key, as in dtype={{'time': torch.float64}}, got {dtypes!r}"
-            )
+            raise TypeError(f"dtype takes dtypes by key, as in {{'x': torch.int8}}, got {dtypes!r}")
         super().__init__("dtype", {key: _parse(dtype) for key, dtype in dtypes.items()})
 
     def cast(
@@ -207,18 +187,16 @@ class Casts(Names[DType]):
             with suppress(TypeError, ValueError):  # the loop below names the item at fault
                 numbers = cast(Array, _cast(items, dtype))
                 return numbers.unbind() if is_tensor(numbers) else rows_of(numbers, numbers.shape)
-        results = []
-        for i, (value, shape) in enumerate(zip(values, shapes, strict=True)):
+        results = list(values)
+        for i, (item, shape) in enumerate(zip(items, shapes, strict=True)):
             try:
-                result = value if is_none(items[i]) else _cast(items[i], dtype)
-                if result is None and path in self.by_path and not is_none(items[i]):
-                    raise TypeError(
-                        f"dtype= needs numbers, got {describe(value)}. Fix it, or leave the key "
-                        "out of dtype"
-                    )
+                if (result := _cast(item, dtype)) is not None:
+                    results[i] = coerce(result, shape) if shape else result
+                elif path in self.by_path and not is_none(item):
+                    fix = "Fix it, or leave the key out of dtype"
+                    raise TypeError(f"dtype= needs numbers, got {describe(values[i])}. {fix}")
             except (TypeError, ValueError) as error:
                 raise type(error)(f"in {noun} {i}, {error}") from None
-            results.append(value if result is None else coerce(result, shape) if shape else result)
         return results
 
 
@@ -238,34 +216,31 @@ def _cast(value: object, dtype: DType) -> object:
     if not isinstance(item, (*LIST_TYPES, tuple)):
         return None
     check_lists(item)
-    if family(dtype) == INTEGER and (integers := _as_integers(item, dtype)) is not None:
-        return integers
-    rows = as_unpacked([item], {type(item)}, row_join(1, torch.float64))
-    if isinstance(rows, UnpackedLists) and rows.is_regular:
-        array = rows.regular()[0]
-        return cast_as_asked(array if isinstance(dtype, torch.dtype) else array.numpy(), dtype)
+    if all(map(is_number, item)):
+        array = _cast_numbers(item, dtype)
+        return to_tensor(array) if isinstance(dtype, torch.dtype) else to_ndarray(array)
     parts = [_cast(part, dtype) for part in item]
-    return None if any(part is None for part in parts) else parts
-
-
-def _as_integers(numbers: Any, dtype: DType) -> Array | None:
-    """Return nested lists of numbers as an integer array, or None if they do not form one.
-
-    The numbers are converted one by one. Converted together, a single float among them would make
-    them all floats, which would round the large integers.
-    """
-    if numbers and not all(map(is_number, numbers)):
-        parts = [
-            _as_integers(part, dtype) if isinstance(part, (*LIST_TYPES, tuple)) else None
-            for part in numbers
-        ]
-        arrays = [part for part in parts if part is not None]
-        if len(arrays) < len(parts) or len({array.shape for array in arrays}) > 1:
-            return None
+    if any(part is None for part in parts):
+        return None
+    arrays = [part for part in parts if is_array(part)]
+    is_regular = len(arrays) == len(parts) and len({array.shape for array in arrays}) == 1
+    if is_regular and not any(map(is_array, item)):  # lists of arrays stay lists
         return concatenate([array[None] for array in arrays])
-    if not types_of(numbers) <= {int}:
+    return parts
+
+
+def _cast_numbers(numbers: Sequence[Any], dtype: DType) -> Array:
+    """Return `numbers` as an array of `dtype`, in either library.
+
+    Integers are converted one by one. Converted together, a single float among them would make them
+    all floats, which would round the large ones.
+    """
+    types = types_of(numbers) or {float}
+    if family(dtype) != INTEGER:
+        exact = torch.float64 if family(numbers_dtype(types)) == FLOAT else None
+        return cast_as_asked(numbers_to_tensor(numbers, types, exact), dtype)
+    if not types <= {int}:
         numbers = [fill_value(number, dtype, "number") for number in numbers]
     for bound in (min(numbers, default=0), max(numbers, default=0)):
         fill_value(bound, dtype, "number")
-    array = np.array(numbers, NUMPY_DTYPES[torch_dtype(dtype)])
-    return to_tensor(array) if isinstance(dtype, torch.dtype) else array
+    return np.array(numbers, NUMPY_DTYPES[torch_dtype(dtype)])
