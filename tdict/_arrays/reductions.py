@@ -103,9 +103,8 @@ def differences(tensor: Tensor, origin: Tensor, dtype: torch.dtype) -> Tensor:
 
 def overflow_error(dtype: object) -> ValueError:
     """Return the error for an integer sum that `dtype` cannot hold."""
-    return ValueError(
-        f"the sum does not fit dtype {dtype}. Take the mean, or sum floats. {HOW_TO_WIDEN}"
-    )
+    fix = f"Take the mean, or sum floats. {HOW_TO_WIDEN}"
+    return ValueError(f"the sum does not fit dtype {dtype}. {fix}")
 
 
 def is_violated(condition: Tensor, message: str) -> bool:
@@ -215,9 +214,16 @@ def reduce_array(array: Array, op: str, dims: Dims) -> Array:
     if array.numel() <= _block_size(array) and _adds_pairwise(array, dims):
         return _TORCH[op](array, dims)
     if array.numel() > _block_size(array) and can_split(array):
-        result = array.new_empty(_kept(array, dims), dtype=result_dtype(array, op))
-        return reduce_in_blocks(array, op, dims, result)
+        out: Tensor = allocate_result(array, _kept(array, dims), op)
+        return reduce_in_blocks(array, op, dims, out)
     return _reduce_whole(array, op, dims)
+
+
+def allocate_result(array: Array, shape: Sequence[int], op: str) -> Any:
+    """Return an uninitialized array of `shape`, for reductions of `array` by `op`."""
+    if isinstance(array, Tensor):
+        return array.new_empty(shape, dtype=result_dtype(array, op))
+    return np.empty(shape, NUMPY_DTYPES[result_dtype(array, op)])
 
 
 def _count(array: Array, dims: Dims) -> int:
@@ -285,7 +291,7 @@ def reduce_in_blocks(array: Array, op: str, dims: Dims, out: A) -> A:
             part = reduce(torch.add, (block.sum(dims) for block in blocks))
         else:
             part = _checked_total(blocks, dims, dtype)
-        out[place] = part if isinstance(out, Tensor) else part.to(dtype).numpy()
+        out[place] = cast(A, to_library_of(out, part.to(dtype)))
     return out
 
 
@@ -293,10 +299,7 @@ def _exact(blocks: Iterable[Tensor], op: str, dims: Dims, dtype: torch.dtype) ->
     """Return the "min", "max", "any" or "all" of `blocks` together, in `dtype`."""
     prepare = Tensor.bool if op in ("any", "all") else to_ordered
     parts = (_TORCH[op](prepare(block), dims) for block in blocks)
-    result = next(parts)
-    for part in parts:
-        result = _EXACT[op](result, part)
-    return from_ordered(result, dtype)
+    return from_ordered(reduce(_EXACT[op], parts), dtype)
 
 
 def _checked_total(blocks: Iterable[Tensor], dims: Dims, dtype: torch.dtype) -> Tensor:
@@ -330,7 +333,7 @@ def _std(blocks: Iterable[Tensor], dims: Dims) -> Tensor:
 def _reduce_ndarray(array: Ndarray, op: str, dims: Dims) -> Ndarray:
     """Do as `reduce_array` does, for an ndarray."""
     if op in _EXACT:  # NumPy makes no temporary array for these
-        return np.asanyarray(getattr(np, op)(array, dims))
+        return cast(Ndarray, np.asanyarray(getattr(np, op)(array, dims)))
     term = np.zeros(1, np.float32 if op == "sum" and array.dtype.char == "e" else array.dtype)
     dtype, wide = getattr(np, op)(term).dtype, np.promote_types(array.dtype, np.float64)
     fits_torch = type(array) in (np.ndarray, np.memmap) and wide.char in "dD"
@@ -350,7 +353,6 @@ def _reduce_ndarray(array: Ndarray, op: str, dims: Dims) -> Ndarray:
 
 # A row with more elements than this is reduced faster alone, as a dense array.
 _LONG_ROW: Final = 1 << 13
-_OF_EMPTY_ROW: Final = {"sum": 0, "mean": math.nan, "std": math.nan, "any": False, "all": True}
 
 
 def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
@@ -400,14 +402,6 @@ def reduce_segments(values: Tensor, lengths: Ndarray, op: str) -> Tensor:
     return variance.masked_fill(is_constant, 1).sqrt().masked_fill(is_constant, 0).to(dtype)
 
 
-def allocate_result(values: Array, count: int, op: str) -> Array:
-    """Return an uninitialized array for the reductions of `count` rows of `values`."""
-    shape, dtype = (count, *values.shape[1:]), result_dtype(values, op)
-    if isinstance(values, Tensor):
-        return values.new_empty(shape, dtype=dtype)
-    return np.empty(shape, NUMPY_DTYPES[dtype])
-
-
 def reduce_segments_in_blocks(
     values: Array, starts: Ndarray, stops: Ndarray, op: str, out: Any
 ) -> None:
@@ -417,17 +411,15 @@ def reduce_segments_in_blocks(
     """
     lengths = stops - starts
     costs = np.maximum(lengths, 1) * prod(values.shape[1:])
-    is_long = costs > _LONG_ROW
+    is_long = (costs > _LONG_ROW) & (lengths > 0)
     long_rows, ends = np.flatnonzero(is_long), np.where(is_long, 0, costs).cumsum()
     full_blocks = ends.searchsorted(np.arange(BLOCK_SIZE, ends[-1], BLOCK_SIZE))
     edges = np.unique(np.concatenate([[0, len(starts)], full_blocks, long_rows, long_rows + 1]))
     for a, b in pairwise(edges.tolist()):
         run = values[int(starts[a]) : int(stops[b - 1])]
-        if not is_long[a]:
-            if not np.array_equal(starts[a + 1 : b], stops[a : b - 1]):
-                run = Segments(starts[a:b], stops[a:b]).gather(values)
-            out[a:b] = to_library_of(out, reduce_segments(to_tensor(run), lengths[a:b], op))
-        elif lengths[a]:
+        if is_long[a]:
             reduce_in_blocks(run, op, (0,), out[a, ...])
-        else:
-            out[a] = _OF_EMPTY_ROW[op]
+            continue
+        if not np.array_equal(starts[a + 1 : b], stops[a : b - 1]):
+            run = Segments(starts[a:b], stops[a:b]).gather(values)
+        out[a:b] = to_library_of(out, reduce_segments(to_tensor(run), lengths[a:b], op))

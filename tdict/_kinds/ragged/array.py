@@ -175,7 +175,7 @@ class _Pad(Protocol):
 
 
 def _operator(
-    fn: Callable[..., object], *, reflected: bool = False
+    fn: Callable[..., Array], *, reflected: bool = False
 ) -> Callable[[Ragged[R], Operand], Ragged[R]]:
     """Return the method for the binary operator `fn`, or for its `reflected` form."""
 
@@ -658,13 +658,13 @@ class Ragged(RaggedStorage, Generic[R]):
 
     def _reduce_in_blocks(self, op: Reduction) -> Array:
         """Do as `reduce` does, without an array as large as the values or the bounds."""
-        out = allocate_result(self._values, self._starts.size, op)
+        out = allocate_result(self._values, (self._starts.size, *self._values.shape[1:]), op)
         for first in range(0, len(out), _ROWS_AT_ONCE):
             rows = slice(first, first + _ROWS_AT_ONCE)
             starts, stops = self._view(self._starts.flat[rows], self._stops.flat[rows])._bounds()
             _check_not_empty(stops - starts, op, first)
             reduce_segments_in_blocks(self._values, starts, stops, op, out[rows])
-        return out.reshape((*self._size, *out.shape[1:]))
+        return cast(Array, out.reshape((*self._size, *out.shape[1:])))
 
     def to_jagged(self) -> Tensor:
         """Return the rows as a torch jagged tensor.
