@@ -25,6 +25,7 @@ from typing import (
 import numpy as np
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self, TypeVar, Unpack
 
 from ..._arrays.backend import (
@@ -122,14 +123,11 @@ class ClassOnlyCat(staticmethod):  # type: ignore[type-arg]  # not generic at ru
     """Wraps `Ragged.cat` to refuse a call on an instance, which would drop that instance's rows."""
 
     def __get__(self, rows: object, owner: object = None) -> Callable[..., object]:
-        return self.__func__ if rows is None else _refuse_cat
+        return self.__func__ if rows is None else self._refuse
 
-
-def _refuse_cat(*args: object, **kwargs: object) -> NoReturn:
-    raise TypeError(
-        "cat joins only the items that it is given, so call it on the class. Instead of "
-        "a.cat([b]), write Ragged.cat([a, b], dim)"
-    )
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        fix = "Instead of a.cat([b]), write Ragged.cat([a, b], dim)"
+        raise TypeError(f"cat joins only the items it is given, so call it on the class. {fix}")
 
 
 # The type of one row: a tensor, an ndarray or a string.
@@ -178,11 +176,13 @@ def _operator(
     fn: Callable[..., Array], *, reflected: bool = False
 ) -> Callable[[Ragged[R], Operand], Ragged[R]]:
     """Return the method for the binary operator `fn`, or for its `reflected` form."""
+    if reflected:
+        return lambda rows, other: combine(fn, rows, other, rows)
+    return lambda rows, other: combine(fn, rows, rows, other)
 
-    def method(self: Ragged[R], other: Operand) -> Any:
-        return combine(fn, self, other, self) if reflected else combine(fn, self, self, other)
 
-    return method
+def _unary(fn: Callable[..., Array]) -> Callable[[Ragged[R]], Ragged[R]]:
+    return lambda rows: combine(fn, rows, rows)
 
 
 class Ragged(RaggedStorage, Generic[R]):
@@ -356,8 +356,6 @@ class Ragged(RaggedStorage, Generic[R]):
         ]
         if all(as_rows(part) is None for part in parts):
             parts = [from_dense(p, 1) if is_numeric(p) and p.ndim > 1 else p for p in parts]
-        if all(as_rows(part) is None for part in parts):
-            raise ValueError("expected at least one item that has rows. Pass a Ragged among them")
         return cast(AnyRagged, operations.cat(parts, dim))
 
     if TYPE_CHECKING:
@@ -368,10 +366,14 @@ class Ragged(RaggedStorage, Generic[R]):
         cat = ClassOnlyCat(cat.__func__)
 
         def __getattr__(self, name: str) -> object:
+            if name == "_values" and self._wide is not None:
+                if is_dynamo_compiling():  # dynamo guards on `_values` being absent
+                    return self._packed_wide_rows
+                self._values = self._packed_wide_rows
             if name in HINTS:
                 hint = f"Instead, write {HINTS[name]}"
                 raise AttributeError(f"a Ragged has no attribute {name!r}. {hint}")
-            return object.__getattribute__(self, name)  # raises the usual error
+            return object.__getattribute__(self, name)
 
         def __setitem__(self, index: object, value: object) -> NoReturn:
             raise TypeError(
@@ -503,7 +505,10 @@ class Ragged(RaggedStorage, Generic[R]):
             torch.Size([3, 4])
         """
         offsets = self._packed_offsets()
-        if not (is_numeric(values) and values.ndim and _fills(values, offsets)):
+        # Dynamo's NumPy finds every array unequal to a symbolic size, but a tensor compares well.
+        total = torch.from_numpy(offsets)[-1] if is_dynamo_compiling() else offsets[-1]
+        problem = "with_values expected one value for each element"
+        if not (is_numeric(values) and values.ndim and _holds(total == len(values), problem)):
             raise ValueError(
                 f"expected an array of {offsets[-1]} elements, one for each in the rows, got "
                 f"{describe(values)}. For other lengths, use Ragged.from_lengths"
@@ -711,10 +716,10 @@ class Ragged(RaggedStorage, Generic[R]):
             ([[5, 6], []], ['a cat', 'né'])
         """
         values = self._packed()[0]
-        items: Any = to_ndarray(values).tobytes() if self._is_text else values.tolist()
+        items = to_ndarray(values).tobytes() if self._is_text else values.tolist()
         rows = [items[a:b] for a, b in pairwise(offsets_of(self._lengths()).tolist())]
-        rows = list(map(decode_text, rows)) if self._is_text else rows
-        return cast(list[Any], nest(rows, self._size))
+        cells = [decode_text(row) if isinstance(row, bytes) else row for row in rows]
+        return cast(list[object], nest(cells, self._size))
 
     def __len__(self) -> int:
         """Return the number of rows.
@@ -908,14 +913,8 @@ class Ragged(RaggedStorage, Generic[R]):
     __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
 
-    def __neg__(self) -> Ragged[R]:
-        return cast(Ragged[R], combine(operator.neg, self, self))
-
-    def __abs__(self) -> Ragged[R]:
-        return cast(Ragged[R], combine(operator.abs, self, self))
-
-    def __invert__(self) -> Ragged[R]:
-        return cast(Ragged[R], combine(operator.invert, self, self))
+    __neg__, __abs__ = _unary(operator.neg), _unary(operator.abs)
+    __invert__ = _unary(operator.invert)
 
     @classmethod
     def __torch_function__(
@@ -954,7 +953,7 @@ class Ragged(RaggedStorage, Generic[R]):
 AnyRagged = Ragged[Any]
 
 
-def _with_torch_dtype(arg: Any) -> object:
+def _with_torch_dtype(arg: Any) -> Any:
     """Return a NumPy dtype or scalar type as torch's dtype, and anything else as it is."""
     is_numpy = isinstance(arg, np.dtype) or (isinstance(arg, type) and issubclass(arg, np.generic))
     return torch_dtype(np.dtype(arg)) if is_numpy else arg
@@ -965,17 +964,10 @@ def _holds(condition: object, message: str) -> bool:
 
     Compiled code cannot branch on it. There, return True, and assert it when the graph runs.
     """
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         assert_later(torch.as_tensor(condition), message)
         return True
     return bool(condition)
-
-
-def _fills(values: Array, offsets: Ndarray) -> bool:
-    """Return whether `values` has as many elements as the rows at `offsets`."""
-    # Dynamo's NumPy finds every array unequal to a symbolic size, but a tensor compares rightly.
-    total = torch.from_numpy(offsets) if torch.compiler.is_dynamo_compiling() else offsets
-    return _holds(total[-1] == len(values), "with_values expected one value for each element")
 
 
 def _check_not_empty(lengths: Ndarray, op: str, first_row: int) -> None:
@@ -1023,7 +1015,7 @@ def from_dense(array: Array, ndim: int) -> AnyRagged:
 
 
 def from_rows(
-    rows: Sequence[Any], shape: Size | None = None, join: Join | None = None
+    rows: Sequence[object], shape: Size | None = None, join: Join | None = None
 ) -> AnyRagged:
     """Copy `rows`, which are all strings or all numeric sequences, into a `Ragged`.
 
@@ -1035,7 +1027,7 @@ def from_rows(
     types, join = types_of(rows), join or row_join(len(rows))
     shape = Size([len(rows)]) if shape is None else shape
     if rows and all(issubclass(cls, str) for cls in types):
-        encoded = [row.encode(errors="surrogatepass") for row in rows]
+        encoded = [cast(str, row).encode(errors="surrogatepass") for row in rows]
         lengths = np.fromiter(map(len, encoded), np.int64, len(rows))
         text = np.frombuffer(bytearray().join(encoded), TEXT)
         return from_offsets(text, offsets_of(lengths), shape)

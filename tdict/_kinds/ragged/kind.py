@@ -509,7 +509,7 @@ def _plan_growth(value: AnyRagged, values: Array, lengths: Ndarray, write: Write
     Raises:
         CapacityError: The elements do not fit, and earlier views still use the reserve's storage.
     """
-    reserve: GrowableRagged = value._reserve
+    reserve = cast(GrowableRagged, value._reserve)
     first = reserve._row_count - lengths.size
     offsets = offsets_of(lengths) + reserve._offset_buffer[first]
     start, stop = int(offsets[0]), int(offsets[-1])

@@ -192,11 +192,13 @@ _MOST_MASKED: Final = 8
 
 @outside_graphs
 def cat(items: Sequence[Any], dim: int) -> RaggedStorage:
-    """Join `items` along `dim`, as `Ragged.cat` describes. At least one must be ragged."""
+    """Join `items` along `dim`, as `Ragged.cat` describes."""
     items = [item if (rows := as_rows(item)) is None else rows for item in items]
-    ragged = [item for item in items if as_rows(item) is not None]
+    ragged = [item for item in items if isinstance(item, RaggedStorage)]
+    if not ragged:
+        raise ValueError("expected at least one item that has rows. Pass a Ragged among them")
     # Rows with no elements may have a guessed dtype and trailing shape.
-    model: RaggedStorage = max(ragged, key=lambda rows: (len(rows._values) > 0, rows._values.ndim))
+    model = max(ragged, key=lambda rows: (len(rows._values) > 0, rows._values.ndim))
     ndim, dim = len(model._size), as_int(dim)
     rank = ndim + model._values.ndim
     if not -rank <= dim < rank:
@@ -227,7 +229,7 @@ def _join(items: Sequence[object], dim: int, sizes: Sequence[Size] = ()) -> Join
     return Join(dim, False, "item", sizes, Size(), True, items)  # noqa: FBT003
 
 
-def _cat_row_by_row(items: Sequence[Any], model: RaggedStorage) -> RaggedStorage:
+def _cat_row_by_row(items: Sequence[object], model: RaggedStorage) -> RaggedStorage:
     """Return rows in which row `i` is row `i` of each item in turn."""
     count, trailing = prod(model._size), model._values.shape[1:]
     parts = [_item_parts(item, i, model) for i, item in enumerate(items)]

@@ -25,7 +25,7 @@ Invariants:
 
 from __future__ import annotations
 
-from typing import Any, Final, cast
+from typing import Final, cast
 
 import numpy as np
 import torch
@@ -56,23 +56,11 @@ def _check_bounds(starts: Ndarray, stops: Ndarray, size: int) -> None:
         raise ValueError(OUT_OF_ORDER)
 
 
-class _PackedOnUse:
-    """The class's fallback for `_values`, which packs the instance's wide rows."""
-
-    def __get__(self, rows: RaggedStorage | None, cls: object = None) -> object:
-        if rows is None:
-            return self
-        values = cast(Array, rows._packed_wide_rows)
-        if not torch.compiler.is_dynamo_compiling():  # dynamo guards on `_values` being absent
-            rows._values = values
-        return values
-
-
 class RaggedStorage:
     """The base class of `Ragged`, with its private state. Every instance is a `Ragged`."""
 
     # The module's docstring defines these terms, and states the invariants.
-    _values: Array = cast(Array, _PackedOnUse())  # the storage, which views share
+    _values: Array  # the storage, which views share
     _starts: Ndarray
     _stops: Ndarray
     _size: Size  # the batch size
@@ -81,7 +69,7 @@ class RaggedStorage:
     _read_only_reason: str | None = None  # why row writes are refused
     _dim: int | None = None  # the ragged dimension of a `Jagged`
     _would_share = False  # the conversion that made this gave a view, perhaps of a gathered copy
-    _reserve: Any = None  # the `GrowableRagged` whose first rows these are
+    _reserve: RaggedStorage | None = None  # the `GrowableRagged` whose first rows these are
     _is_elementwise = False  # an operator made this, so it has no truth value
     _wide: WideRows | None = None  # the rows as a gather left them
     _packed_wide_rows = untraced_attribute(lambda rows: rows._wide.pack())
