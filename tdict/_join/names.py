@@ -6,7 +6,6 @@ holds. A compiled pattern is tried with `re.match` on the dotted path, and may m
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Final, Generic, TypeVar
 
@@ -22,6 +21,7 @@ Name = str | tuple[str, ...] | re.Pattern[str]
 NameList = Name | Iterable[Name] | None
 
 _LOOKS_LIKE_PATTERN: Final = re.compile(r"[*|\\]|^\^|\$$|\.\+|\(\?")
+_DIGITS: Final = re.compile(r"\d")
 _IF_ABSENT: Final = {"pad": ". If it may be absent, use Pad(required=False)"}
 # Shorter keys are alike only if they have the same letters. Longer ones may differ in two letters.
 _SHORT_KEY: Final = 4
@@ -65,13 +65,11 @@ class Names(Generic[V]):
         """Replace the name of each nested batch by those of the `wanted` leaves inside it."""
         by_path = dict(self.by_path)
         for path in self.by_path:
-            if not is_mapping(_first_at(path, items)):
-                continue
-            del by_path[path]
-            for item in items:
-                for inner, value in entries_in(_first_at(path, [item]), path):
-                    if not has_keys(value) and wanted(value):
-                        by_path[inner] = self.value_for(inner)
+            if is_mapping(_first_at(path, items)):
+                del by_path[path]
+                found = (at for item in items for at in entries_in(_first_at(path, [item]), path))
+                leaves = [inner for inner, value in found if not has_keys(value) and wanted(value)]
+                by_path |= {inner: self.value_for(inner) for inner in leaves}
         self._set(by_path)
 
     def value_for(self, path: Path) -> V:
@@ -84,9 +82,8 @@ class Names(Generic[V]):
 
     def matches(self, path: Path) -> bool:
         """Return whether the option names `path`, or a node above it."""
-        if self.patterns and any(pattern.match(".".join(path)) for pattern in self.patterns):
-            return True
-        return self.value_for(path) is not MISSING
+        is_matched = self.patterns and any(each.match(".".join(path)) for each in self.patterns)
+        return bool(is_matched) or self.value_for(path) is not MISSING
 
     def keys_under(self, path: Path) -> list[str]:
         """Return the keys of the node at `path` that the option names or has a path through."""
@@ -107,39 +104,33 @@ class Names(Generic[V]):
         if not absent:
             return
         known = {path: value for item in items for path, value in entries_in(item)}
-        others = tuple(
-            ".".join(path)
-            for path, value in known.items()
-            if not self.matches(path) and could_mean(value)
-        )
+        unnamed = [path for path in known if not self.matches(path) and could_mean(known[path])]
+        others = tuple(map(".".join, unnamed))
         for path in absent:
             problem = self._near_miss(path, known, others)
-            if problem is None and not may_be_absent(path):
+            if not problem and not may_be_absent(path):
                 problem = suggest(".".join(path), [".".join(each) for each in known])
                 problem += _IF_ABSENT.get(self.option, "")
-            if problem is not None:
+            if problem:
                 raise KeyError(f"{self.option} names {show_path(path)}, which is no key. {problem}")
 
-    def _near_miss(
-        self, path: Path, known: dict[Path, object], others: Sequence[str]
-    ) -> str | None:
-        """Return a sentence on what the absent `path` was probably meant to name, or None."""
+    def _near_miss(self, path: Path, known: dict[Path, object], others: Sequence[str]) -> str:
+        """Return a sentence on what the absent `path` was probably meant to name, or nothing."""
         text = self._texts.get(path)
         parts = path if text is None else re.split(r"[,\s]+", text.strip())
-        is_in_leaf = not (has_keys(known.get(path[:1])) or is_none(known.get(path[:1])))
+        is_in_leaf = _is_leaf(known.get(path[:1]))
         if len(parts) > 1 and (is_in_leaf or any((part,) in known for part in parts[1:])):
             return f"For several keys, pass a list: {list(parts)}"
         takes_patterns = isinstance(self, Selector)
         if text is not None and takes_patterns and _LOOKS_LIKE_PATTERN.search(text):
             return f"For a pattern, pass re.compile({_as_pattern(text)!r})"
         for depth in range(1, len(path)):
-            above = known.get(path[:depth])
-            if takes_patterns and not (has_keys(above) or is_none(above)):
+            if takes_patterns and _is_leaf(known.get(path[:depth])):
                 return f"{show_path(path[:depth])} has no entries of its own, so name it whole"
         name = ".".join(path)
-        matched = None if text is None else _matched_by(text, others)
+        matched = text and next(filter(re.compile(_as_pattern(text)).match, others), None)
         if not (meant := _close_spelling(name, others) or matched):
-            return None
+            return ""
         if not takes_patterns:
             return f"Did you mean {meant!r}? If not, name {meant!r} in {self.option} too"
         as_pattern = f" For all keys that start so, pass re.compile({name!r})." if matched else ""
@@ -171,6 +162,11 @@ class Selector(Names[bool]):
     def reaches_under(self, path: Path) -> bool:
         """Return whether the option may name something inside the entry at `path`."""
         return bool(self.patterns) or path in self._keys_by_node
+
+
+def _is_leaf(value: object) -> bool:
+    """Return whether `value` cannot have entries. None may stand for a missing nested batch."""
+    return not (has_keys(value) or is_none(value))
 
 
 def _members(value: object) -> Entries:
@@ -211,7 +207,7 @@ def _path_spelt_by(text: str, items: Sequence[object]) -> Path:
         if inner := [node[key] for node in nodes if key in node]:
             if count == len(parts):
                 return (key,)
-            if any(has_keys(value) or is_none(value) for value in inner):
+            if not all(map(_is_leaf, inner)):
                 return (key, *_path_spelt_by(rest, inner))
     has_dotted_keys = any("." in key for node in nodes for key in node)
     return (text,) if has_dotted_keys else tuple(parts)
@@ -225,13 +221,6 @@ def _as_pattern(text: str) -> str:
         return ".*".join(map(re.escape, text.split("*"))) + "$"
 
 
-def _matched_by(text: str, names: Sequence[str]) -> str | None:
-    """Return the first of `names` that `text` would match as a pattern, or None."""
-    with suppress(re.error):
-        return next(filter(re.compile(text).match, names), None)
-    return None
-
-
 def _close_spelling(name: str, names: Sequence[str]) -> str | None:
     """Return the one of `names` that `name` misspells, or is with keys left out.
 
@@ -239,11 +228,8 @@ def _close_spelling(name: str, names: Sequence[str]) -> str | None:
     """
     by_spelling = _index_by_spelling(names)
     close = {other for spelling in _spellings(name) for other in by_spelling.get(spelling, ())}
-    return min((n for n in close if _without_digits(n) != _without_digits(name)), default=None)
-
-
-def _without_digits(name: str) -> str:
-    return re.sub(r"\d", "", name)
+    letters = _DIGITS.sub("", name)
+    return min((other for other in close if _DIGITS.sub("", other) != letters), default=None)
 
 
 @lru_cache(maxsize=16)
@@ -266,7 +252,8 @@ def _spellings(name: str) -> set[str]:
     """
     parent, dot, key = name.lower().rpartition(".")
     variants = {key, "".join(sorted(key))} if len(key) < _SHORT_KEY else {key}
-    for _ in range((len(key) >= _SHORT_KEY) + (len(key) >= _LONG_KEY)):
+    omissions = 0 if len(key) < _SHORT_KEY else 1 if len(key) < _LONG_KEY else 2
+    for _ in range(omissions):
         variants |= {each[:i] + each[i + 1 :] for each in variants for i in range(len(each))}
     whole = name.lower()
     shortened = {whole[:i] + whole[i + 1 :] for i in range(len(parent) + len(dot))}

@@ -3,12 +3,13 @@
 All positions are worked out on the host, from the bounds. Only a mask has to be read from a device.
 """
 
-from typing import Any, Final
+from collections.abc import Sequence
+from typing import Final
 
 import numpy as np
 from torch import Size
 
-from ..._arrays.backend import Array, Ndarray, is_array, to_ndarray
+from ..._arrays.backend import Array, Ndarray, has_dims, is_array, to_ndarray
 from ..._arrays.dtypes import BOOL, family
 from ..._arrays.host_copies import read_on_host
 from ..._arrays.segments import element_index, offsets_of, take_elements
@@ -18,7 +19,14 @@ from ..._tree.node import untyped
 from ..._tree.rowmaps import ALL
 from ..._tree.stored_kind import STORED
 from ..._tree.values import as_ndarray, describe, unwrap
-from .storage import RaggedStorage, as_rows, check_batch_size, check_same_lengths, first_row
+from .storage import (
+    ONE_BOOL,
+    RaggedStorage,
+    as_rows,
+    check_batch_size,
+    check_same_lengths,
+    first_row,
+)
 
 # Longer than any row, and small enough that sums of such numbers do not overflow.
 _FAR: Final = 1 << 61
@@ -27,24 +35,20 @@ _FAR: Final = 1 << 61
 def get_item(rows: RaggedStorage, index: object) -> object:
     """Return `rows[index]`, as `Ragged.__getitem__` describes."""
     parts = index if type(index) is tuple else (index,)
-    if type(index) is not int and (mask := as_rows(index)) is not None:
+    if (mask := as_rows(index)) is not None:
         return _masked(rows._as_plain(), mask)
-    if type(index) is not int and bool in map(type, parts):
-        raise TypeError(
-            "expected rows or a mask as the index, got one bool, which is what a == b and a != b "
-            "give for two Ragged. For a mask of their elements, write torch.eq(a, b) or "
-            "torch.ne(a, b)"
-        )
+    if bool in map(type, parts):
+        raise TypeError(f"expected rows or a mask as the index, {ONE_BOOL}")
     if len(parts) > 1:
         index = parts = _expand_ellipsis(parts, len(rows._size) + rows._values.ndim)
-    extra = sum(map(_dims_used, parts)) - len(rows._size) if type(index) is not int else 0
+    extra = sum(map(_dims_used, parts)) - len(rows._size)
     if extra <= 0 or not rows._size:
         return unwrap(STORED[type(rows)].take(rows, parse_index(untyped({}, rows._size), index)))
     return _inside_rows(rows, parts, extra)
 
 
 @outside_graphs
-def _inside_rows(rows: RaggedStorage, parts: tuple[Any, ...], extra: int) -> object:
+def _inside_rows(rows: RaggedStorage, parts: tuple[object, ...], extra: int) -> object:
     """Return `rows[parts]`, where `parts` uses `extra` more dimensions than the batch size has."""
     *outer, inner = parts[:-1] if parts[-1] is ... else parts
     if extra > 1 or _dims_used(inner) != 1 or any(as_rows(part) is not None for part in parts):
@@ -61,7 +65,7 @@ def _inside_rows(rows: RaggedStorage, parts: tuple[Any, ...], extra: int) -> obj
         is_copy = row_map.is_view or sliced._values is not rows._values
         return unwrap(sliced if is_copy else sliced._with_packed(*sliced._gathered()))
     positions = _integers(inner, "a position in a row")
-    has_arrays = any(np.ndim(part) if not is_array(part) else part.ndim for part in outer)
+    has_arrays = any(has_dims(part) or isinstance(part, Sequence) for part in outer)
     if has_arrays and positions.ndim and any(isinstance(part, slice) for part in outer):
         raise IndexError("an index of slices and several arrays is ambiguous. Index in two steps")
     return _elements_at(picked, positions, pairs_up=has_arrays)
@@ -86,7 +90,7 @@ def _expand_ellipsis(parts: tuple[object, ...], ndim: int) -> tuple[object, ...]
     return (*parts[:at], *[ALL] * skipped, *after) if after else parts[: at + 1]
 
 
-def _integers(value: Any, noun: str) -> Ndarray:
+def _integers(value: object, noun: str) -> Ndarray:
     """Return an int, or a list or array of ints, as an int64 ndarray on the host."""
     if isinstance(value, int):
         return np.asarray(min(max(value, -_FAR), _FAR))
@@ -124,7 +128,7 @@ def slice_rows(
     lengths = stops - starts
     low, high = (0, lengths) if stride > 0 else (-1, lengths - 1)
 
-    def position(bound: object, name: str, default: Any) -> Any:
+    def position(bound: object, name: str, default: Ndarray | int) -> Ndarray | int:
         if bound is None:
             return default
         numbers = _integers(bound, name)
@@ -132,7 +136,7 @@ def slice_rows(
             check_batch_size(rows._size, numbers.shape, name)
         if np.count_nonzero(numbers < 0):
             numbers = np.maximum(np.where(numbers < 0, numbers + lengths, numbers), low)
-        return np.minimum(numbers, high)
+        return np.asarray(np.minimum(numbers, high))
 
     first = position(start, "start", low if stride > 0 else high)
     last = position(stop, "stop", high if stride > 0 else low)

@@ -31,7 +31,7 @@ from ..._tree.kind import Join
 from ..._tree.stored_kind import STORED
 from ..._tree.values import describe, types_of
 from ..arrays import common_dtype, join_arrays, to_common_library
-from .storage import TEXT, RaggedStorage, as_rows, check_batch_size, check_same_lengths
+from .storage import ONE_BOOL, TEXT, RaggedStorage, as_rows, check_batch_size, check_same_lengths
 from .unpacked import with_dtype
 
 _COMPARISONS: Final = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
@@ -48,11 +48,8 @@ def combine(fn: Callable[..., Array], rows: RaggedStorage, *operands: object) ->
     if not all(is_number(x) or is_numeric(x) or as_rows(x) is not None for x in operands):
         return NotImplemented
     if bool in map(type, operands) and fn not in (operator.eq, operator.ne, _select):
-        raise TypeError(
-            "expected a number, an array or a Ragged as the operand, got one bool, which is what "
-            "a == b and a != b give for two Ragged. To compare their elements, write "
-            "torch.eq(a, b) or torch.ne(a, b). If you do mean one flag, pass torch.tensor(flag)"
-        )
+        fix = "If you do mean one flag, pass torch.tensor(flag)"
+        raise TypeError(f"expected a number, an array or a Ragged, {ONE_BOOL}. {fix}")
     rows = rows._as_plain()
     values = rows._numbers("used in arithmetic")
     parts = [values if each is rows else _elements(each, rows) for each in operands]

@@ -43,6 +43,10 @@ from ..._tree.rowmaps import RowMap
 # The dtype of text. It is not numeric, so `to`, `apply` and arithmetic skip text.
 TEXT: Final = np.dtype("S1")
 OUT_OF_ORDER: Final = "the file is damaged: a ragged row's offsets are out of order"
+ONE_BOOL: Final = (
+    "got one bool, which is what a == b and a != b give for two Ragged. To compare their elements, "
+    "write torch.eq(a, b) or torch.ne(a, b)"
+)
 
 
 def decode_text(text: bytes) -> str:
