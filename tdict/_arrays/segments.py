@@ -18,8 +18,6 @@ from .backend import A, Array, Ndarray, to_device
 from .dtypes import NUMPY_DTYPES, SIGNED_DTYPES
 from .torch_private import is_traced
 
-# Gathering segments: rows of unequal length that lie in one array.
-
 # Above this mean row length, one slice per row is faster than an index of every element.
 _LONG_ROW: Final = 512
 # An index takes 8 bytes per element, so a large gather indexes about this many at a time.
@@ -84,9 +82,8 @@ class Segments:
 
     def fits(self, starts: Ndarray, stops: Ndarray, size: int) -> bool:
         """Return whether `starts` and `stops` are these rows, and lie within `size` elements."""
-        is_same = (
-            self.starts.tobytes() == starts.tobytes() and self.stops.tobytes() == stops.tobytes()
-        )
+        ours = self.starts.tobytes(), self.stops.tobytes()
+        is_same = ours == (starts.tobytes(), stops.tobytes())
         return is_same and (not stops.size or self.stops.item(self.stops.argmax()) <= size)
 
     def gather(self, values: Array) -> Array:
@@ -154,7 +151,7 @@ def pieces(array: Ndarray, width: int) -> Ndarray:
 
 
 @lru_cache(maxsize=1024)
-def _bytes_dtype(size: int) -> np.dtype[Any]:
+def _bytes_dtype(size: int) -> np.dtype[np.void]:
     return np.dtype(f"V{size}")
 
 
@@ -172,9 +169,8 @@ def _on_host(values: Array) -> Ndarray | None:
         if values.is_neg() or values.is_conj():
             return None
         try:  # `numpy()` would stop the storage from being resized, or moved to shared memory
-            values = (
-                np.from_dlpack(values) if values.untyped_storage().resizable() else values.numpy()
-            )
+            is_resizable = values.untyped_storage().resizable()
+            values = np.from_dlpack(values) if is_resizable else values.numpy()
         except (RuntimeError, BufferError):
             return None
     is_plain = type(values) is np.ndarray and values.flags.c_contiguous and values.size
@@ -226,9 +222,8 @@ class WideRows:
         if rows is None or self._room.ndim > 1 or dtype.itemsize > 8 or dtype.kind not in "biufc":
             return None
         bits = f"i{dtype.itemsize}"
-        out = _bit_masks(segments.width, dtype.itemsize)[segments.width - segments.lengths].view(
-            bits
-        )
+        masks = _bit_masks(segments.width, dtype.itemsize)
+        out = masks[segments.width - segments.lengths].view(bits)
         if type(fill) is int and not fill:
             out &= rows.view(bits)
         else:

@@ -79,7 +79,7 @@ def check_options(options: CollateOptions) -> dict[str, Any]:
 
 _PADDED_LIST: Final = "both pad and as_list name this key. Take it out of one of them"
 # Rows of equal shape are stacked by padding them with this rule, which adds nothing to them.
-_NO_PADDING: Final = cast(PadRule, Pads(0).others)
+_NO_PADDING: Final = PadRule(0, is_named=False)
 
 
 def collate(samples: Iterable[object], options: CollateOptions, declared: DeclaredKinds) -> Node:
@@ -121,9 +121,8 @@ def _with_extra_dims(batch: Node, sample: Node) -> Node:
             sizes = (value.shape[:ndim] for _, value in leaves(nested) if is_numeric(value))
             with suppress(ValueError):
                 flat = build_like(nested, data, nested._shape, nested=True)
-                batch._data[key] = nested = with_batch_size(
-                    flat, Size(next(sizes, batch._shape + extra)), 2
-                )
+                shape = Size(next(sizes, batch._shape + extra))
+                batch._data[key] = nested = with_batch_size(flat, shape, 2)
         _with_extra_dims(nested, model)
     return batch
 
@@ -157,23 +156,23 @@ class _Collator(LoaderJoiner):
         for name in options.keys() - CollateOptions.__annotations__.keys():
             known = suggest(name, CollateOptions.__annotations__, "options")
             raise TypeError(f"collate has no option {name!r}. {known}")
-        get = options.get
-        check_choice("ragged", get("ragged", "list"), ("list", "error"))
-        check_names(get("names"))
-        mask = options.get("mask", False)
-        pads = Pads(get("pad"), get("pad_side"), get("pad_to_multiple_of"), mask)
-        super().__init__(get("key_mode", "same"), get("fill"), get("dtype"), declared, pads)
+        check_choice("ragged", options.get("ragged", "list"), ("list", "error"))
+        check_names(options.get("names"))
+        side, multiple = options.get("pad_side"), options.get("pad_to_multiple_of")
+        pads = Pads(options.get("pad"), side, multiple, options.get("mask", False))
+        key_mode = options.get("key_mode", "same")
+        super().__init__(key_mode, options.get("fill"), options.get("dtype"), declared, pads)
         for path, asked in self.casts.by_path.items() if self.casts else ():
             if rule := pads.named(path):
                 try:
                     fill_value(rule.value, asked)
                 except ValueError as error:
                     raise add_path(error, *path) from None
-        self.keeps_ragged = get("ragged") != "error"
-        self.include = Selector("include", get("include"))
-        self.exclude = Selector("exclude", get("exclude"))
-        self.as_list = Selector("as_list", get("as_list"))
-        self.as_ragged = Selector("as_ragged", get("as_ragged"))
+        self.keeps_ragged = options.get("ragged") != "error"
+        self.include = Selector("include", options.get("include"))
+        self.exclude = Selector("exclude", options.get("exclude"))
+        self.as_list = Selector("as_list", options.get("as_list"))
+        self.as_ragged = Selector("as_ragged", options.get("as_ragged"))
         if self.as_list.is_set or self.as_ragged.is_set:
             self.fast_paths = {}
         if self.fast_paths:
@@ -274,8 +273,7 @@ class _Collator(LoaderJoiner):
     def _from_ragged(self, rows: AnyRagged, join: Join) -> object:
         """Return ragged `rows` padded if the options ask for that, or else as a `Ragged`."""
         stays = self.layout_of(join.path) == "ragged"
-        padded = None if stays else pad_entry(rows, self.pads, join, self.in_worker)
-        if padded is not None:
+        if not stays and (padded := pad_entry(rows, self.pads, join, self.in_worker)) is not None:
             return padded
         return map_inside(access.as_plain(rows) if stays else rows, Visit(to_tensor, is_numeric))
 
@@ -295,10 +293,9 @@ class _Collator(LoaderJoiner):
         if may_be_custom and (custom := self.join_by_custom(values, join)) is not None:
             return custom
         has_constants = type(None) in types or not all(KINDS[cls].has_rows for cls in types)
-        if has_constants and (not is_padded or all(map(is_none, values))):
-            constant = KINDS[Const].join(values, types, join)
-            if constant is not None:
-                return constant
+        may_be_constant = has_constants and (not is_padded or all(map(is_none, values)))
+        if may_be_constant and (constant := KINDS[Const].join(values, types, join)) is not None:
+            return constant
         if self.is_ragged(path) and not is_padded:
             return self._from_ragged(join_ragged(list(map(unbox, values)), join), join)
         if any(map(_joins_itself, types)):
@@ -344,8 +341,7 @@ class _Collator(LoaderJoiner):
         """Stack `arrays` as a tensor. Return None if they differ in shape or are not numeric."""
         if not is_numeric(arrays[0]) or len({array.shape for array in arrays}) > 1:
             return None
-        deferred = self.in_worker and deferred_stack(arrays, to_torch=True)
-        if deferred:
+        if self.in_worker and (deferred := deferred_stack(arrays, to_torch=True)):
             return deferred
         joined = to_tensor(join_arrays(arrays, types, join))
         return restore_subclass(joined, arrays) if has_subclass(types) else joined
@@ -366,9 +362,8 @@ def _check_not_ragged(values: Sequence[object], rows: UnpackedRagged | None, joi
         problem = "the lists inside sample 0 differ in length"
     else:
         return
-    raise ValueError(
-        f'ragged="error" needs equal shapes, but {problem}. Pad this key, or name it in as_list'
-    )
+    fix = "Pad this key, or name it in as_list"
+    raise ValueError(f'ragged="error" needs equal shapes, but {problem}. {fix}')
 
 
 def _nested_shapes(value: object) -> object:

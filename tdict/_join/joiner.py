@@ -14,7 +14,7 @@ from numpy import ndarray
 from torch import Size, Tensor, cat, stack
 from torch.compiler import is_dynamo_compiling
 
-from .._arrays.backend import Ndarray, is_array, is_tensor
+from .._arrays.backend import Ndarray, is_array
 from .._arrays.dtypes import torch_dtype
 from .._arrays.packing import DeferredArray, is_worth_deferring
 from .._kinds.column_storage import filled
@@ -111,7 +111,7 @@ def without_rowless(items: Sequence[object], dim: int) -> Sequence[object]:
 def join_tensors(tensors: list[Tensor], dim: int, stacks: bool) -> Tensor | None:
     """Join `tensors`. Return None if torch refuses, or promotes any to a float or complex dtype."""
     try:
-        joined = stack(tensors, dim) if stacks else cat(tensors, dim) if dim else cat(tensors)
+        joined = stack(tensors, dim) if stacks else cat(tensors, dim)
     except (TypeError, RuntimeError, IndexError):
         return None
     dtype = joined.dtype
@@ -163,10 +163,8 @@ Constants = Literal["same", "column"]
 
 
 def listed(items: Iterable[object]) -> Sequence[object]:
-    """Return `items` as a list or tuple. Raise TypeError for a single batch, dict or tensor."""
-    if type(items) is list or type(items) is tuple:
-        return items
-    if isinstance(items, (Node, dict)) or is_tensor(items):
+    """Return `items` as a list. Raise TypeError for a single batch, dict or tensor."""
+    if isinstance(items, (Node, dict, Tensor)):
         raise TypeError(
             f"expected an iterable of batches or samples, got one {type(items).__name__}. Put it "
             "in a list, or pass batch.rows"
@@ -399,9 +397,7 @@ class Joiner:
             data = self._join_entries(matched, shapes, shape, path, cls) or {}
         return build(cls, data, shape, bool(outer))
 
-    def unpack(
-        self, nodes: Sequence[Any], types: set[type]
-    ) -> tuple[Sequence[Entries], list[Size]]:
+    def unpack(self, nodes: Sequence[Any], types: set[type]) -> tuple[Sequence[Entries], Shapes]:
         """Return the entries of each node, and the batch size of each node.
 
         With `takes_samples`, every batch size is `()`, and the entries are converted to
@@ -410,13 +406,9 @@ class Joiner:
         no_rows = [NO_ROWS] * len(nodes)
         if types == {dict} and all(type(key) is str for key in nodes[0]):
             return nodes, no_rows
-        are_nodes = [issubclass(cls, Node) for cls in types]
-        self.from_batches = self.from_batches or any(are_nodes)
-        if all(are_nodes):
-            entries, shapes = [node._data for node in nodes], [node._shape for node in nodes]
-        else:
-            entries = list(map(entries_of, nodes))
-            shapes = [node._shape if isinstance(node, Node) else NO_ROWS for node in nodes]
+        self.from_batches = self.from_batches or any(issubclass(cls, Node) for cls in types)
+        entries = [node._data if isinstance(node, Node) else entries_of(node) for node in nodes]
+        shapes = [node._shape if isinstance(node, Node) else NO_ROWS for node in nodes]
         if not (self.takes_samples and any(shapes)):
             return entries, shapes
         return list(map(_as_sample_entries, entries, shapes)), no_rows

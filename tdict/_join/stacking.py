@@ -264,8 +264,7 @@ def where(node: N, condition: object, other: object) -> N:
     both = stack([node, other])
     ranges = [torch.arange(n, device=flags.device) for n in shape]
     grid = torch.meshgrid(*ranges, indexing="ij") if shape else ()
-    picked = take(both, ((~flags).long(), *grid))
-    return _with_classes_of(node, picked)
+    return _with_classes_of(node, take(both, ((~flags).long(), *grid)))
 
 
 def _with_classes_of(model: N, node: Node) -> N:
@@ -324,9 +323,8 @@ def unpad(node: Node, mask_key: str) -> list[Node]:
         )
         raise add_path(ValueError(message), mask_key)
     steps = flags.any(axis=tuple(range(2, flags.ndim)))
-    rest = exclude(node, [mask_key])
     sequences = []
-    for row, real in zip(unbind_first(rest), np.asarray(steps), strict=True):
+    for row, real in zip(unbind_first(exclude(node, [mask_key])), np.asarray(steps), strict=True):
         length = int(real.sum())
         sequences.append(take(row, slice(length) if real[:length].all() else real))
     return sequences
