@@ -291,7 +291,7 @@ def reduce_in_blocks(array: Array, op: str, dims: Dims, out: A) -> A:
             part = reduce(torch.add, (block.sum(dims) for block in blocks))
         else:
             part = _checked_total(blocks, dims, dtype)
-        out[place] = cast(A, to_library_of(out, part.to(dtype)))
+        out[place] = part if isinstance(out, Tensor) else part.to(dtype).numpy()
     return out
 
 

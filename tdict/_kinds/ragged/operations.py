@@ -8,7 +8,7 @@ from typing import Any, Final, cast
 
 import numpy as np
 import torch
-from torch import Size, Tensor
+from torch import Size
 
 from ..._arrays.backend import (
     Array,
@@ -23,7 +23,7 @@ from ..._arrays.backend import (
 )
 from ..._arrays.dtypes import INTEGER, NUMPY_DTYPES, family, is_number, torch_dtype
 from ..._arrays.segments import concatenate, element_index, offsets_of, take_elements
-from ..._arrays.torch_private import is_traced, outside_graphs
+from ..._arrays.torch_private import outside_graphs
 from ..._tree import casting
 from ..._tree.casting import fill_value
 from ..._tree.coerce import as_int
@@ -183,9 +183,6 @@ def equals_text(rows: RaggedStorage, text: str) -> Ndarray:
 
 # `Ragged.cat`: joining more rows, joining rows end to end, or joining their elements.
 
-# Each part costs a pass over the result's mask, so with more parts one gather is faster.
-_MOST_MASKED: Final = 8
-
 
 @outside_graphs
 def cat(items: Sequence[Any], dim: int) -> RaggedStorage:
@@ -240,10 +237,9 @@ def _cat_row_by_row(items: Sequence[object], model: RaggedStorage) -> RaggedStor
             number = fill_value(values, dtype, "number")
             arrays[i] = allocate_like(arrays[i], (count, *trailing), number)
     offsets = offsets_of(lengths.reshape(-1))
-    if len(arrays) <= _MOST_MASKED and not trailing and all(map(_is_plain_host_array, arrays)):
-        joined = _interleave_by_masks(arrays, lengths)
-    else:
-        joined = _interleave_by_index(arrays, lengths, offsets)
+    # The pieces lie item by item in `arrays`, and `offsets` places them row by row.
+    starts = offsets_of(lengths.T)[:-1].reshape(len(items), count).T
+    joined = take_elements(concatenate(arrays), element_index(starts.reshape(-1), offsets))
     return model._with_packed(joined, np.ascontiguousarray(offsets[:: len(items)]))
 
 
@@ -280,31 +276,3 @@ def _item_parts(item: object, position: int, model: RaggedStorage) -> tuple[Any,
         "as in [rows, *suffix]. A dense array needs a dimension for the length: for one element "
         "per row, write x[:, None]"
     )
-
-
-def _is_plain_host_array(array: Array) -> bool:
-    """Return whether NumPy can copy `array` with nothing lost, such as a gradient."""
-    if type(array) is not Tensor:
-        return type(array) is np.ndarray
-    is_seen = array.requires_grad or torch.compiler.is_compiling() or is_traced()
-    return array.is_cpu and array.dtype in NUMPY_DTYPES and not is_seen
-
-
-def _interleave_by_masks(arrays: Sequence[Array], lengths: Ndarray) -> Array:
-    """Do as `_interleave_by_index` does, but faster: NumPy copies a mask's runs whole."""
-    parts = np.tile(np.arange(len(arrays), dtype=np.uint8), len(lengths))
-    part_of_element = parts.repeat(lengths.reshape(-1))
-    joined = np.empty(len(part_of_element), to_ndarray(arrays[0]).dtype)
-    for i, array in enumerate(arrays):
-        joined[part_of_element == i] = to_ndarray(array)
-    return torch.from_numpy(joined) if is_tensor(arrays[0]) else joined
-
-
-def _interleave_by_index(arrays: Sequence[Array], lengths: Ndarray, offsets: Ndarray) -> Array:
-    """Return the first row of each array, then the second row of each, and so on.
-
-    `lengths` has a row for each ragged row and a column for each array. `offsets` is its running
-    total, in C order.
-    """
-    starts = offsets_of(lengths.T.reshape(-1))[:-1].reshape(lengths.T.shape).T
-    return take_elements(concatenate(arrays), element_index(starts.reshape(-1), offsets))
