@@ -40,15 +40,18 @@ class Names(Generic[V]):
     """
 
     patterns: Sequence[re.Pattern[str]] = ()
+    by_path: dict[Path, V]
+    _keys_by_node: dict[Path, list[str]]
 
     def __init__(self, option: str, values: Mapping[Any, V]) -> None:
         self.option = option
-        self._set({as_path(key): value for key, value in values.items()})
-        self._texts = {as_path(key): key for key in values if isinstance(key, str)}
+        self.by_path, self._texts, self._keys_by_node = {}, {}, {}
+        if values:
+            self._set({as_path(key): value for key, value in values.items()})
+            self._texts = {as_path(key): key for key in values if isinstance(key, str)}
 
     def _set(self, by_path: dict[Path, V]) -> None:
-        self.by_path = by_path
-        self._keys_by_node: dict[Path, list[str]] = {}
+        self.by_path, self._keys_by_node = by_path, {}
         for path in by_path:
             for depth, key in enumerate(path):
                 self._keys_by_node.setdefault(path[:depth], []).append(key)

@@ -145,7 +145,7 @@ class UnpackedLists:
 
 
 def _differ(lengths: Ndarray) -> bool:
-    return bool(np.count_nonzero(lengths != lengths[:1]))
+    return lengths.size > 0 and bool(lengths.argmin() != lengths.argmax())
 
 
 UnpackedRagged = UnpackedArrays | UnpackedLists
