@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from math import prod
 from typing import (
@@ -119,6 +120,17 @@ def refused_function(name: str) -> TypeError:
     return TypeError(f"torch's {name} does not take a Ragged. {advice}")
 
 
+def _refuse_attribute(name: str, rows: object) -> NoReturn:
+    raise AttributeError(f"a Ragged has no attribute {name!r}. Instead, write {HINTS[name]}")
+
+
+class HidesHints(type):
+    """A metaclass that keeps the attributes that only give a hint out of `dir` of the class."""
+
+    def __dir__(cls) -> list[str]:
+        return [name for name in super().__dir__() if name not in HINTS]
+
+
 class ClassOnlyCat(staticmethod):  # type: ignore[type-arg]  # not generic at run time in 3.10
     """Wraps `Ragged.cat` to refuse a call on an instance, which would drop that instance's rows."""
 
@@ -185,7 +197,7 @@ def _unary(fn: Callable[..., Array]) -> Callable[[Ragged[R]], Ragged[R]]:
     return lambda rows: combine(fn, rows, rows)
 
 
-class Ragged(RaggedStorage, Generic[R]):
+class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
     """Rows of different lengths, held in one array.
 
     All rows share a dtype and a trailing shape. They differ only in their first dimension, which is
@@ -254,12 +266,9 @@ class Ragged(RaggedStorage, Generic[R]):
                 "one key of a mapping"
             )
         stored = coerce(rows, NO_ROWS) if isinstance(rows, (Tensor, Ragged)) else rows
-        if isinstance(stored, Ragged):
-            source = stored._as_plain()
-        elif is_numeric(stored) and stored.ndim > 1:
-            source = from_dense(stored, 1)
-        else:
-            source = from_rows(rows if isinstance(rows, list) else list(rows))
+        if is_numeric(stored) and stored.ndim > 1:
+            stored = from_dense(stored, 1)
+        source = stored._as_plain() if isinstance(stored, Ragged) else from_rows(list(rows))
         vars(self).update(vars(source))
 
     @overload
@@ -365,16 +374,6 @@ class Ragged(RaggedStorage, Generic[R]):
     else:
         cat = ClassOnlyCat(cat.__func__)
 
-        def __getattr__(self, name: str) -> object:
-            if name == "_values" and self._wide is not None:
-                if is_dynamo_compiling():  # dynamo guards on `_values` being absent
-                    return self._packed_wide_rows
-                self._values = self._packed_wide_rows
-            if name in HINTS:
-                hint = f"Instead, write {HINTS[name]}"
-                raise AttributeError(f"a Ragged has no attribute {name!r}. {hint}")
-            return object.__getattribute__(self, name)
-
         def __setitem__(self, index: object, value: object) -> NoReturn:
             raise TypeError(
                 "a Ragged takes no assignment to an index. For new elements where a mask is true, "
@@ -424,7 +423,7 @@ class Ragged(RaggedStorage, Generic[R]):
                 >>> Ragged([[5, 6, 7], [], [8]]).offsets
                 tensor([0, 3, 3, 4])
             """
-            return self._to_values_device(offsets_of(self._lengths()))
+            return to_library_of(self._values, offsets_of(self._lengths()))
 
     @property
     def dtype(self) -> Any:
@@ -475,7 +474,7 @@ class Ragged(RaggedStorage, Generic[R]):
             tensor([0, 1, 2, 0, 1])
         """
         offsets = offsets_of(self._lengths())
-        return self._to_values_device(element_index(np.zeros(len(offsets) - 1, np.int64), offsets))
+        return to_library_of(self._values, element_index(np.zeros_like(offsets[1:]), offsets))
 
     @overload
     def with_values(self: Ragged[str], values: Array) -> Ragged[Any]: ...
@@ -929,6 +928,9 @@ class Ragged(RaggedStorage, Generic[R]):
         # In `tensor * rows`, torch turns this TypeError into a call of `rows.__rmul__`.
         raise refused_function(getattr(fn, "__name__", str(fn)))
 
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in HINTS]
+
     def __repr__(self) -> str:
         return summary(self)
 
@@ -951,6 +953,10 @@ class Ragged(RaggedStorage, Generic[R]):
 
 
 AnyRagged = Ragged[Any]
+
+# A `__getattr__` could give the hints too, but Python would then read every attribute more slowly.
+for _name in HINTS:
+    setattr(Ragged, _name, property(partial(_refuse_attribute, _name)))
 
 
 def _with_torch_dtype(arg: Any) -> Any:
@@ -983,9 +989,8 @@ def _are_bytes(values: Array) -> bool:
 
 def checked_offsets(lengths: Ndarray, total: int) -> Ndarray:
     """Return the offsets for `lengths`. Raise ValueError unless they split `total` elements."""
-    if lengths.size and (lengths.min() < 0 or lengths.max() > total):
-        odd = lengths.min() if lengths.min() < 0 else lengths.max()
-        raise ValueError(f"expected lengths from 0 to the {total} values, got {odd}")
+    if (odd := lengths[(lengths < 0) | (lengths > total)]).size:
+        raise ValueError(f"expected lengths from 0 to the {total} values, got {odd[0]}")
     offsets = offsets_of(lengths.astype(np.int64, copy=False))
     if offsets[-1] != total or offsets.min() < 0:  # a sum that overflows turns negative first
         raise ValueError(f"expected lengths that add up to the {total} values, got {offsets[-1]}")

@@ -43,7 +43,7 @@ class Jagged(Ragged[Tensor]):
     def __getattr__(self, name: str) -> object:
         tensor = self._tensor
         if name not in ("_values", "_starts", "_stops") or tensor is None:
-            return super().__getattr__(name)  # type: ignore[misc]  # raises, with any hint
+            return object.__getattribute__(self, name)  # raises the usual error, with any hint
         self._take_apart(tensor)
         return vars(self)[name]
 

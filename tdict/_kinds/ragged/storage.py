@@ -32,7 +32,7 @@ import torch
 from torch import Size
 from typing_extensions import Self
 
-from ..._arrays.backend import Array, Ndarray, is_tensor, to_library_of, to_ndarray
+from ..._arrays.backend import Array, Ndarray, is_tensor, to_ndarray
 from ..._arrays.segments import Segments, WideRows, gather_in_graph, gather_wide, offsets_of
 from ..._arrays.torch_private import is_jagged, untraced_attribute
 from ..._tree.coerce import coerce
@@ -60,11 +60,23 @@ def _check_bounds(starts: Ndarray, stops: Ndarray, size: int) -> None:
         raise ValueError(OUT_OF_ORDER)
 
 
+class _PackedOnUse:
+    """The class's fallback for `_values`, which packs the instance's wide rows."""
+
+    def __get__(self, rows: RaggedStorage | None, cls: object = None) -> object:
+        if rows is None:
+            return self
+        values = cast(Array, rows._packed_wide_rows)
+        if not torch.compiler.is_dynamo_compiling():  # dynamo guards on `_values` being absent
+            rows._values = values
+        return values
+
+
 class RaggedStorage:
     """The base class of `Ragged`, with its private state. Every instance is a `Ragged`."""
 
     # The module's docstring defines these terms, and states the invariants.
-    _values: Array  # the storage, which views share
+    _values: Array = cast(Array, _PackedOnUse())  # the storage, which views share
     _starts: Ndarray
     _stops: Ndarray
     _size: Size  # the batch size
@@ -87,10 +99,6 @@ class RaggedStorage:
         if self._is_text:
             raise TypeError(f"only numbers can be {use}, and these rows are text")
         return self._packed()[0]
-
-    def _to_values_device(self, array: Ndarray) -> Array:
-        """Convert a host array to the library and the device of the storage."""
-        return to_library_of(self._values, array)
 
     def _bounds(self) -> tuple[Ndarray, Ndarray]:
         """Return the starts and the stops of the rows, checked if they come from a mapped file.
@@ -124,7 +132,8 @@ class RaggedStorage:
         offsets = self._contiguous_offsets()
         if offsets is None:
             return self._gathered()
-        return self._values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0]
+        first, last = offsets.item(0), offsets.item(-1)
+        return self._values[first:last], offsets - first
 
     def _packed_offsets(self) -> Ndarray:
         """Return the offsets that `_packed` would, without reading the storage."""
