@@ -161,7 +161,7 @@ def _bit_masks(width: int, itemsize: int) -> Ndarray:
     return pieces(np.repeat(np.array([-1, 0], f"i{itemsize}"), width), width)
 
 
-def _on_host(values: Array) -> Ndarray | None:
+def on_host(values: Array) -> Ndarray | None:
     """Return an ndarray over `values` if they are plain and contiguous, and otherwise None."""
     if type(values) is Tensor:
         if values.requires_grad or not values.is_cpu or values.dtype not in NUMPY_DTYPES:
@@ -253,7 +253,7 @@ def gather_wide(values: Array, segments: Segments, *, as_tensor: bool = False) -
     if is_compiling() or is_traced() or not segments.total:
         return None
     elements = segments.width * len(segments.starts)
-    if elements > _MOST_WASTE * segments.total or (source := _on_host(values)) is None:
+    if elements > _MOST_WASTE * segments.total or (source := on_host(values)) is None:
         return None
     if segments.width * source.nbytes > _MOST_ROW_BYTES * len(source):
         return None

@@ -22,8 +22,8 @@ from ..._arrays.backend import (
     to_tensor,
 )
 from ..._arrays.dtypes import INTEGER, NUMPY_DTYPES, family, is_number, torch_dtype
-from ..._arrays.segments import concatenate, element_index, offsets_of, take_elements
-from ..._arrays.torch_private import outside_graphs
+from ..._arrays.segments import concatenate, element_index, offsets_of, on_host, take_elements
+from ..._arrays.torch_private import is_traced, outside_graphs
 from ..._tree import casting
 from ..._tree.casting import fill_value
 from ..._tree.coerce import as_int
@@ -139,8 +139,7 @@ def _select(flags: Array, if_true: Any, if_false: Any) -> Array:
 def _combine_any(fn: Callable[..., Array], *operands: object) -> RaggedStorage:
     """Do as `combine` does, with the lengths of the first operand that is ragged."""
     rows = next(rows for rows in map(as_rows, operands) if rows is not None)
-    result = combine(fn, rows, *operands)
-    if result is NotImplemented:
+    if (result := combine(fn, rows, *operands)) is NotImplemented:
         raise TypeError(f"expected numbers, arrays and Ragged, got {list(map(describe, operands))}")
     return cast(RaggedStorage, result)
 
@@ -182,6 +181,8 @@ def equals_text(rows: RaggedStorage, text: str) -> Ndarray:
 
 
 # `Ragged.cat`: joining more rows, joining rows end to end, or joining their elements.
+# Each item costs a pass over the result's mask, so with more items one gather is faster.
+_MOST_MASKED: Final = 8
 
 
 @outside_graphs
@@ -237,9 +238,7 @@ def _cat_row_by_row(items: Sequence[object], model: RaggedStorage) -> RaggedStor
             number = fill_value(values, dtype, "number")
             arrays[i] = allocate_like(arrays[i], (count, *trailing), number)
     offsets = offsets_of(lengths.reshape(-1))
-    # The pieces lie item by item in `arrays`, and `offsets` places them row by row.
-    starts = offsets_of(lengths.T)[:-1].reshape(len(items), count).T
-    joined = take_elements(concatenate(arrays), element_index(starts.reshape(-1), offsets))
+    joined = _interleave(arrays, lengths, offsets)
     return model._with_packed(joined, np.ascontiguousarray(offsets[:: len(items)]))
 
 
@@ -276,3 +275,22 @@ def _item_parts(item: object, position: int, model: RaggedStorage) -> tuple[Any,
         "as in [rows, *suffix]. A dense array needs a dimension for the length: for one element "
         "per row, write x[:, None]"
     )
+
+
+def _interleave(arrays: Sequence[Array], lengths: Ndarray, offsets: Ndarray) -> Array:
+    """Return the first row of each array, then the second row of each, and so on.
+
+    `lengths` has a row for each ragged row and a column for each array. `offsets` is its running
+    total, in C order.
+    """
+    may_mask = len(arrays) <= _MOST_MASKED and arrays[0].ndim == 1 and not is_traced()
+    sources = [host for array in arrays if may_mask and (host := on_host(array)) is not None]
+    if len(sources) < len(arrays):
+        starts = offsets_of(lengths.T)[:-1].reshape(lengths.T.shape).T
+        return take_elements(concatenate(arrays), element_index(starts.reshape(-1), offsets))
+    # NumPy copies a mask's runs whole, which is faster than an index of elements.
+    owners = np.tile(np.arange(len(arrays), dtype=np.uint8), len(lengths)).repeat(lengths.ravel())
+    joined = np.empty(len(owners), sources[0].dtype)
+    for i, source in enumerate(sources):
+        joined[owners == i] = source
+    return to_library_of(arrays[0], joined)
