@@ -41,10 +41,8 @@ def is_integral(dtype: torch.dtype) -> bool:
 def result_dtype(array: Array, op: str) -> torch.dtype:
     """Return the dtype of `array` reduced by `op`: torch's, unless that is too narrow for it."""
     dtype = torch_dtype(array.dtype)
-    if op in ("any", "all"):
-        return torch.bool
-    if op in ("min", "max"):
-        return dtype
+    if op in _EXACT:
+        return dtype if op in ("min", "max") else torch.bool
     if is_integral(dtype):
         widest = widest_dtype(array) if isinstance(array, Tensor) else torch.float64
         return torch.int64 if op == "sum" else widest
@@ -266,9 +264,7 @@ def _reduce_whole(tensor: Tensor, op: str, dims: Dims) -> Tensor:
     if op in _EXACT:
         return _exact([tensor], op, dims, dtype)
     if op == "sum" and is_integral(tensor.dtype):
-        if not may_overflow(tensor, _count(tensor, dims)):
-            return tensor.sum(dims)
-        return _checked_total([tensor], dims, dtype)
+        return _integer_sum([tensor], dims, dtype, may_overflow(tensor, _count(tensor, dims)))
     wide = _working_dtype(tensor)
     if op == "std":
         tensor = differences(tensor, _first(tensor, dims).detach(), wide)
@@ -287,10 +283,8 @@ def reduce_in_blocks(array: Array, op: str, dims: Dims, out: A) -> A:
         elif not is_integral(dtype):
             part = reduce(torch.add, (b.to(_working_dtype(b)).sum(dims) for b in blocks))
             part = part / count if op == "mean" else part
-        elif not may_overflow(array, count):
-            part = reduce(torch.add, (block.sum(dims) for block in blocks))
         else:
-            part = _checked_total(blocks, dims, dtype)
+            part = _integer_sum(blocks, dims, dtype, may_overflow(array, count))
         out[place] = part if isinstance(out, Tensor) else part.to(dtype).numpy()
     return out
 
@@ -302,13 +296,14 @@ def _exact(blocks: Iterable[Tensor], op: str, dims: Dims, dtype: torch.dtype) ->
     return from_ordered(reduce(_EXACT[op], parts), dtype)
 
 
-def _checked_total(blocks: Iterable[Tensor], dims: Dims, dtype: torch.dtype) -> Tensor:
-    """Return the sum of integer `blocks` in the 64-bit `dtype`, or raise if it does not fit."""
+def _integer_sum(blocks: Iterable[Tensor], dims: Dims, dtype: torch.dtype, checks: bool) -> Tensor:
+    """Return the sum of integer `blocks`. With `checks`, raise unless it fits 64-bit `dtype`."""
     wrapped = estimate = cast(Tensor, 0)
     for block in blocks:
         wrapped = wrapped + block.long().sum(dims)
-        estimate = estimate + block.to(widest_dtype(block)).sum(dims)
-    return checked_sum(wrapped, estimate, dtype)
+        if checks:
+            estimate = estimate + block.to(widest_dtype(block)).sum(dims)
+    return checked_sum(wrapped, estimate, dtype) if checks else wrapped
 
 
 def _std(blocks: Iterable[Tensor], dims: Dims) -> Tensor:

@@ -249,13 +249,6 @@ KeyMode = Literal["same", "intersect", "union"]
 _STRINGS: Final = frozenset((str,))
 
 
-def all_alike(shapes: Sequence[object]) -> bool:
-    """Return whether all of `shapes` are equal. There must be at least one."""
-    if is_dynamo_compiling():
-        return all(shape == shapes[0] for shape in shapes)
-    return shapes.count(shapes[0]) == len(shapes)
-
-
 def _as_sample_entries(entries: Entries, shape: Size) -> Entries:
     """Undo the batch size that a sample got by inference.
 
@@ -331,12 +324,9 @@ class Joiner:
 
     def resolve_names(self, items: Sequence[object]) -> None:
         """Find the entries that `fill=` and `dtype=` name in `items`, or raise KeyError."""
-        if self.fill_values is not None:
-            self.fill_values.resolve(items)
-            self.fill_values.check(items, lambda _: True)
-        if self.casts is not None:
-            self.casts.resolve(items)
-            self.casts.check(items, self.may_lack)
+        for option in filter(None, (self.fill_values, self.casts)):
+            option.resolve(items)
+            option.check(items, self.may_lack)
 
     def may_lack(self, path: Path) -> bool:
         """Return whether `key_mode`, `fill=` or `pad=` lets all items lack the entry at `path`."""
@@ -416,9 +406,9 @@ class Joiner:
     def _joined_shape(self, shapes: Shapes) -> Size:
         """Return the batch size of the result. Raise ValueError if `shapes` cannot be joined."""
         first, dim = shapes[0], self.dim
-        if not all_alike(shapes):
+        if is_dynamo_compiling() or shapes.count(first) != len(shapes):
             rest = shapes if self.stacks else [(len(s), s[:dim], s[dim + 1 :]) for s in shapes]
-            if not all_alike(rest):
+            if any(each != rest[0] for each in rest):
                 odd = first_mismatch(rest)
                 found = f"item 0 has {tuple(first)} and item {odd} has {tuple(shapes[odd])}"
                 raise ValueError(

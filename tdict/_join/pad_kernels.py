@@ -75,8 +75,7 @@ def _unpack(rows: Sequence[object] | AnyRagged, rule: PadRule, join: Join) -> Un
             return None
         if not access.jagged_dim(rows) and rule.dims in ((0,), (-access.storage_of(rows).ndim,)):
             return _unpack_ragged(rows, rule)
-        flat = access.flatten_rows(rows)
-        if not len(flat):
+        if not len(flat := access.flatten_rows(rows)):
             return UnpackedLists([no_lengths], to_tensor(access.packed(flat)[0]))
         rows = list(map(unwrap, STORED[type(flat)].unbind(flat, access.batch_size_of(flat))))
     if rule.truncate and min(rule.dims) >= 0:
@@ -150,15 +149,16 @@ def _padded_sizes(rows: UnpackedRagged, rule: PadRule, noun: str) -> list[int]:
 
 def _sizes_in(rows: UnpackedRagged, dim: int) -> Ndarray:
     """Return each row's size in `dim`, which is the largest size if the row's lists differ."""
-    if isinstance(rows, UnpackedArrays):
-        return rows.sizes(dim)
-    if dim < len(rows.lengths_by_depth):
-        sizes = rows.lengths_by_depth[dim]
-    elif isinstance(rows.inner, UnpackedArrays):
-        sizes = rows.inner.sizes(dim - len(rows.lengths_by_depth))
+    outer = rows.lengths_by_depth if isinstance(rows, UnpackedLists) else []
+    inner = rows.inner if isinstance(rows, UnpackedLists) else rows
+    if dim < len(outer):
+        sizes = outer[dim]
+    elif isinstance(inner, UnpackedArrays):  # an empty list lacks the later dimensions
+        at = dim - len(outer)
+        sizes = np.array([shape[at] if at < len(shape) else 0 for shape in inner.shapes])
     else:
         return np.full(len(rows.lengths), rows.longest[dim])
-    for lengths in reversed(rows.lengths_by_depth[:dim]):
+    for lengths in reversed(outer[:dim]):
         sizes = np.array([part.max(initial=0) for part in np.split(sizes, lengths.cumsum()[:-1])])
     return sizes
 
@@ -297,8 +297,10 @@ def _scatter(out: Tensor, is_data: Ndarray, flat: Tensor) -> None:
         as_bits(out).masked_scatter_(expand_trailing(mask, out.shape), as_bits(flat))
 
 
-def cannot_pad(values: Sequence[object], join: Join) -> ValueError:
+def cannot_pad(values: Sequence[object] | AnyRagged, join: Join) -> ValueError:
     """Return the error for `values` that cannot be padded, naming the first one at fault."""
+    if isinstance(values, Ragged):
+        return ValueError("text cannot be padded. Tokenise it, or take the key out of pad")
     alone = [as_unpacked([value], {type(value)}, join) for value in values]
     ranks = [0 if rows is None else len(rows.longest) for rows in alone]
     if 0 in ranks:
@@ -330,8 +332,7 @@ def pad_entry(
     Raises:
         ValueError: The rows do not fit the rule, or they are named and cannot be padded.
     """
-    rule = pads.named(join.path) or pads.others
-    if rule is None:
+    if (rule := pads.named(join.path) or pads.others) is None:
         return None
     if isinstance(rows, Ragged) and not access.jagged_dim(rows):
         rule = rule.replace(assumes_dim=False)  # the ragged dimension is meant
@@ -342,13 +343,10 @@ def pad_entry(
     # A list that is cut to nothing loses its depth and dtype, so keep one element until the end.
     cuts_to_nothing = rule.truncate is not None and 0 in rule.lengths
     pad_by = rule.replace(lengths=[max(n, 1) for n in rule.lengths]) if cuts_to_nothing else rule
-    unpacked = _unpack(rows, pad_by, join)
-    if unpacked is None:
-        if not rule.is_named:
-            return None
-        if isinstance(rows, Ragged):
-            raise ValueError("text cannot be padded. Tokenise it, or take the key out of pad")
-        raise cannot_pad(rows, join)
+    if (unpacked := _unpack(rows, pad_by, join)) is None:
+        if rule.is_named:
+            raise cannot_pad(rows, join)
+        return None
     shape = access.batch_size_of(rows) if isinstance(rows, Ragged) else join.shape
     defers = defers and len(shape) == 1 and not (is_subclass or cuts_to_nothing)
     result, mask = pad_rows(unpacked, pad_by, join, defers)

@@ -66,8 +66,7 @@ def _replace(node: Node, convert: Callable[[Path, Size, object], object], copies
 
     made: dict[Path, object] = {}
     result = rebuild_with(node, (), on_leaf)
-    changed = {path[:depth] for path in made for depth in range(1, len(path))}
-    for path in changed:
+    for path in {leaf[:depth] for leaf in made for depth in range(1, len(leaf))}:
         if is_mapping(parent := find(result, path)):
             plain = untyped(parent._data, parent._shape, nested=True)
             find(result, path[:-1])._data[path[-1]] = plain
@@ -187,11 +186,9 @@ def to_padded(node: Node, pads: Pads) -> Node:
             return like_object_array(padded, cells) if is_array(value) else padded
         if rule is None or is_none(value):
             return None
-        rows = as_ragged(value, shape)
         if is_numeric(value):  # once it is a `Ragged`, its first dimension counts as named
             check_dim_is_named(rule, value.ndim - len(shape))
-        padded = pad_entry(rows, pads, join)
-        return to_library_of(value, padded) if is_array(value) and is_tensor(padded) else padded
+        return _pad_ragged(as_ragged(value, shape), pads, join)
 
     return pads.finish(_replace(node, convert, copies=True))
 

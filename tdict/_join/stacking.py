@@ -10,7 +10,14 @@ import torch
 from torch import Size, Tensor
 from torch.utils.data import get_worker_info
 
-from .._arrays.backend import allocate_like, is_array, is_tensor, to_device, to_tensor
+from .._arrays.backend import (
+    allocate_like,
+    expand_trailing,
+    is_array,
+    is_tensor,
+    to_device,
+    to_tensor,
+)
 from .._arrays.dtypes import BOOL, DType, family, is_number
 from .._arrays.torch_private import COLLATES
 from .._ops.apply import map_to_copy
@@ -165,13 +172,11 @@ def stack(
     if is_plain and (whole := cast(GatheredRows[Node], items)._unchanged_batch()) is not None:
         return whole
     samples, types = as_samples(listed(items), names)
-    first = samples[0]
-    if len(types) > 1:
-        first = next((sample for sample in samples if isinstance(sample, Node)), first)
-        if isinstance(first, Node) and first._shape:
-            samples = [as_batch(sample, first._shape) for sample in samples]
-            types = types_of(samples)
-    joiner.dim = as_dim(dim, len(first._shape) + 1 if isinstance(first, Node) else 1)
+    shape = next((sample._shape for sample in samples if isinstance(sample, Node)), NO_ROWS)
+    if shape and len(types) > 1:  # mappings take the batch size of the batches beside them
+        samples = [as_batch(sample, shape) for sample in samples]
+        types = types_of(samples)
+    joiner.dim = as_dim(dim, len(shape) + 1)
     joiner.resolve_names(samples)
     return joiner.join_nodes(samples, types)
 
@@ -307,8 +312,7 @@ def pad_stack(
     if mask_key in padded._data:
         raise ValueError(f"the key {mask_key!r} is taken. Pass another mask_key")
     device = next((a.device for a in batch_arrays(padded) if is_tensor(a)), torch.device("cpu"))
-    mask = to_device(torch.from_numpy(is_data), device)
-    mask = mask.view(*mask.shape, *[1] * (len(padded._shape) - 2)).expand(padded._shape)
+    mask = expand_trailing(to_device(torch.from_numpy(is_data), device), padded._shape)
     return untyped({**padded._data, mask_key: mask.contiguous()}, padded._shape)
 
 

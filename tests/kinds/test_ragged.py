@@ -499,3 +499,12 @@ def test_padded_lists_are_stripped_by_a_mask_of_lists():
 def test_a_strided_nested_tensor_points_to_the_jagged_layout():
     with pytest.raises(TypeError, match=r"'a'.*torch\.jagged"):
         NestedBatch(a=torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]))
+
+
+def test_a_pickled_jagged_entry_names_no_private_module():
+    batch = NestedBatch(x=Ragged([[1.0], [2.0, 3.0]]).to_jagged()).reshape(1, 2)
+    data = pickle.dumps(batch["x"])
+    assert b"tdict._" not in data
+    rows = NestedBatch({"x": pickle.loads(data)}, batch_size=(1, 2)).flatten()["x"]
+    assert rows.is_nested
+    assert rows.values().tolist() == [1.0, 2.0, 3.0]

@@ -64,7 +64,7 @@ from ..arrays import join_arrays
 from ..column_storage import Column, checked_cells
 from .array import AnyRagged, Ragged, from_dense, from_rows
 from .jagged import Jagged, blank_rows, from_jagged
-from .storage import OUT_OF_ORDER, TEXT, first_row
+from .storage import OUT_OF_ORDER, TEXT, check_same_lengths, first_row
 from .unpacked import row_join
 
 _IN_ONE_PROCESS: Final = (
@@ -106,10 +106,10 @@ def as_ragged(value: object, shape: Size, join: Join | None = None) -> AnyRagged
     `shape` is the batch size of the node that holds `value`. A constant is repeated for each row.
     `join` supplies the wording of errors, and the dtype for Python floats.
     """
-    if is_jagged(value):
-        value = coerce(value, shape)
     if isinstance(value, Ragged):
         return value
+    if is_jagged(value):
+        return as_ragged(coerce(value, shape), shape, join)
     if is_numeric(value) and value.ndim > len(shape):
         return from_dense(value, len(shape))
     if isinstance(value, Column):
@@ -160,9 +160,9 @@ def _match_jagged_dim(model: AnyRagged | None, rows: AnyRagged, source: object) 
     `rows` is `as_ragged(source)`, which takes each row's first dimension to be the ragged one.
     That is wrong if `model` is a jagged tensor that is ragged in a later dimension.
     """
-    dim = model._dim if model is not None else None
-    if dim and is_tensor(source) and not is_jagged(source):
-        return from_dense(source.movedim(len(rows._size) + dim, len(rows._size)), len(rows._size))
+    if model is not None and model._dim and is_tensor(source) and not is_jagged(source):
+        ndim = len(rows._size)
+        return from_dense(source.movedim(ndim + model._dim, ndim), ndim)
     return rows
 
 
@@ -446,21 +446,14 @@ def _would_share(result: object) -> bool:
 def _paired(value: AnyRagged, other: object) -> Array:
     """Return the packed values of `other`, which must have the same lengths as `value`."""
     rows = _match_jagged_dim(value, as_ragged(other, value._size), other)
-    if not np.array_equal(value._lengths(), rows._lengths()):
-        same_rows = value._size == rows._size
-        first = f" in {first_row(value._lengths() != rows._lengths())[0]}" if same_rows else ""
-        raise ValueError(
-            f"cannot pair ragged rows with {describe(other)}, whose lengths differ{first}"
-        )
+    check_same_lengths(value, rows, "the entry that is paired with these ragged rows")
     return rows._packed()[0]
 
 
 def _check_writable(value: AnyRagged) -> None:
     """Raise ValueError if the rows cannot be written in place."""
-    reason = value._read_only_reason
-    if not reason and value._offsets is None and is_expanded(value._starts):
-        reason = _EXPANDED if value._lengths().any() else None
-    if reason:
+    repeats = value._offsets is None and is_expanded(value._starts) and value._lengths().any()
+    if reason := value._read_only_reason or (repeats and _EXPANDED):
         raise ValueError(f"cannot write in place to these ragged rows: {reason}")
     check_writable(value._values)
 

@@ -80,10 +80,6 @@ class UnpackedArrays:
             self.ragged_dims.add(0)
         self.is_regular = not self.ragged_dims
 
-    def sizes(self, dim: int) -> Ndarray:
-        """Return the size of each row in `dim`, or 0 for a row that lacks that dimension."""
-        return np.array([shape[dim] if dim < len(shape) else 0 for shape in self.shapes])
-
     def packed(self) -> Array:
         """Concatenate the rows, which must differ only in their first dimension."""
         empty_shape = (0, *self.longest[1:])
@@ -127,10 +123,8 @@ class UnpackedLists:
         self.ragged_dims = {d for d, n in enumerate(lengths_by_depth) if _differ(n)}
         # Lists of arrays stay lists unless padding is asked for.
         self.is_regular = not self.ragged_dims and isinstance(inner, Tensor)
-        if isinstance(inner, Tensor):
-            self.longest += tuple(inner.shape[1:])
-        else:
-            self.longest += inner.longest
+        self.longest += tuple(inner.shape[1:]) if isinstance(inner, Tensor) else inner.longest
+        if isinstance(inner, UnpackedArrays):
             self.ragged_dims |= {len(lengths_by_depth) + dim for dim in inner.ragged_dims}
 
     def packed(self) -> Tensor:
@@ -170,10 +164,9 @@ def as_unpacked(values: Sequence[Any], types: set[type], join: Join) -> Unpacked
     if tuple in types or np.ndarray in types:
         values = list(map(_as_list_if_sequence, values))
         types = types_of(values)
-    if types == {Tensor} and (vectors := _from_short_vectors(values)) is not None:
-        return vectors
     if _all_are(types, ARRAY_TYPES):
-        return _from_arrays(values, types, join)
+        vectors = _from_short_vectors(values) if types == {Tensor} else None
+        return vectors or _from_arrays(values, types, join)
     if _all_are(types, LIST_TYPES):
         return _from_lists(values, join)
     if not _all_are(types, (*ARRAY_TYPES, *LIST_TYPES)):
@@ -215,9 +208,7 @@ def _from_short_vectors(tensors: Sequence[Tensor]) -> UnpackedLists | None:
 def _as_array(numbers: object, join: Join, model: Array) -> Array | None:
     """Convert rectangular lists of numbers to an array in `model`'s library, or return None."""
     lists = _from_lists([numbers], join)
-    if lists is None or not lists.is_regular:
-        return None
-    return to_library_of(model, lists.regular()[0])
+    return to_library_of(model, lists.regular()[0]) if lists and lists.is_regular else None
 
 
 def _from_arrays(arrays: Sequence[Any], types: set[type], join: Join) -> UnpackedArrays | None:
