@@ -285,7 +285,10 @@ def reduce_in_blocks(array: Array, op: str, dims: Dims, out: A) -> A:
             part = part / count if op == "mean" else part
         else:
             part = _integer_sum(blocks, dims, dtype, may_overflow(array, count))
-        out[place] = part if isinstance(out, Tensor) else part.to(dtype).numpy()
+        if isinstance(out, Tensor):
+            out[place] = part
+        else:
+            out[place] = part.to(dtype).numpy()
     return out
 
 

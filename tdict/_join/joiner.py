@@ -294,14 +294,14 @@ class Joiner:
         fill: Fills = None,
         dtype: Dtypes = None,
         declared: DeclaredKinds = NO_KINDS,
-        pads: Pads = NO_PADS,
+        pads: Pads | None = None,
     ) -> None:
         check_choice("key_mode", key_mode, ("same", "intersect", "union"))
         self.dim, self.stacks, self.key_mode = dim, stacks, key_mode
-        self.declared, self.pads = declared, pads
+        self.declared, self.pads = declared, pads or NO_PADS
         self.fill_values = None if fill is None else FillValues(fill)
         self.casts = None if dtype is None else Casts(dtype)
-        has_options = self.fill_values or self.casts or declared or pads.is_set
+        has_options = self.fill_values or self.casts or declared or self.pads.is_set
         self.fast_paths: FastPaths = {} if has_options or is_dynamo_compiling() else FAST_PATHS
 
     def is_ragged(self, path: Path) -> bool:
@@ -324,9 +324,10 @@ class Joiner:
 
     def resolve_names(self, items: Sequence[object]) -> None:
         """Find the entries that `fill=` and `dtype=` name in `items`, or raise KeyError."""
-        for option in filter(None, (self.fill_values, self.casts)):
-            option.resolve(items)
-            option.check(items, self.may_lack)
+        for option in (self.fill_values, self.casts):
+            if option is not None:
+                option.resolve(items)
+                option.check(items, self.may_lack)
 
     def may_lack(self, path: Path) -> bool:
         """Return whether `key_mode`, `fill=` or `pad=` lets all items lack the entry at `path`."""

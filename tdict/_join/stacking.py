@@ -195,7 +195,7 @@ def cat(
     `declared` has, by path, the kind that a typed class wants. `pads` has the padding options.
     """
     check_choice("constants", constants, ("same", "column"))
-    joiner = _CatJoiner(dim, False, key_mode, fill, None, declared, pads or NO_PADS)  # noqa: FBT003
+    joiner = _CatJoiner(dim, False, key_mode, fill, None, declared, pads)  # noqa: FBT003
     joiner.constants, batches = constants, listed(items)
     try:
         return _cat(batches, joiner)
