@@ -990,7 +990,7 @@ def _are_bytes(values: Array) -> bool:
 def checked_offsets(lengths: Ndarray, total: int) -> Ndarray:
     """Return the offsets for `lengths`. Raise ValueError unless they split `total` elements."""
     if (odd := lengths[(lengths < 0) | (lengths > total)]).size:
-        raise ValueError(f"expected lengths from 0 to the {total} values, got {odd[0]}")
+        raise ValueError(f"expected lengths from 0 to the {total} values, got {odd.min()}")
     offsets = offsets_of(lengths.astype(np.int64, copy=False))
     if offsets[-1] != total or offsets.min() < 0:  # a sum that overflows turns negative first
         raise ValueError(f"expected lengths that add up to the {total} values, got {offsets[-1]}")

@@ -64,7 +64,7 @@ from ..arrays import join_arrays
 from ..column_storage import Column, checked_cells
 from .array import AnyRagged, Ragged, from_dense, from_rows
 from .jagged import Jagged, blank_rows, from_jagged
-from .storage import OUT_OF_ORDER, TEXT, check_same_lengths, first_row
+from .storage import OUT_OF_ORDER, TEXT, first_row
 from .unpacked import row_join
 
 _IN_ONE_PROCESS: Final = (
@@ -446,7 +446,9 @@ def _would_share(result: object) -> bool:
 def _paired(value: AnyRagged, other: object) -> Array:
     """Return the packed values of `other`, which must have the same lengths as `value`."""
     rows = _match_jagged_dim(value, as_ragged(other, value._size), other)
-    check_same_lengths(value, rows, "the entry that is paired with these ragged rows")
+    if not np.array_equal(ours := value._lengths(), theirs := rows._lengths()):
+        at = f" in {first_row(ours != theirs)[0]}" if ours.shape == theirs.shape else ""
+        raise ValueError(f"cannot pair these rows with {describe(other)}, whose lengths differ{at}")
     return rows._packed()[0]
 
 
