@@ -320,7 +320,8 @@ def pad_entry(
     """Pad the rows of the entry at `join.path`, and record any mask in `pads`.
 
     Args:
-        rows: A `Ragged`, or one object for each position in `join.shape`.
+        rows: A `Ragged`, or one object for each position in `join.shape`. If that has no
+            positions, there may be one stand-in, which gives the result its form.
         pads: The padding options.
         join: The join that the rows belong to.
         defers: Whether a large result may be a `DeferredArray`.
@@ -350,6 +351,8 @@ def pad_entry(
     shape = access.batch_size_of(rows) if isinstance(rows, Ragged) else join.shape
     defers = defers and len(shape) == 1 and not (is_subclass or cuts_to_nothing)
     result, mask = pad_rows(unpacked, pad_by, join, defers)
+    if not prod(shape):
+        result, mask = cast(Tensor, result)[:0], None if mask is None else mask[:0]
     if cuts_to_nothing:
         result, mask = _emptied(cast(Tensor, result), mask, rule)
     if mask is not None:

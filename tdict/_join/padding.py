@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from math import prod
 from typing import Any, Final, TypeGuard, cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.compiler import is_compiling
 from .._arrays.backend import (
     Array,
     Ndarray,
+    allocate_like,
     is_array,
     is_numeric,
     is_tensor,
@@ -262,10 +264,12 @@ def cat_padded(values: Sequence[object], pads: Pads, join: Join) -> object:
     by_row = dataclasses.replace(join, noun="row", filled=_filled_rows(join))
     if all(isinstance(value, Ragged) for value in values):
         return pad_entry(join_ragged(values, join), pads, by_row)
-    if are_dense and _differ_only_in_length(blocks, ndim):
+    if are_dense and prod(join.shape) and _differ_only_in_length(blocks, ndim):
         check_dim_is_named(rule, blocks[0].ndim - ndim)
         return _pad_ragged(join_ragged(values, join), pads, by_row)
     cells = join_as_column(join).cells()
+    if are_dense and not cells:  # a stand-in row keeps the shape, the dtype and the device
+        cells = [allocate_like(blocks[0], blocks[0].shape[ndim:])]
     if not rule.is_named and all(type(cell) is tuple for cell in cells):
         return None
     padded = pad_entry(cells, pads, by_row)

@@ -390,3 +390,10 @@ def test_an_option_of_pad_that_is_given_to_to_padded_names_pad():
     with pytest.raises(TypeError, match=r"pass Pad\(length=\.\.\.\) in place of the pad value"):
         batch.to_padded(0, length=3)
     assert batch.to_padded(Pad(length=3))["ids"].tolist() == [[1, 0, 0], [2, 3, 0]]
+
+
+def test_a_padded_cat_of_no_rows_keeps_their_shape():
+    empty = NestedBatch(x=torch.zeros(0, 3, 2, dtype=torch.int8))
+    joined = NestedBatch.cat([empty, empty], pad={"x": Pad(dim=0)}, mask=True)
+    assert (joined["x"].shape, joined["x"].dtype) == ((0, 3, 2), torch.int8)
+    assert joined["x_mask"].shape == (0, 3)
