@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from math import prod
 from typing import Any, Final, TypeGuard, cast
 
 import numpy as np
@@ -264,7 +263,7 @@ def cat_padded(values: Sequence[object], pads: Pads, join: Join) -> object:
     by_row = dataclasses.replace(join, noun="row", filled=_filled_rows(join))
     if all(isinstance(value, Ragged) for value in values):
         return pad_entry(join_ragged(values, join), pads, by_row)
-    if are_dense and prod(join.shape) and _differ_only_in_length(blocks, ndim):
+    if are_dense and join.shape.numel() and _differ_only_in_length(blocks, ndim):
         check_dim_is_named(rule, blocks[0].ndim - ndim)
         return _pad_ragged(join_ragged(values, join), pads, by_row)
     cells = join_as_column(join).cells()

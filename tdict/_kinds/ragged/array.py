@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from itertools import pairwise
 from math import prod
 from typing import (
@@ -120,8 +119,14 @@ def refused_function(name: str) -> TypeError:
     return TypeError(f"torch's {name} does not take a Ragged. {advice}")
 
 
-def _refuse_attribute(name: str, rows: object) -> NoReturn:
-    raise AttributeError(f"a Ragged has no attribute {name!r}. Instead, write {HINTS[name]}")
+class Missing:
+    """A class attribute that raises AttributeError with its hint when it is read."""
+
+    def __init__(self, name: str) -> None:
+        self.message = f"a Ragged has no attribute {name!r}. Instead, write {HINTS[name]}"
+
+    def __get__(self, rows: object, owner: object = None) -> NoReturn:
+        raise AttributeError(self.message)
 
 
 class HidesHints(type):
@@ -956,7 +961,7 @@ AnyRagged = Ragged[Any]
 
 # A `__getattr__` could give the hints too, but Python would then read every attribute more slowly.
 for _name in HINTS:
-    setattr(Ragged, _name, property(partial(_refuse_attribute, _name)))
+    setattr(Ragged, _name, Missing(_name))
 
 
 def _with_torch_dtype(arg: Any) -> Any:
