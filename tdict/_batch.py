@@ -31,7 +31,7 @@ from ._interop.peers import to_tensordict
 from ._interop.to_table import to_table
 from ._interop.torch_support import call_torch_function, register_class
 from ._join import collate, extend, stacking
-from ._join.collate import CollateOptions, Options
+from ._join.collate import CollateOptions
 from ._join.joiner import Constants, KeyMode
 from ._join.names import NameList
 from ._join.options import Dtypes, Fills
@@ -1491,7 +1491,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
              'ids_mask': tensor([[ True,  True], [ True, False]])}
         """
         samples = items_with_constants(cls, samples, options.get("names"))
-        joined = collate.collate(samples, Options(**options), cls._declared_kinds())
+        joined = collate.collate(samples, options, cls._declared_kinds())
         return as_class(cls, joined, "joined")
 
     @classmethod
@@ -1536,7 +1536,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> next(iter(loader))["ids"]
             tensor([[1, 2], [3, 0]])
         """
-        return partial(cls.collate, **Options.check(options))
+        return partial(cls.collate, **collate.check_options(options))
 
     @classmethod
     def pad_stack(

@@ -12,7 +12,6 @@ from torch import Size, Tensor
 
 from .._arrays.backend import is_numeric, to_tensor
 from .._join.joiner import Joiner
-from .._join.stacking import DefaultPolicy
 from .._kinds.column import join_as_column
 from .._kinds.column_storage import Column, filled
 from .._kinds.constant import Const
@@ -28,8 +27,8 @@ from .._tree.node import NO_ROWS, Entries, Node
 from .._tree.values import holds_rows, types_of, unwrap
 
 
-class _LenientPolicy(DefaultPolicy):
-    """A stacking policy that makes a list column of the leaves that cannot be stacked."""
+class _LenientJoiner(Joiner):
+    """A joiner that makes a list column of the leaves that cannot be stacked."""
 
     def join_leaves(self, values: Sequence[object], types: set[type], join: Join) -> object:
         try:
@@ -72,9 +71,8 @@ def _entries(value: Any) -> Entries:
     if hasattr(value, "tensordicts") and value.tensordicts:
         # A lazy stack hides the keys that some items lack, and raises where their shapes differ.
         items = [as_batch(item, Size(item.batch_size)) for item in value.tensordicts]
-        stacked = Joiner(_LenientPolicy(value.stack_dim, stacks=True), "union").join_nodes(
-            items, types_of(items)
-        )
+        joiner = _LenientJoiner(value.stack_dim, stacks=True, key_mode="union")
+        stacked = joiner.join_nodes(items, types_of(items))
         return stacked._data if len(stacked._shape) > 1 else to_dict(stacked)
     return {key: _unwrap(entry, value.batch_size) for key, entry in value.items()}
 

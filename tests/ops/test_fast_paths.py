@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tdict import NestedBatch, Pad, Ragged, _batch
 from tdict._arrays import segments
 from tdict._arrays.backend import copy_array, is_numeric
-from tdict._join import joiner, stacking
+from tdict._join import joiner
 from tdict._kinds.ragged import storage, unpacked
 from tdict._ops import apply, arithmetic, growth, sampling, take, write
 from tdict._tree import walk
@@ -214,7 +214,7 @@ def test_cat_of_alike_batches(recipe, shape, count):
     batches = [make(recipe, numbers(*shape))] * count
     assert_agree(
         lambda: NestedBatch.cat(batches),
-        mock.patch.object(stacking, "_cat_alike", return_value=None),
+        mock.patch.dict(joiner.FAST_PATHS, clear=True),
     )
 
 
