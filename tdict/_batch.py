@@ -9,6 +9,7 @@ from __future__ import annotations
 import copyreg
 import dataclasses
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from math import prod
@@ -2730,10 +2731,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
           time.
         - DataLoader workers map the same file, and receive only the pages that you changed. Outside
           Linux, a batch opened with `mmap=True` is copied to spawned workers.
-        - A write through the batch first allocates or checks disk space, so a full disk is an
-          `OSError`. A write straight into an array does not, and a full disk then kills the
-          process. So does a file that another program truncates, or reading unwritten rows from a
-          full `tmpfs`.
+        - "r+" takes the disk space for the whole file at once, or raises `OSError`. Where the
+          system cannot reserve space, as on macOS, it only checks for it, and a disk that fills
+          later kills the process. So does a file that another program truncates.
         - Arrays that another program left unaligned are read into memory, with a warning. Many
           published models are like that. `load` and `save` such a file once, to get a copy that
           maps.
@@ -2771,7 +2771,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def allocate(cls, path: FilePath, like: Mapping[str, Any], batch_size: BatchSize) -> Self:
         """Make a file of zeroed rows, and map it for writing.
 
-        The file is sparse, so this returns at once. On Windows it takes all its space at once.
+        The file takes all its disk space at once, so that a later write cannot run out.
 
         Args:
             path: The name of a file that does not exist yet.
@@ -2784,6 +2784,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Raises:
             FileExistsError: There is a file at `path`.
+            OSError: The disk has too little space. No file is left behind.
             TypeError: An entry would be a list column or ragged. For those, use
                 `tdict.data.ShardWriter`.
 
@@ -2795,7 +2796,11 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """
         sample = as_class(cls, with_batch_size(as_batch(like, NO_ROWS), NO_ROWS), "loaded")
         saving.save_zeros(sample, as_shape(batch_size), path)
-        return cls.load(path, mmap="r+")
+        try:
+            return cls.load(path, mmap="r+")
+        except OSError:
+            os.remove(path)
+            raise
 
     def flush(self) -> None:
         """Wait until the writes to a batch that was opened with `mmap="r+"` are on disk.

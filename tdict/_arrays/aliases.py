@@ -13,7 +13,6 @@ import numpy as np
 from torch import Tensor, float32
 
 from .dtypes import BOUNDS, NUMPY_DTYPES
-from .mapped import file_at
 from .memory import has_address, is_borrowed
 
 
@@ -69,7 +68,7 @@ def alias_of(tensor: Tensor) -> Alias | None:
     if not is_plain or tensor.requires_grad or tensor.is_inference() or tensor.is_complex():
         return None
     is_allocated = _end_of(tensor) <= tensor.untyped_storage().nbytes()
-    is_special = tensor.is_neg() or file_at(tensor.data_ptr()) or is_borrowed(tensor)
+    is_special = tensor.is_neg() or is_borrowed(tensor)
     return Alias(tensor) if is_allocated and not is_special else None
 
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from bisect import bisect_right, insort
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
 from typing import Final
@@ -16,15 +16,16 @@ from typing import Final
 import numpy as np
 from torch.compiler import is_compiling
 
-from .backend import Array, to_ndarray
-from .memory import address, allocation_id, byte_strides, has_address, shared_storage
-
-# Mapping files into memory, and finding the mapped file that an array lies in.
+from .backend import Array
+from .memory import address, allocation_id, has_address, shared_storage
 
 # Without this flag, Linux refuses a private mapping larger than memory. Python 3.13 names it.
 _NO_RESERVE: Final = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _LARGE_FILE: Final = 1 << 30
 _PAGES_PER_READ: Final = 1 << 20
+_PAGEMAP_ENTRY_BYTES: Final = 8
+_STAT_BLOCK_BYTES: Final = 512
+_UNSUPPORTED: Final = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
 
 # Sorted start addresses, and their files. The pair is replaced whole, so readers need no lock.
 _files: tuple[list[int], list["weakref.ref[MappedFile]"]] = [], []
@@ -50,10 +51,12 @@ class MappedFile(mmap.mmap):
 
 
 def map_file(descriptor: int, path: str, writes_through: bool) -> MappedFile:
-    """Map the whole of an open file, and register the mapping for `file_at` to find.
+    """Map the whole of an open file, and register the mapping for `file_of` to find.
 
     The caller may close `descriptor` afterwards. `MappedFile` describes the other arguments.
     """
+    if writes_through:
+        _reserve_disk(descriptor, path)
     if writes_through or not _NO_RESERVE:
         access = mmap.ACCESS_WRITE if writes_through else mmap.ACCESS_COPY
         file = MappedFile(descriptor, 0, access=access)
@@ -73,25 +76,41 @@ def map_file(descriptor: int, path: str, writes_through: bool) -> MappedFile:
     return file
 
 
-def file_at(pointer: int) -> MappedFile | None:
-    """Return the mapped file that contains the address `pointer`, or None."""
-    starts, files = _files
-    i = bisect_right(starts, pointer)
-    file = files[i - 1]() if i else None
-    return file if file is not None and pointer - file.start < len(file) else None
+def _reserve_disk(descriptor: int, path: str) -> None:
+    """Allocate the holes in a file, since a write to a mapped hole on a full disk is fatal.
+
+    Raise OSError if they do not fit. Without `posix_fallocate`, only check the free space.
+    """
+    status = os.fstat(descriptor)
+    if not hasattr(status, "st_blocks"):  # Windows, where tdict's files have no holes
+        return
+    needed = status.st_size - status.st_blocks * _STAT_BLOCK_BYTES
+    # An allocation that is bound to fail would fill the disk first.
+    if needed > (free := shutil.disk_usage(descriptor).free):
+        message = f"No space left: the file needs {needed} more bytes, and the disk has {free}"
+        raise OSError(errno.ENOSPC, message, path)
+    if needed > 0 and hasattr(os, "posix_fallocate"):
+        _if_supported(os.posix_fallocate, descriptor, 0, status.st_size)
 
 
-def has_mapped_files() -> bool:
-    """Return whether this process has ever called `map_file`, even for a file now closed."""
-    return bool(_files[0])
+def _if_supported(system_call: Callable[..., None], *arguments: int) -> None:
+    try:
+        system_call(*arguments)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
 
 
 def file_of(array: Array) -> MappedFile | None:
     """Return the `MappedFile` that `array` lies in, or None. While compiling, return None."""
     if is_compiling() or not _files[0] or allocation_id(array) is not None:
         return None
-    is_on_host = has_address(array) and getattr(array, "is_cpu", True)
-    return file_at(address(array)) if is_on_host else None
+    if not (has_address(array) and getattr(array, "is_cpu", True)):
+        return None
+    starts, files = _files
+    i = bisect_right(starts, pointer := address(array))
+    file = files[i - 1]() if i else None
+    return file if file is not None and pointer - file.start < len(file) else None
 
 
 def changed_pages(file: MappedFile, start: int, stop: int) -> dict[int, bytes] | None:
@@ -108,13 +127,15 @@ def changed_pages(file: MappedFile, start: int, stop: int) -> dict[int, bytes] |
 
 def _changed_addresses(start: int, stop: int) -> list[int] | None:
     size, addresses = mmap.PAGESIZE, []
+    end_page = (stop + size - 1) // size
     try:
         with open("/proc/self/pagemap", "rb") as table:
-            for first in range(start // size, -(-stop // size), _PAGES_PER_READ):
-                table.seek(first * 8)
-                count = min(_PAGES_PER_READ, -(-stop // size) - first)
+            for first in range(start // size, end_page, _PAGES_PER_READ):
+                table.seek(first * _PAGEMAP_ENTRY_BYTES)
+                count = min(_PAGES_PER_READ, end_page - first)
+                entries = np.frombuffer(table.read(count * _PAGEMAP_ENTRY_BYTES), np.uint64, count)
                 # An entry's top three bits mean: in memory, swapped out, backed by the file.
-                state = np.frombuffer(table.read(count * 8), np.uint64, count) >> np.uint64(61)
+                state = entries >> np.uint64(61)
                 pages = np.flatnonzero((state == 0b100) | (state == 0b010))
                 addresses += ((first + pages) * size).tolist()
     except (OSError, ValueError):
@@ -171,15 +192,6 @@ class ForeignMappings:
         return self._files[path]
 
 
-# Reserving disk space for writes to mapped files, and syncing files to the disk.
-#
-# Space is reserved first because a write to a mapped page kills the process if the disk is full.
-
-_UNSUPPORTED: Final = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
-_LARGE_WRITE: Final = 1 << 20
-Extent = tuple[int, int]  # a half-open range of byte offsets in a file
-
-
 def sync(descriptor: int) -> None:
     """Wait until the open file is on the disk. Do nothing if its filesystem cannot sync."""
     if os.name == "posix":
@@ -189,85 +201,4 @@ def sync(descriptor: int) -> None:
             with suppress(OSError):
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
                 return
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-
-
-def reserve_disk(parts: Iterable[tuple[Array, Sequence[Array]]]) -> None:
-    """Allocate disk space for writes to mapped files, or raise OSError if the disk is too full.
-
-    Args:
-        parts: Pairs of an array and the rows that will be written to it. The rows are one index
-            array for each leading dimension, or `()` for the whole array. Arrays whose writes reach
-            no file are skipped.
-    """
-    by_file: dict[MappedFile, list[Extent]] = {}
-    for array, axes in parts:
-        file = file_of(array)
-        if file is not None and file.writes_through and array.nbytes:
-            by_file.setdefault(file, []).extend(_extents(array, axes, file))
-    for file, extents in by_file.items():
-        _allocate_on_disk(file, _as_pages(extents, len(file)))
-
-
-def _extents(array: Array, axes: Sequence[Array], file: MappedFile) -> list[Extent]:
-    """Return ranges of `file` that cover the rows of `array` that `axes` index."""
-    dims = list(zip(array.shape, byte_strides(array), strict=True))
-    starts, length = [address(array) - file.start], array.itemsize
-    if axes:
-        steps = zip(axes, dims, strict=False)
-        starts = np.sum(
-            [to_ndarray(a) % n * step for a, (n, step) in steps], 0, initial=starts[0]
-        ).tolist()
-    for size, step in sorted(dims[len(axes) :], key=lambda dim: abs(dim[1])):
-        if abs(step) - length < mmap.PAGESIZE:  # no whole page fits between two extents
-            starts = [start + (size - 1) * min(step, 0) for start in starts]
-            length += (size - 1) * abs(step)
-        else:
-            starts = [start + i * step for start in starts for i in range(size)]
-    return [(start, start + length) for start in starts]
-
-
-def _as_pages(extents: list[Extent], size: int) -> list[Extent]:
-    """Round `extents` out to whole pages of a file of `size` bytes, and merge any that touch."""
-    merged: list[Extent] = []
-    for start, stop in sorted(extents):
-        start, stop = start - start % mmap.PAGESIZE, min(stop + -stop % mmap.PAGESIZE, size)
-        if merged and start <= merged[-1][1]:
-            start, stop = merged[-1][0], max(stop, merged.pop()[1])
-        merged.append((start, stop))
-    return merged
-
-
-def _allocate_on_disk(file: MappedFile, extents: list[Extent]) -> None:
-    """Allocate `extents` on the disk. Without `posix_fallocate`, only check the free space."""
-    wanted = sum(stop - start for start, stop in extents)
-    if wanted > _LARGE_WRITE:  # an allocation that is bound to fail would fill the disk first
-        _check_free_space(file, wanted - _bytes_on_disk(file))
-    if hasattr(os, "posix_fallocate"):
-        try:
-            for start, stop in extents:
-                os.posix_fallocate(file.descriptor, start, stop - start)
-            return
-        except OSError as error:
-            if error.errno not in _UNSUPPORTED:
-                raise
-    _check_free_space(file, min(wanted, len(file) - _bytes_on_disk(file)))
-
-
-def _bytes_on_disk(file: MappedFile) -> int:
-    """Return how many bytes of `file` are allocated.
-
-    Windows does not report this, but tdict's files are not sparse there.
-    """
-    blocks: int | None = getattr(os.fstat(file.descriptor), "st_blocks", None)
-    return len(file) if blocks is None else 512 * blocks
-
-
-def _check_free_space(file: MappedFile, needed: int) -> None:
-    if needed > 0 and needed > (free := shutil.disk_usage(file.descriptor).free):
-        message = f"No space left: this write needs {needed} more bytes, and the disk has {free}"
-        raise OSError(errno.ENOSPC, message, file.path)
+    _if_supported(os.fsync, descriptor)

@@ -12,7 +12,6 @@ from torch.compiler import is_dynamo_compiling
 
 from .._arrays.backend import copy_array, is_array, is_numeric, is_tensor
 from .._arrays.dtypes import is_number
-from .._arrays.mapped import reserve_disk
 from .._arrays.memory import check_writable, may_overlap
 from .._arrays.torch_private import first_size
 from .._tree.casting import cast_like
@@ -25,7 +24,7 @@ from .._tree.node import N, Node, Path, add_parent, build_like, groups_of
 from .._tree.sharing import copy_if_unchanged, prepare_in_place, track_sharing
 from .._tree.stored_kind import COPY, PARTIAL_VIEW, STORED, UNCHANGED, VIEW, Sharing, backing_arrays
 from .._tree.values import clone_value, describe, holds_rows, map_inside, unwrap
-from .._tree.walk import leaves, rebuild, rebuild_with
+from .._tree.walk import rebuild, rebuild_with
 
 Only = type | tuple[type, ...] | None
 Function = Callable[..., object]
@@ -266,9 +265,6 @@ def apply_in_place(
             )
             STORED[type(value)].plan_write(value, new, write)
 
-    wanted = _visit(fn, only).wanted
-    prepare_in_place(node, wanted)
-    # Disk space is reserved before the commit, since `fn` may itself write to the arrays.
-    reserve_disk([(a, ()) for _, value in leaves(node) for a in backing_arrays(value) if wanted(a)])
+    prepare_in_place(node, _visit(fn, only).wanted)
     rebuild_with(node, list(map(as_batch, others)), on_leaf)
     commit(write)

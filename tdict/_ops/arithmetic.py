@@ -20,7 +20,6 @@ from .._arrays.backend import (
     to_tensor,
 )
 from .._arrays.dtypes import BOOL, FLOAT, INTEGER, family, is_number, number_family
-from .._arrays.mapped import file_at, has_mapped_files
 from .._arrays.memory import FREED, LOW_ADDRESS, has_borrowed, is_borrowed, is_freed
 from .._arrays.reductions import REDUCTIONS, Reduction, reduce_array
 from .._arrays.torch_private import is_traced, lerp_each
@@ -124,9 +123,9 @@ def _are_separate(tensors: list[Tensor]) -> bool:
         return False
     if has_borrowed() and any(map(is_borrowed, tensors)):
         return False
-    end, has_files = 0, has_mapped_files()
+    end = 0
     for start, size in spans:
-        if start < end or (has_files and file_at(start) is not None):
+        if start < end:
             return False
         end = start + size
     return True

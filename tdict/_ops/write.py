@@ -13,7 +13,6 @@ from torch.compiler import is_dynamo_compiling
 from .._arrays.aliases import Alias, alias_of
 from .._arrays.backend import Array, Ndarray, is_array
 from .._arrays.dtypes import BOUNDS, FLOAT32_LIMIT, LOSSLESS_CASTS
-from .._arrays.mapped import file_of, has_mapped_files
 from .._arrays.memory import LOW_ADDRESS, AddressRanges, has_borrowed, is_borrowed, is_freed
 from .._arrays.torch_private import increment_version, is_traced
 from .._kinds.column_storage import Column
@@ -112,7 +111,7 @@ def _plan(
         uncopied: Gets the sources that were too large to copy, which must not overlap a target.
     """
     sources = value if type(value) is dict or not isinstance(value, Node) else value._data
-    data, aliases, has_files = node._data, None, has_mapped_files() or has_borrowed()
+    data, aliases, has_files = node._data, None, has_borrowed()
     if type(sources) is not dict or len(sources) != len(data):
         return False
     for group in node._groups:
@@ -249,7 +248,7 @@ def _is_special(node: Node, key: str, array: Ndarray) -> bool:
     """
     known = node.__dict__.setdefault("_in_memory", {})
     if key not in known or known[key]() is not array:
-        if file_of(array) or is_borrowed(array):
+        if is_borrowed(array):
             return True
         known[key] = weakref.ref(array)
     return False

@@ -10,6 +10,7 @@ from multiprocessing import reduction
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -48,9 +49,14 @@ def row(number):
     return {"x": torch.full((100,), float(number)), "a": number, "text": str(number)}
 
 
+def allocate_sparse(path, like, rows):
+    with mock.patch.object(mapped, "_reserve_disk"):
+        return NestedBatch.allocate(path, like, rows)
+
+
 def test_a_batch_larger_than_memory(path):
     like = {"frame": torch.zeros(4, 84, 84, dtype=torch.uint8), "reward": 0.0}
-    NestedBatch.allocate(path, like, 3_600_000).at[-1].reward = 5.0
+    allocate_sparse(path, like, 3_600_000).at[-1].reward = 5.0
     assert path.stat().st_size > 100e9
     assert path.stat().st_blocks * 512 < 1e6
     before = resident_bytes()
@@ -128,49 +134,22 @@ def test_typed_allocate(path):
     assert Step.load(path) == batch
 
 
-@pytest.mark.parametrize("index", [500, slice(500, 501), [500]], ids=str)
-def test_a_full_disk_is_an_error_before_any_write(index, path, monkeypatch):
-    batch = NestedBatch.allocate(path, LIKE, 1000)
-    claims = []
-
-    def claim(descriptor, offset, size):
-        claims.append(size)
-        if len(claims) == 3:
-            raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(os, "posix_fallocate", claim)
-    with pytest.raises(OSError, match="No space"):
-        batch[index] = row(7)
-    assert not batch["x"].any()
-    assert max(claims) <= 2 * os.sysconf("SC_PAGE_SIZE")
+def test_opening_for_writing_takes_all_the_space(path):
+    allocate_sparse(path, LIKE, 10_000)[5] = row(5)
+    NestedBatch.load(path, mmap=True)
+    assert path.stat().st_blocks * 512 < 1e6
+    assert NestedBatch.load(path, mmap="r+")["a"].sum() == 5
+    assert path.stat().st_blocks * 512 >= path.stat().st_size
 
 
-@pytest.mark.parametrize(
-    "index",
-    [(slice(None), 0), (slice(None, None, 2), slice(3, 5)), (list(range(1000)), 7)],
-    ids=range(3),
-)
-def test_a_strided_write_takes_only_the_pages_that_it_touches(index, path):
-    batch = NestedBatch.allocate(path, {"x": torch.zeros(1024)}, (1000, 100))
-    batch[index] = {"x": torch.ones(1024)}
-    assert batch[index]["x"].all()
-    assert 4e6 < path.stat().st_blocks * 512 < 9e6
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda b: b.apply_(lambda x: x.add_(1)),
-        lambda b: b.__iadd__(1.0),
-        lambda b: b.__setitem__(..., b[0]),
-    ],
-    ids=["apply_", "+=", "write"],
-)
-def test_a_change_larger_than_the_disk_is_refused_at_once(change, path):
+def test_a_file_larger_than_the_disk_is_refused_at_once(path):
     rows = 2 * shutil.disk_usage(path.parent).free // 4096
-    batch = NestedBatch.allocate(path, {"small": 0.0, "x": torch.zeros(1024)}, rows)
     with pytest.raises(OSError, match="No space left"):
-        change(batch)
+        NestedBatch.allocate(path, {"x": torch.zeros(1024)}, rows)
+    assert not path.exists()
+    allocate_sparse(path, {"x": torch.zeros(1024)}, rows)
+    with pytest.raises(OSError, match="No space left"):
+        NestedBatch.load(path, mmap="r+")
     assert path.stat().st_blocks * 512 < 1e6
 
 
@@ -187,7 +166,7 @@ def test_without_posix_fallocate(is_missing, path, monkeypatch):
     batch[500] = row(5)
     monkeypatch.setattr(shutil, "disk_usage", lambda file: SimpleNamespace(free=100))
     with pytest.raises(OSError, match="No space left"):
-        batch[900] = row(9)
+        NestedBatch.load(path, mmap="r+")
     assert NestedBatch.load(path)["a"].sum() == 5
 
 
@@ -261,7 +240,7 @@ def test_sending_copies_only_the_pages_that_were_changed(path):
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_read_a_huge_mapped_batch(method, path):
-    NestedBatch.allocate(path, LIKE, 100_000_000)[-1] = row(9)
+    allocate_sparse(path, LIKE, 100_000_000)[-1] = row(9)
     batch = NestedBatch.load(path, mmap=True)
     batch[3] = row(3)
     loader = DataLoader(
