@@ -79,7 +79,7 @@ def test_editing_ragged_rows_waits_only_for_a_mask():
     weight = torch.tensor([2, 3], device="cuda")
     with counting() as counts:
         full = Ragged.cat([prompt, response, 0], dim=1)
-        tail = full.slice_rows(start=prompt.lengths)[:, :-1] * weight + response
+        tail = full.slice_rows(start=[2, 1])[:, :-1] * weight + response
         results = [tail, full[:, -2], full[:, ::-1], tail.to_padded(9), tail.reduce("sum")]
     assert counts.waits == 0
     expected = [[[3], [8, 12]], [1, 3], [[0, 1, 6, 5], [0, 3, 2, 7]], [[3, 9], [8, 12]], [3, 20]]
