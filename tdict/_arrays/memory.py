@@ -17,15 +17,11 @@ from .torch_private import is_transformed
 # On other devices, such as MPS and XLA, data_ptr() is a handle or zero.
 ADDRESSED_DEVICES: Final = ("cpu", "cuda", "xpu")
 # A view of a freed storage has only its offset for an address. Few real addresses are this low.
-LOW_ADDRESS: Final = 1 << 40
+_LOW_ADDRESS: Final = 1 << 40
 FREED: Final = "the tensor's storage has been freed. Allocate it again, or replace the entry"
-_AUTOGRAD_REASON: Final = "autograd forbids it for this tensor"
-_AUTOGRAD_FIX: Final = "Write under torch.no_grad(), since a write to a clone would not reach it"
 
 # By id, the storages that are borrowed.
 _BORROWED: Final[dict[int, object]] = {}
-# Returns how many there are. It is quick enough for the fast paths to call first.
-has_borrowed: Final = _BORROWED.__len__
 
 
 def has_address(array: Array) -> bool:
@@ -174,38 +170,60 @@ def is_borrowed(array: Array) -> bool:
     return is_plain and id(cast(Tensor, holder).untyped_storage()) in _BORROWED
 
 
+def can_write_directly(targets: Sequence[Array], sources: Sequence[Array] = ()) -> bool:
+    """Return whether `targets` can be written one by one, while `sources` are read.
+
+    No target may be borrowed or overlap another of the arrays, and no array may have been freed.
+    Each array must fill `nbytes` bytes from its address on.
+    """
+    spans = [(address(array), array.nbytes, True) for array in targets]
+    spans += [(address(array), array.nbytes, False) for array in sources]
+    spans.sort()
+    if spans and spans[0][0] < _LOW_ADDRESS and any(map(is_freed, [*targets, *sources])):
+        return False
+    end_of_targets = end_of_all = 0
+    for start, size, is_target in spans:
+        if start < (end_of_all if is_target else end_of_targets):
+            return False
+        if is_target:
+            end_of_targets = start + size
+        if start + size > end_of_all:
+            end_of_all = start + size
+    return not (_BORROWED and any(map(is_borrowed, targets)))
+
+
 def check_writable(array: Array) -> None:
     """Raise ValueError if `array` cannot be written to in place.
 
     Checking every target first keeps a write from failing after it has changed other entries.
     """
-    if isinstance(array, np.ndarray):
-        reason = None if array.flags.writeable else "the ndarray is read-only"
-    else:
-        reason = _why_not_writable(array)
-    if reason is None and is_borrowed(array):
-        reason = "the array lies in a buffer that ZeroCopy received"
-    if reason is None and is_expanded(array):
-        reason = "the array is expanded, so several of its elements share their memory"
-    if reason:
-        fix = _AUTOGRAD_FIX if reason == _AUTOGRAD_REASON else "clone() the batch first"
-        raise ValueError(f"cannot write in place: {reason}. {fix}")
-
-
-def _why_not_writable(tensor: Tensor) -> str | None:
-    """Return why torch would refuse a write to `tensor`, or None. Raise if its storage is freed."""
-    if tensor.layout != torch.strided:
-        return f"the tensor's layout is {tensor.layout}"
-    if torch.compiler.is_compiling():
-        return None
-    if is_freed(tensor):
+    if reason := _why_not_writable(array):
+        raise ValueError(f"cannot write in place: {reason}. clone() the batch first")
+    if is_freed(array):
         raise ValueError(FREED)
-    if tensor.is_inference() and not torch.is_inference_mode_enabled():
-        return "the tensor was made in inference mode"
-    if tensor.requires_grad and torch.is_grad_enabled():
+    if isinstance(array, Tensor) and array.requires_grad and not is_compiling():
         try:
             # Autograd has several rules for in-place writes. An empty write makes it check them.
-            tensor.unsqueeze(0)[:0].zero_()
+            if torch.is_grad_enabled():
+                array.unsqueeze(0)[:0].zero_()
         except RuntimeError:
-            return _AUTOGRAD_REASON
+            raise ValueError(
+                "cannot write in place: autograd forbids it for this tensor. Write under "
+                "torch.no_grad(), since a write to a clone would not reach it"
+            ) from None
+
+
+def _why_not_writable(array: Array) -> str | None:
+    """Return what keeps `array` from being written to, if a clone would not have that problem."""
+    if isinstance(array, np.ndarray):
+        if not array.flags.writeable:
+            return "the ndarray is read-only"
+    elif array.layout != torch.strided:
+        return f"the tensor's layout is {array.layout}"
+    elif not is_compiling() and array.is_inference() and not torch.is_inference_mode_enabled():
+        return "the tensor was made in inference mode"
+    if is_borrowed(array):
+        return "the array lies in a buffer that ZeroCopy received"
+    if is_expanded(array):
+        return "the array is expanded, so several of its elements share their memory"
     return None

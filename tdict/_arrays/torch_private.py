@@ -35,9 +35,6 @@ lerp_each: Callable[[list[torch.Tensor], list[torch.Tensor], float], object] = t
 # Raises the message unless a one-element tensor is true. A GPU checks it without a wait.
 assert_later: Callable[[torch.Tensor, str], None] = torch._assert_async
 
-# Tells autograd that the tensors were written to. The public function costs twice as much.
-increment_version: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
-
 
 def version_of(tensor: Any) -> int:
     """Return a number that grows with each in-place change to `tensor` or to a view of it."""

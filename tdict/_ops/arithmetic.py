@@ -20,7 +20,7 @@ from .._arrays.backend import (
     to_tensor,
 )
 from .._arrays.dtypes import BOOL, FLOAT, INTEGER, family, is_number, number_family
-from .._arrays.memory import FREED, LOW_ADDRESS, has_borrowed, is_borrowed, is_freed
+from .._arrays.memory import FREED, can_write_directly, is_freed
 from .._arrays.reductions import REDUCTIONS, Reduction, reduce_array
 from .._arrays.torch_private import is_traced, lerp_each
 from .._tree.casting import cast_like
@@ -71,7 +71,7 @@ def scale_directly(op: Operator, node: Node, number: object) -> bool:
     ):
         return False
     tensors: list[Tensor] = []
-    if not (_collect_floats(node, tensors) and _are_separate(tensors)):
+    if not (_collect_floats(node, tensors) and can_write_directly(tensors)):
         return False
     # Making a tensor of the number costs as much as the arithmetic, so it is done once per dtype.
     dtypes = [tensor.dtype for tensor in tensors]
@@ -103,37 +103,12 @@ def _separate_pairs(node: Node, other: Node) -> tuple[list[Tensor], list[Tensor]
     starts: list[Tensor] = []
     ends: list[Tensor] = []
     is_paired = _collect_pairs(node, other, starts, ends)
-    return (starts, ends) if is_paired and starts and _are_separate(starts + ends) else None
-
-
-def _needs_copy_on_write(node: Node) -> bool:
-    for group in node._groups:
-        if (group.has_lazy_copies or group.nodes is not None) and is_shared(group):
-            return True
-    return False
-
-
-def _are_separate(tensors: list[Tensor]) -> bool:
-    """Return whether gapless `tensors` lie in live memory, apart, and outside mapped files."""
-    try:
-        spans = sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors])
-    except RuntimeError:  # sparse, or wrapped by vmap
-        return False
-    if spans and spans[0][0] < LOW_ADDRESS and any(map(is_freed, tensors)):
-        return False
-    if has_borrowed() and any(map(is_borrowed, tensors)):
-        return False
-    end = 0
-    for start, size in spans:
-        if start < end:
-            return False
-        end = start + size
-    return True
+    return (starts, ends) if is_paired and starts and can_write_directly(starts, ends) else None
 
 
 def _collect_floats(node: Node, found: list[Tensor]) -> bool:
     """Append the leaves to `found`, and return whether all suit `scale_directly`."""
-    if _needs_copy_on_write(node):
+    if any(map(is_shared, node._groups)):
         return False
     has_graph = torch.is_grad_enabled()
     for value in node._data.values():
@@ -151,7 +126,7 @@ def _collect_floats(node: Node, found: list[Tensor]) -> bool:
 def _collect_pairs(node: Node, other: Node, starts: list[Tensor], ends: list[Tensor]) -> bool:
     """Append the leaves of both, paired by key, and return whether all can be combined."""
     theirs, has_graph = other._data, torch.is_grad_enabled()
-    if len(theirs) != len(node._data) or _needs_copy_on_write(node):
+    if len(theirs) != len(node._data) or any(map(is_shared, node._groups)):
         return False
     for key, start in node._data.items():
         end: Any = theirs.get(key)

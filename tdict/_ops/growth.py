@@ -134,7 +134,7 @@ def append_to_buffer(node: Node, sample: object) -> bool:
     try:
         for column in buffer.lists:
             STORED[type(column)].first_rows(column, count + 1)
-        if not write_one_row(buffer.reserve, count, sample, True):  # noqa: FBT003
+        if not write_one_row(buffer.reserve, count, sample):
             _first_rows(buffer.reserve, count)  # takes the new row off the lists
             return False
         buffer.cached_view = None

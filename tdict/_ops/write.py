@@ -1,20 +1,20 @@
-"""Writing rows in place. Everything is checked and converted before anything is written."""
+"""Writing rows in place, as `batch[index] = value`, `batch.at` and `with_rows` do.
 
-import weakref
+Everything is checked and converted before anything is written.
+"""
+
 from collections.abc import Iterator, Mapping, Sequence
-from math import hypot
-from typing import Any, Final, NoReturn, cast
+from typing import Any, Final, NoReturn, TypeGuard, cast
 
 import numpy as np
 from numpy import ndarray, vdot
-from torch import Tensor
+from torch import Tensor, from_numpy
 from torch.compiler import is_dynamo_compiling
 
-from .._arrays.aliases import Alias, alias_of
-from .._arrays.backend import Array, Ndarray, is_array
-from .._arrays.dtypes import BOUNDS, FLOAT32_LIMIT, LOSSLESS_CASTS
-from .._arrays.memory import LOW_ADDRESS, AddressRanges, has_borrowed, is_borrowed, is_freed
-from .._arrays.torch_private import increment_version, is_traced
+from .._arrays.backend import ARRAY_TYPES, is_array
+from .._arrays.dtypes import BOUNDS, FLOAT32_LIMIT, LOSSLESS_CASTS, NUMPY_DTYPES
+from .._arrays.memory import can_write_directly
+from .._arrays.torch_private import is_traced
 from .._kinds.column_storage import Column
 from .._tree.coerce import as_path
 from .._tree.commit import assign_all, commit
@@ -37,224 +37,104 @@ from .._tree.values import (
 )
 from .._tree.walk import MISSING, clone_tree, find, rebuild
 
-# The fast path for the commonest write: one row, as an environment or a model gives it.
-#
-# It makes as few calls as possible, and takes only writes that are sure to succeed. All other
-# writes go to the general path in `write.py`.
-
-# A source may lie in the batch. Up to this many bytes it is copied, and above, checked for overlap.
-_MOST_COPIED: Final = 1 << 17
+# The fast path copies an ndarray in case it lies in the batch. Above this, the copy costs too much.
+_MOST_COPIED: Final = 1 << 19
 _FLOAT32: Final = np.dtype(np.float32)
 _FLOAT64: Final = np.dtype(np.float64)
+# What a fast path raises, on purpose or not, for a write that the general path must do or explain.
+NOT_SIMPLE: Final = (LookupError, ValueError, RuntimeError, ArithmeticError)
 
 
-def write_one_row(node: Node, index: int, value: object, is_private: bool = False) -> bool:
+def write_one_row(node: Node, index: int, value: object) -> bool:
     """Try `node[index] = value`, and return whether it was written. If not, no data has changed.
 
-    `is_private` says that users have only views of the leaves, as with a reserve. They then cannot
-    have changed a leaf's shape, dtype or strides, so those checks are skipped.
+    This is the fast path for a step as an environment or a model gives it. It takes only writes
+    that are sure to succeed.
     """
-    shape = node._shape
-    if (
-        is_dynamo_compiling()
-        or not (shape and -(count := shape[0]) <= index < count)
-        or is_traced()
-    ):
+    if is_dynamo_compiling() or is_traced():
         return False
-    aliased: list[Tensor] = []
-    uncopied: list[Array] = []
-    assignments: list[Assignment] = []
-    targets: list[object] = []
     try:
-        if not _plan(
-            node, index % count, value, is_private, assignments, targets, aliased, uncopied
-        ):
+        assignments = _plan_row(node, range(node._shape[0])[index], value)
+        into_arrays = [step for step in assignments if isinstance(step[0], ARRAY_TYPES)]
+        targets = [target for target, _, _ in into_arrays]
+        sources = [source for _, _, source in into_arrays if type(source) is Tensor]
+        lists = [id(holder) for holder, _, _ in assignments if isinstance(holder, list)]
+        if len(set(lists)) < len(lists) or not can_write_directly(targets, sources):
             return False
-    except (LookupError, ValueError, RuntimeError, ArithmeticError):  # the general path reports it
+    except NOT_SIMPLE:
         return False
-    if not (is_private or _are_separate(node, targets)):
-        return False
-    if uncopied:
-        written = AddressRanges(
-            [*aliased, *[holder for holder, _, _ in assignments if is_array(holder)]]
-        )
-        if any(map(written.overlaps, uncopied)):
-            return False
-    if aliased:
-        increment_version(aliased)
     assign_all(assignments)
     return True
 
 
-def _plan(
-    node: Node,
-    index: int,
-    value: Any,
-    is_private: bool,
-    assignments: list[Assignment],
-    targets: list[object],
-    aliased: list[Tensor],
-    uncopied: list[Array],
-) -> bool:
-    """Plan the write of one row, and return False if it needs the general path.
-
-    This is one long loop, since a call for each leaf would cost a tenth of the write.
-
-    Args:
-        node: The batch or nested batch to write into.
-        index: The row's number, which is not negative.
-        value: The row's new entries.
-        is_private: As in `write_one_row`.
-        assignments: Gets the assignments that make up the write.
-        targets: Gets an ndarray over each array, and the root of each list column.
-        aliased: Gets the tensors written through aliases, whose version counters must be raised.
-        uncopied: Gets the sources that were too large to copy, which must not overlap a target.
-    """
-    sources = value if type(value) is dict or not isinstance(value, Node) else value._data
-    data, aliases, has_files = node._data, None, has_borrowed()
-    if type(sources) is not dict or len(sources) != len(data):
-        return False
-    for group in node._groups:
-        if (group.has_lazy_copies or group.nodes is not None) and is_shared(group):
-            return False
-    for key, target in data.items():
+def _plan_row(node: Node, row: int, value: object) -> list[Assignment]:
+    """Return the assignments that write `value` to one row, or raise one of `NOT_SIMPLE`."""
+    sources = value._data if isinstance(value, Node) else value
+    if type(sources) is not dict or len(sources) != len(node._data):
+        raise ValueError("the keys differ")
+    if any(map(is_shared, node._groups)):
+        raise ValueError("the arrays must be copied first")
+    assignments: list[Assignment] = []
+    for key, target in node._data.items():
         source = sources[key]
-        cls, source_cls = type(target), type(source)
-        if cls is Tensor:
-            if aliases is None:
-                aliases = node._aliases or node.__dict__.setdefault("_aliases", {})
-            alias: Alias | None = aliases.get(key)
-            if (
-                alias is None
-                or alias.address != target.data_ptr()
-                or (storage := alias.storage()) is None
-                or len(storage) < alias.end  # its bytes, and quicker than `nbytes()`
-                or target.requires_grad
-                or not (
-                    is_private
-                    or (
-                        alias.shape == target.shape
-                        and alias.dtype is target.dtype
-                        and target.is_contiguous()
-                    )
-                )
-            ):
-                alias = aliases[key] = alias_of(target)
-                if alias is None:
-                    return False
-            targets.append(alias.array)
-            if source_cls is Tensor:
-                if not (
-                    source.dtype is alias.dtype
-                    and source.shape == alias.row_shape
-                    and source.is_cpu
-                    and source.is_contiguous()
-                    and not (source.requires_grad or source.is_neg())
-                    and (address := source.data_ptr())
-                    and (address > LOW_ADDRESS or not is_freed(source))
-                ):
-                    return False
-                if (size := alias.row_size) > _MOST_COPIED:
-                    uncopied.append(source)
-                    assignments.append((target, index, source))
-                    continue
-                copy = alias.row_type.from_address(address).raw
-                assignments.append((alias.bytes, slice(start := index * size, start + size), copy))
-            elif source_cls is not ndarray:
-                low, high = alias.bounds[source_cls]
-                if not low <= source <= high:
-                    return False
-                assignments.append((alias.array, index, source))
-            elif source.shape != alias.row_shape:
-                return False
-            elif alias.pack and source.dtype is _FLOAT64:
-                numbers, size = source.tolist(), alias.row_size
-                if not hypot(*numbers) < FLOAT32_LIMIT:
-                    return False
-                copy = alias.pack(*numbers)
-                assignments.append((alias.bytes, slice(start := index * size, start + size), copy))
-            else:
-                assignments.append((alias.array, index, _cast(source, alias.array.dtype, uncopied)))
-            aliased.append(target)
-        elif cls is ndarray:
-            if not target.flags.carray or (has_files and _is_special(node, key, target)):
-                return False
-            if source_cls is ndarray and source.shape == target.shape[1:]:
-                dtype = target.dtype
-                is_as_is = (
-                    source.dtype is dtype and source.nbytes <= _MOST_COPIED and not dtype.hasobject
-                )
-                source = source.copy() if is_as_is else _cast(source, dtype, uncopied)
-            else:
-                low, high = BOUNDS[target.dtype][source_cls]
-                if target.ndim > 1 or not low <= source <= high:
-                    return False
-            targets.append(target)
-            assignments.append((target, index, source))
+        if type(target) is Tensor:
+            assignments.append((target, row, _row_for_tensor(target, source)))
+        elif type(target) is ndarray and target.flags.carray:
+            assignments.append((target, row, as_row(source, target.dtype, target.shape[1:])))
         elif isinstance(target, Node):
-            if not _plan(
-                target, index, source, is_private, assignments, targets, aliased, uncopied
-            ):
-                return False
-        elif isinstance(target, Column) and len(target.shape) == 1:
-            cell = source if source_cls in ATOMIC else unwrap(source)
-            if type(cell) not in ATOMIC and sources is not value:
-                return False
-            targets.append(target.root)
-            assignments += target.plan((index,), (cell,))
-        elif source is not target or holds_rows(target):
-            return False
-    return True
+            assignments += _plan_row(target, row, source)
+        else:
+            assignments += plan_cell(target, row, source, from_batch=sources is not value)
+    return assignments
 
 
-def _are_separate(node: Node, targets: list[object]) -> bool:
-    """Return whether no two `targets` share memory or a list. `node` remembers a yes."""
-    ids = list(map(id, targets))
-    if ids != node._separate[0]:
-        lists = [id(target._rows) for target in targets if isinstance(target, Column)]
-        arrays = [target for target in targets if isinstance(target, ndarray)]
-        if len(set(lists)) < len(lists) or AddressRanges(arrays).has_overlaps:
-            return False
-        # A freed target's id may be used again, so its weak reference then clears the record.
-        refs = [weakref.ref(target, lambda _: ids.clear()) for target in targets]
-        node.__dict__["_separate"] = ids, refs
-    return True
-
-
-def _cast(source: Ndarray, dtype: np.dtype[Any], uncopied: list[Array]) -> Ndarray:
-    """Return a copy of `source` in `dtype`, or raise ValueError to use the general path.
-
-    A large source that needs no cast is not copied, but appended to `uncopied` and returned.
-    """
-    source_dtype = source.dtype
-    if source_dtype is dtype and not source_dtype.hasobject:
-        if source.nbytes <= _MOST_COPIED:
-            return source.copy()
-        uncopied.append(source)
+def _row_for_tensor(target: Tensor, source: object) -> object:
+    """Return `source` as a tensor or a number that torch is sure to write to a row of `target`."""
+    if not is_simple_tensor(target) or target.is_inference():
+        raise ValueError("the target needs a closer look")
+    row_shape = target.shape[1:]
+    if is_simple_tensor(source) and source.dtype is target.dtype and source.shape == row_shape:
         return source
-    if (
-        vdot(source, source) < FLOAT32_LIMIT * FLOAT32_LIMIT
-        if source_dtype is _FLOAT64 and dtype is _FLOAT32
-        else (source_dtype, dtype) in LOSSLESS_CASTS
-    ):
-        return source.astype(dtype)
-    raise ValueError("the cast needs a closer look")
+    row = as_row(source, NUMPY_DTYPES[target.dtype], row_shape)
+    return from_numpy(row) if isinstance(row, ndarray) else row
 
 
-def _is_special(node: Node, key: str, array: Ndarray) -> bool:
-    """Return whether `array`, the entry `key` of `node`, is mapped from a file or borrowed.
+def is_simple_tensor(value: object) -> TypeGuard[Tensor]:
+    """Return whether `value` is a contiguous CPU tensor that needs no gradient."""
+    if type(value) is not Tensor:
+        return False
+    return value.is_cpu and value.is_contiguous() and not value.requires_grad
 
-    An ndarray is slow to give its address, so `node` remembers the arrays that are neither.
+
+def as_row(source: object, dtype: np.dtype[Any], shape: tuple[int, ...]) -> object:
+    """Return a Python number, or a copy of an ndarray in `dtype`, to store in a row of `shape`.
+
+    Raise one of `NOT_SIMPLE` for any other `source`, or if the cast might need an error or warning.
     """
-    known = node.__dict__.setdefault("_in_memory", {})
-    if key not in known or known[key]() is not array:
-        if is_borrowed(array):
-            return True
-        known[key] = weakref.ref(array)
-    return False
+    if type(source) is not ndarray:
+        low, high = BOUNDS[dtype][type(source)]
+        number = cast(float, source.item() if isinstance(source, np.generic) else source)
+        if shape or not low <= number <= high:
+            raise ValueError("the number does not fit")
+        return number
+    if source.dtype is _FLOAT64 and dtype is _FLOAT32:
+        is_safe = vdot(source, source) < FLOAT32_LIMIT**2
+    else:
+        is_safe = source.dtype is dtype or (source.dtype, dtype) in LOSSLESS_CASTS
+    if not is_safe or source.shape != shape or dtype.hasobject or source.nbytes > _MOST_COPIED:
+        raise ValueError("the array needs a closer look")
+    return source.astype(dtype, "C")
 
 
-# Writing rows in place. Everything is checked and converted before anything is written.
+def plan_cell(target: object, row: int, source: object, *, from_batch: bool) -> list[Assignment]:
+    """Do as `_plan_row` does for a list column, or for a constant that stays as it is."""
+    if source is target and not holds_rows(target):
+        return []
+    cell = unwrap(source)
+    must_be_copied = from_batch and type(cell) not in ATOMIC
+    if must_be_copied or not (isinstance(target, Column) and len(target.shape) == 1):
+        raise ValueError("the entry needs a closer look")
+    return target.plan((row,), (cell,))
 
 
 def write_rows(

@@ -122,12 +122,6 @@ def test_map_shared():
     assert (second.is_shared(), second.tolist()) == (True, [3] * 4)
 
 
-def test_increment_version():
-    x, y = torch.zeros(2), torch.zeros(2)
-    private.increment_version([x[:1], y])
-    assert (x._version, y._version) == (1, 1)
-
-
 @pytest.mark.filterwarnings("ignore")
 def test_is_traced():
     seen = [private.is_traced()]
