@@ -27,9 +27,9 @@ from .._tree.node import N, Node, Path
 from .._tree.rowmaps import Gather
 from .._tree.stored_kind import STORED
 from .._tree.values import as_ndarray, describe, has_keys, holds_rows, unwrap
-from .._tree.walk import find
+from .._tree.walk import find, move_rows
 from .shapes import cut
-from .take import gather_rows, take
+from .take import take
 
 # Drawing rows for training: minibatches, random samples and whole episodes.
 
@@ -97,12 +97,8 @@ def _gather_each(node: N, order: Tensor, edges: Iterable[int]) -> Iterator[N]:
     for start, stop in pairwise(edges):
         if host is None or node._shape != shape:
             yield take(node, order[start:stop])
-            continue
-        try:
-            rows = gather_rows(node, Gather(shape, host[start:stop], trusted=True))
-        except (IndexError, RuntimeError):  # a dtype or a layout that needs the general path
-            rows = take(node, order[start:stop])
-        yield rows
+        else:
+            yield move_rows(node, Gather(shape, host[start:stop], trusted=True))
 
 
 def row_lengths(node: Node, path: Path) -> Ndarray:
