@@ -4,22 +4,14 @@ from collections import UserList
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, SupportsIndex, TypeVar, overload
 
-import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset
 
-from .._arrays.backend import Ndarray, has_dims, is_array
-from .._arrays.dtypes import TORCH_DTYPES
-from .._arrays.packing import DeferredArray, is_worth_deferring
+from .._arrays.backend import has_dims, is_array
 from .._tree.coerce import as_int, is_empty_batch, require_rows
-from .._tree.index import parse_index
 from .._tree.node import Node
-from .._tree.rowmaps import Gather
-from .._tree.sharing import compute_deferred
 from .._tree.walk import shallow_copy
 from .shapes import unbind
-from .take import rearrange, take
+from .take import take
 
 B_co = TypeVar("B_co", bound=Node, covariant=True)
 
@@ -54,46 +46,13 @@ class Rows(Sequence[B_co], Dataset[B_co]):
 
     def __getitems__(self, indices: Sequence[int]) -> "GatheredRows[B_co]":
         """Gather a whole minibatch at once. The DataLoader calls this in place of `__getitem__`."""
-        batch, index = self._batch, indices if is_array(indices) else list(indices)
-        rows = None if get_worker_info() is None else parse_index(batch, index)
-        if not (isinstance(rows, Gather) and rows.readable):
-            return GatheredRows(take(batch, index))
-        deferred = rearrange(batch, _DeferredGather(rows.source, rows.rows))
-        return GatheredRows(compute_deferred(deferred))
+        return GatheredRows(take(self._batch, indices if is_array(indices) else list(indices)))
 
     def __repr__(self) -> str:
         return f"<rows of a {type(self._batch).__name__} of batch size {list(self._batch._shape)}>"
 
     def __reduce__(self) -> tuple[object, ...]:
         return getattr, (self._batch, "rows")  # so that pickles store no private name
-
-
-class _DeferredGather(Gather):
-    """A gather that defers large leaves, so that they go straight into the outgoing buffer.
-
-    That is the shared memory in which a DataLoader worker sends the minibatch.
-    """
-
-    def tensor(self, tensor: Tensor) -> Any:
-        shape = (len(self.rows), *tensor.shape[1:])
-        if tensor.ndim == 1 or not is_worth_deferring([tensor], shape):
-            return super().tensor(tensor)
-        return DeferredArray(
-            shape, tensor.dtype, lambda out: torch.index_select(tensor, 0, self.rows, out=out)
-        )
-
-    def metadata(self, array: Ndarray) -> Ndarray:
-        return super().array(array)
-
-    def array(self, array: Ndarray) -> Any:
-        shape = (len(self.rows), *array.shape[1:])
-        if not (array.flags.c_contiguous and is_worth_deferring([array], shape)):
-            return super().array(array)
-
-        def fill(out: Tensor) -> None:
-            np.take(array, self.host_rows(), 0, out.numpy(), mode="clip")  # "raise" would buffer
-
-        return DeferredArray(shape, TORCH_DTYPES[array.dtype], fill, as_ndarray=True)
 
 
 class GatheredRows(UserList[B_co], Generic[B_co]):  # type: ignore[type-var]
