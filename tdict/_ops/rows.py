@@ -2,6 +2,7 @@
 
 from collections import UserList
 from collections.abc import Iterator, Sequence
+from operator import methodcaller
 from typing import Any, Generic, SupportsIndex, TypeVar, overload
 
 from torch.utils.data import Dataset
@@ -33,7 +34,7 @@ class Rows(Sequence[B_co], Dataset[B_co]):
     def __getitem__(self, index: SupportsIndex) -> B_co: ...
     @overload
     def __getitem__(self, index: slice | Sequence[int]) -> "Rows[B_co]": ...
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> "B_co | Rows[B_co]":
         if isinstance(index, (slice, list, range)) or has_dims(index):
             return Rows(take(self._batch, index))
         return take(self._batch, as_int(index))
@@ -112,31 +113,22 @@ class GatheredRows(UserList[B_co], Generic[B_co]):  # type: ignore[type-var]
         return self._first[0]
 
     def __reduce__(self) -> tuple[object, ...]:
-        whole = self._unchanged_batch()
-        return GatheredRows, (self.data if whole is None else whole,)
+        whole = self._unchanged_batch()  # one batch pickles much faster than its samples
+        return (list, (self.data,)) if whole is None else (methodcaller("unbind"), (whole,))
 
     def __copy__(self) -> "GatheredRows[B_co]":
         return GatheredRows(self.data)
 
     def _unchanged_batch(self) -> B_co | None:
         """Return the gathered batch, or None if there is none or a sample may have changed."""
-        if self._samples is None and (self._first is None or _same_entries(*self._first)):
+        if self._samples is None and (self._first is None or _is_unchanged(*self._first)):
             return self._batch
         return None
 
 
-GatheredRows.__module__ = "tdict._rows.sequence"  # the name in stored pickles
-
-
-def _same_entries(node: Node, snapshot: Node) -> bool:
-    """Return whether `node` has the same keys and the very same leaves as `snapshot`."""
-    data, before = node._data, snapshot._data
-    if data.keys() != before.keys():
-        return False
-    for key, value in data.items():
-        old = before[key]
-        if value is not old and not (
-            isinstance(value, Node) and isinstance(old, Node) and _same_entries(value, old)
-        ):
-            return False
-    return True
+def _is_unchanged(value: object, before: object) -> bool:
+    """Return whether `value` is `before`, or a node with its keys and its very same leaves."""
+    if not (isinstance(value, Node) and isinstance(before, Node)):
+        return value is before
+    new, old = value._data, before._data
+    return new.keys() == old.keys() and all(_is_unchanged(new[key], old[key]) for key in new)

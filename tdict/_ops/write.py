@@ -4,6 +4,7 @@ Everything is checked and converted before anything is written.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from operator import getitem
 from typing import Any, Final, NoReturn, TypeGuard, cast
 
 import numpy as np
@@ -295,11 +296,6 @@ def _check_keys(data: Entries, sources: Entries, partial: bool) -> None:
             raise add_path(KeyError(message), key)
 
 
-# Proxies that read and write one entry of some rows without touching the other entries.
-
-_new = object.__new__
-
-
 class At:
     """The value of `batch.at`. Indexing it gives a `RowProxy`, and assigning writes rows."""
 
@@ -309,9 +305,7 @@ class At:
         self._batch = batch
 
     def __getitem__(self, index: object) -> "RowProxy":
-        proxy = _new(RowProxy)
-        proxy.__dict__["_place"] = (self._batch, index, ())
-        return proxy
+        return RowProxy(self._batch, index, ())
 
     def __setitem__(self, index: object, value: object) -> None:
         write_rows(self._batch, index, value)
@@ -319,6 +313,9 @@ class At:
     def __iter__(self) -> NoReturn:
         # Python would otherwise count upwards for ever, since making a proxy checks nothing.
         raise TypeError("batch.at cannot be iterated. Use batch.rows")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return getattr, (self._batch, "at")  # so that pickles store no private name
 
 
 class _Proxy:
@@ -329,6 +326,13 @@ class _Proxy:
     """
 
     _place: tuple[Node, object, Path]
+
+    def __init__(self, batch: Node, index: object, path: Path) -> None:
+        self.__dict__["_place"] = batch, index, path
+
+    def __reduce__(self) -> tuple[object, ...]:
+        batch, index, path = self._place
+        return getitem, (RowProxy(batch, index, ()), path) if path else (At(batch), index)
 
     def _node(self) -> Node:
         batch, _, path = self._place
@@ -351,9 +355,7 @@ class _Proxy:
         rows = parse_index(batch, index)
         if isinstance(value, Node):
             is_tuple = isinstance(value, Struct) and issubclass(value._type, tuple)
-            proxy = _new(TupleProxy if is_tuple else RowProxy)
-            proxy.__dict__["_place"] = (batch, index, path)
-            return proxy
+            return (TupleProxy if is_tuple else RowProxy)(batch, index, path)
         return unwrap(STORED[type(value)].take(value, rows))
 
     def __setitem__(self, key: object, value: object) -> None:

@@ -1,3 +1,6 @@
+import pickle
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -173,3 +176,14 @@ def test_parameters_work():
     batch = NestedBatch(w=weight)
     NestedBatch.stack([batch[0], batch[[2]][0]]).clone()["w"].sum().backward()
     assert weight.grad.tolist() == [1, 0, 1]
+
+
+def test_pickled_proxies_name_no_private_module_and_old_ones_load():
+    old = pickle.loads((Path(__file__).parents[1] / "fixtures/proxies_0_3.pickle").read_bytes())
+    message = pickle.dumps(old)
+    assert b"tdict._" not in message
+    for held in (old, pickle.loads(message)):
+        assert (held["at"][2]["x"], held["row"]["x"], held["pair"][0]) == (2, 1, 1)
+        assert NestedBatch.stack(held["gathered"]) == held["batch"][[2, 0]]
+        held["sub"]["y"] = 7.0
+        assert held["batch"]["sub", "y"].tolist() == [0, 7, 2]
