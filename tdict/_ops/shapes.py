@@ -1,9 +1,10 @@
 """Shape operations on the batch dimensions. Each is a reshape, permute, expand or gather."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -28,40 +29,30 @@ from .._tree.values import check_lists, describe
 from .._tree.walk import clone_tree, unbind_first
 from .take import rearrange, take
 
-# A row map for copies that torch and NumPy each have a function for, such as `roll`.
 
-
-class ArrayMap(RowMap):
-    """A row map that calls one function on tensors and another on ndarrays. Both must copy.
+@dataclass
+class _ArrayMap(RowMap):
+    """A row map that calls one function on tensors and another on ndarrays.
 
     Unlike a gather, it needs no index, which would have to be uploaded to a GPU.
-
-    Attributes:
-        _on_tensor: Rearranges the leading dimensions of a tensor.
-        _on_ndarray: Does the same to an ndarray.
     """
 
-    def __init__(
-        self,
-        source: Size,
-        shape: Sequence[int],
-        on_tensor: Callable[[Tensor], Tensor],
-        on_ndarray: Callable[[Ndarray], Ndarray],
-    ) -> None:
-        self.source, self.shape = source, Size(shape)
-        self._on_tensor, self._on_ndarray = on_tensor, on_ndarray
+    source: Size
+    shape: Size
+    on_tensor: Callable[[Tensor], Tensor]
+    on_ndarray: Callable[[Ndarray], Ndarray]
+    is_view: bool = False
 
     def tensor(self, tensor: Tensor) -> Tensor:
+        if self.is_view:
+            return self.on_tensor(tensor)
         bits = as_bits(tensor)
-        result = self._on_tensor(bits).contiguous()
+        result = self.on_tensor(bits).contiguous()
         return result if bits is tensor else result.view(tensor.dtype)
 
     def array(self, array: Ndarray) -> Ndarray:
-        result = self._on_ndarray(array)
-        return result if result.flags.c_contiguous else result.copy()
-
-
-# Shape operations on the batch dimensions. Each is a reshape, permute, expand or gather.
+        result = self.on_ndarray(array)
+        return result if self.is_view or result.flags.c_contiguous else result.copy()
 
 
 class _Reshape(RowMap):
@@ -89,7 +80,7 @@ class _Reshape(RowMap):
             return tensor.reshape(sizes)
 
     def array(self, array: Ndarray) -> Ndarray:
-        result = array.reshape((*self.shape, *array.shape[self._ndim :]))
+        result = self.metadata(array)
         if not array.flags.c_contiguous and not np.may_share_memory(result, array):
             self._note_copy()
         return result
@@ -108,52 +99,14 @@ class _Reshape(RowMap):
         return range(prod(self.source))
 
 
-class _Permute(RowMap):
-    """A row map that reorders the batch dimensions.
-
-    Attributes:
-        _order: For each dimension of the result, the dimension of the source that it comes from.
-    """
-
-    is_view = True
-
-    def __init__(self, source: Size, order: Sequence[int]) -> None:
-        self.source = source
-        self.shape = Size([source[dim] for dim in order])
-        self._order = order
-
-    def tensor(self, tensor: Tensor) -> Tensor:
-        return tensor.permute((*self._order, *range(len(self._order), tensor.ndim)))
-
-    def array(self, array: Ndarray) -> Ndarray:
-        return array.transpose((*self._order, *range(len(self._order), array.ndim)))
-
-
-class _Expand(RowMap):
-    """A row map that broadcasts the batch dimensions to a larger batch size, without copying."""
-
-    is_view = True
-
-    def __init__(self, source: Size, shape: Sequence[int]) -> None:
-        self.source = source
-        self.shape = Size(shape)
-
-    def tensor(self, tensor: Tensor) -> Tensor:
-        return tensor.expand(self.shape + tensor.shape[len(self.source) :])
-
-    def array(self, array: Ndarray) -> Ndarray:
-        return np.broadcast_to(array, (*self.shape, *array.shape[len(self.source) :]), subok=True)
-
-
 def _infer_sizes(sizes: list[int], old: Sequence[int]) -> list[int]:
     """Return `sizes` with any -1 worked out. Raise unless they hold as many rows as `old`."""
     total = prod(old)
     if not total:  # then any size would fit beside a 0
         check_sizes("shape", sizes)
     known = prod([size for size in sizes if size != -1])
-    unknown = sum([1 for size in sizes if size == -1])
     result = sizes
-    if unknown == 1 and known > 0:
+    if len([size for size in sizes if size == -1]) == 1 and known > 0:
         result = [total // known if size == -1 else size for size in sizes]
     if prod(result) != total or any(size < 0 for size in result):
         raise ValueError(
@@ -207,7 +160,15 @@ def permute(node: N, dims: list[int]) -> N:
     order = [as_dim(dim, ndim) for dim in dims]
     if sorted(order) != list(range(ndim)):
         raise ValueError(f"expected each of the {ndim} batch dimensions once, got {tuple(dims)}")
-    return rearrange(node, _Permute(node._shape, order))
+
+    def on_tensor(tensor: Tensor) -> Tensor:
+        return tensor.permute((*order, *range(ndim, tensor.ndim)))
+
+    def on_ndarray(array: Ndarray) -> Ndarray:
+        return array.transpose((*order, *range(ndim, array.ndim)))
+
+    shape = Size([node._shape[dim] for dim in order])
+    return rearrange(node, _ArrayMap(node._shape, shape, on_tensor, on_ndarray, is_view=True))
 
 
 def transpose(node: N, first: int, second: int) -> N:
@@ -222,29 +183,23 @@ def expand(node: N, sizes: list[int]) -> N:
     """Return a view that is broadcast to the batch size `sizes`, in which -1 keeps a size."""
     old = node._shape
     added = len(sizes) - len(old)
-    new = [
-        old[d - added] if size == -1 and d >= added >= 0 else size for d, size in enumerate(sizes)
-    ]
-    if (
-        added < 0
-        or any(size < 0 for size in new)
-        or any(size not in (1, new[added + d]) for d, size in enumerate(old))
-    ):
+    new, old_sizes = sizes, [1] * added + list(old)
+    if added >= 0:
+        new = [old_sizes[d] if n == -1 and d >= added else n for d, n in enumerate(sizes)]
+    if added < 0 or any(n < 0 or was not in (1, n) for was, n in zip(old_sizes, new, strict=True)):
         raise ValueError(
             f"cannot expand batch size {tuple(old)} to {tuple(sizes)}. Only dimensions of size 1 "
             "can grow, and new ones go in front; repeat() tiles the others"
         )
     check_sizes("sizes", new)
-    return rearrange(node, _Expand(old, new))
 
+    def on_tensor(tensor: Tensor) -> Tensor:
+        return tensor.expand((*new, *tensor.shape[len(old) :]))
 
-def _along(rows: Tensor, dim: int, ndim: int) -> Tensor:
-    """Reshape the vector `rows` to `ndim` dimensions, all of size 1 except `dim`."""
-    return rows.reshape([len(rows) if d == dim else 1 for d in range(ndim)])
+    def on_ndarray(array: Ndarray) -> Ndarray:
+        return np.broadcast_to(array, (*new, *array.shape[len(old) :]), subok=True)
 
-
-def _arange(size: int) -> Tensor:
-    return torch.arange(size, device="cpu")
+    return rearrange(node, _ArrayMap(old, Size(new), on_tensor, on_ndarray, is_view=True))
 
 
 def repeat(node: N, counts: list[int]) -> N:
@@ -267,10 +222,9 @@ def repeat(node: N, counts: list[int]) -> N:
     def tiles(array: Array) -> list[int]:
         return [*counts, *[1] * (array.ndim - ndim)]
 
-    shape = [size * count for size, count in zip(node._shape, counts, strict=True)]
-    rows = ArrayMap(
-        node._shape, shape, lambda t: t.repeat(tiles(t)), lambda a: np.tile(a, tiles(a))
-    )
+    source = node._shape
+    shape = Size([size * count for size, count in zip(source, counts, strict=True)])
+    rows = _ArrayMap(source, shape, lambda t: t.repeat(tiles(t)), lambda a: np.tile(a, tiles(a)))
     return rearrange(node, rows)
 
 
@@ -287,9 +241,9 @@ def repeat_interleave(node: N, repeats: int | Sequence[int] | Tensor, dim: int |
     if type(repeats) is int and repeats >= 0:
         count, axis = repeats, dim
         check_sizes("repeats", [count, *node._shape])
-        copies = ArrayMap(
+        copies = _ArrayMap(
             node._shape,
-            [n * count if d == axis else n for d, n in enumerate(node._shape)],
+            Size([n * count if d == axis else n for d, n in enumerate(node._shape)]),
             lambda tensor: tensor.repeat_interleave(count, axis),
             lambda array: array.repeat(count, axis),
         )
@@ -302,7 +256,7 @@ def repeat_interleave(node: N, repeats: int | Sequence[int] | Tensor, dim: int |
         raise TypeError(f"expected integer counts, got {describe(repeats)}")
     if counts.shape not in ((), (1,), (size,)) or bool((counts < 0).any()):
         raise ValueError(f"expected one count or {size}, none negative, got {describe(repeats)}")
-    rows = _arange(size).repeat_interleave(counts.long())
+    rows = torch.arange(size, device="cpu").repeat_interleave(counts.long())
     return take(node, (*[ALL] * dim, rows) if dim else rows)
 
 
@@ -318,7 +272,7 @@ def gather(node: N, dim: int, index: Array) -> N:
             f"outside dimension {dim}, got shape {tuple(rows.shape)}"
         )
     axes = [torch.arange(size, device=rows.device) for size in rows.shape]
-    parts = [_along(axis, d, rows.ndim) for d, axis in enumerate(axes)]
+    parts = list(torch.meshgrid(*axes, indexing="ij"))
     parts[dim] = rows.long()
     return take(node, tuple(parts))
 
@@ -334,12 +288,12 @@ def unbind(node: N, dim: int) -> list[N]:
     return unbind_first(node)
 
 
-def split(node: N, size_or_sizes: Any, dim: int) -> list[N]:
+def split(node: N, size_or_sizes: int | Sequence[int], dim: int) -> list[N]:
     """Return views along `dim`, of one size or of each size in a sequence, as in `torch.split`."""
     dim = batch_dim(node, dim)
     total = node._shape[dim]
     if isinstance(size_or_sizes, Sequence) or has_dims(size_or_sizes):
-        sizes = [as_int(size) for size in size_or_sizes]
+        sizes = [as_int(size) for size in cast(Sequence[int], size_or_sizes)]
         if sum(sizes) != total or any(size < 0 for size in sizes):
             raise ValueError(f"expected sizes that add up to the {total} rows, got {sizes}")
         edges = [0, *accumulate(sizes)]
@@ -355,7 +309,7 @@ def chunk(node: N, count: int, dim: int) -> list[N]:
     """Return at most `count` views along `dim`, all of one size but perhaps the last."""
     total = node._shape[batch_dim(node, dim)]
     count = as_size(count, "n, the number of chunks,", 1, MAX_OBJECTS)
-    return split(node, -(-total // count) if total else [0] * count, dim)
+    return split(node, (total + count - 1) // count if total else [0] * count, dim)
 
 
 def cut(node: N, edges: Sequence[int], dim: int = 0) -> list[N]:
@@ -367,7 +321,7 @@ def cut(node: N, edges: Sequence[int], dim: int = 0) -> list[N]:
     return [take(node, (*[ALL] * dim, span) if dim else span) for span in spans]
 
 
-def tensor_split(node: N, parts_or_edges: Any, dim: int) -> list[N]:
+def tensor_split(node: N, parts_or_edges: int | Sequence[int] | Tensor, dim: int) -> list[N]:
     """Return views along `dim`, as in `torch.tensor_split`.
 
     An integer gives that many parts, whose sizes differ by one row at most. A sequence gives the
@@ -375,7 +329,8 @@ def tensor_split(node: N, parts_or_edges: Any, dim: int) -> list[N]:
     """
     dim = batch_dim(node, dim)
     if isinstance(parts_or_edges, Sequence) or has_dims(parts_or_edges):
-        return cut(node, [0, *map(as_int, parts_or_edges), node._shape[dim]], dim)
+        edges = cast(Sequence[int], parts_or_edges)
+        return cut(node, [0, *map(as_int, edges), node._shape[dim]], dim)
     count = as_size(parts_or_edges, "indices_or_sections", 1, MAX_OBJECTS)
     each, spare = divmod(node._shape[dim], count)
     return cut(node, [i * each + min(i, spare) for i in range(count + 1)], dim)
@@ -398,7 +353,7 @@ def flip(input: N, dims: Ints) -> N:
     shape, axes = input._shape, tuple(_distinct_dims(input, dims))
     if not shape:
         return clone_tree(input)
-    rows = ArrayMap(shape, shape, lambda t: t.flip(axes), lambda a: np.flip(a, axes).copy())
+    rows = _ArrayMap(shape, shape, lambda t: t.flip(axes), lambda a: np.flip(a, axes).copy())
     return rearrange(input, rows)
 
 
@@ -415,7 +370,7 @@ def roll(input: N, shifts: Ints, dims: Ints | None = None) -> N:
     shape, axes = input._shape, [batch_dim(input, dim) for dim in requested]
     if not axes:
         return flip(input, ())
-    rows = ArrayMap(shape, shape, lambda t: t.roll(steps, axes), lambda a: np.roll(a, steps, axes))
+    rows = _ArrayMap(shape, shape, lambda t: t.roll(steps, axes), lambda a: np.roll(a, steps, axes))
     return rearrange(input, rows)
 
 
