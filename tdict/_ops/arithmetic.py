@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Final, cast
+from typing import Any, Final, TypeGuard, cast
 
 import numpy as np
 import torch
@@ -56,25 +56,20 @@ _IN_PLACE: Final[dict[Operator, Operator]] = {
     operator.truediv: Tensor.div_,
 }
 # torch computes in these dtypes without widening, so a number may be rounded to them beforehand.
-_FULL_FLOATS: Final = (torch.float32, torch.float64)
-_FLOATS: Final = (*_FULL_FLOATS, torch.bfloat16, torch.float16)
-_PLAIN_TYPES: Final = (Tensor, Parameter)
+_FULL_FLOATS: Final = {torch.float32, torch.float64}
+_FLOATS: Final = {*_FULL_FLOATS, torch.bfloat16, torch.float16}
+_LARGEST_EXACT: Final = 2**53  # a float64 holds every integer up to this
 
 
 def scale_directly(op: Operator, node: Node, number: object) -> bool:
     """Apply `op` with `number` in place, and return whether that was done."""
-    if (
-        not isinstance(number, (int, float))
-        or isinstance(number, bool)
-        or abs(number) > 2**53
-        or is_compiling()
-    ):
+    if type(number) not in (int, float) or abs(cast(float, number)) > _LARGEST_EXACT:
         return False
-    tensors: list[Tensor] = []
-    if not (_collect_floats(node, tensors) and can_write_directly(tensors)):
+    tensors, _ = _direct_operands(node, node)
+    dtypes = [tensor.dtype for tensor in tensors]
+    if not (tensors and _FULL_FLOATS.issuperset(dtypes)):
         return False
     # Making a tensor of the number costs as much as the arithmetic, so it is done once per dtype.
-    dtypes = [tensor.dtype for tensor in tensors]
     wrapped = {d: torch.scalar_tensor(number, dtype=d, device="cpu") for d in set(dtypes)}
     list(map(_IN_PLACE[op], tensors, map(wrapped.get, dtypes)))  # Ctrl-C cannot split this
     return True
@@ -82,82 +77,66 @@ def scale_directly(op: Operator, node: Node, number: object) -> bool:
 
 def combine_directly(op: Operator, node: Node, other: Node) -> bool:
     """Apply `op` with the leaves of `other` in place, and return whether that was done."""
-    if (pairs := _separate_pairs(node, other)) is not None:
-        list(map(_IN_PLACE[op], *pairs))  # Ctrl-C cannot split this
-    return pairs is not None
+    targets, operands = _direct_operands(node, other)
+    list(map(_IN_PLACE[op], targets, operands))  # Ctrl-C cannot split this
+    return bool(targets)
 
 
 def lerp_directly(node: Node, other: Node, weight: object) -> bool:
     """Move `node` towards `other` by `weight` in one call, and return whether that was done."""
     if not isinstance(weight, (int, float)) or not 0 <= weight <= 1:
         return False  # a large weight may overflow only some of the dtypes
-    if (pairs := _separate_pairs(node, other)) is not None:
-        lerp_each(*pairs, float(weight))
-    return pairs is not None
+    starts, ends = _direct_operands(node, other)
+    if starts:
+        lerp_each(starts, ends, float(weight))
+    return bool(starts)
 
 
-def _separate_pairs(node: Node, other: Node) -> tuple[list[Tensor], list[Tensor]] | None:
-    """Return the leaves of both batches, if they pair up and can be combined in place."""
-    if is_compiling() or is_traced():
-        return None
-    starts: list[Tensor] = []
-    ends: list[Tensor] = []
-    is_paired = _collect_pairs(node, other, starts, ends)
-    return (starts, ends) if is_paired and starts and can_write_directly(starts, ends) else None
+def _direct_operands(node: Node, other: Node) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the leaves of both batches, paired by key, or none unless all suit a fast path."""
+    if is_compiling() or is_traced() or other._shape != node._shape:
+        return [], []
+    targets, operands, has_graph = [], [], torch.is_grad_enabled()
+    pairs = [(node, other)]
+    for ours, theirs in pairs:  # the list grows as nested batches are found
+        if len(theirs._data) != len(ours._data) or any(map(is_shared, ours._groups)):
+            return [], []
+        for key, target in ours._data.items():
+            operand: Any = theirs._data.get(key)
+            if isinstance(target, Node) and isinstance(operand, Node):
+                pairs.append((target, operand))
+            elif (
+                _is_gapless(target)
+                and target.dtype in _FLOATS
+                and (operand is target or _is_alike(target, operand))
+                and not (has_graph and (target.requires_grad or operand.requires_grad))
+                and not target.is_inference()
+            ):
+                targets.append(target)
+                operands.append(operand)
+            else:
+                return [], []
+    is_safe = can_write_directly(targets, () if other is node else operands)
+    return (targets, operands) if is_safe else ([], [])
 
 
-def _collect_floats(node: Node, found: list[Tensor]) -> bool:
-    """Append the leaves to `found`, and return whether all suit `scale_directly`."""
-    if any(map(is_shared, node._groups)):
-        return False
-    has_graph = torch.is_grad_enabled()
-    for value in node._data.values():
-        if _is_gapless(value):
-            if value.dtype not in _FULL_FLOATS or value.is_inference():
-                return False
-            if has_graph and value.requires_grad:
-                return False
-            found.append(value)
-        elif not (isinstance(value, Node) and _collect_floats(value, found)):
-            return False
-    return True
+def _is_alike(target: Tensor, operand: object) -> bool:
+    return _is_gapless(operand) and target.dtype is operand.dtype and _line_up(target, operand)
 
 
-def _collect_pairs(node: Node, other: Node, starts: list[Tensor], ends: list[Tensor]) -> bool:
-    """Append the leaves of both, paired by key, and return whether all can be combined."""
-    theirs, has_graph = other._data, torch.is_grad_enabled()
-    if len(theirs) != len(node._data) or any(map(is_shared, node._groups)):
-        return False
-    for key, start in node._data.items():
-        end: Any = theirs.get(key)
-        if isinstance(start, Node):
-            if not (isinstance(end, Node) and _collect_pairs(start, end, starts, ends)):
-                return False
-        elif (
-            _is_gapless(start)
-            and _is_gapless(end)
-            and start.dtype is end.dtype in _FLOATS
-            and start.shape == end.shape
-            and ((start.is_cpu and end.is_cpu) or start.device == end.device)
-            and not (has_graph and (start.requires_grad or end.requires_grad))
-            and not start.is_inference()
-        ):
-            starts.append(start)
-            ends.append(end)
-        else:
-            return False
-    return True
+def _line_up(first: Tensor, second: Tensor) -> bool:
+    """Return whether two tensors have one shape and one device."""
+    is_on_host = first.is_cpu and second.is_cpu
+    return first.shape == second.shape and (is_on_host or first.device == second.device)
 
 
-def _is_gapless(value: Any) -> bool:
+def _is_gapless(value: object) -> TypeGuard[Tensor]:
     """Return whether `value` is a plain tensor that fills `nbytes` bytes from its address on."""
-    if type(value) not in _PLAIN_TYPES or value.layout is not torch.strided or value.is_nested:
+    if type(value) is not Tensor and type(value) is not Parameter:
         return False
-    is_gapless: bool = value.is_contiguous()
-    return is_gapless or value.is_contiguous(memory_format=torch.channels_last)
-
-
-# `reduce`: sums, means and other reductions over batch dimensions.
+    if value.layout is not torch.strided or value.is_nested:
+        return False
+    return value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last)
 
 
 def as_numbers(value: object) -> Array:
@@ -203,14 +182,10 @@ def reduce(node: N, op: Reduction, dim: int | Sequence[int] | None) -> N:
     return rebuild(node, on_leaf, on_array, shape=kept)
 
 
-# `+`, `-`, `*`, `/`, `abs` and `lerp_`, applied to every numeric array of a batch.
-
-
 def _unsuitable(array: Array, problem: str) -> TypeError:
     # An array of no dimensions may stand for a sample's number, which apply() does not reach.
-    call = (
-        "batch = batch.apply(lambda x: x * 1.0)" if array.ndim else "batch[key] = batch[key] * 1.0"
-    )
+    whole = "batch = batch.apply(lambda x: x * 1.0)"
+    call = whole if array.ndim else "batch[key] = batch[key] * 1.0"
     return TypeError(
         f"this entry {problem}. Leave it out with select() or exclude(). Or, unless it must stay "
         f"a module's own tensor, convert it to floats first: {call}"
@@ -231,7 +206,7 @@ def _counterpart(array: Array, other: object) -> Array:
     return to_library_of(array, other)
 
 
-def _combine(op: Operator, array: Array, other: Any, reflected: bool = False) -> object:
+def _combine(op: Operator, array: Array, other: object, reflected: bool = False) -> object:
     """Return `op(array, other)`, or `op(other, array)` if `reflected`.
 
     `other` is a number, or an array of the same shape. Raise if `array` is boolean, or if it holds
@@ -253,33 +228,25 @@ def _combine(op: Operator, array: Array, other: Any, reflected: bool = False) ->
     return op(other, array) if reflected else op(array, other)
 
 
-def _per_row(node: Node, weights: Tensor) -> Node:
-    """Return a batch like `node` in which each element of every array is the weight of its row."""
-    return rebuild(node, lambda value: STORED[type(value)].broadcast_rows(value, weights))
-
-
 def _numbers_as_arrays(node: N) -> N:
     """Return `node`, with its Python numbers as arrays if it is a sample.
 
     The numbers then take part in arithmetic as they would after a stack, as in a sum of metrics.
     """
-    return node if node._shape else rebuild(node, _number_as_array, is_view=True)
 
+    def as_array(value: object) -> object:
+        kind = STORED[type(value)]
+        return array if kind.is_boxed and (array := kind.as_array(value)) is not None else value
 
-def _number_as_array(value: object) -> object:
-    kind = STORED[type(value)]
-    return array if kind.is_boxed and (array := kind.as_array(value)) is not None else value
+    return node if node._shape else rebuild(node, as_array, is_view=True)
 
 
 def _check_constants(node: Node, other: Node) -> None:
     """Raise if `other` has a different value at the path of any constant of `node`."""
     for path, ours in leaves(node):
         theirs = lookup(other, path)
-        if (
-            not holds_rows(ours)
-            and theirs is not MISSING
-            and not same(unwrap(ours), unwrap(theirs))
-        ):
+        is_constant_of_both = not holds_rows(ours) and theirs is not MISSING
+        if is_constant_of_both and not same(unwrap(ours), unwrap(theirs)):
             message = f"expected {describe(ours)} in both operands, got {describe(theirs)}"
             raise add_path(ValueError(f"{message}. Leave it out with exclude()"), *path)
 
@@ -303,7 +270,8 @@ def _as_operand(node: Node, other: object) -> object:
             f"expected one value per row, shape {tuple(shape)}, got {describe(other)}. To "
             "broadcast some other way, use apply()"
         )
-    return _per_row(node, to_tensor(other))
+    weights = to_tensor(other)
+    return rebuild(node, lambda value: STORED[type(value)].broadcast_rows(value, weights))
 
 
 def _pair_floats(op: Operator, node: N, other: Node, nested: bool = False) -> N | None:
@@ -319,7 +287,7 @@ def _pair_floats(op: Operator, node: N, other: Node, nested: bool = False) -> N 
     for key, value in node._data.items():
         paired = theirs.get(key)
         if type(value) is Tensor is type(paired):
-            if value.shape != paired.shape or not _may_pair(value, paired):
+            if not (value.is_floating_point() and _line_up(value, paired)):
                 return None
             data[key] = op(value, paired)
         elif isinstance(value, Node) and isinstance(paired, Node):
@@ -329,12 +297,6 @@ def _pair_floats(op: Operator, node: N, other: Node, nested: bool = False) -> N 
         else:
             return None
     return build_like(node, data, node._shape, nested)
-
-
-def _may_pair(value: Tensor, paired: Tensor) -> bool:
-    return value.is_floating_point() and (
-        (value.is_cpu and paired.is_cpu) or value.device == paired.device
-    )
 
 
 def calculate(op: Operator, node: N, other: object, *, reflected: bool = False) -> N:
@@ -349,8 +311,7 @@ def calculate(op: Operator, node: N, other: object, *, reflected: bool = False) 
         return cast(N, NotImplemented)
     if not isinstance(operand, Node):
         return map_to_copy(node, lambda array: _combine(op, array, operand, reflected))
-    result = None if reflected else _pair_floats(op, node, operand)
-    if result is not None:
+    if not reflected and (result := _pair_floats(op, node, operand)) is not None:
         return result
     _check_constants(node, operand)
     return map_to_copy(node, lambda a, b: _combine(op, a, b, reflected), [operand])
@@ -359,7 +320,7 @@ def calculate(op: Operator, node: N, other: object, *, reflected: bool = False) 
 def calculate_in_place(op: Operator, node: N, other: object) -> N:
     """Write `op(node, other)` into `node` and return `node`. `other` is as in `calculate`."""
     if isinstance(other, Node):
-        if other._shape == node._shape and combine_directly(op, node, other):
+        if combine_directly(op, node, other):
             return node
     elif scale_directly(op, node, other.item() if isinstance(other, np.generic) else other):
         return node
@@ -403,7 +364,7 @@ def lerp_in_place(node: Node, other: object, weight: object) -> None:
     if not is_mapping(other):
         raise TypeError(f"expected a batch or a mapping to move towards, got {describe(other)}")
     other = as_batch(other, node._shape)
-    if other._shape == node._shape and lerp_directly(node, other, weight):
+    if lerp_directly(node, other, weight):
         return
     numeric = _numbers_as_arrays(node)
     ends, weights = cast(Node, _as_operand(numeric, other)), _as_operand(numeric, weight)
@@ -417,18 +378,18 @@ def lerp_in_place(node: Node, other: object, weight: object) -> None:
         )
 
 
-def _lerp(start: Array, end: object, weight: Any) -> Tensor:
+def _lerp(start: Array, end: object, weight: object) -> Tensor:
     """Return `torch.lerp` of arrays of any library, computed in the widest of their dtypes."""
     if cast(int, family(start.dtype)) < FLOAT:
         raise _unsuitable(start, f"would turn from {start.dtype} to floating")
     first = to_tensor(start)
     last = to_tensor(_counterpart(first, end))
     dtype = torch.promote_types(first.dtype, last.dtype)
-    if not is_number(weight):
-        weight = to_tensor(_counterpart(first, weight))
-        dtype = torch.promote_types(dtype, weight.dtype)
-        weight = weight.to(dtype)
-    return torch.lerp(first.to(dtype), last.to(dtype), weight)
+    if isinstance(weight, (int, float)):
+        return torch.lerp(first.to(dtype), last.to(dtype), weight)
+    weights = to_tensor(_counterpart(first, weight))
+    dtype = torch.promote_types(dtype, weights.dtype)
+    return torch.lerp(first.to(dtype), last.to(dtype), weights.to(dtype))
 
 
 def _update(node: Node, fn: Callable[..., object], operands: Sequence[Node]) -> None:
