@@ -68,7 +68,7 @@ from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds
 from ._tree.node import NO_ROWS, Device, Node, Path, replace_contents
 from ._tree.sharing import convert, share_with_module, switch_library
 from ._tree.values import is_mapping, same, unwrap
-from ._tree.walk import MISSING, batch_arrays, clone_tree, find, leaves, shallow_copy
+from ._tree.walk import MISSING, batch_arrays, clone_tree, leaves, shallow_copy
 from ._typed.declare import declare
 from ._typed.rules import as_class
 from ._typed.schema import items_with_constants
@@ -2036,7 +2036,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         An entry that got `float32` from Python floats widens to `float64` for a number of 2^24 or
         more that it would round, such as a timestamp. A dtype that you chose stays, and rounds.
 
-        - The first growth moves the data to private storage. Spare capacity never exceeds the data.
+        - The first growth moves the data to private storage. Spare capacity never exceeds the data,
+          except that a small batch gets room for 64 rows, if they fit in 64 KiB.
         - Views, copies and nested batches that you took earlier keep their length and values. So
           does a list of the batch that you still hold.
         - After you replace an entry, the next growth copies the whole batch again. Earlier views
@@ -2209,7 +2210,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> [episode["t"] for episode in steps.split_episodes("done")]
             [tensor([0, 1]), tensor([2])]
         """
-        return sampling.split_episodes(self, as_path(done_key), find(self, as_path(done_key)))
+        return sampling.split_episodes(self, as_path(done_key))
 
     def take_windows(
         self, rows: Index, offsets: Offsets, *, ends: Ends = None, episode: Key | None = None

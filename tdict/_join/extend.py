@@ -4,7 +4,7 @@ An empty batch takes its contents from a join. Any other batch grows, and the ne
 filled by a row write.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch import Size
@@ -17,7 +17,7 @@ from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._kinds.ragged.kind import as_ragged
 from .._ops.growth import check_not_nested, grow
-from .._ops.write import plan_write, write_rows
+from .._ops.write import plan_write
 from .._tree.casting import is_guess, mark_guess, moves_large_numbers
 from .._tree.coerce import as_batch, is_empty_batch, require_rows
 from .._tree.commit import commit
@@ -50,22 +50,21 @@ def _paths_of_numbers(value: object, path: Path = ()) -> Iterator[Path]:
             yield (*path, key)
 
 
-def _add_rows(node: Node, count: int, value: object, fill: Callable[[Node, int], None]) -> None:
-    """Grow `node` by `count` rows, and retry with promoted entries if the new rows do not fit.
+def _add_rows(node: Node, value: object, count: int | None = None) -> None:
+    """Add a batch of `count` rows, or else one sample. If it does not fit, promote and retry."""
 
-    Args:
-        node: The batch to grow.
-        count: The number of new rows.
-        value: The sample or batch that is being added.
-        fill: Writes `value`. It gets the grown node and the index of the first new row.
-    """
+    def fill(grown: Node, first: int) -> None:
+        index = first if count is None else slice(first, None)
+        commit(plan_write(grown, index, value, lengths="new"))
+
+    added = 1 if count is None else count
     try:
-        grow(node, count, fill)
+        grow(node, added, fill)
     except (TypeError, ValueError):
         promoted = shallow_copy(node, is_nested(node))
         if not _promote_entries(promoted, value, node._number_paths):
             raise
-        grow(promoted, count, fill)
+        grow(promoted, added, fill)
         replace_contents(node, promoted)
 
 
@@ -114,23 +113,12 @@ def _widened(old: object, new: object, new_shape: Size, began_as_number: bool) -
     return old.with_values(wider) if isinstance(old, Ragged) else wider
 
 
-def _is_plain_numbers(value: object) -> bool:
-    return type(unbox(value)) in (int, float)
-
-
 def _holds_doubles(entry: object) -> bool:
     return is_numeric(entry) and dtype_name(entry.dtype) == "float64"
 
 
 def append(node: Node, sample: object) -> None:
     """Add `sample` to `node` as its last row. An empty batch takes the sample's structure."""
-
-    def write_one(grown: Node, row: int) -> None:
-        if len(grown._shape) == 1:
-            write_rows(grown, row, sample, lengths="new")
-        else:  # the fast path for one row would not notice a value that is broadcast
-            commit(plan_write(grown, row, sample, lengths="new"))
-
     if not has_keys(sample):
         raise TypeError(
             f"expected a sample to append, as a batch or mapping, got {describe(sample)}"
@@ -138,22 +126,18 @@ def append(node: Node, sample: object) -> None:
     if is_empty_batch(node):
         _start_with(node, stack([_as_declared(node, sample)]), sample)
     else:
-        _add_rows(node, 1, sample, write_one)
+        _add_rows(node, sample)
 
 
 def extend(node: Node, rows: Iterable[object]) -> None:
     """Add `rows`, which is a batch, a mapping or an iterable of samples, to the end of `node`."""
-
-    def write_all(grown: Node, start: int) -> None:
-        write_rows(grown, slice(start, None), batch, lengths="new")
-
     samples: list[object] = []
     if not has_keys(rows) or type(rows) is tuple:
         samples = [_as_declared(node, sample) for sample in rows]
         if not samples:
             return
         # The entries keep all the digits that they can hold, as in `append`.
-        plain = [path for path, value in entries_in(samples[0]) if _is_plain_numbers(value)]
+        plain = [path for path, item in entries_in(samples[0]) if type(unbox(item)) in (int, float)]
         exact = {path: torch.float64 for path in plain if _holds_doubles(lookup(node, path))}
         batch = stack(samples, dtype=exact or None)
     elif is_empty_batch(batch := as_batch(_as_declared(node, rows))):
@@ -162,4 +146,4 @@ def extend(node: Node, rows: Iterable[object]) -> None:
     if is_empty_batch(node):
         _start_with(node, batch if samples else cat([batch]), *samples[:1])
     else:
-        _add_rows(node, count, batch, write_all)
+        _add_rows(node, batch, count)

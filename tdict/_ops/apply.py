@@ -10,14 +10,13 @@ from numpy import ndarray
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._arrays.backend import copy_array, is_array, is_numeric, is_tensor
+from .._arrays.backend import Array, copy_array, is_array, is_numeric, is_tensor
 from .._arrays.dtypes import is_number
 from .._arrays.memory import check_writable, may_overlap
 from .._arrays.torch_private import first_size
 from .._tree.casting import cast_like
 from .._tree.coerce import as_batch, coerce
 from .._tree.commit import commit, whole_write
-from .._tree.copy_on_write import is_lazy_copy
 from .._tree.errors import add_path
 from .._tree.kind import KINDS, Visit
 from .._tree.node import N, Node, Path, add_parent, build_like, groups_of
@@ -29,7 +28,6 @@ from .._tree.walk import rebuild, rebuild_with
 Only = type | tuple[type, ...] | None
 Function = Callable[..., object]
 
-_new = object.__new__
 # If `_map_quickly` finds one of these sets, its result is already a proper view or copy.
 _VIEW_OR_COPY: Final = ({VIEW}, {COPY}, {VIEW, UNCHANGED})
 
@@ -121,9 +119,8 @@ def _map_leaf(value: object, visit: Visit, others: Sequence[object], shape: Size
     if not kind.has_rows:  # a constant is mapped only if `only` picks it as a whole
         is_picked = not visit.wants_only_arrays and visit.wanted(kind.unwrap(value))
         return kind.map_inside(value, visit, others, 0) if is_picked else value
-    if not (kind.is_list and visit.wants_only_arrays and shape) and visit.wanted(
-        unwrapped := kind.unwrap(value)
-    ):
+    is_list_of_rows = kind.is_list and visit.wants_only_arrays and shape  # never an array
+    if not is_list_of_rows and visit.wanted(unwrapped := kind.unwrap(value)):
         return _checked(visit.fn(unwrapped, *others), unwrapped, shape)
     mapped = kind.map_inside(value, visit, others, 0)
     return value if mapped is value else coerce(mapped, shape)
@@ -135,62 +132,45 @@ def _map_quickly(node: N, fn: Function, shares: set[Sharing]) -> N:
     The `Sharing` of each leaf that has rows is added to `shares`. `PARTIAL_VIEW` there also stands
     for "unknown", and makes the caller run `track_sharing`.
     """
-    shape, data, groups = node._shape, node._data.copy(), node._groups
-    rows = (shape[0] or None) if len(shape) == 1 else None
+    shape, data = node._shape, node._data.copy()
     for key, value in data.items():
         try:
-            if type(value) is Tensor:
+            if type(value) is Tensor or (type(value) is ndarray and value.dtype.kind in "biufc"):
                 data[key] = result = fn(value)
-                if type(result) is Tensor and (
-                    first_size(result) == rows or result.shape[: len(shape)] == shape
-                ):
-                    try:
-                        is_view = result.untyped_storage() is value.untyped_storage()
-                        shares.add(VIEW if is_view else COPY)
-                        continue
-                    except NotImplementedError:  # sparse, or wrapped by vmap
-                        pass
+                sharing = _sharing_if_it_fits(value, result, shape)
+                if sharing is PARTIAL_VIEW:
+                    data[key] = _checked(result, value, shape)
+                shares.add(sharing)
             elif isinstance(value, Node):
                 data[key] = _map_quickly(value, fn, shares)
-                continue
-            elif type(value) is ndarray and value.dtype.kind in "biufc":
-                data[key] = result = fn(value)
-                if type(result) is ndarray and (
-                    (result.ndim and len(result) == rows) or result.shape[: len(shape)] == shape
-                ):
-                    base = value if result is value else result.base
-                    is_view = base is value or (base is not None and may_overlap(value, result))
-                    shares.add(VIEW if is_view else COPY)
-                    continue
             else:
                 data[key] = _map_leaf(value, Visit(fn, is_numeric), (), shape)
                 if holds_rows(value):
                     is_unchanged = data[key] is value and not is_numeric(value)
                     shares.add(UNCHANGED if is_unchanged else PARTIAL_VIEW)
-                continue
-            data[key] = _checked(result, value, shape)
-            shares.add(PARTIAL_VIEW)
         except Exception as error:
             add_path(error, key)
             raise
-    if (
-        PARTIAL_VIEW in shares
-        or len(groups) != 1
-        or (groups[0].nodes is not None and is_lazy_copy(groups[0]))
-        or type(node)._is_struct
-    ):
-        groups = () if COPY in shares else groups_of(node)
-        mapped = build_like(node, data, shape, nested=True, groups=groups)
-        for value in data.values() if PARTIAL_VIEW in shares else ():
-            add_parent(value, mapped)
-        return mapped
-    mapped = _new(type(node))
-    state = mapped.__dict__
-    state["_data"] = data
-    state["_shape"] = shape
-    if COPY not in shares:
-        state["_groups"] = groups
+    groups = () if COPY in shares else groups_of(node)
+    mapped = build_like(node, data, shape, nested=True, groups=groups)
+    for value in data.values() if PARTIAL_VIEW in shares else ():
+        add_parent(value, mapped)
     return mapped
+
+
+def _sharing_if_it_fits(value: Array, result: object, shape: Size) -> Sharing:
+    """Return `VIEW` or `COPY` if `result` can be stored as it is, and otherwise `PARTIAL_VIEW`."""
+    if type(result) is Tensor and type(value) is Tensor:
+        has_rows = len(shape) == 1 and first_size(result) == shape[0] != 0
+        if has_rows or result.shape[: len(shape)] == shape:
+            try:
+                return VIEW if result.untyped_storage() is value.untyped_storage() else COPY
+            except NotImplementedError:  # sparse, or wrapped by vmap
+                pass
+    elif type(result) is ndarray and type(value) is ndarray and result.shape[: len(shape)] == shape:
+        is_view = result is value or result.base is value or may_overlap(value, result)
+        return VIEW if is_view else COPY
+    return PARTIAL_VIEW
 
 
 def _checked(result: object, source: object, shape: Size) -> object:
@@ -228,16 +208,14 @@ def apply_in_place(
     write = whole_write()
 
     def plan_array(*arguments: object) -> object:
-        target = arguments[with_path]
+        path, (target, *paired) = (arguments[:1], arguments[1:]) if with_path else ((), arguments)
         if not is_array(target):
             raise TypeError(f"only arrays can be written into, not {describe(target)}. Use apply()")
         check_writable(target)
         # The graph may save fn's input, which the write would then spoil.
-        has_graph = torch.is_grad_enabled() and any(
-            getattr(v, "requires_grad", False) for v in arguments
-        )
-        argument = copy_array(target) if has_graph and is_tensor(target) else target
-        result = fn(*arguments[:with_path], argument, *arguments[with_path + 1 :])
+        needs_grad = any(getattr(argument, "requires_grad", False) for argument in arguments)
+        has_graph = needs_grad and torch.is_grad_enabled() and is_tensor(target)
+        result = fn(*path, copy_array(target) if has_graph else target, *paired)
         if result is not target:
             source = cast_like(result, target)
             if source.shape != target.shape:
@@ -258,11 +236,10 @@ def apply_in_place(
         elif any(map(visit.wanted, backing_arrays(value))) or visit.wanted(unwrap(value)):
             # The rows may have to be gathered, so `fn` always gets a copy, which is written back.
             copy = clone_value(value)
-            new = (
-                map_inside(copy, visit, paired)
-                if is_arithmetic
-                else _map_leaf(copy, visit, paired, parent._shape)
-            )
+            if is_arithmetic:
+                new = map_inside(copy, visit, paired)
+            else:
+                new = _map_leaf(copy, visit, paired, parent._shape)
             STORED[type(value)].plan_write(value, new, write)
 
     prepare_in_place(node, _visit(fn, only).wanted)

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise, starmap
+from itertools import chain, pairwise
 from typing import Final, TypeAlias
 
 import numpy as np
@@ -30,8 +30,6 @@ from .._tree.values import as_ndarray, describe, has_keys, holds_rows, unwrap
 from .._tree.walk import find, move_rows
 from .shapes import cut
 from .take import take
-
-# Drawing rows for training: minibatches, random samples and whole episodes.
 
 Random: TypeAlias = "torch.Generator | np.random.Generator | None"
 
@@ -85,9 +83,9 @@ def minibatches(
         in_order = lengths if order is None else lengths[to_ndarray(order)]
         edges = _edges_by_length(in_order, size, drop_last)
     else:
-        edges = chain(range(0, count + 1, size), [count] * (bool(count % size) and not drop_last))
+        edges = range(0, count + 1, size) if drop_last else chain(range(0, count, size), [count])
     if order is None:
-        return (take(node, span) for span in starmap(slice, pairwise(edges)))
+        return (take(node, slice(start, stop)) for start, stop in pairwise(edges))
     return _gather_each(node, order, edges)
 
 
@@ -157,12 +155,9 @@ def sample_rows(node: N, size: int, replacement: bool, generator: Random) -> N:
     return take(node, torch.randperm(count, generator=generator, device=device)[:size])
 
 
-def split_episodes(node: N, path: Path, flag_entry: object) -> list[N]:
-    """Return views that each end at a row whose flag is true, and then any unfinished tail.
-
-    `flag_entry` is the stored value at `path`, with one flag per row. `path` is only for errors.
-    """
-    count = require_rows(node)
+def split_episodes(node: N, path: Path) -> list[N]:
+    """Return views that each end at a row whose flag at `path` is true, and then any tail."""
+    flag_entry, count = find(node, path), require_rows(node)
     if len(node._shape) > 1:
         raise ValueError(
             f"expected one batch dimension, got batch size {tuple(node._shape)}. Split each "
@@ -184,6 +179,8 @@ def split_episodes(node: N, path: Path, flag_entry: object) -> list[N]:
 
 # After the greedy pass, rows are swapped at most this many times for each part.
 _SWAPS_PER_PART: Final = 8
+# The heaviest part looks for a swap in this many of the lightest.
+_PARTNERS: Final = 8
 
 
 def balance_rows(node: Node, count: int, by: Path, equal_rows: bool) -> list[Tensor]:
@@ -201,7 +198,8 @@ def balance_rows(node: Node, count: int, by: Path, equal_rows: bool) -> list[Ten
     totals = np.array([lengths[part].sum() for part in parts])
     for _ in range(_SWAPS_PER_PART * count):
         heavy, *others = (-totals).argsort(kind="stable").tolist()
-        if not any(_swap(lengths, parts, totals, heavy, light) for light in others[:-9:-1]):
+        lightest = reversed(others[-_PARTNERS:])
+        if not any(_swap(lengths, parts, totals, heavy, light) for light in lightest):
             break
     return [torch.from_numpy(np.sort(part)) for part in parts]
 
@@ -217,7 +215,7 @@ def _longest_first(lengths: Ndarray, count: int, equal_rows: bool) -> list[Ndarr
     for row, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         _, total, rows, i = heap[0]
         parts[i].append(row)
-        heapq.heapreplace(heap, ((rows + 1) * equal_rows, total + length, rows + 1, i))
+        heapq.heapreplace(heap, (rows + 1 if equal_rows else 0, total + length, rows + 1, i))
     return [np.array(part, np.int64) for part in parts]
 
 

@@ -178,12 +178,11 @@ def plan_write(
     if isinstance(value, Node) and is_mapping(value) and write.shape:
         write.only_rows, write.saw_sample = bool(value._shape), not value._shape
     # Arrays are planned first: their shapes decide whether a list means one cell or several rows.
-    arrays: list[_Entry] = []
-    lists: list[_Entry] = []
     parent, from_batch = find(node, path[:-1]), isinstance(value, Node)
-    _pair_up(parent, path, value, partial, from_batch, bool(write.shape), (arrays, lists))
-    copy_on_write([(parent, path[-1]) for parent, path, _, _ in arrays + lists])
-    for parent, write.path, new, write.from_batch in arrays + lists:
+    pairs = _pair_up(parent, path, value, partial, from_batch, bool(write.shape))
+    pairs = sorted(pairs, key=_is_not_into_array)
+    copy_on_write([(parent, path[-1]) for parent, path, _, _ in pairs])
+    for parent, write.path, new, write.from_batch in pairs:
         try:
             target = parent._data[write.path[-1]]
             STORED[type(target)].plan_write(target, new, write)
@@ -216,19 +215,18 @@ def _check_fill(write: Write, index: object) -> None:
 
 
 # A leaf's node and path, its new value, and whether the new value comes out of a batch.
-_Entry = tuple[Node, Path, object, bool]
+_Pair = tuple[Node, Path, object, bool]
+
+
+def _is_not_into_array(pair: _Pair) -> bool:
+    parent, path, _, _ = pair
+    return not is_array(parent._data[path[-1]])
 
 
 def _pair_up(
-    parent: Node,
-    path: Path,
-    value: object,
-    partial: bool,
-    from_batch: bool,
-    has_rows: bool,
-    found: Sequence[list[_Entry]],
-) -> None:
-    """Match each leaf at or under `path` with its new value, and append the pair to `found`.
+    parent: Node, path: Path, value: object, partial: bool, from_batch: bool, has_rows: bool
+) -> list[_Pair]:
+    """Match each leaf at or under `path` with its new value.
 
     Args:
         parent: The node that holds the entry `path[-1]`, or the batch itself if `path` is empty.
@@ -237,12 +235,11 @@ def _pair_up(
         partial: Whether `value` may leave keys out.
         from_batch: Whether `value` comes out of a batch.
         has_rows: Whether the index leaves any batch dimension, so that a table column means rows.
-        found: Two lists: the first for array leaves, and the second for all other leaves.
     """
     node = parent._data[path[-1]] if path else parent
     value = read_table_column(value) if has_rows else value
     if not isinstance(node, Node):
-        return found[not is_array(node)].append((parent, path, value, from_batch))
+        return [(parent, path, value, from_batch)]
     try:
         sources = _entries_for(node, value)
         if sources.keys() != node._data.keys():
@@ -251,8 +248,10 @@ def _pair_up(
         add_path(error, *path)
         raise
     from_batch = from_batch or isinstance(value, Node)
+    pairs = []
     for key, new in sources.items():
-        _pair_up(node, (*path, key), new, partial, from_batch, has_rows, found)
+        pairs += _pair_up(node, (*path, key), new, partial, from_batch, has_rows)
+    return pairs
 
 
 def _entries_for(node: Node, value: object) -> Entries:
@@ -387,7 +386,7 @@ class RowProxy(_Proxy, Mapping[str, Any]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._node()._data)
 
-    def update(self, values: Mapping[Any, Any] | None = None, /, **entries: object) -> None:
+    def update(self, values: Mapping[Any, object] | None = None, /, **entries: object) -> None:
         """Write the named entries, at any depth, and leave the other entries as they are."""
         batch, index, path = self._place
         updates = {**(values or {}), **entries} if entries or values is None else values
@@ -401,9 +400,6 @@ class TupleProxy(_Proxy, Sequence[Any]):
         if isinstance(key, int):
             key = list(self._node()._data)[key]
         return super()._full_path(key)
-
-
-# `copy.deepcopy` of a batch, and `with_rows`, which copies only the leaves that it changes.
 
 
 def deep_copy(node: N, memo: Memo) -> N:
