@@ -817,7 +817,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             keys.refuse_if_lost(self)
         attributes.refuse_options(self, entries, attributes.UPDATE_OPTIONS)
         sources = (construct.as_entries(other, explains=False), construct.as_entries(entries))
-        keys.update(self, [source for source in sources if source])
+        keys.update(self, *filter(None, sources))
 
     def __or__(self, other: Mapping[Any, Any]) -> NestedBatch:
         """Return a view with more entries, which are set as in `update`.

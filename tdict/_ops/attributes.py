@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from inspect import getattr_static
-from typing import Any, Final, TypeVar, cast
+from typing import Final, TypeVar, cast
 
 from .._arrays.backend import is_array
 from .._arrays.dtypes import is_number
 from .._arrays.torch_private import is_checkpoint_walking
 from .._kinds.constant import Const
 from .._tree.errors import suggest
-from .._tree.node import Node
+from .._tree.node import N, Node
 from .._tree.values import unwrap
 from .keys import assign, constants_in, remove, wrap_constants
 
@@ -184,18 +184,20 @@ def refuse_options(node: Node, keywords: Mapping[str, object], options: Mapping[
             )
 
 
-def without_options(method: Callable[[Any], T]) -> Callable[..., T]:
+def without_options(method: Callable[[N], T]) -> Callable[..., T]:
     """Return `method`, one of `LEAF_HINTS`, with advice for a caller who passes options."""
     name = method.__name__
 
     @wraps(method)
-    def call(self: Node, *args: object, **kwargs: object) -> T:
+    def call(self: N, *args: object, **kwargs: object) -> T:
         if args or kwargs:
             raise TypeError(
                 f"{name}() takes no arguments, as in a dict. To look inside nested batches, write "
                 f"{LEAF_HINTS[name]}"
             )
-        if is_checkpoint_walking():  # it would save the entries, but never load into a batch
+        if (
+            name != "keys" and is_checkpoint_walking()
+        ):  # it would save the entries, but never load into a batch
             raise TypeError(
                 "torch.distributed.checkpoint cannot load a batch that is below the top level of "
                 "the state. Give the batch a top-level key, or save batch.state_dict(). For the "
@@ -238,9 +240,7 @@ def leave_ordering_to(cls: type) -> None:
                 setattr(cls, name, getattr(object, name))
 
 
-# Reading, setting and deleting the entries of a batch as attributes.
-
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def get_attribute(node: Node, name: str) -> object:
@@ -318,7 +318,7 @@ def unless_key(method: F) -> F:
 class _UnlessKey:
     """A method that is hidden by an entry of the same name."""
 
-    def __init__(self, method: Callable[..., Any]) -> None:
+    def __init__(self, method: Callable[..., object]) -> None:
         self._method = method
 
     def __get__(self, node: Node | None, cls: type) -> object:

@@ -1,10 +1,10 @@
-"""Filling a new batch from the arguments of its constructor."""
+"""Filling a new batch from its constructor's arguments, or as DDP and FSDP rebuild one."""
 
 import dataclasses
 import functools
 import sys
 from collections.abc import Iterable
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 from torch import Tensor
@@ -78,13 +78,13 @@ def list_tensors(node: Node) -> tuple[_Source, list[Array], list[Tensor]]:
     return _Source(node), tensors, [p for p in parts if is_tensor(p) and p.requires_grad]
 
 
-def fill_from_tensors(node: Node, listed: Any) -> None:
+def fill_from_tensors(node: Node, listed: object) -> None:
     """Initialise `node` from `listed`, a result of `list_tensors` whose tensors may be new.
 
     `node` becomes the boxed batch, with the listed tensors in place of the old ones.
     """
-    source = listed[0].node
-    replace_contents(node, track_sharing(with_arrays(source, listed[1], is_tensor), source))
+    box, tensors, _ = cast(tuple[_Source, list[Array], object], listed)
+    replace_contents(node, track_sharing(with_arrays(box.node, tensors, is_tensor), box.node))
 
 
 def show_to_sharding(cls: Any) -> None:
@@ -113,7 +113,7 @@ def show_to_sharding(cls: Any) -> None:
 # Filling a new batch from the arguments of its constructor.
 
 
-def as_entries(data: Any, *, explains: bool = True) -> Entries:
+def as_entries(data: object, *, explains: bool = True) -> Entries:
     """Return the entries of a namedtuple, a dataclass, or anything that `dict` accepts.
 
     If `dict` refuses `data`, raise a TypeError with advice, or `dict`'s error if not `explains`.
@@ -124,7 +124,7 @@ def as_entries(data: Any, *, explains: bool = True) -> Entries:
     return entries_of(keyed)
 
 
-def _as_keyed(data: Any, explains: bool) -> Any:
+def _as_keyed(data: Any, explains: bool) -> object:
     """Return `data` if it has keys, and otherwise the dict of its pairs."""
     if has_keys(data) and type(data) is not tuple:
         return data
@@ -169,45 +169,42 @@ def construct(
         entries: The keyword entries, which override those of `data`.
         origin: How strictly the fields of a typed batch are checked.
     """
-    if TENSORS in entries:
-        return fill_from_tensors(node, entries[TENSORS])
     if entries:
+        if TENSORS in entries:
+            return fill_from_tensors(node, entries[TENSORS])
         refuse_options(node, entries, CONSTRUCTOR_OPTIONS)
-    state = node.__dict__
+    state, schema = node.__dict__, node._schema
     state["_nested"] = False
     shape = None if batch_size is None else as_shape(batch_size)
-    remembered = None
-    if data is not None and type(data) is not dict:
-        data = _as_keyed(data, explains=True)
+    remembered = None  # the batch size that the keys know of
     if entries and SourceKey in map(type, entries):
         entries, remembered = restore(entries)
-        remembered = remembered if data is None else None
-    if isinstance(data, dict) and SourceKey in map(type, data):
-        data, remembered = restore({**data, **entries})
-        entries = {}
-    schema, values, source = node._schema, entries, None
+    values = entries
     if isinstance(data, Node):
         data = data if schema is None else schema.with_constants(data)
         if shape is None and schema is not None and not isinstance(data, type(node)):
             shape = schema.exact_shape(data._data)
         source = shallow_copy(data) if shape is None else with_batch_size(data, shape)
         values, shape = {**source._data, **entries}, source._shape
+        as_view(node, source)
     elif data is not None:
-        # A plain dict skips `as_entries`, since `coerce_entries` checks its keys anyway.
-        values = data if type(data) is dict and schema is None else as_entries(data)
+        keyed = data if type(data) is dict else _as_keyed(data, explains=True)
+        remembered = None
+        if isinstance(keyed, dict) and SourceKey in map(type, keyed):
+            keyed, remembered = restore({**keyed, **entries})
+            entries = {}
+        # A plain dict skips `entries_of`, since `coerce_entries` checks its keys anyway.
+        values = keyed if type(keyed) is dict and schema is None else entries_of(keyed)
         values = {**values, **entries} if entries else values
-        if shape is None and type(data) is not dict:
-            shape = KINDS[type(data)].foreign_batch_size(data)
+        if shape is None and type(keyed) is not dict:
+            shape = KINDS[type(keyed)].foreign_batch_size(keyed)
     if shape is None and remembered is not None:
         exact = None if schema is None else schema.exact_shape(schema.with_constants(values))
         shape = remembered if exact is None else exact
-    if source is not None:
-        as_view(node, source)
     if schema is not None:
         if not is_dynamo_compiling() and type(vars(type(node)).get("__dataclass_fields__")) is dict:
             show_to_sharding(type(node))  # a redundant @dataclass has undone the first call
         return schema.fill(node, values, shape, origin)
-    if shape is None:
-        shape = infer_shape(values.values())
+    shape = infer_shape(values.values()) if shape is None else shape
     state["_data"] = coerce_entries(node, values, shape)
     state["_shape"] = shape

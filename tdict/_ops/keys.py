@@ -1,13 +1,13 @@
-"""Reading, setting and reorganising entries by key."""
+"""Reading, setting and reorganising entries by key, and the keys that a batch hands out."""
 
 import codecs
 import operator
 import sys
 from collections.abc import Iterable, Mapping
 from opcode import opname
-from typing import Any, Final
+from typing import Any, Final, cast
 
-from torch import Size
+from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.backend import is_array
@@ -66,13 +66,16 @@ class _CompiledKeys:
     """Holds the keys that compiled code has asked for, since it cannot return one that it made."""
 
 
-def _source_key(name: str, **attributes: object) -> SourceKey:
-    if is_dynamo_compiling():
-        known: SourceKey = getattr(_CompiledKeys, _add_compiled_key(name, attributes))
-        return known
+def _new_key(name: str, attributes: Entries) -> SourceKey:
     key = SourceKey(name)
     vars(key).update(attributes)
     return key
+
+
+def _source_key(name: str, **attributes: object) -> SourceKey:
+    if is_dynamo_compiling():
+        return cast(SourceKey, getattr(_CompiledKeys, _add_compiled_key(name, attributes)))
+    return _new_key(name, attributes)
 
 
 @run_while_compiling
@@ -80,37 +83,30 @@ def _add_compiled_key(name: str, attributes: Entries) -> str:
     """Put a key in `_CompiledKeys`, and return the identifier that it has there."""
     identifier = "key_" + repr((name, attributes)).encode().hex()
     if not hasattr(_CompiledKeys, identifier):
-        key = SourceKey(name)
-        vars(key).update(attributes)
-        setattr(_CompiledKeys, identifier, key)
+        setattr(_CompiledKeys, identifier, _new_key(name, attributes))
     return identifier
 
 
 def keys_of(node: Node) -> Iterable[str]:
     """Return the keys of `node`: plain strings if its values are enough to build it again."""
     data, shape = node._data, node._shape
-    constants = {}
-    has_rows = False
+    constants, has_rows = {}, False
     for key, value in data.items():
-        if not isinstance(value, (Const, Node)):
+        if type(value) is Tensor or not isinstance(value, (Const, Node)):
             has_rows = True
-            continue
-        has_rows = has_rows or holds_rows(value)
-        if found := constants_in(value, shape):
-            constants[key] = found
+        else:
+            has_rows = has_rows or holds_rows(value)
+            if found := constants_in(value, shape):
+                constants[key] = found
     is_inferred = len(shape) == 1 and has_rows if shape else common_rows(data.values(), 1) < 0
     if is_inferred and not constants:
         return data
-    batch_ndim = None if is_inferred else len(shape)
-    bare_shape = () if has_rows else tuple(map(operator.index, shape))
+    layout = {
+        "batch_ndim": None if is_inferred else len(shape),
+        "bare_shape": () if has_rows else tuple(map(operator.index, shape)),
+    }
     return [
-        _source_key(
-            key,
-            batch_ndim=batch_ndim,
-            bare_shape=bare_shape,
-            ndim=_ndim(unwrap(value)),
-            constants=constants.get(key, False),
-        )
+        _source_key(key, ndim=_ndim(unwrap(value)), constants=constants.get(key, False), **layout)
         for key, value in data.items()
     ]
 
@@ -148,7 +144,7 @@ def _ndim(value: object) -> int:
     return depth + ndim if isinstance(ndim, int) else depth
 
 
-def restore(values: Mapping[Any, object]) -> tuple[Entries, Size | None]:
+def restore(values: Mapping[str, object]) -> tuple[Entries, Size | None]:
     """Return `values` with their constants wrapped again, and the batch size if the keys know it.
 
     Only the number of batch dimensions is remembered. Their sizes may change, as in a gather.
@@ -249,7 +245,7 @@ def contains(node: Node, key: object) -> bool:
     return is_path and lookup(node, as_path(key)) is not MISSING
 
 
-def get(node: Node, path: Path) -> Any:
+def get(node: Node, path: Path) -> object:
     """Return what the user sees of the entry at `path`, or raise KeyError."""
     return unwrap(find(node, path))
 
@@ -314,13 +310,12 @@ def assign(node: Node, path: Path, value: object) -> None:
     _store(parent, _coerced(parent, {path[depth]: value}, path[:depth]))
 
 
-def update(node: Node, sources: Iterable[object]) -> None:
+def update(node: Node, *sources: object) -> None:
     """Set the entries of each of `sources` in turn, merging mappings into existing nodes.
 
     An error leaves `node` unchanged. Several sources are first tried on a shallow copy, which also
     finds the errors that arise between them.
     """
-    sources = list(sources)
     for target in (shallow_copy(node), node) if len(sources) > 1 else (node,):
         for source in sources:
             for parent, entries in _merges(target, source, ()):
@@ -335,17 +330,14 @@ def merged(node: Node, other: object, *, reflected: bool = False) -> Node:
     """
     sources = [shallow_copy(s) if isinstance(s, Node) else s for s in (node, other)]
     left, right = reversed(sources) if reflected else sources
-    is_kept = not reflected and _has_fields_for(node, entries_of(other))
-    result = shallow_copy(node) if is_kept else untyped({}, node._shape)
-    if not is_kept:
-        update(result, [left])
+    has_fields = node._schema is None or entries_of(other).keys() <= node._schema.fields.keys()
+    if has_fields and not reflected:
+        result = shallow_copy(node)
+    else:
+        update(result := untyped({}, node._shape), left)
         result = shallow_copy(result)  # or the next update would reach batches inside a dict
-    update(result, [right])
+    update(result, right)
     return as_view_of_all(shallow_copy(result), [s for s in sources if isinstance(s, Node)])
-
-
-def _has_fields_for(node: Node, entries: Entries) -> bool:
-    return node._schema is None or entries.keys() <= node._schema.fields.keys()
 
 
 def _merges(node: Node, source: object, path: Path) -> list[tuple[Node, Entries]]:
@@ -389,7 +381,7 @@ def _path_tree(node: Node, keys: Iterable[object], strict: bool) -> Entries:
         path = as_path(key)
         if (find if strict else lookup)(node, path) is MISSING:
             continue
-        branch: Any = tree
+        branch: Entries | None = tree
         for part in path[:-1]:
             branch = None if branch is None else branch.setdefault(part, {})
         if branch is not None:
