@@ -107,7 +107,7 @@ def is_simple_tensor(value: object) -> TypeGuard[Tensor]:
     return value.is_cpu and value.is_contiguous() and not value.requires_grad
 
 
-def as_row(source: object, dtype: np.dtype[Any], shape: tuple[int, ...]) -> object:
+def as_row(source: object, dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> object:
     """Return a Python number, or a copy of an ndarray in `dtype`, to store in a row of `shape`.
 
     Raise one of `NOT_SIMPLE` for any other `source`, or if the cast might need an error or warning.
@@ -119,7 +119,7 @@ def as_row(source: object, dtype: np.dtype[Any], shape: tuple[int, ...]) -> obje
             raise ValueError("the number does not fit")
         return number
     if source.dtype is _FLOAT64 and dtype is _FLOAT32:
-        is_safe = vdot(source, source) < FLOAT32_LIMIT**2
+        is_safe = float(vdot(source, source)) < FLOAT32_LIMIT**2
     else:
         is_safe = source.dtype is dtype or (source.dtype, dtype) in LOSSLESS_CASTS
     if not is_safe or source.shape != shape or dtype.hasobject or source.nbytes > _MOST_COPIED:

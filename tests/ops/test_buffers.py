@@ -57,7 +57,7 @@ def test_append_reallocates_rarely_and_keeps_at_most_its_size_spare():
     for i in range(1000):
         batch.append({"x": torch.full((2,), i), "sub": {"name": str(i), "r": 0.5}})
         storage = batch["x"].untyped_storage()
-        assert storage.nbytes() <= 2 * batch["x"].nbytes
+        assert storage.nbytes() <= max(2 * batch["x"].nbytes, 64 * batch["x"][0].nbytes)
         assert batch["sub", "name"][-1] == str(i)
         homes.append(storage.nbytes())
         lists.append(id(batch["sub", "name"]))

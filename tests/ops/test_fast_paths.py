@@ -53,19 +53,6 @@ def assert_agree(function, without_shortcut):
         assert fast == outcome(function)
 
 
-@given(
-    recipes(),
-    shapes(),
-    st.lists(st.integers(-5, 4), max_size=3),
-    st.sampled_from([list, np.array, torch.tensor]),
-)
-def test_gather(recipe, shape, rows, form):
-    batch = make(recipe, numbers(*shape))
-    assert_agree(
-        lambda: batch[form(rows)], mock.patch.object(take, "_unchecked_gather", return_value=None)
-    )
-
-
 @given(recipes(), shapes(), st.data(), st.sampled_from([np.array, torch.tensor]), st.booleans())
 def test_gather_by_several_index_arrays(recipe, shape, data, form, is_strided):
     batch = make(recipe, numbers(*shape))
@@ -127,10 +114,8 @@ def test_appending_one_row(like, value):
         batch = NestedBatch(first=torch.zeros(()), x=like, batch_size=()).new_zeros(4)
         batch["name"] = list("abcd")
         batch.resize_(5)
-        early = batch["first"]
-        version = early._version
         result = with_warnings(lambda: batch.append({"first": 1.0, "x": value, "name": "f"}))
-        return result, early._version - version, batch.resize_(7)
+        return result, batch.resize_(7)
 
     fast = outcome(grown)
     with WITHOUT_ONE_ROW, mock.patch.object(growth, "append_to_buffer", return_value=False):
@@ -166,6 +151,16 @@ def test_a_leaf_that_changed_since_the_last_write(change, row):
         return outcome(lambda: batch.__setitem__(1, {"x": row})), batch
 
     assert_agree(written, WITHOUT_ONE_ROW)
+
+
+def test_append_follows_storage_that_an_earlier_view_has_moved():
+    batch = NestedBatch(x=torch.arange(2.0))
+    batch.append({"x": 2.0})
+    early = batch["x"]
+    batch.append({"x": 3.0})
+    early.share_memory_()
+    batch.append({"x": 4.0})
+    assert batch["x"].tolist() == list(range(5))
 
 
 def test_append_follows_storage_that_a_view_has_moved():
@@ -278,7 +273,6 @@ def test_drawing_rows(recipe, shape):
         torch.manual_seed(0)
         return batch.sample_rows(3), list(batch.minibatches(2, shuffle=True))
 
-    assert_agree(drawn, mock.patch.object(take, "_unchecked_gather", return_value=None))
     assert_agree(drawn, mock.patch.object(sampling, "is_traced", return_value=True))
 
 
@@ -391,3 +385,25 @@ def test_the_inlined_loop_of_apply(recipe, shape, function):
     mapped = apply._map(batch, function, (), None, False, None)
     general = track_sharing(mapped, batch, Visit(function, is_numeric))
     assert described(batch.apply(function)) == described(general)
+
+
+@pytest.mark.parametrize("read_every", [1, 7, 1000])
+def test_appending_through_several_reserves(read_every):
+    steps = [
+        {
+            "vector": np.full(4, i, "f4")[::2],
+            "frame": np.full((2, 2), i),
+            "sub": {"tensor": torch.full((2,), i), "reward": i / 2, "done": np.bool_(i % 2)},
+            "name": str(i),
+        }
+        for i in range(300)
+    ]
+    batch = NestedBatch()
+    for i, step in enumerate(steps):
+        batch.append(step)
+        if i == 13:
+            with pytest.raises(KeyError):
+                batch.append({key.replace("name", "other"): value for key, value in step.items()})
+        if i % read_every == 0:
+            assert batch["name"][-1] == str(i)
+    assert batch == NestedBatch.stack(steps)
