@@ -15,7 +15,7 @@ from functools import partial
 from math import prod
 from sys import getrefcount
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypedDict, TypeVar, cast, overload
 
 import numpy as np
 import torch
@@ -81,6 +81,25 @@ BatchSize = int | Sequence[int]
 IndexPart = SupportsIndex | slice | EllipsisType | None | range | list[Any] | Ndarray | Tensor
 Index = IndexPart | tuple[IndexPart, ...]
 Operand = complex | Tensor | Ndarray | np.number[Any]
+
+
+class _StackOptions(TypedDict, total=False):
+    """The keywords of `stack`, for its overloads."""
+
+    key_mode: KeyMode
+    list_as_tuple: bool
+    names: Sequence[str] | None
+    fill: Fills
+    dtype: Dtypes
+
+
+class _CatOptions(PadOptions, total=False):
+    """The keywords of `cat`, for its overloads."""
+
+    key_mode: KeyMode
+    fill: Fills
+    pad: Padding
+    constants: Constants
 
 
 class _BatchSizeField:
@@ -189,25 +208,25 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def __init__(
         self,
-        data: Mapping[Any, Any] | Iterable[tuple[Key, Any]] | None = None,
+        data: Mapping[Any, object] | Iterable[tuple[Key, object]] | None = None,
         /,
         batch_size: BatchSize | None = None,
         *,
         device: Device | None = None,
-        **entries: Any,
+        **entries: object,
     ) -> None:
         construct.construct(self, data, batch_size, entries, "built" if data is None else "rebuilt")
         if device is not None:
             replace_contents(self, self.to(device))
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         declare(cls)
         attributes.leave_ordering_to(cls)
         register_class(cls)
 
     @classmethod
-    def from_dict(cls, data: Mapping[Any, Any], batch_size: BatchSize | None = None) -> Self:
+    def from_dict(cls, data: Mapping[Any, object], batch_size: BatchSize | None = None) -> Self:
         """Build a batch from nested mappings, in which any string may be a key.
 
         A typed class checks the entries, converts nested mappings to the classes that its fields
@@ -315,7 +334,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     @classmethod
     def from_rollout(
-        cls, data: Mapping[str, Any], length: int | None = None, *, next_key: str | None = "next"
+        cls, data: Mapping[str, object], length: int | None = None, *, next_key: str | None = "next"
     ) -> Self:
         """Return a view that pairs each step of a rollout with the next step.
 
@@ -466,7 +485,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     @staticmethod
     def register_type(
         cls: type[T],
-        flatten: Callable[[T], Mapping[str, Any]],
+        flatten: Callable[[T], Mapping[str, object]],
         unflatten: Callable[[dict[str, Any]], T],
     ) -> None:
         """Make a class a structure, whose members follow the batch's rows.
@@ -638,7 +657,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             return take(self, key)
         return keys.get(self, as_path(key))
 
-    def __setitem__(self, key: Key | Index, value: Any) -> None:
+    def __setitem__(self, key: Key | Index, value: object) -> None:
         """Set an entry, or write rows in place.
 
         Setting a path makes the nested batches on the way. A row write checks everything first, so
@@ -712,7 +731,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def __contains__(self, key: object) -> bool:
         return key in self._data if type(key) is str else keys.contains(self, key)
 
-    def get(self, key: Key, default: Any = None) -> Any:
+    def get(self, key: Key, default: object = None) -> Any:
         """Return the entry at a key or path, or a default.
 
         Args:
@@ -728,7 +747,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """
         return keys.get(self, as_path(key)) if key in self else default
 
-    def pop(self, key: Key, default: Any = MISSING) -> Any:
+    def pop(self, key: Key, default: object = MISSING) -> Any:
         """Remove the entry at a key or path, and return it.
 
         A field of a typed batch can be removed only if it has a default, which its attribute then
@@ -772,7 +791,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         key = next(reversed(self._data))
         return key, keys.remove(self, (key,))
 
-    def setdefault(self, key: Key, default: Any = None) -> Any:
+    def setdefault(self, key: Key, default: object = None) -> Any:
         """Return the entry at a key or path, and set it first if it is missing.
 
         Args:
@@ -793,7 +812,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             keys.assign(self, as_path(key), default)
         return self[key]
 
-    def update(self, other: Any = (), /, **entries: Any) -> None:
+    def update(self, other: object = (), /, **entries: object) -> None:
         """Set several entries, and merge nested batches.
 
         If any entry is refused, none is set. `batch |= other` does the same.
@@ -819,7 +838,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         sources = (construct.as_entries(other, explains=False), construct.as_entries(entries))
         keys.update(self, *filter(None, sources))
 
-    def __or__(self, other: Mapping[Any, Any]) -> NestedBatch:
+    def __or__(self, other: Mapping[Any, object]) -> NestedBatch:
         """Return a view with more entries, which are set as in `update`.
 
         Args:
@@ -839,12 +858,12 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             return NotImplemented
         return _as_nested_batch(keys.merged(self, other))
 
-    def __ror__(self, other: Mapping[Any, Any]) -> NestedBatch:
+    def __ror__(self, other: Mapping[Any, object]) -> NestedBatch:
         if not is_mapping(other):
             return NotImplemented
         return _as_nested_batch(keys.merged(self, other, reflected=True))
 
-    def __ior__(self, other: Mapping[Any, Any]) -> Self:
+    def __ior__(self, other: Mapping[Any, object]) -> Self:
         self.update(other)
         return self
 
@@ -853,7 +872,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         def __getattr__(self, name: str) -> Any:
             return attributes.get_attribute(self, name)
 
-        def __setattr__(self, name: str, value: Any) -> None:
+        def __setattr__(self, name: str, value: object) -> None:
             if not (self._is_kept or is_dynamo_compiling()) and getrefcount(self) <= IN_STATEMENT:
                 keys.refuse_if_lost(self, (name,), value)
             attributes.set_attribute(self, name, value)
@@ -1091,7 +1110,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def allclose(
         self,
-        other: Mapping[str, Any],
+        other: Mapping[str, object],
         *,
         rtol: float = 1e-5,
         atol: float = 1e-8,
@@ -1126,7 +1145,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def assert_close(
         self,
-        other: Mapping[str, Any],
+        other: Mapping[str, object],
         *,
         rtol: float = 1e-5,
         atol: float = 1e-8,
@@ -1170,29 +1189,11 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     @overload
     @classmethod
-    def stack(
-        cls,
-        items: Iterable[B],
-        dim: int = 0,
-        *,
-        key_mode: KeyMode = "same",
-        list_as_tuple: bool = False,
-        names: Sequence[str] | None = None,
-        fill: Fills = None,
-        dtype: Dtypes = None,
-    ) -> B: ...
+    def stack(cls, items: Iterable[B], dim: int = 0, **options: Unpack[_StackOptions]) -> B: ...
     @overload
     @classmethod
     def stack(
-        cls,
-        items: Iterable[object],
-        dim: int = 0,
-        *,
-        key_mode: KeyMode = "same",
-        list_as_tuple: bool = False,
-        names: Sequence[str] | None = None,
-        fill: Fills = None,
-        dtype: Dtypes = None,
+        cls, items: Iterable[object], dim: int = 0, **options: Unpack[_StackOptions]
     ) -> Self: ...
     @classmethod
     def stack(
@@ -1260,30 +1261,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     @overload
     @classmethod
-    def cat(
-        cls,
-        items: Iterable[B],
-        dim: int = 0,
-        *,
-        key_mode: KeyMode = "same",
-        fill: Fills = None,
-        pad: Padding = None,
-        constants: Constants = "same",
-        **options: Unpack[PadOptions],
-    ) -> B: ...
+    def cat(cls, items: Iterable[B], dim: int = 0, **options: Unpack[_CatOptions]) -> B: ...
     @overload
     @classmethod
-    def cat(
-        cls,
-        items: Iterable[object],
-        dim: int = 0,
-        *,
-        key_mode: KeyMode = "same",
-        fill: Fills = None,
-        pad: Padding = None,
-        constants: Constants = "same",
-        **options: Unpack[PadOptions],
-    ) -> Self: ...
+    def cat(cls, items: Iterable[object], dim: int = 0, **options: Unpack[_CatOptions]) -> Self: ...
     @classmethod
     def cat(
         cls,
@@ -1542,7 +1523,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     @classmethod
     def pad_stack(
         cls,
-        batches: Iterable[Mapping[str, Any]],
+        batches: Iterable[Mapping[str, object]],
         value: complex = 0,
         mask_key: str | None = "mask",
         *,
@@ -1677,7 +1658,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """
         return shallow_copy(self)
 
-    def copy_(self, other: Mapping[str, Any], non_blocking: bool = False) -> Self:
+    def copy_(self, other: Mapping[str, object], non_blocking: bool = False) -> Self:
         """Write another batch's values into this one's arrays and lists, in place.
 
         Args:
@@ -1705,7 +1686,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return write.deep_copy(self, memo)
 
-    def with_rows(self, index: Index, values: Mapping[str, Any]) -> Self:
+    def with_rows(self, index: Index, values: Mapping[str, object]) -> Self:
         """Return a batch with some rows changed, and leave this one as it is.
 
         Args:
@@ -1729,8 +1710,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def apply(
         self,
-        fn: Callable[..., Any],
-        *others: Mapping[str, Any],
+        fn: Callable[..., object],
+        *others: Mapping[str, object],
         batch_size: BatchSize | None = None,
         with_path: bool = False,
         only: Only = None,
@@ -1770,8 +1751,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     def apply_(
         self,
-        fn: Callable[..., Any],
-        *others: Mapping[str, Any],
+        fn: Callable[..., object],
+        *others: Mapping[str, object],
         with_path: bool = False,
         only: Only = None,
     ) -> Self:
@@ -2025,7 +2006,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     # Buffers
 
-    def append(self, sample: Mapping[str, Any]) -> None:
+    def append(self, sample: Mapping[str, object]) -> None:
         """Add a row to the first dimension in place, in amortised constant time.
 
         An empty batch takes its keys, dtypes and shapes from the first sample. Rows are checked as
@@ -2066,7 +2047,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         if not growth.append_to_buffer(self, sample):
             extend.append(self, sample)
 
-    def extend(self, batch: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
+    def extend(self, batch: Mapping[str, object] | Iterable[Mapping[str, object]]) -> None:
         """Add several rows in place, by the rules of `append`.
 
         Args:
@@ -2565,7 +2546,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return arithmetic.absolute(self)
 
     def lerp_(
-        self, other: Mapping[str, Any], weight: float | Tensor | Ndarray | NestedBatch
+        self, other: Mapping[str, object], weight: float | Tensor | Ndarray | NestedBatch
     ) -> Self:
         """Set each array to `self + weight * (other - self)` in place, as `Tensor.lerp_` does.
 
@@ -2601,7 +2582,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         arithmetic.lerp_in_place(self, other, weight)
         return self
 
-    def where(self, condition: Tensor | Ndarray, other: Mapping[str, Any] | complex) -> Self:
+    def where(self, condition: Tensor | Ndarray, other: Mapping[str, object] | complex) -> Self:
         """Return this batch's rows where a condition is true, and those of `other` elsewhere.
 
         Args:
@@ -2769,7 +2750,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return batch
 
     @classmethod
-    def allocate(cls, path: FilePath, like: Mapping[str, Any], batch_size: BatchSize) -> Self:
+    def allocate(cls, path: FilePath, like: Mapping[str, object], batch_size: BatchSize) -> Self:
         """Make a file of zeroed rows, and map it for writing.
 
         The file takes all its disk space at once, so that a later write cannot run out.
@@ -2833,7 +2814,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return checkpoints.state_dict(self)
 
     @attributes.unless_key
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Take a copy of the values in a state.
 
         They are written in place if all sizes and dtypes match, and otherwise replace the entries.
@@ -2872,7 +2853,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
     @classmethod
     def broadcast(
-        cls, batch: Mapping[str, Any] | None, src: int = 0, *, group: Group = None
+        cls, batch: Mapping[str, object] | None, src: int = 0, *, group: Group = None
     ) -> Self:
         """Return one rank's batch on every rank.
 
@@ -2909,7 +2890,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     @classmethod
     def scatter(
         cls,
-        batch: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None,
+        batch: Mapping[str, object] | Sequence[Mapping[str, object]] | None,
         src: int = 0,
         *,
         group: Group = None,
@@ -3021,7 +3002,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     _tensors_for_sharding = property(construct.list_tensors)  # how DDP and FSDP find the tensors
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return call_torch_function(func, args, kwargs)
 
     __array_ufunc__ = None  # makes NumPy defer, so that ndarray + batch calls __radd__

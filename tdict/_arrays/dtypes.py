@@ -2,12 +2,10 @@
 
 from collections.abc import Collection
 from math import inf
-from typing import Any, Final, TypeGuard
+from typing import Any, Final, TypeGuard, cast
 
 import numpy as np
 import torch
-
-# The dtypes of torch and NumPy, and those that Python numbers get.
 
 DType = torch.dtype | np.dtype[Any]
 
@@ -20,16 +18,11 @@ FLOAT: Final = 2
 COMPLEX: Final = 3
 _FAMILIES: Final = {"b": BOOL, "i": INTEGER, "u": INTEGER, "f": FLOAT, "c": COMPLEX}
 
-_COMMON_NAMES: Final = [
-    np.dtype(code).name
-    for code in "?BHIQbhiqefdFD"  # bool, unsigned, signed, float, complex
-]
-NUMPY_DTYPES: Final[dict[object, np.dtype[Any]]] = {
-    getattr(torch, name): np.dtype(name) for name in _COMMON_NAMES
-}
+_COMMON_CODES: Final = "?BHIQbhiqefdFD"  # bool, unsigned, signed, float, complex
 TORCH_DTYPES: Final[dict[object, torch.dtype]] = {
-    np.dtype(name): getattr(torch, name) for name in _COMMON_NAMES
+    np.dtype(name): getattr(torch, name) for name in [np.dtype(c).name for c in _COMMON_CODES]
 }
+NUMPY_DTYPES: Final = cast(dict[object, np.dtype[Any]], {t: n for n, t in TORCH_DTYPES.items()})
 
 # torch cannot flip, scatter or pickle its newer dtypes, so their bits are viewed as these integers.
 SIGNED_DTYPES: Final = {
@@ -109,14 +102,9 @@ def is_number(value: object) -> TypeGuard[complex]:
     return is_number_type(type(value))
 
 
-# Tables of the casts that need at most a check of the values' range.
-#
-# Attributes:
-#     FLOAT32_LIMIT: Below this magnitude, rounding to float32 changes a number by less than 1.
-#     BOUNDS: By target dtype, and then by the type of a number, the range that is safe to write.
-#     LOSSLESS_CASTS: Pairs of a dtype and a wider one that NumPy casts it to safely.
-
+# Below this magnitude, rounding to float32 changes a number by less than 1.
 FLOAT32_LIMIT: Final = 2.0**24
+# By the type of a number, the range in which it is safe to write to some dtype.
 Bounds = dict[type, tuple[float, float]]
 
 
@@ -132,6 +120,7 @@ def _bounds(dtype: np.dtype[Any]) -> Bounds:
 
 
 BOUNDS: Final = {np.dtype(code): _bounds(np.dtype(code)) for code in "?Bbhiqfd"}
+# Pairs of a dtype and a wider one that NumPy casts it to safely.
 LOSSLESS_CASTS: Final = {
     (a, b) for a in BOUNDS for b in BOUNDS if np.can_cast(a, b) and a.itemsize < b.itemsize
 }

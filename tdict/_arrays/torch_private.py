@@ -36,11 +36,6 @@ lerp_each: Callable[[list[torch.Tensor], list[torch.Tensor], float], object] = t
 assert_later: Callable[[torch.Tensor, str], None] = torch._assert_async
 
 
-def version_of(tensor: Any) -> int:
-    """Return a number that grows with each in-place change to `tensor` or to a view of it."""
-    return cast(int, tensor._version)
-
-
 def unwrap_transforms(tensor: torch.Tensor) -> torch.Tensor:
     """Return the plain tensor inside the wrappers of `vmap` and `grad`, with all mapped rows."""
     while is_transformed(tensor):

@@ -63,7 +63,7 @@ _LARGEST_EXACT: Final = 2**53  # a float64 holds every integer up to this
 
 def scale_directly(op: Operator, node: Node, number: object) -> bool:
     """Apply `op` with `number` in place, and return whether that was done."""
-    if type(number) not in (int, float) or abs(cast(float, number)) > _LARGEST_EXACT:
+    if not isinstance(number, (int, float)) or type(number) is bool or abs(number) > _LARGEST_EXACT:
         return False
     tensors, _ = _direct_operands(node, node)
     dtypes = [tensor.dtype for tensor in tensors]

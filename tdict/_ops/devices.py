@@ -1,10 +1,11 @@
 """Where a batch's arrays are stored: `to`, packing, pinning, streams and shared memory."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from operator import attrgetter
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -51,7 +52,7 @@ from .._arrays.packing import (
 from .._arrays.torch_private import copy_each
 from .._tree.errors import add_path
 from .._tree.kind import KINDS, Visit
-from .._tree.node import N, Node, set_groups
+from .._tree.node import Device, N, Node, set_groups
 from .._tree.sharing import (
     convert,
     freeze_process_local,
@@ -65,8 +66,6 @@ from .._tree.structs import is_registered
 from .._tree.values import arrays_in, describe, holds_rows, is_numeric_or_moves, map_inside
 from .._tree.walk import batch_arrays, find, leaves, nodes, rebuild, replace_leaves
 from .growth import drop_growth_buffer
-
-# Operations on how a batch's arrays are stored: pack, pin, make contiguous and detach.
 
 # An array, and its offset in a buffer.
 Place = tuple[Array, int]
@@ -96,11 +95,6 @@ def move_buffers(node: N, move: Callable[[Tensor, list[Place]], list[Array] | No
     return track_sharing(with_arrays(node, replaced, is_bytewise), node)
 
 
-def on_tensors(node: N, fn: Callable[[Tensor], Tensor]) -> N:
-    """Return `node` with `fn` applied to each tensor. Ndarrays stay as they are."""
-    return convert(node, lambda array: fn(array) if is_tensor(array) else array)
-
-
 def contiguous(node: N) -> N:
     """Return `node` with every array in C order. Only arrays in another order are copied."""
 
@@ -119,7 +113,8 @@ def pin_memory(node: N) -> N:
         buffer = Buffer(data.pin_memory().untyped_storage())
         return [buffer.cut(form_of(array), offset) for array, offset in places]
 
-    return on_tensors(move_buffers(node, pin), Tensor.pin_memory)
+    pinned = move_buffers(node, pin)
+    return convert(pinned, lambda array: array.pin_memory() if is_tensor(array) else array)
 
 
 def pack(node: N) -> N:
@@ -170,7 +165,10 @@ def record_stream(node: Node, stream: object) -> None:
 
 
 def _tensors_in(value: object, *, in_rows: bool) -> Iterator[Tensor]:
-    """Yield the tensors inside `value`. As in `to`, unknown objects count only `in_rows`."""
+    """Yield the tensors inside `value`.
+
+    Search an object of an unknown type only if it is a per-row value, and not a constant.
+    """
 
     def is_holder(item: object) -> bool:
         is_moved = is_numeric_or_moves(item) if in_rows else is_tensor(item)
@@ -273,7 +271,9 @@ def _has_gathered_rows(node: Node) -> bool:
 _FETCHED_TOGETHER: Final = 1 << 16
 
 
-def _parse_to(args: Sequence[object], device: Any, dtype: Any) -> tuple[Any, Any, list[bool]]:
+def _parse_to(
+    args: Sequence[object], device: Device | None, dtype: torch.dtype | None
+) -> tuple[torch.device | None, torch.dtype | None, list[bool]]:
     """Merge the positional arguments of `to` with the keywords `device` and `dtype`.
 
     Return the device, the dtype, and the positional flags: `non_blocking`, and then `copy`.
@@ -303,35 +303,36 @@ def _parse_to(args: Sequence[object], device: Any, dtype: Any) -> tuple[Any, Any
 def to(
     node: N,
     args: Sequence[object],
-    device: Any = None,
-    dtype: torch.dtype | None = None,
-    non_blocking: bool = False,
-    copy: bool = False,
-    memory_format: torch.memory_format | None = None,
+    device: Device | None,
+    dtype: torch.dtype | None,
+    non_blocking: bool,
+    copy: bool,
+    memory_format: torch.memory_format | None,
 ) -> N:
     """Return `node` moved to a device, or with its floating arrays cast, as `Tensor.to` does.
 
     `args` holds the user's positional arguments: a device, a dtype or a tensor, and then the flags.
     The other arguments are the keywords of `NestedBatch.to`.
     """
-    device, dtype, flags = _parse_to(args, device, dtype)
+    target, dtype, flags = _parse_to(args, device, dtype)
     non_blocking, copy = (*flags, *(non_blocking, copy)[len(flags) :])
-    move = _Move(device, dtype, non_blocking, copy, memory_format)
-    if device is None or is_compiling():
+    move = _Move(target, dtype, non_blocking, copy, memory_format)
+    if target is None or is_compiling():
         return convert(node, move.leaf)
-    if device.type == "cpu" and non_blocking:
-        node = _fetch_rebuilt_objects(node, device, dtype)
+    if target.type == "cpu" and non_blocking:
+        node = _fetch_rebuilt_objects(node, target, dtype)
     try:
-        if device.type in ADDRESSED_DEVICES and (device.type != "cpu" or not _is_on_host(node)):
+        if target.type in ADDRESSED_DEVICES and (target.type != "cpu" or not _is_on_host(node)):
             node = move_buffers(node, move.buffer)
-            if device.type == "cpu" and not non_blocking:
+            if target.type == "cpu" and not non_blocking:
                 node = _fetch_small_leaves(node)
         return convert(node, move.leaf, in_rows=is_numeric_or_moves)
     finally:
         if move.must_wait:
-            torch.cuda.current_stream(device).synchronize()
+            torch.cuda.current_stream(target).synchronize()
 
 
+@dataclass
 class _Move:
     """The options of one call of `to`, and the methods that apply them to a leaf or a buffer.
 
@@ -346,21 +347,18 @@ class _Move:
         must_wait: Whether `to` has to synchronise, since a blocking copy was made asynchronously.
     """
 
+    device: torch.device | None
+    dtype: torch.dtype | None
+    non_blocking: bool = False
+    copy: bool = False
+    memory_format: torch.memory_format | None = None
     must_wait = False
 
-    def __init__(
-        self,
-        device: Any,
-        dtype: torch.dtype | None,
-        non_blocking: bool,
-        copy: bool,
-        memory_format: torch.memory_format | None,
-    ) -> None:
-        self.device, self.dtype, self.copy, self.memory_format = device, dtype, copy, memory_format
-        self.target = None if device is None else device.type
+    def __post_init__(self) -> None:
+        self.target = None if self.device is None else self.device.type
         # MPS does not keep the source of a queued copy alive, and many sources are temporaries.
-        self.non_blocking = non_blocking and self.target != "mps"
-        self.only_moves = dtype is None and memory_format is None and not copy
+        self.non_blocking = self.non_blocking and self.target != "mps"
+        self.only_moves = self.dtype is None and self.memory_format is None and not self.copy
 
     def _choose_async(self, source: Tensor) -> bool:
         """Return the `non_blocking` to copy `source` with, and set `must_wait` if needed.
@@ -378,7 +376,7 @@ class _Move:
         if self.target == "cpu" and self.only_moves and is_tensor(array) and array.is_cpu:
             return array
         if not is_array(array):
-            return move_object(array, self.device, self.leaf)
+            return move_object(array, cast(torch.device, self.device), self.leaf)
         dtype = self.dtype if self.dtype is not None and family(array.dtype) == FLOAT else None
         if not is_tensor(array):
             if self.device is None and (dtype is None or dtype in NUMPY_DTYPES):
@@ -394,14 +392,12 @@ class _Move:
 
     def _dtype_for(self, array: Array) -> torch.dtype | None:
         """Return the dtype that `array` gets, or None if torch cannot view its bytes."""
-        dtype = TORCH_DTYPES.get(array.dtype, array.dtype)
-        if not isinstance(dtype, torch.dtype):
-            return None
-        return self.dtype if self.dtype is not None and family(dtype) == FLOAT else dtype
+        dtype = _torch_dtype_of(array)
+        return self.dtype if dtype and self.dtype and family(dtype) == FLOAT else dtype
 
     def _is_cast(self, array: Array) -> bool:
         """Return whether the dtype of `array` changes."""
-        return self._dtype_for(array) not in (None, TORCH_DTYPES.get(array.dtype, array.dtype))
+        return self._dtype_for(array) != _torch_dtype_of(array)
 
     def _cast_and_move(self, arrays: list[Array]) -> list[Array]:
         """Cast host arrays into a new packed buffer, and move that in one transfer."""
@@ -419,7 +415,7 @@ class _Move:
 
         Return None if the buffer is there already, or if its arrays must move one by one.
         """
-        if data.device.type == self.target and self.device.index in (None, data.device.index):
+        if self.device in (data.device, torch.device(data.device.type)):
             return None
         casts_on_host = self.dtype is not None and data.is_cpu and not self.non_blocking
         if casts_on_host and any(self._is_cast(array) for array, _ in places):
@@ -442,13 +438,16 @@ class _Move:
         buffer = Buffer(moved.untyped_storage())
 
         def cut(array: Array, offset: int) -> Array:
-            dtype = TORCH_DTYPES.get(array.dtype, array.dtype)
-            if not isinstance(dtype, torch.dtype):
+            if (dtype := _torch_dtype_of(array)) is None:
                 return array
             part = buffer.cut((dtype, array.shape), offset)
             return part if keeps_buffer or self._is_cast(array) or self.copy else copy_array(part)
 
         return [cut(*place) for place in places]
+
+
+def _torch_dtype_of(array: Array) -> torch.dtype | None:
+    return array.dtype if is_tensor(array) else TORCH_DTYPES.get(array.dtype)
 
 
 def _is_on_host(node: Node) -> bool:
@@ -475,13 +474,8 @@ def _fetch_rebuilt_objects(node: N, device: torch.device, dtype: torch.dtype | N
     """
     if not batch_arrays(node, _is_rebuilt):
         return node
-    move = _Move(device, dtype, non_blocking=False, copy=False, memory_format=None)
-
-    def fetch(value: Any) -> Any:
-        return value if is_array(value) else map_inside(value, visit)
-
-    visit = Visit(move.leaf, is_numeric_or_moves)
-    return convert(node, fetch, _is_rebuilt)
+    visit = Visit(_Move(device, dtype).leaf, is_numeric_or_moves)
+    return convert(node, lambda v: v if is_array(v) else map_inside(v, visit), _is_rebuilt)
 
 
 def _fetch_small_leaves(node: N) -> N:

@@ -5,7 +5,7 @@ import operator
 import sys
 from collections.abc import Iterable, Mapping
 from opcode import opname
-from typing import Any, Final, cast
+from typing import Any, Final
 
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
@@ -74,7 +74,8 @@ def _new_key(name: str, attributes: Entries) -> SourceKey:
 
 def _source_key(name: str, **attributes: object) -> SourceKey:
     if is_dynamo_compiling():
-        return cast(SourceKey, getattr(_CompiledKeys, _add_compiled_key(name, attributes)))
+        known: SourceKey = getattr(_CompiledKeys, _add_compiled_key(name, attributes))
+        return known
     return _new_key(name, attributes)
 
 

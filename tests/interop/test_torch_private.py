@@ -152,14 +152,6 @@ def test_untraced_attribute():
         assert compiled(holder) == number + 1
 
 
-def test_version_of():
-    tensor = torch.zeros(2)
-    before = private.version_of(tensor)
-    with torch.inference_mode():
-        tensor[:1].add_(1)
-    assert private.version_of(tensor) > before
-
-
 def test_lerp_each():
     starts = [torch.zeros(2), torch.zeros(1).double()]
     private.lerp_each(starts, [start + 4 for start in starts], 0.25)
