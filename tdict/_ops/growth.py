@@ -109,7 +109,10 @@ def _write_spare_row(slots: list[_Slot], row: int, sample: object) -> None:
             is_alike = source.dtype is target.dtype and source.shape == array.shape[1:]
             if not (is_alike and is_simple_tensor(source)) or is_traced() or is_freed(source):
                 raise ValueError("the tensor needs a closer look")
-            target[row] = source
+            if source.ndim:
+                target[row] = source
+            else:
+                array[row] = source.item()
         elif type(source) is ndarray and source.dtype is dtype and source.shape == array.shape[1:]:
             array[row] = source
         else:
@@ -253,18 +256,19 @@ def append_to_buffer(node: Node, sample: object) -> bool:
         return False
     try:
         _write_spare_row(buffer.slots, count, sample)
-        longer = Size((count + 1,) + buffer.row_shape)  # noqa: RUF005  (unpacking is slower)
-    except BaseException as error:
+        if may_change:
+            state["_growth_buffer"], buffer.cached_view = buffer, None
+            state["_groups"] = buffer.groups
+            state.pop("_data", None)
+        state["_shape"] = Size((count + 1,) + buffer.row_shape)  # noqa: RUF005  (unpacking is slower)
+    except NOT_SIMPLE:
         buffer.clear_spare_row(count)
-        if isinstance(error, NOT_SIMPLE):
-            return False
+        return False
+    except BaseException:  # such as Ctrl-C
+        if state["_shape"] is shape:
+            buffer.clear_spare_row(count)
+        drop_growth_buffer(node)
         raise
-    # Ctrl-C cannot split these lines, since they call nothing.
-    state["_shape"] = longer
-    if may_change:
-        state["_groups"], state["_growth_buffer"], buffer.cached_view = buffer.groups, buffer, None
-        if "_data" in state:
-            del state["_data"]
     return True
 
 
