@@ -1,20 +1,23 @@
-"""Reading rows by index."""
+"""Reading rows by index. The commonest indices get their row map without `parse_index`."""
 
 from typing import Final
 
 import numpy as np
 from numpy import ndarray
 from torch import Size, Tensor, int64
+from torch import bool as torch_bool
 from torch.compiler import is_dynamo_compiling
 
-from .._arrays.backend import is_array
 from .._arrays.torch_private import is_traced
+from .._kinds.ragged import access
+from .._kinds.ragged.array import Ragged
 from .._tree.index import parse_index
-from .._tree.node import N
-from .._tree.rowmaps import FlatGather, RowMap
+from .._tree.node import NO_ROWS, N, Node
+from .._tree.rowmaps import FlatGather, Gather, RowMap, View
 from .._tree.sharing import track_sharing
 from .._tree.walk import move_rows
 
+_BOUNDS: Final = (int, type(None))
 _INT64: Final = np.dtype(np.int64)
 
 
@@ -23,9 +26,48 @@ def take(node: N, index: object) -> N:
 
     Integers and forward slices give a view. Index arrays and masks give a copy.
     """
-    is_several = type(index) is tuple or (is_array(index) and index.ndim > 1)
-    rows = _flat_gather(node._shape, index) if is_several and not is_dynamo_compiling() else None
-    return rearrange(node, rows or parse_index(node, index))
+    shape = node._shape
+    if not shape or is_dynamo_compiling():
+        return rearrange(node, parse_index(node, index))
+    if type(index) is int and -shape[0] <= index < shape[0]:
+        return rearrange(node, View(shape, index, NO_ROWS))
+    if type(index) is slice and index.step is None and type(shape[0]) is int:
+        if type(index.start) in _BOUNDS and type(index.stop) in _BOUNDS:
+            count = len(range(shape[0])[index])
+            return rearrange(node, View(shape, index, Size((count,))))
+    elif (rows := _unchecked_gather(node, index)) is not None:
+        try:
+            return move_rows(node, rows)
+        except (IndexError, RuntimeError):
+            pass  # negative rows, or an error that the general path explains better
+    return rearrange(node, _flat_gather(shape, index) or parse_index(node, index))
+
+
+def _unchecked_gather(node: Node, index: object) -> Gather | None:
+    """Return a gather for `index` without checking its range, or None to use the general path.
+
+    Indexing the first leaf then makes the check. So that leaf must be a non-empty array on the
+    host, or a `Ragged`.
+    """
+    first: object = node
+    while isinstance(first, Node):
+        first = next(iter(first._data.values()), None)
+    first = access.row_starts(first) if isinstance(first, Ragged) else first
+    if not (type(first) is ndarray or (type(first) is Tensor and first.is_cpu)) or 0 in first.shape:
+        return None
+    if type(index) is Tensor and index.is_cpu:
+        if index.dtype is int64:
+            return Gather(node._shape, index) if index.ndim == 1 else None
+        if index.dtype is torch_bool and index.shape == (node._shape[0],):
+            return Gather(node._shape, index.nonzero(as_tuple=True)[0])
+    elif type(index) is ndarray or (type(index) is list and index and type(index[0]) is int):
+        try:
+            rows = np.asarray(index)
+        except ValueError:
+            return None
+        if rows.ndim == 1 and rows.dtype is _INT64:
+            return Gather(node._shape, rows)
+    return None
 
 
 def _flat_gather(shape: Size, index: object) -> FlatGather | None:

@@ -53,6 +53,19 @@ def assert_agree(function, without_shortcut):
         assert fast == outcome(function)
 
 
+@given(
+    recipes(),
+    shapes(),
+    st.lists(st.integers(-5, 4), max_size=3),
+    st.sampled_from([list, np.array, torch.tensor]),
+)
+def test_gather(recipe, shape, rows, form):
+    batch = make(recipe, numbers(*shape))
+    assert_agree(
+        lambda: batch[form(rows)], mock.patch.object(take, "_unchecked_gather", return_value=None)
+    )
+
+
 @given(recipes(), shapes(), st.data(), st.sampled_from([np.array, torch.tensor]), st.booleans())
 def test_gather_by_several_index_arrays(recipe, shape, data, form, is_strided):
     batch = make(recipe, numbers(*shape))
