@@ -19,7 +19,6 @@ from .._arrays.backend import (
     to_tensor,
 )
 from .._arrays.dtypes import SIGNED_DTYPES
-from .._arrays.mapped import file_of, reserve_disk
 from .._arrays.memory import AddressRanges, allocation_id, has_address
 from .._arrays.segments import take_elements
 from .._arrays.torch_private import is_transformed
@@ -112,7 +111,6 @@ def commit(write: Write) -> None:
         _check_cells_agree(write.assignments)
     if may_conflict and AddressRanges(targets).has_overlaps:
         _check_no_conflict(steps)
-    reserve_disk([(target, [index]) for target, index, _ in write.scatters])
     scattered = [target for target, _, _ in write.scatters]
     if len(scattered) > 1 and AddressRanges(scattered).has_overlaps:
         _check_no_conflict(write.scatters)
@@ -192,7 +190,6 @@ def _into_view(
 ) -> list[Assignment]:
     """Return the assignments for an index of ints and slices."""
     whole: Any = (*index, ...)  # so that NumPy reads a source as rows, and never as one element
-    reserve_disk([(target[whole], ()) for target in targets if file_of(target) is not None])
     bare = index[0] if len(index) == 1 else index  # torch parses this faster than a tuple
     return [(t, bare if is_tensor(t) else whole, s) for t, s in zip(targets, sources, strict=True)]
 
@@ -202,7 +199,6 @@ def _scatter(
 ) -> list[Assignment]:
     """Return the assignments for an index that has arrays, masks or backward slices."""
     axes, kept = rows_to_write(rows, targets)
-    reserve_disk([(target, axes) for target in targets])
     steps: list[Assignment] = []
     indices: dict[object, tuple[object, ...]] = {}
     for target, source in zip(targets, sources, strict=True):

@@ -12,7 +12,6 @@ from torch import Size
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
-from .._arrays.aliases import Alias
 from .._arrays.torch_private import untraced_attribute
 
 # Weak records of which objects may share memory. `copy_on_write` acts on them.
@@ -201,9 +200,6 @@ class Node:
             `_ops/growth.py`.
         _number_paths: The entries that `append` or `extend` began with plain numbers, whose
             dtype is therefore a guess.
-        _aliases: By key, the NumPy aliases that one-row writes go through. See `_ops/write_one.py`.
-        _in_memory: By key, the arrays that a one-row write has found not to be mapped from a file.
-        _separate: The ids of a one-row write's targets that do not overlap, and weak references.
         _is_kept: A variable was found to hold the node. See `_ops/lost_writes.py`.
         _casting: The fields that `deepcopy` was told to keep, and that have not been assigned
             since. Lightning casts a batch that way, so an assignment may change their dtype.
@@ -219,9 +215,6 @@ class Node:
     _groups: Groups = ()
     _growth_buffer: Any = None
     _number_paths: Collection[Path] = ()
-    _aliases: dict[str, Alias | None] | None = None
-    _in_memory: "dict[str, weakref.ref[Any]] | None" = None
-    _separate: tuple[Sequence[int], Sequence[object]] = ((), ())
     _is_kept: bool = False
     _casting: set[str] | None = None
     _is_struct: ClassVar[bool] = False

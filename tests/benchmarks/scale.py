@@ -117,6 +117,8 @@ def by_column():
 _HUGE_FILE = """
 import os, sys, time, torch
 from tdict import NestedBatch
+from tdict._arrays import mapped
+mapped._reserve_disk = lambda *_: None  # keeps the file sparse
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 like = {"frame": torch.zeros(4, 84, 84, dtype=torch.uint8), "reward": 0.0}

@@ -206,7 +206,8 @@ def resident():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="relies on /proc and sparse files")
 @pytest.mark.parametrize("is_ragged", [False, True])
-def test_a_mapped_file_of_10_gb_is_sampled(tmp_path, is_ragged):
+def test_a_mapped_file_of_10_gb_is_sampled(tmp_path, is_ragged, monkeypatch):
+    monkeypatch.setattr("tdict._arrays.mapped._reserve_disk", lambda *_: None)  # keeps it sparse
     like = {"x": torch.zeros(2500), "reward": torch.zeros(())}
     batch = NestedBatch.allocate(tmp_path / "big", like, 1_000_000)
     batch.at[-1]["reward"] = nan

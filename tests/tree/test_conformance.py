@@ -13,7 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tdict import NestedBatch
-from tdict._ops.devices import on_tensors
+from tdict._tree.sharing import convert
 
 from ..support.oracle import DISTRIBUTIONS, EVERYTHING, RAGGED, assert_rows, make, numbers
 
@@ -80,7 +80,7 @@ def grown(batch):
 
 
 def moved(batch, device):
-    return on_tensors(batch, lambda tensor: tensor.to(device))
+    return convert(batch, lambda x: x.to(device) if torch.is_tensor(x) else x)
 
 
 def sent(batch):

@@ -36,12 +36,12 @@ from ..._arrays.backend import (
     is_numeric,
     is_tensor,
     to_device,
+    to_library_of,
     to_ndarray,
     to_tensor,
 )
 from ..._arrays.devices import await_upload, note_upload
 from ..._arrays.dtypes import NUMPY_DTYPES, is_number, torch_dtype
-from ..._arrays.host_copies import read_on_host, upload_and_remember
 from ..._arrays.reductions import (
     BLOCK_SIZE,
     REDUCTIONS,
@@ -319,7 +319,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesMissing):
         if text and not _are_bytes(values):
             raise TypeError(f"expected text as a flat uint8 array, got {describe(values)}")
         values = to_ndarray(values).view(TEXT) if text else values
-        sizes = read_on_host(lengths) if is_array(lengths) else as_ndarray(lengths)
+        sizes = to_ndarray(lengths) if is_array(lengths) else as_ndarray(lengths)
         if not sizes.ndim or (sizes.size and sizes.dtype.kind not in "iu"):
             raise TypeError(f"expected an integer length for each row, got {describe(lengths)}")
         return from_offsets(values, checked_offsets(sizes, len(values)), Size(sizes.shape))
@@ -425,7 +425,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesMissing):
                 >>> Ragged(["né"]).lengths
                 array([3])
             """
-            return upload_and_remember(self._values, self._lengths())
+            return to_library_of(self._values, self._lengths())
 
         @property
         def offsets(self) -> Array:

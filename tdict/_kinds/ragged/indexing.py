@@ -10,7 +10,6 @@ from torch import Size
 
 from ..._arrays.backend import Array, Ndarray, is_array, to_ndarray
 from ..._arrays.dtypes import BOOL, family
-from ..._arrays.host_copies import read_on_host
 from ..._arrays.segments import element_index, offsets_of, take_elements
 from ..._arrays.torch_private import outside_graphs
 from ..._tree.index import parse_index
@@ -90,7 +89,7 @@ def _integers(value: Any, noun: str) -> Ndarray:
     """Return an int, or a list or array of ints, as an int64 ndarray on the host."""
     if isinstance(value, int):
         return np.asarray(min(max(value, -_FAR), _FAR))
-    array = read_on_host(value) if is_array(value) else as_ndarray(value)
+    array = to_ndarray(value) if is_array(value) else as_ndarray(value)
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(
             f"expected ints for {noun}, got {describe(value)}. To keep elements by a mask, make "
