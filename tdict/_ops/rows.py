@@ -2,24 +2,17 @@
 
 from collections import UserList
 from collections.abc import Iterator, Sequence
+from operator import methodcaller
 from typing import Any, Generic, SupportsIndex, TypeVar, overload
 
-import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset
 
-from .._arrays.backend import Ndarray, has_dims, is_array
-from .._arrays.dtypes import TORCH_DTYPES
-from .._arrays.packing import DeferredArray, is_worth_deferring
+from .._arrays.backend import has_dims, is_array
 from .._tree.coerce import as_int, is_empty_batch, require_rows
-from .._tree.index import parse_index
 from .._tree.node import Node
-from .._tree.rowmaps import Gather
-from .._tree.sharing import compute_deferred
 from .._tree.walk import shallow_copy
 from .shapes import unbind
-from .take import rearrange, take
+from .take import take
 
 B_co = TypeVar("B_co", bound=Node, covariant=True)
 
@@ -41,7 +34,7 @@ class Rows(Sequence[B_co], Dataset[B_co]):
     def __getitem__(self, index: SupportsIndex) -> B_co: ...
     @overload
     def __getitem__(self, index: slice | Sequence[int]) -> "Rows[B_co]": ...
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> "B_co | Rows[B_co]":
         if isinstance(index, (slice, list, range)) or has_dims(index):
             return Rows(take(self._batch, index))
         return take(self._batch, as_int(index))
@@ -54,46 +47,13 @@ class Rows(Sequence[B_co], Dataset[B_co]):
 
     def __getitems__(self, indices: Sequence[int]) -> "GatheredRows[B_co]":
         """Gather a whole minibatch at once. The DataLoader calls this in place of `__getitem__`."""
-        batch, index = self._batch, indices if is_array(indices) else list(indices)
-        rows = None if get_worker_info() is None else parse_index(batch, index)
-        if not (isinstance(rows, Gather) and rows.readable):
-            return GatheredRows(take(batch, index))
-        deferred = rearrange(batch, _DeferredGather(rows.source, rows.rows))
-        return GatheredRows(compute_deferred(deferred))
+        return GatheredRows(take(self._batch, indices if is_array(indices) else list(indices)))
 
     def __repr__(self) -> str:
         return f"<rows of a {type(self._batch).__name__} of batch size {list(self._batch._shape)}>"
 
     def __reduce__(self) -> tuple[object, ...]:
         return getattr, (self._batch, "rows")  # so that pickles store no private name
-
-
-class _DeferredGather(Gather):
-    """A gather that defers large leaves, so that they go straight into the outgoing buffer.
-
-    That is the shared memory in which a DataLoader worker sends the minibatch.
-    """
-
-    def tensor(self, tensor: Tensor) -> Any:
-        shape = (len(self.rows), *tensor.shape[1:])
-        if tensor.ndim == 1 or not is_worth_deferring([tensor], shape):
-            return super().tensor(tensor)
-        return DeferredArray(
-            shape, tensor.dtype, lambda out: torch.index_select(tensor, 0, self.rows, out=out)
-        )
-
-    def metadata(self, array: Ndarray) -> Ndarray:
-        return super().array(array)
-
-    def array(self, array: Ndarray) -> Any:
-        shape = (len(self.rows), *array.shape[1:])
-        if not (array.flags.c_contiguous and is_worth_deferring([array], shape)):
-            return super().array(array)
-
-        def fill(out: Tensor) -> None:
-            np.take(array, self.host_rows(), 0, out.numpy(), mode="clip")  # "raise" would buffer
-
-        return DeferredArray(shape, TORCH_DTYPES[array.dtype], fill, as_ndarray=True)
 
 
 class GatheredRows(UserList[B_co], Generic[B_co]):  # type: ignore[type-var]
@@ -153,31 +113,22 @@ class GatheredRows(UserList[B_co], Generic[B_co]):  # type: ignore[type-var]
         return self._first[0]
 
     def __reduce__(self) -> tuple[object, ...]:
-        whole = self._unchanged_batch()
-        return GatheredRows, (self.data if whole is None else whole,)
+        whole = self._unchanged_batch()  # one batch pickles much faster than its samples
+        return (list, (self.data,)) if whole is None else (methodcaller("unbind"), (whole,))
 
     def __copy__(self) -> "GatheredRows[B_co]":
         return GatheredRows(self.data)
 
     def _unchanged_batch(self) -> B_co | None:
         """Return the gathered batch, or None if there is none or a sample may have changed."""
-        if self._samples is None and (self._first is None or _same_entries(*self._first)):
+        if self._samples is None and (self._first is None or _is_unchanged(*self._first)):
             return self._batch
         return None
 
 
-GatheredRows.__module__ = "tdict._rows.sequence"  # the name in stored pickles
-
-
-def _same_entries(node: Node, snapshot: Node) -> bool:
-    """Return whether `node` has the same keys and the very same leaves as `snapshot`."""
-    data, before = node._data, snapshot._data
-    if data.keys() != before.keys():
-        return False
-    for key, value in data.items():
-        old = before[key]
-        if value is not old and not (
-            isinstance(value, Node) and isinstance(old, Node) and _same_entries(value, old)
-        ):
-            return False
-    return True
+def _is_unchanged(value: object, before: object) -> bool:
+    """Return whether `value` is `before`, or a node with its keys and its very same leaves."""
+    if not (isinstance(value, Node) and isinstance(before, Node)):
+        return value is before
+    new, old = value._data, before._data
+    return new.keys() == old.keys() and all(_is_unchanged(new[key], old[key]) for key in new)
