@@ -18,14 +18,12 @@ from .._arrays.backend import (
     Ndarray,
     copy_array,
     is_array,
-    is_bytewise,
     is_numeric,
     is_tensor,
     rows_of,
 )
 from .._arrays.dtypes import is_number, is_number_type
 from .._arrays.mapped import is_external
-from .._arrays.memory import may_overlap
 from .._arrays.packing import is_on_host
 from .._arrays.torch_private import first_size
 from .._tree.casting import numbers_to_tensor
@@ -34,7 +32,16 @@ from .._tree.errors import short_repr
 from .._tree.kind import KINDS, NOT_A_BATCH, Join, Memo, Visit, register
 from .._tree.node import ATOMIC, NO_ROWS
 from .._tree.rowmaps import RowMap, View, expand_positions
-from .._tree.stored_kind import COPY, STORED, UNCHANGED, VIEW, Fill, Sharing, StoredKind, Write
+from .._tree.stored_kind import (
+    COPY,
+    PARTIAL_VIEW,
+    STORED,
+    UNCHANGED,
+    Fill,
+    Sharing,
+    StoredKind,
+    Write,
+)
 from .._tree.values import (
     arrays_in,
     clone_value,
@@ -57,12 +64,9 @@ from .column_storage import (
     Nested,
     Regrouped,
     SampleObject,
-    SampleObjectView,
-    add_conversion,
     checked_cells,
     copy_column,
     copy_lists,
-    derived_column,
     filled,
     innermost_lists,
     is_flat_list,
@@ -151,10 +155,6 @@ def unflatten_cells(form: object, values: object, lengths: object) -> list[Any]:
     return [items[start:stop] for start, stop in pairwise(offsets)]
 
 
-# The kind of list columns, which hold one Python object for each row.
-#
-# `storage` and `proxies` define the stored classes.
-
 _IN_ONE_PROCESS: Final = (
     "the arrays live in shared memory or in a file, which a list column cannot be written "
     "through to. Leave it out with batch.at[index].update(...), store it as a NumPy string "
@@ -186,13 +186,11 @@ class ColumnKind(StoredKind[Column]):
 
     Attributes:
         column_class: The class of a copied or converted column. `SampleObjectKind` overrides it.
-        view_class: The class of a view that `as_view_of` makes.
     """
 
     tags: tuple[str, ...] = ("column", "flat")
     is_list = True
     column_class: ClassVar[type[Column]] = Column
-    view_class: ClassVar[type[ColumnView]] = ColumnView
 
     def coerce(self, value: Column, shape: Size, depth: int) -> object:
         """Return `value`, or a `Regrouped` proxy if the batch size has changed."""
@@ -228,7 +226,7 @@ class ColumnKind(StoredKind[Column]):
             positions, shape = expand_positions(positions, prod(extra)), shape + extra
         if rows.is_view:
             return value.view(positions, shape, rows.index if isinstance(rows, View) else None)
-        return derived_column(nest(value.get(positions), shape), shape, (value,))
+        return Column(nest(value.get(positions), shape), shape)
 
     def unbind(self, value: Column, shape: Size) -> Iterable[object]:
         if len(value.shape) > 1:
@@ -262,11 +260,7 @@ class ColumnKind(StoredKind[Column]):
             return value
         if len(value.shape) > 1:  # inner lists in which nothing changed are still the source's
             mapped = copy_lists(mapped, len(value.shape))
-        result = self.column_class(mapped, value.shape)
-        result.owns_cells = value.root.owns_cells and not value.root.written_positions
-        if not is_dynamo_compiling():
-            result.add_reference([value.root])
-        return result
+        return self.column_class(mapped, value.shape)
 
     def clone(self, value: Column, memo: Memo | None, depth: int) -> Column:
         return self.column_class(clone_value(value.peek(), memo, depth), value.shape)
@@ -280,7 +274,7 @@ class ColumnKind(StoredKind[Column]):
 
     def reserve(self, value: Column, capacity: int) -> Column:
         """Return a copy of the lists. `capacity` is not needed, since a list grows by itself."""
-        return derived_column(value.snapshot(), value.shape, (value,))
+        return Column(value.snapshot(), value.shape)
 
     def first_rows(self, reserve: Column, count: int) -> Column:
         """Grow or shrink `reserve` in place to `count` rows, and return a proxy for them."""
@@ -313,35 +307,16 @@ class ColumnKind(StoredKind[Column]):
         return Column(nest(cells, value.shape), value.shape)
 
     def sharing(self, value: Column, result: object) -> Sharing:
-        if not isinstance(result, Column):  # `apply` unboxes the array in a single row's cell
-            return VIEW if not value.shape and _is_same_memory(value.peek(), result) else COPY
-        if result is value or result.root is value.root:
-            return UNCHANGED
-        return VIEW if all(map(_is_same_memory, value.cells(), result.cells())) else COPY
-
-    def as_view_of(self, value: Column, result: object, visit: Visit | None) -> object:
-        if isinstance(result, Column) and result.root is value.root:
-            return result
-        if visit is None:
-            return None
-        cls = self.view_class if isinstance(result, Column) else SampleObjectView
-        view = cls(value, range(prod(value.shape)), unwrap(result), value.shape)
-        view.synced, view.conversions = value.cells(), ((visit, 1),)
-        if isinstance(value, ColumnView) and value.conversions:
-            # Follow the same base, or `batch = batch.detach()` in a loop would keep every step.
-            view.base, view.positions = value.base, value.positions
-            view.synced = value.synced and value.synced.copy()
-            view.conversions = add_conversion(value.conversions, visit)
-        return view
+        if isinstance(result, Column):
+            return UNCHANGED if result is value or result.root is value.root else COPY
+        # `apply` makes an entry of the array in a single row's cell, which the list still holds.
+        return PARTIAL_VIEW if is_array(result) and not value.shape else COPY
 
     def lazy_copy(self, value: Column, shared: list[Array] | None) -> object:
         return copy_column(value, self.column_class)
 
     def map_backing_arrays(self, value: Column, fn: Callable[[Array], Array]) -> Column:
         return value
-
-    def ensure_unique_cells(self, value: Column) -> None:
-        value.ensure_unique_cells()
 
     def freeze_process_local(self, value: Column) -> object:
         value.root.read_only_reason = _IN_ONE_PROCESS
@@ -365,9 +340,7 @@ class ColumnKind(StoredKind[Column]):
                 )
             return Column(nest(cells, shape), shape)
         (rows,) = parts
-        column, arrays = Column(rows, shape), arrays_in(rows, is_bytewise)
-        column.owns_cells = len(set(map(id, arrays))) == len(arrays)  # pickle keeps repeats shared
-        return column
+        return Column(rows, shape)
 
 
 def _list_refcount(column: Column) -> int:
@@ -376,15 +349,6 @@ def _list_refcount(column: Column) -> int:
 
 
 _UNSHARED_REFCOUNT: Final = _list_refcount(Column([], NO_ROWS))
-
-
-def _is_same_memory(old: object, new: object) -> bool:
-    """Return whether two cells are one object, or hold arrays that may overlap pair by pair."""
-    if old is new:
-        return True
-    ours, theirs = arrays_in(old), arrays_in(new)
-    pairs = zip(ours, theirs, strict=False)
-    return 0 < len(ours) == len(theirs) and all(0 in a.shape or may_overlap(a, b) for a, b in pairs)
 
 
 def _cells_for(new: object, extra: Size, write: Write) -> list[object]:
@@ -416,18 +380,13 @@ def _cells_for(new: object, extra: Size, write: Write) -> list[object]:
 
 def join_as_column(join: Join) -> Column:
     """Join `join.originals`, which may be of any kinds, as one list column."""
-    values, sources = join.originals, []
-    if not (join.from_batches or any(join.shapes)):
-        rows = list(values) if ATOMIC.issuperset(map(type, values)) else list(map(unwrap, values))
+    values = join.originals
+    if join.from_batches or any(join.shapes):
+        pairs = zip(values, join.shapes, strict=True)
+        rows = [KINDS[type(value)].to_rows(value, shape) for value, shape in pairs]
     else:
-        rows = []
-        for value, shape in zip(values, join.shapes, strict=True):
-            if isinstance(value, Column):
-                rows.append(value.snapshot() if value.shape else value.peek())
-                sources += [value] * (type(rows[-1]) not in ATOMIC)
-            else:
-                rows.append(KINDS[type(value)].to_rows(value, shape))
-    return derived_column(join_lists(rows, join.dim, join.stacks), join.shape, sources)
+        rows = list(values) if ATOMIC.issuperset(map(type, values)) else list(map(unwrap, values))
+    return Column(join_lists(rows, join.dim, join.stacks), join.shape)
 
 
 register(ColumnKind(), Column, ColumnView, FirstRows, DeferredCopy, Regrouped)
@@ -460,7 +419,7 @@ class SampleObjectKind(ColumnKind):
     tags = ()
     is_boxed = True
     is_list = False
-    column_class, view_class = SampleObject, SampleObjectView
+    column_class = SampleObject
 
     def coerce(self, value: Column, shape: Size, depth: int) -> object:
         return coerce(value.rows, shape, depth) if shape else value
@@ -478,7 +437,7 @@ class SampleObjectKind(ColumnKind):
         """Return a number as a 0-d array, with the library and dtype that `stack` would use."""
         item = value.rows
         if not is_number(item):
-            return item if is_numeric(item) else None
+            return copy_array(item) if is_numeric(item) else None  # the caller may write to it
         if isinstance(item, np.generic):
             return np.asarray(item)
         return numbers_to_tensor([item], [type(item)])[0]
@@ -505,10 +464,11 @@ class SampleObjectKind(ColumnKind):
         return STORED[type(array) if is_array(array) else Column].blank(array, ndim, shape, fill)
 
     def freeze_process_local(self, value: Column) -> object:
-        return value
+        """Lock an object that holds arrays, which `+=` would replace in this process only."""
+        return super().freeze_process_local(value) if arrays_in(value) else value
 
     def encode(self, value: Column, encode: Callable[..., object]) -> object:
         return encode(value.rows)
 
 
-register(SampleObjectKind(), SampleObject, SampleObjectView)
+register(SampleObjectKind(), SampleObject)

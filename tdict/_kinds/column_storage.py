@@ -8,71 +8,26 @@ A position is the number of a cell when all batch dimensions are counted in C or
     column.get([2])  # ["c"]
 
 A Python list cannot be a view of another list. So `ColumnView` has lists of its own, and keeps them
-in step with its root. The columns in `proxies` have no lists, and forward to another column.
+in step with its root. A proxy has no lists, and forwards to another column.
+
+A cell may itself be a list, so only the batch size says where the nesting ends.
 """
 
 import dataclasses
 from collections import UserList
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from math import prod
-from types import FunctionType
 from typing import Any, Final
 
 from torch import Size
 from torch.compiler import is_dynamo_compiling
 
-from .._arrays.backend import (
-    clone_keeping_grad,
-    detach_array,
-    is_bytewise,
-    is_numeric,
-    to_library_of,
-)
-from .._arrays.memory import AddressRanges
 from .._tree.commit import assign_all
-from .._tree.kind import Visit
-from .._tree.node import ATOMIC, SharedRefs, T
+from .._tree.node import ATOMIC, T
 from .._tree.rowmaps import expand_positions
 from .._tree.stored_kind import Assignment
-from .._tree.values import arrays_in, clone_arrays_keeping_grad, describe, map_inside
-
-# The conversions that a view of a list column applies to cells that are written later.
-#
-# After `view = batch.numpy()`, a tensor that is written to `batch` must show as an ndarray in
-# `view`.
-
-# In order, each conversion and how many times in a row it was applied.
-Conversions = tuple[tuple[Visit, int], ...]
-
-
-def add_conversion(conversions: Conversions, visit: Visit) -> Conversions:
-    """Return `conversions` followed by `visit`. Repeating the last one takes no more memory."""
-    last, times = conversions[-1]
-    if _identity(last.fn) != _identity(visit.fn):
-        return (*conversions, (visit, 1))
-    return (*conversions[:-1], (last, 1 if visit.fn is detach_array else times + 1))
-
-
-def _identity(fn: object) -> object:
-    """Return a value that is equal for the lambdas that one line of a loop makes."""
-    if not isinstance(fn, FunctionType) or fn.__closure__ or fn.__defaults__ or fn.__kwdefaults__:
-        return id(fn)
-    return fn.__code__, id(fn.__globals__)
-
-
-def convert_cells(cells: Sequence[object], conversions: Conversions) -> Sequence[object]:
-    """Return `cells` with `conversions` applied to the arrays in them."""
-    for visit, times in conversions:
-        for _ in range(times):
-            cells = [map_inside(cell, visit) for cell in cells]
-    return cells
-
-
-# Functions on lists that are nested once per batch dimension.
-#
-# A *cell* is what the innermost lists hold for one row. A cell may itself be a list, so only the
-# batch size says where the nesting ends.
+from .._tree.values import describe
 
 LIST_TYPES: Final = (list, UserList)
 # As deep as the batch size says, so with no dimensions left it is the cell itself.
@@ -167,8 +122,6 @@ def is_flat_list(value: object) -> bool:
     return type(value) is list and ATOMIC.issuperset(map(type, value))
 
 
-# Where a list column keeps its cells: in the user's own lists, or as a view of another column.
-
 _ALIASED: Final = (
     "several rows are one and the same list, as [[x] * n] * m makes them, so the write would "
     "reach them all. Build each row separately, or clone() the batch first"
@@ -181,20 +134,19 @@ def _write_error(reason: str) -> ValueError:
     return ValueError(f"cannot write in place to this list column: {reason}")
 
 
-class Column(SharedRefs):
+class Column:
     """One Python object for each row, in lists that are nested once per batch dimension.
 
     A plain `Column` is a *root*: it holds the real lists, which may be the very lists that the
     user passed in. A column with shape `()` holds one bare cell, and no list.
 
-    A gather, a join or a lazy copy makes a *derived* column, which is a new root whose lists hold
-    the same cell objects. `refs` links the roots that may have cells in common.
+    A gather, a join or a copy makes a new root, whose lists hold the same cell objects.
 
     Invariants:
         - `_rows` is nested as `shape` says. The user holds the lists too and may resize them, so
           reads and writes check this again.
         - A row write to a view or a proxy ends in the root's `plan`, and changes `last_write`.
-        - An array in a cell is changed in place only after `ensure_unique_cells`.
+        - An array in a cell is never changed in place, since other lists may hold it.
 
     Attributes:
         shape: The batch dimensions.
@@ -206,10 +158,6 @@ class Column(SharedRefs):
             are out of date. It is None until the first write.
         read_only_reason: Why row writes are refused, or None. Only the root's value is used.
         has_distinct_lists: The first write has checked that no two rows are the same inner list.
-        owns_cells: The arrays in the cells came with the list, and so may be changed in place.
-            It is False in a derived column. Only the root's value is used.
-        written_positions: The exceptions to `owns_cells`: where row writes have stored objects
-            that the writer may still hold. Only the root's value is used.
     """
 
     shape: Size
@@ -219,8 +167,6 @@ class Column(SharedRefs):
     last_write: object = None
     read_only_reason: str | None = None
     has_distinct_lists = False
-    owns_cells = True
-    written_positions: set[int] | None = None
 
     def __init__(self, rows: Nested, shape: Size) -> None:
         self._rows = rows
@@ -298,9 +244,6 @@ class Column(SharedRefs):
             if not is_dynamo_compiling() and len(set(map(id, lists))) < len(lists):
                 raise _write_error(_ALIASED)
             self.has_distinct_lists = True
-        if self.owns_cells and not ATOMIC.issuperset(map(type, cells)):
-            self.written_positions = self.written_positions or set()
-            self.written_positions.update(positions)
         return [*self._assignments(positions, cells), (self.__dict__, "last_write", [])]
 
     def _assignments(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
@@ -323,41 +266,6 @@ class Column(SharedRefs):
             found.append((holder, i, cell))
         return found
 
-    def ensure_unique_cells(self) -> None:
-        """Make sure that no other root holds the arrays in these cells.
-
-        The root first copies any arrays that it does not own. The linked columns then copy the
-        arrays that they still share with it. So in-place operations still reach the user's own
-        tensors.
-        """
-        root = self.root
-        if not arrays_in(self.peek(), is_bytewise):
-            return
-        if not root.owns_cells:
-            root._replace(clone_arrays_keeping_grad)
-            root.drop_references()
-        elif root.written_positions:
-            root._replace(clone_arrays_keeping_grad, list(root.written_positions))
-        root.owns_cells, root.written_positions = True, None
-        others = [other for other in root.refs or () if other is not root]
-        if others:
-            # If the others are as large as the root, unshare it all, so that the links can go.
-            unshares_all = sum(prod(other.shape) for other in others) >= prod(root.shape)
-            memory = AddressRanges(arrays_in((root if unshares_all else self).peek(), is_bytewise))
-            visit = Visit(lambda a: clone_keeping_grad(a) if memory.overlaps(a) else a, is_bytewise)
-            for other in others:
-                other._replace(lambda cell: map_inside(cell, visit))
-            if unshares_all:
-                root.drop_references()
-
-    def _replace(
-        self, fn: Callable[[object], object], positions: Sequence[int] | None = None
-    ) -> None:
-        """Replace each cell at `positions`, or every cell, by `fn(cell)`."""
-        positions = range(prod(self.shape)) if positions is None else positions
-        assign_all(self._assignments(positions, [fn(cell) for cell in self.get(positions)]))
-        self.last_write = []
-
 
 @dataclasses.dataclass
 class CopySource:
@@ -370,20 +278,6 @@ class CopySource:
     column: Column
 
 
-def derived_column(
-    rows: Nested, shape: Size, sources: Iterable[Column], cls: type[Column] = Column
-) -> Column:
-    """Return a new root over `rows`, whose cells were taken from `sources` and not copied.
-
-    The result is linked to the roots of `sources`, except in compiled code.
-    """
-    column = cls(rows, shape)
-    column.owns_cells = False
-    if not is_dynamo_compiling():
-        column.add_reference([source.root for source in sources])
-    return column
-
-
 class ColumnView(Column):
     """A view of some cells of another column, which is its *base*.
 
@@ -392,19 +286,17 @@ class ColumnView(Column):
     called a *sync*.
 
     Invariants:
-        - Cell `i` is cell `positions[i]` of `base` after `conversions`, as of the last sync. The
+        - Cell `i` is cell `positions[i]` of `base`, as of the last sync. The
           exception is an object that the user has put directly into the view's list. That object
           stays until its row is written.
         - The view is up to date if its `last_write` is the root's.
-        - A view with `conversions` has `synced`.
 
     Attributes:
         base: The column that is viewed. It need not be the root.
         positions: For each cell of the view, its position in `base`.
-        synced: The unconverted cells of `base`, as of the last sync. A sync replaces only the
+        synced: The cells of `base`, as of the last sync. A sync replaces only the
             cells that differ from these, which preserves the user's direct edits. It is None
-            until the user reads the list, unless the view converts cells or inherits this record.
-        conversions: What to apply to a cell of `base` before showing it, as after `batch.numpy()`.
+            until the user reads the list, unless the view inherits this record.
         last_write: The root's token at the last full sync.
         has_distinct_lists: The first write has checked that `positions` has no repeats.
     """
@@ -412,7 +304,6 @@ class ColumnView(Column):
     base: Column
     positions: Sequence[int]
     synced: list[object] | None = None
-    conversions: Conversions = ()
 
     def __init__(self, base: Column, positions: Sequence[int], rows: Nested, shape: Size) -> None:
         self.base, self.positions, self._rows, self.shape = base, positions, rows, shape
@@ -440,7 +331,7 @@ class ColumnView(Column):
 
     def _plan_sync(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
         """Return the assignments that show these cells of `base` at `positions` in the view."""
-        assignments = self._assignments(positions, convert_cells(cells, self.conversions))
+        assignments = self._assignments(positions, cells)
         synced = () if self.synced is None else zip(positions, cells, strict=True)
         return assignments + [(self.synced, i, cell) for i, cell in synced]
 
@@ -467,7 +358,7 @@ class ColumnView(Column):
         in_base = self._in_base(positions)
         view = ColumnView(self.base, in_base, self._lists_at(positions, shape, index), shape)
         if self.synced is not None:
-            view.synced, view.conversions = list(_pick(self.synced, positions)), self.conversions
+            view.synced = list(_pick(self.synced, positions))
         return view
 
     def plan(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
@@ -475,10 +366,7 @@ class ColumnView(Column):
             if len(set(self.positions)) < len(self.positions):
                 raise _write_error(_EXPANDED)
             self.has_distinct_lists = True
-        in_base = self._in_base(positions)
-        if self.conversions:  # a tensor in the base must stay a tensor, and an ndarray an ndarray
-            cells = list(map(_match_library, self.base.get(in_base), cells))
-        return self.base.plan(in_base, cells) + self._plan_sync(positions, cells)
+        return self.base.plan(self._in_base(positions), cells) + self._plan_sync(positions, cells)
 
 
 def _pick(items: Sequence[T], positions: Sequence[int]) -> Sequence[T]:
@@ -488,20 +376,8 @@ def _pick(items: Sequence[T], positions: Sequence[int]) -> Sequence[T]:
     return [items[i] for i in positions]
 
 
-def _match_library(old: object, new: object) -> object:
-    """Convert `new` to the library of `old`, torch or NumPy, if both are numeric arrays."""
-    return to_library_of(old, new) if is_numeric(old) and is_numeric(new) else new
-
-
 class SampleObject(Column):
-    """The box around a sample's Python object: a column of shape `()`. See `sample_object`."""
-
-
-class SampleObjectView(ColumnView):
-    """A view of a sample object after a conversion. Its kind is that of `SampleObject`."""
-
-
-# List columns that have no lists of their own, and forward to another column.
+    """The box around a sample's Python object: a column of shape `()`. See `coerce_object`."""
 
 
 class _Proxy(Column):
@@ -585,7 +461,7 @@ class DeferredCopy(_Proxy):
     def source(self) -> Column:
         if self._copy is None:
             rows = self._copy_source.column._rows[: self.shape[0]]  # a reserve may have grown
-            self._copy = derived_column(copy_lists(rows, len(self.shape)), self.shape, [])
+            self._copy = Column(copy_lists(rows, len(self.shape)), self.shape)
         return self._copy
 
     def peek(self) -> Nested:
@@ -599,7 +475,7 @@ def copy_column(column: Column, cls: type[Column]) -> Column:
     Compiled code gets a `DeferredCopy` where that is possible.
     """
     if not is_dynamo_compiling() or not column.shape or type(column) is Regrouped:
-        return derived_column(column.snapshot(), column.shape, [column], cls)
+        return cls(column.snapshot(), column.shape)
     if type(column) is DeferredCopy and column._copy is None:
         return DeferredCopy(column._copy_source, column.shape)
     column = column.source if isinstance(column, _Proxy) else column

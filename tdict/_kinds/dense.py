@@ -12,13 +12,11 @@ from torch import Size, Tensor
 from .._arrays.backend import (
     Ndarray,
     check_unmasked,
-    is_bytewise,
     is_masked,
     is_numeric,
     is_tensor,
     object_array,
 )
-from .._arrays.mapped import is_external
 from .._arrays.memory import check_writable
 from .._arrays.packing import is_packable
 from .._tree.errors import short_repr
@@ -26,8 +24,6 @@ from .._tree.kind import KINDS, NOT_A_BATCH, Join, Memo, Visit, register
 from .._tree.rowmaps import RowMap
 from .._tree.stored_kind import Write
 from .._tree.values import (
-    arrays_in,
-    clone_arrays_keeping_grad,
     clone_value,
     copy_arrays_in,
     holds_rows,
@@ -108,13 +104,6 @@ class NdarrayKind(DenseKind[Ndarray]):
         if value.dtype.kind != "O":
             return super().broadcast_rows(value, weights)
         return object_array(broadcast_to_cells(value.flat, value.shape, weights), value.shape)
-
-    def ensure_unique_cells(self, value: Ndarray) -> None:
-        # An ndarray cannot record who else holds its cells, so their arrays are copied every time.
-        # Arrays in a file or in shared memory are exempt: they are meant to be written in place.
-        if value.dtype.kind == "O" and not all(map(is_external, arrays_in(value, is_bytewise))):
-            check_writable(value)
-            value[...] = clone_arrays_keeping_grad(value)
 
     def freeze_process_local(self, value: Ndarray) -> Ndarray:
         if not is_packable(value):

@@ -1,10 +1,16 @@
 """The state of a pickled batch.
 
 The state adds only types that `torch.load(weights_only=True)` accepts to the user's own objects.
+
+Pickle brings a tensor that two batches hold back as one tensor, but their lists and ndarrays as
+two. A row write to one batch would then reach only some entries of the other. So the first batch
+to be loaded keeps such a tensor, and later ones copy it. Only a module's tensors stay shared.
 """
 
+from functools import partial
 from pickle import PickleBuffer
 from typing import Final, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -12,9 +18,13 @@ from torch import Tensor
 
 from .._arrays.backend import Array, Ndarray, is_plain_strided
 from .._arrays.dtypes import SIGNED_DTYPES, DType, dtype_name
-from .._arrays.memory import is_expanded
+from .._arrays.memory import has_address, is_expanded
 from .._arrays.packing import is_on_host
-from .._tree.node import Node, replace_contents
+from .._tree.copy_on_write import allocation_of, borrowed_among
+from .._tree.node import Node, is_from_module, replace_contents
+from .._tree.sharing import share_with_module
+from .._tree.stored_kind import STORED
+from .._tree.walk import find, nodes
 from .manifest import (
     PICKLE_VERSION,
     TORCH_BY_NAME,
@@ -26,24 +36,31 @@ from .manifest import (
     parse_dtype,
     raw_bytes,
 )
-from .relink import relink
 
 # The tags of the arrays that are stored as their bytes.
 BYTE_FORMS: Final = ("tensor bytes", "ndarray bytes")
 _DTYPE_NAMES: Final = {dtype: name for name, dtype in TORCH_BY_NAME.items()}
+# By id, the memory of the tensors that unpickled batches have taken as their entries.
+_TAKEN: Final = WeakValueDictionary[int, object]()
 
 
 def get_state(node: Node, protocol: int = 2) -> dict[str, Manifest]:
     """Return the format version, manifest and arrays of `node`, for a pickle of `protocol`."""
     encoder = Encoder()
     tree = encoder.node(node)
+    arrays, all_nodes = encoder.arrays, list(nodes(node))
+    module_paths = [path for path, inner in all_nodes if is_from_module(inner)]
+    # What a lazy copy has borrowed may be pickled beside it, as a part of a module for example.
+    for group in {g for _, inner in all_nodes for g in inner._groups if g.nodes is not None}:
+        borrowed = set(map(id, borrowed_among(group, arrays)))
+        arrays = [_copy(a) if isinstance(a, Tensor) and id(a) in borrowed else a for a in arrays]
     # Tensors pickle slowly. Only torch.save needs them as tensors, and it uses protocol 2.
     if protocol < 4:
-        arrays = list(map(_store, encoder.arrays))
+        stored = list(map(_store, arrays))
     else:
         store = store_bytes if encoder.has_packed_rows else _store_keeping_identity
-        arrays = [store(array, protocol) for array in encoder.arrays]
-    return {"version": PICKLE_VERSION, "tree": tree, "arrays": arrays}
+        stored = [store(array, protocol) for array in arrays]
+    return {"version": PICKLE_VERSION, "tree": tree, "arrays": stored, "modules": module_paths}
 
 
 def check_version(state: dict[str, Manifest]) -> None:
@@ -56,12 +73,33 @@ def check_version(state: dict[str, Manifest]) -> None:
 
 
 def set_state(node: Node, state: dict[str, Manifest]) -> None:
-    """Fill `node` from a result of `get_state`, and relink it to batches that share its tensors."""
+    """Fill `node` from a result of `get_state`."""
     check_version(state)
     arrays = list(map(restore, state["arrays"]))
     replace_contents(node, Decoder(arrays.__getitem__).node(state["tree"]))
-    if tensors := [array for array in state["arrays"] if type(array) is not list]:
-        relink(node, tensors)
+    for path in state.get("modules", ()):
+        share_with_module(find(node, path))
+    if any(isinstance(stored, Tensor) for stored in state["arrays"]):
+        _take_tensors(node)
+
+
+def _take_tensors(node: Node) -> None:
+    """Record the tensors of a new batch in `_TAKEN`, and copy those that are there already."""
+    taken: dict[int, object] = {}
+
+    def take(array: Array, *, may_share: bool) -> Array:
+        if not isinstance(array, Tensor):
+            return array
+        memory = allocation_of(array) if has_address(array) else array
+        taken[id(memory)] = memory
+        return _copy(array) if id(memory) in _TAKEN and not may_share else array
+
+    for _, inner in nodes(node):
+        on_array = partial(take, may_share=is_from_module(inner))
+        for key, leaf in inner._data.items():
+            if not isinstance(leaf, Node):
+                inner._data[key] = STORED[type(leaf)].map_backing_arrays(leaf, on_array)
+    _TAKEN.update(taken)
 
 
 def _store(array: Array) -> Manifest:
@@ -120,6 +158,11 @@ def _compact(tensor: Tensor) -> Tensor:
         0 < tensor.untyped_storage().nbytes() <= tensor.nbytes and not is_expanded(tensor)
     ):
         return tensor
+    return _copy(tensor)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """Return a copy with no graph, which is a parameter or requires grad if `tensor` does."""
     copy = tensor.detach().clone()
     if is_plain_strided(tensor) and isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(copy, tensor.requires_grad)

@@ -1,144 +1,121 @@
-"""Copy on write: a lazy copy shares arrays with its source until either side is written to.
+"""Copy on write: a *lazy copy* borrows arrays from its source until either side is written to.
 
 Whichever side writes, it is the lazy copy that gets new arrays. So a source never loses the
-tensors that the user gave it. docs/architecture.md has a diagram.
+tensors that the user gave it. The copy takes all that it borrowed at once, so only the first write
+has to look at every entry.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
+from torch import UntypedStorage
 from torch.compiler import is_dynamo_compiling
 
-from .._arrays.backend import Array
+from .._arrays.backend import Array, Ndarray, is_array, is_tensor
 from .._arrays.memory import AddressRanges
-from .._arrays.ownership import allocation_of, is_owned_elsewhere, ranges_of
-from .._arrays.packing import copy_with_overlaps, is_movable
+from .._arrays.packing import bytes_of, copy_with_overlaps, is_movable
 from .._arrays.torch_private import never_compiled, untraced_attribute
 from .commit import assign_all
-from .node import Entries, Node, ViewGroup, WeakIdSet, set_groups
+from .node import Node, ViewGroup, living, set_groups
 from .stored_kind import STORED, backing_arrays
 
-# An entry that is about to be written to, as its node and its key.
-Target = tuple[Node, str]
+
+def allocation_of(array: Array) -> UntypedStorage | Ndarray:
+    """Return the storage or the ndarray that `array`, and every view of it, keeps alive."""
+    while isinstance(array, np.ndarray) and is_array(array.base):
+        array = array.base
+    return array.untyped_storage() if is_tensor(array) else array
 
 
-def start_lazy_copy(shared: Iterable[Array], sources: Collection[ViewGroup]) -> ViewGroup:
-    """Return the group for a new lazy copy that has the `shared` arrays of the `sources`."""
+def borrow(group: ViewGroup, arrays: Iterable[Array]) -> None:
+    """Make `group` a lazy copy, which must copy `arrays` before it is written to."""
+    if group.nodes is None:
+        group.nodes, group.borrowed = WeakValueDictionary(), WeakValueDictionary()
+    for allocation in map(allocation_of, arrays):
+        group.borrowed[id(allocation)] = allocation
+
+
+def start_lazy_copy(borrowed: Iterable[Array], sources: Collection[ViewGroup]) -> ViewGroup:
+    """Return the group for a new lazy copy that has `borrowed` some arrays of the `sources`."""
     group = ViewGroup()
-    add_shared_arrays(group, shared)
-    group.add_reference(sources)
+    borrow(group, borrowed)
+    # The largest family takes in the others, so that a long chain of copies costs linear time.
+    families = [source.family for source in sources if source.family is not None]
+    family = max(families, key=len) if families else WeakValueDictionary()
+    relatives = [member for other in families if other is not family for member in living(other)]
+    for member in (group, *sources, *relatives):
+        member.family = family
+        family[id(member)] = member
     for source in sources:
         source.has_lazy_copies = True
-        group.has_other_owner |= source.has_other_owner
     return group
 
 
-def add_shared_arrays(group: ViewGroup, arrays: Iterable[Array]) -> None:
-    """Make `group` a lazy copy, which must copy `arrays` before it writes to them."""
-    if group.shared_allocations is None:
-        group.shared_allocations, group.nodes = WeakIdSet(), WeakIdSet()
-    for array in arrays:
-        group.shared_allocations.add(allocation_of(array))
-
-
-def is_lazy_copy(group: ViewGroup) -> bool:
-    """Return whether `group` has memory that something else is still using.
-
-    A lazy copy whose source is gone becomes an ordinary group here, and keeps its arrays.
-    """
-    if group.shared_allocations and not (group.has_other_owner or group.has_references()):
-        group.has_other_owner = is_owned_elsewhere(_shared_arrays(group))
-    if not (group.shared_allocations and (group.has_other_owner or group.has_references())):
-        group.shared_allocations = group.nodes = None
-    return group.nodes is not None
-
-
 def is_shared(group: ViewGroup) -> bool:
-    """Return whether a write through `group` has to call `copy_on_write` first.
-
-    Like `is_lazy_copy`, this also clears flags that are out of date, so later calls are quick.
-    """
-    group.has_lazy_copies &= group.has_references()
-    return group.has_lazy_copies or is_lazy_copy(group)
+    """Return whether a write through `group` has to call `copy_on_write` first."""
+    if group.has_lazy_copies and len(group.family or ()) < 2:  # they have all been freed
+        group.has_lazy_copies = False
+    return group.has_lazy_copies or group.nodes is not None
 
 
 ViewGroup.is_shared = untraced_attribute(is_shared)
 
 
-def copy_on_write(targets: Sequence[Target]) -> None:
-    """Make sure that a write to `targets` reaches only their own views.
+def copy_on_write(written: Sequence[Node]) -> None:
+    """Make sure that a write to the entries of the `written` nodes reaches only their own views.
 
-    This may replace their values, so read those afterwards. Pass all the targets of a write in one
-    call, because each call may look at every entry.
+    This may replace the entries' values, so read those afterwards.
     """
-    is_traced = is_dynamo_compiling()
-    for node, _ in targets:
+    for node in written:
         for group in node._groups:
-            if group.is_shared if is_traced else group.has_lazy_copies or group.nodes is not None:
-                return never_compiled(_unshare_targets)(targets)
+            if group.is_shared if is_dynamo_compiling() else is_shared(group):
+                return never_compiled(_end_sharing)(written)
 
 
-def _unshare_targets(targets: Sequence[Target]) -> None:
-    by_group = defaultdict[ViewGroup, list[Target]](list)
-    for target in targets:
-        for group in target[0]._groups:
-            by_group[group].append(target)
-    for group, written in by_group.items():
-        if is_lazy_copy(group):
-            _unshare(group, written)
-        if group.has_lazy_copies:
-            others = [other for other in group.refs or () if other is not group]
-            for other in others:
-                if other.nodes is not None:
-                    _unshare(other)
-            # If this group is still a lazy copy, the others are still its sources.
-            for other in others if group.nodes is None else ():
-                other.has_lazy_copies = False
-                other.drop_references()
-            group.has_lazy_copies = False
-        if group.nodes is None:
-            group.drop_references()
-
-
-def _leaves_of(group: ViewGroup) -> list[tuple[Entries, str, object]]:
-    """Return each leaf in a lazy copy and its views, after the dict and the key that hold it."""
-    data = [node._data for node in group.nodes or () if group in node._groups]
-    return [(d, key, leaf) for d in data for key, leaf in d.items() if not isinstance(leaf, Node)]
-
-
-def _only_shared(group: ViewGroup, arrays: Iterable[Array]) -> list[Array]:
-    ranges = ranges_of(group.shared_allocations or ())
-    return list({id(a): a for a in arrays if is_movable(a) and ranges.overlaps(a)}.values())
-
-
-def _shared_arrays(group: ViewGroup) -> list[Array]:
-    return _only_shared(group, [a for *_, leaf in _leaves_of(group) for a in backing_arrays(leaf)])
-
-
-def _unshare(group: ViewGroup, targets: Sequence[Target] | None = None) -> None:
-    """Give a lazy copy its own arrays for `targets`, or for all its entries."""
-    written = [a for node, key in targets or () for a in backing_arrays(node._data[key])]
-    if targets is not None and not (written := _only_shared(group, written)):
-        return
-    for node, _ in targets or ():  # a view may have been given a shared entry after it was made
+def _end_sharing(written: Sequence[Node]) -> None:
+    for node in written:  # a view that is older than the loan is not yet among its group's nodes
         set_groups(node, node._groups)
+    for group in {group for node in written for group in node._groups}:
+        affected = living(group.family) if group.has_lazy_copies else [group]
+        for member in affected:
+            if member.nodes is not None:
+                _copy_borrowed(member)
+        for member in affected:
+            if member.family is not None:
+                del member.family[id(member)]
+            member.family, member.has_lazy_copies = None, False
+
+
+def borrowed_among(group: ViewGroup, arrays: Iterable[Array]) -> list[Array]:
+    """Return those of `arrays` that lie in memory which the lazy copy `group` has borrowed."""
+    blocks = [a if isinstance(a, np.ndarray) else bytes_of(a) for a in living(group.borrowed)]
+    memory = AddressRanges(blocks)
+    distinct = {id(array): array for array in arrays}
+    return [array for array in distinct.values() if is_movable(array) and memory.overlaps(array)]
+
+
+def _copy_borrowed(group: ViewGroup) -> None:
+    """Give a lazy copy and its views arrays of their own, which overlap as the old ones did."""
+    places = [
+        (node._data, key, leaf)
+        for node in living(group.nodes)
+        if group in node._groups  # it leaves the group when it grows
+        for key, leaf in node._data.items()
+        if not isinstance(leaf, Node)
+    ]
     with torch.inference_mode(mode=False), torch.enable_grad():  # so copies keep their graphs
-        leaves = _leaves_of(group)
-        arrays = [array for *_, leaf in leaves for array in backing_arrays(leaf)]
-        moving, staying = _only_shared(group, arrays), []
-        if targets is not None:
-            # Arrays that overlap, as a view and its source do, must move together.
-            ranges = AddressRanges(moving)
-            hit = set(map(ranges.find, written))
-            staying = [array for array in moving if ranges.find(array) not in hit]
-            moving = [array for array in moving if ranges.find(array) in hit]
-        copies = dict(zip(map(id, moving), copy_with_overlaps(moving), strict=True))
-        new = iter([copies.get(id(array)) for array in arrays])
+        arrays = [array for _, _, leaf in places for array in backing_arrays(leaf)]
+        borrowed = borrowed_among(group, arrays)
+        copies = dict(zip(map(id, borrowed), copy_with_overlaps(borrowed), strict=True))
+        # By position, since a leaf may make a new view of its storage each time it is asked.
+        replacements = iter([copies.get(id(array)) for array in arrays])
 
-        def move(array: Array) -> Array:
-            return array if (copy := next(new)) is None else copy
+        def replace(array: Array) -> Array:
+            copy = next(replacements)
+            return array if copy is None else copy
 
-        assign_all([(d, key, STORED[type(v)].map_backing_arrays(v, move)) for d, key, v in leaves])
-    if not staying:
-        group.shared_allocations = group.nodes = None
+        new = [(d, key, STORED[type(v)].map_backing_arrays(v, replace)) for d, key, v in places]
+    assign_all(new)
+    group.nodes = None

@@ -1,138 +1,25 @@
-"""`Node`, the stored form of a batch, and the functions that build one without any checks."""
+"""`Node`, the stored form of a batch, its view groups, and ways to build one without checks."""
 
 import dataclasses
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import Any, ClassVar, Final, Generic, Literal, Protocol, TypeVar, cast
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar, Final, Literal, Protocol, TypeVar, cast
+from weakref import WeakValueDictionary
 
 import torch
-from torch import Size
+from torch import Size, UntypedStorage
 from torch.compiler import is_dynamo_compiling
-from typing_extensions import Self
 
 from .._arrays.aliases import Alias
+from .._arrays.backend import Ndarray
 from .._arrays.torch_private import untraced_attribute
 
-# Weak records of which objects may share memory. `copy_on_write` acts on them.
-#
-# Nothing here runs when an object is freed, except that its weak reference is marked. Whether
-# memory is still shared is decided when a write needs to know.
-
 T = TypeVar("T")
-
-
-class WeakIdSet(Generic[T]):
-    """A weak set by identity, for objects without a hash. Any thread may add while others read.
-
-    A freed member's callback only notes it in `_freed`. If the callback held `_refs`, a dead set
-    would be a reference cycle, and Python 3.11 can crash when it collects such a cycle while it
-    frees one of the members.
-
-    Attributes:
-        _refs: A weak reference to each member, by its id.
-        _freed: The items of `_refs` whose members have been freed since the last `_prune`.
-    """
-
-    def __init__(self) -> None:
-        self._refs: dict[int, weakref.ref[T]] = {}
-        self._freed: dict[int, weakref.ref[T]] = {}
-
-    def _prune(self) -> None:
-        with suppress(KeyError):  # `_freed` is empty
-            while True:
-                key, ref = self._freed.popitem()
-                if key in self._refs and self._refs[key] is ref:  # the id may be in use again
-                    del self._refs[key]
-
-    def add(self, member: T) -> None:
-        """Add `member`, until it is freed."""
-        if self._freed:
-            self._prune()
-        key = id(member)
-        self._refs[key] = weakref.ref(member, partial(self._freed.__setitem__, key))
-
-    def discard(self, member: object) -> None:
-        """Remove `member` if it is in the set."""
-        self._refs.pop(id(member), None)
-
-    def __len__(self) -> int:
-        if self._freed:
-            self._prune()
-        return len(self._refs)
-
-    def __iter__(self) -> Iterator[T]:
-        return (member for ref in self._refs.copy().values() if (member := ref()) is not None)
-
-
-class SharedRefs:
-    """A base class for objects that may share memory with others of their class.
-
-    Attributes:
-        refs: All the objects that this one may share with, and itself. They all hold the same set.
-            It is None until there are any.
-    """
-
-    refs: WeakIdSet[Self] | None = None
-
-    def add_reference(self, sources: Iterable[Self]) -> None:
-        """Record that this object may share memory with `sources`, by merging their `refs`."""
-        for source in sources:
-            if source.refs is None:
-                source.refs = WeakIdSet()
-                source.refs.add(source)
-            if self.refs is None:
-                self.refs = source.refs
-                self.refs.add(self)
-            elif self.refs is not source.refs:
-                smaller, larger = sorted((self.refs, source.refs), key=len)
-                for member in smaller:
-                    member.refs = larger
-                    larger.add(member)
-
-    def has_references(self) -> bool:
-        """Return whether any other object in `refs` is alive."""
-        return len(self.refs or ()) > 1
-
-    def drop_references(self) -> None:
-        """Record that this object no longer shares memory with any other."""
-        if self.refs is not None:
-            self.refs.discard(self)
-            self.refs = None
-
-
-class ViewGroup(SharedRefs):
-    """The identity that a node and all its views have in common.
-
-    A lazy copy starts a new group, which holds a reference to the groups of its source.
-
-    Attributes:
-        has_lazy_copies: A lazy copy was made of this group since its last write.
-        nodes: In a lazy copy, all the nodes of the group, so that they can get their own arrays
-            together. None in any other group.
-        shared_allocations: In a lazy copy, the blocks of memory that it has not copied yet. They
-            are held as objects and not as addresses, because torch can move a storage.
-        has_other_owner: The memory belongs to something other than a batch, such as a module or a
-            table. A lazy copy of it then copies on write even when its source batch is gone.
-        is_shared: `copy_on_write.is_shared`, in a form that the compiler evaluates in its guards
-            and does not trace. So a compiled write breaks the graph only while memory is shared.
-    """
-
-    has_lazy_copies = False
-    nodes: WeakIdSet[Any] | None = None
-    shared_allocations: WeakIdSet[Any] | None = None
-    has_other_owner = False
-    is_shared: ClassVar[bool]
-
-
-# `Node`, the stored form of a batch, and the functions that build one without any checks.
-
 N = TypeVar("N", bound="Node")
 
 Path = tuple[str, ...]
 Entries = dict[str, Any]  # values of any kind, by key
-Groups = tuple[ViewGroup, ...]
+Groups = tuple["ViewGroup", ...]
 Device = torch.device | str | int
 
 NO_ROWS: Final = Size(())
@@ -140,6 +27,38 @@ NO_ROWS: Final = Size(())
 ATOMIC: Final[frozenset[type]] = frozenset((str, bytes, int, float, bool, complex, type(None)))
 
 Origin = Literal["built", "assigned", "cast", "rebuilt", "joined", "loaded"]
+
+
+def living(objects: WeakValueDictionary[int, T] | None) -> list[T]:
+    """Return the members of a weak table of objects by id, while other threads may add to it."""
+    refs = [] if objects is None else objects.valuerefs()
+    return [member for ref in refs if (member := ref()) is not None]
+
+
+class ViewGroup:
+    """The identity that a node and all its views have in common. A lazy copy starts a new group.
+
+    `copy_on_write` acts on these records. All of them are weak, and keyed by id.
+
+    Attributes:
+        family: This group and all others that it is linked to by lazy copies, which hold the same
+            table. So a source still finds a copy of a copy when the one in between is gone.
+        has_lazy_copies: A lazy copy was made of this group since its last write.
+        nodes: In a lazy copy, all the nodes of the group, so that they can get their own arrays
+            together. None in any other group.
+        borrowed: In a lazy copy, the blocks of memory that it has to copy. They are held as objects
+            and not as addresses, because torch can move a storage.
+        is_module: The group comes from `from_module`, so its tensors must stay the module's own.
+        is_shared: `copy_on_write.is_shared`, in a form that the compiler evaluates in its guards
+            and does not trace. So a compiled write breaks the graph only while memory is shared.
+    """
+
+    family: "WeakValueDictionary[int, ViewGroup] | None" = None
+    has_lazy_copies = False
+    nodes: "WeakValueDictionary[int, Node] | None" = None
+    borrowed: WeakValueDictionary[int, UntypedStorage | Ndarray]
+    is_module = False
+    is_shared: ClassVar[bool]
 
 
 class Declared(Protocol):
@@ -155,7 +74,7 @@ class Declared(Protocol):
         "loaded"    from a pickle, a file or a message.
     """
 
-    fields: dict[str, dataclasses.Field[Any]]
+    fields: dict[str, dataclasses.Field[object]]
 
     def coerce(self, node: "Node", entries: Entries) -> Entries: ...
     def fill(self, node: "Node", entries: Entries, shape: Size | None, origin: Origin) -> None: ...
@@ -176,7 +95,7 @@ class _LazyEntries:
     lands here, and gets views of the growth buffer.
     """
 
-    def __get__(self, node: Any, cls: object = None) -> object:
+    def __get__(self, node: "Node | None", cls: object = None) -> object:
         if node is None:
             return self
         if not is_dynamo_compiling():  # dynamo guards on `_data` being absent
@@ -196,7 +115,7 @@ class Node:
         _shape: The batch size.
         _nested: The node was made as an entry of another node. It must then not be resized.
         _parents: The batches that the user has put this batch in. See `is_nested`.
-        _groups: The view groups that the node belongs to. See `view_groups.py`.
+        _groups: The view groups that the node belongs to.
         _growth_buffer: The `GrowthBuffer` of a batch that has been appended to. See
             `_ops/growth.py`.
         _number_paths: The entries that `append` or `extend` began with plain numbers, whose
@@ -215,7 +134,7 @@ class Node:
 
     _shape: Size
     _nested: bool = True
-    _parents: WeakIdSet[Any] | None = None
+    _parents: "WeakValueDictionary[int, Node] | None" = None
     _groups: Groups = ()
     _growth_buffer: Any = None
     _number_paths: Collection[Path] = ()
@@ -297,13 +216,18 @@ def set_groups(node: N, groups: Groups) -> N:
     node.__dict__["_groups"] = groups
     for group in () if is_dynamo_compiling() else groups:  # it cannot make weak references
         if (members := group.nodes) is not None:
-            members.add(node)
+            members[id(node)] = node
     return node
 
 
 def as_view(node: N, source: Node) -> N:
     """Record that `node` is a view of `source`, and return `node`."""
     return set_groups(node, groups_of(source))
+
+
+def is_from_module(node: Node) -> bool:
+    """Return whether `node` is a result of `from_module`, or a view of one."""
+    return any(group.is_module for group in node._groups)
 
 
 def replace_contents(node: Node, other: Node) -> None:
@@ -319,7 +243,7 @@ def add_parent(value: object, parent: Node) -> None:
         if is_dynamo_compiling():
             state["_nested"] = True
         else:
-            state.setdefault("_parents", WeakIdSet()).add(parent)
+            state.setdefault("_parents", WeakValueDictionary())[id(parent)] = parent
 
 
 def is_nested(node: Node) -> bool:
@@ -327,5 +251,5 @@ def is_nested(node: Node) -> bool:
     # A call that failed, or that only compared, may have left a parent that lacks the node.
     return node._nested or any(
         any(value is node for value in vars(parent).get("_data", {}).values()) and parent._shape
-        for parent in node._parents or ()
+        for parent in living(node._parents)
     )

@@ -4,7 +4,6 @@ A view joins its source's `ViewGroup`. A result that shares only some arrays bec
 in a new group. `copy_on_write` then keeps a write to either side from reaching the other.
 """
 
-import weakref
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
@@ -20,12 +19,21 @@ from .._arrays.packing import (
     outgoing_buffer,
 )
 from .commit import assign_all
-from .copy_on_write import add_shared_arrays, copy_on_write, start_lazy_copy
-from .errors import add_path
+from .copy_on_write import borrow, copy_on_write, start_lazy_copy
 from .kind import KINDS, Visit, Wanted
-from .node import NO_ROWS, Groups, N, Node, ViewGroup, as_view, groups_of, set_groups, untyped
+from .node import (
+    NO_ROWS,
+    Entries,
+    Groups,
+    N,
+    Node,
+    as_view,
+    groups_of,
+    set_groups,
+    untyped,
+)
 from .stored_kind import COPY, PARTIAL_VIEW, STORED, UNCHANGED, VIEW, backing_arrays
-from .values import arrays_in, holds_rows, map_inside
+from .values import map_inside
 from .walk import batch_arrays, leaves, nodes, rebuild, replace_leaves
 
 
@@ -81,63 +89,70 @@ def track_sharing(
         result: New nodes that have all the keys of `source`. They are changed in place, and
             returned.
         source: The batch that `result` was computed from.
-        visit: The conversion that made `result`, if it can be applied again to a single cell. A
-            view of a list column uses it for rows that are written later.
+        visit: The conversion that made `result`, if it can be applied to any array. A
+            ragged view that skips rows applies it to its whole storage.
         may_be_view: False makes the result a lazy copy even if it shares everything.
         copied: The ids of the values in `result` that are known to share nothing.
     """
-    pairs, found = [(source, result)], set()
-    not_copied = []  # for each such value: its dict, its key and the source's value
+    pairs = [(source, result)]
+    found = set()
+    linked: list[tuple[Entries, str, object]] = []  # where each such value is, and its original
     for old_node, node in pairs:  # the loop appends the nested nodes to `pairs`
         data = node._data
         for key, old in old_node._data.items():
+            new = data[key]
             if isinstance(old, Node):
-                pairs.append((old, data[key]))
-            elif copied and id(data[key]) in copied:
-                found.add(COPY)
-            else:
-                found.add(sharing := STORED[type(old)].sharing(old, data[key]))
-                if sharing != COPY:
-                    not_copied.append((data, key, old))
+                pairs.append((old, new))
+                continue
+            sharing = COPY if copied and id(new) in copied else STORED[type(old)].sharing(old, new)
+            found.add(sharing)
+            if sharing != COPY:
+                linked.append((data, key, old))
+    if may_be_view and found <= {VIEW, UNCHANGED} and _link_as_views(linked, visit):
+        for old_node, node in pairs:
+            as_view(node, old_node)
+        return result
+    # Compiled code can keep no records, so there the result borrows nothing.
+    may_borrow = bool(found & {VIEW, PARTIAL_VIEW}) and not is_compiling()
+    borrowed: list[Array] | None = [] if may_borrow else None
+    for data, key, _ in linked:
+        data[key] = STORED[type(data[key])].lazy_copy(data[key], borrowed)
     groups: Groups = ()
-    if may_be_view and found <= {VIEW, UNCHANGED}:
-        links = [
-            (data, key, STORED[type(old)].as_view_of(old, data[key], visit))
-            for data, key, old in not_copied
-            if data[key] is not old
-        ]
-        if all(linked is not None for _, _, linked in links):
-            assign_all(links)
-            for old_node, node in pairs:
-                as_view(node, old_node)
-            return result
-    # Compiled code can keep no records, so there the result is a copy.
-    shared: list[Array] | None = [] if found & {VIEW, PARTIAL_VIEW} and not is_compiling() else None
-    for data, key, _ in not_copied:
-        data[key] = STORED[type(data[key])].lazy_copy(data[key], shared)
-    if shared:
-        groups = (start_lazy_copy(shared, {g for node, _ in pairs for g in groups_of(node)}),)
+    if borrowed:
+        groups = (start_lazy_copy(borrowed, {g for node, _ in pairs for g in groups_of(node)}),)
     for _, node in pairs:
         set_groups(node, groups)
     return result
 
 
+def _link_as_views(linked: list[tuple[Entries, str, object]], visit: Visit | None) -> bool:
+    """Make each value a view of its original. If any cannot be, change none and return False."""
+    views = [
+        (data, key, STORED[type(old)].as_view_of(old, data[key], visit))
+        for data, key, old in linked
+        if data[key] is not old
+    ]
+    if any(view is None for _, _, view in views):
+        return False
+    assign_all(views)
+    return True
+
+
 def share_with_table(node: Node, values: Iterable[object]) -> None:
-    """Make `node` copy the arrays of its `values` before it writes to them: a table owns them."""
+    """Make `node` copy the arrays of its `values` before its first write: a table owns them."""
     holder = untyped({str(i): value for i, value in enumerate(values)}, NO_ROWS)
     arrays = [a for _, leaf in leaves(holder) for a in backing_arrays(leaf) if is_movable(a)]
     if arrays:
-        group = next((group for group in node._groups if group.has_other_owner), ViewGroup())
-        group.has_other_owner = True
-        add_shared_arrays(group, arrays)
+        group = groups_of(node)[0]
+        borrow(group, arrays)
         for inner in (node, *[inner for path, inner in nodes(holder) if path]):
             set_groups(inner, tuple(dict.fromkeys((*inner._groups, group))))
 
 
 def share_with_module(node: N) -> N:
-    """Record that a module owns the tensors of `node`, so that no lazy copy writes to them."""
+    """Record that a module owns the tensors of `node`, so that a pickle keeps them its own."""
     for group in groups_of(node):
-        group.has_other_owner = True
+        group.is_module = True
     return node
 
 
@@ -175,43 +190,9 @@ def compute_deferred(node: N) -> N:
     return with_arrays(node, copy_to_buffers(batch_arrays(node, is_sent), outgoing_buffer), is_sent)
 
 
-def prepare_in_place(node: Node, wanted: Wanted) -> None:
-    """Make sure that only views of `node` share its `wanted` arrays, which are about to change."""
-    targets = []
-    for path, inner in nodes(node):
-        for key, value in inner._data.items():
-            try:
-                if not isinstance(value, Node) and _has_wanted_rows(value, wanted):
-                    targets.append((inner, key, path))
-            except ValueError as error:
-                raise add_path(error, *path, key) from None
-    copy_on_write([(inner, key) for inner, key, _ in targets])
-    for inner, key, path in targets:
-        try:
-            STORED[type(value := inner._data[key])].ensure_unique_cells(value)
-        except ValueError as error:
-            raise add_path(error, *path, key) from None
-
-
-def _has_wanted_rows(leaf: object, wanted: Wanted) -> bool:
-    is_wanted = wanted(leaf) or any(map(wanted, backing_arrays(leaf)))
-    return is_wanted or (holds_rows(leaf) and bool(arrays_in(leaf, wanted)))
-
-
-def has_views(node: Node) -> bool:
-    """Return whether any node outside `node` is in one of its groups.
-
-    Groups do not list their members, which keeps views cheap. So this lets go of the groups, and
-    sees which of them survive. Call `prepare_in_place` first, or a lazy copy would be forgotten.
-    """
-    is_owned = any(group.has_other_owner for _, inner in nodes(node) for group in inner._groups)
-    held = [(n, list(map(weakref.ref, vars(n).pop("_groups", ())))) for _, n in nodes(node)]
-    for inner, refs in held:
-        vars(inner)["_groups"] = tuple(group for ref in refs if (group := ref()) is not None)
-    found = any(inner._groups for inner, _ in held)
-    if is_owned:
-        share_with_module(node)
-    return found
+def prepare_in_place(node: Node) -> None:
+    """Make sure that only views of `node` share its arrays, which are about to change."""
+    copy_on_write([inner for _, inner in nodes(node)])
 
 
 def switch_library(node: N, source: type, view: Callable[[Any], Array]) -> N | None:

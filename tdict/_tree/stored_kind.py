@@ -244,8 +244,8 @@ class StoredKind(Kind[V]):
     def as_view_of(self, value: V, result: V, visit: Visit | None) -> object:
         """Wrap `result` as a view of `value`, so that row writes show on both sides.
 
-        `visit` is the conversion that made `result`, if it can be applied again to rows that are
-        written later. Return None if a view is impossible; the caller then copies.
+        `visit` is the conversion that made `result`, if it can be applied to any array. Return None
+        if a view is impossible; the caller then copies.
         """
         return result
 
@@ -258,9 +258,6 @@ class StoredKind(Kind[V]):
         return self.map_backing_arrays(
             value, lambda array: cast(Array, STORED[type(array)].lazy_copy(array, shared))
         )
-
-    def ensure_unique_cells(self, value: V) -> None:
-        """Make sure that no copy holds the arrays in these cells, before they change in place."""
 
     def freeze_process_local(self, value: V) -> object:
         """Return `value`, made read-only if it cannot live in shared memory or in a file.

@@ -13,7 +13,6 @@ from .._arrays.backend import (
     Array,
     Ndarray,
     check_unmasked,
-    clone_keeping_grad,
     copy_array,
     is_bytewise,
     is_numeric,
@@ -148,11 +147,6 @@ def arrays_in(value: object, wanted: Wanted = is_numeric) -> list[Array]:
 def copy_arrays_in(value: object) -> object:
     """Return `value` with a copy of each array inside it. Other objects are not copied."""
     return value if type(value) in ATOMIC else map_inside(value, Visit(copy_array, is_bytewise))
-
-
-def clone_arrays_keeping_grad(value: object) -> object:
-    """Return what `copy_arrays_in` does, but keep the autograd graph even under `no_grad`."""
-    return map_inside(value, Visit(clone_keeping_grad, is_bytewise))
 
 
 def join_values(values: Sequence[object], types: set[type], join: Join) -> object:

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import repeat
 from typing import Any, Final
 
 from numpy import ndarray
 from torch import Size, Tensor
 
 from .._arrays.backend import Array, Ndarray, is_numeric
-from .copy_on_write import is_lazy_copy
 from .errors import add_path, missing_key, show_path
 from .kind import Memo, Wanted
 from .node import Entries, N, Node, Path, build_like, groups_of
@@ -208,18 +206,7 @@ def unbind_first(node: N, nested: bool = False) -> list[N]:
         for row, part in zip(rows, parts, strict=True):
             row[key] = part
     rest, groups = shape[1:], groups_of(node)
-    is_plain = len(groups) == 1 and not node._is_struct
-    if not is_plain or (groups[0].nodes is not None and is_lazy_copy(groups[0])):
-        return [build_like(node, row, rest, nested, groups) for row in rows]
-    views = list(map(object.__new__, repeat(type(node), len(rows))))
-    for view, row in zip(views, rows, strict=True):  # `build_like`, inlined for speed
-        state = view.__dict__
-        state["_data"] = row
-        state["_shape"] = rest
-        state["_groups"] = groups
-        if not nested:
-            state["_nested"] = False
-    return views
+    return [build_like(node, row, rest, nested, groups) for row in rows]
 
 
 def batch_arrays(node: Node, wanted: Wanted = is_numeric) -> list[Array]:

@@ -21,6 +21,8 @@ import pandas as pd
 import torch
 
 from tdict import Const, NestedBatch, Ragged
+from tdict._tree.node import is_from_module
+from tdict._tree.values import arrays_in
 
 from .oracle import Box, Pair
 
@@ -137,6 +139,10 @@ class Live:
     rows: np.ndarray
     may_refuse: bool = False  # it comes from `expand`
     reads_lists: bool = False
+
+    @property
+    def is_module(self):
+        return is_from_module(self.batch)
 
 
 class Program:
@@ -298,8 +304,9 @@ class Program:
         self.add(copier(live.batch), live.rows)
 
     def step_pickle_together(self, _):
-        """They may share tensors, but never lists, so each must come back as a copy."""
-        chosen = self.random.sample(self.pool, min(3, len(self.pool)))
+        """Each comes back independent of the others. Only a module's tensors would stay shared."""
+        plain = [live for live in self.pool if not live.is_module]
+        chosen = self.random.sample(plain, min(3, len(plain)))
         reload = self.random.choice([lambda x: pickle.loads(pickle.dumps(x)), through_torch_save])
         for batch, live in zip(reload([live.batch for live in chosen]), chosen, strict=True):
             self.add(batch, live.rows)
@@ -344,9 +351,12 @@ class Program:
 
     def step_add_in_place(self, live):
         operand = self.random.choice([1, torch.ones(live.rows.shape, dtype=torch.int64)])
+        cells = arrays_in(live.batch.select("boxes", "ids", ("sub", "objects")))
+        before = as_data(cells)
         if self.attempt(live, lambda: live.batch.__iadd__(operand)):
             for row in live.rows.flat:
                 row.added += 1
+        assert as_data(cells) == before, "an array in a cell was changed, and not replaced"
 
     def attempt(self, live, write):
         try:

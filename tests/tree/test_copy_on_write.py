@@ -100,11 +100,11 @@ def test_a_read_only_array_is_copied_when_its_batch_is_gone():
 
 
 @pytest.mark.parametrize("make", [torch.arange(6).view, np.arange(6).reshape], ids=["torch", "np"])
-def test_an_array_that_is_a_view_is_not_copied_once_the_source_is_gone(make):
-    batch = NestedBatch(x=torch.zeros(3), n=make(3, 2)).to(torch.float16)
-    numbers = batch["n"]
+def test_a_write_leaves_the_users_array_alone_when_the_source_is_gone(make):
+    numbers = make(3, 2)
+    batch = NestedBatch(x=torch.zeros(3), n=numbers).to(torch.float16)
     batch[0] = {"x": 9.0, "n": [9, 9]}
-    assert batch["n"] is numbers
+    assert (numbers[0].tolist(), batch["n"][0].tolist()) == ([0, 1], [9, 9])
 
 
 def test_a_table_column_that_is_assigned_again_and_again_leaves_no_records():
@@ -161,25 +161,23 @@ EXTRAS = {
 @pytest.mark.parametrize("extra", EXTRAS)
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (3, 2, 1, 0), (1, 0, 3, 2)])
 @pytest.mark.parametrize("written", range(4))
-def test_batches_pickled_together_are_never_half_linked(reload, extra, order, written):
+def test_batches_pickled_together_are_independent(reload, extra, order, written):
     data, row = small(**EXTRAS[extra][0]), ROW | EXTRAS[extra][1]
     changed = data.with_rows(1, {"x": 1.0})
     together = [data, changed, data.copy(), changed.copy()]
     loaded = dict(zip(order, reload([together[i] for i in order]), strict=True))
     loaded[written][0] = row
     for i, batch in loaded.items():
-        # Views that hold only tensors come back as views. All else comes back apart.
-        is_reached = i == written or (extra == "tensors" and i % 2 == written % 2)
-        assert batch == (together[i].with_rows(0, row) if is_reached else together[i])
+        assert batch == (together[i].with_rows(0, row) if i == written else together[i])
 
 
 @pytest.mark.parametrize("reload", RELOADS, ids=["pickle", "torch"])
 @pytest.mark.parametrize("step", [1, -1])
-def test_a_selection_pickled_with_its_source_is_still_a_view(reload, step):
+def test_a_selection_pickled_with_its_source_is_a_copy(reload, step):
     data = small(name=list("abc"))
     data, part = reload([data, data.select("n")][::step])[::step]
     data[0] = ROW | {"name": "z"}
-    assert part["n"][0] == 9
+    assert part["n"][0] == 0
 
 
 @pytest.mark.parametrize("written", [0, 1])
@@ -198,10 +196,28 @@ def test_a_constant_does_not_link_pickled_batches():
     assert second["n"] is numbers and second["table"] is first["table"] and first["n"][0] == 0
 
 
-def test_a_module_pickled_beside_its_batch_is_still_its_owner():
-    net = torch.nn.Linear(1, 1)
-    net, first, second = RELOADS[0]([net, *[NestedBatch.from_module(net) for _ in range(2)]])
-    assert first["weight"] is second["weight"] is net.weight
+def through_unsafe_torch_save(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("reload", [RELOADS[0], through_unsafe_torch_save])
+@pytest.mark.parametrize("step", [1, -1])
+def test_only_from_module_comes_back_over_the_modules_tensors(reload, step):
+    net = torch.nn.BatchNorm1d(2)
+    weights = NestedBatch.from_module(net)
+    together = [weights.to(torch.float16), net, weights, NestedBatch(inner=weights.copy())]
+    for _ in range(2):
+        half, net, weights, outer = together = reload(together[::step])[::step]
+        for key, tensor in net.state_dict(keep_vars=True).items():
+            assert weights[key] is outer["inner", key] is tensor
+        half.select("num_batches_tracked").apply_(lambda count: count + 1)
+        assert net.num_batches_tracked == 0
+
+
+def test_from_module_opens_with_weights_only():
+    weights = NestedBatch(inner=NestedBatch.from_module(torch.nn.BatchNorm1d(2)))
+    assert through_torch_save(weights) == weights
 
 
 # Costs
@@ -240,6 +256,18 @@ def write_to_many_table_columns(count):
     return lambda: NestedBatch(columns).__setitem__(0, dict.fromkeys(columns, 1.0))
 
 
+def write_to_each_borrowed_key(count):
+    data = NestedBatch({f"k{i}": torch.arange(2) for i in range(count)}, x=torch.zeros(2))
+    half = data.to(torch.float16)
+    return lambda: [half.at[0].__setitem__(key, 1) for key in data]
+
+
+def write_to_each_table_column(count):
+    table = pd.DataFrame({f"k{i}": np.zeros(2) for i in range(count)})
+    batch = NestedBatch.from_table(table)
+    return lambda: [batch.at[0].__setitem__(key, 1.0) for key in table]
+
+
 def nest_in_many_parents(count):
     inner = small()
     return lambda: [NestedBatch(inner=inner) for _ in range(count)]
@@ -264,6 +292,8 @@ def write_to_each_of_a_chain_of_results(count):
         write_to_many_keys,
         add_to_many_keys,
         write_to_many_table_columns,
+        write_to_each_borrowed_key,
+        write_to_each_table_column,
         nest_in_many_parents,
         write_to_a_source_of_many_results,
         write_to_each_of_a_chain_of_results,
@@ -273,10 +303,11 @@ def test_the_work_is_linear(job):
     assert calls_in(job(200)) < 11 * calls_in(job(20))
 
 
-def test_writes_are_fast_again_once_the_other_side_is_gone():
+def test_writes_are_fast_again_once_nothing_is_borrowed():
     source = small()
     source.to(torch.float16)
     result = small().to(torch.float64)
+    result[1] = ROW
     with mock.patch("tdict._ops.write.plan_write", side_effect=AssertionError):
         source[0] = result[0] = ROW
     assert source["n"][0] == result["n"][0] == 9
@@ -292,7 +323,7 @@ def test_writes_are_fast_again_once_the_other_side_is_gone():
     ],
 )
 def test_detaching_in_a_loop_takes_constant_memory(step):
-    batch = source = small(cells=[torch.zeros(i) for i in range(3)])
+    batch = small(cells=[torch.zeros(i) for i in range(3)])
     sizes = []
     tracemalloc.start()
     try:
@@ -304,17 +335,6 @@ def test_detaching_in_a_loop_takes_constant_memory(step):
     finally:
         tracemalloc.stop()
     assert sizes[1] - sizes[0] < 10_000
-    source[0] = ROW | {"cells": torch.ones(2, requires_grad=True)}
-    assert batch["cells"][0].tolist() == [1, 1] and not batch["cells"][0].requires_grad
-
-
-def test_every_conversion_in_a_chain_is_applied_to_a_new_cell():
-    batch = source = NestedBatch(cells=[torch.arange(9), torch.arange(8)])
-    for _ in range(3):
-        batch = batch.apply(lambda cell: cell[1:])
-    batch = batch.numpy()
-    source[0] = {"cells": torch.arange(5)}
-    assert type(batch["cells"][0]) is np.ndarray and batch["cells"][0].tolist() == [3, 4]
 
 
 # Tensors that change behind the batch's back

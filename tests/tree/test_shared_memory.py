@@ -31,8 +31,8 @@ def test_share_memory(prepare):
 def test_a_tensor_and_its_own_ndarray():
     x = torch.arange(LARGE)
     batch = NestedBatch(x=x, a=x.numpy()).share_memory_()
-    assert x.is_shared() and batch["a"].sum() == x.sum() == LARGE * (LARGE - 1) // 2
-    x[0] = 7
+    assert batch["x"].is_shared() and batch["a"].sum() == x.sum() == LARGE * (LARGE - 1) // 2
+    batch["x"][0] = 7
     assert batch["a"][0] == 7
 
 
@@ -62,6 +62,28 @@ def test_an_earlier_copy_is_not_torn():
     assert (batch["x"][0], batch["s"][0], earlier["x"][0], earlier["s"][0]) == (0, "a", 1, "z")
 
 
+def test_an_earlier_view_is_left_behind_in_entries_that_were_shared_already():
+    batch = NestedBatch(x=torch.zeros(2).share_memory_(), a=np.zeros(2), name=["a", "b"])
+    before, earlier = batch.clone(), batch[1:]
+    batch.share_memory_()
+    earlier[0] = {"x": 1.0, "a": 1.0, "name": "z"}
+    assert batch == before and batch["x"].is_shared()
+
+
+def test_a_large_module_keeps_its_own_tensors():
+    net = torch.nn.Sequential(*[torch.nn.BatchNorm1d(1) for _ in range(60)])
+    weights = NestedBatch.from_module(net).share_memory_()
+    for key, tensor in net.state_dict(keep_vars=True).items():
+        assert weights[key] is tensor and tensor.is_shared()
+
+
+@pytest.mark.parametrize("size", [(2,), ()])
+def test_arrays_in_a_list_are_not_replaced_in_one_process_only(size):
+    batch = NestedBatch(cells=[torch.ones(1), torch.ones(2)], batch_size=size).share_memory_()
+    with pytest.raises(ValueError, match=r"'cells'.*shared memory"):
+        batch += 1
+
+
 def test_entries_that_overlap_still_do():
     steps = NestedBatch.from_rollout({"obs": np.arange(4), "r": np.ones(3)}).share_memory_()
     steps.at[1]["obs"] = 9
@@ -84,12 +106,12 @@ def test_many_tensors_take_few_descriptors():
     before = len(os.listdir("/proc/self/fd"))
     batch = NestedBatch(cells=cells).share_memory_()
     assert len(os.listdir("/proc/self/fd")) - before <= 2
-    assert all(cell.is_shared() for cell in cells if len(cell))
+    assert all(cell.is_shared() for cell in batch["cells"] if len(cell))
     assert [cell.tolist() for cell in batch["cells"]] == [[i] * (i % 7) for i in range(2000)]
 
 
-@pytest.mark.parametrize("room", [0, 1, 2])
-def test_running_out_of_shared_memory_changes_nothing(room, monkeypatch):
+@pytest.mark.parametrize(("room", "make"), [(0, np.ones), (0, torch.ones), (2, torch.ones)])
+def test_running_out_of_shared_memory_changes_nothing(room, make, monkeypatch):
     allocate, left = packing.new_shared_storage, iter(range(room))
 
     def limited(size):
@@ -98,7 +120,7 @@ def test_running_out_of_shared_memory_changes_nothing(room, monkeypatch):
         return allocate(size)
 
     monkeypatch.setattr(packing, "new_shared_storage", limited)
-    batch = NestedBatch(x=torch.ones(2), y=torch.ones(2), a=(array := np.ones(2)), name=["a", "b"])
+    batch = NestedBatch(x=torch.ones(2), y=torch.ones(2), a=(array := make(2)), name=["a", "b"])
     with pytest.raises(RuntimeError, match="unable to allocate"):
         batch.share_memory_()
     assert not (batch["x"].is_shared() or batch["y"].is_shared()) and batch["a"] is array

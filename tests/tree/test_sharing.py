@@ -1,7 +1,6 @@
 """Views, copies and partly shared results, and the state that a batch keeps between calls."""
 
 import copy
-import gc
 import itertools
 import pickle
 import sys
@@ -122,27 +121,21 @@ def test_a_running_total_of_numbers_leaves_its_start_alone():
 
 
 @pytest.mark.parametrize("convert", [NestedBatch.detach, NestedBatch.numpy])
-def test_a_converted_list_of_tensors_is_a_view(convert):
+def test_a_batch_whose_list_was_converted_is_a_copy(convert):
     batch = ragged()
-    view = convert(batch)
+    result = convert(batch)
+    result *= 2
+    assert batch == ragged()
     batch[0] = batch[1]
-    assert [len(cell) for cell in view["cells"]] == [2, 2]
-    view[1] = convert(ragged())[0]
-    view *= 2
-    assert [cell.tolist() for cell in batch["cells"]] == [[2, 2], [2]]
-    assert all(map(torch.is_tensor, batch["cells"]))
+    assert result == convert(ragged() * 2)
 
 
 @pytest.mark.parametrize("part", [slice(None), 1])
-@pytest.mark.parametrize("fn", [lambda x: x, torch.detach])
-def test_an_apply_that_gives_views_of_cells_is_a_view(fn, part):
-    batch, expected = ragged(), ragged()
-    view, kept = batch[part].apply(fn), batch[[0, 1]]
-    view += 1
-    expected[part] += 1
-    assert (batch, kept) == (expected, ragged())
-    batch[1] = batch[0]
-    assert view == batch[part]
+def test_an_apply_that_gives_views_of_cells_is_a_copy(part):
+    batch = ragged()
+    result = batch[part].apply(torch.detach)
+    result += 1
+    assert (batch, result) == (ragged(), (ragged() + 1)[part].apply(torch.detach))
 
 
 def test_the_inner_lists_of_a_view_are_its_sources():
@@ -161,10 +154,21 @@ def test_a_list_that_is_read_and_given_back_is_the_same_column():
     assert rows(batch)[1:3] == rows(view)[:2] == [(9, 9, "z")] * 2
 
 
-def test_detach_reaches_a_samples_list_of_parameters():
+def test_parameters_in_a_list_are_not_silently_replaced():
     weights = [torch.nn.Parameter(torch.ones(1))]
-    NestedBatch(w=weights, batch_size=()).detach().apply_(lambda w: w * 3)
+    with torch.no_grad():
+        with pytest.raises(ValueError, match=r"'w'.*tuple"):
+            NestedBatch(w=weights, batch_size=()).apply_(lambda w: w * 3)
+        NestedBatch(w=tuple(weights), batch_size=()).apply_(lambda w: w * 3)
     assert weights[0] == 3
+
+
+def test_a_failed_operation_in_place_leaves_the_same_arrays_in_a_list():
+    cell = torch.ones(1)
+    batch = NestedBatch(cells=[cell], n=torch.arange(1))
+    with pytest.raises(TypeError, match="'n'"):
+        batch *= 0.5
+    assert batch["cells"][0] is cell and cell == 1
 
 
 # Partly shared
@@ -193,19 +197,12 @@ def test_copy_on_write(derive):
     assert batch["i"] is ints and ints[2] == 9
 
 
-def test_a_write_copies_only_the_borrowed_entries_that_it_touches():
+def test_the_first_write_copies_all_that_was_borrowed_and_nothing_else():
     batch = small()
     half = batch.to(torch.float16)
+    floats = half["x"]
     half.at[0].update(x=1.0, name="z")
-    assert half["i"] is batch["i"]
-
-
-def test_nothing_is_copied_once_the_source_is_gone():
-    half = small().to(torch.float16)
-    ints = half["i"]
-    gc.collect()
-    half[0] = ROW
-    assert half["i"] is ints and ints[0] == 9
+    assert half["x"] is floats and not shares_memory(half["i"], batch["i"])
 
 
 def test_a_file_is_never_written_through_a_partly_shared_result(tmp_path):
@@ -283,11 +280,11 @@ def test_arithmetic_in_place_on_a_copy_leaves_the_sources_cells(copier):
 
 
 @pytest.mark.parametrize("copier", COPIERS.values(), ids=COPIERS)
-def test_arithmetic_in_place_on_the_source_reaches_the_users_own_cells_and_no_copy(copier):
+def test_arithmetic_in_place_on_the_source_replaces_its_cells_and_reaches_no_copy(copier):
     batch = ragged()
     cell, result = batch["cells"][0], copier(batch)
     batch *= 2
-    assert (result, cell) == (ragged(), 2)
+    assert (batch, result, cell) == (ragged() * 2, ragged(), 1)
 
 
 def test_one_cell_in_two_rows_is_changed_in_only_one():
@@ -387,7 +384,7 @@ def test_holding_a_list_does_not_make_growth_copy_the_arrays(read):
 
 def test_apply_in_place_looks_at_each_array_a_fixed_number_of_times():
     def lookups(count):
-        batch = NestedBatch(cells=[torch.from_numpy(np.zeros(8200 + i)) for i in range(count)])
+        batch = NestedBatch({f"k{i}": torch.from_numpy(np.zeros(8200)) for i in range(count)})
         with mock.patch.object(memory, "address_range", wraps=memory.address_range) as span:
             batch.apply_(lambda x: x + 1)
         return span.call_count
