@@ -33,12 +33,7 @@ def out_of_range(index: int, shape: Size, dim: int = 0) -> IndexError:
 def slice_head(index: slice, size: int) -> Size:
     """Return `(n,)`, where `n` is the number of rows that a forward slice takes out of `size`."""
     # range() would fix a symbolic size, and so compile again for each new one.
-    if (
-        is_dynamo_compiling()
-        or type(size) is not int
-        or type(index.stop) is SymInt
-        or type(index.start) is SymInt
-    ):
+    if is_dynamo_compiling() or SymInt in (type(size), type(index.start), type(index.stop)):
         return torch.empty(size, device="meta")[index].shape
     return Size((len(range(size)[index]),))
 
@@ -63,9 +58,7 @@ def parse_index(node: Node, index: object) -> View | Gather | Selection:
         gather = Gather(shape, part)
         gather.readable = _is_readable(part)
         return gather
-    if shape and type(part) is int:
-        if not -shape[0] <= part < shape[0]:
-            raise out_of_range(part, shape)
+    if shape and type(part) is int and -shape[0] <= part < shape[0]:
         return View(shape, part, NO_ROWS)
     if shape and type(part) is slice and (part.step is None or part.step > 0):
         return View(shape, part, slice_head(part, shape[0]))
@@ -149,11 +142,8 @@ def _normalise_basic(part: object) -> int | slice:
 
 
 def _index_tensor(part: Sequence[object] | Ndarray) -> Tensor:
-    if not isinstance(part, np.ndarray):
-        if not part:
-            return torch.empty(0, dtype=torch.int64, device="cpu")
-        if torch.compiler.is_dynamo_compiling():
-            return torch.tensor(part, device="cpu")
+    if not isinstance(part, np.ndarray) and (not part or is_dynamo_compiling()):
+        return torch.tensor(part, dtype=None if part else torch.int64, device="cpu")
     check_lists(part)
     try:
         array = np.asarray(part)
@@ -246,6 +236,4 @@ def _parse_parts(node: Node, parts: list[Part]) -> Selection:
             basic.append(None)
             advanced.append(torch.zeros(int(part), dtype=torch.int64, device="cpu"))
         dim += width
-    selection = Selection(shape, basic, flips, advanced)
-    selection.readable = all(_is_readable(p) for p in selection.advanced if isinstance(p, Tensor))
-    return selection
+    return Selection(shape, basic, flips, advanced)

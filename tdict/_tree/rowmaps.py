@@ -2,10 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property, reduce
-from math import gcd, prod
-from operator import add
-from typing import Any, Final, cast
+from math import prod
+from typing import Final
 
 import numpy as np
 import torch
@@ -15,11 +13,8 @@ from torch.compiler import is_compiling
 from .._arrays.backend import Array, Ndarray, to_device, to_ndarray, to_tensor
 from .._arrays.dtypes import SIGNED_DTYPES
 from .._arrays.segments import Segments
-from .._arrays.torch_private import is_traced
 
 ALL: Final = slice(None)
-# With fewer elements for each index, working out a flat index costs more than it saves.
-_WORTH_FLAT: Final = 8
 
 
 class RowMap(ABC):
@@ -155,7 +150,7 @@ class Gather(RowMap):
         return tensor[self._on_device]
 
     def array(self, array: Ndarray) -> Ndarray:
-        rows = self.host_rows() if self._host is None else self._host
+        rows = self.host_rows()
         # take is three times as fast, but first copies all of an array that is not contiguous.
         flags = array.flags
         return array.take(rows, 0) if flags.c_contiguous and flags.aligned else array[rows]
@@ -183,10 +178,7 @@ class Selection(RowMap):
         flips: The dimensions that the second step reverses, as torch has no backward slices.
         advanced: The third step's index, of tensors and full slices. It is empty if there are no
             tensors.
-        readable: Those tensors are on the host, in range and not negative.
     """
-
-    readable = False
 
     def __init__(
         self,
@@ -211,43 +203,7 @@ class Selection(RowMap):
         tensor = tensor[self.basic]
         if self.flips:
             tensor = tensor.flip(self.flips)
-        if not self.advanced:
-            return tensor
-        if tensor.is_cpu and (picked := self._select_flat(tensor)) is not None:
-            return picked
-        return tensor[self._advanced_on(tensor.device)]
-
-    def _select_flat(self, tensor: Tensor) -> Tensor | None:
-        """Gather by one flat index, or return None if that is not possible.
-
-        torch's indexing copies element by element, but `index_select` copies whole rows.
-        """
-        if not self.readable or type(tensor) is not Tensor or is_traced():
-            return None
-        dims = [dim for dim, part in enumerate(self.advanced) if isinstance(part, Tensor)]
-        shape, strides = tensor.shape, tensor.stride()
-        kept = [dim for dim in range(len(shape)) if dim not in dims]
-        at = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
-        if not tensor.numel() or prod([shape[dim] for dim in kept]) < _WORTH_FLAT:
-            return None
-        parts = cast(list[Tensor], [self.advanced[dim] for dim in dims])
-        if len(dims) == 1:
-            rows, flat = parts[0], tensor
-        elif tensor.requires_grad:  # the gradient of `as_strided` would span the whole storage
-            return None
-        else:  # number the rows by their places in memory, which works for any strides
-            unit = gcd(*[strides[dim] for dim in dims]) or 1
-            rows = reduce(
-                add, [part * (strides[d] // unit) for part, d in zip(parts, dims, strict=True)]
-            )
-            count = sum((shape[dim] - 1) * strides[dim] for dim in dims) // unit + 1
-            sizes, steps = [shape[dim] for dim in kept], [strides[dim] for dim in kept]
-            sizes.insert(at, count)
-            steps.insert(at, unit)
-            flat = tensor.as_strided(sizes, steps)
-        if at and not flat.is_contiguous():  # `index_select` would first copy all of it
-            return None
-        return torch.unflatten(flat.index_select(at, rows.reshape(-1)), at, rows.shape)
+        return tensor[self._advanced_on(tensor.device)] if self.advanced else tensor
 
     def _advanced_on(self, device: torch.device) -> tuple[Tensor | slice, ...]:
         if device not in self._by_device:
@@ -284,28 +240,19 @@ class FlatGather(RowMap):
         self._flat_tensor = torch.from_numpy(flat.reshape(-1))
         self.source, self.shape = source, Size(flat.shape) + source[len(parts) :]
 
-    @cached_property
-    def _general(self) -> Selection:
-        selection = Selection(self.source, (), (), list(map(to_tensor, self._parts)))
-        selection.readable = True
-        return selection
-
     def tensor(self, tensor: Tensor) -> Tensor:
         count = len(self._parts)
         is_plain = type(tensor) is Tensor and tensor.is_cpu and tensor.dtype not in SIGNED_DTYPES
         if not (is_plain and (count == 1 or tensor.is_contiguous())):
-            return self._general.tensor(tensor)
-        rows = tensor.flatten(0, count - 1) if count > 1 else tensor
-        picked = rows.index_select(0, self._flat_tensor)
+            return Selection(self.source, (), (), list(map(to_tensor, self._parts))).tensor(tensor)
+        picked = tensor.flatten(0, count - 1).index_select(0, self._flat_tensor)
         return picked if len(self._head) == 1 else picked.view(*self._head, *picked.shape[1:])
 
     def array(self, array: Ndarray) -> Ndarray:
         if not (type(array) is np.ndarray and array.flags.c_contiguous and array.flags.aligned):
             return array[tuple(self._parts)]
         count = len(self._parts)
-        rows = (
-            array.reshape(prod(array.shape[:count]), *array.shape[count:]) if count > 1 else array
-        )
+        rows = array.reshape(prod(array.shape[:count]), *array.shape[count:])
         return rows.take(self._flat, 0)
 
     def positions(self) -> Sequence[int]:
@@ -317,19 +264,18 @@ def _needs_signed_view(tensor: Tensor) -> bool:
     return tensor.dtype in SIGNED_DTYPES and not tensor.requires_grad
 
 
-def gathered_shape(viewed: Size, advanced: Sequence[Any]) -> Size:
+def gathered_shape(viewed: Size, advanced: Sequence[Tensor | slice]) -> Size:
     """Return the shape that indexing a tensor of shape `viewed` by `advanced` gives."""
-    dims = [dim for dim, part in enumerate(advanced) if isinstance(part, Tensor)]
-    shapes = [advanced[dim].shape for dim in dims]
-    gathered = shapes[0]
-    if any(shape != gathered for shape in shapes):
-        try:
-            gathered = torch.broadcast_tensors(*[advanced[dim] for dim in dims])[0].shape
-        except RuntimeError:
-            raise IndexError(
-                f"index arrays of shapes {[tuple(shape) for shape in shapes]} cannot be "
-                "broadcast together. Give them the same length"
-            ) from None
-    kept = [size for dim, size in enumerate(viewed) if dim not in dims]
-    at = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    arrays = {dim: part for dim, part in enumerate(advanced) if isinstance(part, Tensor)}
+    try:
+        gathered = torch.broadcast_tensors(*arrays.values())[0].shape
+    except RuntimeError:
+        raise IndexError(
+            f"index arrays of shapes {[tuple(array.shape) for array in arrays.values()]} cannot be "
+            "broadcast together. Give them the same length"
+        ) from None
+    kept = [size for dim, size in enumerate(viewed) if dim not in arrays]
+    # The gathered dimensions stay in their place if they are neighbours, and otherwise come first.
+    first, last = min(arrays), max(arrays)
+    at = first if last - first == len(arrays) - 1 else 0
     return Size([*kept[:at], *gathered, *kept[at:]])
