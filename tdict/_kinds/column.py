@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
 from math import prod
 from operator import attrgetter, countOf
@@ -209,8 +209,8 @@ class ColumnKind(StoredKind[Column]):
     def unwrap(self, value: Column) -> object:
         """Return the column's list, and record it so that `coerce_list` can recognise it."""
         rows = value.rows
-        if value.shape and not is_dynamo_compiling() and value.read_list_id != id(rows):
-            _COLUMNS_BY_LIST_ID[id(rows)], value.read_list_id = value, id(rows)
+        if value.shape and not is_dynamo_compiling():
+            _COLUMNS_BY_LIST_ID[id(rows)] = value
         return rows
 
     def describe(self, value: Column) -> str:
@@ -227,11 +227,6 @@ class ColumnKind(StoredKind[Column]):
         if rows.is_view:
             return value.view(positions, shape, rows.index if isinstance(rows, View) else None)
         return Column(nest(value.get(positions), shape), shape)
-
-    def unbind(self, value: Column, shape: Size) -> Iterable[object]:
-        if len(value.shape) > 1:
-            return super().unbind(value, shape)
-        return [value.view(range(i, i + 1), NO_ROWS) for i in range(shape[0])]
 
     def plan_write(self, value: Column, new: object, write: Write) -> None:
         extra = value.shape[write.ndim :]

@@ -93,8 +93,6 @@ def copy_lists(rows: Nested, ndim: int) -> Nested:
 
 def checked_cells(rows: Nested, shape: Sequence[int]) -> list[object]:
     """Return the cells in a new flat list. Raise ValueError unless `rows` is nested as `shape`."""
-    if len(shape) == 1 and type(rows) is list and len(rows) == shape[0]:
-        return rows.copy()
     return list(chain.from_iterable(innermost_lists(rows, shape))) if shape else [rows]
 
 
@@ -151,7 +149,6 @@ class Column:
     Attributes:
         shape: The batch dimensions.
         _rows: The nested lists, or the one cell if `shape` is `()`.
-        read_list_id: The id of the list that `unwrap` last gave to the user.
         copy_source: Set while a `DeferredCopy` reads these lists. The next write first moves a
             snapshot into it, so that the write does not reach the copy.
         last_write: A token that each write to a root replaces, so that views can tell when they
@@ -162,7 +159,6 @@ class Column:
 
     shape: Size
     _rows: Nested
-    read_list_id = 0
     copy_source: "CopySource | None" = None
     last_write: object = None
     read_only_reason: str | None = None
@@ -209,10 +205,7 @@ class Column:
         if not shape:
             return [rows] * len(positions)
         if len(shape) == 1:
-            cells = _pick(rows, positions)
-            return cells if type(cells) is list else list(cells)
-        if positions == range(prod(shape)):
-            return checked_cells(rows, shape)
+            return list(_pick(rows, positions))
         return [holder[i] for holder, i in locate_cells(rows, shape, positions)]
 
     def view(
@@ -254,17 +247,12 @@ class Column:
             self.copy_source.column = Column(copy_lists(self._rows, len(self.shape)), self.shape)
             self.copy_source = None
         rows = self.checked_rows()
-        if len(self.shape) == 1 and len(positions) == 1:
-            return [(rows, positions[0], cells[0])]
-        if len(self.shape) == 1 and type(positions) is range:
-            return [(rows, slice(positions.start, positions.stop, positions.step), cells)]
-        found: list[Assignment] = []
-        for (holder, i), cell in zip(
-            locate_cells(self._rows, self.shape, positions), cells, strict=True
-        ):
+        if len(self.shape) == 1:
+            return [(rows, i, cell) for i, cell in zip(positions, cells, strict=True)]
+        places = list(locate_cells(rows, self.shape, positions))
+        for holder, i in places:
             holder[i]  # fails now, not midway, if the user shortened an inner list
-            found.append((holder, i, cell))
-        return found
+        return [(holder, i, cell) for (holder, i), cell in zip(places, cells, strict=True)]
 
 
 @dataclasses.dataclass

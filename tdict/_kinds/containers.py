@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import operator
 from abc import abstractmethod
 from collections import UserList
 from collections.abc import Mapping, MutableMapping, Sequence, Set, Sized
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 
-from .._arrays.backend import is_array, is_bytewise, is_numeric
+from .._arrays.backend import is_array
 from .._arrays.dtypes import NUMBER_TYPES
 from .._tree.coerce import (
     check_nesting,
@@ -44,10 +43,8 @@ from .._tree.values import (
     holds_rows,
     is_mapping,
     is_none,
-    is_numeric_or_moves,
     map_inside,
     same,
-    types_of,
     unwrap,
 )
 from .._tree.walk import clone_tree, unbind_first
@@ -197,26 +194,12 @@ class ListKind(Container[List]):
         return result
 
     def map_inside(self, value: List, visit: Visit, others: Sequence[object], depth: int) -> object:
-        if visit.wants_only_arrays and type(value) is list:
-            types = types_of(value)
-            if ATOMIC.issuperset(types):
-                return value
-            if (
-                types == {Tensor}
-                and not others
-                and visit.wanted in (is_numeric, is_bytewise, is_numeric_or_moves)
-            ):
-                fn = visit.fn  # `list(map(...))` would take its StopIteration for the end
-                mapped = [fn(tensor) for tensor in value]
-                return value if all(map(operator.is_, mapped, value)) else mapped
+        if visit.wants_only_arrays and is_flat_list(value):
+            return value
         return super().map_inside(value, visit, others, depth)
 
     def clone(self, value: List, memo: Memo | None, depth: int) -> object:
-        if type(value) is not list:
-            return super().clone(value, memo, depth)
-        if is_flat_list(value):
-            return value.copy()
-        return [clone_value(item, memo, depth + 1) for item in value]
+        return value.copy() if is_flat_list(value) else super().clone(value, memo, depth)
 
     def equal(self, value: List, other: object, depth: int) -> bool:
         is_flat_and_equal = is_flat_list(value) and is_flat_list(other) and value == other

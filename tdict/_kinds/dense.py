@@ -236,11 +236,7 @@ class TensorKind(DenseKind[Tensor]):
         return super().coerce(value, shape, depth) if shape else value
 
     def count_rows(self, value: Tensor, depth: int) -> int:
-        try:
-            size = value.shape
-        except RuntimeError:  # a strided nested tensor has no shape
-            return value.size(0)
-        return size[0] if size else NOT_A_BATCH
+        return value.size(0) if value.ndim else NOT_A_BATCH  # a strided nested tensor has no shape
 
     def summary(self, value: Tensor) -> str:
         place = f" {value.device}" * (not value.is_cpu)

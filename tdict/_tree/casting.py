@@ -33,7 +33,7 @@ from .._arrays.dtypes import (
     torch_dtype,
 )
 from .._arrays.memory import FREED, has_address, is_freed
-from .._arrays.reductions import is_readable, is_violated
+from .._arrays.reductions import is_violated
 from .kind import Visit
 from .values import check_lists, describe, map_inside
 
@@ -110,10 +110,6 @@ def check_overflow(source: Array, dtype: DType) -> None:
         values = torch.view_as_real(values.resolve_conj())
     elif values.dtype != torch.float64:
         values = values.float()
-    if not torch.compiler.is_compiling() and is_readable(values):
-        low, high = values.aminmax()
-        if -limit < low.item() and high.item() < limit:
-            return
     problem = f"a number does not fit dtype {dtype}. Clamp it, or give the entry a wider dtype"
     if is_violated(values.nan_to_num(0, 0, 0).abs() < limit, problem):
         raise ValueError(problem)

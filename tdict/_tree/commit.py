@@ -141,11 +141,9 @@ def _check_cells_agree(assignments: Sequence[Assignment]) -> None:
     """Raise if two assignments put different objects in the same cell of a list."""
     first: dict[tuple[int, int], object] = {}
     for holder, index, new in assignments:
-        if type(holder) is not dict:
-            rows = range(len(holder))[index] if type(index) is slice else [index]
-            cells = zip(rows, new if type(index) is slice else [new], strict=True)
-            if not all(same(first.setdefault((id(holder), i), cell), cell) for i, cell in cells):
-                raise _conflict()
+        is_cell = type(holder) is not dict
+        if is_cell and not same(first.setdefault((id(holder), index), new), new):
+            raise _conflict()
 
 
 def _check_no_conflict(steps: Sequence[Assignment]) -> None:

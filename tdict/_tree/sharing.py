@@ -7,7 +7,6 @@ in a new group. `copy_on_write` then keeps a write to either side from reaching 
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._arrays.backend import Array, is_bytewise, is_numeric
@@ -193,21 +192,3 @@ def compute_deferred(node: N) -> N:
 def prepare_in_place(node: Node) -> None:
     """Make sure that only views of `node` share its arrays, which are about to change."""
     copy_on_write([inner for _, inner in nodes(node)])
-
-
-def switch_library(node: N, source: type, view: Callable[[Any], Array]) -> N | None:
-    """Return `node` with a `view` of each leaf, or None unless all are arrays of type `source`.
-
-    This is a fast path of `convert`. `view` must raise for an array that it would have to copy.
-    """
-
-    def refuse(leaf: object) -> object:
-        raise TypeError
-
-    if is_compiling():
-        return None
-    on_tensor, on_ndarray = (view, None) if source is Tensor else (None, view)
-    try:
-        return rebuild(node, refuse, on_tensor, on_ndarray, is_view=True)
-    except (TypeError, ValueError, RuntimeError):
-        return None
