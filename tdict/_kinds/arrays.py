@@ -44,15 +44,12 @@ from .._tree.kind import KINDS, NOT_A_BATCH, Join, Visit
 from .._tree.stored_kind import COPY, UNCHANGED, VIEW, Fill, Sharing, StoredKind, Write
 from .._tree.values import describe, holds_rows, map_inside, unwrap
 
-# Joining arrays and numbers into one array, of a dtype that holds them all.
-
 
 def join_dense(values: Sequence[Any], types: set[type], join: Join) -> Array | None:
     """Join values into one array. Return None unless all are arrays, numbers or NumPy scalars."""
     if all(issubclass(cls, ARRAY_TYPES) for cls in types):
         return join_arrays(values, types, join)
-    others = [cls for cls in types if not is_number_type(cls)]
-    if not others or all(is_number(value) or is_numeric(value) for value in values):
+    if all(map(is_number_type, types)) or all(is_number(v) or is_numeric(v) for v in values):
         return stack_numbers(values, types, join)
     if all(issubclass(cls, (np.generic, np.ndarray)) for cls in types):
         return join_arrays([np.asarray(value) for value in values], {np.ndarray}, join)
@@ -71,18 +68,16 @@ def common_dtype(arrays: Sequence[Array], join: Join, ignore_empty: bool = False
         TypeError: The dtypes are of different groups, such as integers and floats, or no dtype in
             their group holds them all.
     """
-    dtypes = {array.dtype for array in arrays}
-    if len(dtypes) == 1:
+    if len({array.dtype for array in arrays}) == 1:
         return arrays[0].dtype
     counted = [i for i, a in enumerate(arrays) if not (ignore_empty and 0 in a.shape)] or [0]
-    dtypes = {arrays[i].dtype for i in counted}
-    groups = [_dtype_group(arrays[i].dtype) for i in counted]
-    odd = first_mismatch(groups) if len(set(groups)) > 1 else None
-    if odd is None:
-        dtype = _promote(dtypes)
-        if dtype is not None and _dtype_group(dtype) == groups[0]:  # uint64 and int64 make a float
-            return dtype
-        odd = first_mismatch([arrays[i].dtype for i in counted])
+    dtypes = [arrays[i].dtype for i in counted]
+    groups = list(map(_dtype_group, dtypes))
+    is_one_group = len(set(groups)) == 1
+    dtype = _promote(set(dtypes)) if is_one_group else None
+    if dtype is not None and _dtype_group(dtype) == groups[0]:  # uint64 and int64 make a float
+        return dtype
+    odd = first_mismatch(dtypes if is_one_group else groups)
     raise TypeError(
         f"expected dtypes of one kind, but {join.mismatch(arrays, counted[odd], counted[0])}. "
         "Convert them to one dtype first"
@@ -149,36 +144,24 @@ def to_common_library(
 def join_arrays(arrays: Sequence[Any], types: Collection[type], join: Join) -> Array:
     """Stack or concatenate `arrays` in their common dtype. Any tensor makes the result a tensor."""
     arrays, dim, stacks = to_common_library(arrays, types, join.noun), join.dim, join.stacks
-    dtype = common_dtype(arrays, join)
+    dtype: Any = common_dtype(arrays, join)
     try:
         if isinstance(arrays[0], Tensor):
-            tensors = [to_tensor(array).to(torch_dtype(dtype)) for array in arrays]
+            tensors = [to_tensor(array).to(dtype) for array in arrays]
             return torch.stack(tensors, dim) if stacks else torch.cat(tensors, dim)
-        return _join_ndarrays(arrays, types, dtype, dim, stacks)
+        if types != {np.ndarray} and any(map(is_masked, arrays)):
+            return (np.ma.stack if stacks else np.ma.concatenate)(arrays, dim)
+        if stacks and dim == 0 and dtype.kind in "biufc":
+            return np.array(arrays, dtype)  # three times as fast as np.stack
+        return (np.stack if stacks else np.concatenate)(arrays, dim, dtype=dtype)
     except (RuntimeError, ValueError):
         shapes = [a.shape if stacks else (*a.shape[:dim], *a.shape[dim + 1 :]) for a in arrays]
         if all(shape == shapes[0] for shape in shapes):
             raise
-        raise ValueError(
-            f"expected equal shapes, but {join.mismatch(arrays, first_mismatch(shapes))}. "
-            + (
-                "NestedBatch.collate pads unequal shapes, or keeps them as a list"
-                if stacks
-                else "Pass pad= to cat, or collate their rows"
-            )
-        ) from None
-
-
-def _join_ndarrays(
-    arrays: Sequence[Any], types: Collection[type], dtype: Any, dim: int, stacks: bool
-) -> Ndarray:
-    if types != {np.ndarray} and any(map(is_masked, arrays)):
-        return (np.ma.stack if stacks else np.ma.concatenate)(arrays, dim)
-    if not stacks:
-        return np.concatenate(arrays, dim, dtype=dtype)
-    if dim == 0 and dtype.kind in "biufc":
-        return np.array(arrays, dtype)  # three times as fast as np.stack
-    return np.stack(arrays, dim, dtype=dtype)
+    for_stack = "NestedBatch.collate pads unequal shapes, or keeps them as a list"
+    fix = for_stack if stacks else "Pass pad= to cat, or collate their rows"
+    odd = first_mismatch(shapes)
+    raise ValueError(f"expected equal shapes, but {join.mismatch(arrays, odd)}. {fix}")
 
 
 def stack_numbers(values: Sequence[Any], types: set[type], join: Join) -> Array:
@@ -217,8 +200,6 @@ def stack_numbers(values: Sequence[Any], types: set[type], join: Join) -> Array:
     joined = torch.stack([next(rest if is_array(value) else scalars).to(dtype) for value in values])
     return joined.numpy() if is_numpy else joined
 
-
-# What the kinds of tensors and of ndarrays have in common.
 
 _ABBREVIATIONS: Final = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
@@ -268,7 +249,7 @@ class DenseKind(StoredKind[A]):
 
     def blank(self, value: A, ndim: int, shape: Size, fill: Fill) -> object:
         number = fill(value.dtype) if is_numeric(value) else 0
-        blank: Any = allocate_like(value, (*shape, *value.shape[ndim:]), number)
+        blank = allocate_like(value, (*shape, *value.shape[ndim:]), number)
         return mark_guess(blank, is_guess(value))
 
     def reserve(self, value: A, capacity: int) -> A:
@@ -290,7 +271,9 @@ class DenseKind(StoredKind[A]):
             return VIEW if is_numeric(value) else UNCHANGED
         if not is_array(result):
             return COPY
-        return VIEW if may_overlap(value, result) else UNCHANGED if 0 in result.shape else COPY
+        if may_overlap(value, result):
+            return VIEW
+        return UNCHANGED if 0 in result.shape else COPY
 
     def lazy_copy(self, value: A, shared: list[Array] | None) -> object:
         # An expanded array's rows share memory, but the rows of a copy must be independent.

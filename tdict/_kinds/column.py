@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
 from math import prod
-from operator import attrgetter, countOf
-from typing import Any, ClassVar, Final
+from operator import attrgetter
+from typing import Any, ClassVar, Final, cast
 
 import numpy as np
 import torch
@@ -69,22 +69,18 @@ from .column_storage import (
     copy_lists,
     filled,
     innermost_lists,
-    is_flat_list,
     join_lists,
     nest,
 )
 from .constant import NONE, Implied
 from .ragged.array import checked_offsets
 
-# The "flat" stored form of a list column: one array of values, and each cell's length.
-#
-# It applies to cells that are all similar arrays, or all lists of numbers.
-
 
 def flatten_cells(cells: list[Any]) -> tuple[str, Array, Ndarray] | None:
     """Return the form of the cells ("lists" or "arrays"), their values, and their lengths.
 
-    Return None if the flat form would lose information.
+    This *flat* form is how cells are stored if they are all similar arrays, or all lists of
+    numbers. Return None if it would lose information.
     """
     types = types_of(cells)
     if types not in ({list}, {Tensor}, {np.ndarray}):
@@ -104,12 +100,10 @@ def _concatenate_arrays(cells: list[Any]) -> Array | None:
     if not (is_numeric(first) and first.ndim and is_on_host(first)) or is_external(first):
         return None
     traits = ("dtype", "ndim", "requires_grad", "is_cpu", "layout", "is_nested")
-    for trait in traits if is_tensor(first) else traits[:2]:
-        if countOf(map(attrgetter(trait), cells), getattr(first, trait)) < len(cells):
-            return None
-    if getattr(first, "requires_grad", False) or (
-        first.ndim > 1 and len({c.shape[1:] for c in cells}) > 1
-    ):
+    traits_of = attrgetter(*traits) if is_tensor(first) else attrgetter("dtype", "ndim")
+    if getattr(first, "requires_grad", False) or len(set(map(traits_of, cells))) > 1:
+        return None
+    if first.ndim > 1 and len({cell.shape[1:] for cell in cells}) > 1:
         return None
     return torch.cat(cells) if is_tensor(first) else np.concatenate(cells, dtype=first.dtype)
 
@@ -119,10 +113,8 @@ def _concatenate_lists(cells: list[list[object]]) -> Array | None:
 
     Ints get the narrowest signed dtype that holds them all.
     """
-    if type(next(chain.from_iterable(cells), None)) not in (int, float):
-        return None
     types = types_of(chain.from_iterable(cells))
-    if len(types) > 1:
+    if types not in ({int}, {float}):
         return None
     try:
         values = np.fromiter(chain.from_iterable(cells), np.int64 if types == {int} else np.float64)
@@ -135,19 +127,14 @@ def _concatenate_lists(cells: list[list[object]]) -> Array | None:
     return values.astype(narrowest)
 
 
-def unflatten_cells(form: object, values: object, lengths: object) -> list[Any]:
+def unflatten_cells(form: object, values: object, lengths: object) -> list[object]:
     """Rebuild the cells from a result of `flatten_cells`. Raise ValueError if it is damaged."""
-    if not (is_numeric(values) and values.ndim and isinstance(lengths, np.ndarray)):
-        raise ValueError("a flat column needs an array of values and an array of lengths")
-    if (
-        form not in ("lists", "arrays")
-        or (form == "lists" and values.ndim > 1)
-        or (lengths.dtype, lengths.ndim) != (np.int64, 1)
-    ):
-        raise ValueError(
-            "a flat column holds arrays or lists of numbers, with an int64 length each"
-        )
-    offsets = checked_offsets(lengths, len(values)).tolist()
+    has_lengths = isinstance(lengths, np.ndarray) and (lengths.dtype, lengths.ndim) == (np.int64, 1)
+    if not (has_lengths and is_numeric(values) and values.ndim):
+        raise ValueError("a flat column needs an array of values and an array of int64 lengths")
+    if form != "arrays" and (form != "lists" or values.ndim > 1):
+        raise ValueError("a flat column holds arrays or lists of numbers")
+    offsets = checked_offsets(cast(Ndarray, lengths), len(values)).tolist()
     if form == "arrays" and is_tensor(values):
         # Unlike `split`, this gives each part its own version counter, as a separate tensor has.
         return list(torch.unsafe_split_with_sizes(values, np.diff(offsets).tolist()))
@@ -232,7 +219,7 @@ class ColumnKind(StoredKind[Column]):
         extra = value.shape[write.ndim :]
         cells = _cells_for(new, extra, write)
         if write.from_batch or (is_array(new) and (write.shape or extra)):
-            cells = cells if is_flat_list(cells) else list(map(copy_arrays_in, cells))
+            cells = list(map(copy_arrays_in, cells))
         positions = expand_positions(write.rows.positions(), prod(extra))
         if not write.rows.is_view:  # a row may be named twice, and then the last value wins
             last = dict(zip(positions, cells, strict=True))
@@ -327,15 +314,13 @@ class ColumnKind(StoredKind[Column]):
         return ["flat", *[encode(part) for part in flat]]
 
     def decode(self, tag: str, parts: list[object], shape: Size) -> Column:
-        if tag == "flat":
-            cells = unflatten_cells(*parts)
-            if len(cells) != prod(shape) or not (cells and shape):
-                raise ValueError(
-                    f"a flat column has {len(cells)} rows in batch size {tuple(shape)}"
-                )
-            return Column(nest(cells, shape), shape)
-        (rows,) = parts
-        return Column(rows, shape)
+        if tag == "column":
+            (rows,) = parts
+            return Column(rows, shape)
+        cells = unflatten_cells(*parts)
+        if len(cells) != prod(shape) or not (cells and shape):
+            raise ValueError(f"a flat column has {len(cells)} rows in batch size {tuple(shape)}")
+        return Column(nest(cells, shape), shape)
 
 
 def _list_refcount(column: Column) -> int:

@@ -58,11 +58,10 @@ def nested_shape(rows: Nested, ndim: int) -> tuple[int, ...]:
     for dim in range(ndim):
         if dim:
             lists = list(chain.from_iterable(lists))
-        if not lists or any(
-            not isinstance(x, LIST_TYPES) or len(x) != len(lists[0]) for x in lists
-        ):
+        sizes = {len(item) if isinstance(item, LIST_TYPES) else -1 for item in lists}
+        if len(sizes) != 1 or -1 in sizes:
             break
-        shape.append(len(lists[0]))
+        shape += sizes
     return tuple(shape)
 
 
@@ -295,8 +294,8 @@ class ColumnView(Column):
 
     def __init__(self, base: Column, positions: Sequence[int], rows: Nested, shape: Size) -> None:
         self.base, self.positions, self._rows, self.shape = base, positions, rows, shape
-        self._root = root = base.root
-        self.last_write = root.last_write
+        self._root = base.root
+        self.last_write = self._root.last_write
 
     @property
     def root(self) -> Column:
@@ -313,10 +312,6 @@ class ColumnView(Column):
         self._sync()
         return super().peek()
 
-    def _in_base(self, positions: Sequence[int]) -> Sequence[int]:
-        """Translate positions in this view to positions in `base`."""
-        return _pick(self.positions, positions)
-
     def _plan_sync(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
         """Return the assignments that show these cells of `base` at `positions` in the view."""
         assignments = self._assignments(positions, cells)
@@ -328,10 +323,9 @@ class ColumnView(Column):
         last_write = self._root.last_write
         if self.last_write is not last_write:
             wanted = range(len(self.positions)) if positions is None else positions
-            current = zip(wanted, self.base.get(self._in_base(wanted)), strict=True)
-            new = {
-                i: cell for i, cell in current if self.synced is None or cell is not self.synced[i]
-            }
+            current = zip(wanted, self.base.get(_pick(self.positions, wanted)), strict=True)
+            synced = self.synced
+            new = {i: cell for i, cell in current if synced is None or cell is not synced[i]}
             assign_all(self._plan_sync(list(new), list(new.values())))
             self.last_write = last_write if positions is None else self.last_write
 
@@ -343,7 +337,7 @@ class ColumnView(Column):
         self, positions: Sequence[int], shape: Size, index: int | slice | None = None
     ) -> "ColumnView":
         self._sync(positions)
-        in_base = self._in_base(positions)
+        in_base = _pick(self.positions, positions)
         view = ColumnView(self.base, in_base, self._lists_at(positions, shape, index), shape)
         if self.synced is not None:
             view.synced = list(_pick(self.synced, positions))
@@ -354,7 +348,8 @@ class ColumnView(Column):
             if len(set(self.positions)) < len(self.positions):
                 raise _write_error(_EXPANDED)
             self.has_distinct_lists = True
-        return self.base.plan(self._in_base(positions), cells) + self._plan_sync(positions, cells)
+        in_base = _pick(self.positions, positions)
+        return self.base.plan(in_base, cells) + self._plan_sync(positions, cells)
 
 
 def _pick(items: Sequence[T], positions: Sequence[int]) -> Sequence[T]:

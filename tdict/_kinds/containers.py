@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from abc import abstractmethod
 from collections import UserList
-from collections.abc import Mapping, MutableMapping, Sequence, Set, Sized
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence, Set, Sized
 from enum import Enum
 from typing import Any, Final
 
@@ -16,7 +16,6 @@ from .._arrays.backend import is_array
 from .._arrays.dtypes import NUMBER_TYPES
 from .._tree.coerce import (
     check_nesting,
-    coerce_entries,
     coerce_node,
     common_rows,
     nest_paths,
@@ -30,7 +29,7 @@ from .._tree.structs import (
     Flatten,
     MutableStruct,
     Unflatten,
-    build_struct,
+    coerce_struct,
     flatten_struct,
     same_struct_type,
     struct_type,
@@ -52,8 +51,6 @@ from .arrays import join_dense
 from .column import coerce_list, coerce_object, join_as_column
 from .column_storage import LIST_TYPES, Column, is_flat_list, nest
 from .constant import Const, Implied
-
-# Numbers, None and the objects that tdict does not look inside, before they are stored.
 
 # These have a length, but never one item for each row.
 _SINGLE_VALUES: Final = (str, bytes, bytearray, Size, Set, type, Enum, np.generic, np.dtype)
@@ -113,18 +110,18 @@ register(OBJECT, str, bytes, type(None), torch.Size, np.timedelta64)
 KINDS.other = OBJECT
 
 
-# Lists, mappings and structures, as the user passes them in or as they lie inside a cell.
+Members = dict[Any, object]  # the members of a container, by key or by position
 
 
 class Container(Kind[V]):
     """The base of the kinds that are mapped, cloned and compared member by member."""
 
     @abstractmethod
-    def flatten(self, value: V) -> dict[Any, object]:
+    def flatten(self, value: V) -> Members:
         """Return a new dict of the members of `value`, by key or by position."""
 
     @abstractmethod
-    def unflatten(self, value: V, contents: dict[Any, object]) -> object:
+    def unflatten(self, value: V, contents: Members) -> object:
         """Return a container like `value` whose members are `contents`."""
 
     def is_comparable(self, value: V, other: object) -> bool:
@@ -162,7 +159,7 @@ class Container(Kind[V]):
         )
 
 
-def _contents_of(value: object) -> dict[Any, object]:
+def _contents_of(value: object) -> Members:
     """Return the members of a container, or an empty dict for any other value."""
     kind = KINDS[type(value)]
     return kind.flatten(value) if isinstance(kind, Container) else {}
@@ -183,10 +180,10 @@ class ListKind(Container[List]):
     def summary(self, value: List) -> str:
         return f"list[{len(value)}]"
 
-    def flatten(self, value: List) -> dict[int, object]:
+    def flatten(self, value: List) -> Members:
         return dict(enumerate(value))
 
-    def unflatten(self, value: List, contents: dict[int, object]) -> object:
+    def unflatten(self, value: List, contents: Members) -> object:
         if type(value) is list:
             return list(contents.values())
         result = copy.copy(value)
@@ -211,15 +208,14 @@ class ListKind(Container[List]):
         Raises:
             TypeError: Some value is an array or has keys, and none is a list column or None.
         """
-        if not all(_is_object_type(cls) for cls in types):
-            groups = [(_is_object(value), has_keys(value)) for value in values]
-            may_mix = any(isinstance(value, Column) or is_none(value) for value in values)
-            if not may_mix and not all(is_object for is_object, _ in groups):
-                raise TypeError(
-                    f"expected one kind, but {join.mismatch(values, first_mismatch(groups))}. "
-                    "Make them alike, or use NestedBatch.collate to keep them as a list"
-                )
-        return join_as_column(join)
+        are_objects = all(map(_is_object_type, types)) or all(map(_is_object, values))
+        if are_objects or any(isinstance(value, Column) or is_none(value) for value in values):
+            return join_as_column(join)
+        groups = [(_is_object(value), has_keys(value)) for value in values]
+        raise TypeError(
+            f"expected one kind, but {join.mismatch(values, first_mismatch(groups))}. "
+            "Make them alike, or use NestedBatch.collate to keep them as a list"
+        )
 
 
 def _is_object_type(cls: type) -> bool:
@@ -233,7 +229,7 @@ def _is_object(value: object) -> bool:
 
 
 class Keyed(Container[V]):
-    """The base of the kinds whose values `coerce` turns into nodes."""
+    """The base of the kinds whose values are nodes, or are stored as nodes."""
 
     has_keys = True
 
@@ -241,24 +237,24 @@ class Keyed(Container[V]):
         return common_rows(self.flatten(value).values(), depth + 1)
 
 
-class MappingKind(Keyed[Mapping[Any, object]]):
+class MappingKind(Keyed[Mapping[Hashable, object]]):
     """The kind of a dict or any other mapping, which is stored as a nested batch."""
 
     is_mapping = True
 
-    def coerce(self, value: Mapping[Any, object], shape: Size, depth: int) -> object:
+    def coerce(self, value: Mapping[Hashable, object], shape: Size, depth: int) -> object:
         return coerce_node(Node._untyped, value, shape, depth + 1)
 
-    def entries(self, value: Mapping[Any, object]) -> Entries:
+    def entries(self, value: Mapping[Hashable, object]) -> Entries:
         for key in value:
             if type(key) is not str:
                 return nest_paths(value.items())
         return value if type(value) is dict else self.flatten(value)
 
-    def flatten(self, value: Mapping[Any, object]) -> dict[Any, object]:
+    def flatten(self, value: Mapping[Hashable, object]) -> Members:
         return dict(value.items())
 
-    def unflatten(self, value: Mapping[Any, object], contents: dict[Any, object]) -> object:
+    def unflatten(self, value: Mapping[Hashable, object], contents: Members) -> object:
         if type(value) is dict or not isinstance(value, MutableMapping):
             return contents
         # A shallow copy of another mapping might share its inner dict with the original.
@@ -267,12 +263,12 @@ class MappingKind(Keyed[Mapping[Any, object]]):
             result[key] = item
         return result
 
-    def clone(self, value: Mapping[Any, object], memo: Memo | None, depth: int) -> object:
+    def clone(self, value: Mapping[Hashable, object], memo: Memo | None, depth: int) -> object:
         if isinstance(value, dict):
             return super().clone(value, memo, depth)
         return copy.deepcopy(value, memo)  # the mapping may have state besides its items
 
-    def is_comparable(self, value: Mapping[Any, object], other: object) -> bool:
+    def is_comparable(self, value: Mapping[Hashable, object], other: object) -> bool:
         return is_mapping(other)
 
 
@@ -290,19 +286,17 @@ class RecordKind(Keyed[object]):
     """
 
     def coerce(self, value: object, shape: Size, depth: int) -> object:
-        struct = build_struct(type(value), {}, shape)
-        struct._data.update(coerce_entries(struct, flatten_struct(value), shape, depth + 1))
+        struct = coerce_struct(type(value), flatten_struct(value), shape, depth)
         # `zip(*samples)` gives rows as tuples, so one without arrays may well be meant as rows.
         is_unclear = shape and type(value) is tuple and not holds_rows(struct)
         if is_unclear and any(map(_has_bare_value, struct._data.values())):
             raise not_rows(tuple)
         return struct
 
-    def entries(self, value: object) -> Entries:
-        return flatten_struct(value)
-
     def flatten(self, value: object) -> Entries:
         return flatten_struct(value)
+
+    entries = flatten
 
     def unflatten(self, value: object, contents: Entries) -> object:
         return unflatten_struct(type(value), contents)
@@ -346,10 +340,8 @@ KINDS.tests += [
 # The walks recurse into nodes themselves, so few operations reach these kinds.
 
 
-class NodeKind(Container[Node]):
+class NodeKind(Keyed[Node]):
     """What the kinds of batches and of stored structures have in common."""
-
-    has_keys = True
 
     def count_rows(self, value: Node, depth: int) -> int:
         if value._shape:
@@ -394,17 +386,15 @@ class BatchKind(NodeKind):
         )
 
     def is_comparable(self, value: Node, other: object) -> bool:
-        if not isinstance(other, Node):
+        if not (isinstance(other, Node) and is_mapping(other)):
             return is_mapping(other)
         # A constant can equal a sample's object, but never an entry that has rows.
-        constants = [
-            {k for k, v in n._data.items() if not KINDS[type(v)].has_rows} for n in (value, other)
-        ]
-        return (
-            is_mapping(other)
-            and value._shape == other._shape
-            and (not value._shape or constants[0] == constants[1])
-        )
+        has_same_constants = not value._shape or _constant_keys(value) == _constant_keys(other)
+        return value._shape == other._shape and has_same_constants
+
+
+def _constant_keys(node: Node) -> set[str]:
+    return {key for key, value in node._data.items() if not KINDS[type(value)].has_rows}
 
 
 class StructKind(NodeKind):

@@ -12,7 +12,6 @@ from torch import Size, Tensor
 from .._arrays.backend import (
     Ndarray,
     check_unmasked,
-    is_masked,
     is_numeric,
     is_tensor,
     object_array,
@@ -28,13 +27,12 @@ from .._tree.values import (
     copy_arrays_in,
     holds_rows,
     same,
+    types_of,
     unwrap,
 )
 from .arrays import DenseKind, broadcast_to_cells, lengths_of_cells, short_form
 from .column import join_as_column
 from .column_storage import LIST_TYPES, checked_cells
-
-# NumPy arrays: of numbers, of text and dates, and of Python objects.
 
 
 class NdarrayKind(DenseKind[Ndarray]):
@@ -59,8 +57,7 @@ class NdarrayKind(DenseKind[Ndarray]):
         return rows.array(value)
 
     def unbind(self, value: Ndarray, shape: Size) -> Iterable[object]:
-        iterates_as_views = value.ndim > 1 and type(value) is np.ndarray
-        return value if iterates_as_views else [value[i, ...] for i in range(shape[0])]
+        return [value[i, ...] for i in range(shape[0])]
 
     def map_inside(
         self, value: Ndarray, visit: Visit, others: Sequence[object], depth: int
@@ -69,9 +66,8 @@ class NdarrayKind(DenseKind[Ndarray]):
             return value
         cells = list(value.flat)
         paired = [list(other.flat) if isinstance(other, np.ndarray) else other for other in others]
-        mapped = KINDS[list].map_inside(
-            cells, visit, paired if value.ndim else [[o] for o in others], depth
-        )
+        paired = paired if value.ndim else [[other] for other in others]
+        mapped = KINDS[list].map_inside(cells, visit, paired, depth)
         return value if mapped is cells else object_array(cast(list[object], mapped), value.shape)
 
     def clone(self, value: Ndarray, memo: Memo | None, depth: int) -> Ndarray:
@@ -127,12 +123,9 @@ def _same_ndarrays(first: Ndarray, second: Ndarray) -> bool:
     """Compare two ndarrays of one shape and dtype. NaN equals NaN, and masks must match."""
     if first.dtype.names:
         return all(same(first[name], second[name]) for name in first.dtype.names)
-    if (is_masked(first) or is_masked(second)) and not np.array_equal(
-        np.ma.getmaskarray(first), np.ma.getmaskarray(second)
-    ):
-        return False
     matches = (first == second) | ((first != first) & (second != second))
-    return bool(np.all(np.ma.filled(matches, fill_value=True) if is_masked(matches) else matches))
+    has_same_mask = np.array_equal(np.ma.getmaskarray(first), np.ma.getmaskarray(second))
+    return has_same_mask and bool(np.all(np.ma.filled(matches, fill_value=True)))
 
 
 register(NdarrayKind(), np.ndarray)
@@ -176,9 +169,7 @@ def restore_subclass(joined: Tensor, values: Sequence[object]) -> Tensor:
     first = tensors[0]
     if type(joined) is type(first) and vars(first).keys() <= vars(joined).keys():
         return joined
-    if not all(
-        type(tensor) is type(first) and same(vars(tensor), vars(first)) for tensor in tensors
-    ):
+    if len(types_of(tensors)) > 1 or not all(same(vars(t), vars(first)) for t in tensors):
         raise ValueError(
             f"the {type(first).__name__} values differ in their type or attributes, which one "
             "tensor cannot hold. Keep them in a list, or convert them with "
@@ -210,21 +201,17 @@ def take_sparse(tensor: Tensor, ndim: int, positions: Sequence[int], shape: Size
     wanted = torch.tensor(positions, dtype=torch.int64, device=coo.device)
     picked = flat.index_select(0, wanted).coalesce()
     index = picked.indices()
-    axes = [index[0] // max(prod(shape[d + 1 :]), 1) % max(size, 1) for d, size in enumerate(shape)]
+    axes = list(torch.unravel_index(index[0], [max(size, 1) for size in shape])) if shape else []
     if not axes and len(index) == 1:  # one row, with no sparse dimension left
         return picked.to_dense()[0]
     result = _build([*axes, *index[1:]], picked.values(), (*shape, *trailing)).coalesce()
-    keeps_layout = (
-        tensor.layout in (torch.sparse_csr, torch.sparse_csc) and result.sparse_dim() == 2
-    )
-    return result.to_sparse(layout=tensor.layout) if keeps_layout else result
+    if tensor.layout in (torch.sparse_csr, torch.sparse_csc) and result.sparse_dim() == 2:
+        return result.to_sparse(layout=tensor.layout)
+    return result
 
 
 def _build(axes: list[Tensor], values: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.sparse_coo_tensor(torch.stack(axes), values, tuple(shape), check_invariants=False)
-
-
-# The kind of torch tensors. Jagged tensors are in `ragged`.
 
 
 class TensorKind(DenseKind[Tensor]):
@@ -239,8 +226,9 @@ class TensorKind(DenseKind[Tensor]):
         return value.size(0) if value.ndim else NOT_A_BATCH  # a strided nested tensor has no shape
 
     def summary(self, value: Tensor) -> str:
-        place = f" {value.device}" * (not value.is_cpu)
-        return short_form(value.dtype, value.shape) + place + " grad" * value.requires_grad
+        place = "" if value.is_cpu else f" {value.device}"
+        grad = " grad" if value.requires_grad else ""
+        return short_form(value.dtype, value.shape) + place + grad
 
     def take(self, value: Tensor, rows: RowMap) -> Tensor:
         if value.layout == torch.strided:

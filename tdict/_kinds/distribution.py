@@ -7,18 +7,17 @@ be able to rebuild it.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Final, cast
+from typing import Any, Final, TypeGuard, cast
 
 import torch
 from torch import Size
 from torch.distributions import Distribution, MixtureSameFamily
 
 from .._arrays.backend import is_array, is_tensor, to_tensor
-from .._tree.coerce import coerce_entries
 from .._tree.errors import not_rows
 from .._tree.kind import Memo, Visit, register
 from .._tree.node import Entries
-from .._tree.structs import REGISTERED_STRUCTS, build_struct, unflatten_struct
+from .._tree.structs import REGISTERED_STRUCTS, coerce_struct, unflatten_struct
 from .._tree.values import clone_value, map_inside, same
 from .._tree.walk import MISSING
 from .constant import Const
@@ -30,7 +29,7 @@ _ATTRIBUTES: Final = {"base_distribution": "base_dist", "lims": "_lims"}
 _SKIPPED: Final = ("self", "validate_args", "covariance_matrix", "precision_matrix")
 
 
-def _arguments(cls: type[Distribution]) -> list[str] | None:
+def _arguments(cls: type[object]) -> list[str] | None:
     """Return the names of the constructor arguments from which `cls` can be rebuilt.
 
     Return None if the constructor is not torch's, or takes transforms or a batch shape.
@@ -69,7 +68,7 @@ def _try_register(cls: type) -> bool:
     return cls in REGISTERED_STRUCTS
 
 
-def _can_rebuild_fully(value: Distribution) -> bool:
+def _can_rebuild_fully(value: object) -> TypeGuard[Distribution]:
     """Return whether `value` can be rebuilt, and so can each distribution that it wraps."""
     inner = (m for m in vars(value).values() if isinstance(m, Distribution))
     is_compound = any("distribution" in name for name in _arguments(type(value)) or ())
@@ -104,7 +103,7 @@ def _row_members(value: Distribution, shape: Size) -> Entries | None:
     # A temperature that is wider than the logits shares their noise, which no row could keep.
     if whole[: len(shape)] != shape or ("temperature" in shapes and whole != value.batch_shape):
         return None
-    members: dict[str, Any] = _flatten(value)
+    members = _flatten(value)
     for name, member in members.items():
         if name not in shapes:
             has_rows = isinstance(member, Distribution) or is_tensor(member)
@@ -126,38 +125,38 @@ class DistributionKind(ObjectKind):
     def coerce(self, value: Any, shape: Size, depth: int) -> object:
         if not shape:
             return super().coerce(value, shape, depth)
-        members = _row_members(value, shape)
-        if members is None:
-            if not value.batch_shape and not any(_batch_shapes(value).values()):
-                return Const(value)
-            fix = (
-                f"give it a batch_shape that starts with {tuple(shape)}. If it has one, store its "
-                "parameters, or pass its class to NestedBatch.register_type"
-            )
-            raise not_rows(type(value), fix)
-        struct = build_struct(type(value), {}, shape)
-        struct._data.update(coerce_entries(struct, members, shape, depth + 1))
-        return struct
+        if (members := _row_members(value, shape)) is not None:
+            return coerce_struct(type(value), members, shape, depth)
+        if not value.batch_shape and not any(_batch_shapes(value).values()):
+            return Const(value)
+        fix = (
+            f"give it a batch_shape that starts with {tuple(shape)}. If it has one, store its "
+            "parameters, or pass its class to NestedBatch.register_type"
+        )
+        raise not_rows(type(value), fix)
 
     def is_collection(self, value: object) -> bool:
         return True
 
-    def map_inside(self, value: Any, visit: Visit, others: Sequence[object], depth: int) -> object:
+    def map_inside(
+        self, value: object, visit: Visit, others: Sequence[object], depth: int
+    ) -> object:
         if others or not _can_rebuild_fully(value):
             return value
         members = _flatten(value)
         mapped = map_inside(members, visit, (), depth + 1)
         return value if mapped is members else unflatten_struct(type(value), mapped)
 
-    def clone(self, value: Any, memo: Memo | None, depth: int) -> object:
+    def clone(self, value: object, memo: Memo | None, depth: int) -> object:
         if not _can_rebuild_fully(value):
             return super().clone(value, memo, depth)
         members = cast(Entries, clone_value(_flatten(value), memo, depth + 1))
         return unflatten_struct(type(value), members)
 
-    def equal(self, value: Any, other: Any, depth: int) -> bool:
-        is_alike = type(other) is type(value) and _can_rebuild_fully(value)
-        return is_alike and same(_flatten(value), _flatten(other), depth + 1)
+    def equal(self, value: object, other: object, depth: int) -> bool:
+        if not (_can_rebuild_fully(value) and isinstance(other, type(value))):
+            return False
+        return type(other) is type(value) and same(_flatten(value), _flatten(other), depth + 1)
 
 
 register(DistributionKind(), Distribution)

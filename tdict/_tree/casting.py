@@ -1,4 +1,8 @@
-"""Casting a value to the dtype of an array, with no loss beyond the rounding of floats."""
+"""Casting a value to the dtype of an array, with no loss beyond the rounding of floats.
+
+A float dtype that tdict picked for Python numbers is a *guess*. The mark for that is on the
+tensor's storage, so views have it too. A guess never rounds a large number, as a chosen dtype may.
+"""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -7,6 +11,7 @@ from typing import Any, Final, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .._arrays.backend import (
     A,
@@ -36,12 +41,6 @@ from .._arrays.memory import FREED, has_address, is_freed
 from .._arrays.reductions import is_violated
 from .kind import Visit
 from .values import check_lists, describe, map_inside
-
-# Converting Python numbers to tensors, and checking that a narrower float holds a value.
-#
-# A float dtype that tdict picked for Python numbers is a *guess*. The mark for that is on the
-# tensor's storage, so views have it too. A guess never rounds a large number, as a chosen dtype
-# may.
 
 # Above this magnitude, float64 skips integers.
 _FLOAT64_LIMIT: Final = 2.0**53
@@ -145,14 +144,14 @@ def numbers_to_tensor(
     return torch.from_numpy(exact).to(dtype)
 
 
-def _is_moved_by_float32(number: Any) -> bool:
+def _is_moved_by_float32(number: float) -> bool:
     """Do as `moves_large_numbers` does for one Python number, in a way that dynamo can trace."""
     if type(number) not in (int, float) or not FLOAT32_LIMIT <= abs(number) < math.inf:
         return False
     return bool(math.frexp(number)[0] * FLOAT32_LIMIT % 1)
 
 
-def _check_integers_are_exact(numbers: Sequence[Any]) -> None:
+def _check_integers_are_exact(numbers: Sequence[object]) -> None:
     for number in numbers:
         if isinstance(number, (int, np.integer)) and float(number) != int(number):
             raise ValueError(
@@ -161,7 +160,7 @@ def _check_integers_are_exact(numbers: Sequence[Any]) -> None:
             )
 
 
-def _read(numbers: Sequence[Any], dtype: torch.dtype) -> Ndarray:
+def _read(numbers: Sequence[complex], dtype: torch.dtype) -> Ndarray:
     try:
         return np.fromiter(numbers, NUMPY_DTYPES[dtype], len(numbers))
     except OverflowError:
@@ -169,9 +168,6 @@ def _read(numbers: Sequence[Any], dtype: torch.dtype) -> Ndarray:
             f"the integer {max(numbers, key=abs)} does not fit {dtype}. Store it as a string, or "
             "keep the values as a list"
         ) from None
-
-
-# Casting a value to the dtype of an array, with no loss beyond the rounding of floats.
 
 
 def _limits(dtype: DType) -> tuple[int, int]:
@@ -255,17 +251,15 @@ def cast_as_asked(array: Array, dtype: DType) -> Array:
     found, wanted = family(array.dtype), cast(int, family(dtype))
     if found is None or (found == COMPLEX and wanted != COMPLEX):
         raise _does_not_fit(array, dtype)
-    if found == INTEGER and wanted <= INTEGER:
-        _check_integers(array, dtype)
-    elif found == FLOAT and wanted <= INTEGER and 0 not in array.shape:
+    if found == FLOAT and wanted <= INTEGER and 0 not in array.shape:
         host = to_ndarray(array)
-        is_whole = np.isfinite(host) & (host == np.trunc(host))
-        if not is_whole.all():
+        if (broken := host[~np.isfinite(host) | (host != np.trunc(host))]).size:
             raise ValueError(
-                f"dtype {dtype} cannot hold {host[~is_whole][0]}. Round it first, or ask for a "
-                "float"
+                f"dtype {dtype} cannot hold {broken[0]}. Round it first, or ask for a float"
             )
         _check_range(int(host.min()), int(host.max()), dtype)
+    elif found == INTEGER and wanted <= INTEGER:
+        _check_integers(array, dtype)
     elif wanted >= FLOAT:
         check_overflow(array, dtype)
     if isinstance(array, Tensor) or isinstance(dtype, torch.dtype):
@@ -279,9 +273,8 @@ def settle_guess(value: object, accepts: Callable[[DType], bool]) -> object:
     def settle(guess: Tensor) -> Tensor:
         return mark_guess(cast(Tensor, cast_as_asked(guess, torch.float32)), guessed=False)
 
-    if torch.compiler.is_compiling():  # no tensor is marked there
-        return value
-    if accepts(np.dtype(np.float64)) or not accepts(np.dtype(np.float32)):
+    # No tensor is marked in compiled code.
+    if is_compiling() or accepts(np.dtype(np.float64)) or not accepts(np.dtype(np.float32)):
         return value
     return map_inside(value, Visit(settle, is_guess))
 
@@ -311,7 +304,7 @@ def _as_time(cell: Any, dtype: np.dtype[Any]) -> object:
     return dtype.type(cell.asm8) if is_pandas else dtype.type(cell, "us")
 
 
-def _cast_non_numeric(value: object, source: Ndarray, dtype: np.dtype[Any]) -> Ndarray:
+def _cast_non_numeric(value: object, source: Ndarray, dtype: np.dtype[np.generic]) -> Ndarray:
     """Cast text or times to `dtype`, and raise if any would be cut short."""
     if source.dtype == dtype or not source.size:
         return source.astype(dtype, copy=False)

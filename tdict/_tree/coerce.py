@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import prod
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, TypeVar
 
 import torch
 from numpy import ndarray
@@ -22,11 +22,13 @@ from .errors import (
     too_deep,
 )
 from .kind import ANY_LENGTH, KINDS, NOT_A_BATCH
-from .node import NO_ROWS, Entries, N, Node, Path, Struct, add_parent, as_view, build_like
+from .node import NO_ROWS, Entries, N, Node, Path, Struct, add_parent, as_view, build, build_like
 from .sharing import share_with_table
 from .stored_kind import STORED
-from .values import entries_of, holds_rows, is_table_column, unwrap
+from .values import entries_of, has_keys, holds_rows, is_table_column, unwrap
 from .walk import leaves
+
+K = TypeVar("K")  # a key that has not been checked yet
 
 # The most rows or elements that an argument may ask for, and the most separate Python objects.
 MAX_SIZE: Final = 2**40
@@ -69,9 +71,8 @@ def as_shape(size: Any) -> Size:
         shape = Size([as_int(n) for n in size] if many else [as_int(size)])
     except TypeError:
         raise TypeError(f"batch_size must be an int or a sequence of ints, got {size!r}") from None
-    for n in shape:
-        if n < 0:
-            raise ValueError(f"batch_size cannot be negative, got {tuple(shape)}")
+    if any(n < 0 for n in shape):
+        raise ValueError(f"batch_size cannot be negative, got {tuple(shape)}")
     check_sizes("batch_size", shape)
     return shape
 
@@ -86,7 +87,7 @@ def as_path(key: object) -> Path:
     raise bad_key(key)
 
 
-class _PathDict(dict[str, Any]):
+class _PathDict(dict[str, object]):
     """A dict that `nest_paths` made, and may add to. The user's dicts are never changed."""
 
 
@@ -95,20 +96,18 @@ def nest_paths(pairs: Iterable[tuple[object, object]]) -> Entries:
 
     nest_paths([(("a", "b"), 1), ("c", 2)]) == {"a": {"b": 1}, "c": 2}
     """
-    entries: Entries = {}
+    entries = _PathDict()
     for key, value in pairs:
         path = as_path(key)
-        node: Any = entries
+        node: object = entries
         for part in path[:-1]:
-            node = node.setdefault(part, _PathDict()) if type(node) in (dict, _PathDict) else None
-            if type(node) is not _PathDict:
-                break
-        if (node is not entries and type(node) is not _PathDict) or path[-1] in node:
+            node = node.setdefault(part, _PathDict()) if isinstance(node, _PathDict) else None
+        if not isinstance(node, _PathDict) or path[-1] in node:
             raise ValueError(
                 f"the key {show_path(path)} collides with another entry. Rename or drop one"
             )
         node[path[-1]] = value
-    return entries
+    return dict(entries)
 
 
 def coerce(value: object, shape: Size, depth: int = 1) -> Any:
@@ -150,14 +149,10 @@ def coerce_entries(parent: Node, values: Mapping[Any, Any], shape: Size, depth: 
     return data
 
 
-def coerce_node(cls: type[N], values: Mapping[Any, Any], shape: Size, depth: int = 1) -> N:
+def coerce_node(cls: type[N], values: Mapping[K, object], shape: Size, depth: int = 1) -> N:
     """Return a new `cls` of batch size `shape` that holds `values`, after coercing them."""
-    node = object.__new__(cls)
-    state = node.__dict__
-    state["_data"] = coerce_entries(node, values, shape, depth)
-    state["_shape"] = shape
-    if depth == 1:
-        state["_nested"] = False
+    node = build(cls, {}, shape, nested=depth > 1)
+    node.__dict__["_data"] = coerce_entries(node, values, shape, depth)
     return node
 
 
@@ -211,25 +206,20 @@ def infer_shape(values: Collection[object]) -> Size:
 def _table_column_lengths(values: Iterable[Any]) -> set[int]:
     counts = set()
     for value in values:
-        kind = KINDS[type(value)]
         if is_table_column(value):
             counts.add(len(value))
-        elif kind.has_keys:
-            counts |= _table_column_lengths(kind.entries(value).values())
+        elif has_keys(value):
+            counts |= _table_column_lengths(entries_of(value).values())
     return counts
 
 
-def common_rows(values: Iterable[Any], depth: int) -> int:
+def common_rows(values: Iterable[object], depth: int) -> int:
     """Return the number of rows that all `values` share, or `ANY_LENGTH` or `NOT_A_BATCH`."""
     if depth > MAX_DEPTH:
         return NOT_A_BATCH  # `coerce_entries` will raise, with the path
     rows = ANY_LENGTH
     for value in values:
-        cls = type(value)
-        if cls is dict:
-            count = common_rows(value.values(), depth + 1)
-        else:
-            count = KINDS[cls].count_rows(value, depth)
+        count = KINDS[type(value)].count_rows(value, depth)
         if count == NOT_A_BATCH or (count != ANY_LENGTH and rows != ANY_LENGTH and count != rows):
             return NOT_A_BATCH
         rows = rows if count == ANY_LENGTH else count
@@ -269,12 +259,11 @@ def require_rows(node: Node) -> int:
         rows = common_rows([unwrap(value)], 1) if holds_rows(value) else ANY_LENGTH
         if rows != ANY_LENGTH:
             by_rows.setdefault(rows, []).append(show_path(path))
-    counts = "".join(
-        f"; {'no' if rows < 0 else rows} row{'s' * (rows != 1)} in {show_some(paths)}"
-        for rows, paths in by_rows.items()
-    )
-    has_scalars = any(rows < 0 for rows in by_rows)
-    in_cat = ', or in a cat pass constants="column"' if has_scalars else ""
+    counts = ""
+    for rows, paths in by_rows.items():
+        amount = "no rows" if rows < 0 else "1 row" if rows == 1 else f"{rows} rows"
+        counts += f"; {amount} in {show_some(paths)}"
+    in_cat = ', or in a cat pass constants="column"' if NOT_A_BATCH in by_rows else ""
     raise NoRowsError(
         f"this operation needs rows, but the batch size is (){counts}. To make a batch, give "
         "every entry the same number of rows, and pass batch_size= or call with_batch_size(). "

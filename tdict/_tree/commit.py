@@ -28,11 +28,6 @@ from .rowmaps import Gather, Selection, View
 from .stored_kind import Assignment, Write
 from .values import same
 
-# Writes whose index names a row twice.
-#
-# The last value must win in every leaf. Left to itself, torch may pick another for each leaf, which
-# would mix rows.
-
 # Takes the rows of a value, and returns those that are to be written.
 Keep = Callable[[Array], Array]
 
@@ -43,6 +38,8 @@ def rows_to_write(
     """Return the row numbers to write in each batch dimension, and a function for the values.
 
     The function picks the rows of a value that belong to those numbers. It is None if all do.
+    If the index names a row twice, the last value must win in every leaf. Left to itself, torch may
+    pick another for each leaf, which would mix rows.
     """
     if isinstance(rows, Gather) and (is_compiling() or is_transformed(rows.rows)):
         return [rows.rows], None
@@ -67,9 +64,8 @@ def _on_device(rows: Gather | Selection, device: torch.device) -> tuple[list[Ten
     if isinstance(rows, Gather):
         axes = [rows.rows]
     else:
-        grids = torch.meshgrid(
-            *[torch.arange(n, device=device) for n in rows.source], indexing="ij"
-        )
+        ranges = [torch.arange(size, device=device) for size in rows.source]
+        grids = torch.meshgrid(*ranges, indexing="ij")
         axes = [rows.tensor(grid).reshape(-1) for grid in grids]
     flat = torch.zeros_like(axes[0])
     for axis, size in zip(axes, rows.source, strict=False):
@@ -86,8 +82,6 @@ def _on_device(rows: Gather | Selection, device: torch.device) -> tuple[list[Ten
 
     return axes, keep
 
-
-# Committing a planned write, so that it acts as if all its assignments happened at once.
 
 # Below this many bytes, copying a source costs less than finding out whether it has to be copied.
 _CHEAP_TO_COPY: Final = 1 << 15

@@ -8,6 +8,7 @@ import importlib
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from enum import Enum
+from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
@@ -81,16 +82,14 @@ def missing_key(path: Sequence[str], known: Iterable[str]) -> KeyError:
 
 def bad_key(key: object) -> TypeError:
     """Return the error for a key that is neither a string nor a tuple of strings."""
-    fixes: dict[type, str] = {
-        list: "Pass several keys one by one",
-        tuple: "For rows of an entry, use batch[key][i]",
-    }
-    fix = fixes.get(type(key), "Name the entry with a string")
-    is_numbers = (
-        isinstance(key, list) and key and all(isinstance(n, (int, np.integer)) for n in key)
-    )
+    is_numbers = isinstance(key, list) and key and all(isinstance(n, Integral) for n in key)
+    fix = "Name the entry with a string"
     if is_numbers or isinstance(key, (range, slice, torch.Tensor, np.ndarray)):
         fix = "To pick rows, write batch[index]"
+    elif isinstance(key, list):
+        fix = "Pass several keys one by one"
+    elif isinstance(key, tuple):
+        fix = "For rows of an entry, use batch[key][i]"
     elif isinstance(key, int):
         fix += ". To pick rows, write batch[index]"
     return TypeError(
@@ -127,8 +126,8 @@ def short_repr(value: object) -> str:
         text = repr(value)
         return text if len(text) <= 40 else text[:37] + "..."
     if type(value) is list:
-        shown = [short_repr(item) if type(item) is not list else "[...]" for item in value[:3]]
-        return "[" + ", ".join(shown + ["..."] * (len(value) > 3)) + "]"
+        shown = ["[...]" if type(item) is list else short_repr(item) for item in value[:3]]
+        return f"[{', '.join(shown)}{', ...' if len(value) > 3 else ''}]"
     return f"<{type(value).__name__}>"
 
 

@@ -190,6 +190,10 @@ class Kind(ABC, Generic[V]):
         return None
 
 
+# A test of a class, and the kind of the classes that pass it.
+KindTest = tuple[Callable[[type], bool], Kind[Any]]
+
+
 class _Kinds(dict[type, Kind[Any]]):
     """Kinds by exact type. A missing type is looked up in these, in order, and then cached.
 
@@ -204,9 +208,9 @@ class _Kinds(dict[type, Kind[Any]]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.overrides: list[tuple[Callable[[type], bool], Kind[Any]]] = []
+        self.overrides: list[KindTest] = []
         self.registered: dict[type, Kind[Any]] = {}
-        self.tests: list[tuple[Callable[[type], bool], Kind[Any]]] = []
+        self.tests: list[KindTest] = []
 
     def __missing__(self, cls: type) -> Kind[Any]:
         found = [kind for test, kind in self.overrides if test(cls)]
@@ -225,7 +229,7 @@ DeclaredKinds = Mapping[Path, Kind[Any]]
 NO_KINDS: Final[DeclaredKinds] = {}
 
 
-def register(kind: Kind[Any], *classes: type) -> None:
+def register(kind: Kind[V], *classes: type) -> None:
     """Make `kind` handle `classes` and their subclasses."""
     for cls in classes:
         KINDS[cls] = KINDS.registered[cls] = kind

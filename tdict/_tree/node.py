@@ -190,18 +190,10 @@ def build_like(
 
     Operations build their results with this, which is how subclasses survive them.
     """
-    cls = type(model)
-    node = _new(cls)
-    state = node.__dict__
-    state["_data"] = data
-    state["_shape"] = shape
-    if not nested:
-        state["_nested"] = False
-    if cls._is_struct:
-        state["_type"] = model.__dict__["_type"]
-    if groups:
-        set_groups(node, groups)
-    return node
+    node = build(type(model), data, shape, nested)
+    if model._is_struct:
+        node.__dict__["_type"] = model.__dict__["_type"]
+    return set_groups(node, groups) if groups else node
 
 
 def groups_of(node: Node) -> Groups:

@@ -207,9 +207,8 @@ class Selection(RowMap):
 
     def _advanced_on(self, device: torch.device) -> tuple[Tensor | slice, ...]:
         if device not in self._by_device:
-            self._by_device[device] = tuple(
-                to_device(p, device) if isinstance(p, Tensor) else p for p in self.advanced
-            )
+            parts = [to_device(p, device) if isinstance(p, Tensor) else p for p in self.advanced]
+            self._by_device[device] = tuple(parts)
         return self._by_device[device]
 
     def array(self, array: Ndarray) -> Ndarray:

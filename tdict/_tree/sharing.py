@@ -169,9 +169,8 @@ def as_view_of_all(result: N, sources: Iterable[Node]) -> N:
 
 def freeze_process_local(node: Node) -> None:
     """Make the Python objects of `node` read-only, as other processes would not see a write."""
-    replace_leaves(
-        node, [STORED[type(value)].freeze_process_local(value) for _, value in leaves(node)]
-    )
+    frozen = [STORED[type(value)].freeze_process_local(value) for _, value in leaves(node)]
+    replace_leaves(node, frozen)
 
 
 def compute_deferred(node: N) -> N:

@@ -1,4 +1,4 @@
-"""The `StoredKind` interface: what the kind of a leaf must do besides what any `Kind` does."""
+"""`StoredKind`, the operations on a leaf, and `Write`, the plan that they fill in for a write."""
 
 from __future__ import annotations
 
@@ -17,8 +17,6 @@ from .node import NO_ROWS, Node, Path
 from .rowmaps import Gather, RowMap, Selection, View
 from .values import append_to, clone_value, map_inside, unwrap
 
-# The plan of a row write. The kinds fill it in, and nothing changes until it is committed.
-
 # The parts of a `holder[index] = value` that is known to succeed.
 Assignment = tuple[Any, Any, Any]
 Lengths = Literal["same", "any", "new"]
@@ -29,7 +27,7 @@ class CapacityError(Exception):
 
 
 class Write:
-    """The assignments that one row write consists of.
+    """The assignments that one row write consists of. Nothing changes until it is committed.
 
     Attributes:
         rows: The rows to write.
@@ -88,31 +86,32 @@ class Write:
         `source` must already have the library and the dtype of `target`.
         """
         trailing = tuple(target.shape[self.ndim :])
-        full = (*self.shape, *trailing)
-        if source.shape == full:
+        if source.shape == (*self.shape, *trailing):
             self.saw_rows = True
         elif source.shape == trailing and (is_constant or not self.only_rows):
             self.saw_sample = True
             if not is_constant:
                 self.record_fill(is_number=not trailing)
         else:
-            may_fill = bool(self.shape) and not self.only_rows
-            or_sample = f", or {trailing} to fill them all" * may_fill
-            fix = (
-                ". A batch fills several rows only if it has batch_size=(). To repeat one with "
-                f"fewer dimensions, write value.expand({tuple(self.shape)})"
-            ) * self.only_rows
-            is_sequence = trailing and source.ndim in (len(full), len(trailing))
-            ragged = ". Rows that differ in length need a Ragged entry" * bool(is_sequence)
-            raise ValueError(
-                f"expected shape {full} for the selected rows{or_sample}, got "
-                f"{tuple(source.shape)}{fix}. Reshape the value, or select other rows{ragged}"
-            )
+            raise ValueError(self._wrong_shape(tuple(source.shape), trailing))
         self.targets.append(target)
         self.sources.append(source)
 
+    def _wrong_shape(self, found: tuple[int, ...], trailing: tuple[int, ...]) -> str:
+        """Return the message for a value of shape `found`, where one row has shape `trailing`."""
+        full = (*self.shape, *trailing)
+        or_sample = f", or {trailing} to fill them all" if self.shape and not self.only_rows else ""
+        message = f"expected shape {full} for the selected rows{or_sample}, got {found}"
+        if self.only_rows:
+            message += (
+                ". A batch fills several rows only if it has batch_size=(). To repeat one with "
+                f"fewer dimensions, write value.expand({tuple(self.shape)})"
+            )
+        message += ". Reshape the value, or select other rows"
+        if trailing and len(found) in (len(full), len(trailing)):
+            message += ". Rows that differ in length need a Ragged entry"
+        return message
 
-# The `StoredKind` interface: what the kind of a leaf must do besides what any `Kind` does.
 
 Fill = Callable[[DType], complex]  # gives the number that new rows of a numeric dtype hold
 

@@ -12,8 +12,8 @@ from .node import Entries, Struct, build
 from .values import has_keys, is_mapping
 from .walk import MISSING
 
-Flatten = Callable[[Any], Mapping[str, Any]]
-Unflatten = Callable[[dict[str, Any]], object]
+Flatten = Callable[[Any], Mapping[str, object]]
+Unflatten = Callable[[Entries], object]
 # By exact type, the functions that flatten and unflatten a registered class.
 REGISTERED_STRUCTS: Final[dict[type, tuple[Flatten, Unflatten]]] = {}
 
@@ -76,6 +76,13 @@ def build_struct(cls: type, data: Entries, shape: Size) -> Struct:
     return struct
 
 
+def coerce_struct(cls: type, members: Entries, shape: Size, depth: int) -> Struct:
+    """Return the node for an instance of `cls`, after checking that its `members` fit `shape`."""
+    struct = build_struct(cls, {}, shape)
+    struct._data.update(coerce_entries(struct, members, shape, depth + 1))
+    return struct
+
+
 def struct_type(value: object) -> type:
     """Return the user's class of a structure, whether it is stored as a node or not."""
     return value._type if isinstance(value, Struct) else type(value)
@@ -108,8 +115,6 @@ def unflatten_struct(cls: Any, members: Entries) -> object:
 
     A dataclass's `__init__` is not called, because it may expect the values of one row.
     """
-    if cls is tuple:
-        return tuple(members.values())
     if is_registered(cls):
         return REGISTERED_STRUCTS[cls][1](members)
     if issubclass(cls, tuple):

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .._arrays.backend import (
     Array,
@@ -111,7 +112,7 @@ def check_lists(value: object, depth: int = 0) -> None:
             check_lists(item, depth + 1)
 
 
-def as_ndarray(value: object, dtype: Any = None) -> Ndarray:
+def as_ndarray(value: object, dtype: DTypeLike | None = None) -> Ndarray:
     """Return `np.asarray` of a user's value, after `check_lists`."""
     check_lists(value)
     return np.asarray(value, dtype)

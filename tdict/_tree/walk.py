@@ -64,7 +64,7 @@ def rebuild(
 def rebuild_with(
     node: N,
     others: Sequence[object],
-    on_leaf: Callable[[Path, Node, Any, list[Any]], object],
+    on_leaf: Callable[[Path, Node, object, list[object]], object],
     shape: Size | None = None,
     path: Path = (),
 ) -> N:
@@ -93,7 +93,7 @@ def _paired(node: Node, other: object, position: int) -> Entries:
     if not isinstance(other, Node):
         raise TypeError(f"expected a nested batch in argument {position}, got {describe(other)}")
     ours, theirs = node._data, other._data
-    for key, value in () if ours.keys() == theirs.keys() else (*ours.items(), *theirs.items()):
+    for key, value in (*ours.items(), *theirs.items()):
         if (key in ours) != (key in theirs) and holds_rows(value):
             problem = "lacks this key" if key in ours else "has this key, but the batch does not"
             message = f"argument {position} {problem}. Give both the same keys with select()"
@@ -138,7 +138,7 @@ MISSING: Final[Any] = object()
 
 def lookup(node: Node, path: Path) -> Any:
     """Return the stored value at `path`, or `MISSING`."""
-    value: Any = node
+    value: object = node
     for key in path:
         if not isinstance(value, Node) or key not in value._data:
             return MISSING
@@ -149,21 +149,19 @@ def lookup(node: Node, path: Path) -> Any:
 def find(node: Node, path: Path) -> Any:
     """Return the stored value at `path`, or raise a KeyError that names the missing key."""
     value = lookup(node, path)
-    if value is MISSING:
-        depth = next(d for d in range(1, len(path) + 1) if lookup(node, path[:d]) is MISSING)
-        parent = lookup(node, path[: depth - 1])
-        if len(set(path)) > 1 and all(key in node._data for key in path):
-            raise KeyError(
-                f"no key {show_path(path)}: a tuple is a path into nested batches. For several "
-                f"entries, write batch.select{path!r}"
-            )
-        if not isinstance(parent, Node):
-            raise KeyError(
-                f"no key {show_path(path)}: {show_path(path[: depth - 1])} is {describe(parent)}, "
-                "which has no keys"
-            )
-        raise missing_key(path[:depth], parent._data)
-    return value
+    if value is not MISSING:
+        return value
+    if len(set(path)) > 1 and all(key in node._data for key in path):
+        raise KeyError(
+            f"no key {show_path(path)}: a tuple is a path into nested batches. For several "
+            f"entries, write batch.select{path!r}"
+        )
+    depth = next(d for d in range(len(path)) if lookup(node, path[: d + 1]) is MISSING)
+    parent = lookup(node, path[:depth])
+    if isinstance(parent, Node):
+        raise missing_key(path[: depth + 1], parent._data)
+    found = f"{show_path(path[:depth])} is {describe(parent)}"
+    raise KeyError(f"no key {show_path(path)}: {found}, which has no keys")
 
 
 def _clone_ndarray(array: Ndarray) -> object:
@@ -212,14 +210,9 @@ def unbind_first(node: N, nested: bool = False) -> list[N]:
 def batch_arrays(node: Node, wanted: Wanted = is_numeric) -> list[Array]:
     """Return the `wanted` arrays of a batch, in the order in which `convert` visits them."""
     found: list[Array] = []
-    for key, value in node._data.items():
+    for path, value in leaves(node):
         try:
-            if wanted(value):
-                found.append(value)
-            elif isinstance(value, Node):
-                found += batch_arrays(value, wanted)
-            else:
-                found += arrays_in(value, wanted)
+            found += [value] if wanted(value) else arrays_in(value, wanted)
         except ValueError as error:
-            raise add_path(error, key) from None
+            raise add_path(error, *path) from None
     return found
