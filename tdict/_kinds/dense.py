@@ -223,7 +223,11 @@ class TensorKind(DenseKind[Tensor]):
         return super().coerce(value, shape, depth) if shape else value
 
     def count_rows(self, value: Tensor, depth: int) -> int:
-        return value.size(0) if value.ndim else NOT_A_BATCH  # a strided nested tensor has no shape
+        try:
+            size = value.shape
+        except RuntimeError:  # a strided nested tensor has no shape
+            return value.size(0)
+        return size[0] if size else NOT_A_BATCH
 
     def summary(self, value: Tensor) -> str:
         place = "" if value.is_cpu else f" {value.device}"

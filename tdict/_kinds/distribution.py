@@ -154,9 +154,9 @@ class DistributionKind(ObjectKind):
         return unflatten_struct(type(value), members)
 
     def equal(self, value: object, other: object, depth: int) -> bool:
-        if not (_can_rebuild_fully(value) and isinstance(other, type(value))):
+        if type(other) is not type(value) or not _can_rebuild_fully(value):
             return False
-        return type(other) is type(value) and same(_flatten(value), _flatten(other), depth + 1)
+        return same(_flatten(value), _flatten(cast(Distribution, other)), depth + 1)
 
 
 register(DistributionKind(), Distribution)

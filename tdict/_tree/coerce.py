@@ -22,7 +22,7 @@ from .errors import (
     too_deep,
 )
 from .kind import ANY_LENGTH, KINDS, NOT_A_BATCH
-from .node import NO_ROWS, Entries, N, Node, Path, Struct, add_parent, as_view, build, build_like
+from .node import NO_ROWS, Entries, N, Node, Path, Struct, add_parent, as_view, build_like
 from .sharing import share_with_table
 from .stored_kind import STORED
 from .values import entries_of, has_keys, holds_rows, is_table_column, unwrap
@@ -151,8 +151,9 @@ def coerce_entries(parent: Node, values: Mapping[Any, Any], shape: Size, depth: 
 
 def coerce_node(cls: type[N], values: Mapping[K, object], shape: Size, depth: int = 1) -> N:
     """Return a new `cls` of batch size `shape` that holds `values`, after coercing them."""
-    node = build(cls, {}, shape, nested=depth > 1)
-    node.__dict__["_data"] = coerce_entries(node, values, shape, depth)
+    node = object.__new__(cls)
+    data = coerce_entries(node, values, shape, depth)
+    node.__dict__.update(_data=data, _shape=shape, _nested=depth > 1)
     return node
 
 
@@ -219,7 +220,10 @@ def common_rows(values: Iterable[object], depth: int) -> int:
         return NOT_A_BATCH  # `coerce_entries` will raise, with the path
     rows = ANY_LENGTH
     for value in values:
-        count = KINDS[type(value)].count_rows(value, depth)
+        if type(value) is dict:
+            count = common_rows(value.values(), depth + 1)
+        else:
+            count = KINDS[type(value)].count_rows(value, depth)
         if count == NOT_A_BATCH or (count != ANY_LENGTH and rows != ANY_LENGTH and count != rows):
             return NOT_A_BATCH
         rows = rows if count == ANY_LENGTH else count

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any, Final
 
 from numpy import ndarray
@@ -204,7 +205,12 @@ def unbind_first(node: N, nested: bool = False) -> list[N]:
         for row, part in zip(rows, parts, strict=True):
             row[key] = part
     rest, groups = shape[1:], groups_of(node)
-    return [build_like(node, row, rest, nested, groups) for row in rows]
+    if node._is_struct or any(group.nodes is not None for group in groups):
+        return [build_like(node, row, rest, nested, groups) for row in rows]
+    views = list(map(object.__new__, repeat(type(node), len(rows))))
+    for view, row in zip(views, rows, strict=True):  # `build_like`, inlined for speed
+        view.__dict__.update(_data=row, _shape=rest, _groups=groups, _nested=nested)
+    return views
 
 
 def batch_arrays(node: Node, wanted: Wanted = is_numeric) -> list[Array]:
