@@ -156,7 +156,10 @@ def write_each_side(subject, operation, on_ids, is_view):
 
 @pytest.mark.parametrize("name", VIEWS)
 def test_a_write_shows_on_both_sides_of_a_view(subject, name):
-    write_each_side(subject, *VIEWS[name], is_view=True)
+    values = [value for _, value in subject.make(numbers(*SHAPE)).leaves()]
+    has_tensor_cells = any(type(v) is list and torch.is_tensor(v[0][0]) for v in values)
+    # Converting the tensors in a list makes a new list, and so a copy.
+    write_each_side(subject, *VIEWS[name], is_view=not (name == "detach" and has_tensor_cells))
 
 
 @pytest.mark.parametrize("name", COPIES)
