@@ -22,7 +22,7 @@ from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self, Unpack, dataclass_transform
 
-from ._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor, view_as_tensor
+from ._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor
 from ._arrays.reductions import Reduction
 from ._inspect import compare, summary
 from ._inspect.summary import Summary, summarize
@@ -65,7 +65,7 @@ from ._storage.saving import FilePath
 from ._tree.coerce import as_batch, as_path, as_shape, unpack_sizes, with_batch_size
 from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds
 from ._tree.node import NO_ROWS, Device, Node, Path, replace_contents
-from ._tree.sharing import convert, share_with_module, switch_library
+from ._tree.sharing import convert, share_with_module
 from ._tree.values import is_mapping, same, unwrap
 from ._tree.walk import MISSING, batch_arrays, clone_tree, find, leaves, shallow_copy
 from ._typed.declare import declare
@@ -605,7 +605,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         and NumPy as row numbers. A nested list is one index array, never a tuple. And a bare `bool`
         is refused, since `batch["name"] != "a"` gives one for the whole list.
 
-        Rows of a sparse tensor are always copied, so a slice of such a batch is partly shared. An
+        Rows of a sparse tensor are always copied, so a slice of such a batch is a copy. An
         index on a GPU is not checked, as that would wait for the device. A bad row fails there, as
         in torch.
 
@@ -1713,7 +1713,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
                 change its length.
 
         Returns:
-            A partly shared batch, in which only the entries that `values` names have been copied.
+            A copy, which borrows the entries that `values` does not name.
 
         Raises:
             KeyError: `values` has an unknown key.
@@ -1749,7 +1749,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Returns:
             A batch of the same class. It is a view if `fn` copied nothing, a copy if `fn` copied
-            every array, and otherwise partly shared.
+            every array, and otherwise a copy that borrows.
 
         Raises:
             ValueError: A result does not fit the batch size.
@@ -1776,7 +1776,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     ) -> Self:
         """Map a function as `apply` does, and write the results into the existing arrays.
 
-        Nothing is written until all results are computed. They are cast as in a row write.
+        Nothing is written until all results are computed. They are cast as in a row write. An array
+        inside a list is replaced, and not changed, since other lists may hold it.
 
         Args:
             fn: Called as `fn(value, *other_values)`.
@@ -1839,7 +1840,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Returns:
             A batch of the same class. It is a view if no array was copied, a copy if all were, and
-            otherwise partly shared.
+            otherwise a copy that borrows.
 
         Raises:
             TypeError: `dtype` is not floating.
@@ -1883,7 +1884,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """Return the same data, detached from the autograd graph.
 
         Returns:
-            A view of the same class.
+            A view of the same class, or a copy that borrows if there are tensors in a list.
 
         Example:
             >>> NestedBatch(x=torch.ones(2, requires_grad=True)).detach()["x"].requires_grad
@@ -1948,15 +1949,17 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def share_memory_(self) -> Self:
         """Move the arrays to shared memory, where the processes that are sent the batch see writes.
 
-        Python objects cannot be shared, so row writes to list columns are then refused. A ragged
-        entry is shared only if its rows lie back to back. In a view such as `batch[::2]` it is sent
-        as a copy, and row writes to it are refused too. A conversion of a shared batch is never
-        partly shared, since another process may write. It copies at once.
+        Python objects cannot be shared, so writes to list columns are then refused, even by `+=`. A
+        ragged entry is shared only if its rows lie back to back. In a view such as `batch[::2]` it
+        is sent as a copy, and row writes to it are refused too. A copy of a shared batch never
+        borrows arrays, since another process may write.
 
         Call this on the whole batch, and take views afterwards. Earlier views move too only if
-        every array can move in place. Otherwise they keep the old data in all their entries. An
+        every array can move in place. Otherwise all are copied, even those that were shared
+        already, and the views keep the old data. Only arrays in a file stay where they are. An
         ndarray cannot move in place. Neither can a tensor whose memory NumPy has used, nor the
-        tensors of a batch that has more than 256.
+        tensors of a batch that has more than 256. Parameters, and the tensors of `from_module`,
+        stay the same objects even then.
 
         If shared memory or file descriptors run out, this raises and changes nothing.
 
@@ -1982,8 +1985,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> NestedBatch(x=torch.arange(2)).numpy()["x"]
             array([0, 1])
         """
-        viewed = switch_library(self, Tensor, Tensor.numpy)
-        return convert(self, to_ndarray) if viewed is None else viewed
+        return convert(self, to_ndarray)
 
     def to_torch(self) -> Self:
         """Return a batch with tensors in place of the numeric ndarrays.
@@ -1996,8 +1998,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> NestedBatch(x=np.arange(2)).to_torch()["x"]
             tensor([0, 1])
         """
-        viewed = switch_library(self, np.ndarray, view_as_tensor)
-        return convert(self, to_tensor) if viewed is None else viewed
+        return convert(self, to_tensor)
 
     def pack(self) -> Self:
         """Return a copy whose arrays lie in a few buffers, each of which moves in one transfer.
@@ -2352,7 +2353,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Returns:
             A view of the same class. A sample's Python numbers become new tensors, and the result
-            is then partly shared.
+            is then a copy that borrows.
 
         Example:
             >>> NestedBatch(x=torch.zeros(3), name="a", batch_size=()).unsqueeze(0).to_dict()

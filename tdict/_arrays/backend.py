@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import product
-from mmap import mmap
 from typing import Any, Final, TypeGuard, TypeVar, cast
-from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -23,8 +21,6 @@ A = TypeVar("A", bound=Array)
 
 _CPU: Final = torch.device("cpu")
 ARRAY_TYPES: Final = (Tensor, np.ndarray)
-# The storages that `to_tensor` has made over an `np.memmap`. A storage does not record that.
-MAPPED_STORAGES: Final[WeakSet[torch.UntypedStorage]] = WeakSet()
 
 
 def is_array(value: object) -> TypeIs[Array]:
@@ -172,8 +168,6 @@ def to_tensor(array: Array) -> Tensor:
         array = np.array(array, dtype=native, order="C")
     tensor = torch.from_numpy(array if array.dtype is native else array.view(native))
     holder = owner(array)
-    if type(holder) is mmap:
-        MAPPED_STORAGES.add(tensor.untyped_storage())
     if isinstance(holder, Tensor) and tensor.numel() and (holder.is_shared() or is_pinned(holder)):
         # torch sends shared memory, and keeps a pinned block alive during a queued copy, only
         # through the original storage.
@@ -181,19 +175,6 @@ def to_tensor(array: Array) -> Tensor:
         offset = (tensor.data_ptr() - storage.data_ptr()) // tensor.itemsize
         return tensor.set_(storage, offset, tensor.shape, tensor.stride())
     return tensor
-
-
-def view_as_tensor(array: Ndarray) -> Tensor:
-    """Return what `to_tensor` does for an ordinary array, and raise TypeError for any other."""
-    base = owner(array) if type(array.base) is np.ndarray else array.base
-    if isinstance(base, Tensor):
-        if base.untyped_storage().is_shared() or (torch.cuda.is_initialized() and is_pinned(base)):
-            raise TypeError
-    elif isinstance(base, mmap):
-        raise TypeError
-    if not array.flags.carray:
-        raise TypeError
-    return torch.from_numpy(array)
 
 
 def to_ndarray(array: Array) -> Ndarray:

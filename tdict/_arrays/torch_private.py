@@ -61,13 +61,6 @@ _transforms: Callable[[], object] = torch._C._are_functorch_transforms_active
 _tracer: Callable[[], object] = getattr(torch._C, "_get_tracing_state", bool)  # will go with jit
 
 
-def has_other_tensors(tensors: list[torch.Tensor]) -> bool:
-    """Return whether the one storage of `tensors` is used by more than them and their bases."""
-    known = {id(t): t for tensor in tensors for t in (tensor, tensor._base) if t is not None}
-    storage = tensors[0].untyped_storage()  # this object counts as a user too
-    return torch._C._storage_Use_Count(storage._cdata) > len(known) + 1
-
-
 def new_shared_storage(nbytes: int) -> torch.UntypedStorage:
     """Return a new storage in shared memory. `share_memory_()` would allocate twice and copy."""
     return torch.UntypedStorage._new_shared(nbytes)  # type: ignore[no-any-return]

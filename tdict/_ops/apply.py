@@ -10,7 +10,7 @@ from numpy import ndarray
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._arrays.backend import copy_array, is_array, is_numeric, is_tensor
+from .._arrays.backend import Array, copy_array, is_array, is_bytewise, is_numeric, is_tensor
 from .._arrays.dtypes import is_number
 from .._arrays.mapped import reserve_disk
 from .._arrays.memory import check_writable, may_overlap
@@ -18,7 +18,6 @@ from .._arrays.torch_private import first_size
 from .._tree.casting import cast_like
 from .._tree.coerce import as_batch, coerce
 from .._tree.commit import commit, whole_write
-from .._tree.copy_on_write import is_lazy_copy
 from .._tree.errors import add_path
 from .._tree.kind import KINDS, Visit
 from .._tree.node import N, Node, Path, add_parent, build_like, groups_of
@@ -63,7 +62,6 @@ def apply(
     result.__dict__["_nested"] = False
     if shares in _VIEW_OR_COPY:
         return result
-    # If `fn` gave only views, the result is a view, so cells written later must pass through `fn`.
     return track_sharing(result, node, Visit(fn, is_numeric))
 
 
@@ -177,7 +175,7 @@ def _map_quickly(node: N, fn: Function, shares: set[Sharing]) -> N:
     if (
         PARTIAL_VIEW in shares
         or len(groups) != 1
-        or (groups[0].nodes is not None and is_lazy_copy(groups[0]))
+        or groups[0].nodes is not None
         or type(node)._is_struct
     ):
         groups = () if COPY in shares else groups_of(node)
@@ -228,10 +226,12 @@ def apply_in_place(
     """
     write = whole_write()
 
-    def plan_array(*arguments: object) -> object:
+    def plan_array(*arguments: object, in_cell: bool = False) -> object:
         target = arguments[with_path]
         if not is_array(target):
             raise TypeError(f"only arrays can be written into, not {describe(target)}. Use apply()")
+        if in_cell:
+            target = _copy_of_cell(target)
         check_writable(target)
         # The graph may save fn's input, which the write would then spoil.
         has_graph = torch.is_grad_enabled() and any(
@@ -246,16 +246,20 @@ def apply_in_place(
                     f"expected the function to return shape {tuple(target.shape)}, got "
                     f"{tuple(source.shape)}. Use apply() to change shapes"
                 )
+            if in_cell:
+                return copy_array(source)
             write.targets.append(target)
             write.sources.append(source)
         return target
 
     def on_leaf(path: Path, parent: Node, value: object, paired: list[object]) -> None:
-        wraps_arrays = _wraps_arrays(value)
-        call = fn if wraps_arrays else plan_array
+        wraps_arrays, in_cell = _wraps_arrays(value), holds_rows(value) and not is_bytewise(value)
+        call = fn if wraps_arrays else partial(plan_array, in_cell=in_cell)
         visit = _visit(partial(call, path) if with_path else call, only)
         if not wraps_arrays:
-            _map_leaf(value, visit, paired, parent._shape)
+            new = _map_leaf(value, visit, paired, parent._shape)
+            if in_cell and new is not value:
+                STORED[type(value)].plan_write(value, new, write)
         elif any(map(visit.wanted, backing_arrays(value))) or visit.wanted(unwrap(value)):
             # The rows may have to be gathered, so `fn` always gets a copy, which is written back.
             copy = clone_value(value)
@@ -267,8 +271,18 @@ def apply_in_place(
             STORED[type(value)].plan_write(value, new, write)
 
     wanted = _visit(fn, only).wanted
-    prepare_in_place(node, wanted)
+    prepare_in_place(node)
     # Disk space is reserved before the commit, since `fn` may itself write to the arrays.
     reserve_disk([(a, ()) for _, value in leaves(node) for a in backing_arrays(value) if wanted(a)])
     rebuild_with(node, list(map(as_batch, others)), on_leaf)
     commit(write)
+
+
+def _copy_of_cell(array: Array) -> Array:
+    """Return the array that replaces one in a list cell, which other lists may hold too."""
+    if is_tensor(array) and array.requires_grad and array.is_leaf:
+        raise ValueError(
+            "an operation in place replaces the tensors in a list, so it would not update this "
+            "parameter. Use NestedBatch.from_module, or store the parameters as a tuple"
+        )
+    return copy_array(array)

@@ -460,7 +460,7 @@ def _lerp(start: Array, end: object, weight: Any) -> Tensor:
 def _update(node: Node, fn: Callable[..., object], operands: Sequence[Node]) -> None:
     """Write into each array of `node` what `fn` gives for it and its counterparts in `operands`."""
     if not node._shape:
-        prepare_in_place(node, is_numeric)
+        prepare_in_place(node)
     target = _numbers_as_arrays(node)
     for operand in operands:
         _check_constants(target, operand)

@@ -51,19 +51,19 @@ from .._arrays.packing import (
 from .._arrays.torch_private import copy_each
 from .._tree.errors import add_path
 from .._tree.kind import KINDS, Visit
-from .._tree.node import N, Node, set_groups
+from .._tree.node import N, Node, is_from_module, set_groups
 from .._tree.sharing import (
     convert,
     freeze_process_local,
-    has_views,
     prepare_in_place,
+    share_with_module,
     track_sharing,
     with_arrays,
 )
-from .._tree.stored_kind import backing_arrays
+from .._tree.stored_kind import STORED, backing_arrays
 from .._tree.structs import is_registered
 from .._tree.values import arrays_in, describe, holds_rows, is_numeric_or_moves, map_inside
-from .._tree.walk import batch_arrays, find, leaves, nodes, rebuild, replace_leaves
+from .._tree.walk import batch_arrays, leaves, nodes, rebuild, replace_leaves
 from .growth import drop_growth_buffer
 
 # Operations on how a batch's arrays are stored: pack, pin, make contiguous and detach.
@@ -203,38 +203,52 @@ _MOST_IN_PLACE: Final = 256
 def share_memory(node: Node) -> None:
     """Move the host arrays of `node` to shared memory, changing `node` in place.
 
-    Arrays that are already shared or in a file stay where they are. Entries that cannot be shared,
-    such as list columns, become read-only. If `node` has views and any array has to be copied, then
-    all are copied, and the views keep the old arrays.
+    Entries that cannot be shared, such as list columns, become read-only.
     """
-    prepare_in_place(node, is_bytewise)
-    arrays = batch_arrays(node, is_bytewise)
-    private = {id(array): array for array in arrays if _is_private(array)}
+    prepare_in_place(node)
+    private = {id(a): a for a in batch_arrays(node, is_bytewise) if _is_private(a)}
     in_place = _movable_in_place(list(private.values()))
-    to_copy = [a for key, a in private.items() if key not in in_place and is_movable(a)]
-    # Copying only some arrays would leave existing views half connected, so then all are copied.
-    detaches_views = bool(to_copy or _has_gathered_rows(node)) and has_views(node)
-    if detaches_views:
-        in_place, to_copy = {}, list(filter(is_movable, private.values()))
-    copies = dict(zip(map(id, to_copy), copy_with_overlaps(to_copy, Buffer.shared), strict=True))
-    # A trial allocation, so that running out of shared memory or of descriptors changes nothing.
-    [Buffer.shared(storage.nbytes()) for storage in set(in_place.values())]
-
+    must_copy = any(key not in in_place and is_movable(a) for key, a in private.items())
+    if must_copy or _has_gathered_rows(node):
+        _copy_to_shared_memory(node)
+    else:
+        # A trial allocation, so that running out of memory or of descriptors changes nothing.
+        [Buffer.shared(storage.nbytes()) for storage in set(in_place.values())]
+        for array in private.values():
+            to_tensor(array).share_memory_()
     drop_growth_buffer(node)
-    for key, array in private.items():
-        if key not in copies:
-            copies[key] = to_tensor(
-                clone_keeping_grad(array) if detaches_views else array
-            ).share_memory_()
-        elif is_tensor(array) and not detaches_views:
-            array.data = to_tensor(copies.pop(key))  # other references see the move too
-    moved = with_arrays(node, [copies.get(id(array), array) for array in arrays], is_bytewise)
-    if detaches_views:
-        moved = track_sharing(moved, node, may_be_view=False)
-        for path, inner in nodes(moved):
-            set_groups(find(node, path), inner._groups)
-    replace_leaves(node, [value for _, value in leaves(moved)])
     freeze_process_local(node)
+
+
+def _copy_to_shared_memory(node: Node) -> None:
+    """Give `node` new lists and shared copies of its host arrays, and leave its views behind.
+
+    Copying only some would leave the views half connected. Arrays in a file stay where they are.
+    """
+    arrays = batch_arrays(node, is_bytewise)
+    shared = [a for a in arrays if shared_storage(a) is not None and 0 not in a.shape]
+    moving = {id(array): array for array in (*filter(_is_private, arrays), *shared)}
+    packed = [array for array in moving.values() if is_movable(array)]
+    copies = dict(zip(map(id, packed), copy_with_overlaps(packed, Buffer.shared), strict=True))
+    for key in moving.keys() - copies.keys():
+        copies[key] = to_tensor(clone_keeping_grad(moving[key])).share_memory_()
+
+    modules = [inner for _, inner in nodes(node) if is_from_module(inner)]
+    of_modules = {id(value) for inner in modules for value in inner._data.values()}
+    for key, array in moving.items():
+        if is_tensor(array) and (key in of_modules or isinstance(array, torch.nn.Parameter)):
+            array.data = to_tensor(copies.pop(key))  # so that it stays the module's own tensor
+
+    def own_lists(leaf: object) -> object:
+        is_moved = any(map(is_bytewise, backing_arrays(leaf)))
+        return leaf if is_moved else STORED[type(leaf)].lazy_copy(leaf, None)
+
+    moved = with_arrays(node, [copies.get(id(array), array) for array in arrays], is_bytewise)
+    replace_leaves(node, [own_lists(leaf) for _, leaf in leaves(moved)])
+    for _, inner in nodes(node):
+        set_groups(inner, ())
+    for inner in modules:
+        share_with_module(inner)
 
 
 def _is_private(array: Array) -> bool:

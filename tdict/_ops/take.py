@@ -15,7 +15,6 @@ from torch.compiler import is_dynamo_compiling
 from .._arrays.torch_private import is_traced
 from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
-from .._tree.copy_on_write import is_lazy_copy
 from .._tree.errors import add_path
 from .._tree.index import parse_index
 from .._tree.node import NO_ROWS, N, Node, build_like
@@ -124,11 +123,7 @@ def view_rows(node: N, index: int | slice, head: Size) -> N:
     """
     cls, state = type(node), node.__dict__
     shape, groups = state["_shape"], state.get("_groups", ())
-    if (
-        len(groups) != 1
-        or (groups[0].nodes is not None and is_lazy_copy(groups[0]))
-        or cls._is_struct
-    ):
+    if len(groups) != 1 or groups[0].nodes is not None or cls._is_struct:
         rows = View(shape, index, head)
         moved = move_rows(node, rows, nested=True)
         if rows.has_copied:

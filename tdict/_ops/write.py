@@ -302,7 +302,7 @@ def plan_write(
     lists: list[_Entry] = []
     parent, from_batch = find(node, path[:-1]), isinstance(value, Node)
     _pair_up(parent, path, value, partial, from_batch, bool(write.shape), (arrays, lists))
-    copy_on_write([(parent, path[-1]) for parent, path, _, _ in arrays + lists])
+    copy_on_write([parent for parent, _, _, _ in arrays + lists])
     for parent, write.path, new, write.from_batch in arrays + lists:
         try:
             target = parent._data[write.path[-1]]

@@ -26,7 +26,7 @@ from .._tree.values import describe, is_mapping
 # Pickling a batch so that its rows arrive as views of the buffers that carried them.
 #
 # The state is that of an ordinary pickle. Only the receiver differs: it *borrows* the buffers, and
-# copies an entry before it writes to it.
+# copies them before its first write.
 
 
 def get_state(node: Node, protocol: int) -> dict[str, Manifest]:
@@ -95,7 +95,7 @@ class ZeroCopy(Generic[B]):
     uses: write `ray.put(ZeroCopy(batch))`, or return `ZeroCopy(result)` from an actor.
 
     - A write through the received batch, as in `batch.at[0]["x"] = 0` or `batch *= 2`, copies the
-      entry first. So the buffers stay as they were.
+      arrays first. So the buffers stay as they were.
     - **Never write straight into a received tensor**, as in `batch["x"] += 1`, `batch["x"][0] = 0`
       or `batch.apply(torch.relu_)`. torch has no read-only tensors, so that changes the buffer for
       every reader. `clone()` the batch first. Received ndarrays are read-only.

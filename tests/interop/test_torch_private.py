@@ -62,14 +62,6 @@ def test_copy_each_writes_through_views_and_tells_autograd():
     assert (x.tolist(), n[0].tolist(), x._version > 0) == ([0, 0.5], [2**60 + 1, 2], True)
 
 
-def test_has_other_tensors():
-    view = torch.zeros(4).view(2, 2)
-    assert not private.has_other_tensors([view])
-    alias = view.detach()
-    assert private.has_other_tensors([view])
-    assert not private.has_other_tensors([view, alias])
-
-
 def test_run_while_compiling():
     calls = []
 

@@ -147,7 +147,9 @@ def test_a_compiled_write_copies_on_write(side):
     torch.compiler.reset()
     torch.compile(write_in_place, backend="eager")(batches[side])
     assert batches == expected
-    alone = pair()[side]  # with the other side gone, the whole graph is traced
+    alone = pair()[side]  # once nothing is borrowed, the whole graph is traced
+    if side:
+        alone[1] = alone[1]
     compile_counting(write_in_place)[0](alone)
     assert alone == expected[side]
 

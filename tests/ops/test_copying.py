@@ -177,7 +177,8 @@ def test_apply_in_place():
     leaves = [*arrays_of(batch), *batch["ragged"]]
     assert batch.apply_(lambda v: v + 1) is batch
     assert x.tolist() == [1, 2, 3, 4]
-    assert [leaf.sum() for leaf in leaves[2:]] == [6, 0, 2, 4]
+    assert [leaf.sum() for leaf in leaves[2:]] == [6, 0, 1, 2]  # arrays in a list are replaced
+    assert [cell.sum() for cell in batch["ragged"]] == [0, 2, 4]
 
 
 def test_a_failed_apply_in_place_changes_nothing():

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdict import NestedBatch, Pad, Ragged, _batch
+from tdict import NestedBatch, Pad, Ragged
 from tdict._arrays import segments
 from tdict._arrays.backend import copy_array, is_numeric
 from tdict._join import joiner, stacking
@@ -333,16 +333,6 @@ def test_wide_rows_are_a_copy_that_follows_later_writes():
     total = torch.compile(lambda b: b["ids"].values.sum(), fullgraph=True, backend="eager")
     if torch.__version__ >= "2.13":
         assert (total(compiled), total(written), total(batch[[0, 0]])) == (6, 9, 0)
-
-
-@given(st.lists(STEP_VALUES.filter(lambda x: hasattr(x, "ndim")), max_size=2), st.booleans())
-def test_switching_the_library(leaves, to_numpy):
-    def switched():
-        batch = NestedBatch(sub={str(i): x for i, x in enumerate(leaves)}, batch_size=()).clone()
-        result = batch.numpy() if to_numpy else batch.to_torch()
-        return result, result._groups == batch._groups
-
-    assert_agree(switched, mock.patch.object(_batch, "switch_library", return_value=None))
 
 
 @given(VALUES, VALUES, st.sampled_from(["__iadd__", "__isub__", "__imul__", "__itruediv__"]))
