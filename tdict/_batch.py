@@ -23,7 +23,7 @@ from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self, Unpack, dataclass_transform
 
-from ._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor, view_as_tensor
+from ._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor
 from ._arrays.reductions import Reduction
 from ._inspect import compare, summary
 from ._inspect.summary import Summary, summarize
@@ -66,7 +66,7 @@ from ._storage.saving import FilePath
 from ._tree.coerce import as_batch, as_path, as_shape, unpack_sizes, with_batch_size
 from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds
 from ._tree.node import NO_ROWS, Device, Node, Path, replace_contents
-from ._tree.sharing import convert, share_with_module, switch_library
+from ._tree.sharing import convert, share_with_module
 from ._tree.values import is_mapping, same, unwrap
 from ._tree.walk import MISSING, batch_arrays, clone_tree, leaves, shallow_copy
 from ._typed.declare import declare
@@ -196,7 +196,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         TypeError: A key is neither a string nor a tuple of strings, or a collection cannot follow
             the rows.
 
-    Example:
+    Examples:
         >>> batch = NestedBatch(obs={"pos": torch.zeros(3, 2)}, name=["a", "b", "c"])
         >>> batch[1:]["name"]
         ['b', 'c']
@@ -243,7 +243,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             ValueError: An entry does not fit `batch_size`, or its field's `Spec`.
             TypeError: A field of a typed class is missing, unknown, or of the wrong type.
 
-        Example:
+        Examples:
             >>> NestedBatch.from_dict({"device": ["phone", "laptop"]})[0]["device"]
             'phone'
         """
@@ -257,7 +257,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             A new dict. A constant is wrapped in `Const` if the constructor would read it as rows.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(obs={"x": torch.ones(2)}, task="qa", classes=Const(["a", "b"]))
             >>> batch.to_dict()
             {'obs': {'x': tensor([1., 1.])}, 'task': 'qa', 'classes': Const(['a', 'b'])}
@@ -282,7 +282,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             TypeError: The class has no fields.
             ValueError: A field's spec and `sizes` do not give its whole shape.
 
-        Example:
+        Examples:
             >>> class Text(NestedBatch):
             ...     ids: Annotated[Tensor, Spec("length", dtype=int)]
             >>> Text.zeros(2, length=3).ids
@@ -305,7 +305,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             A new batch of the same class, on the same devices.
 
-        Example:
+        Examples:
             >>> step = NestedBatch(reward=0.0, note="", batch_size=())
             >>> step.new_zeros(3).to_dict()
             {'reward': tensor([0., 0., 0.]), 'note': [None, None, None]}
@@ -325,7 +325,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             A batch of size `()`. Its keys are the dotted names that `torch.func.functional_call`
             takes.
 
-        Example:
+        Examples:
             >>> list(NestedBatch.from_module(torch.nn.Sequential(torch.nn.Linear(2, 1))))
             ['0.weight', '0.bias']
         """
@@ -360,7 +360,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: An entry has another number of rows, or `data` already has `next_key`.
 
-        Example:
+        Examples:
             >>> steps = NestedBatch.from_rollout({"obs": torch.arange(3), "reward": torch.ones(2)})
             >>> steps["obs"], steps["next", "obs"]
             (tensor([0, 1]), tensor([1, 2]))
@@ -416,7 +416,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             ValueError: A name is repeated, or Python cannot hold a time, such as a time of day with
                 nanoseconds. Cast that column first.
 
-        Example:
+        Examples:
             >>> import pyarrow as pa
             >>> table = pa.table({"age": [31, None], "name": ["a", "b"], "ids": [[1, 2], [3]]})
             >>> NestedBatch.from_table(table, fill={"age": -1})
@@ -456,7 +456,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             TypeError: Neither an Arrow type nor JSON holds a column exactly, as with dates beside
                 strings, or a pandas `Interval`. Convert that column first.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.arange(2), task="qa").to_table().to_pydict()
             {'x': [0, 1], 'task': ['qa', 'qa']}
         """
@@ -475,7 +475,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ImportError: The `tensordict` extra is not installed.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.zeros(2), name=["a", "b"])
             >>> NestedBatch(batch.to_tensordict()) == batch
             True
@@ -504,7 +504,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             unflatten: Builds an instance from such a dict. It must also take the members of one
                 row.
 
-        Example:
+        Examples:
             >>> class Boxes:
             ...     def __init__(self, corners): self.corners = corners
             >>> NestedBatch.register_type(Boxes, vars, lambda members: Boxes(**members))
@@ -531,7 +531,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         def batch_size(self) -> Size:
             """The leading dimensions that all entries share.
 
-            Example:
+            Examples:
                 >>> NestedBatch(x=torch.zeros(4, 3)).batch_size
                 torch.Size([4])
             """
@@ -541,7 +541,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         def device(self) -> torch.device | None:
             """The device of all the tensors, or None if they differ or there are none.
 
-            Example:
+            Examples:
                 >>> NestedBatch(x=torch.zeros(4), name=list("abcd")).device
                 device(type='cpu')
             """
@@ -551,7 +551,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def shape(self) -> Size:
         """The same as `batch_size`.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.zeros(4, 3)).shape
             torch.Size([4])
         """
@@ -561,7 +561,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def ndim(self) -> int:
         """The number of batch dimensions.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.zeros(4, 3, 2), batch_size=(4, 3)).ndim
             2
         """
@@ -571,7 +571,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def nbytes(self) -> int:
         """The total size in bytes of the elements of all arrays, ragged ones included.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.zeros(2, 3), name=["a", "b"]).nbytes
             24
         """
@@ -583,7 +583,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             The product of the batch size, which is 1 for a sample.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.zeros(4, 3, 2), batch_size=(4, 3)).numel()
             12
         """
@@ -603,7 +603,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: An entry's shape does not start with `size`.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.zeros(4, 3)).with_batch_size((4, 3))[0].batch_size
             torch.Size([3])
         """
@@ -625,7 +625,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         and NumPy as row numbers. A nested list is one index array, never a tuple. And a bare `bool`
         is refused, since `batch["name"] != "a"` gives one for the whole list.
 
-        Rows of a sparse tensor are always copied, so a slice of such a batch is partly shared. An
+        Rows of a sparse tensor are always copied, so a slice of such a batch is a copy. An
         index on a GPU is not checked, as that would wait for the device. A bad row fails there, as
         in torch.
 
@@ -640,7 +640,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             KeyError: There is no such entry.
             IndexError: A row is out of range, or the batch size is `()`.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(obs={"x": torch.arange(3)}, name=["a", "b", "c"])
             >>> batch[batch["obs", "x"] > 0]["name"]
             ['b', 'c']
@@ -686,7 +686,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
                 fit its dtype. Or the entry cannot be written: it is read-only, expanded or
                 protected by autograd, or two of its rows are one list, as in `[[None] * n] * m`.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.zeros(3), name=["a", "b", "c"])
             >>> batch[:2] = {"x": 9.0, "name": "z"}
             >>> batch["info", "step"] = torch.arange(3)
@@ -721,7 +721,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             The number of keys, as for a dict. To count rows, use `len(batch.rows)`.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.zeros(5))
             >>> len(batch), len(batch.rows)
             (1, 5)
@@ -741,7 +741,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             The entry or `default`.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.ones(2)).get(("info", "lives"), 3)
             3
         """
@@ -764,7 +764,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             KeyError: There is no such entry, and no `default` was passed.
             TypeError: The entry is a field with no default.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.ones(2), label=torch.tensor([0, 1]))
             >>> batch.pop("label"), list(batch)
             (tensor([0, 1]), ['x'])
@@ -782,7 +782,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             KeyError: The batch has no keys.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.ones(2), name=["a", "b"]).popitem()
             ('name', ['a', 'b'])
         """
@@ -804,7 +804,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: `default` is needed, and does not fit the batch size.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.zeros(2)).setdefault("weight", torch.ones(2))
             tensor([1., 1.])
         """
@@ -826,7 +826,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             TypeError: A keyword is one of TensorDict's options, such as `inplace`. Or the batch is
                 a temporary, as in `batch[0].update(...)`.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(obs={"pos": torch.zeros(2)})
             >>> batch.update(obs={"vel": torch.ones(2)})
             >>> list(batch["obs"])
@@ -850,7 +850,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: An entry does not fit the batch size.
 
-        Example:
+        Examples:
             >>> (NestedBatch(x=torch.ones(2)) | {"name": ["a", "b"]}).to_dict()
             {'x': tensor([1., 1.]), 'name': ['a', 'b']}
         """
@@ -899,7 +899,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Yields:
             The path and the value of each leaf.
 
-        Example:
+        Examples:
             >>> list(NestedBatch(obs={"pos": torch.zeros(1)}, name=["a"]).leaves())
             [(('obs', 'pos'), tensor([0.])), (('name',), ['a'])]
         """
@@ -918,7 +918,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             KeyError: An entry is missing, and `strict` is true.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(obs={"pos": torch.zeros(1), "vel": torch.ones(1)}, name=["a"])
             >>> batch.select(("obs", "vel"), "name").to_dict()
             {'obs': {'vel': tensor([1.])}, 'name': ['a']}
@@ -938,7 +938,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             KeyError: An entry is missing, and `strict` is true.
 
-        Example:
+        Examples:
             >>> list(NestedBatch(x=torch.ones(1), name=["a"]).exclude("name"))
             ['x']
         """
@@ -959,7 +959,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             KeyError: An old key is missing.
             ValueError: Two entries would have the same key.
 
-        Example:
+        Examples:
             >>> NestedBatch(ids=torch.ones(1)).rename({"ids": ("text", "input_ids")}).to_dict()
             {'text': {'input_ids': tensor([1.])}}
         """
@@ -979,7 +979,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: Two entries would have the same key.
 
-        Example:
+        Examples:
             >>> list(NestedBatch(obs={"pos": torch.zeros(2)}).flatten_keys())
             ['obs.pos']
         """
@@ -997,7 +997,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: One key is the start of another's path, such as "obs" beside "obs.pos".
 
-        Example:
+        Examples:
             >>> NestedBatch({"obs.pos": torch.zeros(2)}).unflatten_keys().to_dict()
             {'obs': {'pos': tensor([0., 0.])}}
         """
@@ -1018,7 +1018,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Under spawn, each worker gets its own copy of the batch, unless the batch is mapped or in
         shared memory.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.arange(3), name=["a", "b", "c"])
             >>> len(batch.rows), [row["name"] for row in batch.rows]
             (3, ['a', 'b', 'c'])
@@ -1033,7 +1033,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         entries. `at[index].update(...)` writes several. Writes are checked as in
         `batch[index] = value`.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(reward=torch.ones(3), name=["a", "b", "c"])
             >>> batch.at[1:].reward = 0.0
             >>> batch.at[0].update(reward=5.0, name="z")
@@ -1060,7 +1060,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             One `bool`.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.ones(2), name=["a", "b"])
             >>> batch == {"name": ["a", "b"], "x": torch.ones(2)}
             True
@@ -1100,7 +1100,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             The report. In a script, `print` it.
 
-        Example:
+        Examples:
             >>> print(NestedBatch(reward=torch.tensor([0.5, float("nan"), 1.5])).summarize())
             NestedBatch(batch_size=[3]): 1 entry, 12 B
             ...
@@ -1136,7 +1136,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: A tensor's values cannot be read, as with a `DTensor`.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.ones(2), name=["a", "b"])
             >>> batch.allclose(batch + 1e-6), batch.allclose(batch + 1e-3)
             (True, False)
@@ -1166,7 +1166,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             AssertionError: The batches differ. The message gives each entry's worst row, which has
                 the largest absolute error among those that are not close.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.tensor([1.0, 2.0]))
             >>> batch.assert_close({"x": torch.tensor([1.0, 2.5])})
             Traceback (most recent call last):
@@ -1247,7 +1247,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
                 or a value does not fit `dtype`. For unequal shapes, use `collate`.
             TypeError: An entry is an integer array in one item and a floating array in another.
 
-        Example:
+        Examples:
             >>> steps = [{"x": 1, "name": "a"}, {"x": 2, "name": "b", "lives": 3}]
             >>> NestedBatch.stack(steps, fill={"lives": -1}).to_dict()
             {'x': tensor([1, 2]), 'name': ['a', 'b'], 'lives': tensor([-1,  3])}
@@ -1312,7 +1312,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             ValueError: The items' keys, other batch dimensions, row shapes or constants differ.
             TypeError: An entry is an integer array in one item and a floating array in another.
 
-        Example:
+        Examples:
             >>> outputs = [{"ids": torch.ones(1, n, dtype=int), "loss": n / 2} for n in (1, 2)]
             >>> NestedBatch.cat(outputs, pad=0, constants="column").to_dict()
             {'ids': tensor([[1, 0], [1, 1]]), 'loss': [0.5, 1.0]}
@@ -1331,7 +1331,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             A list of views, which `stack(views, dim)` joins again.
 
-        Example:
+        Examples:
             >>> [row["name"] for row in NestedBatch(name=["a", "b"]).unbind()]
             ['a', 'b']
         """
@@ -1350,7 +1350,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: The sizes do not add up to the number of rows.
 
-        Example:
+        Examples:
             >>> [part["name"] for part in NestedBatch(name=list("abc")).split(2)]
             [['a', 'b'], ['c']]
         """
@@ -1369,7 +1369,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: `n` is not positive.
 
-        Example:
+        Examples:
             >>> [part["name"] for part in NestedBatch(name=list("abcd")).chunk(3)]
             [['a', 'b'], ['c', 'd']]
         """
@@ -1393,7 +1393,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: The number of views is not positive.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(name=list("abcd"))
             >>> [part["name"] for part in batch.tensor_split(3)]
             [['a', 'b'], ['c'], ['d']]
@@ -1463,7 +1463,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
                 `Pad(required=False)` or another `key_mode`, only if it nearly matches a key.
             TypeError: An option is unknown, or has the wrong type.
 
-        Example:
+        Examples:
             >>> samples = [{"ids": [1, 2], "text": "ab"}, {"ids": [3], "text": "c"}]
             >>> NestedBatch.collate(samples, pad={"ids": 0}, mask=True).to_dict()
             {'ids': tensor([[1, 2], [3, 0]]), 'text': ['ab', 'c'],
@@ -1508,7 +1508,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             TypeError: An option is unknown, or has the wrong type. Options are checked at once.
             ValueError: An option has a bad value.
 
-        Example:
+        Examples:
             >>> from torch.utils.data import DataLoader
             >>> collate = NestedBatch.collator(pad={"ids": 0})
             >>> loader = DataLoader([{"ids": [1, 2]}, {"ids": [3]}], 2, collate_fn=collate)
@@ -1540,7 +1540,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: The keys or constants differ, or the batches already have `mask_key`.
 
-        Example:
+        Examples:
             >>> episodes = [NestedBatch(reward=torch.ones(n)) for n in (1, 2)]
             >>> NestedBatch.pad_stack(episodes).to_dict()
             {'reward': tensor([[1., 0.], [1., 1.]]),
@@ -1562,7 +1562,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             KeyError: The batch has no such entry.
             ValueError: The entry is not a mask of the batch's first two dimensions.
 
-        Example:
+        Examples:
             >>> episodes = [NestedBatch(reward=torch.ones(n)) for n in (1, 3)]
             >>> NestedBatch.pad_stack(episodes).unpad() == episodes
             True
@@ -1588,7 +1588,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             ValueError: A named entry's shape does not start with the mask's.
             TypeError: A named entry has no rows.
 
-        Example:
+        Examples:
             >>> ids = torch.tensor([[0, 7], [8, 9]])
             >>> NestedBatch(ids=ids, real=ids > 0).to_ragged("ids", mask="real")["ids"].tolist()
             [[7], [8, 9]]
@@ -1615,7 +1615,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             KeyError: `pad` names a key that the batch lacks.
             ValueError: The dtype cannot hold the pad value, or a named entry is text.
 
-        Example:
+        Examples:
             >>> NestedBatch(ids=Ragged([[5, 6], [7]])).to_padded({"ids": 0}, mask=True).to_dict()
             {'ids': tensor([[5, 6], [7, 0]]), 'ids_mask': tensor([[ True,  True], [ True, False]])}
         """
@@ -1633,7 +1633,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             A new batch of the same class.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.zeros(2))
             >>> batch.clone()["x"].add_(1), batch["x"]
             (tensor([1., 1.]), tensor([0., 0.]))
@@ -1646,7 +1646,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             A view of the same class.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.zeros(2))
             >>> other = batch.copy()
             >>> other["y"] = torch.ones(2)
@@ -1669,7 +1669,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             KeyError: `other` has a key that this batch lacks.
             ValueError: A value has the wrong shape, or does not fit its dtype.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.zeros(2), name=["a", "b"])
             >>> batch.copy_({"x": torch.ones(2)}).to_dict()
             {'x': tensor([1., 1.]), 'name': ['a', 'b']}
@@ -1692,13 +1692,13 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
                 change its length.
 
         Returns:
-            A partly shared batch, in which only the entries that `values` names have been copied.
+            A copy, which borrows the entries that `values` does not name.
 
         Raises:
             KeyError: `values` has an unknown key.
             ValueError: A value has the wrong shape, or does not fit its dtype.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(ids=Ragged([[1], [2]]), name=["a", "b"])
             >>> batch.with_rows(0, {"ids": [7, 8]})["ids"].tolist(), batch["ids"].tolist()
             ([[7, 8], [2]], [[1], [2]])
@@ -1728,13 +1728,13 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Returns:
             A batch of the same class. It is a view if `fn` copied nothing, a copy if `fn` copied
-            every array, and otherwise partly shared.
+            every array, and otherwise a copy that borrows.
 
         Raises:
             ValueError: A result does not fit the batch size.
             KeyError: One of `others` lacks a key.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.tensor([1.0, 3.0]), name=["a", "b"])
             >>> batch.apply(torch.add, batch).to_dict()
             {'x': tensor([2., 6.]), 'name': ['a', 'b']}
@@ -1755,7 +1755,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     ) -> Self:
         """Map a function as `apply` does, and write the results into the existing arrays.
 
-        Nothing is written until all results are computed. They are cast as in a row write.
+        Nothing is written until all results are computed. They are cast as in a row write. An array
+        inside a list is replaced, and not changed, since other lists may hold it.
 
         Args:
             fn: Called as `fn(value, *other_values)`.
@@ -1771,7 +1772,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             TypeError: A result is floating and its array is not, or `only` picks what is not an
                 array.
 
-        Example:
+        Examples:
             >>> x = torch.tensor([-2.0, 3.0])
             >>> _ = NestedBatch(x=x).apply_(torch.relu)
             >>> x
@@ -1818,12 +1819,12 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Returns:
             A batch of the same class. It is a view if no array was copied, a copy if all were, and
-            otherwise partly shared.
+            otherwise a copy that borrows.
 
         Raises:
             TypeError: `dtype` is not floating.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.ones(2), ids=np.arange(2)).to("cpu", torch.float16).to_dict()
             {'x': tensor([1., 1.], dtype=torch.float16), 'ids': tensor([0, 1])}
         """
@@ -1835,7 +1836,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             The result of `to("cpu")`, in which numeric ndarrays have become tensors.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.ones(2)).cpu().device
             device(type='cpu')
         """
@@ -1851,7 +1852,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             The result of `to` for that GPU.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.ones(2))
             >>> if torch.cuda.is_available():
             ...     assert batch.cuda()["x"].is_cuda
@@ -1862,9 +1863,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         """Return the same data, detached from the autograd graph.
 
         Returns:
-            A view of the same class.
+            A view of the same class, or a copy that borrows if there are tensors in a list.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.ones(2, requires_grad=True)).detach()["x"].requires_grad
             False
         """
@@ -1876,7 +1877,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             A batch of the same class. Arrays that are in C order already are not copied.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.ones(2, 3).T).contiguous()["x"].is_contiguous()
             True
         """
@@ -1891,7 +1892,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             A batch of the same class.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.ones(2))
             >>> if torch.cuda.is_available():
             ...     assert batch.pin_memory()["x"].is_pinned()
@@ -1914,7 +1915,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             TypeError: `stream` is not a stream.
 
-        Example:
+        Examples:
             >>> if torch.cuda.is_available():
             ...     side, current = torch.cuda.Stream(), torch.cuda.current_stream()
             ...     with torch.cuda.stream(side):
@@ -1927,22 +1928,24 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
     def share_memory_(self) -> Self:
         """Move the arrays to shared memory, where the processes that are sent the batch see writes.
 
-        Python objects cannot be shared, so row writes to list columns are then refused. A ragged
-        entry is shared only if its rows lie back to back. In a view such as `batch[::2]` it is sent
-        as a copy, and row writes to it are refused too. A conversion of a shared batch is never
-        partly shared, since another process may write. It copies at once.
+        Python objects cannot be shared, so writes to list columns are then refused, even by `+=`. A
+        ragged entry is shared only if its rows lie back to back. In a view such as `batch[::2]` it
+        is sent as a copy, and row writes to it are refused too. A copy of a shared batch never
+        borrows arrays, since another process may write.
 
         Call this on the whole batch, and take views afterwards. Earlier views move too only if
-        every array can move in place. Otherwise they keep the old data in all their entries. An
+        every array can move in place. Otherwise all are copied, even those that were shared
+        already, and the views keep the old data. Only arrays in a file stay where they are. An
         ndarray cannot move in place. Neither can a tensor whose memory NumPy has used, nor the
-        tensors of a batch that has more than 256.
+        tensors of a batch that has more than 256. Parameters, and the tensors of `from_module`,
+        stay the same objects even then.
 
         If shared memory or file descriptors run out, this raises and changes nothing.
 
         Returns:
             This batch.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.ones(2)).share_memory_()["x"].is_shared()
             True
         """
@@ -1957,12 +1960,11 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             A batch of the same class, which shares memory with this one where it can.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.arange(2)).numpy()["x"]
             array([0, 1])
         """
-        viewed = switch_library(self, Tensor, Tensor.numpy)
-        return convert(self, to_ndarray) if viewed is None else viewed
+        return convert(self, to_ndarray)
 
     def to_torch(self) -> Self:
         """Return a batch with tensors in place of the numeric ndarrays.
@@ -1971,12 +1973,11 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             A batch of the same class. An ndarray is copied only if it is read-only, reversed,
             unaligned or big-endian.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=np.arange(2)).to_torch()["x"]
             tensor([0, 1])
         """
-        viewed = switch_library(self, np.ndarray, view_as_tensor)
-        return convert(self, to_tensor) if viewed is None else viewed
+        return convert(self, to_tensor)
 
     def pack(self) -> Self:
         """Return a copy whose arrays lie in a few buffers, each of which moves in one transfer.
@@ -1994,7 +1995,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             A copy of the same class.
 
-        Example:
+        Examples:
             >>> packed = NestedBatch(x=torch.ones(4), label=torch.arange(4)).pack()
             >>> len({leaf.untyped_storage().data_ptr() for leaf in packed.values()})
             1
@@ -2034,7 +2035,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             ValueError: A value does not fit. Or the batch is nested in another, in shared memory or
                 in a file, and so cannot grow.
 
-        Example:
+        Examples:
             >>> log = NestedBatch()
             >>> for t in range(2):
             ...     log.append({"t": t, "note": f"step {t}"})
@@ -2055,7 +2056,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             TypeError: A float goes into an integer entry.
             ValueError: A value does not fit, or this batch cannot grow.
 
-        Example:
+        Examples:
             >>> log = NestedBatch(t=torch.tensor([0]))
             >>> log.extend({"t": torch.tensor([1, 2])})
             >>> log["t"]
@@ -2079,7 +2080,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             ValueError: `n` is negative, or the batch is nested in another, in shared memory or in a
                 file.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.ones(1), name=["a"]).resize_(2).to_dict()
             {'x': tensor([1., 0.]), 'name': ['a', None]}
         """
@@ -2115,7 +2116,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: `size` is not positive, or a row of `by` is longer than `size`.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(ids=Ragged([[1, 1, 1], [2], [3]]), name=["a", "b", "c"])
             >>> [part["name"] for part in batch.minibatches(2)]
             [['a', 'b'], ['c']]
@@ -2140,7 +2141,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: The batch has too few rows.
 
-        Example:
+        Examples:
             >>> sorted(NestedBatch(name=["a", "b", "c"]).sample_rows(3, replacement=False)["name"])
             ['a', 'b', 'c']
         """
@@ -2163,7 +2164,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             ValueError: `n` is not positive.
             TypeError: The rows of `by` are not sequences, or are a dense array.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(ids=Ragged([[1], [2, 2, 2], [3, 3]]))
             >>> batch.balance_rows(2, by="ids")
             [tensor([1]), tensor([0, 2])]
@@ -2183,7 +2184,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             ValueError: The batch does not have exactly one batch dimension, or the entry has more
                 than one flag in a row.
 
-        Example:
+        Examples:
             >>> steps = NestedBatch(t=torch.arange(3), done=torch.tensor([False, True, False]))
             >>> [episode["t"] for episode in steps.split_episodes("done")]
             [tensor([0, 1]), tensor([2])]
@@ -2220,7 +2221,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             IndexError: A base row is out of range.
             ValueError: Neither `ends` nor `episode` is given, or the batch has a mask's key.
 
-        Example:
+        Examples:
             >>> data = NestedBatch(obs=torch.arange(4), done=torch.arange(4) == 1)
             >>> stacks = data.take_windows([1, 2], {"obs": [-1, 0]}, ends="done")
             >>> stacks["obs"], stacks["obs_mask"]
@@ -2245,7 +2246,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: `shape` holds another number of rows.
 
-        Example:
+        Examples:
             >>> NestedBatch(name=list("abcd")).reshape(2, -1)["name"]
             [['a', 'b'], ['c', 'd']]
         """
@@ -2263,7 +2264,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: `shape` holds another number of rows, or an array's strides allow no view.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.zeros(4, 3)).view(2, 2)["x"].shape
             torch.Size([2, 2, 3])
         """
@@ -2284,7 +2285,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: `start_dim` comes after `end_dim`.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.zeros(4, 3, 2), batch_size=(4, 3)).flatten()["x"].shape
             torch.Size([12, 2])
         """
@@ -2303,7 +2304,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: The product of `sizes` is not the size of `dim`.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.zeros(6)).unflatten(0, (2, -1)).batch_size
             torch.Size([2, 3])
         """
@@ -2318,7 +2319,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             A view of the same class.
 
-        Example:
+        Examples:
             >>> NestedBatch(name=["a"]).squeeze()["name"]
             'a'
         """
@@ -2332,9 +2333,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Returns:
             A view of the same class. A sample's Python numbers become new tensors, and the result
-            is then partly shared.
+            is then a copy that borrows.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.zeros(3), name="a", batch_size=()).unsqueeze(0).to_dict()
             {'x': tensor([[0., 0., 0.]]), 'name': ['a']}
         """
@@ -2352,7 +2353,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: `dims` does not name each batch dimension once.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.zeros(2, 3, 5), batch_size=(2, 3)).permute(1, 0)["x"].shape
             torch.Size([3, 2, 5])
         """
@@ -2368,7 +2369,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             A view of the same class.
 
-        Example:
+        Examples:
             >>> NestedBatch(name=[["a", "b"]], batch_size=(1, 2)).transpose(0, 1)["name"]
             [['a'], ['b']]
         """
@@ -2389,7 +2390,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: A dimension whose size is not 1 would change.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.tensor([7]), name=["a"]).expand(2).to_dict()
             {'x': tensor([7, 7]), 'name': ['a', 'a']}
         """
@@ -2407,7 +2408,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: A count is missing or negative.
 
-        Example:
+        Examples:
             >>> NestedBatch(name=["a", "b"]).repeat(2)["name"]
             ['a', 'b', 'a', 'b']
         """
@@ -2429,7 +2430,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: A count is negative, or their number is not that of the rows.
 
-        Example:
+        Examples:
             >>> NestedBatch(name=["a", "b"]).repeat_interleave(2)["name"]
             ['a', 'a', 'b', 'b']
         """
@@ -2449,7 +2450,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             ValueError: The shape of `index` does not suit the batch size.
             IndexError: A position is out of range.
 
-        Example:
+        Examples:
             >>> groups = NestedBatch(name=[["a", "b"], ["c", "d"]], batch_size=(2, 2))
             >>> groups.gather(1, torch.tensor([[1], [0]]))["name"]
             [['b'], ['c']]
@@ -2475,7 +2476,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             TypeError: An entry is boolean, or an integer entry would turn floating.
             ValueError: The operands' sizes, shapes or constants differ.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.ones(2, 2), name=["a", "b"])
             >>> (batch + torch.tensor([0.0, 10.0])).to_dict()
             {'x': tensor([[ 1.,  1.], [11., 11.]]), 'name': ['a', 'b']}
@@ -2524,7 +2525,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             TypeError: An entry is boolean or unsigned.
 
-        Example:
+        Examples:
             >>> (-NestedBatch(x=torch.ones(2)))["x"]
             tensor([-1., -1.])
         """
@@ -2536,7 +2537,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             A copy of the same class.
 
-        Example:
+        Examples:
             >>> abs(NestedBatch(x=torch.tensor([-2, 3])))["x"]
             tensor([2, 3])
         """
@@ -2565,7 +2566,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             TypeError: An entry is integer or boolean.
             ValueError: The operands' sizes, shapes or constants differ.
 
-        Example:
+        Examples:
             >>> net, target_net = torch.nn.BatchNorm1d(1), torch.nn.BatchNorm1d(1)
             >>> online, target = NestedBatch.from_module(net), NestedBatch.from_module(target_net)
             >>> floats = [key for key, tensor in target.items() if tensor.is_floating_point()]
@@ -2593,7 +2594,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             TypeError: `condition` is not boolean.
             ValueError: `condition` does not have one flag for each row.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.tensor([1, 2]), name=["a", "b"])
             >>> batch.where(torch.tensor([True, False]), {"x": 0, "name": "none"}).to_dict()
             {'x': tensor([1, 0]), 'name': ['a', 'none']}
@@ -2626,7 +2627,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             ValueError: "min" or "max" has no rows, or an integer sum does not fit 64 bits. Compiled
                 code and CUDA fail an assertion instead.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.tensor([1.0, 3.0])).reduce("mean")["x"]
             tensor(2.)
             >>> images = NestedBatch(image=torch.arange(3.0).view(3, 1, 1).expand(8, 3, 4, 4))
@@ -2658,7 +2659,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             PermissionError: The old file is read-only, or it is mapped on Windows.
             OSError: The file cannot be written.
 
-        Example:
+        Examples:
             >>> batch = NestedBatch(x=torch.ones(2), name=["a", "b"])
             >>> batch.save("batch.safetensors")
             >>> NestedBatch.load("batch.safetensors") == batch
@@ -2734,7 +2735,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             KeyError: The file lacks one of `keys`.
             OSError: The file cannot be opened.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.arange(3), name=list("abc")).save("batch.safetensors")
             >>> NestedBatch.load("batch.safetensors", mmap=True, keys=["x"]).to_dict()
             {'x': tensor([0, 1, 2])}
@@ -2767,7 +2768,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             TypeError: An entry would be a list column or ragged. For those, use
                 `tdict.data.ShardWriter`.
 
-        Example:
+        Examples:
             >>> frames = NestedBatch.allocate("frames.safetensors", {"frame": torch.zeros(2)}, 1000)
             >>> frames[5] = {"frame": torch.ones(2)}
             >>> NestedBatch.load("frames.safetensors")[5]["frame"]
@@ -2788,7 +2789,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             ValueError: The batch writes to no file, the file has since been replaced or deleted,
                 or an entry has been added, replaced or deleted. `save` stores such a batch.
 
-        Example:
+        Examples:
             >>> data = NestedBatch.allocate("data.safetensors", {"x": 0.0}, 10)
             >>> data[0] = {"x": 1.0}
             >>> data.flush()
@@ -2804,7 +2805,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             The state that `load_state_dict` takes.
 
-        Example:
+        Examples:
             >>> NestedBatch(score=torch.ones(2)).state_dict()["score"]
             tensor([1., 1.])
         """
@@ -2824,7 +2825,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             KeyError: The keys differ.
             ValueError: This batch is nested in another, and its size would change.
 
-        Example:
+        Examples:
             >>> best = NestedBatch(score=torch.zeros(2), name=[None, None])
             >>> best.load_state_dict(NestedBatch(score=torch.ones(2), name=["a", "b"]).state_dict())
             >>> best.to_dict()
@@ -2877,7 +2878,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             TypeError: An entry is a sharded `DTensor`. Send its `full_tensor()` or `to_local()`.
             ValueError: This rank is not in `group`.
 
-        Example:
+        Examples:
             >>> is_first = torch.distributed.get_rank() == 0
             >>> NestedBatch.broadcast({"name": ["a", "b"]} if is_first else None)["name"]
             ['a', 'b']
@@ -2906,7 +2907,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: The list does not have one batch for each rank.
 
-        Example:
+        Examples:
             >>> is_first = torch.distributed.get_rank() == 0
             >>> NestedBatch.scatter({"name": ["a", "b"]} if is_first else None)["name"]
             ['a', 'b']
@@ -2920,7 +2921,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             dst: The global rank of the receiver.
             group: A process group. The default has all ranks.
 
-        Example:
+        Examples:
             >>> if torch.distributed.get_rank() == 1:
             ...     NestedBatch(name=["a", "b"]).send(0)
         """
@@ -2937,7 +2938,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Returns:
             The sender's batch, as this class.
 
-        Example:
+        Examples:
             >>> if torch.distributed.get_rank() == 0:
             ...     others = range(1, torch.distributed.get_world_size())
             ...     batches = [NestedBatch.recv(src) for src in others]
@@ -2959,7 +2960,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Raises:
             ValueError: The ranks' keys, row shapes or constants differ. All ranks raise.
 
-        Example:
+        Examples:
             >>> NestedBatch(name=[f"rank {torch.distributed.get_rank()}"]).all_gather()["name"]
             ['rank 0']
         """
@@ -2988,7 +2989,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
                 not fit its dtype. All ranks raise.
             TypeError: An entry is not numbers.
 
-        Example:
+        Examples:
             >>> NestedBatch(loss=0.5, correct=3).all_reduce("sum").to_dict()
             {'loss': tensor(0.5000), 'correct': tensor(3)}
         """

@@ -79,7 +79,7 @@ class Pad:
         ValueError: A side is unknown, `dim` is empty or repeats a dimension, a size is out of
             range, the sizes do not match `dim` in number, or `truncate` is set without `length`.
 
-    Example:
+    Examples:
         >>> samples = [{"audio": torch.ones(2, 3)}, {"audio": torch.ones(2, 1)}]
         >>> NestedBatch.collate(samples, pad={"audio": Pad(0.0, dim=-1, mask="real")})["real"]
         tensor([[ True,  True,  True],

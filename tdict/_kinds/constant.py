@@ -50,7 +50,7 @@ class Const(Generic[T_co]):
     Args:
         value: Any object. It is not copied.
 
-    Example:
+    Examples:
         >>> batch = NestedBatch(x=torch.zeros(4), classes=Const(["cat", "dog"]))
         >>> batch[0]["classes"]
         ['cat', 'dog']
@@ -71,7 +71,7 @@ class Const(Generic[T_co]):
     def value(self) -> T_co:
         """The wrapped value.
 
-        Example:
+        Examples:
             >>> Const(8000).value
             8000
         """

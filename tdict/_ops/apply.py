@@ -10,7 +10,7 @@ from numpy import ndarray
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._arrays.backend import Array, copy_array, is_array, is_numeric, is_tensor
+from .._arrays.backend import Array, copy_array, is_array, is_bytewise, is_numeric, is_tensor
 from .._arrays.dtypes import is_number
 from .._arrays.memory import check_writable, may_overlap
 from .._arrays.torch_private import first_size
@@ -60,7 +60,6 @@ def apply(
     result.__dict__["_nested"] = False
     if shares in _VIEW_OR_COPY:
         return result
-    # If `fn` gave only views, the result is a view, so cells written later must pass through `fn`.
     return track_sharing(result, node, Visit(fn, is_numeric))
 
 
@@ -207,10 +206,12 @@ def apply_in_place(
     """
     write = whole_write()
 
-    def plan_array(*arguments: object) -> object:
+    def plan_array(*arguments: object, in_cell: bool = False) -> object:
         path, (target, *paired) = (arguments[:1], arguments[1:]) if with_path else ((), arguments)
         if not is_array(target):
             raise TypeError(f"only arrays can be written into, not {describe(target)}. Use apply()")
+        if in_cell:
+            target = _copy_of_cell(target)
         check_writable(target)
         # The graph may save fn's input, which the write would then spoil.
         needs_grad = any(getattr(argument, "requires_grad", False) for argument in arguments)
@@ -223,16 +224,20 @@ def apply_in_place(
                     f"expected the function to return shape {tuple(target.shape)}, got "
                     f"{tuple(source.shape)}. Use apply() to change shapes"
                 )
+            if in_cell:
+                return copy_array(source)
             write.targets.append(target)
             write.sources.append(source)
         return target
 
     def on_leaf(path: Path, parent: Node, value: object, paired: list[object]) -> None:
-        wraps_arrays = _wraps_arrays(value)
-        call = fn if wraps_arrays else plan_array
+        wraps_arrays, in_cell = _wraps_arrays(value), holds_rows(value) and not is_bytewise(value)
+        call = fn if wraps_arrays else partial(plan_array, in_cell=in_cell)
         visit = _visit(partial(call, path) if with_path else call, only)
         if not wraps_arrays:
-            _map_leaf(value, visit, paired, parent._shape)
+            new = _map_leaf(value, visit, paired, parent._shape)
+            if in_cell and new is not value:
+                STORED[type(value)].plan_write(value, new, write)
         elif any(map(visit.wanted, backing_arrays(value))) or visit.wanted(unwrap(value)):
             # The rows may have to be gathered, so `fn` always gets a copy, which is written back.
             copy = clone_value(value)
@@ -242,6 +247,16 @@ def apply_in_place(
                 new = _map_leaf(copy, visit, paired, parent._shape)
             STORED[type(value)].plan_write(value, new, write)
 
-    prepare_in_place(node, _visit(fn, only).wanted)
+    prepare_in_place(node)
     rebuild_with(node, list(map(as_batch, others)), on_leaf)
     commit(write)
+
+
+def _copy_of_cell(array: Array) -> Array:
+    """Return the array that replaces one in a list cell, which other lists may hold too."""
+    if is_tensor(array) and array.requires_grad and array.is_leaf:
+        raise ValueError(
+            "an operation in place replaces the tensors in a list, so it would not update this "
+            "parameter. Use NestedBatch.from_module, or store the parameters as a tuple"
+        )
+    return copy_array(array)

@@ -181,7 +181,7 @@ def plan_write(
     parent, from_batch = find(node, path[:-1]), isinstance(value, Node)
     pairs = _pair_up(parent, path, value, partial, from_batch, bool(write.shape))
     pairs = sorted(pairs, key=_is_not_into_array)
-    copy_on_write([(parent, path[-1]) for parent, path, _, _ in pairs])
+    copy_on_write([parent for parent, _, _, _ in pairs])
     for parent, write.path, new, write.from_batch in pairs:
         try:
             target = parent._data[write.path[-1]]

@@ -1,4 +1,4 @@
-"""The `StoredKind` interface: what the kind of a leaf must do besides what any `Kind` does."""
+"""`StoredKind`, the operations on a leaf, and `Write`, the plan that they fill in for a write."""
 
 from __future__ import annotations
 
@@ -17,8 +17,6 @@ from .node import NO_ROWS, Node, Path
 from .rowmaps import Gather, RowMap, Selection, View
 from .values import append_to, clone_value, map_inside, unwrap
 
-# The plan of a row write. The kinds fill it in, and nothing changes until it is committed.
-
 # The parts of a `holder[index] = value` that is known to succeed.
 Assignment = tuple[Any, Any, Any]
 Lengths = Literal["same", "any", "new"]
@@ -29,7 +27,7 @@ class CapacityError(Exception):
 
 
 class Write:
-    """The assignments that one row write consists of.
+    """The assignments that one row write consists of. Nothing changes until it is committed.
 
     Attributes:
         rows: The rows to write.
@@ -88,31 +86,32 @@ class Write:
         `source` must already have the library and the dtype of `target`.
         """
         trailing = tuple(target.shape[self.ndim :])
-        full = (*self.shape, *trailing)
-        if source.shape == full:
+        if source.shape == (*self.shape, *trailing):
             self.saw_rows = True
         elif source.shape == trailing and (is_constant or not self.only_rows):
             self.saw_sample = True
             if not is_constant:
                 self.record_fill(is_number=not trailing)
         else:
-            may_fill = bool(self.shape) and not self.only_rows
-            or_sample = f", or {trailing} to fill them all" * may_fill
-            fix = (
-                ". A batch fills several rows only if it has batch_size=(). To repeat one with "
-                f"fewer dimensions, write value.expand({tuple(self.shape)})"
-            ) * self.only_rows
-            is_sequence = trailing and source.ndim in (len(full), len(trailing))
-            ragged = ". Rows that differ in length need a Ragged entry" * bool(is_sequence)
-            raise ValueError(
-                f"expected shape {full} for the selected rows{or_sample}, got "
-                f"{tuple(source.shape)}{fix}. Reshape the value, or select other rows{ragged}"
-            )
+            raise ValueError(self._wrong_shape(tuple(source.shape), trailing))
         self.targets.append(target)
         self.sources.append(source)
 
+    def _wrong_shape(self, found: tuple[int, ...], trailing: tuple[int, ...]) -> str:
+        """Return the message for a value of shape `found`, where one row has shape `trailing`."""
+        full = (*self.shape, *trailing)
+        or_sample = f", or {trailing} to fill them all" if self.shape and not self.only_rows else ""
+        message = f"expected shape {full} for the selected rows{or_sample}, got {found}"
+        if self.only_rows:
+            message += (
+                ". A batch fills several rows only if it has batch_size=(). To repeat one with "
+                f"fewer dimensions, write value.expand({tuple(self.shape)})"
+            )
+        message += ". Reshape the value, or select other rows"
+        if trailing and len(found) in (len(full), len(trailing)):
+            message += ". Rows that differ in length need a Ragged entry"
+        return message
 
-# The `StoredKind` interface: what the kind of a leaf must do besides what any `Kind` does.
 
 Fill = Callable[[DType], complex]  # gives the number that new rows of a numeric dtype hold
 
@@ -244,8 +243,8 @@ class StoredKind(Kind[V]):
     def as_view_of(self, value: V, result: V, visit: Visit | None) -> object:
         """Wrap `result` as a view of `value`, so that row writes show on both sides.
 
-        `visit` is the conversion that made `result`, if it can be applied again to rows that are
-        written later. Return None if a view is impossible; the caller then copies.
+        `visit` is the conversion that made `result`, if it can be applied to any array. Return None
+        if a view is impossible; the caller then copies.
         """
         return result
 
@@ -258,9 +257,6 @@ class StoredKind(Kind[V]):
         return self.map_backing_arrays(
             value, lambda array: cast(Array, STORED[type(array)].lazy_copy(array, shared))
         )
-
-    def ensure_unique_cells(self, value: V) -> None:
-        """Make sure that no copy holds the arrays in these cells, before they change in place."""
 
     def freeze_process_local(self, value: V) -> object:
         """Return `value`, made read-only if it cannot live in shared memory or in a file.

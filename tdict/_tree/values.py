@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .._arrays.backend import (
     Array,
     Ndarray,
     check_unmasked,
-    clone_keeping_grad,
     copy_array,
     is_bytewise,
     is_numeric,
@@ -112,7 +112,7 @@ def check_lists(value: object, depth: int = 0) -> None:
             check_lists(item, depth + 1)
 
 
-def as_ndarray(value: object, dtype: Any = None) -> Ndarray:
+def as_ndarray(value: object, dtype: DTypeLike | None = None) -> Ndarray:
     """Return `np.asarray` of a user's value, after `check_lists`."""
     check_lists(value)
     return np.asarray(value, dtype)
@@ -148,11 +148,6 @@ def arrays_in(value: object, wanted: Wanted = is_numeric) -> list[Array]:
 def copy_arrays_in(value: object) -> object:
     """Return `value` with a copy of each array inside it. Other objects are not copied."""
     return value if type(value) in ATOMIC else map_inside(value, Visit(copy_array, is_bytewise))
-
-
-def clone_arrays_keeping_grad(value: object) -> object:
-    """Return what `copy_arrays_in` does, but keep the autograd graph even under `no_grad`."""
-    return map_inside(value, Visit(clone_keeping_grad, is_bytewise))
 
 
 def join_values(values: Sequence[object], types: set[type], join: Join) -> object:

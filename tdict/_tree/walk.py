@@ -9,7 +9,6 @@ from numpy import ndarray
 from torch import Size, Tensor
 
 from .._arrays.backend import Array, Ndarray, is_numeric
-from .copy_on_write import is_lazy_copy
 from .errors import add_path, missing_key, show_path
 from .kind import Memo, Wanted
 from .node import Entries, N, Node, Path, build_like, groups_of
@@ -66,7 +65,7 @@ def rebuild(
 def rebuild_with(
     node: N,
     others: Sequence[object],
-    on_leaf: Callable[[Path, Node, Any, list[Any]], object],
+    on_leaf: Callable[[Path, Node, object, list[object]], object],
     shape: Size | None = None,
     path: Path = (),
 ) -> N:
@@ -95,7 +94,7 @@ def _paired(node: Node, other: object, position: int) -> Entries:
     if not isinstance(other, Node):
         raise TypeError(f"expected a nested batch in argument {position}, got {describe(other)}")
     ours, theirs = node._data, other._data
-    for key, value in () if ours.keys() == theirs.keys() else (*ours.items(), *theirs.items()):
+    for key, value in (*ours.items(), *theirs.items()):
         if (key in ours) != (key in theirs) and holds_rows(value):
             problem = "lacks this key" if key in ours else "has this key, but the batch does not"
             message = f"argument {position} {problem}. Give both the same keys with select()"
@@ -140,7 +139,7 @@ MISSING: Final[Any] = object()
 
 def lookup(node: Node, path: Path) -> Any:
     """Return the stored value at `path`, or `MISSING`."""
-    value: Any = node
+    value: object = node
     for key in path:
         if not isinstance(value, Node) or key not in value._data:
             return MISSING
@@ -151,21 +150,19 @@ def lookup(node: Node, path: Path) -> Any:
 def find(node: Node, path: Path) -> Any:
     """Return the stored value at `path`, or raise a KeyError that names the missing key."""
     value = lookup(node, path)
-    if value is MISSING:
-        depth = next(d for d in range(1, len(path) + 1) if lookup(node, path[:d]) is MISSING)
-        parent = lookup(node, path[: depth - 1])
-        if len(set(path)) > 1 and all(key in node._data for key in path):
-            raise KeyError(
-                f"no key {show_path(path)}: a tuple is a path into nested batches. For several "
-                f"entries, write batch.select{path!r}"
-            )
-        if not isinstance(parent, Node):
-            raise KeyError(
-                f"no key {show_path(path)}: {show_path(path[: depth - 1])} is {describe(parent)}, "
-                "which has no keys"
-            )
-        raise missing_key(path[:depth], parent._data)
-    return value
+    if value is not MISSING:
+        return value
+    if len(set(path)) > 1 and all(key in node._data for key in path):
+        raise KeyError(
+            f"no key {show_path(path)}: a tuple is a path into nested batches. For several "
+            f"entries, write batch.select{path!r}"
+        )
+    depth = next(d for d in range(len(path)) if lookup(node, path[: d + 1]) is MISSING)
+    parent = lookup(node, path[:depth])
+    if isinstance(parent, Node):
+        raise missing_key(path[: depth + 1], parent._data)
+    found = f"{show_path(path[:depth])} is {describe(parent)}"
+    raise KeyError(f"no key {show_path(path)}: {found}, which has no keys")
 
 
 def _clone_ndarray(array: Ndarray) -> object:
@@ -208,31 +205,20 @@ def unbind_first(node: N, nested: bool = False) -> list[N]:
         for row, part in zip(rows, parts, strict=True):
             row[key] = part
     rest, groups = shape[1:], groups_of(node)
-    is_plain = len(groups) == 1 and not node._is_struct
-    if not is_plain or (groups[0].nodes is not None and is_lazy_copy(groups[0])):
+    if node._is_struct or any(group.nodes is not None for group in groups):
         return [build_like(node, row, rest, nested, groups) for row in rows]
     views = list(map(object.__new__, repeat(type(node), len(rows))))
     for view, row in zip(views, rows, strict=True):  # `build_like`, inlined for speed
-        state = view.__dict__
-        state["_data"] = row
-        state["_shape"] = rest
-        state["_groups"] = groups
-        if not nested:
-            state["_nested"] = False
+        view.__dict__.update(_data=row, _shape=rest, _groups=groups, _nested=nested)
     return views
 
 
 def batch_arrays(node: Node, wanted: Wanted = is_numeric) -> list[Array]:
     """Return the `wanted` arrays of a batch, in the order in which `convert` visits them."""
     found: list[Array] = []
-    for key, value in node._data.items():
+    for path, value in leaves(node):
         try:
-            if wanted(value):
-                found.append(value)
-            elif isinstance(value, Node):
-                found += batch_arrays(value, wanted)
-            else:
-                found += arrays_in(value, wanted)
+            found += [value] if wanted(value) else arrays_in(value, wanted)
         except ValueError as error:
-            raise add_path(error, key) from None
+            raise add_path(error, *path) from None
     return found

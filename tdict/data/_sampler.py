@@ -72,7 +72,7 @@ class MinibatchSampler(Sampler[list[int]]):
         TypeError: The rows of that entry have no length, or `by` is set for another kind of
             dataset.
 
-    Example:
+    Examples:
         >>> from torch.utils.data import DataLoader
         >>> data = NestedBatch(ids=Ragged([[1, 2, 3], [4], [5, 6], [7, 8]]))
         >>> sampler = MinibatchSampler(data, 4, by="ids", shuffle=False)
@@ -140,7 +140,7 @@ class MinibatchSampler(Sampler[list[int]]):
         Raises:
             ValueError: There are too few rows to give all ranks the same number of steps.
 
-        Example:
+        Examples:
             >>> len(MinibatchSampler(range(100), 10, rank=0, world_size=2))
             5
         """
@@ -160,7 +160,7 @@ class MinibatchSampler(Sampler[list[int]]):
             ValueError: There are too few rows to give all ranks the same number of steps. Raise
                 `size`, use fewer ranks, or pass `drop_last=True`.
 
-        Example:
+        Examples:
             >>> for rank in range(2):
             ...     print(*MinibatchSampler(range(5), 2, shuffle=False, rank=rank, world_size=2))
             [0] [2, 3]
@@ -256,7 +256,7 @@ class MinibatchSampler(Sampler[list[int]]):
         Raises:
             ValueError: An argument is negative, or the epoch has fewer than `skip` steps.
 
-        Example:
+        Examples:
             >>> sampler = MinibatchSampler(range(6), 2)
             >>> sampler.set_epoch(3)
             >>> whole = list(sampler)
@@ -281,7 +281,7 @@ class MinibatchSampler(Sampler[list[int]]):
     def sampler(self) -> Self:
         """This sampler itself, since Lightning calls `set_epoch` on a batch sampler's `sampler`.
 
-        Example:
+        Examples:
             >>> sampler = MinibatchSampler(range(6), 2)
             >>> sampler.sampler is sampler
             True
@@ -292,7 +292,7 @@ class MinibatchSampler(Sampler[list[int]]):
     def batch_sampler(self) -> Self:
         """This sampler itself, since the Hugging Face `Trainer` looks here to call `set_epoch`.
 
-        Example:
+        Examples:
             >>> sampler = MinibatchSampler(range(6), 2)
             >>> sampler.batch_sampler is sampler
             True
@@ -320,7 +320,7 @@ class MinibatchSampler(Sampler[list[int]]):
             ValueError: `steps` is more than the latest pass has yielded. Or `steps` is needed,
                 since another thread fetches the minibatches, or the loader has `in_order=False`.
 
-        Example:
+        Examples:
             >>> sampler = MinibatchSampler(range(6), 2, shuffle=False)
             >>> list(sampler)  # a queue has taken all three, but the loop has finished only one
             [[0, 1], [2, 3], [4, 5]]
@@ -366,7 +366,7 @@ class MinibatchSampler(Sampler[list[int]]):
                 later release of tdict. Also if the number of ranks has changed, and a
                 `StatefulDataLoader` saved the state between two of its snapshots.
 
-        Example:
+        Examples:
             >>> sampler = MinibatchSampler(range(6), 2, shuffle=False)
             >>> next(iter(sampler))
             [0, 1]

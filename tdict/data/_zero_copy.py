@@ -68,7 +68,7 @@ class ZeroCopy(Generic[B]):
     uses: write `ray.put(ZeroCopy(batch))`, or return `ZeroCopy(result)` from an actor.
 
     - A write through the received batch, as in `batch.at[0]["x"] = 0` or `batch *= 2`, copies the
-      entry first. So the buffers stay as they were.
+      arrays first. So the buffers stay as they were.
     - **Never write straight into a received tensor**, as in `batch["x"] += 1`, `batch["x"][0] = 0`
       or `batch.apply(torch.relu_)`. torch has no read-only tensors, so that changes the buffer for
       every reader. `clone()` the batch first. Received ndarrays are read-only.
@@ -81,7 +81,7 @@ class ZeroCopy(Generic[B]):
     Raises:
         TypeError: `batch` is not a mapping. For a list of batches, wrap each batch.
 
-    Example:
+    Examples:
         >>> import pickle
         >>> batch, buffers = NestedBatch(x=torch.ones(2)), []
         >>> sent = pickle.dumps(ZeroCopy(batch), protocol=5, buffer_callback=buffers.append)

@@ -244,7 +244,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
             string, or the rows mix integer and floating arrays.
         ValueError: The rows differ in their trailing shape, or mix text and numbers.
 
-    Example:
+    Examples:
         >>> ids = Ragged([[5, 6, 7], [8]])
         >>> ids.values, ids.lengths, ids.offsets
         (tensor([5, 6, 7, 8]), tensor([3, 1]), tensor([0, 3, 4]))
@@ -301,7 +301,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
             TypeError: `values` is not such an array, or `lengths` are not integers.
             ValueError: A length is negative, or the lengths do not add up to `len(values)`.
 
-        Example:
+        Examples:
             >>> Ragged.from_lengths(torch.arange(5), [2, 0, 3]).tolist()
             [[0, 1], [], [2, 3, 4]]
         """
@@ -354,7 +354,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
                 is not the ragged dimension. Also if you call `cat` on an instance.
             IndexError: `dim` is out of range.
 
-        Example:
+        Examples:
             >>> prompt, response = Ragged([[5, 6], []]), Ragged([[7], [8, 9]])
             >>> Ragged.cat([prompt, response, 0], dim=1).tolist()
             [[5, 6, 7, 0], [8, 9, 0]]
@@ -396,7 +396,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
             A write to that copy is lost. Write through the batch, or make new rows with
             `torch.where`.
 
-            Example:
+            Examples:
                 >>> Ragged([[5, 6, 7], [], [8]]).values
                 tensor([5, 6, 7, 8])
             """
@@ -409,7 +409,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
 
             The array has the library and the device of `values`. Text counts bytes.
 
-            Example:
+            Examples:
                 >>> Ragged([[5, 6, 7], [], [8]]).lengths
                 tensor([3, 0, 1])
                 >>> Ragged(["né"]).lengths
@@ -423,7 +423,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
 
             This is a new, flat `int64` array with the library and the device of `values`.
 
-            Example:
+            Examples:
                 >>> Ragged([[5, 6, 7], [], [8]]).offsets
                 tensor([0, 3, 3, 4])
             """
@@ -433,7 +433,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
     def dtype(self) -> Any:
         """The dtype of `values`, which is NumPy's for ndarrays, and `uint8` for text.
 
-        Example:
+        Examples:
             >>> Ragged([[0.5]]).dtype, Ragged(["a"]).dtype
             (torch.float32, dtype('uint8'))
         """
@@ -443,7 +443,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
     def device(self) -> torch.device:
         """The device of `values`, which is the CPU for ndarrays and text.
 
-        Example:
+        Examples:
             >>> Ragged([[5, 6], [7]]).device
             device(type='cpu')
         """
@@ -455,7 +455,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
 
         A copy of the lengths stays on the host, so reading `max_length` never waits for a GPU.
 
-        Example:
+        Examples:
             >>> Ragged([[5, 6, 7], [], [8]]).max_length
             3
         """
@@ -473,7 +473,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
         Returns:
             A new `int64` array with the length, the library and the device of `values`.
 
-        Example:
+        Examples:
             >>> Ragged([[5, 6, 7], [], [8, 9]]).positions()
             tensor([0, 1, 2, 0, 1])
         """
@@ -500,7 +500,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
             ValueError: `values` is not a numeric array of that length. In compiled code, a wrong
                 length is a RuntimeError.
 
-        Example:
+        Examples:
             >>> ids = Ragged([[5, 6, 7], [8]])
             >>> ids.with_values(ids.values.clamp(max=6)).tolist()
             [[5, 6, 6], [6]]
@@ -539,7 +539,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
                 a character.
             ValueError: An array of bounds does not have one int for each row.
 
-        Example:
+        Examples:
             >>> Ragged([[5, 6, 7], [8, 9]]).slice_rows(start=[1, 0], stop=-1).tolist()
             [[6], [8]]
         """
@@ -565,7 +565,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
         Raises:
             TypeError: The rows are text, and a dtype is given.
 
-        Example:
+        Examples:
             >>> Ragged([[5, 6], [7]]).to(torch.float32).values
             tensor([5., 6., 7.])
             >>> Ragged([np.arange(2)]).to(np.uint16).values
@@ -611,7 +611,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
                 `truncate` is not set.
             TypeError: The rows are text, or a mask is asked for.
 
-        Example:
+        Examples:
             >>> Ragged([[5, 6], [7]]).to_padded(-100, side="left")
             tensor([[   5,    6],
                     [-100,    7]])
@@ -639,7 +639,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
                 not fit 64 bits.
             TypeError: The rows are text.
 
-        Example:
+        Examples:
             >>> Ragged([[1.0, 2.0], [], [4.0]]).reduce("mean")
             tensor([1.5000,    nan, 4.0000])
         """
@@ -696,7 +696,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
             ValueError: The rows do not have exactly one batch dimension.
             TypeError: The rows are text.
 
-        Example:
+        Examples:
             >>> jagged = Ragged([[5, 6, 7], [8]]).to_jagged()
             >>> jagged.values(), jagged.offsets()
             (tensor([5, 6, 7, 8]), tensor([0, 3, 4]))
@@ -714,7 +714,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
         Returns:
             A list with one item for each row. With several batch dimensions, the lists are nested.
 
-        Example:
+        Examples:
             >>> Ragged([[5, 6], []]).tolist(), Ragged(["a cat", "né"]).tolist()
             ([[5, 6], []], ['a cat', 'né'])
         """
@@ -730,7 +730,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
         Returns:
             The size of the first batch dimension.
 
-        Example:
+        Examples:
             >>> len(Ragged([[5, 6, 7], [8]]))
             2
         """
@@ -742,7 +742,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
         Yields:
             Each row, as an array or a string. With several batch dimensions, each is a `Ragged`.
 
-        Example:
+        Examples:
             >>> list(Ragged([[5, 6], [7]]))
             [tensor([5, 6]), tensor([7])]
         """
@@ -783,7 +783,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
             TypeError: The mask is not boolean, or the index is one `bool`. Also if the index
                 reaches into text, since it could cut a character.
 
-        Example:
+        Examples:
             >>> ids = Ragged([[5, 0, 7], [8]])
             >>> ids[0], ids[:, -1]
             (tensor([5, 0, 7]), tensor([7, 8]))
@@ -805,7 +805,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
             ValueError: The rows are the result of an operator, as in `if rows > 0`. Write
                 `(rows > 0).values.all()`.
 
-        Example:
+        Examples:
             >>> bool(Ragged([])), bool(Ragged([[]]))
             (False, True)
         """
@@ -840,7 +840,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
         Raises:
             ValueError: An array does not have one value for each row.
 
-        Example:
+        Examples:
             >>> ids = Ragged([[5, 0], [0]])
             >>> (ids == 0).tolist(), ids == Ragged([[5, 0], [0]])
             ([[False, True], [True]], True)
@@ -892,7 +892,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
             TypeError: The rows are text. Also if `other` is one `bool`, which is what `a == b`
                 gives for two `Ragged`.
 
-        Example:
+        Examples:
             >>> ids = Ragged([[5, 0], [7]])
             >>> (ids + torch.tensor([10, 100])).tolist()
             [[15, 10], [107]]

@@ -83,7 +83,7 @@ class ReplayBuffer(Generic[B]):
         FileExistsError: `path` exists, and is neither an empty file nor an earlier scratch file.
         FileNotFoundError: The folder of `path` does not exist.
 
-    Example:
+    Examples:
         >>> buffer = ReplayBuffer(1000, ends="done")
         >>> for t in range(5):
         ...     buffer.add({"obs": np.full(4, t), "reward": 1.0, "done": t == 4})
@@ -150,7 +150,7 @@ class ReplayBuffer(Generic[B]):
     def capacity(self) -> int:
         """The most rows that the buffer holds, which is a multiple of `envs`.
 
-        Example:
+        Examples:
             >>> ReplayBuffer(1000, envs=16).capacity
             992
         """
@@ -162,7 +162,7 @@ class ReplayBuffer(Generic[B]):
         Returns:
             The rows of all environments together, which are at most `capacity`.
 
-        Example:
+        Examples:
             >>> buffer = ReplayBuffer(1000, envs=4)
             >>> buffer.add({"reward": np.ones(4)})
             >>> len(buffer)
@@ -193,7 +193,7 @@ class ReplayBuffer(Generic[B]):
             TypeError: A value does not fit its entry's dtype, or `where` is not boolean.
             OSError: The disk has no space for the file at `path`.
 
-        Example:
+        Examples:
             >>> buffer = ReplayBuffer(100, envs=2)
             >>> buffer.add({"obs": np.array([1, 10])})
             >>> buffer.add({"obs": np.array([2, 20])}, where=[True, False])
@@ -220,7 +220,7 @@ class ReplayBuffer(Generic[B]):
             TypeError: `steps` is not a mapping, a value does not fit its entry's dtype, or `where`
                 is not boolean.
 
-        Example:
+        Examples:
             >>> buffer = ReplayBuffer(3)
             >>> buffer.extend({"obs": torch.arange(5)})
             >>> buffer.to_batch()["obs"]
@@ -244,7 +244,7 @@ class ReplayBuffer(Generic[B]):
         Raises:
             KeyError: `key` is not one of the buffer's `ends`.
 
-        Example:
+        Examples:
             >>> buffer = ReplayBuffer(100, ends="truncated")
             >>> buffer.extend({"truncated": torch.tensor([False, False])})
             >>> buffer.end_episodes("truncated")
@@ -291,7 +291,7 @@ class ReplayBuffer(Generic[B]):
                 no `ends`, and `length` or `offsets` is given.
             KeyError: `offsets` names a key that the buffer lacks.
 
-        Example:
+        Examples:
             >>> buffer = ReplayBuffer(100, ends="done")
             >>> for t in range(6):
             ...     buffer.add({"obs": np.full(4, t), "reward": 1.0, "done": t % 3 == 2})
@@ -349,7 +349,7 @@ class ReplayBuffer(Generic[B]):
             ValueError: The buffer has no `alpha`, is empty, or has only priorities of 0. Also if
                 `beta` is negative.
 
-        Example:
+        Examples:
             >>> buffer = ReplayBuffer(100, alpha=0.6)
             >>> buffer.extend({"obs": torch.randn(10, 4)})
             >>> batch, index, weight = buffer.sample_prioritized(3)
@@ -389,7 +389,7 @@ class ReplayBuffer(Generic[B]):
             TypeError: `index` does not hold integers, or `priorities` does not hold numbers.
             IndexError: No row of this buffer has ever had such an index.
 
-        Example:
+        Examples:
             >>> buffer = ReplayBuffer(100, alpha=0.6)
             >>> buffer.extend({"obs": torch.arange(2)})
             >>> batch, index, weight = buffer.sample_prioritized(64)
@@ -420,7 +420,7 @@ class ReplayBuffer(Generic[B]):
             A batch of size `(len(buffer),)`. It has the first environment's rows from oldest to
             newest, then the second environment's, and so on.
 
-        Example:
+        Examples:
             >>> buffer = ReplayBuffer(100, envs=2)
             >>> buffer.extend({"obs": torch.tensor([[1, 10], [2, 20]])})
             >>> buffer.to_batch()["obs"]
@@ -449,7 +449,7 @@ class ReplayBuffer(Generic[B]):
         Returns:
             A dict for `load_state_dict`, which can be part of a `torch.save` checkpoint.
 
-        Example:
+        Examples:
             >>> buffer = ReplayBuffer(100)
             >>> buffer.add({"reward": 1.0})
             >>> torch.save({"step": 1, "replay": buffer.state_dict()}, "checkpoint.pt")
@@ -469,7 +469,7 @@ class ReplayBuffer(Generic[B]):
             ValueError: The state's buffer had a different `capacity`, `envs`, `ends`, `alpha` or
                 `dtype`. Also if `state` is not a buffer's, is damaged, or is from a later release.
 
-        Example:
+        Examples:
             >>> buffer, resumed = ReplayBuffer(100), ReplayBuffer(100)
             >>> buffer.add({"reward": 1.0})
             >>> resumed.load_state_dict(buffer.state_dict())
@@ -489,7 +489,7 @@ class ReplayBuffer(Generic[B]):
             TypeError: An entry holds an object that a file cannot store, as in `NestedBatch.save`.
                 Pickle the buffer instead.
 
-        Example:
+        Examples:
             >>> buffer = ReplayBuffer(100)
             >>> buffer.add({"reward": 1.0})
             >>> buffer.save("replay.safetensors")
@@ -527,7 +527,7 @@ class ReplayBuffer(Generic[B]):
             ValueError: `file` is not a saved buffer, is damaged, or is from a later release of
                 tdict.
 
-        Example:
+        Examples:
             >>> buffer = ReplayBuffer(100)
             >>> buffer.extend({"obs": torch.arange(3)})
             >>> buffer.save("replay.safetensors")

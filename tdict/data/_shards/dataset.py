@@ -70,7 +70,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
         KeyError: A shard lacks one of `keys`.
         TypeError: The entries do not match the fields of `cls`.
 
-    Example:
+    Examples:
         >>> NestedBatch(x=torch.arange(3)).save("a.safetensors")
         >>> NestedBatch(x=torch.arange(3, 5)).save("b.safetensors")
         >>> data = ShardedDataset(["a.safetensors", "b.safetensors"])
@@ -135,7 +135,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
         Returns:
             The rows of all the shards together.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.arange(3)).save("a.safetensors")
             >>> len(ShardedDataset(["a.safetensors"]))
             3
@@ -161,7 +161,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
             IndexError: A row does not exist.
             TypeError: `index` is a key. To read a whole entry, write `data[:][key]`.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.arange(5)).save("a.safetensors")
             >>> data = ShardedDataset(["a.safetensors"])
             >>> data[-1]["x"], data[1:3]["x"], data[[4, 0]]["x"]
@@ -188,7 +188,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
         Yields:
             Each row, as a sample.
 
-        Example:
+        Examples:
             >>> NestedBatch(x=torch.arange(3)).save("a.safetensors")
             >>> [int(row["x"]) for row in ShardedDataset(["a.safetensors"])]
             [0, 1, 2]

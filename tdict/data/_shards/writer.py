@@ -82,7 +82,7 @@ class ShardWriter:
         ValueError: `name` is empty, starts with a dot or includes a folder. Also if, on a resume, a
             shard is not as the writer recorded it.
 
-    Example:
+    Examples:
         >>> with ShardWriter("corpus", dtype={"ids": torch.int32}) as writer:
         ...     writer.append({"ids": [5, 6, 7], "text": "a b c"})
         ...     writer.extend({"ids": [[8], [9, 9]], "text": ["d", "e e"]})
@@ -139,7 +139,7 @@ class ShardWriter:
         The count includes the rows that are still in memory. After a resume, skip this many of
         your rows. Refused rows do not count, so filter your source before you skip.
 
-        Example:
+        Examples:
             >>> samples = [{"x": i} for i in range(5)]
             >>> with ShardWriter("corpus") as writer:
             ...     writer.extend(samples[:3])
@@ -168,7 +168,7 @@ class ShardWriter:
                 continue from `rows_written`.
             RuntimeError: Another process made the writer.
 
-        Example:
+        Examples:
             >>> with ShardWriter("corpus", fill={"score": 0.0}) as writer:
             ...     writer.append({"text": "a", "score": 0.5})
             ...     writer.append({"text": "b"})
@@ -203,7 +203,7 @@ class ShardWriter:
             OSError: The disk is full. Some of the rows may have been added. Free space, and
                 continue from `rows_written`.
 
-        Example:
+        Examples:
             >>> with ShardWriter("corpus") as writer:
             ...     writer.extend({"wave": [torch.ones(3), torch.ones(1)], "source": "mic"})
             >>> ShardedDataset("corpus")[:]
@@ -297,7 +297,7 @@ class ShardWriter:
             OSError: The disk is full. Outside a `with` block, the writer keeps its rows, so you can
                 free space and call `close` again.
 
-        Example:
+        Examples:
             >>> writer = ShardWriter("corpus")
             >>> writer.append({"x": 1})
             >>> writer.close()
