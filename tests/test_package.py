@@ -78,6 +78,7 @@ def test_importing_loads_no_heavy_modules():
         name.split(".")[0]
         for name in subprocess.check_output([sys.executable, "-c", code], text=True).split()
     }
+    added = {name for name in added if not name.startswith("_sysconfigdata")}  # named by platform
     assert added - sys.stdlib_module_names <= {"tdict", "numpy", "typing_extensions"}
 
 

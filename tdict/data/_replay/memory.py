@@ -19,8 +19,6 @@ from torch import Tensor
 from ..._arrays.backend import Ndarray, check_supported, to_device
 from ..._storage.saving import FilePath
 
-# Where a replay buffer's arrays are allocated: in RAM, in a scratch file, or on a device.
-
 # The first bytes of a scratch file. They mark one that a killed process left as safe to replace.
 _SIGNATURE: Final = b"tdict replay buffer scratch file\n"
 _STAT_BLOCK: Final = 512  # the unit of `st_blocks`
@@ -99,9 +97,8 @@ class ScratchFile(Memory):
             raise OSError(ENOSPC, message, self._path)
         os.ftruncate(self._descriptor, start + size)
         try:
-            if hasattr(
-                os, "posix_fallocate"
-            ):  # on a full disk, a write to a hole kills the process
+            # On a full disk, a write to a hole kills the process.
+            if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self._descriptor, start, size)
         except OSError as error:
             if error.errno not in (EOPNOTSUPP, EINVAL):

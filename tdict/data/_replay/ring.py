@@ -161,10 +161,8 @@ class Sequences:
 
     def __init__(self, ring: Ring) -> None:
         self._ring, blocks = ring, -(-ring.capacity // _BLOCK)
-        self._depths, self._deepest = (
-            np.zeros(blocks * _BLOCK, np.int32),
-            np.zeros(blocks, np.int32),
-        )
+        self._depths = np.zeros(blocks * _BLOCK, np.int32)
+        self._deepest = np.zeros(blocks, np.int32)
         self._indexed: PerEnv = 0
 
     def catch_up(self, is_last: Callable[[Ndarray], Ndarray]) -> None:

@@ -152,7 +152,7 @@ class Stager:
 
 
 def _accepted(dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> frozenset[object]:
-    """Return the dtypes that `dtype` holds exactly, and if `shape` is `()` such types of number."""
+    """Return the dtypes that `dtype` holds exactly. For a scalar, add their types of number."""
     dtypes = {
         source
         for source in NUMPY_DTYPES.values()
@@ -160,5 +160,7 @@ def _accepted(dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> frozenset[
     }
     if dtype == np.float64:  # as in a row write, where a 64-bit integer is rounded silently
         dtypes.add(np.dtype(np.int64))
-    numbers = [cls for cls, source in _PYTHON_NUMBERS.items() if source in dtypes]
-    return frozenset([*dtypes, *([*numbers, *[each.type for each in dtypes]] if not shape else ())])
+    if shape:
+        return frozenset(dtypes)
+    python_types = [cls for cls, source in _PYTHON_NUMBERS.items() if source in dtypes]
+    return frozenset([*dtypes, *python_types, *(each.type for each in dtypes)])
