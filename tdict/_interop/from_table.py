@@ -16,13 +16,13 @@ from torch import Size
 
 from .._arrays.backend import Ndarray, is_array, is_masked, is_numeric, object_array
 from .._arrays.dtypes import FLOAT, family, is_number
-from .._join.names import NameList, Selector
+from .._join.names import AtKey, NameList, Selector
 from .._join.options import Fills, FillValues
 from .._kinds.containers import ObjectKind
 from .._kinds.ragged.kind import as_ragged
 from .._tree.casting import fill_value
 from .._tree.coerce import coerce, coerce_node, nest_paths
-from .._tree.errors import add_path, require, show_some
+from .._tree.errors import require, show_some
 from .._tree.kind import KINDS, library_class
 from .._tree.node import ATOMIC, Entries, Node, Path
 from .._tree.sharing import share_with_table
@@ -233,10 +233,8 @@ class TableReader:
             # pandas names a column under several headings by a tuple, with "" for unused headings.
             headings = name if isinstance(name, tuple) else ()
             keys = tuple(str(part) for part in headings if part != "") or (str(name),)
-            try:
+            with AtKey(*keys):
                 pairs.append((keys, self.column(column, (*path, *keys))))
-            except CONVERSION_ERRORS as error:
-                raise add_path(error, *keys) from None
         return nest_paths(pairs)
 
     def column(self, column: object, path: Path) -> object:
@@ -263,11 +261,6 @@ class TableReader:
     def _is_ragged(self, path: Path) -> bool:
         return path in self.ragged_paths or self.as_ragged.matches(path)
 
-    def _is_covered(self, path: Path) -> bool:
-        """Return whether the user gave a fill value for the struct at `path`, or inside it."""
-        fills = self.fill_values
-        return fills.value_for(path) is not MISSING or bool(fills.keys_under(path))
-
     def _of_objects(self, cells: ObjectColumn, path: Path) -> object:
         """Convert a pandas object column. Unless an array holds it exactly, it keeps its cells."""
         classes = types_of(cells) - {type(None)}
@@ -276,7 +269,7 @@ class TableReader:
         if classes == {dict}:
             names = dict.fromkeys(chain.from_iterable(filter(None, cells)))
             has_gaps = any(cell is None or len(cell) < len(names) for cell in cells)
-            is_struct = not has_gaps or self._is_covered(path)
+            is_struct = not has_gaps or self.fill_values.touches(path)
             if is_struct and all(isinstance(name, str) for name in names):
                 fields = (ObjectColumn([(c or {}).get(name) for c in cells]) for name in names)
                 return self.node(zip(names, fields, strict=True), path)
@@ -292,7 +285,7 @@ class TableReader:
         """Convert Arrow data, falling back to its cells, or to the `objects` it was made from."""
         dtype, fill = column.type, self.fill_values.value_for(path)
         is_named = path in self.fill_values.by_path
-        if pa.types.is_struct(dtype) and (not column.null_count or self._is_covered(path)):
+        if pa.types.is_struct(dtype) and (not column.null_count or self.fill_values.touches(path)):
             return self.node(((f.name, _field(column, i)) for i, f in enumerate(dtype)), path)
         if self._is_ragged(path):
             dtype = dtype.value_type if pa.types.is_dictionary(dtype) else dtype

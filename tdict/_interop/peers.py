@@ -12,6 +12,7 @@ from torch import Size, Tensor
 
 from .._arrays.backend import is_numeric, to_tensor
 from .._join.joiner import Joiner
+from .._join.names import AtKey
 from .._kinds.column import join_as_column
 from .._kinds.column_storage import Column, filled
 from .._kinds.constant import Const
@@ -21,7 +22,7 @@ from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._ops.keys import to_dict
 from .._tree.coerce import as_batch, coerce_node, common_rows
-from .._tree.errors import add_path, require
+from .._tree.errors import require
 from .._tree.kind import ANY_LENGTH, KINDS, Join, Visit, library_class
 from .._tree.node import NO_ROWS, Entries, Node
 from .._tree.values import holds_rows, types_of, unwrap
@@ -55,21 +56,6 @@ def _as_constant(unbatched: Any) -> Const[object]:
     if not isinstance(unbatched, Tensor):  # in older versions it is a tensorclass
         return Const(unbatched.data)
     return Const(vars(unbatched).get("_data", unbatched).as_subclass(Tensor))  # `data` is wrapped
-
-
-def _entries(value: Any) -> Entries:
-    """Return the entries of a TensorDict, a tensorclass or a lazy stack of TensorDicts."""
-    if getattr(type(value), "_is_tensorclass", False):
-        stored = _entries(value._tensordict)  # this lacks the fields that are None
-        absent = [field.name for field in dataclasses.fields(value) if field.name not in stored]
-        return stored | {name: Const(getattr(value, name)) for name in absent}
-    if hasattr(value, "tensordicts") and value.tensordicts:
-        # A lazy stack hides the keys that some items lack, and raises where their shapes differ.
-        items = [as_batch(item, Size(item.batch_size)) for item in value.tensordicts]
-        joiner = _LenientJoiner(value.stack_dim, stacks=True, key_mode="union")
-        stacked = joiner.join_nodes(items, types_of(items))
-        return stacked._data if len(stacked._shape) > 1 else to_dict(stacked)
-    return {key: _unwrap(entry, value.batch_size) for key, entry in value.items()}
 
 
 def _unwrap(entry: Any, shape: Size) -> object:
@@ -108,15 +94,26 @@ class TensorDictKind(MappingKind):
         shape = value.batch_size
         return shape[0] if shape else common_rows(self.entries(value).values(), depth + 1)
 
-    def entries(self, value: object) -> Entries:
-        return _entries(value)
+    def entries(self, value: Any) -> Entries:
+        """Return the entries of a TensorDict, a tensorclass or a lazy stack of TensorDicts."""
+        if getattr(type(value), "_is_tensorclass", False):
+            stored = self.entries(value._tensordict)  # this lacks the fields that are None
+            absent = [field.name for field in dataclasses.fields(value) if field.name not in stored]
+            return stored | {name: Const(getattr(value, name)) for name in absent}
+        if hasattr(value, "tensordicts") and value.tensordicts:
+            # A lazy stack hides keys that some items lack, and raises where their shapes differ.
+            items = [as_batch(item, Size(item.batch_size)) for item in value.tensordicts]
+            joiner = _LenientJoiner(value.stack_dim, stacks=True, key_mode="union")
+            stacked = joiner.join_nodes(items, types_of(items))
+            return stacked._data if len(stacked._shape) > 1 else to_dict(stacked)
+        return {key: _unwrap(entry, value.batch_size) for key, entry in value.items()}
 
     def coerce(self, value: Any, shape: Size, depth: int) -> object:
         """Return a node of size `shape`, or of the TensorDict's size if that extends `shape`."""
         declared = Size(value.batch_size)
         extends_shape = declared[: len(shape)] == shape
         size = declared if extends_shape else shape
-        return coerce_node(Node._untyped, _entries(value), size, depth + 1)
+        return coerce_node(Node._untyped, self.entries(value), size, depth + 1)
 
     def map_inside(self, value: Any, visit: Visit, others: Sequence[object], depth: int) -> object:
         return value if _is_non_tensor(value) else super().map_inside(value, visit, others, depth)
@@ -184,11 +181,8 @@ def to_tensordict(node: Node) -> object:
 
     entries = {}
     for key, value in node._data.items():
-        try:
+        with AtKey(key):
             entries[key] = convert(value)
-        except Exception as error:
-            add_path(error, key)
-            raise
     return tensordict.TensorDict(entries, batch_size=shape)
 
 

@@ -46,7 +46,7 @@ from .joiner import (
     join_ndarrays,
     listed,
 )
-from .names import NameList, Selector, filter_keys
+from .names import AtKey, NameList, Selector, filter_keys
 from .options import Dtypes, Fills
 from .pad_kernels import pad_entry, pad_rows
 from .pad_options import Padding, PadOptions, PadRule, Pads
@@ -116,8 +116,9 @@ def _with_extra_dims(batch: Node, sample: Node) -> Node:
         if extra := model._shape[len(sample._shape) :]:
             ndim, data = len(batch._shape) + len(extra), dict(nested._data)
             for name, value in model._data.items():
-                if type(value) is Implied and name in data and _is_only(data[name], value):
-                    data[name] = value
+                cells = unwrap(data.get(name)) if type(value) is Implied else None
+                if isinstance(cells, list) and all(same(cell, value.value) for cell in cells):
+                    data[name] = value  # a list that only repeats the constant
             sizes = (value.shape[:ndim] for _, value in leaves(nested) if is_numeric(value))
             with suppress(ValueError):
                 flat = build_like(nested, data, nested._shape, nested=True)
@@ -125,12 +126,6 @@ def _with_extra_dims(batch: Node, sample: Node) -> Node:
                 batch._data[key] = nested = with_batch_size(flat, shape, 2)
         _with_extra_dims(nested, model)
     return batch
-
-
-def _is_only(column: object, constant: Implied) -> bool:
-    """Return whether `column` is a list that only repeats `constant`."""
-    cells = unwrap(column)
-    return isinstance(cells, list) and all(same(cell, constant.value) for cell in cells)
 
 
 def _stack_as_tensor(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Tensor | None:
@@ -164,10 +159,8 @@ class _Collator(LoaderJoiner):
         super().__init__(key_mode, options.get("fill"), options.get("dtype"), declared, pads)
         for path, asked in self.casts.by_path.items() if self.casts else ():
             if rule := pads.named(path):
-                try:
+                with AtKey(*path):
                     fill_value(rule.value, asked)
-                except ValueError as error:
-                    raise add_path(error, *path) from None
         self.keeps_ragged = options.get("ragged") != "error"
         self.include = Selector("include", options.get("include"))
         self.exclude = Selector("exclude", options.get("exclude"))
@@ -224,14 +217,6 @@ class _Collator(LoaderJoiner):
         """Return whether `pad`, `as_ragged`, `as_list` or a `Ragged` field names `path`."""
         return bool(self.layout_of(path)) or self.as_list.matches(path)
 
-    def _only_stacks(self, value: object, path: Path) -> bool:
-        """Return whether collating the rows of a batch's entry would only stack them again.
-
-        A pad value for all keys does not apply to an entry with one number per row.
-        """
-        is_dense = is_numeric(value) and (self.pads.others is None or value.ndim == 1)
-        return is_dense and not self._is_named_by_option(path)
-
     def are_nodes(self, values: Sequence[object], types: set[type], path: Path) -> bool:
         if not super().are_nodes(values, types, path) or self.as_list.matches(path):
             return False
@@ -254,9 +239,11 @@ class _Collator(LoaderJoiner):
             try:
                 if self.casts is not None and (is_numeric(value) or isinstance(value, Ragged)):
                     (value,) = self.casts.cast([value], [shape], where, "minibatch")
+                # A pad value for all keys does not apply to an entry with one number per row.
+                only_stacks = is_numeric(value) and (self.pads.others is None or value.ndim == 1)
                 if isinstance(value, Node) and self.are_nodes([value], {type(value)}, where):
                     data[key] = self.recollate(value, where)
-                elif self._only_stacks(value, where):
+                elif only_stacks and not self._is_named_by_option(where):
                     data[key] = to_tensor(value)
                 elif isinstance(value, Ragged) and not self.as_list.matches(where):
                     join = Join(0, True, self.noun, (), shape, True, (), path=where)  # noqa: FBT003

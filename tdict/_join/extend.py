@@ -4,7 +4,7 @@ An empty batch takes its contents from a join. Any other batch grows, and the ne
 filled by a row write.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Size
@@ -33,21 +33,12 @@ def _start_with(node: Node, rows: Node, sample: object = None) -> None:
     """Give the empty batch `node` the contents of `rows`. `sample` is their first, if stacked."""
     check_not_nested(node)
     replace_contents(node, rows)
-    node.__dict__["_number_paths"] = () if sample is None else set(_paths_of_numbers(sample))
+    node.__dict__["_number_paths"] = {at for at, v in entries_in(sample) if is_number(unbox(v))}
 
 
 def _as_declared(node: Node, value: object) -> object:
     """Return new rows or a sample, with `Const` around the fields that `node` declares so."""
     return value if node._schema is None else node._schema.with_constants(value)
-
-
-def _paths_of_numbers(value: object, path: Path = ()) -> Iterator[Path]:
-    """Yield the path of each Python or NumPy number in a sample."""
-    for key, member in entries_of(value).items():
-        if has_keys(member):
-            yield from _paths_of_numbers(member, (*path, key))
-        elif is_number(unbox(member)):
-            yield (*path, key)
 
 
 def _add_rows(node: Node, value: object, count: int | None = None) -> None:

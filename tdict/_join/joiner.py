@@ -214,9 +214,7 @@ def as_batches(items: Sequence[object], constants: Constants) -> list[Node]:
     With `constants="column"`, a scalar beside entries with rows is repeated for each row.
     """
     batches = [as_batch(item) for item in as_samples(items, None)[0]]
-    if constants == "column":
-        return [batch if batch._shape else _with_scalars_as_columns(batch) for batch in batches]
-    return batches
+    return [b if b._shape or constants == "same" else _with_scalars_as_columns(b) for b in batches]
 
 
 def _with_scalars_as_columns(sample: Node) -> Node:
@@ -249,7 +247,7 @@ KeyMode = Literal["same", "intersect", "union"]
 _STRINGS: Final = frozenset((str,))
 
 
-def _as_sample_entries(entries: Entries, shape: Size) -> Entries:
+def as_sample_entries(entries: Entries, shape: Size) -> Entries:
     """Undo the batch size that a sample got by inference.
 
     That mistook a sequence's length for a number of rows, and a name beside it for a constant.
@@ -331,8 +329,7 @@ class Joiner:
 
     def may_lack(self, path: Path) -> bool:
         """Return whether `key_mode`, `fill=` or `pad=` lets all items lack the entry at `path`."""
-        fills = self.fill_values
-        is_filled = fills is not None and (fills.matches(path) or bool(fills.keys_under(path)))
+        is_filled = self.fill_values is not None and self.fill_values.touches(path)
         return is_filled or self.key_mode != "same" or self.pads.is_optional(path)
 
     def join(self, values: Sequence[object], shapes: Shapes, shape: Size, path: Path) -> object:
@@ -402,7 +399,7 @@ class Joiner:
         shapes = [node._shape if isinstance(node, Node) else NO_ROWS for node in nodes]
         if not (self.takes_samples and any(shapes)):
             return entries, shapes
-        return list(map(_as_sample_entries, entries, shapes)), no_rows
+        return list(map(as_sample_entries, entries, shapes)), no_rows
 
     def _joined_shape(self, shapes: Shapes) -> Size:
         """Return the batch size of the result. Raise ValueError if `shapes` cannot be joined."""

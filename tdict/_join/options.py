@@ -87,10 +87,8 @@ class FillValues(Names[object]):
             value, models = [], []  # a number has no length, so the row starts out empty
         is_named = path in self.by_path
         fillers = {shape: _filler(value, models, shape, is_named) for shape in set(shapes)}
-        values = list(values)
-        for i in missing:
-            values[i] = clone_value(fillers[shapes[i]])
-        return values, filled
+        replaced = {i: clone_value(fillers[shapes[i]]) for i in missing}
+        return [replaced.get(i, each) for i, each in enumerate(values)], filled
 
 
 def _filler(value: object, models: list[object], shape: Size, is_named: bool) -> object:

@@ -16,7 +16,7 @@ from .._tree.errors import add_path, check_choice, show_path, show_some, suggest
 from .._tree.kind import KINDS
 from .._tree.node import Node, Path, Struct, set_groups, untyped
 from .._tree.values import describe, holds_rows, unwrap
-from .names import Names
+from .names import AtKey, Names
 
 Side = Literal["right", "left"]
 _SIDES: Final = ("right", "left")
@@ -334,10 +334,8 @@ def _with_mask(node: Node, path: Path, name: object, mask: Tensor) -> Node:
     """
     data = dict(node._data)
     if len(path) > 1 and not isinstance(data[path[0]], Struct):
-        try:
+        with AtKey(path[0]):
             data[path[0]] = _with_mask(data[path[0]], path[1:], name, mask)
-        except ValueError as error:
-            raise add_path(error, path[0]) from None
     else:  # a structure cannot gain a key, so a member's mask goes beside the structure
         key = name if isinstance(name, str) else "_".join((*path, "mask"))
         old = data.setdefault(key, mask)

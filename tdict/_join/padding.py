@@ -263,7 +263,9 @@ def cat_padded(values: Sequence[object], pads: Pads, join: Join) -> object:
     by_row = dataclasses.replace(join, noun="row", filled=_filled_rows(join))
     if all(isinstance(value, Ragged) for value in values):
         return pad_entry(join_ragged(values, join), pads, by_row)
-    if are_dense and join.shape.numel() and _differ_only_in_length(blocks, ndim):
+    differ_only_in_length = are_dense and len({block.shape[ndim + 1 :] for block in blocks}) == 1
+    if differ_only_in_length and join.shape.numel() and not has_subclass(types_of(blocks)):
+        # As a `Ragged`, they need no work for each row.
         check_dim_is_named(rule, blocks[0].ndim - ndim)
         return _pad_ragged(join_ragged(values, join), pads, by_row)
     cells = join_as_column(join).cells()
@@ -275,12 +277,6 @@ def cat_padded(values: Sequence[object], pads: Pads, join: Join) -> object:
     if padded is None and are_dense:
         raise cannot_pad(cells, by_row)
     return like_object_array(padded, cells) if are_dense or all(are_objects) else padded
-
-
-def _differ_only_in_length(blocks: Sequence[Array], ndim: int) -> bool:
-    """Return whether plain arrays can be joined as a `Ragged`, which needs no work for each row."""
-    trailing_shapes = {block.shape[ndim + 1 :] for block in blocks}
-    return len(trailing_shapes) == 1 and not has_subclass(types_of(blocks))
 
 
 def _filled_rows(join: Join) -> dict[int, complex]:

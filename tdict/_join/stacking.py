@@ -274,12 +274,10 @@ def where(node: N, condition: object, other: object) -> N:
 
 def _with_classes_of(model: N, node: Node) -> N:
     """Return `node` rebuilt with the class that `model` has at each path."""
-    data = {
-        key: _with_classes_of(model._data[key], value)
-        if isinstance(value, Node) and isinstance(model._data[key], Node)
-        else value
-        for key, value in node._data.items()
-    }
+    data = dict(node._data)
+    for key, value in data.items():
+        if isinstance(value, Node) and isinstance(model._data[key], Node):
+            data[key] = _with_classes_of(model._data[key], value)
     return build_like(model, data, node._shape, node._nested)
 
 

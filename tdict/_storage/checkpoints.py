@@ -12,6 +12,7 @@ import torch
 from torch import Size
 
 from .._arrays.backend import is_array, is_tensor
+from .._join.names import AtKey
 from .._ops.devices import detach
 from .._ops.keys import to_dict
 from .._ops.take import take
@@ -101,7 +102,7 @@ def _shaped_like(model: Node, state: object, first: Size) -> Node:
         raise add_path(KeyError(f"{side} lacks it. Give both the same keys"), key)
     result = build_like(model, {}, shape, nested=True)
     for key, old in model._data.items():
-        try:
+        with AtKey(key):
             new = list(entries[key]) if type(entries[key]) is UserList else entries[key]
             if isinstance(old, Node):
                 result._data[key] = _shaped_like(old, unwrap(new), first)
@@ -109,8 +110,6 @@ def _shaped_like(model: Node, state: object, first: Size) -> Node:
                 result._data[key] = take(as_batch({key: [new]}), 0)._data[key]
             else:
                 result._data[key] = coerce(new, shape)
-        except (KeyError, TypeError, ValueError) as error:
-            raise add_path(error, key) from None
     if model._schema is not None:
         model._schema.fill(result, dict(result._data), shape, "loaded")
     return result
@@ -135,9 +134,6 @@ def _has_same_sizes(node: Node, loaded: Node) -> bool:
 
 def _only_rows(node: Node) -> Node:
     """Return `node` without its constants."""
-    data = {
-        key: _only_rows(value) if isinstance(value, Node) else value
-        for key, value in node._data.items()
-        if holds_rows(value)
-    }
+    kept = {key: value for key, value in node._data.items() if holds_rows(value)}
+    data = {key: _only_rows(v) if isinstance(v, Node) else v for key, v in kept.items()}
     return build_like(node, data, node._shape, nested=True)

@@ -27,6 +27,7 @@ from .._arrays.packing import (
     lay_out,
 )
 from .._arrays.reductions import HOW_TO_WIDEN, from_ordered, is_integral, result_dtype, to_ordered
+from .._join.names import AtKey
 from .._join.stacking import cat, stack
 from .._ops.arithmetic import as_numbers
 from .._ops.shapes import tensor_split
@@ -345,15 +346,13 @@ def _gather_batches(make: Callable[[], Node], group: Group) -> list[Node]:
 
 def _structure(node: Node, skipped_dims: int) -> dict[Path, str]:
     """Describe each leaf's dtype and shape by path, without the first `skipped_dims` sizes."""
-    unit = " per row" if skipped_dims else ""
-    return {
-        path: _show_form(value, skipped_dims) + unit if is_numeric(value) else "objects"
-        for path, value in leaves(node)
-    }
+    forms = {path: _show_form(v, skipped_dims) for path, v in leaves(node) if is_numeric(v)}
+    return {path: forms.get(path, "objects") for path, _ in leaves(node)}
 
 
 def _show_form(array: Array, skipped_dims: int = 0) -> str:
-    return f"dtype {array.dtype} and shape {tuple(array.shape[skipped_dims:])}"
+    unit = " per row" if skipped_dims else ""
+    return f"dtype {array.dtype} and shape {tuple(array.shape[skipped_dims:])}{unit}"
 
 
 def _check_agreement(by_rank: Mapping[int, Mapping[Path, object]]) -> None:
@@ -391,11 +390,9 @@ def _arrays_to_reduce(node: Node) -> dict[Path, Array]:
     """Return the leaves with rows as numbers, sorted by path so that all ranks use one order."""
     arrays = {}
     for path, value in sorted(leaves(node), key=lambda pair: pair[0]):
-        try:
+        with AtKey(*path):
             if holds_rows(value):
                 arrays[path] = as_numbers(value)
-        except TypeError as error:
-            raise add_path(error, *path) from None
     return arrays
 
 
@@ -459,11 +456,9 @@ def all_reduce(node: Node, op: ReduceOp, group: Group) -> Node:
         totals.update(zip(tensors, flat.split([t.numel() for t in tensors.values()]), strict=True))
     result = rebuild(node, lambda value: value)
     for path, array in arrays.items():
-        try:
+        with AtKey(*path):
             total = from_wire(totals[path], torch_dtype(array.dtype), op, len(ranks))
             lookup(result, path[:-1])._data[path[-1]] = _as_result(total, array, op)
-        except ValueError as error:
-            raise add_path(error, *path) from None
     return result
 
 

@@ -104,7 +104,7 @@ class RecordDecoder(JsonDecoder):
     """
 
     def __init__(self) -> None:
-        super().__init__(_no_array)
+        super().__init__(().__getitem__)  # a record refers to no array outside it
         self._unread = memoryview(b"")
 
     def cells(self, data: Ndarray, offsets: Ndarray) -> Iterator[object]:
@@ -137,10 +137,6 @@ class RecordDecoder(JsonDecoder):
             raise ValueError("a record is shorter than it says")
         taken, self._unread = self._unread[:size], self._unread[size:]
         return taken
-
-
-def _no_array(position: int) -> Array:
-    raise ValueError("a row refers to an array outside it")
 
 
 class ArrayReader:

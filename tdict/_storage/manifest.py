@@ -9,7 +9,7 @@ import pathlib
 import re
 import sys
 from collections import OrderedDict, namedtuple
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from enum import Enum, Flag
@@ -35,6 +35,7 @@ from .._tree.node import NO_ROWS, Entries, Node, Path, Struct, build
 from .._tree.stored_kind import STORED, TAGGED
 from .._tree.structs import build_struct, flatten_struct, is_registered, is_struct, unflatten_struct
 from .._tree.values import unbox
+from .._typed.rules import with_subclasses
 
 T = TypeVar("T", bound=type)
 Manifest = Any  # plain data, which in a pickle may also hold any object
@@ -127,11 +128,6 @@ def name_struct(cls: type, members: list[str]) -> list[str] | None:
     except ValueError as error:
         raise TypeError(f"cannot store a {cls.__name__}: {error}. Use a dict") from None
     return name
-
-
-def is_stand_in(cls: type) -> bool:
-    """Return whether `stand_in` made `cls`. A subclass of a stand-in does not count."""
-    return "_stands_in" in vars(cls)
 
 
 @lru_cache(maxsize=1024)
@@ -292,7 +288,8 @@ class Encoder:
 
     def struct_type(self, cls: type, members: list[str]) -> Manifest:
         """Return what the manifest stores for a structure's class. None means a plain tuple."""
-        return None if cls is tuple else name_struct(cls, members) if is_stand_in(cls) else cls
+        is_stand_in = "_stands_in" in vars(cls)  # which a subclass of one is not
+        return None if cls is tuple else name_struct(cls, members) if is_stand_in else cls
 
 
 class Decoder:
@@ -485,12 +482,6 @@ def find_class(known: Iterable[T], module: str, name: str, fix: str) -> T:
     return max(reversed(named), key=lambda cls: cls.__module__ == module)
 
 
-def _enums(base: type[Enum] = Enum) -> Iterator[type[Enum]]:
-    for cls in base.__subclasses__():
-        yield cls
-        yield from _enums(cls)
-
-
 def _find_enum(module: str, name: str) -> type[Enum]:
     """Return the enum that `module` calls `name`, or else another that this process has defined."""
     found: object = sys.modules.get(module)
@@ -498,7 +489,8 @@ def _find_enum(module: str, name: str) -> type[Enum]:
         found = getattr(found, "__dict__", {}).get(part)
     if isinstance(found, type) and issubclass(found, Enum):
         return found
-    return find_class(_enums(), module, name, "Import or define that enum first")
+    oldest_first = reversed(list(with_subclasses(Enum)))
+    return find_class(oldest_first, module, name, "Import or define that enum first")
 
 
 def _member_of(cls: type[Enum], member: str | int) -> Enum:

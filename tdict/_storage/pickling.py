@@ -153,12 +153,10 @@ def _compact(tensor: Tensor) -> Tensor:
     A pickled view would take its whole storage along. An expanded tensor would come back with its
     rows still sharing memory.
     """
-    is_strided = tensor.layout == torch.strided and not tensor.is_nested
-    if not is_strided or (
-        0 < tensor.untyped_storage().nbytes() <= tensor.nbytes and not is_expanded(tensor)
-    ):
+    if tensor.layout != torch.strided or tensor.is_nested:
         return tensor
-    return _copy(tensor)
+    fills_storage = 0 < tensor.untyped_storage().nbytes() <= tensor.nbytes
+    return tensor if fills_storage and not is_expanded(tensor) else _copy(tensor)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ from .._tree.casting import settle_guess
 from .._tree.coerce import coerce
 from .._tree.errors import add_path
 from .._tree.kind import KINDS, Visit
-from .._tree.node import Device, N, Node, Origin, Path, Struct, as_view, build, build_like
+from .._tree.node import Device, N, Node, Origin, Path, Struct, T, as_view, build, build_like
 from .._tree.structs import build_struct, same_struct_type
 from .._tree.values import (
     describe,
@@ -533,11 +533,11 @@ class BatchRule(Rule):
         return None if self.schema is None else self.schema.zeros(shape, device, sizes)
 
 
-def _with_subclasses(cls: type[Node]) -> Iterator[type[Node]]:
+def with_subclasses(cls: type[T]) -> Iterator[type[T]]:
     """Yield `cls` and then its subclasses, the latest first, since one may have been redefined."""
     yield cls
     for subclass in reversed(cls.__subclasses__()):
-        yield from _with_subclasses(subclass)
+        yield from with_subclasses(subclass)
 
 
 def _stored_class(cls: type[Node], node: Node) -> type[Node]:
@@ -549,7 +549,7 @@ def _stored_class(cls: type[Node], node: Node) -> type[Node]:
     name, keys = node.__dict__.get("_saved_class"), node._data.keys()
     if cls._schema is None or (name is None and keys <= cls._schema.fields.keys()):
         return cls
-    classes = list(_with_subclasses(cls))
+    classes = list(with_subclasses(cls))
     named = [c for c in classes if c.__qualname__ == name]
     alike = [c for c in classes if c._schema is not None and c._schema.fields.keys() == keys]
     general = [c for c in alike if not any(base in alike for base in c.__bases__)]

@@ -231,10 +231,8 @@ def _split(edges: Ndarray, count: int, ranks: int) -> Ndarray:
     if not missing:
         return edges
     # Halve the largest among the last minibatches that have several rows.
-    largest = [
-        (int(edges[i] - edges[i + 1]), int(edges[i]))
-        for i in np.flatnonzero(np.diff(edges) > 1)[-max(ranks, missing) :]
-    ]
+    halvable = np.flatnonzero(np.diff(edges) > 1)[-max(ranks, missing) :]
+    largest = [(int(edges[i] - edges[i + 1]), int(edges[i])) for i in halvable]
     heapq.heapify(largest)
     cuts = []
     for _ in range(missing):
@@ -264,9 +262,8 @@ class DataFacts:
     """
 
     def __init__(self, data: object, by: Path | None, size: int) -> None:
-        data = (
-            data._batch if isinstance(data, Rows) else as_batch(data) if is_mapping(data) else data
-        )
+        data = data._batch if isinstance(data, Rows) else data
+        data = as_batch(data) if is_mapping(data) else data
         if not isinstance(data, Sized):
             raise TypeError(f"expected a batch or a dataset with a length, got {describe(data)}")
         if isinstance(data, Node):
@@ -281,14 +278,10 @@ class DataFacts:
         self.checksum = zlib.crc32(b"" if self.lengths is None else self.lengths.data)
         if isinstance(data, (Node, ShardedDataset)) and self.count:
             rows = np.arange(_ROWS_IN_CHECKSUM) * (self.count - 1) // (_ROWS_IN_CHECKSUM - 1)
+            # A subclass may return anything for a row, and something else each time.
+            read = take if isinstance(data, Node) else ShardedDataset.__getitem__
             for row in np.unique(rows).tolist():
-                # A subclass may return anything for a row, and something else each time.
-                sample = (
-                    take(data, row)
-                    if isinstance(data, Node)
-                    else ShardedDataset.__getitem__(data, row)
-                )
-                self.checksum = _checksum(sample, self.checksum)
+                self.checksum = _checksum(read(data, row), self.checksum)
 
 
 def _lengths_in(data: object, count: int, by: Path, size: int) -> Ndarray:

@@ -8,7 +8,7 @@ the caller takes the result.
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from math import prod
+from math import inf, prod
 from typing import Final, NamedTuple, cast
 
 import numpy as np
@@ -28,7 +28,8 @@ from .._arrays.dtypes import (
     numbers_dtype,
     torch_dtype,
 )
-from .._join.names import NameList, Selector, entries_in
+from .._join.joiner import as_sample_entries
+from .._join.names import AtKey, NameList, Selector, entries_in
 from .._join.options import Casts, Dtypes, Fills, FillValues
 from .._kinds.arrays import wider_dtype
 from .._kinds.column_storage import LIST_TYPES, nest
@@ -37,7 +38,6 @@ from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._ops.shapes import reshape
 from .._tree.casting import moves_large_numbers
-from .._tree.coerce import as_sample_value
 from .._tree.errors import MAX_DEPTH, add_path, show_some, suggest, too_deep
 from .._tree.node import NO_ROWS, Entries, Node, Path, build_like, untyped
 from .._tree.structs import build_struct, is_struct, struct_type
@@ -115,7 +115,7 @@ class EntryRule:
             return self._sequences(rows, lead, is_required=is_ragged)
         if isinstance(rows, list) and not _starts_with_number(rows):
             return Objects()
-        array = rows if is_array(rows) else stacked(list(rows), self.path)
+        array = rows if is_array(rows) else stacked(list(rows), ".".join(self.path))
         if is_tensor(array) or array.dtype.newbyteorder("=") in TORCH_DTYPES:
             return self._numbers(Dense, array, rows, lead)
         if self.for_shards and array.dtype.kind not in "OUST" and not array.dtype.hasobject:
@@ -166,29 +166,21 @@ class EntryRule:
         if not is_array(values):
             return Objects()
         cls, dtype = Sequences if isinstance(entry, Ragged) else Dense, values.dtype
-        usual = self._of_dtype(cls, dtype, (), is_guess)
+        usual = self._of_dtype(cls, dtype, values.shape[1:], is_guess)
         if self.dtype is not None and dtype_name(usual.dtype) != dtype_name(dtype):
-            message = (
-                f"the rows so far hold {dtype}, not {self.dtype}. Resume with the same options"
-            )
-            raise add_path(ValueError(message), *self.path)
-        return cls(
-            self.path, dtype, values.shape[1:], is_guess=usual.is_guess, is_asked=usual.is_asked
-        )
+            problem = f"the rows so far hold {dtype}, not {self.dtype}"
+            raise add_path(ValueError(f"{problem}. Resume with the same options"), *self.path)
+        return cls(self.path, dtype, usual.shape, is_guess=usual.is_guess, is_asked=usual.is_asked)
 
     def check(self, entry: EntryType, value: object, lead: Size) -> CheckedRows:
         """Return the rows of `value` as the type `entry` checks them, after filling them."""
         try:
-            return entry.check(
-                value if self.fill is MISSING else self._filled(entry, value, lead), lead
-            )
+            filled = value if self.fill is MISSING else self._filled(entry, value, lead)
+            return entry.check(filled, lead)
         except (TypeError, ValueError):
             has_no_fill = self.fill is MISSING or self.fill is None
-            if (
-                has_no_fill
-                and isinstance(entry, (Numbers, Text, Undecided))
-                and _has_none(value, lead)
-            ):
+            needs_values = isinstance(entry, (Numbers, Text, Undecided))
+            if has_no_fill and needs_values and _has_none(value, lead):
                 key = ".".join(self.path)
                 raise ValueError(
                     f"the value is None. Pass fill={{{key!r}: value}}, or to keep None, pass "
@@ -198,11 +190,8 @@ class EntryRule:
 
     def _filled(self, entry: EntryType, value: object, lead: Size) -> object:
         """Return `value` with the fill value in each row that has None."""
-        if (
-            self.fill is MISSING
-            or type(entry) in (Constant, Undecided)
-            or not _has_none(value, lead)
-        ):
+        takes_fill = self.fill is not MISSING and type(entry) not in (Constant, Undecided)
+        if not (takes_fill and _has_none(value, lead)):
             return value
         cells = cells_of(value, lead)
         return nest([entry.filler(self.fill) if cell is None else cell for cell in cells], lead)
@@ -259,9 +248,8 @@ def _natural_dtype(values: Array, rows: Rows) -> torch.dtype:
     if not (plain_types := _plain_types(rows)):
         return torch_dtype(values.dtype)
     dtype = numbers_dtype(plain_types)
-    return (
-        torch.promote_types(dtype, torch.float64) if moves_large_numbers(values, dtype) else dtype
-    )
+    is_too_narrow = moves_large_numbers(values, dtype)
+    return torch.promote_types(dtype, torch.float64) if is_too_narrow else dtype
 
 
 class Checked(NamedTuple):
@@ -307,10 +295,8 @@ class RowChecker:
         for_shards: bool,
         ends: Collection[Path] = (),
     ) -> None:
-        self._as_list, self._as_ragged = (
-            Selector("as_list", as_list),
-            Selector("as_ragged", as_ragged),
-        )
+        self._as_list = Selector("as_list", as_list)
+        self._as_ragged = Selector("as_ragged", as_ragged)
         self._floats = dtype if isinstance(dtype, torch.dtype) and not for_shards else None
         self._dtypes = Casts({} if dtype is self._floats else cast(Dtypes, dtype))
         self._fills, self._for_shards, self._ends = FillValues(fill), for_shards, ends
@@ -329,15 +315,12 @@ class RowChecker:
             self._rules[path] = EntryRule(path, self._for_shards, *options)
         return self._rules[path]
 
-    def _is_filled(self, path: Path) -> bool:
-        return self._fills.matches(path) or bool(self._fills.keys_under(path))
-
     def tree_for(self, first: object, lead: Size, cls: type[Node] = Node) -> Node:
         """Return the tree for the `first` rows. `cls` is a typed class that they must fit."""
         self._resolve_names(first)
         self._fills.check([first], lambda _: True)
         for option in (self._dtypes, self._as_list, self._as_ragged):
-            option.check([first], self._is_filled)
+            option.check([first], self._fills.touches)
         for path in () if cls._schema is None else cls._schema.ragged_paths():
             self._rule(path).is_ragged = True
         tree = self._node_for(first, lead, (), is_typed=cls._schema is not None)
@@ -372,28 +355,22 @@ class RowChecker:
         data: Entries = {}
         entries = {} if is_none(value) else _entries(_by_key(value, lead), lead)
         is_typed = is_typed or getattr(type(value), "_schema", None) is not None
+        # Only inside a batch does a nested batch keep extra batch dimensions.
+        ndim = max(len(value._shape), len(lead)) if isinstance(value, Node) else inf
         for key in dict.fromkeys([*entries, *self._fills.keys_under(path)]):
             member, where = entries.get(key), (*path, key)
-            try:
-                if is_typed and is_none(member) and not self._is_filled(where):
+            is_named = self._as_list.touches(where) or self._as_ragged.touches(where)
+            with AtKey(key):
+                if is_typed and is_none(member) and not self._fills.touches(where):
                     data[key] = Constant(NONE)  # an optional field that is absent
-                elif _has_extra_dims(member, value, lead) and not self._is_named(where):
-                    data[key] = self._types_in(cast(Node, member), lead, where)
+                elif isinstance(member, Node) and len(member._shape) > ndim and not is_named:
+                    data[key] = self._types_in(member, lead, where)
                 else:
                     data[key] = self._entry_for(member, lead, where, is_typed=is_typed)
-            except (TypeError, ValueError) as error:
-                add_path(error, key)
-                raise
         if is_struct(value):
             return build_struct(struct_type(value), data, NO_STEPS)
         model = value if isinstance(value, Node) and path else untyped({}, NO_STEPS)
         return build_like(model, data, NO_STEPS, nested=bool(path))
-
-    def _is_named(self, path: Path) -> bool:
-        """Return whether `as_list` or `as_ragged` names the entry at `path`, or one inside it."""
-        return any(
-            each.matches(path) or each.keys_under(path) for each in (self._as_list, self._as_ragged)
-        )
 
     def _entry_for(self, value: object, lead: Size, path: Path, *, is_typed: bool) -> object:
         """Return the node or the type for one value of the first rows."""
@@ -405,10 +382,8 @@ class RowChecker:
         if is_mapping(value) or is_structure or self._fills.keys_under(path):
             return self._node_for(value, lead, path, is_typed=is_typed)
         is_plain_constant = type(value) is Const and not is_none(value)
-        is_filled_in = is_none(value) and self._fills.matches(path)
-        if isinstance(value, Const) and (
-            is_plain_constant or (self._for_shards and not is_filled_in)
-        ):
+        may_be_implied = self._for_shards and not (is_none(value) and self._fills.matches(path))
+        if isinstance(value, Const) and (is_plain_constant or may_be_implied):
             return Constant(value)
         entry = rule.type_for(value, lead)
         if path in self._dtypes.by_path and not isinstance(entry, (Numbers, Undecided)):
@@ -444,11 +419,8 @@ class RowChecker:
         rows, converted = dict(checked.rows), {}
         for path, entry in leaves(checked.tree):
             if isinstance(entry, Undecided):
-                rule, old, new = (
-                    self._rule(path),
-                    earlier(path),
-                    cast(list[object], rows.get(path, [])),
-                )
+                rule, old = self._rule(path), earlier(path)
+                new = cast(list[object], rows.get(path, []))
                 has_lists = entry.is_ragged or any(cell is not None for cell in [*old, *new])
                 decided = rule.default_type(has_lists=has_lists)
                 rows[path] = rule.converted(entry, decided, new)[1]
@@ -471,7 +443,7 @@ class RowChecker:
 
     def _members(self, node: Node, value: object, lead: Size, path: Path) -> Entries:
         """Return the entries of the `value` for `node`, if that is not a plain dict."""
-        if is_none(value) and self._is_filled(path):
+        if is_none(value) and self._fills.touches(path):
             return {}
         value = tuple(value) if node._is_struct and type(value) is list else _by_key(value, lead)
         if not (has_keys(value) if node._is_struct else is_mapping(value)):
@@ -484,29 +456,19 @@ class RowChecker:
         for key, value in (node._data | entries).items():
             if key not in node._data:
                 problem = f"the first row had no such key. {suggest(key, node._data)}"
-            elif key in entries or type(value) is Constant or self._is_filled((*path, key)):
+            elif key in entries or type(value) is Constant or self._fills.touches((*path, key)):
                 continue
             else:
                 problem = "the row lacks this key"
             inner = [(*path, key, *tail) for tail in _leaf_paths(value)]
             fills = show_some(f"{each[0] if len(each) == 1 else each!r}: value" for each in inner)
-            fix = (
-                f". For a key that only some rows have, pass fill={{{fills}}}"
-                if self._for_shards
-                else ""
-            )
-            raise add_path(KeyError(problem + fix + _list_advice(path)), *path, key)
+            if self._for_shards:
+                problem += f". For a key that only some rows have, pass fill={{{fills}}}"
+            raise add_path(KeyError(problem + _list_advice(path)), *path, key)
 
 
 def _list_advice(path: Path) -> str:
     return f". If its keys vary, pass as_list={'.'.join(path)!r}" if path else ""
-
-
-def _has_extra_dims(member: object, parent: object, lead: Size) -> bool:
-    """Return whether `member` is a batch with more batch dimensions than the batch `parent`."""
-    if not (isinstance(member, Node) and isinstance(parent, Node)):
-        return False
-    return len(member._shape) > max(len(parent._shape), len(lead))
 
 
 def _leaf_paths(value: object) -> list[Path]:
@@ -518,9 +480,7 @@ def _leaf_paths(value: object) -> list[Path]:
 
 def _has_none(value: object, lead: Size) -> bool:
     """Return whether some row of `value` is None."""
-    if is_none(value):
-        return True
-    rows = rows_of(value, lead)
+    rows = [None] if is_none(value) else rows_of(value, lead)
     return isinstance(rows, list) and any(cell is None for cell in rows)
 
 
@@ -535,12 +495,11 @@ def _by_key(value: object, lead: Size) -> object:
 
 def _entries(value: object, lead: Size) -> Entries:
     """Return the entries of `value`. If one row has a batch size, that was only inferred."""
-    if not lead and isinstance(value, Node) and value._shape:
-        return {k: v if isinstance(v, Node) else as_sample_value(v) for k, v in value._data.items()}
-    return entries_of(value)
+    inferred = value._shape if isinstance(value, Node) and not lead else NO_ROWS
+    return as_sample_entries(entries_of(value), inferred)
 
 
-def with_leaves(tree: Node, new: Mapping[Path, object]) -> Node:
-    """Return a copy of `tree` with no rows, in which `new` replaces the leaves at its paths."""
-    paths = (path for path, _ in leaves(tree))
-    return rebuild(tree, lambda leaf: new.get(next(paths), leaf), shape=NO_STEPS + tree._shape[1:])
+def with_leaves(tree: Node, new: Mapping[Path, object], rows: int = 0) -> Node:
+    """Return a copy of `tree` with that many `rows`, and the `new` leaves at their paths."""
+    paths, shape = (path for path, _ in leaves(tree)), Size([rows, *tree._shape[1:]])
+    return rebuild(tree, lambda leaf: new.get(next(paths), leaf), shape=shape)

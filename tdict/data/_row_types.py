@@ -32,6 +32,7 @@ from .._arrays.backend import (
 )
 from .._arrays.dtypes import BOUNDS, FLOAT32_LIMIT, NUMPY_DTYPES, DType, is_number
 from .._arrays.torch_private import is_jagged
+from .._join.names import AtKey
 from .._join.stacking import stack
 from .._kinds.column_storage import LIST_TYPES, nest
 from .._kinds.constant import Const
@@ -45,7 +46,7 @@ from .._ops.take import take
 from .._storage.manifest import array_over, raw_bytes
 from .._tree.casting import cast_as_asked, cast_like, moves_large_numbers
 from .._tree.coerce import as_batch, coerce
-from .._tree.errors import MAX_DEPTH, add_path, too_deep
+from .._tree.errors import MAX_DEPTH, too_deep
 from .._tree.kind import Visit
 from .._tree.node import ATOMIC, Node, Path, Struct, untyped
 from .._tree.structs import is_struct, struct_type, unflatten_struct
@@ -172,10 +173,8 @@ def _split_members(value: object, lead: Size, depth: int) -> list[object]:
         raise too_deep()
     members = {}
     for key, member in (value if isinstance(value, dict) else entries_of(value)).items():
-        try:
+        with AtKey(str(key)):
             members[key] = cells_of(member, lead, depth + 1)
-        except ValueError as error:
-            raise add_path(error, str(key)) from None
     rows = [{key: cells[i] for key, cells in members.items()} for i in range(prod(lead))]
     if is_struct(value):
         return [unflatten_struct(struct_type(value), row) for row in rows]
@@ -192,6 +191,7 @@ def _lead_error(value: object, lead: Size) -> ValueError:
 
 V = TypeVar("V")
 
+_ARRAYS: Final = (Tensor, np.ndarray, Ragged)
 _STRUCT_CODES: Final = {np.dtype(code): code for code in "bhiqBHIQfd"}
 
 
@@ -314,9 +314,8 @@ class Undecided(Objects):
             cells: list[object] = [None if cell is None else [] for cell in rows]
             if self.is_filled or None not in cells:
                 return cells
-        raise TypeError(
-            "the rows are not blank"
-        )  # so the checker decides the type, or refuses None
+        # The checker then decides the type, or refuses None.
+        raise TypeError("the rows are not blank")
 
     def entry(self, rows: list[object], size: Size) -> AnyRagged:
         return from_rows([[]] * len(rows), size)
@@ -365,7 +364,7 @@ class Numbers(EntryType):
     """What dense and ragged arrays have in common.
 
     Attributes:
-        path: The entry's path, for messages.
+        key: The entry's dotted path, for messages.
         dtype: The dtype. Its library is that of the entry, when it is read.
         shape: The shape of a dense row, or of one element of a ragged row.
         is_asked: Whether the user named the dtype, so that whole floats may become integers.
@@ -376,7 +375,7 @@ class Numbers(EntryType):
     def __init__(
         self, path: Path, dtype: DType, shape: Sequence[int], *, is_guess: bool, is_asked: bool
     ) -> None:
-        self.path, self.dtype, self.shape = path, dtype, tuple(shape)
+        self.key, self.dtype, self.shape = ".".join(path), dtype, tuple(shape)
         self.is_guess, self.is_asked = is_guess, is_asked
         self.item_bytes = prod(shape) * dtype.itemsize
         self._numpy_dtype = NUMPY_DTYPES.get(dtype) if isinstance(dtype, torch.dtype) else dtype
@@ -399,10 +398,8 @@ class Numbers(EntryType):
             )
         if is_tensor(values) and isinstance(self.dtype, torch.dtype):
             target: Array = torch.empty(0, dtype=self.dtype, device=values.device)
-        elif self._numpy_dtype is None:
-            target = array_over(b"", self.dtype, [0])
         else:
-            target = np.empty(0, self._numpy_dtype)
+            target = array_over(b"", self._numpy_dtype or self.dtype, [0])
         try:
             return cast_like(values, target)
         except TypeError:
@@ -413,14 +410,11 @@ class Numbers(EntryType):
             ) from None
 
     def _advice(self) -> str:
-        key = ".".join(self.path)
-        return (
-            "Convert the value, or give the first row a wider dtype. A ShardWriter also takes "
-            f"dtype={{{key!r}: torch.float64}}"
-        )
+        option = f"A ShardWriter also takes dtype={{{self.key!r}: torch.float64}}"
+        return f"Convert the value, or give the first row a wider dtype. {option}"
 
     def _list_advice(self) -> str:
-        return f"Convert the value, or pass as_list={'.'.join(self.path)!r}"
+        return f"Convert the value, or pass as_list={self.key!r}"
 
 
 class Dense(Numbers):
@@ -440,7 +434,7 @@ class Dense(Numbers):
 
     def numbers_in(self, value: object, lead: Size) -> Array:
         rows = rows_of(value, lead)
-        array = rows if is_array(rows) else stacked(list(rows), self.path)
+        array = rows if is_array(rows) else stacked(list(rows), self.key)
         if (found := tuple(array.shape[1:])) != self.shape:
             if not lead and found[1:] == self.shape:
                 fix = "For several rows, call extend. If its length varies, pass"
@@ -451,7 +445,7 @@ class Dense(Numbers):
             option = "as_ragged" if found and found[1:] == self.shape[1:] else "as_list"
             raise ValueError(
                 f"expected rows of shape {self.shape}, as the earlier rows have, got {found}. "
-                f"{fix} {option}={'.'.join(self.path)!r}"
+                f"{fix} {option}={self.key!r}"
             )
         return array
 
@@ -462,21 +456,16 @@ class Dense(Numbers):
         return np.full(self.shape, value) if self.shape and is_number(value) else value
 
 
-def stacked(cells: Sequence[object], path: Path) -> Ndarray:
-    """Return `cells` as one ndarray, in which Python's numbers are exact."""
-    cells = map_inside(cells, Visit(_as_plain_ndarray, _is_array_or_ragged))
+def stacked(cells: Sequence[object], key: str) -> Ndarray:
+    """Return `cells` as one ndarray, in which Python's numbers are exact. Errors name `key`."""
+    cells = map_inside(cells, Visit(_as_plain_ndarray, lambda v: isinstance(v, _ARRAYS)))
     try:
         return np.asarray(cells)
     except ValueError:
-        key = ".".join(path)
         raise ValueError(
             f"expected rows of one shape, got {describe(cells[0] if len(cells) == 1 else cells)}. "
             f"If only their length varies, pass as_ragged={key!r}, and otherwise as_list={key!r}"
         ) from None
-
-
-def _is_array_or_ragged(value: object) -> bool:
-    return is_array(value) or isinstance(value, Ragged)
 
 
 def _as_plain_ndarray(array: Array | AnyRagged) -> object:
@@ -522,7 +511,7 @@ class Sequences(Numbers):
             raise ValueError(
                 f"expected sequences of numbers whose elements have the shape {self.shape}, got "
                 f"{describe(value)}. If more than their length varies, pass "
-                f"as_list={'.'.join(self.path)!r} in place of as_ragged"
+                f"as_list={self.key!r} in place of as_ragged"
             )
         return values, offsets
 
@@ -555,7 +544,7 @@ def as_ragged(rows: Rows) -> AnyRagged:
         return from_dense(rows, 1)
     # A stack makes a tuple of numbers a structure, whose rows are tuples of arrays.
     cells = [
-        stacked(list(row), ()) if type(row) is tuple and row and is_array(row[0]) else row
+        stacked(list(row), "") if type(row) is tuple and row and is_array(row[0]) else row
         for row in rows
     ]
     return from_rows(cells, join=row_join(len(rows), torch.float64))

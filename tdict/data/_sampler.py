@@ -451,8 +451,5 @@ def _upgraded(old: dict[str, Any]) -> dict[str, object]:
     received = old.pop("_reached").steps - start.steps
     is_under_way = received and not resume and not old.pop("_is_epoch_new")
     latest = ((*start[:3], *place), None, received) if is_under_way else None
-    return old | {
-        "_planner": planner,
-        "_resume": resume and (*resume[:3], *place),
-        "_latest": latest,
-    }
+    resume = resume and (*resume[:3], *place)
+    return old | {"_planner": planner, "_resume": resume, "_latest": latest}

@@ -24,9 +24,10 @@ from ..._tree.coerce import as_path
 from ..._tree.index import index_arrays
 from ..._tree.node import Node, Path, untyped
 from ..._tree.values import clone_value
-from ..._tree.walk import find, leaves, rebuild, replace_leaves
+from ..._tree.walk import find, leaves, rebuild
 from ..._typed.rules import as_class
 from .._arguments import batch_class
+from .._row_checker import with_leaves
 from .folder import ShardSize, check_listed, check_size, list_shards
 from .outline import Located, check_agreement, read_outline
 from .readers import DenseReader, RaggedReader, Reader, Request, ShardFile, arena_for, reader_for
@@ -106,7 +107,10 @@ class ShardedDataset(Dataset[B], Generic[B]):
         first: tuple[FilePath, Node] | None = None
         places: dict[Path, list[Located]] = {}
         for path in paths:
-            tree, size, modified = read_outline(path, self._keys)
+            try:
+                tree, size, modified = read_outline(path, self._keys)
+            except KeyError as error:
+                raise KeyError(f"in the shard {str(path)!r}: {error.args[0]}") from None
             check_size(path, size, recorded.get(path))
             if size.rows:  # a shard with none may only have guessed its keys and dtypes
                 first = first or (path, tree)
@@ -114,13 +118,10 @@ class ShardedDataset(Dataset[B], Generic[B]):
                 files.append(ShardFile(path, (size.nbytes, modified)))
                 self._sizes.append(size)
                 for where, place in leaves(tree):
-                    places.setdefault(where, []).append(place)
-        self._tree = untyped({}, Size([0])) if first is None else first[1]
-        readers = [
-            reader_for(path, files, places[path]) if isinstance(leaf, Located) else leaf
-            for path, leaf in leaves(self._tree)
-        ]
-        replace_leaves(self._tree, readers)
+                    if isinstance(place, Located):
+                        places.setdefault(where, []).append(place)
+        readers = {path: reader_for(path, files, found) for path, found in places.items()}
+        self._tree = untyped({}, Size([0])) if first is None else with_leaves(first[1], readers)
         self._files, self._arena = files, arena_for(files)
         self._edges = offsets_of(np.array([size.rows for size in self._sizes], np.int64))
         self._count = int(self._edges[-1])  # a subclass may give `len` another meaning
@@ -171,7 +172,11 @@ class ShardedDataset(Dataset[B], Generic[B]):
             span = range(self._count)[index]
             return self._read(self._request_for_slice(span.start, max(span.start, span.stop)))
         rows = self._row_numbers(index)
-        batch = self._read(self._request_for(rows.reshape(-1)))
+        flat = rows.reshape(-1)
+        shards = self._edges[1:].searchsorted(flat, "right")
+        arena = self._arena if self._arena is not None and self._arena.map(shards) else None
+        firsts = flat - self._edges[shards]
+        batch = self._read(Request(self._files, arena, shards, firsts, None, Size(flat.shape)))
         if rows.ndim == 1:
             return batch
         return reshape(batch, [*rows.shape, *batch._shape[1:]]) if rows.ndim else take(batch, 0)
@@ -208,12 +213,6 @@ class ShardedDataset(Dataset[B], Generic[B]):
             if is_plain and rows.view(np.uint64).max() < self._count:  # negatives become huge
                 return rows
         return index_arrays(untyped({}, Size([self._count])), index)[0]
-
-    def _request_for(self, rows: Ndarray) -> Request:
-        shards = self._edges[1:].searchsorted(rows, "right")
-        arena = self._arena if self._arena is not None and self._arena.map(shards) else None
-        firsts = rows - self._edges[shards]
-        return Request(self._files, arena, shards, firsts, None, Size(rows.shape))
 
     def _request_for_slice(self, start: int, stop: int) -> Request:
         """Return a run for each shard. They are not read through mappings, to get read-ahead."""

@@ -9,13 +9,13 @@ import numpy as np
 from torch import Size
 
 from ..._arrays.backend import Array, Ndarray
+from ..._join.names import AtKey
 from ..._storage.loading import RecordDecoder
 from ..._storage.manifest import raw_bytes
 from ..._storage.saving import RecordEncoder, Records
-from ..._tree.errors import add_path
 from ..._tree.node import Node, Path
 from ..._tree.values import clone_value
-from ..._tree.walk import leaves, rebuild
+from ..._tree.walk import leaves
 from .._row_checker import Checked, with_leaves
 from .._row_types import CheckedRows, Constant, Dense, EntryType, Grouped, Objects, Packed, Rows
 
@@ -45,15 +45,13 @@ class Column:
 
     def pack(self, rows: CheckedRows) -> Packed:
         """Return checked `rows` as bytes. Raise TypeError if a file cannot store them."""
+        if not isinstance(rows, (list, Packed)):
+            return Packed(raw_bytes(cast(Array, rows)).data, ())
         if not isinstance(rows, list):
-            return (
-                rows if isinstance(rows, Packed) else Packed(raw_bytes(cast(Array, rows)).data, ())
-            )
+            return rows
         encoder = RecordEncoder()
-        try:
+        with AtKey(*self.path):
             return Packed.of([encoder.record(cell, self.path) for cell in rows])
-        except (TypeError, ValueError) as error:
-            raise add_path(error, *self.path) from None
 
     def sizes(self, rows: Packed, count: int) -> Ndarray:
         """Return the bytes that the first 0, 1, 2 and so on of `count` rows take in a shard."""
@@ -111,11 +109,9 @@ class Column:
     def read(self, count: int) -> Rows:
         """Return a copy of the first `count` rows."""
         rows = self.first(count)
-        return (
-            list(RecordDecoder().cells(*rows))
-            if type(rows) is Records
-            else cast(Rows, clone_value(rows))
-        )
+        if type(rows) is Records:
+            return list(RecordDecoder().cells(*rows))
+        return cast(Rows, clone_value(rows))
 
 
 # New rows as bytes, each entry's beside its column.
@@ -161,19 +157,12 @@ class Draft(NamedTuple):
                     column.put(0, column.pack(earlier), 0, self.rows)
             nbytes = sum(column.nbytes(self.rows) for column in columns.values())
             draft = Draft(checked.tree, columns, self.rows, nbytes)
-        rows = checked.rows
-        return draft, [
-            (each, each.pack(rows[path]))
-            for path, each in columns.items()
-            if rows.get(path) is not None
-        ]
+        new = [(column, checked.rows.get(path)) for path, column in columns.items()]
+        return draft, [(column, column.pack(rows)) for column, rows in new if rows is not None]
 
     def sizes(self, packed: PackedRows, count: int) -> Ndarray:
         """Return the bytes that the first 0, 1, 2 and so on of `count` new rows take in a shard."""
-        sizes = np.zeros(count + 1, np.int64)
-        for column, rows in packed:
-            sizes += column.sizes(rows, count)
-        return sizes
+        return sum((c.sizes(rows, count) for c, rows in packed), np.zeros(count + 1, np.int64))
 
     def with_rows(self, packed: PackedRows, start: int, stop: int) -> Draft:
         """Return a draft that also has the new rows from `start` to `stop`."""
@@ -191,8 +180,5 @@ class Draft(NamedTuple):
     def as_shard(self) -> Node:
         """Return the batch to save. No entry may be `Undecided`."""
         rows = {path: column.first(self.rows) for path, column in self.columns.items()}
-        return rebuild(
-            with_leaves(self.tree, rows),
-            lambda leaf: leaf.value if type(leaf) is Constant else leaf,
-            shape=Size([self.rows]),
-        )
+        constants = {path: e.value for path, e in leaves(self.tree) if type(e) is Constant}
+        return with_leaves(self.tree, rows | constants, self.rows)

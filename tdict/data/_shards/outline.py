@@ -47,20 +47,6 @@ class Located(NamedTuple):
     elements: int = 0
 
 
-class Outline(NamedTuple):
-    """A shard's header.
-
-    Attributes:
-        tree: Its batch, with a `Located` in place of each leaf but the constants.
-        size: Its rows and bytes.
-        modified: When the file was last written, in nanoseconds.
-    """
-
-    tree: Node
-    size: ShardSize
-    modified: int
-
-
 def _in_words(dtype: DType, shape: Sequence[int]) -> str:
     return f"dtype {dtype_name(TORCH_DTYPES.get(dtype, dtype))} and shape {tuple(shape)}"
 
@@ -123,15 +109,12 @@ class _Locator(JsonDecoder):
         return Located(layout, words, start, nbytes_of(values[0]), offsets[1], element, sizes[0])
 
 
-def read_outline(path: FilePath, keys: Sequence[Path] | None) -> Outline:
-    """Return the outline of the shard at `path`, or of its entries at `keys`. Raise if damaged."""
-    try:
-        return _read_outline(path, keys)
-    except KeyError as error:
-        raise KeyError(f"in the shard {str(path)!r}: {error.args[0]}") from None
+def read_outline(path: FilePath, keys: Sequence[Path] | None) -> tuple[Node, ShardSize, int]:
+    """Return what the header of the shard at `path` says, of all entries or of those at `keys`.
 
-
-def _read_outline(path: FilePath, keys: Sequence[Path] | None) -> Outline:
+    That is its batch with a `Located` in place of each leaf but the constants, its size, and when
+    it was last written, in nanoseconds. A damaged file raises ValueError.
+    """
     with opened(path) as file:
         status = os.fstat(file.fileno())
         entries, metadata = read_header(file, status.st_size)
@@ -148,7 +131,7 @@ def _read_outline(path: FilePath, keys: Sequence[Path] | None) -> Outline:
         tree = locator.node(manifest if keys is None else pruned(manifest, keys))
     for key in keys or ():
         find(tree, key)  # which raises for a path that leads into a leaf
-    return Outline(tree, ShardSize(tree._shape[0], status.st_size), status.st_mtime_ns)
+    return tree, ShardSize(tree._shape[0], status.st_size), status.st_mtime_ns
 
 
 def _facts(tree: Node) -> dict[Path, object]:
@@ -168,9 +151,8 @@ def check_agreement(first: tuple[FilePath, Node], other: tuple[FilePath, Node]) 
     for path in (*ours, *theirs):
         pair = [facts.get(path, "no such key") for facts in (ours, theirs)]
         if not same(pair[0], pair[1]):
-            one, two = (
-                x if type(x) is str else f"{describe(unwrap(x))} as a constant" for x in pair
-            )
+            shown = [x if type(x) is str else f"{describe(unwrap(x))} as a constant" for x in pair]
+            one, two = shown
             message = (
                 f"the shard {str(other[0])!r} has {two}, but {first[0].name!r} has {one}. Write "
                 "all shards with the same keys and dtype=, or leave the entry out with keys="

@@ -10,7 +10,8 @@ import sys
 import weakref
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from math import prod
 from pathlib import Path as FilePath
 from typing import BinaryIO, Final, NamedTuple
@@ -144,12 +145,10 @@ class Arena:
 
 def arena_for(files: Sequence[ShardFile]) -> Arena | None:
     """Return an arena for `files`, or None if they must be read with system calls."""
-    if sys.platform == "win32" or len(files) > _MOST_MAPPED:
-        return None
-    try:
-        return Arena(files)
-    except OSError:  # `ulimit -v` leaves too little address space
-        return None
+    if sys.platform != "win32" and len(files) <= _MOST_MAPPED:
+        with suppress(OSError):  # `ulimit -v` leaves too little address space
+            return Arena(files)
+    return None
 
 
 _OFFSET_BYTES: Final = 8
@@ -188,12 +187,11 @@ class Request(NamedTuple):
         ranges = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
         return bytearray().join([memory[start:stop] for start, stop in ranges])
 
-    def rows(self) -> Iterator[tuple[int, int]]:
-        """Yield the shard of each row, and the row's number within it."""
+    def rows(self) -> list[tuple[int, int]]:
+        """Return the shard of each row, and the row's number within it."""
         counts = [1] * len(self.shards) if self.counts is None else self.counts.tolist()
         runs = zip(self.shards.tolist(), self.firsts.tolist(), counts, strict=True)
-        for shard, first, count in runs:
-            yield from ((shard, row) for row in range(first, first + count))
+        return [(shard, row) for shard, first, n in runs for row in range(first, first + n)]
 
 
 class Reader(ABC):
@@ -295,7 +293,7 @@ class RecordsReader(RaggedReader):
         try:
             cells.extend(RecordDecoder().cells(np.frombuffer(data, np.uint8), offsets_of(lengths)))
         except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-            shard, _ = list(request.rows())[len(cells)]
+            shard, _ = request.rows()[len(cells)]
             raise self._damaged(shard, error) from None
         return coerce(cells, request.size)
 
@@ -349,8 +347,7 @@ class WholeReader(Reader):
         return entry
 
     def read(self, request: Request) -> object:
-        places = np.array(list(request.rows()), np.int64).reshape(-1, 2)
-        shards, rows = places.T
+        shards, rows = np.array(request.rows(), np.int64).reshape(-1, 2).T
         parts = [take(self._entry_of(s), rows[shards == s]) for s in np.unique(shards).tolist()]
         joined = cat(parts) if parts else take(self._entry_of(0), slice(0))
         return clone_tree(take(joined, shards.argsort(kind="stable").argsort()))._data[""]

@@ -123,7 +123,7 @@ class ShardWriter:
         files = self._files
         files.delete_temporary_files()
         paths, recorded = files.shards(os.listdir(files.folder)), files.recorded()
-        sizes = [read_outline(path, None).size for path in paths]
+        sizes = [size for _, size, _ in (read_outline(path, None) for path in paths)]
         for path, size in zip(paths, sizes, strict=True):
             check_size(path, size, recorded.get(path))
         if not paths:
