@@ -27,9 +27,9 @@ from .._kinds.ragged.jagged import (
     load_ragged_context,
     unflatten_ragged,
 )
-from .._ops import shapes
 from .._ops.apply import map_to_copy
 from .._ops.construct import show_to_sharding
+from .._ops.shapes import broadcast_to, flip, index_select, movedim, narrow, roll, swapaxes, tile
 from .._storage.loading import JsonDecoder
 from .._storage.saving import JsonEncoder
 from .._storage.transport import reduce_batch, reduce_mapped_file
@@ -233,16 +233,7 @@ _SAME_AS_METHODS: Final = [
     "transpose",
     "repeat_interleave",
 ]
-_SHAPE_FUNCTIONS: Final = [
-    "flip",
-    "roll",
-    "narrow",
-    "movedim",
-    "swapaxes",
-    "tile",
-    "broadcast_to",
-    "index_select",
-]
+_SHAPE_FUNCTIONS: Final = (flip, roll, narrow, movedim, swapaxes, tile, broadcast_to, index_select)
 _LIKE_FUNCTIONS: Final = ["zeros_like", "ones_like", "empty_like"]
 # torch's names for arguments, and tdict's names for them.
 _RENAMED: Final = {
@@ -297,8 +288,8 @@ def _allclose(
 
 _FUNCTIONS: Final[dict[object, Callable[..., object]]] = {
     **{getattr(torch, name): partial(_call_method, name) for name in _SAME_AS_METHODS},
-    **{getattr(torch, name): getattr(shapes, name) for name in _SHAPE_FUNCTIONS},
-    torch.moveaxis: shapes.movedim,
+    **{getattr(torch, function.__name__): function for function in _SHAPE_FUNCTIONS},
+    torch.moveaxis: movedim,
     torch.stack: stack,
     **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), cat),
     torch.where: _where,

@@ -64,7 +64,11 @@ _IN_WORKER: Final[FastPaths] = {
     Tensor: lambda each, *how: deferred_stack(each, to_torch=True) or join_tensors(each, *how),
     np.ndarray: lambda each, *how: deferred_stack(each, to_torch=False),
 }
-_OWN_COLLATES: Final = ("torch.utils.data.", "tdict.")
+
+
+def _is_custom(collate: object) -> bool:
+    """Return whether a collate function is the user's, and not torch's or tdict's."""
+    return not str(getattr(collate, "__module__", "")).startswith(("torch.utils.data.", "tdict."))
 
 
 class _TupleJoiner(Joiner):
@@ -115,11 +119,7 @@ class LoaderJoiner(Joiner):
     ) -> None:
         super().__init__(0, True, key_mode, fill, dtype, declared, pads)  # noqa: FBT003
         self.in_worker = get_worker_info() is not None
-        self.custom = {
-            cls: collate
-            for cls, collate in COLLATES.items()
-            if not str(getattr(collate, "__module__", "")).startswith(_OWN_COLLATES)
-        }
+        self.custom = {cls: collate for cls, collate in COLLATES.items() if _is_custom(collate)}
         self.has_custom_arrays = not self.custom.keys().isdisjoint((Tensor, np.ndarray, dict))
         if self.has_custom_arrays:
             self.fast_paths = {}

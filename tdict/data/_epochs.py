@@ -15,7 +15,7 @@ import heapq
 import math
 import zlib
 from array import array
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -210,19 +210,12 @@ def _cut_by_longest(
     if random is None or not len(order):
         return Plan(order, cuts)
     shuffled = random.permutation(len(cuts) - 1)  # or each pool would run from long to short
-    return _rearranged(Plan(order, cuts), shuffled)
-
-
-def _rearranged(plan: Plan, minibatches: Ndarray) -> Plan:
-    """Return a plan that has the `minibatches` of `plan` in that order."""
-    order, edges = np.empty_like(plan.order), offsets_of(np.diff(plan.edges)[minibatches])
-    step = max(_BLOCK * len(minibatches) // len(order), 1)
-    for start in range(0, len(minibatches), step):
-        part = minibatches[start : start + step]
-        starts = plan.edges[part]
-        offsets = edges[start : start + step + 1]
-        order[offsets[0] : offsets[-1]] = plan.order[element_index(starts, offsets - offsets[0])]
-    return Plan(order, edges)
+    rearranged, new_cuts = np.empty_like(order), offsets_of(np.diff(cuts)[shuffled])
+    step = max(_BLOCK * len(shuffled) // len(order), 1)
+    for start in range(0, len(shuffled), step):
+        starts, offsets = cuts[shuffled[start : start + step]], new_cuts[start : start + step + 1]
+        rearranged[offsets[0] : offsets[-1]] = order[element_index(starts, offsets - offsets[0])]
+    return Plan(rearranged, new_cuts)
 
 
 def _split(edges: Ndarray, count: int, ranks: int) -> Ndarray:
@@ -279,6 +272,7 @@ class DataFacts:
         if isinstance(data, (Node, ShardedDataset)) and self.count:
             rows = np.arange(_ROWS_IN_CHECKSUM) * (self.count - 1) // (_ROWS_IN_CHECKSUM - 1)
             # A subclass may return anything for a row, and something else each time.
+            read: Callable[..., Node]
             read = take if isinstance(data, Node) else ShardedDataset.__getitem__
             for row in np.unique(rows).tolist():
                 self.checksum = _checksum(read(data, row), self.checksum)

@@ -265,10 +265,10 @@ class Checked(NamedTuple):
     rows: dict[Path, CheckedRows]
     converted: dict[Path, Converted]
 
-    def with_types(self, converted: dict[Path, Converted]) -> "Checked":
-        """Return these rows after more entries have got new types."""
-        types = {path: entry for path, (entry, _) in converted.items()}
-        return Checked(with_leaves(self.tree, types), self.rows, self.converted | converted)
+
+def _with_types(tree: Node, converted: dict[Path, Converted]) -> Node:
+    """Return a copy of `tree` in which the `converted` entries have their new types."""
+    return with_leaves(tree, {path: entry for path, (entry, _) in converted.items()})
 
 
 class RowChecker:
@@ -411,8 +411,7 @@ class RowChecker:
             except Exception as error:
                 add_path(error, *path)
                 raise
-        checked = Checked(tree, rows, {})
-        return checked.with_types(converted) if converted else checked
+        return Checked(_with_types(tree, converted) if converted else tree, rows, converted)
 
     def decide(self, checked: Checked, earlier: Earlier) -> Checked:
         """Give each `Undecided` entry the type of its fill value, or else ragged integers."""
@@ -425,7 +424,7 @@ class RowChecker:
                 decided = rule.default_type(has_lists=has_lists)
                 rows[path] = rule.converted(entry, decided, new)[1]
                 converted[path] = rule.converted(entry, decided, old)
-        return checked._replace(rows=rows).with_types(converted)
+        return Checked(_with_types(checked.tree, converted), rows, checked.converted | converted)
 
     def _pairs(
         self, node: Node, value: object, lead: Size, path: Path

@@ -506,7 +506,15 @@ class Sequences(Numbers):
         if type(value) in (np.ndarray, Tensor) and is_numeric(value) and value.ndim and not lead:
             values, offsets = value, np.array([0, len(value)])
         else:
-            values, offsets = access.packed(self._as_ragged(value, lead))
+            rows = rows_of(value, lead)
+            try:
+                values, offsets = access.packed(as_ragged(rows))
+            except TypeError as error:
+                check_lists(rows)  # which has a better message
+                raise TypeError(
+                    "expected sequences of numbers, as the earlier rows were such sequences or "
+                    f"empty, got {describe(value)}. {self._list_advice()}"
+                ) from error
         if len(values) and (not is_numeric(values) or values.shape[1:] != self.shape):
             raise ValueError(
                 f"expected sequences of numbers whose elements have the shape {self.shape}, got "
@@ -514,17 +522,6 @@ class Sequences(Numbers):
                 f"as_list={self.key!r} in place of as_ragged"
             )
         return values, offsets
-
-    def _as_ragged(self, value: object, lead: Size) -> AnyRagged:
-        rows = rows_of(value, lead)
-        try:
-            return as_ragged(rows)
-        except TypeError as error:
-            check_lists(rows)  # which has a better message
-            raise TypeError(
-                f"expected sequences of numbers, as the earlier rows were such sequences or empty, "
-                f"got {describe(value)}. {self._list_advice()}"
-            ) from error
 
     def entry(self, rows: Packed, size: Size) -> AnyRagged:
         offsets = np.array(rows.offsets, np.int64) // max(self.item_bytes, 1)

@@ -166,11 +166,10 @@ class Draft(NamedTuple):
 
     def with_rows(self, packed: PackedRows, start: int, stop: int) -> Draft:
         """Return a draft that also has the new rows from `start` to `stop`."""
-        total, nbytes = self.rows + stop - start, 0
         for column, rows in packed:
             column.put(self.rows, rows, start, stop)
-            nbytes += column.nbytes(total)
-        return Draft(self.tree, self.columns, total, nbytes)
+        total = self.rows + stop - start
+        return self._replace(rows=total, nbytes=sum(column.nbytes(total) for column, _ in packed))
 
     def with_row(self, packed: PackedRows) -> Draft:
         """Return a draft that also has the one new row."""

@@ -73,9 +73,9 @@ class _Locator(JsonDecoder):
                 form, words = (dtype, sizes[1:]), f"rows of {_in_words(dtype, sizes[1:])}"
                 return Located("dense", words, start, nbytes_of((dtype, sizes)), 0, form)
             case ["ragged", form, ["size", list(size)], ["array", int(i)], ["array", int(j)]]:
-                return self._ragged(form, size, self._locate(i), self._locate(j), shape)
+                return self._ragged(form, size, i, j, shape)
             case ["column", ["records", ["array", int(i)], ["array", int(j)]]]:
-                rows = self._ragged(None, list(shape), self._locate(i), self._locate(j), shape)
+                rows = self._ragged(None, list(shape), i, j, shape)
                 layout: Layout = "records" if rows.form == (np.dtype("uint8"), ()) else "whole"
                 return rows._replace(layout=layout, description="a list")
             case ["column", ["json", int(position)]]:
@@ -90,23 +90,17 @@ class _Locator(JsonDecoder):
                 return Located("whole", f"{tag} of shape {tuple(sizes)}", 0, 16 * len(items))
         return super().entry(manifest, shape, depth)
 
-    def _ragged(
-        self,
-        form: object,
-        size: list[int],
-        values: tuple[Form, int],
-        offsets: tuple[Form, int],
-        shape: Size,
-    ) -> Located:
-        (dtype, sizes), start = values
-        words = "text" if form == "text" else f"ragged rows of {_in_words(dtype, sizes[1:])}"
+    def _ragged(self, form: object, size: list[int], i: int, j: int, shape: Size) -> Located:
+        """Locate ragged rows whose values are array `i`, and whose offsets are array `j`."""
+        ((dtype, sizes), start), (offsets_form, offsets_start) = self._locate(i), self._locate(j)
+        element, nbytes = (dtype, sizes[1:]), nbytes_of((dtype, sizes))
+        words = "text" if form == "text" else f"ragged rows of {_in_words(*element)}"
         if form not in (None, "text") or len(size) != 1:
-            return Located("whole", f"{words} in {(form, size[1:])}", 0, nbytes_of(values[0]))
-        if (size, offsets[0]) != (list(shape), (np.dtype("int64"), (size[0] + 1,))) or not sizes:
+            return Located("whole", f"{words} in {(form, size[1:])}", 0, nbytes)
+        if (size, offsets_form) != (list(shape), (np.dtype("int64"), (size[0] + 1,))) or not sizes:
             raise ValueError("ragged rows need one more int64 offset than there are rows")
         layout: Layout = "text" if form else "ragged"
-        element = (dtype, sizes[1:])
-        return Located(layout, words, start, nbytes_of(values[0]), offsets[1], element, sizes[0])
+        return Located(layout, words, start, nbytes, offsets_start, element, sizes[0])
 
 
 def read_outline(path: FilePath, keys: Sequence[Path] | None) -> tuple[Node, ShardSize, int]:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from math import prod
 from pathlib import Path as FilePath
-from typing import BinaryIO, Final, NamedTuple
+from typing import Any, BinaryIO, Final, NamedTuple
 
 import numpy as np
 import torch
@@ -202,6 +202,7 @@ class Reader(ABC):
         _files: The shards.
         _starts: By shard, the offset of the entry's values in the file.
         _sizes: By shard, the bytes that those values take.
+        _cache: By shard, what a subclass keeps from earlier reads.
     """
 
     def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
@@ -210,6 +211,7 @@ class Reader(ABC):
         self._sizes = np.array([place.nbytes for place in places])
         self._dtype, self._shape = places[0].form or (TEXT, ())
         self._item_bytes = prod(self._shape) * self._dtype.itemsize
+        self._cache: dict[int, Any] = {}
 
     @abstractmethod
     def read(self, request: Request) -> object:
@@ -299,23 +301,15 @@ class RecordsReader(RaggedReader):
 
 
 class LinesReader(Reader):
-    """A list column of format 2, with a line of JSON for each row.
-
-    Attributes:
-        _newlines: For each shard that has been read, the offset of each newline in its file.
-    """
-
-    def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
-        super().__init__(path, files, places)
-        self._newlines: dict[int, Ndarray] = {}
+    """A list column of format 2, with a line of JSON for each row. It caches newlines' offsets."""
 
     def _cell(self, shard: int, row: int) -> object:
         file, start = self._files[shard], int(self._starts[shard])
-        if shard not in self._newlines:
+        if shard not in self._cache:
             text = np.frombuffer(file[start : start + int(self._sizes[shard])], np.uint8)
-            self._newlines[shard] = start + np.flatnonzero(text == ord("\n"))
+            self._cache[shard] = start + np.flatnonzero(text == ord("\n"))
         try:
-            before, after = self._newlines[shard][row : row + 2].tolist()
+            before, after = self._cache[shard][row : row + 2].tolist()
             return RecordDecoder().value(parse_json(file[before:after].rstrip(b",")), depth=2)
         except (ValueError, LookupError, TypeError) as error:
             raise self._damaged(shard, error) from None
@@ -327,16 +321,11 @@ class LinesReader(Reader):
 class WholeReader(Reader):
     """An entry that can only be loaded whole, such as a list column that `save` wrote.
 
-    Attributes:
-        _loaded: By shard, a batch with only this entry. The last one in it was used last.
+    It caches a batch with only this entry. The last one in the cache was used last.
     """
 
-    def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
-        super().__init__(path, files, places)
-        self._loaded: dict[int, Node] = {}
-
     def _entry_of(self, shard: int) -> Node:
-        loaded = self._loaded
+        loaded: dict[int, Node] = self._cache
         if (entry := loaded.pop(shard, None)) is None:
             while loaded and self._sizes[[shard, *loaded]].sum() > _MOST_CACHED:
                 loaded.pop(next(iter(loaded)), None)
