@@ -15,7 +15,7 @@ import heapq
 import math
 import zlib
 from array import array
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -272,10 +272,10 @@ class DataFacts:
         if isinstance(data, (Node, ShardedDataset)) and self.count:
             rows = np.arange(_ROWS_IN_CHECKSUM) * (self.count - 1) // (_ROWS_IN_CHECKSUM - 1)
             # A subclass may return anything for a row, and something else each time.
-            read: Callable[..., Node]
-            read = take if isinstance(data, Node) else ShardedDataset.__getitem__
+            read_row = ShardedDataset.__getitem__
             for row in np.unique(rows).tolist():
-                self.checksum = _checksum(read(data, row), self.checksum)
+                sample = take(data, row) if isinstance(data, Node) else read_row(data, row)
+                self.checksum = _checksum(sample, self.checksum)
 
 
 def _lengths_in(data: object, count: int, by: Path, size: int) -> Ndarray:
