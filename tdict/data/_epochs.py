@@ -210,19 +210,12 @@ def _cut_by_longest(
     if random is None or not len(order):
         return Plan(order, cuts)
     shuffled = random.permutation(len(cuts) - 1)  # or each pool would run from long to short
-    return _rearranged(Plan(order, cuts), shuffled)
-
-
-def _rearranged(plan: Plan, minibatches: Ndarray) -> Plan:
-    """Return a plan that has the `minibatches` of `plan` in that order."""
-    order, edges = np.empty_like(plan.order), offsets_of(np.diff(plan.edges)[minibatches])
-    step = max(_BLOCK * len(minibatches) // len(order), 1)
-    for start in range(0, len(minibatches), step):
-        part = minibatches[start : start + step]
-        starts = plan.edges[part]
-        offsets = edges[start : start + step + 1]
-        order[offsets[0] : offsets[-1]] = plan.order[element_index(starts, offsets - offsets[0])]
-    return Plan(order, edges)
+    rearranged, new_cuts = np.empty_like(order), offsets_of(np.diff(cuts)[shuffled])
+    step = max(_BLOCK * len(shuffled) // len(order), 1)
+    for start in range(0, len(shuffled), step):
+        starts, offsets = cuts[shuffled[start : start + step]], new_cuts[start : start + step + 1]
+        rearranged[offsets[0] : offsets[-1]] = order[element_index(starts, offsets - offsets[0])]
+    return Plan(rearranged, new_cuts)
 
 
 def _split(edges: Ndarray, count: int, ranks: int) -> Ndarray:
@@ -231,10 +224,8 @@ def _split(edges: Ndarray, count: int, ranks: int) -> Ndarray:
     if not missing:
         return edges
     # Halve the largest among the last minibatches that have several rows.
-    largest = [
-        (int(edges[i] - edges[i + 1]), int(edges[i]))
-        for i in np.flatnonzero(np.diff(edges) > 1)[-max(ranks, missing) :]
-    ]
+    halvable = np.flatnonzero(np.diff(edges) > 1)[-max(ranks, missing) :]
+    largest = [(int(edges[i] - edges[i + 1]), int(edges[i])) for i in halvable]
     heapq.heapify(largest)
     cuts = []
     for _ in range(missing):
@@ -264,9 +255,8 @@ class DataFacts:
     """
 
     def __init__(self, data: object, by: Path | None, size: int) -> None:
-        data = (
-            data._batch if isinstance(data, Rows) else as_batch(data) if is_mapping(data) else data
-        )
+        data = data._batch if isinstance(data, Rows) else data
+        data = as_batch(data) if is_mapping(data) else data
         if not isinstance(data, Sized):
             raise TypeError(f"expected a batch or a dataset with a length, got {describe(data)}")
         if isinstance(data, Node):
@@ -281,13 +271,10 @@ class DataFacts:
         self.checksum = zlib.crc32(b"" if self.lengths is None else self.lengths.data)
         if isinstance(data, (Node, ShardedDataset)) and self.count:
             rows = np.arange(_ROWS_IN_CHECKSUM) * (self.count - 1) // (_ROWS_IN_CHECKSUM - 1)
+            # A subclass may return anything for a row, and something else each time.
+            read_row = ShardedDataset.__getitem__
             for row in np.unique(rows).tolist():
-                # A subclass may return anything for a row, and something else each time.
-                sample = (
-                    take(data, row)
-                    if isinstance(data, Node)
-                    else ShardedDataset.__getitem__(data, row)
-                )
+                sample = take(data, row) if isinstance(data, Node) else read_row(data, row)
                 self.checksum = _checksum(sample, self.checksum)
 
 

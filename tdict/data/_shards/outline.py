@@ -47,20 +47,6 @@ class Located(NamedTuple):
     elements: int = 0
 
 
-class Outline(NamedTuple):
-    """A shard's header.
-
-    Attributes:
-        tree: Its batch, with a `Located` in place of each leaf but the constants.
-        size: Its rows and bytes.
-        modified: When the file was last written, in nanoseconds.
-    """
-
-    tree: Node
-    size: ShardSize
-    modified: int
-
-
 def _in_words(dtype: DType, shape: Sequence[int]) -> str:
     return f"dtype {dtype_name(TORCH_DTYPES.get(dtype, dtype))} and shape {tuple(shape)}"
 
@@ -87,9 +73,9 @@ class _Locator(JsonDecoder):
                 form, words = (dtype, sizes[1:]), f"rows of {_in_words(dtype, sizes[1:])}"
                 return Located("dense", words, start, nbytes_of((dtype, sizes)), 0, form)
             case ["ragged", form, ["size", list(size)], ["array", int(i)], ["array", int(j)]]:
-                return self._ragged(form, size, self._locate(i), self._locate(j), shape)
+                return self._ragged(form, size, i, j, shape)
             case ["column", ["records", ["array", int(i)], ["array", int(j)]]]:
-                rows = self._ragged(None, list(shape), self._locate(i), self._locate(j), shape)
+                rows = self._ragged(None, list(shape), i, j, shape)
                 layout: Layout = "records" if rows.form == (np.dtype("uint8"), ()) else "whole"
                 return rows._replace(layout=layout, description="a list")
             case ["column", ["json", int(position)]]:
@@ -104,34 +90,25 @@ class _Locator(JsonDecoder):
                 return Located("whole", f"{tag} of shape {tuple(sizes)}", 0, 16 * len(items))
         return super().entry(manifest, shape, depth)
 
-    def _ragged(
-        self,
-        form: object,
-        size: list[int],
-        values: tuple[Form, int],
-        offsets: tuple[Form, int],
-        shape: Size,
-    ) -> Located:
-        (dtype, sizes), start = values
-        words = "text" if form == "text" else f"ragged rows of {_in_words(dtype, sizes[1:])}"
+    def _ragged(self, form: object, size: list[int], i: int, j: int, shape: Size) -> Located:
+        """Locate ragged rows whose values are array `i`, and whose offsets are array `j`."""
+        ((dtype, sizes), start), (offsets_form, offsets_start) = self._locate(i), self._locate(j)
+        element, nbytes = (dtype, sizes[1:]), nbytes_of((dtype, sizes))
+        words = "text" if form == "text" else f"ragged rows of {_in_words(*element)}"
         if form not in (None, "text") or len(size) != 1:
-            return Located("whole", f"{words} in {(form, size[1:])}", 0, nbytes_of(values[0]))
-        if (size, offsets[0]) != (list(shape), (np.dtype("int64"), (size[0] + 1,))) or not sizes:
+            return Located("whole", f"{words} in {(form, size[1:])}", 0, nbytes)
+        if (size, offsets_form) != (list(shape), (np.dtype("int64"), (size[0] + 1,))) or not sizes:
             raise ValueError("ragged rows need one more int64 offset than there are rows")
         layout: Layout = "text" if form else "ragged"
-        element = (dtype, sizes[1:])
-        return Located(layout, words, start, nbytes_of(values[0]), offsets[1], element, sizes[0])
+        return Located(layout, words, start, nbytes, offsets_start, element, sizes[0])
 
 
-def read_outline(path: FilePath, keys: Sequence[Path] | None) -> Outline:
-    """Return the outline of the shard at `path`, or of its entries at `keys`. Raise if damaged."""
-    try:
-        return _read_outline(path, keys)
-    except KeyError as error:
-        raise KeyError(f"in the shard {str(path)!r}: {error.args[0]}") from None
+def read_outline(path: FilePath, keys: Sequence[Path] | None) -> tuple[Node, ShardSize, int]:
+    """Return what the header of the shard at `path` says, of all entries or of those at `keys`.
 
-
-def _read_outline(path: FilePath, keys: Sequence[Path] | None) -> Outline:
+    That is its batch with a `Located` in place of each leaf but the constants, its size, and when
+    it was last written, in nanoseconds. A damaged file raises ValueError.
+    """
     with opened(path) as file:
         status = os.fstat(file.fileno())
         entries, metadata = read_header(file, status.st_size)
@@ -148,7 +125,7 @@ def _read_outline(path: FilePath, keys: Sequence[Path] | None) -> Outline:
         tree = locator.node(manifest if keys is None else pruned(manifest, keys))
     for key in keys or ():
         find(tree, key)  # which raises for a path that leads into a leaf
-    return Outline(tree, ShardSize(tree._shape[0], status.st_size), status.st_mtime_ns)
+    return tree, ShardSize(tree._shape[0], status.st_size), status.st_mtime_ns
 
 
 def _facts(tree: Node) -> dict[Path, object]:
@@ -168,9 +145,8 @@ def check_agreement(first: tuple[FilePath, Node], other: tuple[FilePath, Node]) 
     for path in (*ours, *theirs):
         pair = [facts.get(path, "no such key") for facts in (ours, theirs)]
         if not same(pair[0], pair[1]):
-            one, two = (
-                x if type(x) is str else f"{describe(unwrap(x))} as a constant" for x in pair
-            )
+            shown = [x if type(x) is str else f"{describe(unwrap(x))} as a constant" for x in pair]
+            one, two = shown
             message = (
                 f"the shard {str(other[0])!r} has {two}, but {first[0].name!r} has {one}. Write "
                 "all shards with the same keys and dtype=, or leave the entry out with keys="

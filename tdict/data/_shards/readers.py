@@ -10,10 +10,11 @@ import sys
 import weakref
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from math import prod
 from pathlib import Path as FilePath
-from typing import BinaryIO, Final, NamedTuple
+from typing import Any, BinaryIO, Final, NamedTuple
 
 import numpy as np
 import torch
@@ -144,12 +145,10 @@ class Arena:
 
 def arena_for(files: Sequence[ShardFile]) -> Arena | None:
     """Return an arena for `files`, or None if they must be read with system calls."""
-    if sys.platform == "win32" or len(files) > _MOST_MAPPED:
-        return None
-    try:
-        return Arena(files)
-    except OSError:  # `ulimit -v` leaves too little address space
-        return None
+    if sys.platform != "win32" and len(files) <= _MOST_MAPPED:
+        with suppress(OSError):  # `ulimit -v` leaves too little address space
+            return Arena(files)
+    return None
 
 
 _OFFSET_BYTES: Final = 8
@@ -188,12 +187,11 @@ class Request(NamedTuple):
         ranges = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
         return bytearray().join([memory[start:stop] for start, stop in ranges])
 
-    def rows(self) -> Iterator[tuple[int, int]]:
-        """Yield the shard of each row, and the row's number within it."""
+    def rows(self) -> list[tuple[int, int]]:
+        """Return the shard of each row, and the row's number within it."""
         counts = [1] * len(self.shards) if self.counts is None else self.counts.tolist()
         runs = zip(self.shards.tolist(), self.firsts.tolist(), counts, strict=True)
-        for shard, first, count in runs:
-            yield from ((shard, row) for row in range(first, first + count))
+        return [(shard, row) for shard, first, n in runs for row in range(first, first + n)]
 
 
 class Reader(ABC):
@@ -204,6 +202,7 @@ class Reader(ABC):
         _files: The shards.
         _starts: By shard, the offset of the entry's values in the file.
         _sizes: By shard, the bytes that those values take.
+        _cache: By shard, what a subclass keeps from earlier reads.
     """
 
     def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
@@ -212,6 +211,7 @@ class Reader(ABC):
         self._sizes = np.array([place.nbytes for place in places])
         self._dtype, self._shape = places[0].form or (TEXT, ())
         self._item_bytes = prod(self._shape) * self._dtype.itemsize
+        self._cache: dict[int, Any] = {}
 
     @abstractmethod
     def read(self, request: Request) -> object:
@@ -295,29 +295,21 @@ class RecordsReader(RaggedReader):
         try:
             cells.extend(RecordDecoder().cells(np.frombuffer(data, np.uint8), offsets_of(lengths)))
         except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-            shard, _ = list(request.rows())[len(cells)]
+            shard, _ = request.rows()[len(cells)]
             raise self._damaged(shard, error) from None
         return coerce(cells, request.size)
 
 
 class LinesReader(Reader):
-    """A list column of format 2, with a line of JSON for each row.
-
-    Attributes:
-        _newlines: For each shard that has been read, the offset of each newline in its file.
-    """
-
-    def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
-        super().__init__(path, files, places)
-        self._newlines: dict[int, Ndarray] = {}
+    """A list column of format 2, with a line of JSON for each row. It caches newlines' offsets."""
 
     def _cell(self, shard: int, row: int) -> object:
         file, start = self._files[shard], int(self._starts[shard])
-        if shard not in self._newlines:
+        if shard not in self._cache:
             text = np.frombuffer(file[start : start + int(self._sizes[shard])], np.uint8)
-            self._newlines[shard] = start + np.flatnonzero(text == ord("\n"))
+            self._cache[shard] = start + np.flatnonzero(text == ord("\n"))
         try:
-            before, after = self._newlines[shard][row : row + 2].tolist()
+            before, after = self._cache[shard][row : row + 2].tolist()
             return RecordDecoder().value(parse_json(file[before:after].rstrip(b",")), depth=2)
         except (ValueError, LookupError, TypeError) as error:
             raise self._damaged(shard, error) from None
@@ -329,16 +321,11 @@ class LinesReader(Reader):
 class WholeReader(Reader):
     """An entry that can only be loaded whole, such as a list column that `save` wrote.
 
-    Attributes:
-        _loaded: By shard, a batch with only this entry. The last one in it was used last.
+    It caches a batch with only this entry. The last one in the cache was used last.
     """
 
-    def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
-        super().__init__(path, files, places)
-        self._loaded: dict[int, Node] = {}
-
     def _entry_of(self, shard: int) -> Node:
-        loaded = self._loaded
+        loaded: dict[int, Node] = self._cache
         if (entry := loaded.pop(shard, None)) is None:
             while loaded and self._sizes[[shard, *loaded]].sum() > _MOST_CACHED:
                 loaded.pop(next(iter(loaded)), None)
@@ -349,8 +336,7 @@ class WholeReader(Reader):
         return entry
 
     def read(self, request: Request) -> object:
-        places = np.array(list(request.rows()), np.int64).reshape(-1, 2)
-        shards, rows = places.T
+        shards, rows = np.array(request.rows(), np.int64).reshape(-1, 2).T
         parts = [take(self._entry_of(s), rows[shards == s]) for s in np.unique(shards).tolist()]
         joined = cat(parts) if parts else take(self._entry_of(0), slice(0))
         return clone_tree(take(joined, shards.argsort(kind="stable").argsort()))._data[""]
