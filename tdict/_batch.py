@@ -66,7 +66,7 @@ from ._storage.saving import FilePath
 from ._tree.coerce import as_batch, as_path, as_shape, unpack_sizes, with_batch_size
 from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds
 from ._tree.node import NO_ROWS, Device, Node, Path, replace_contents
-from ._tree.sharing import convert, share_with_module
+from ._tree.sharing import share_with_module, switch_library
 from ._tree.values import is_mapping, same, unwrap
 from ._tree.walk import MISSING, batch_arrays, clone_tree, leaves, shallow_copy
 from ._typed.declare import declare
@@ -1964,7 +1964,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> NestedBatch(x=torch.arange(2)).numpy()["x"]
             array([0, 1])
         """
-        return convert(self, to_ndarray)
+        return switch_library(self, to_ndarray)
 
     def to_torch(self) -> Self:
         """Return a batch with tensors in place of the numeric ndarrays.
@@ -1977,7 +1977,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> NestedBatch(x=np.arange(2)).to_torch()["x"]
             tensor([0, 1])
         """
-        return convert(self, to_tensor)
+        return switch_library(self, to_tensor)
 
     def pack(self) -> Self:
         """Return a copy whose arrays lie in a few buffers, each of which moves in one transfer.

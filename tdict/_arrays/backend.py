@@ -157,18 +157,21 @@ def to_tensor(array: Array) -> Tensor:
     if type(array) is not np.ndarray:
         check_unmasked(array)
     native = NUMPY_DTYPES[torch_dtype(array.dtype)]
-    flags = array.flags
-    has_plain_strides = flags.c_contiguous and 1 not in array.shape and array.size
-    if not (
-        flags.writeable
-        and flags.aligned
-        and array.dtype.isnative
-        and (has_plain_strides or all(s >= 0 and s % array.itemsize == 0 for s in array.strides))
-    ):
-        array = np.array(array, dtype=native, order="C")
-    tensor = torch.from_numpy(array if array.dtype is native else array.view(native))
-    holder = owner(array)
-    if isinstance(holder, Tensor) and tensor.numel() and (holder.is_shared() or is_pinned(holder)):
+    if array.dtype is not native and array.dtype.isnative:
+        array = array.view(native)  # NumPy has two classes for some dtypes, and torch takes one
+    try:
+        return view_as_tensor(array)
+    except ValueError:
+        return torch.from_numpy(np.array(array, dtype=native, order="C"))
+
+
+def view_as_tensor(array: Ndarray) -> Tensor:
+    """Return a tensor over the memory of `array`. Raise ValueError if torch cannot view it."""
+    if not array.flags.behaved:
+        raise ValueError("the ndarray is read-only or unaligned")
+    tensor = torch.from_numpy(array)
+    holder = None if array.base is None else owner(array)
+    if isinstance(holder, Tensor) and array.size and (holder.is_shared() or is_pinned(holder)):
         # torch sends shared memory, and keeps a pinned block alive during a queued copy, only
         # through the original storage.
         storage = holder.untyped_storage()

@@ -5,11 +5,13 @@ in a new group. `copy_on_write` then keeps a write to either side from reaching 
 """
 
 from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._arrays.backend import Array, is_bytewise, is_numeric
+from .._arrays.backend import Array, is_bytewise, is_numeric, to_ndarray, view_as_tensor
 from .._arrays.packing import (
     DeferredArray,
     copy_to_buffers,
@@ -52,6 +54,19 @@ def convert(
         return map_inside(value, row_visit if KINDS[type(value)].has_rows else visit)
 
     return track_sharing(rebuild(node, on_leaf, fn), node, row_visit)
+
+
+def switch_library(node: N, fn: Callable[[Array], Array]) -> N:
+    """Do as `convert` does for `to_tensor` or `to_ndarray`, quickly if all leaves give views."""
+
+    def refuse(leaf: object) -> object:
+        raise TypeError("only `convert` can tell what this leaf shares")
+
+    views = (Tensor.numpy, None) if fn is to_ndarray else (None, view_as_tensor)
+    if not is_compiling():
+        with suppress(TypeError, ValueError, RuntimeError):
+            return rebuild(node, refuse, *views, is_view=True)
+    return convert(node, fn)
 
 
 def with_arrays(node: N, arrays: Iterable[Array], wanted: Wanted, *, as_copy: bool = False) -> N:
