@@ -86,20 +86,7 @@ class _MoveInsteadOfCopy(TorchFunctionMode):
         return moved
 
 
-def tensors_of_object(value: object) -> list[Tensor]:
-    """Return the tensors that `move_object` finds in `value`."""
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    with _MoveInsteadOfCopy(note):
-        copy.deepcopy(value)
-    return found
-
-
-def move_object(value: Any, device: torch.device, move: Callable[[Tensor], Tensor]) -> object:
+def move_object(value: Any, device: object, move: Callable[[Tensor], Tensor]) -> object:
     """Return `value` on `device`, and leave the original unchanged.
 
     Many `to` methods work in place, so `to` is called on a deep copy whose tensors went through

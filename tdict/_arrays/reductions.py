@@ -73,11 +73,6 @@ def from_ordered(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype)
 
 
-def is_readable(tensor: Tensor) -> bool:
-    """Return whether the values can be read without waiting for a device or breaking a trace."""
-    return tensor.is_cpu and has_address(tensor) and not is_traced()
-
-
 def may_overflow(integers: Array, count: int) -> bool:
     """Return whether a sum of `count` of these integers may not fit int64."""
     if is_compiling():  # comparing `count` would limit a dynamic size

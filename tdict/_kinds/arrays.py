@@ -224,7 +224,10 @@ class DenseKind(StoredKind[A]):
         return value
 
     def count_rows(self, value: A, depth: int) -> int:
-        size = value.shape
+        try:
+            size = value.shape
+        except RuntimeError:  # a strided nested tensor has no shape
+            return cast(Tensor, value).size(0)
         return size[0] if size else NOT_A_BATCH
 
     def describe(self, value: A) -> str:

@@ -399,9 +399,6 @@ class _Proxy(Column):
     ) -> ColumnView:
         return self.source.view(positions, shape, index)
 
-    def checked_rows(self) -> Nested:
-        return self.source.checked_rows()
-
     def plan(self, positions: Sequence[int], cells: Sequence[object]) -> list[Assignment]:
         return self.source.plan(positions, cells)
 

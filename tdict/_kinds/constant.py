@@ -3,15 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Final, Generic, TypeVar
 
-from torch import Size, Tensor
+from torch import Size
 
-from .._arrays.backend import Array
 from .._tree.coerce import coerce
 from .._tree.errors import short_repr
 from .._tree.kind import ANY_LENGTH, KINDS, Join, Memo, Visit, register
 from .._tree.node import ATOMIC, NO_ROWS, Node, untyped
 from .._tree.rowmaps import RowMap
-from .._tree.stored_kind import Fill, StoredKind, Write
+from .._tree.stored_kind import StoredKind, Write
 from .._tree.values import (
     clone_value,
     describe,
@@ -147,20 +146,10 @@ class ConstantKind(StoredKind[Constant]):
     def unbind(self, value: Constant, shape: Size) -> Iterable[object]:
         return [value] * shape[0]
 
-    def map_backing_arrays(self, value: Constant, fn: Callable[[Array], Array]) -> Constant:
+    def _unchanged(self, value: Constant, *arguments: object) -> Constant:
         return value
 
-    def broadcast_rows(self, value: Constant, weights: Tensor) -> Constant:
-        return value
-
-    def blank(self, value: Constant, ndim: int, shape: Size, fill: Fill) -> object:
-        return value
-
-    def reserve(self, value: Constant, capacity: int) -> Constant:
-        return value
-
-    def first_rows(self, reserve: Constant, count: int) -> Constant:
-        return reserve
+    blank = reserve = first_rows = broadcast_rows = _unchanged  # type: ignore[assignment]
 
     def promote_empty(self, value: Constant, shape: Size, new: object, new_shape: Size) -> object:
         """Turn a constant None into a list column of None, which can hold any new row."""

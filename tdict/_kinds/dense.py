@@ -19,7 +19,7 @@ from .._arrays.backend import (
 from .._arrays.memory import check_writable
 from .._arrays.packing import is_packable
 from .._tree.errors import short_repr
-from .._tree.kind import KINDS, NOT_A_BATCH, Join, Memo, Visit, register
+from .._tree.kind import KINDS, Join, Memo, Visit, register
 from .._tree.rowmaps import RowMap
 from .._tree.stored_kind import Write
 from .._tree.values import (
@@ -221,13 +221,6 @@ class TensorKind(DenseKind[Tensor]):
         if shape and value.is_nested:
             raise TypeError("this nested tensor has no shape. Make it with layout=torch.jagged")
         return super().coerce(value, shape, depth) if shape else value
-
-    def count_rows(self, value: Tensor, depth: int) -> int:
-        try:
-            size = value.shape
-        except RuntimeError:  # a strided nested tensor has no shape
-            return value.size(0)
-        return size[0] if size else NOT_A_BATCH
 
     def summary(self, value: Tensor) -> str:
         place = "" if value.is_cpu else f" {value.device}"

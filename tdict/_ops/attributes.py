@@ -9,7 +9,7 @@ from .._arrays.backend import is_array
 from .._arrays.dtypes import is_number
 from .._arrays.torch_private import is_checkpoint_walking
 from .._kinds.constant import Const
-from .._tree.errors import suggest
+from .._tree.errors import hints_by_name, suggest
 from .._tree.node import N, Node
 from .._tree.values import unwrap
 from .keys import assign, constants_in, remove, wrap_constants
@@ -41,10 +41,7 @@ _TABLE: Final = {
     "is_empty": "not batch  # no keys. For no rows: not batch.numel()",
     "auto_batch_size_": "batch = batch.with_batch_size(size)",
     # Conversions
-    "float": "batch.to(torch.float32)" + _ONLY_FLOATS,
-    "double": "batch.to(torch.float64)" + _ONLY_FLOATS,
-    "half": "batch.to(torch.float16)" + _ONLY_FLOATS,
-    "bfloat16": "batch.to(torch.bfloat16)" + _ONLY_FLOATS,
+    "float double half bfloat16": "batch.to(torch.NAME)" + _ONLY_FLOATS,
     "type cast": "batch.to(dtype)" + _ONLY_FLOATS,
     "type_as": "batch.to(tensor.dtype)" + _ONLY_FLOATS,
     "long int bool": "batch.to_torch().apply(lambda x: x.NAME())",
@@ -151,9 +148,7 @@ _TABLE: Final = {
     "from_list": "NestedBatch.stack(samples)",
     "from_pandas from_polars": "NestedBatch.from_table(table)",
 }
-HINTS: Final = {
-    name: code.replace("NAME", name) for names, code in _TABLE.items() for name in names.split()
-}
+HINTS: Final = hints_by_name(_TABLE)
 # For the methods of a mapping, which take options in TensorDict.
 LEAF_HINTS: Final = {
     "keys": "[path for path, _ in batch.leaves()]",
@@ -195,9 +190,8 @@ def without_options(method: Callable[[N], T]) -> Callable[..., T]:
                 f"{name}() takes no arguments, as in a dict. To look inside nested batches, write "
                 f"{LEAF_HINTS[name]}"
             )
-        if (
-            name != "keys" and is_checkpoint_walking()
-        ):  # it would save the entries, but never load into a batch
+        # It would save the entries, but never load into a batch.
+        if name != "keys" and is_checkpoint_walking():
             raise TypeError(
                 "torch.distributed.checkpoint cannot load a batch that is below the top level of "
                 "the state. Give the batch a top-level key, or save batch.state_dict(). For the "

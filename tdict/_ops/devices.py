@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from operator import attrgetter
-from typing import Any, Final, cast
+from typing import Any, Final
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -25,7 +25,7 @@ from .._arrays.backend import (
     is_tensor,
     to_tensor,
 )
-from .._arrays.devices import move_object, record_tensor, tensors_of_object
+from .._arrays.devices import move_object, record_tensor
 from .._arrays.dtypes import FLOAT, NUMPY_DTYPES, TORCH_DTYPES, family
 from .._arrays.mapped import file_of
 from .._arrays.memory import (
@@ -63,7 +63,14 @@ from .._tree.sharing import (
 )
 from .._tree.stored_kind import STORED, backing_arrays
 from .._tree.structs import is_registered
-from .._tree.values import arrays_in, describe, holds_rows, is_numeric_or_moves, map_inside
+from .._tree.values import (
+    append_to,
+    arrays_in,
+    describe,
+    holds_rows,
+    is_numeric_or_moves,
+    map_inside,
+)
 from .._tree.walk import batch_arrays, leaves, nodes, rebuild, replace_leaves
 from .growth import drop_growth_buffer
 
@@ -180,7 +187,9 @@ def _tensors_in(value: object, *, in_rows: bool) -> Iterator[Tensor]:
         elif _has_more_than_it_maps(holder):
             yield from _tensors_in(vars(holder), in_rows=False)
         elif hasattr(holder, "to"):
-            yield from tensors_of_object(holder)
+            found: list[Tensor] = []
+            move_object(holder, None, partial(append_to, found))  # moves nothing
+            yield from found
 
 
 def _has_more_than_it_maps(value: object) -> bool:
@@ -390,7 +399,7 @@ class _Move:
         if self.target == "cpu" and self.only_moves and is_tensor(array) and array.is_cpu:
             return array
         if not is_array(array):
-            return move_object(array, cast(torch.device, self.device), self.leaf)
+            return move_object(array, self.device, self.leaf)
         dtype = self.dtype if self.dtype is not None and family(array.dtype) == FLOAT else None
         if not is_tensor(array):
             if self.device is None and (dtype is None or dtype in NUMPY_DTYPES):

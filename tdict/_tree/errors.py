@@ -72,6 +72,11 @@ def suggest(name: str, known: Iterable[str], noun: str = "keys") -> str:
     return f"{hint}The {noun} are: {show_some(map(repr, names))}"
 
 
+def hints_by_name(table: dict[str, str]) -> dict[str, str]:
+    """Split each key of `table` into names. In the code, NAME stands for each of those names."""
+    return {n: code.replace("NAME", n) for names, code in table.items() for n in names.split()}
+
+
 def missing_key(path: Sequence[str], known: Iterable[str]) -> KeyError:
     """Return the error for a `path` whose last key is not among the `known` keys of its node."""
     names, parts = list(known), path[-1].split(".")

@@ -35,7 +35,8 @@ class Write:
         ndim: The number of batch dimensions of the batch that is written to.
         targets: The arrays to write to, at `rows`.
         sources: The new data for each of `targets`.
-        scatters: Assignments to arrays, for which a kind has worked out its own index.
+        scatters: Assignments to arrays, for which a kind has worked out its own index. Their
+            sources must be copies, as nothing checks them for overlap.
         assignments: Assignments to Python lists and dicts.
         lists: The outer list of each list column that is written to. Two entries may share one.
         lengths: What a write may do to the lengths of ragged rows. "same" keeps them. "any" may
@@ -75,10 +76,6 @@ class Write:
         """Record that one row of the current entry is broadcast to all the selected rows."""
         self.filled = self.path
         self.filled_by_array = self.filled_by_array if is_number else self.path
-
-    def add_scatter(self, target: Array, index: Array, source: Array) -> None:
-        """Plan `target[index] = source`. `source` must be a copy: nothing checks for overlap."""
-        self.scatters.append((target, index, source))
 
     def add_array(self, target: Array, source: Array, is_constant: bool = False) -> None:
         """Plan to write `source` to the selected rows of `target`, or raise if its shape is wrong.
@@ -227,12 +224,12 @@ class StoredKind(Kind[V]):
 
     # Sharing, which docs/architecture.md explains
 
-    @abstractmethod
     def map_backing_arrays(self, value: V, fn: Callable[[Array], Array]) -> object:
         """Return `value` with `fn` applied to each array that a row write goes into.
 
         Unlike `map_inside`, this skips arrays inside cells, and never gathers rows.
         """
+        return value
 
     def sharing(self, value: V, result: object) -> Sharing:
         """Return how much memory `result`, a conversion of `value`, shares with it."""
@@ -264,10 +261,6 @@ class StoredKind(Kind[V]):
         A row write would otherwise reach other processes in some entries, and not in this one.
         """
         return value
-
-    def has_writable_cells(self, value: V) -> bool:
-        """Return whether `value` has Python rows that `freeze_process_local` has not locked."""
-        return False
 
     # Storing
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._arrays.backend import (
+    A,
     Array,
     Ndarray,
     check_unmasked,
@@ -132,7 +133,7 @@ def map_inside(value: object, visit: Visit, others: Sequence[object] = (), depth
     return KINDS[type(value)].map_inside(value, visit, others, depth)
 
 
-def append_to(found: list[Array], array: Array) -> Array:
+def append_to(found: list[A], array: A) -> A:
     """Append `array` to `found` and return it, so that a map can collect arrays."""
     found.append(array)
     return array

@@ -55,7 +55,7 @@ from ..._arrays.reductions import (
 from ..._arrays.segments import element_index, offsets_of
 from ..._arrays.torch_private import assert_later, new_jagged, outside_graphs
 from ..._tree.coerce import coerce
-from ..._tree.errors import check_choice
+from ..._tree.errors import check_choice, hints_by_name
 from ..._tree.kind import Join
 from ..._tree.node import NO_ROWS, untyped
 from ..._tree.values import (
@@ -86,9 +86,7 @@ _TABLE: Final = {
     "sum mean std min max any all": 'rows.reduce("NAME")  # of each row. Or rows.values.NAME()',
     "argmin argmax": "[row.NAME() for row in rows]",
     "cumsum": "Ragged([row.cumsum(0) for row in rows])",
-    "float": "rows.to(torch.float32)",
-    "int": "rows.to(torch.int32)",
-    "double half bfloat16 long bool": "rows.to(torch.NAME)",
+    "float int double half bfloat16 long bool": "rows.to(torch.NAME)",
     "astype": "rows.to(dtype)",
     "cpu cuda": 'rows.to("NAME")',
     "numpy": 'NestedBatch(x=rows).numpy()["x"]',
@@ -102,9 +100,7 @@ _TABLE: Final = {
     "allclose": "NestedBatch(x=rows).allclose(NestedBatch(x=other))",
     "stack": 'NestedBatch.stack([NestedBatch(x=rows), NestedBatch(x=other)])["x"]',
 }
-HINTS: Final = {
-    name: code.replace("NAME", name) for names, code in _TABLE.items() for name in names.split()
-}
+HINTS: Final = hints_by_name(_TABLE)
 
 
 def refused_function(name: str) -> TypeError:

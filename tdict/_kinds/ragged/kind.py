@@ -64,7 +64,7 @@ from ..arrays import join_arrays
 from ..column_storage import Column, checked_cells
 from .array import AnyRagged, Ragged, from_dense, from_rows
 from .jagged import Jagged, blank_rows, from_jagged
-from .storage import OUT_OF_ORDER, TEXT, first_row
+from .storage import OUT_OF_ORDER, TEXT, check_same_lengths, first_row
 from .unpacked import row_join
 
 _IN_ONE_PROCESS: Final = (
@@ -301,7 +301,8 @@ class RaggedKind(StoredKind[AnyRagged]):
         if not write.rows.is_view:  # a row may be named twice, and then the last value wins
             index, last = np.unique(index[::-1], return_index=True)
             values = take_elements(values, len(values) - 1 - last)
-        write.add_scatter(as_bits(like), to_library_of(like, index), copy_array(as_bits(values)))
+        bits = copy_array(as_bits(values))
+        write.scatters.append((as_bits(like), to_library_of(like, index), bits))
 
     def blank(self, value: AnyRagged, ndim: int, shape: Size, fill: Fill) -> AnyRagged:
         shape = shape + value._size[ndim:]
@@ -446,9 +447,7 @@ def _would_share(result: object) -> bool:
 def _paired(value: AnyRagged, other: object) -> Array:
     """Return the packed values of `other`, which must have the same lengths as `value`."""
     rows = _match_jagged_dim(value, as_ragged(other, value._size), other)
-    if not np.array_equal(ours := value._lengths(), theirs := rows._lengths()):
-        at = f" in {first_row(ours != theirs)[0]}" if ours.shape == theirs.shape else ""
-        raise ValueError(f"cannot pair these rows with {describe(other)}, whose lengths differ{at}")
+    check_same_lengths(value, rows, "the other operand")
     return rows._packed()[0]
 
 
