@@ -68,7 +68,7 @@ from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds
 from ._tree.node import NO_ROWS, Device, Node, Path, replace_contents
 from ._tree.sharing import share_with_module, switch_library
 from ._tree.values import is_mapping, same, unwrap
-from ._tree.walk import MISSING, batch_arrays, clone_tree, leaves, shallow_copy
+from ._tree.walk import MISSING, batch_arrays, clone_tree, find, leaves, shallow_copy
 from ._typed.declare import declare
 from ._typed.rules import as_class
 from ._typed.schema import items_with_constants
@@ -655,7 +655,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
                 return value if type(value) is Tensor else unwrap(value)
         elif cls is int or cls is slice or not keys.is_key(key):
             return take(self, key)
-        return keys.get(self, as_path(key))
+        return unwrap(find(self, as_path(key)))
 
     def __setitem__(self, key: Key | Index, value: object) -> None:
         """Set an entry, or write rows in place.
@@ -745,7 +745,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> NestedBatch(x=torch.ones(2)).get(("info", "lives"), 3)
             3
         """
-        return keys.get(self, as_path(key)) if key in self else default
+        return unwrap(find(self, as_path(key))) if key in self else default
 
     def pop(self, key: Key, default: object = MISSING) -> Any:
         """Remove the entry at a key or path, and return it.
@@ -880,7 +880,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         def __delattr__(self, name: str) -> None:
             if not is_dynamo_compiling() and getrefcount(self) <= IN_STATEMENT:
                 keys.refuse_if_lost(self, (name,))
-            attributes.delete_attribute(self, name)
+            try:
+                keys.remove(self, (name,))
+            except KeyError as error:
+                raise AttributeError(*error.args) from None
 
         # These only say what to write instead, so type checkers must go on rejecting them too.
         keys = attributes.without_options(Mapping.keys)
@@ -891,7 +894,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         __invert__ = attributes.refused_operator("~")
 
     def __dir__(self) -> list[str]:
-        return attributes.list_attributes(self, super().__dir__())
+        unset = {
+            n for n in ("__dataclass_fields__", "_entries_from_buffer") if not hasattr(self, n)
+        }
+        return sorted({*super().__dir__(), *filter(str.isidentifier, self._data)} - unset)
 
     def leaves(self) -> Iterator[tuple[Path, Any]]:
         """Iterate over the entries at every depth, inside nested batches and structures too.

@@ -182,14 +182,11 @@ class ForeignMappings:
                 if is_inside and path and os.stat(path[0]).st_ino == int(inode):
                     if access.endswith("p") and _changed_addresses(start, stop) != []:
                         return None
-                    return self._mapping_of(path[0]), int(offset, 16) + start - first
+                    if (name := path[0]) not in self._files:
+                        with open(name, "rb") as file:
+                            self._files[name] = map_file(file.fileno(), name, writes_through=False)
+                    return self._files[name], int(offset, 16) + start - first
         return None
-
-    def _mapping_of(self, path: str) -> MappedFile:
-        if path not in self._files:
-            with open(path, "rb") as file:
-                self._files[path] = map_file(file.fileno(), path, writes_through=False)
-        return self._files[path]
 
 
 def sync(descriptor: int) -> None:

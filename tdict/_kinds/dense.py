@@ -81,7 +81,11 @@ class NdarrayKind(DenseKind[Ndarray]):
             return False
         if value.dtype.kind == "O":
             return same(list(value.flat), list(other.flat), depth)
-        return _same_ndarrays(value, other)
+        if value.dtype.names:
+            return all(same(value[name], other[name]) for name in value.dtype.names)
+        matches = (value == other) | ((value != value) & (other != other))  # NaN equals NaN
+        has_same_mask = np.array_equal(np.ma.getmaskarray(value), np.ma.getmaskarray(other))
+        return has_same_mask and bool(np.all(np.ma.filled(matches, fill_value=True)))
 
     def plan_write(self, value: Ndarray, new: object, write: Write) -> None:
         if value.dtype.kind != "O":
@@ -117,15 +121,6 @@ def _as_objects(new: object, shape: tuple[int, ...]) -> Ndarray:
     if shape and isinstance(value, LIST_TYPES) and holds_rows(new):
         return object_array(checked_cells(value, shape), shape)
     return object_array([value], ())
-
-
-def _same_ndarrays(first: Ndarray, second: Ndarray) -> bool:
-    """Compare two ndarrays of one shape and dtype. NaN equals NaN, and masks must match."""
-    if first.dtype.names:
-        return all(same(first[name], second[name]) for name in first.dtype.names)
-    matches = (first == second) | ((first != first) & (second != second))
-    has_same_mask = np.array_equal(np.ma.getmaskarray(first), np.ma.getmaskarray(second))
-    return has_same_mask and bool(np.all(np.ma.filled(matches, fill_value=True)))
 
 
 register(NdarrayKind(), np.ndarray)

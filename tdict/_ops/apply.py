@@ -16,12 +16,22 @@ from .._arrays.memory import check_writable, may_overlap
 from .._arrays.torch_private import first_size
 from .._tree.casting import cast_like
 from .._tree.coerce import as_batch, coerce
-from .._tree.commit import commit, whole_write
+from .._tree.commit import commit
 from .._tree.errors import add_path
 from .._tree.kind import KINDS, Visit
-from .._tree.node import N, Node, Path, add_parent, build_like, groups_of
+from .._tree.node import NO_ROWS, N, Node, Path, add_parent, build_like, groups_of
+from .._tree.rowmaps import Selection
 from .._tree.sharing import copy_if_unchanged, prepare_in_place, track_sharing
-from .._tree.stored_kind import COPY, PARTIAL_VIEW, STORED, UNCHANGED, VIEW, Sharing, backing_arrays
+from .._tree.stored_kind import (
+    COPY,
+    PARTIAL_VIEW,
+    STORED,
+    UNCHANGED,
+    VIEW,
+    Sharing,
+    Write,
+    backing_arrays,
+)
 from .._tree.values import clone_value, describe, holds_rows, map_inside, unwrap
 from .._tree.walk import rebuild, rebuild_with
 
@@ -30,6 +40,8 @@ Function = Callable[..., object]
 
 # If `_map_quickly` finds one of these sets, its result is already a proper view or copy.
 _VIEW_OR_COPY: Final = ({VIEW}, {COPY}, {VIEW, UNCHANGED})
+# All the rows of any array, whatever its shape.
+_EVERYTHING: Final = Selection(NO_ROWS, (), (), ())
 
 
 def apply(
@@ -204,14 +216,18 @@ def apply_in_place(
     are as in `apply`. `is_arithmetic` says that `fn` takes only arrays, so a leaf such as a
     `Ragged` skips the checks that `apply` makes of a user's function.
     """
-    write = whole_write()
+    write = Write(_EVERYTHING)
 
     def plan_array(*arguments: object, in_cell: bool = False) -> object:
         path, (target, *paired) = (arguments[:1], arguments[1:]) if with_path else ((), arguments)
         if not is_array(target):
             raise TypeError(f"only arrays can be written into, not {describe(target)}. Use apply()")
-        if in_cell:
-            target = _copy_of_cell(target)
+        if in_cell and is_tensor(target) and target.requires_grad and target.is_leaf:
+            raise ValueError(
+                "an operation in place replaces the tensors in a list, so it would not update this "
+                "parameter. Use NestedBatch.from_module, or store the parameters as a tuple"
+            )
+        target = copy_array(target) if in_cell else target  # other lists may hold a cell's array
         check_writable(target)
         # The graph may save fn's input, which the write would then spoil.
         needs_grad = any(getattr(argument, "requires_grad", False) for argument in arguments)
@@ -250,13 +266,3 @@ def apply_in_place(
     prepare_in_place(node)
     rebuild_with(node, list(map(as_batch, others)), on_leaf)
     commit(write)
-
-
-def _copy_of_cell(array: Array) -> Array:
-    """Return the array that replaces one in a list cell, which other lists may hold too."""
-    if is_tensor(array) and array.requires_grad and array.is_leaf:
-        raise ValueError(
-            "an operation in place replaces the tensors in a list, so it would not update this "
-            "parameter. Use NestedBatch.from_module, or store the parameters as a tuple"
-        )
-    return copy_array(array)

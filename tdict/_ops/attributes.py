@@ -1,6 +1,6 @@
 """Entries as attributes, and what to write instead of the members that a batch lacks."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import wraps
 from inspect import getattr_static
 from typing import Final, TypeVar, cast
@@ -12,7 +12,7 @@ from .._kinds.constant import Const
 from .._tree.errors import hints_by_name, suggest
 from .._tree.node import N, Node
 from .._tree.values import unwrap
-from .keys import assign, constants_in, remove, wrap_constants
+from .keys import assign, constants_in, wrap_constants
 
 # What to write instead of the members that other libraries have and a batch lacks.
 #
@@ -288,20 +288,6 @@ def set_attribute(node: Node, name: str, value: object) -> None:
         raise AttributeError(f'for a key that starts with "_", write batch["{name}"] = value')
     else:
         assign(node, (name,), value)
-
-
-def delete_attribute(node: Node, name: str) -> None:
-    """Remove the entry `name`. Raise AttributeError, not KeyError, if there is no such entry."""
-    try:
-        remove(node, (name,))
-    except KeyError as error:
-        raise AttributeError(*error.args) from None
-
-
-def list_attributes(node: Node, usual: Iterable[str]) -> list[str]:
-    """Return the names for `dir`: those `usual` ones that can be read, and the keys."""
-    missing = {n for n in ("__dataclass_fields__", "_entries_from_buffer") if not hasattr(node, n)}
-    return sorted({*usual, *filter(str.isidentifier, node._data)} - missing)
 
 
 def unless_key(method: F) -> F:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Final, cast
 
 import numpy as np
@@ -54,37 +54,27 @@ class _Fields:
         raise AttributeError("__dataclass_fields__")
 
 
-class _Source:
-    """An opaque box that carries a batch through DDP's or FSDP's rebuilding of the field.
-
-    Attributes:
-        node: The batch whose tensors were listed.
-    """
-
-    def __init__(self, node: Node) -> None:
-        self.node = node
-
-
-def list_tensors(node: Node) -> tuple[_Source, list[Array], list[Tensor]]:
+def list_tensors(node: Node) -> tuple[Callable[[], Node], list[Array], list[Tensor]]:
     """Return the value of the field that DDP and FSDP see.
 
     Returns:
-        The boxed batch, its tensors, and the tensors requiring grad that ragged values are cut
-        from. The last are listed because a backward pass may reach only them.
+        The batch, inside a function so that they do not look into it. Then its tensors, and the
+        tensors requiring grad that ragged values are cut from. The last are listed because a
+        backward pass may reach only them.
     """
     tensors = batch_arrays(node, is_tensor)
     wrappers = [leaf for _, leaf in leaves(node) if not is_array(leaf)]
     parts = [part for leaf in wrappers for part in getattr(leaf, "__dict__", {}).values()]
-    return _Source(node), tensors, [p for p in parts if is_tensor(p) and p.requires_grad]
+    return lambda: node, tensors, [p for p in parts if is_tensor(p) and p.requires_grad]
 
 
 def fill_from_tensors(node: Node, listed: object) -> None:
     """Initialise `node` from `listed`, a result of `list_tensors` whose tensors may be new.
 
-    `node` becomes the boxed batch, with the listed tensors in place of the old ones.
+    `node` becomes the listed batch, with the listed tensors in place of the old ones.
     """
-    box, tensors, _ = cast(tuple[_Source, list[Array], object], listed)
-    replace_contents(node, track_sharing(with_arrays(box.node, tensors, is_tensor), box.node))
+    source, tensors, _ = cast(tuple[Callable[[], Node], list[Array], object], listed)
+    replace_contents(node, track_sharing(with_arrays(source(), tensors, is_tensor), source()))
 
 
 def show_to_sharding(cls: Any) -> None:
@@ -131,23 +121,16 @@ def _as_keyed(data: Any, explains: bool) -> object:
     items = data
     is_iterable = isinstance(data, Iterable) or np.iterable(data)  # the compiler traces the first
     if is_iterable and not hasattr(data, "keys"):
-        items = [_checked_pair(item, data) for item in data]
+        items = list(data)
+        # `dict` would mistake a sample or a table column of two values for a key and its value.
+        if any(is_mapping(i) or isinstance(i, np.void) or is_table_column(i) for i in items):
+            raise _not_entries(data)
     try:
         return dict(items)
     except (TypeError, ValueError):
         if explains:
             raise _not_entries(data) from None
         raise
-
-
-def _checked_pair(item: object, data: object) -> object:
-    """Return `item`, unless it is a sample or a table column.
-
-    `dict` would mistake such an item, if it has two values, for a key and its value.
-    """
-    if is_mapping(item) or isinstance(item, np.void) or is_table_column(item):
-        raise _not_entries(data)
-    return item
 
 
 def _not_entries(data: object) -> TypeError:

@@ -246,11 +246,6 @@ def contains(node: Node, key: object) -> bool:
     return is_path and lookup(node, as_path(key)) is not MISSING
 
 
-def get(node: Node, path: Path) -> object:
-    """Return what the user sees of the entry at `path`, or raise KeyError."""
-    return unwrap(find(node, path))
-
-
 def _coerced(node: Node, entries: Entries, path: Path) -> Entries:
     """Check new `entries` for `node`, which lies at `path`, and return the forms to store."""
     try:

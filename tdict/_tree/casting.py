@@ -137,7 +137,12 @@ def numbers_to_tensor(
                 return torch.from_numpy(narrow)
     exact = _read(numbers, wide)
     if is_inexact and not _is_below(exact, _FLOAT64_LIMIT):
-        _check_integers_are_exact(numbers)
+        for number in numbers:
+            if isinstance(number, (int, np.integer)) and float(number) != int(number):
+                raise ValueError(
+                    f"the integer {number} is beside floats, and float64 would round it. Make them "
+                    "all integers, or convert it with float()"
+                )
     if wide is dtype or moves_large_numbers(exact, dtype):
         return torch.from_numpy(exact)
     check_overflow(exact, dtype)
@@ -149,15 +154,6 @@ def _is_moved_by_float32(number: float) -> bool:
     if type(number) not in (int, float) or not FLOAT32_LIMIT <= abs(number) < math.inf:
         return False
     return bool(math.frexp(number)[0] * FLOAT32_LIMIT % 1)
-
-
-def _check_integers_are_exact(numbers: Sequence[object]) -> None:
-    for number in numbers:
-        if isinstance(number, (int, np.integer)) and float(number) != int(number):
-            raise ValueError(
-                f"the integer {number} is beside floats, and float64 would round it. Make them all "
-                "integers, or convert it with float()"
-            )
 
 
 def _read(numbers: Sequence[complex], dtype: torch.dtype) -> Ndarray:

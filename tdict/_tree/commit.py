@@ -22,7 +22,6 @@ from .._arrays.dtypes import SIGNED_DTYPES
 from .._arrays.memory import AddressRanges, allocation_id, has_address
 from .._arrays.segments import take_elements
 from .._arrays.torch_private import is_transformed
-from .node import NO_ROWS
 from .rowmaps import Gather, Selection, View
 from .stored_kind import Assignment, Write
 from .values import same
@@ -84,7 +83,6 @@ def _on_device(rows: Gather | Selection, device: torch.device) -> tuple[list[Ten
 
 # Below this many bytes, copying a source costs less than finding out whether it has to be copied.
 _CHEAP_TO_COPY: Final = 1 << 15
-_EVERYTHING: Final = Selection(NO_ROWS, (), (), ())
 
 
 def commit(write: Write) -> None:
@@ -206,8 +204,3 @@ def _scatter(
             indices[place] = (*[to_library_of(target, axis) for axis in axes], ...)
         steps.append((target, indices[place], source))
     return steps
-
-
-def whole_write() -> Write:
-    """Return an empty plan that writes to all the rows of its targets, whatever their shape."""
-    return Write(_EVERYTHING)

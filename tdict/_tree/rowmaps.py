@@ -134,8 +134,10 @@ class Gather(RowMap):
     def host_rows(self) -> Ndarray:
         """Return the row numbers as an ndarray, counted from zero. This may wait for a device."""
         if self._host is None:
-            rows = self.rows.numpy(force=True)
-            self._host = rows if self.readable else _from_zero(rows, self.source[0])
+            rows, size = self.rows.numpy(force=True), self.source[0]
+            if not self.readable and rows.size and not -size <= rows.min() <= rows.max() < size:
+                raise IndexError(f"index out of range for {size} rows. Use {-size} to {size - 1}")
+            self._host = rows if self.readable else rows % max(size, 1)
         return self._host
 
     def tensor(self, tensor: Tensor) -> Tensor:
@@ -158,13 +160,6 @@ class Gather(RowMap):
     def positions(self) -> Sequence[int]:
         rows = (self.rows if self._host is None and self.rows.is_cpu else self.host_rows()).tolist()
         return rows if len(self.source) == 1 else expand_positions(rows, prod(self.source[1:]))
-
-
-def _from_zero(rows: Ndarray, size: int) -> Ndarray:
-    """Check row numbers that have come from a device, and return them counted from zero."""
-    if rows.size and not -size <= rows.min() <= rows.max() < size:
-        raise IndexError(f"an index is out of range for {size} rows. Use {-size} to {size - 1}")
-    return np.where(rows < 0, rows + size, rows)
 
 
 class Selection(RowMap):

@@ -101,17 +101,10 @@ _TABLE: Final = {
     "stack": 'NestedBatch.stack([NestedBatch(x=rows), NestedBatch(x=other)])["x"]',
 }
 HINTS: Final = hints_by_name(_TABLE)
-
-
-def refused_function(name: str) -> TypeError:
-    """Return the error for the torch function `name`, which does not take a `Ragged`."""
-    advice = (
-        f"Instead, write {HINTS[name]}"
-        if name in HINTS
-        else f"For a function f of each element, write rows.with_values(f({_VALUES}))\n"
-        "For a function of each row, write Ragged([f(torch.as_tensor(row)) for row in rows])"
-    )
-    return TypeError(f"torch's {name} does not take a Ragged. {advice}")
+_ANY_FUNCTION: Final = (
+    f"For a function f of each element, write rows.with_values(f({_VALUES}))\n"
+    "For a function of each row, write Ragged([f(torch.as_tensor(row)) for row in rows])"
+)
 
 
 class Missing:
@@ -926,7 +919,9 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
         if fn in TORCH_FUNCTIONS and (fn is not torch.where or len(args) == 3):
             return TORCH_FUNCTIONS[fn](*args, **kwargs)
         # In `tensor * rows`, torch turns this TypeError into a call of `rows.__rmul__`.
-        raise refused_function(getattr(fn, "__name__", str(fn)))
+        name = getattr(fn, "__name__", str(fn))
+        advice = f"Instead, write {HINTS[name]}" if name in HINTS else _ANY_FUNCTION
+        raise TypeError(f"torch's {name} does not take a Ragged. {advice}")
 
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name not in HINTS]

@@ -289,7 +289,10 @@ class RaggedKind(StoredKind[AnyRagged]):
         expected = target._lengths()
         if write.lengths == "any" and not np.array_equal(lengths, expected):
             return _plan_replacement(value, values, lengths, write)
-        _check_writable(value)
+        repeats = value._offsets is None and is_expanded(value._starts) and value._lengths().any()
+        if reason := value._read_only_reason or (repeats and _EXPANDED):
+            raise ValueError(f"cannot write in place to these ragged rows: {reason}")
+        check_writable(like)
         if (lengths != expected).any():
             odd = first_row(np.asarray(lengths != expected))[1]
             raise ValueError(
@@ -449,14 +452,6 @@ def _paired(value: AnyRagged, other: object) -> Array:
     rows = _match_jagged_dim(value, as_ragged(other, value._size), other)
     check_same_lengths(value, rows, "the other operand")
     return rows._packed()[0]
-
-
-def _check_writable(value: AnyRagged) -> None:
-    """Raise ValueError if the rows cannot be written in place."""
-    repeats = value._offsets is None and is_expanded(value._starts) and value._lengths().any()
-    if reason := value._read_only_reason or (repeats and _EXPANDED):
-        raise ValueError(f"cannot write in place to these ragged rows: {reason}")
-    check_writable(value._values)
 
 
 def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
