@@ -171,10 +171,10 @@ def view_as_tensor(array: Ndarray) -> Tensor:
         raise ValueError("the ndarray is read-only or unaligned")
     tensor = torch.from_numpy(array)
     holder = None if array.base is None else owner(array)
-    if isinstance(holder, Tensor) and array.size and (holder.is_shared() or is_pinned(holder)):
-        # torch sends shared memory, and keeps a pinned block alive during a queued copy, only
-        # through the original storage.
-        storage = holder.untyped_storage()
+    # torch sends shared memory, and keeps a pinned block alive during a queued copy, only through
+    # the original storage.
+    storage = holder.untyped_storage() if isinstance(holder, Tensor) and array.size else None
+    if storage is not None and (storage.is_shared() or is_pinned(cast(Tensor, holder))):
         offset = (tensor.data_ptr() - storage.data_ptr()) // tensor.itemsize
         return tensor.set_(storage, offset, tensor.shape, tensor.stride())
     return tensor

@@ -27,7 +27,7 @@ from .._tree.node import N, Node, Path
 from .._tree.rowmaps import Gather
 from .._tree.stored_kind import STORED
 from .._tree.values import as_ndarray, describe, has_keys, holds_rows, unwrap
-from .._tree.walk import find, move_rows, rebuild
+from .._tree.walk import find, move_rows
 from .shapes import cut
 from .take import take
 
@@ -91,28 +91,10 @@ def minibatches(
 
 def _gather_each(node: N, order: Tensor, edges: Iterable[int]) -> Iterator[N]:
     """Yield a copy of the rows of `order` between each two `edges`, as `node` has them by then."""
-    shape, host = node._shape, None if is_compiling() or is_traced() else order.numpy()
+    shape, is_plain = node._shape, not (is_compiling() or is_traced())
     for start, stop in pairwise(edges):
-        if host is None or node._shape != shape:
-            yield take(node, order[start:stop])
-        else:
-            yield _gather(node, Gather(shape, host[start:stop], trusted=True))
-
-
-def _gather(node: N, rows: Gather) -> N:
-    """Do as `move_rows` does, with fewer calls for each CPU tensor."""
-    index = rows.rows
-
-    def on_leaf(value: object) -> object:
-        return STORED[type(value)].take(value, rows)
-
-    def on_tensor(tensor: Tensor) -> object:
-        return tensor.index_select(0, index) if tensor.is_cpu else on_leaf(tensor)
-
-    try:
-        return rebuild(node, on_leaf, on_tensor, rows.array, rows.shape)
-    except RuntimeError:  # a dtype or a layout that only its kind can gather
-        return move_rows(node, rows)
+        rows, is_in_range = order[start:stop], is_plain and node._shape == shape
+        yield move_rows(node, Gather(shape, rows)) if is_in_range else take(node, rows)
 
 
 def row_lengths(node: Node, path: Path) -> Ndarray:

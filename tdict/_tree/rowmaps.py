@@ -99,8 +99,6 @@ class View(RowMap):
 class Gather(RowMap):
     """Rows of the first dimension, picked by a tensor or an ndarray of int64 row numbers.
 
-    A `trusted` ndarray is tdict's own, so torch can view it without any checks.
-
     Attributes:
         readable: The row numbers are on the host, in range and not negative. It is False if they
             are on a device or being traced.
@@ -114,12 +112,10 @@ class Gather(RowMap):
     _on_device: Tensor | None = None
     readable = True
 
-    def __init__(self, source: Size, rows: Array, *, trusted: bool = False) -> None:
+    def __init__(self, source: Size, rows: Array) -> None:
         self.source = source
         if isinstance(rows, np.ndarray):
             self._host, head = rows, Size(rows.shape)
-            if trusted:
-                self._tensor = torch.from_numpy(rows)
         else:
             self._tensor, head = rows, rows.shape
         self.shape = head if len(source) == 1 else head + source[1:]
@@ -141,10 +137,11 @@ class Gather(RowMap):
         return self._host
 
     def tensor(self, tensor: Tensor) -> Tensor:
-        if _needs_signed_view(tensor):
+        if tensor.dtype in SIGNED_DTYPES and not tensor.requires_grad:
             return self.tensor(tensor.view(SIGNED_DTYPES[tensor.dtype])).view(tensor.dtype)
         if tensor.is_cpu and self.readable:
-            return tensor.index_select(0, self.rows)  # much faster, but takes no negative rows
+            # This is much faster than indexing, but takes no negative rows.
+            return tensor.index_select(0, self.rows if self._tensor is None else self._tensor)
         if tensor.is_cpu and not (self.rows.is_cpu or is_compiling()):
             return tensor.index_select(0, to_tensor(self.host_rows()))
         if self._on_device is None or self._on_device.device != tensor.device:
@@ -193,7 +190,7 @@ class Selection(RowMap):
         self.shape = gathered_shape(viewed, self.advanced) if gathers else viewed
 
     def tensor(self, tensor: Tensor) -> Tensor:
-        if not self.is_view and _needs_signed_view(tensor):
+        if not self.is_view and tensor.dtype in SIGNED_DTYPES and not tensor.requires_grad:
             return self.tensor(tensor.view(SIGNED_DTYPES[tensor.dtype])).view(tensor.dtype)
         tensor = tensor[self.basic]
         if self.flips:
@@ -251,11 +248,6 @@ class FlatGather(RowMap):
 
     def positions(self) -> Sequence[int]:
         return expand_positions(self._flat.ravel().tolist(), prod(self.source[len(self._parts) :]))
-
-
-def _needs_signed_view(tensor: Tensor) -> bool:
-    """Return whether `tensor` has a dtype that torch can index only when viewed as signed."""
-    return tensor.dtype in SIGNED_DTYPES and not tensor.requires_grad
 
 
 def gathered_shape(viewed: Size, advanced: Sequence[Tensor | slice]) -> Size:

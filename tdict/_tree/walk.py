@@ -176,17 +176,17 @@ def clone_tree(node: N, memo: Memo | None = None, depth: int = 0) -> N:
     return rebuild(node, partial(clone_value, memo=memo, depth=depth))
 
 
-def move_rows(node: N, rows: RowMap, nested: bool = False) -> N:
+def move_rows(node: N, rows: RowMap) -> N:
     """Return a batch of the rows that `rows` picks, by applying it to every leaf."""
 
     def take(value: object) -> object:
         return STORED[type(value)].take(value, rows)
 
     try:
-        return rebuild(node, take, rows.tensor, rows.array, rows.shape, rows.is_view, nested)
+        return rebuild(node, take, rows.tensor, rows.array, rows.shape, rows.is_view)
     except RuntimeError:
         pass  # only a sparse tensor's kind can index it. Any other error is raised again below.
-    return rebuild(node, take, None, None, rows.shape, rows.is_view, nested)
+    return rebuild(node, take, None, None, rows.shape, rows.is_view)
 
 
 def unbind_first(node: N, nested: bool = False) -> list[N]:
