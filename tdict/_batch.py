@@ -1834,7 +1834,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> NestedBatch(x=torch.ones(2), ids=np.arange(2)).to("cpu", torch.float16).to_dict()
             {'x': tensor([1., 1.], dtype=torch.float16), 'ids': tensor([0, 1])}
         """
-        return devices.to(self, args, device, dtype, non_blocking, copy, memory_format)
+        move = devices.parse_to(args, device, dtype, non_blocking, copy, memory_format)
+        return devices.to(self, move)
 
     def cpu(self) -> Self:
         """Move the arrays to the host.

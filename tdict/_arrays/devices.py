@@ -38,27 +38,21 @@ def record_tensor(tensor: Tensor, stream: torch.Stream) -> None:
         record_tensor(part, stream)
 
 
-def note_upload(tensor: Tensor) -> Tensor:
-    """Return `tensor`, just uploaded on the current stream, made ready for `await_upload`."""
-    if _is_eager_cuda(tensor):
+def await_upload(tensor: Tensor) -> Tensor:
+    """Return `tensor`, made safe to use on the current stream. The host never waits.
+
+    The first call for a tensor must come right after its upload, on the same stream.
+    """
+    # A graph capture may not wait for outside events, and begins by waiting for all streams.
+    if tensor.is_cuda and not (is_compiling() or torch.cuda.is_current_stream_capturing()):
         stream = torch.cuda.current_stream(tensor.device)
-        _UPLOADS[tensor] = stream, stream.record_event()
-    return tensor
-
-
-def await_upload(tensor: Tensor) -> None:
-    """Make a tensor from `note_upload` safe to use on the current stream. The host never waits."""
-    if _is_eager_cuda(tensor) and tensor in _UPLOADS:
+        if tensor not in _UPLOADS:
+            _UPLOADS[tensor] = stream, stream.record_event()
         origin, uploaded = _UPLOADS[tensor]
-        stream = torch.cuda.current_stream(tensor.device)
         if stream != origin:
             stream.wait_event(uploaded)
             tensor.record_stream(stream)
-
-
-def _is_eager_cuda(tensor: Tensor) -> bool:
-    # A graph capture may not wait for outside events, and begins by waiting for all streams.
-    return tensor.is_cuda and not (is_compiling() or torch.cuda.is_current_stream_capturing())
+    return tensor
 
 
 # Moving objects that have a `to` method, such as graphs, to a device.

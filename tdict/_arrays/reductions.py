@@ -16,7 +16,7 @@ from .backend import A, Array, Ndarray, expand_trailing, to_device, to_library_o
 from .dtypes import NUMPY_DTYPES, SIGNED_DTYPES, dtype_name, torch_dtype
 from .memory import byte_strides, has_address
 from .segments import Segments, as_bits
-from .torch_private import assert_later, is_traced, is_transformed, unwrap_transforms
+from .torch_private import assert_later, is_traced, unwrap_transforms
 
 # The dtypes that reductions work in, and the care that 64-bit integers need.
 
@@ -109,8 +109,7 @@ def is_violated(condition: Tensor, message: str) -> bool:
     if is_compiling() or (has_address(holds) and (holds.is_cuda or is_traced())):
         assert_later(holds, message)
         return False
-    if is_transformed(holds):
-        holds = unwrap_transforms(holds)
+    holds = unwrap_transforms(holds)
     return type(holds) is Tensor and not holds.is_meta and not holds.all()
 
 

@@ -7,7 +7,7 @@ from torch import Size
 
 from .._tree.coerce import coerce
 from .._tree.errors import short_repr
-from .._tree.kind import ANY_LENGTH, KINDS, Join, Memo, Visit, register
+from .._tree.kind import KINDS, Join, Memo, Visit, register
 from .._tree.node import ATOMIC, NO_ROWS, Node, untyped
 from .._tree.rowmaps import RowMap
 from .._tree.stored_kind import StoredKind, Write
@@ -127,12 +127,6 @@ class ConstantKind(StoredKind[Constant]):
 
     def unwrap(self, value: Constant) -> object:
         return value._value
-
-    def to_dict_value(self, value: Constant, shape: Size) -> object:
-        item = value._value
-        kind = KINDS[type(item)]
-        is_safe = shape and not kind.is_collection(item) and kind.count_rows(item, 1) == ANY_LENGTH
-        return item if item is None or is_safe else Const(item)
 
     def describe(self, value: Constant) -> str:
         return f"the constant {short_repr(value._value)}"

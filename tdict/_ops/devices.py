@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any, Final
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
@@ -214,7 +214,10 @@ def share_memory(node: Node) -> None:
     """
     prepare_in_place(node)
     private = {id(a): a for a in batch_arrays(node, is_bytewise) if _is_private(a)}
-    in_place = _movable_in_place(list(private.values()))
+    # A move frees the old memory, so a storage that NumPy has ever viewed cannot move in place.
+    tensors = filter(is_tensor, private.values())
+    in_place = {id(t): t.untyped_storage() for t in tensors if allocation_id(t)}
+    in_place = in_place if len(set(in_place.values())) <= _MOST_IN_PLACE else {}
     must_copy = any(key not in in_place and is_movable(a) for key, a in private.items())
     if must_copy or _has_gathered_rows(node):
         _copy_to_shared_memory(node)
@@ -265,15 +268,6 @@ def _is_private(array: Array) -> bool:
     return shared_storage(array) is None and file_of(array) is None
 
 
-def _movable_in_place(arrays: list[Array]) -> dict[int, UntypedStorage]:
-    """Return, by tensor id, the storages that can move in place, or `{}` if there are too many.
-
-    A move frees the old memory, so a storage that NumPy has ever viewed is left out.
-    """
-    storages = {id(a): a.untyped_storage() for a in arrays if is_tensor(a) and allocation_id(a)}
-    return storages if len(set(storages.values())) <= _MOST_IN_PLACE else {}
-
-
 def _has_gathered_rows(node: Node) -> bool:
     """Return whether any leaf's values are a gathered copy of rows of its backing arrays.
 
@@ -294,12 +288,17 @@ def _has_gathered_rows(node: Node) -> bool:
 _FETCHED_TOGETHER: Final = 1 << 16
 
 
-def _parse_to(
-    args: Sequence[object], device: Device | None, dtype: torch.dtype | None
-) -> tuple[torch.device | None, torch.dtype | None, list[bool]]:
-    """Merge the positional arguments of `to` with the keywords `device` and `dtype`.
+def parse_to(
+    args: Sequence[object],
+    device: Device | None,
+    dtype: torch.dtype | None,
+    non_blocking: bool,
+    copy: bool,
+    memory_format: torch.memory_format | None,
+) -> "_Move":
+    """Merge the positional `args` of `NestedBatch.to` with its keywords.
 
-    Return the device, the dtype, and the positional flags: `non_blocking`, and then `copy`.
+    `args` holds a device, a dtype or a tensor, and then the flags `non_blocking` and `copy`.
     """
     flags = []
     for arg in args:
@@ -320,30 +319,18 @@ def _parse_to(
             f"to() casts floating entries to a floating dtype, got {dtype}. To cast every entry, "
             "use batch.to_torch().apply(lambda x: x.to(dtype))"
         )
-    return None if device is None else torch.device(device), dtype, flags
-
-
-def to(
-    node: N,
-    args: Sequence[object],
-    device: Device | None,
-    dtype: torch.dtype | None,
-    non_blocking: bool,
-    copy: bool,
-    memory_format: torch.memory_format | None,
-) -> N:
-    """Return `node` moved to a device, or with its floating arrays cast, as `Tensor.to` does.
-
-    `args` holds the user's positional arguments: a device, a dtype or a tensor, and then the flags.
-    The other arguments are the keywords of `NestedBatch.to`.
-    """
-    target, dtype, flags = _parse_to(args, device, dtype)
     non_blocking, copy = (*flags, *(non_blocking, copy)[len(flags) :])
-    move = _Move(target, dtype, non_blocking, copy, memory_format)
+    target = None if device is None else torch.device(device)
+    return _Move(target, dtype, non_blocking, copy, memory_format)
+
+
+def to(node: N, move: "_Move") -> N:
+    """Return `node` moved to a device, or with its floating arrays cast, as `Tensor.to` does."""
+    target, non_blocking = move.device, move.non_blocking
     if target is None or is_compiling():
         return convert(node, move.leaf)
     if target.type == "cpu" and non_blocking:
-        node = _fetch_rebuilt_objects(node, target, dtype)
+        node = _fetch_rebuilt_objects(node, target, move.dtype)
     try:
         if target.type in ADDRESSED_DEVICES and (target.type != "cpu" or not _is_on_host(node)):
             node = move_buffers(node, move.buffer)

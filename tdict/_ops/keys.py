@@ -26,9 +26,9 @@ from .._tree.coerce import (
     stands_for_any_keys,
 )
 from .._tree.errors import MAX_DEPTH, add_path, show_path, too_deep
+from .._tree.kind import ANY_LENGTH, KINDS
 from .._tree.node import Entries, Node, Path, Struct, add_parent, as_view, untyped
 from .._tree.sharing import as_view_of_all
-from .._tree.stored_kind import STORED
 from .._tree.structs import flatten_struct, is_struct, unflatten_struct
 from .._tree.values import describe, entries_of, has_keys, holds_rows, is_mapping, unwrap
 from .._tree.walk import MISSING, find, lookup, shallow_copy
@@ -119,8 +119,10 @@ def constants_in(stored: object, shape: Size) -> Constants:
             return dict.fromkeys(stored._data, True)
         members = {name: constants_in(member, shape) for name, member in stored._data.items()}
         return {name: found for name, found in members.items() if found}
-    is_constant = isinstance(stored, Const)
-    return is_constant and isinstance(STORED[Const].to_dict_value(stored, shape), Const)
+    if not isinstance(stored, Const) or (item := stored.value) is None:
+        return False
+    kind = KINDS[type(item)]
+    return not shape or kind.is_collection(item) or kind.count_rows(item, 1) != ANY_LENGTH
 
 
 def wrap_constants(value: object, constants: Constants) -> object:
@@ -513,4 +515,4 @@ def _to_dict_value(value: object, shape: Size) -> object:
         return wrap_constants(members, constants_in(value, shape))
     if isinstance(value, Node):
         return to_dict(value)
-    return STORED[type(value)].to_dict_value(value, shape)
+    return Const(unwrap(value)) if constants_in(value, shape) else unwrap(value)

@@ -86,19 +86,24 @@ class Declared(Protocol):
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> "Node": ...
 
 
-class _LazyEntries:
-    """The class's fallback for `Node._data`, which builds the entries after an `append`.
+class MadeOnUse:
+    """A class's fallback for an attribute that an instance lacks. The first read sets it.
 
-    `append` deletes the instance's `_data`, so that a loop of appends makes no views. The next read
-    lands here, and gets views of the growth buffer.
+    Attributes:
+        name: The name of the attribute.
+        source: The name of the `untraced_attribute` that computes its value.
     """
 
-    def __get__(self, node: "Node | None", cls: object = None) -> object:
-        if node is None:
+    def __init__(self, name: str, source: str) -> None:
+        self.name, self.source = name, source
+
+    def __get__(self, instance: object, cls: object = None) -> object:
+        if instance is None:
             return self
-        if not is_dynamo_compiling():  # dynamo guards on `_data` being absent
-            node.__dict__["_data"] = node._entries_from_buffer
-        return node._entries_from_buffer
+        value = getattr(instance, self.source)
+        if not is_dynamo_compiling():  # dynamo guards on the attribute being absent
+            object.__setattr__(instance, self.name, value)
+        return value
 
 
 class Node:
@@ -139,7 +144,8 @@ class Node:
     _schema: ClassVar[Declared | None] = None
     _untyped: ClassVar[type["Node"]]
 
-    _data: Entries = cast(Entries, _LazyEntries())
+    # `append` deletes the instance's `_data`, so that a loop of appends makes no views.
+    _data: Entries = cast(Entries, MadeOnUse("_data", "_entries_from_buffer"))
     _entries_from_buffer = untraced_attribute(
         lambda node: node._growth_buffer.entries(node._shape[0])
     )

@@ -211,10 +211,6 @@ class StoredKind(Kind[V]):
 
     # Constants
 
-    def to_dict_value(self, value: V, shape: Size) -> object:
-        """Return the value for `to_dict`. A constant keeps its `Const` if it could pass as rows."""
-        return self.unwrap(value)
-
     def for_sample(self, value: V) -> object:
         """Return the value to store when a batch is reinterpreted as one sample.
 
@@ -271,13 +267,6 @@ class StoredKind(Kind[V]):
         file keeps the part outside its header.
         """
         return encode(value)
-
-    def as_scattered(self, value: V, least_bytes: int) -> tuple[Any, ...] | None:
-        """Return how to send rows that `encode` would gather, if they have `least_bytes` or more.
-
-        The result is `(storage, rebuild, *parts)`, and `rebuild(storage, *parts)` gives the value.
-        """
-        return None
 
     def decode(self, tag: str, parts: list[object], shape: Size) -> V:
         """Rebuild a value from its decoded `parts`. They may come from a damaged file."""

@@ -41,7 +41,7 @@ from ..._arrays.backend import (
     to_ndarray,
     to_tensor,
 )
-from ..._arrays.devices import await_upload, note_upload
+from ..._arrays.devices import await_upload
 from ..._arrays.dtypes import NUMPY_DTYPES, is_number, torch_dtype
 from ..._arrays.reductions import (
     BLOCK_SIZE,
@@ -1087,7 +1087,7 @@ def wrap_jagged(
         if offsets is None:
             with torch.inference_mode(mode=False):  # a later backward pass may save the offsets
                 on_host = torch.from_numpy(offsets_of(lengths))
-                offsets = _JAGGED_OFFSETS[key] = note_upload(to_device(on_host, values.device))
+                offsets = _JAGGED_OFFSETS[key] = await_upload(to_device(on_host, values.device))
         await_upload(offsets)  # another stream may have cached them
     values = values.movedim(0, dim) if dim else values
     if values.is_cpu and not values.requires_grad:

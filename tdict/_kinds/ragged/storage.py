@@ -37,7 +37,7 @@ from ..._arrays.segments import Segments, WideRows, gather_in_graph, gather_wide
 from ..._arrays.torch_private import is_jagged, untraced_attribute
 from ..._tree.coerce import coerce
 from ..._tree.kind import KINDS
-from ..._tree.node import NO_ROWS
+from ..._tree.node import NO_ROWS, MadeOnUse
 from ..._tree.rowmaps import RowMap
 
 # The dtype of text. It is not numeric, so `to`, `apply` and arithmetic skip text.
@@ -60,23 +60,13 @@ def _check_bounds(starts: Ndarray, stops: Ndarray, size: int) -> None:
         raise ValueError(OUT_OF_ORDER)
 
 
-class _PackedOnUse:
-    """The class's fallback for `_values`, which packs the instance's wide rows."""
-
-    def __get__(self, rows: RaggedStorage | None, cls: object = None) -> object:
-        if rows is None:
-            return self
-        values = cast(Array, rows._packed_wide_rows)
-        if not torch.compiler.is_dynamo_compiling():  # dynamo guards on `_values` being absent
-            rows._values = values
-        return values
-
-
 class RaggedStorage:
     """The base class of `Ragged`, with its private state. Every instance is a `Ragged`."""
 
     # The module's docstring defines these terms, and states the invariants.
-    _values: Array = cast(Array, _PackedOnUse())  # the storage, which views share
+    _values: Array = cast(
+        Array, MadeOnUse("_values", "_packed_wide_rows")
+    )  # the storage, which views share
     _starts: Ndarray
     _stops: Ndarray
     _size: Size  # the batch size
