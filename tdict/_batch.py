@@ -23,7 +23,8 @@ from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self, Unpack, dataclass_transform
 
-from ._arrays.backend import Ndarray, is_array, to_ndarray, to_tensor
+from ._arrays.backend import Ndarray, is_array, is_bytewise, is_tensor, to_ndarray, to_tensor
+from ._arrays.memory import to_contiguous
 from ._arrays.reductions import Reduction
 from ._inspect import compare, summary
 from ._inspect.summary import Summary, summarize
@@ -63,12 +64,23 @@ from ._ops.write import At, write_rows
 from ._storage import checkpoints, collectives, loading, pickling, saving
 from ._storage.collectives import Group
 from ._storage.saving import FilePath
-from ._tree.coerce import as_batch, as_path, as_shape, unpack_sizes, with_batch_size
+from ._tree.coerce import (
+    MAX_OBJECTS,
+    as_batch,
+    as_dim,
+    as_path,
+    as_shape,
+    as_size,
+    batch_dim,
+    unpack_sizes,
+    with_batch_size,
+)
 from ._tree.kind import KINDS, NO_KINDS, DeclaredKinds
 from ._tree.node import NO_ROWS, Device, Node, Path, replace_contents
-from ._tree.sharing import share_with_module, switch_library
-from ._tree.values import is_mapping, same, unwrap
-from ._tree.walk import MISSING, batch_arrays, clone_tree, find, leaves, shallow_copy
+from ._tree.sharing import convert, share_with_module, switch_library
+from ._tree.stored_kind import backing_arrays
+from ._tree.values import arrays_in, is_mapping, same, unwrap
+from ._tree.walk import MISSING, batch_arrays, clone_tree, find, leaves, lookup, shallow_copy
 from ._typed.declare import declare
 from ._typed.rules import as_class
 from ._typed.schema import items_with_constants
@@ -545,7 +557,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
                 >>> NestedBatch(x=torch.zeros(4), name=list("abcd")).device
                 device(type='cpu')
             """
-            return devices.common_device(self)
+            found = (backing_arrays(leaf) or arrays_in(leaf) for _, leaf in leaves(self))
+            places = {array.device for arrays in found for array in arrays if is_tensor(array)}
+            return places.pop() if len(places) == 1 else None
 
     @property
     def shape(self) -> Size:
@@ -729,7 +743,11 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         return len(self._data)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._data if type(key) is str else keys.contains(self, key)
+        if type(key) is str:
+            return key in self._data
+        parts = key if isinstance(key, tuple) else (key,)
+        is_path = bool(parts) and all(isinstance(part, str) for part in parts)
+        return is_path and lookup(self, as_path(key)) is not MISSING
 
     def get(self, key: Key, default: object = None) -> Any:
         """Return the entry at a key or path, or a default.
@@ -1379,7 +1397,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> [part["name"] for part in NestedBatch(name=list("abcd")).chunk(3)]
             [['a', 'b'], ['c', 'd']]
         """
-        return shapes.chunk(self, n, dim)
+        total = self._shape[batch_dim(self, dim)]
+        n = as_size(n, "n, the number of chunks,", 1, MAX_OBJECTS)
+        return shapes.split(self, (total + n - 1) // n if total else [0] * n, dim)
 
     def tensor_split(
         self, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
@@ -1888,7 +1908,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> NestedBatch(x=torch.ones(2, 3).T).contiguous()["x"].is_contiguous()
             True
         """
-        return devices.contiguous(self)
+        return convert(self, to_contiguous, is_bytewise)
 
     def pin_memory(self) -> Self:
         """Return a batch with the tensors in page-locked memory, so that uploads need not wait.
@@ -2315,7 +2335,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> NestedBatch(x=torch.zeros(6)).unflatten(0, (2, -1)).batch_size
             torch.Size([2, 3])
         """
-        return shapes.unflatten(self, dim, unpack_sizes(sizes))
+        dim, shape = batch_dim(self, dim), self._shape
+        parts = shapes.infer_sizes(unpack_sizes(sizes), [shape[dim]])
+        return shapes.reshape(self, [*shape[:dim], *parts, *shape[dim + 1 :]])
 
     def squeeze(self, dim: int | Sequence[int] | None = None) -> Self:
         """Drop batch dimensions of size 1.
@@ -2330,7 +2352,10 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> NestedBatch(name=["a"]).squeeze()["name"]
             'a'
         """
-        return shapes.squeeze(self, dim)
+        shape = self._shape
+        requested = range(len(shape)) if dim is None else unpack_sizes([dim])
+        dims = [as_dim(d, len(shape) or 1) for d in requested]
+        return shapes.reshape(self, [n for d, n in enumerate(shape) if n != 1 or d not in dims])
 
     def unsqueeze(self, dim: int) -> Self:
         """Add a batch dimension of size 1.
@@ -2346,7 +2371,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> NestedBatch(x=torch.zeros(3), name="a", batch_size=()).unsqueeze(0).to_dict()
             {'x': tensor([[0., 0., 0.]]), 'name': ['a']}
         """
-        return shapes.unsqueeze(self, dim)
+        dim = as_dim(dim, len(self._shape) + 1)
+        return shapes.reshape(self, [*self._shape[:dim], 1, *self._shape[dim:]])
 
     def permute(self, *dims: int | Sequence[int]) -> Self:
         """Reorder the batch dimensions.

@@ -55,6 +55,13 @@ def is_contiguous(array: Array) -> bool:
     return array.is_contiguous() if isinstance(array, Tensor) else array.flags.c_contiguous
 
 
+def to_contiguous(array: Array) -> Array:
+    """Return `array` if it is in C order, and otherwise a copy that is."""
+    if isinstance(array, Tensor):
+        return array.contiguous()
+    return array if array.flags.c_contiguous else array.copy()
+
+
 def is_expanded(array: Array) -> bool:
     """Return whether a stride of 0 makes several elements of `array` share their memory."""
     sizes = zip(array.shape, () if is_contiguous(array) else byte_strides(array), strict=False)

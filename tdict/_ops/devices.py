@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
-from operator import attrgetter
 from typing import Any, Final
 
 import torch
@@ -32,7 +30,6 @@ from .._arrays.memory import (
     ADDRESSED_DEVICES,
     AddressRanges,
     allocation_id,
-    is_contiguous,
     shared_storage,
 )
 from .._arrays.packing import (
@@ -78,13 +75,6 @@ from .growth import drop_growth_buffer
 Place = tuple[Array, int]
 
 
-def common_device(node: Node) -> torch.device | None:
-    """Return the device of all the tensors, or None if they differ or there are no tensors."""
-    arrays = chain.from_iterable(backing_arrays(v) or arrays_in(v) for _, v in leaves(node))
-    devices = set(map(attrgetter("device"), filter(is_tensor, arrays)))
-    return devices.pop() if len(devices) == 1 else None
-
-
 def move_buffers(node: N, move: Callable[[Tensor, list[Place]], list[Array] | None]) -> N:
     """Return `node` with each buffer that its leaves are packed in moved as one block of bytes.
 
@@ -100,17 +90,6 @@ def move_buffers(node: N, move: Callable[[Tensor, list[Place]], list[Array] | No
         return node
     replaced = [moved.get(i, array) for i, array in enumerate(arrays)]
     return track_sharing(with_arrays(node, replaced, is_bytewise), node)
-
-
-def contiguous(node: N) -> N:
-    """Return `node` with every array in C order. Only arrays in another order are copied."""
-
-    def make(array: Array) -> Array:
-        if is_tensor(array):
-            return array.contiguous()
-        return array if is_contiguous(array) else array.copy()
-
-    return convert(node, make, is_bytewise)
 
 
 def pin_memory(node: N) -> N:

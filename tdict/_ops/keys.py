@@ -241,13 +241,6 @@ def is_key(key: object) -> bool:
     return isinstance(key, str) or (isinstance(key, tuple) and any(isinstance(k, str) for k in key))
 
 
-def contains(node: Node, key: object) -> bool:
-    """Return whether `key` is the key or path of an entry. Any other object gives False."""
-    parts = key if isinstance(key, tuple) else (key,)
-    is_path = bool(parts) and all(isinstance(part, str) for part in parts)
-    return is_path and lookup(node, as_path(key)) is not MISSING
-
-
 def _coerced(node: Node, entries: Entries, path: Path) -> Entries:
     """Check new `entries` for `node`, which lies at `path`, and return the forms to store."""
     try:

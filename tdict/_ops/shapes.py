@@ -99,7 +99,7 @@ class _Reshape(RowMap):
         return range(prod(self.source))
 
 
-def _infer_sizes(sizes: list[int], old: Sequence[int]) -> list[int]:
+def infer_sizes(sizes: list[int], old: Sequence[int]) -> list[int]:
     """Return `sizes` with any -1 worked out. Raise unless they hold as many rows as `old`."""
     total = prod(old)
     if not total:  # then any size would fit beside a 0
@@ -121,7 +121,7 @@ def reshape(node: N, sizes: list[int], *, must_view: bool = False) -> N:
 
     An array whose strides allow no view is copied, or raises ValueError if `must_view`.
     """
-    return rearrange(node, _Reshape(node._shape, _infer_sizes(sizes, node._shape), must_view))
+    return rearrange(node, _Reshape(node._shape, infer_sizes(sizes, node._shape), must_view))
 
 
 def flatten(node: N, start: int, end: int) -> N:
@@ -131,27 +131,6 @@ def flatten(node: N, start: int, end: int) -> N:
     if start > end:
         raise ValueError(f"start_dim ({start}) cannot come after end_dim ({end})")
     return reshape(node, [*shape[:start], prod(shape[start : end + 1]), *shape[end + 1 :]])
-
-
-def unflatten(node: N, dim: int, sizes: list[int]) -> N:
-    """Return `node` with the batch dimension `dim` split into `sizes`, of which one may be -1."""
-    dim, shape = batch_dim(node, dim), node._shape
-    return reshape(node, [*shape[:dim], *_infer_sizes(sizes, [shape[dim]]), *shape[dim + 1 :]])
-
-
-def squeeze(node: N, dim: int | Sequence[int] | None) -> N:
-    """Return `node` without its batch dimensions of size 1: those in `dim`, or all if None."""
-    shape = node._shape
-    requested = range(len(shape)) if dim is None else unpack_sizes([dim])
-    dims = [as_dim(d, len(shape) or 1) for d in requested]
-    return reshape(node, [size for d, size in enumerate(shape) if size != 1 or d not in dims])
-
-
-def unsqueeze(node: N, dim: int) -> N:
-    """Return `node` with a new batch dimension of size 1 at `dim`."""
-    shape = node._shape
-    dim = as_dim(dim, len(shape) + 1)
-    return reshape(node, [*shape[:dim], 1, *shape[dim:]])
 
 
 def permute(node: N, dims: list[int]) -> N:
@@ -303,13 +282,6 @@ def split(node: N, size_or_sizes: int | Sequence[int], dim: int) -> list[N]:
             raise ValueError(f"the size of a split must be positive, got {size}")
         edges = [*range(0, total, size), total] if total else [0, 0]
     return cut(node, edges, dim)
-
-
-def chunk(node: N, count: int, dim: int) -> list[N]:
-    """Return at most `count` views along `dim`, all of one size but perhaps the last."""
-    total = node._shape[batch_dim(node, dim)]
-    count = as_size(count, "n, the number of chunks,", 1, MAX_OBJECTS)
-    return split(node, (total + count - 1) // count if total else [0] * count, dim)
 
 
 def cut(node: N, edges: Sequence[int], dim: int = 0) -> list[N]:
