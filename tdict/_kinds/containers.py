@@ -129,7 +129,8 @@ class Container(Kind[V]):
         return KINDS[type(other)] is self
 
     def describe(self, value: V) -> str:
-        length = f" of {len(value)}" if isinstance(value, Sized) else ""
+        members = value._data if isinstance(value, Node) else value
+        length = f" of {len(members)}" if isinstance(members, Sized) else ""
         return f"a {struct_type(value).__name__}{length}"
 
     def map_inside(self, value: V, visit: Visit, others: Sequence[object], depth: int) -> object:
@@ -408,9 +409,6 @@ class StructKind(NodeKind):
         if isinstance(value, MutableStruct):
             return value.instance_with(members)
         return unflatten_struct(struct_type(value), members)
-
-    def describe(self, value: Node) -> str:
-        return f"a {struct_type(value).__name__} of {len(value._data)}"
 
 
 register(BatchKind(), Node)

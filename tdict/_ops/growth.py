@@ -135,7 +135,7 @@ class GrowthBuffer:
         snapshot: The keys and values that were last handed out, as `_snapshot` lists them.
         cached_view: The entries that `entries` has made since the last row was added, if any.
         _ndarrays: By the id of a numeric host array of the reserve, the ndarray that holds it.
-        _addresses: The tensors among those arrays, each with the address that it began at.
+        addresses: The tensors among those arrays, each with the address that it began at.
     """
 
     def __init__(self, node: Node, capacity: int) -> None:
@@ -143,7 +143,7 @@ class GrowthBuffer:
         self.snapshot: list[object] = []
         self.cached_view: Entries | None = None
         self._ndarrays: dict[int, Ndarray] = {}
-        self._addresses: list[tuple[Tensor, int]] = []
+        self.addresses: list[tuple[Tensor, int]] = []
         self.reserve = rebuild(node, self._reserve_leaf, shape=Size((capacity, *self.row_shape)))
         self.groups = groups_of(self.reserve)
         self.slots = self._slots_of(self.reserve)
@@ -162,7 +162,7 @@ class GrowthBuffer:
         tensor = torch.from_numpy(array)
         tensor[:count] = value
         self._ndarrays[id(tensor)] = array
-        self._addresses.append((tensor, tensor.data_ptr()))
+        self.addresses.append((tensor, tensor.data_ptr()))
         return mark_guess(tensor, is_guess(value)) if value.is_floating_point() else tensor
 
     def entries(self, count: int) -> Entries:
@@ -185,10 +185,6 @@ class GrowthBuffer:
         stored = _snapshot(self.reserve)
         has_layout = [is_tensor(value) and has_address(value) for value in stored]
         return _layouts(compress(now, has_layout)) == _layouts(compress(stored, has_layout))
-
-    def has_left_its_ndarrays(self) -> bool:
-        """Return whether a tensor has moved, as it does when a view of it goes to shared memory."""
-        return any(tensor.data_ptr() != address for tensor, address in self._addresses)
 
     def _slots_of(self, node: Node) -> list[_Slot]:
         slots: list[_Slot] = []
@@ -231,7 +227,9 @@ def _buffer_with_room(node: Node) -> GrowthBuffer | None:
     if buffer is None:  # an empty batch takes its keys from the sample
         return _new_buffer(node, count + 1) if node._data else None
     was_read = "_data" in node.__dict__ or buffer.cached_view is not None
-    if buffer.has_left_its_ndarrays() or (was_read and not buffer.is_valid_for(node)):
+    # A tensor leaves its ndarray when a view of it goes to shared memory.
+    has_moved = any(tensor.data_ptr() != address for tensor, address in buffer.addresses)
+    if has_moved or (was_read and not buffer.is_valid_for(node)):
         return None
     if count < buffer.capacity:
         return buffer

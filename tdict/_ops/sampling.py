@@ -91,10 +91,12 @@ def minibatches(
 
 def _gather_each(node: N, order: Tensor, edges: Iterable[int]) -> Iterator[N]:
     """Yield a copy of the rows of `order` between each two `edges`, as `node` has them by then."""
-    shape, is_plain = node._shape, not (is_compiling() or is_traced())
+    shape, host = node._shape, None if is_compiling() or is_traced() else order.numpy()
     for start, stop in pairwise(edges):
-        rows, is_in_range = order[start:stop], is_plain and node._shape == shape
-        yield move_rows(node, Gather(shape, rows)) if is_in_range else take(node, rows)
+        if host is None or node._shape != shape:
+            yield take(node, order[start:stop])
+        else:  # the rows are known to be in range, and NumPy slices faster than torch
+            yield move_rows(node, Gather(shape, torch.from_numpy(host[start:stop])))
 
 
 def row_lengths(node: Node, path: Path) -> Ndarray:

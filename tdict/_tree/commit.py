@@ -120,11 +120,10 @@ def assign_all(assignments: Sequence[Assignment]) -> None:
         raise
 
 
-def _conflict() -> ValueError:
-    return ValueError(
-        "two entries share an array or a list, or overlap as from_rollout makes them, and this "
-        "write would give one element two values. clone() the batch first"
-    )
+_CONFLICT: Final = (
+    "two entries share an array or a list, or overlap as from_rollout makes them, and this write "
+    "would give one element two values. clone() the batch first"
+)
 
 
 def _check_cells_agree(assignments: Sequence[Assignment]) -> None:
@@ -133,7 +132,7 @@ def _check_cells_agree(assignments: Sequence[Assignment]) -> None:
     for holder, index, new in assignments:
         is_cell = type(holder) is not dict
         if is_cell and not same(first.setdefault((id(holder), index), new), new):
-            raise _conflict()
+            raise ValueError(_CONFLICT)
 
 
 def _check_no_conflict(steps: Sequence[Assignment]) -> None:
@@ -149,7 +148,7 @@ def _check_no_conflict(steps: Sequence[Assignment]) -> None:
                 expected = copy_array(target[index])
                 expected[...] = source
                 if not same(expected, copy_array(target[index])):
-                    raise _conflict()
+                    raise ValueError(_CONFLICT)
         finally:
             assign_all(before)
 

@@ -62,10 +62,10 @@ def switch_library(node: N, fn: Callable[[Array], Array]) -> N:
     def refuse(leaf: object) -> object:
         raise TypeError("only `convert` can tell what this leaf shares")
 
-    views = (Tensor.numpy, None) if fn is to_ndarray else (None, view_as_tensor)
+    on_tensor, on_ndarray = (Tensor.numpy, None) if fn is to_ndarray else (None, view_as_tensor)
     if not is_compiling():
         with suppress(TypeError, ValueError, RuntimeError):
-            return rebuild(node, refuse, *views, is_view=True)
+            return rebuild(node, refuse, on_tensor, on_ndarray, is_view=True)
     return convert(node, fn)
 
 
