@@ -297,6 +297,9 @@ class ColumnKind(StoredKind[Column]):
     def lazy_copy(self, value: Column, shared: list[Array] | None) -> object:
         return copy_column(value, self.column_class)
 
+    def map_backing_arrays(self, value: Column, fn: Callable[[Array], Array]) -> Column:
+        return value
+
     def freeze_process_local(self, value: Column) -> object:
         value.root.read_only_reason = _IN_ONE_PROCESS
         return value

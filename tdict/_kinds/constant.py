@@ -143,7 +143,7 @@ class ConstantKind(StoredKind[Constant]):
     def _unchanged(self, value: Constant, *arguments: object) -> Constant:
         return value
 
-    blank = reserve = first_rows = broadcast_rows = _unchanged  # type: ignore[assignment]
+    blank = reserve = first_rows = broadcast_rows = map_backing_arrays = _unchanged  # type: ignore[assignment]
 
     def promote_empty(self, value: Constant, shape: Size, new: object, new_shape: Size) -> object:
         """Turn a constant None into a list column of None, which can hold any new row."""

@@ -27,7 +27,7 @@ from .._tree.node import N, Node, Path
 from .._tree.rowmaps import Gather
 from .._tree.stored_kind import STORED
 from .._tree.values import as_ndarray, describe, has_keys, holds_rows, unwrap
-from .._tree.walk import find, move_rows
+from .._tree.walk import find, move_rows, rebuild
 from .shapes import cut
 from .take import take
 
@@ -95,8 +95,24 @@ def _gather_each(node: N, order: Tensor, edges: Iterable[int]) -> Iterator[N]:
     for start, stop in pairwise(edges):
         if host is None or node._shape != shape:
             yield take(node, order[start:stop])
-        else:  # the rows are known to be in range, and NumPy slices faster than torch
-            yield move_rows(node, Gather(shape, torch.from_numpy(host[start:stop])))
+        else:
+            yield _gather(node, Gather(shape, host[start:stop], trusted=True))
+
+
+def _gather(node: N, rows: Gather) -> N:
+    """Do as `move_rows` does, with fewer calls for each CPU tensor."""
+    index = rows.rows
+
+    def on_leaf(value: object) -> object:
+        return STORED[type(value)].take(value, rows)
+
+    def on_tensor(tensor: Tensor) -> object:
+        return tensor.index_select(0, index) if tensor.is_cpu else on_leaf(tensor)
+
+    try:
+        return rebuild(node, on_leaf, on_tensor, rows.array, rows.shape)
+    except RuntimeError:  # a dtype or a layout that only its kind can gather
+        return move_rows(node, rows)
 
 
 def row_lengths(node: Node, path: Path) -> Ndarray:

@@ -220,12 +220,12 @@ class StoredKind(Kind[V]):
 
     # Sharing, which docs/architecture.md explains
 
+    @abstractmethod
     def map_backing_arrays(self, value: V, fn: Callable[[Array], Array]) -> object:
         """Return `value` with `fn` applied to each array that a row write goes into.
 
         Unlike `map_inside`, this skips arrays inside cells, and never gathers rows.
         """
-        return value
 
     def sharing(self, value: V, result: object) -> Sharing:
         """Return how much memory `result`, a conversion of `value`, shares with it."""

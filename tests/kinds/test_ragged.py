@@ -134,7 +134,7 @@ def test_no_rows_and_no_elements():
         (lambda: np.asarray(Ragged(ROWS)), TypeError, "to_padded"),
         (lambda: NestedBatch(ids=Ragged(ROWS), batch_size=2), ValueError, r"'ids'.*\(2,\)"),
         (lambda: batch().apply(lambda x: x[:3]), ValueError, "'ids'.*4 values.*reduce"),
-        (lambda: batch() + batch()[[1, 0, 2]], ValueError, "'ids'.*lengths differ"),
+        (lambda: batch() + batch()[[1, 0, 2]], ValueError, "'ids'.*same lengths.*row 0"),
         (lambda: batch().reduce("sum"), TypeError, "'ids'"),
         (
             lambda: NestedBatch.cat([batch(), batch().to_ragged("reward")]),

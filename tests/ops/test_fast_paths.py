@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdict import NestedBatch, Pad, Ragged
+from tdict import NestedBatch, Pad, Ragged, _batch
 from tdict._arrays import segments
 from tdict._arrays.backend import copy_array, is_numeric
 from tdict._join import joiner
@@ -21,7 +21,7 @@ from tdict._tree import walk
 from tdict._tree.index import parse_index
 from tdict._tree.kind import Visit
 from tdict._tree.node import groups_of
-from tdict._tree.sharing import track_sharing
+from tdict._tree.sharing import convert, track_sharing
 from tdict._typed.rules import ArrayRule
 
 from ..support.oracle import make, numbers, recipes, shapes
@@ -410,3 +410,34 @@ def test_appending_through_several_reserves(read_every):
         if i % read_every == 0:
             assert batch["name"][-1] == str(i)
     assert batch == NestedBatch.stack(steps)
+
+
+SWITCHED = {
+    "plain": lambda: np.arange(4.0),
+    "strided": lambda: np.arange(8.0)[::2],
+    "reversed": lambda: np.arange(4.0)[::-1],
+    "read-only": lambda: np.frombuffer(bytes(32)),
+    "big-endian": lambda: np.arange(4, dtype=">i4"),
+    "unaligned": lambda: np.frombuffer(bytearray(33), offset=1),
+    "field": lambda: np.zeros(4, "f8,i1")["f0"],
+    "unsigned long long": lambda: np.arange(4, dtype="Q"),
+    "masked": lambda: np.ma.arange(4.0),
+    "text": lambda: np.array(list("abcd")),
+    "list": lambda: list("abcd"),
+    "tensor": lambda: torch.arange(4.0),
+    "bfloat16": lambda: torch.ones(4, dtype=torch.bfloat16),
+    "gradient": lambda: torch.ones(4, requires_grad=True),
+    "conjugate": lambda: torch.ones(4, dtype=torch.complex64).conj(),
+}
+
+
+@pytest.mark.parametrize("entry", SWITCHED)
+@pytest.mark.parametrize(("method", "library"), [("numpy", torch), ("to_torch", np)])
+def test_switching_libraries(entry, method, library):
+    def switch_and_write():
+        batch = NestedBatch(x=library.zeros(4), inner={"y": SWITCHED[entry]()})
+        result = getattr(batch, method)()
+        result.at[0]["x"] = 1.0
+        return result, float(batch["x"][0])  # shows whether the result is a view
+
+    assert_agree(switch_and_write, mock.patch.object(_batch, "switch_library", convert))
