@@ -222,7 +222,7 @@ TEXT = Ragged(["code", "né", "", "cod"])
     [
         (lambda: IDS + OTHER, ValueError, "row 1 has 0 elements and in the other operand it has 1"),
         (lambda: IDS[OTHER > 2], ValueError, "row 1 has 0 elements and in the mask"),
-        (lambda: NestedBatch(x=IDS) + NestedBatch(x=OTHER), ValueError, "differ in row 1"),
+        (lambda: NestedBatch(x=IDS) + NestedBatch(x=OTHER), ValueError, "same lengths, but row 1"),
         (lambda: IDS[:, -1], IndexError, "row 1, which has 0 elements"),
         (lambda: Ragged.cat([IDS, OTHER[:2]], 1), ValueError, "row 2 has no partner"),
         (lambda: IDS.slice_rows([1, 2]), ValueError, "row 2 has no partner"),
