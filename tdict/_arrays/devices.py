@@ -38,27 +38,21 @@ def record_tensor(tensor: Tensor, stream: torch.Stream) -> None:
         record_tensor(part, stream)
 
 
-def note_upload(tensor: Tensor) -> Tensor:
-    """Return `tensor`, just uploaded on the current stream, made ready for `await_upload`."""
-    if _is_eager_cuda(tensor):
+def await_upload(tensor: Tensor) -> Tensor:
+    """Return `tensor`, made safe to use on the current stream. The host never waits.
+
+    The first call for a tensor must come right after its upload, on the same stream.
+    """
+    # A graph capture may not wait for outside events, and begins by waiting for all streams.
+    if tensor.is_cuda and not (is_compiling() or torch.cuda.is_current_stream_capturing()):
         stream = torch.cuda.current_stream(tensor.device)
-        _UPLOADS[tensor] = stream, stream.record_event()
-    return tensor
-
-
-def await_upload(tensor: Tensor) -> None:
-    """Make a tensor from `note_upload` safe to use on the current stream. The host never waits."""
-    if _is_eager_cuda(tensor) and tensor in _UPLOADS:
+        if tensor not in _UPLOADS:
+            _UPLOADS[tensor] = stream, stream.record_event()
         origin, uploaded = _UPLOADS[tensor]
-        stream = torch.cuda.current_stream(tensor.device)
         if stream != origin:
             stream.wait_event(uploaded)
             tensor.record_stream(stream)
-
-
-def _is_eager_cuda(tensor: Tensor) -> bool:
-    # A graph capture may not wait for outside events, and begins by waiting for all streams.
-    return tensor.is_cuda and not (is_compiling() or torch.cuda.is_current_stream_capturing())
+    return tensor
 
 
 # Moving objects that have a `to` method, such as graphs, to a device.
@@ -86,20 +80,7 @@ class _MoveInsteadOfCopy(TorchFunctionMode):
         return moved
 
 
-def tensors_of_object(value: object) -> list[Tensor]:
-    """Return the tensors that `move_object` finds in `value`."""
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    with _MoveInsteadOfCopy(note):
-        copy.deepcopy(value)
-    return found
-
-
-def move_object(value: Any, device: torch.device, move: Callable[[Tensor], Tensor]) -> object:
+def move_object(value: Any, device: object, move: Callable[[Tensor], Tensor]) -> object:
     """Return `value` on `device`, and leave the original unchanged.
 
     Many `to` methods work in place, so `to` is called on a deep copy whose tensors went through

@@ -3,12 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
-from operator import attrgetter
-from typing import Any, Final, cast
+from typing import Any, Final
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
@@ -25,14 +23,13 @@ from .._arrays.backend import (
     is_tensor,
     to_tensor,
 )
-from .._arrays.devices import move_object, record_tensor, tensors_of_object
+from .._arrays.devices import move_object, record_tensor
 from .._arrays.dtypes import FLOAT, NUMPY_DTYPES, TORCH_DTYPES, family
 from .._arrays.mapped import file_of
 from .._arrays.memory import (
     ADDRESSED_DEVICES,
     AddressRanges,
     allocation_id,
-    is_contiguous,
     shared_storage,
 )
 from .._arrays.packing import (
@@ -63,19 +60,19 @@ from .._tree.sharing import (
 )
 from .._tree.stored_kind import STORED, backing_arrays
 from .._tree.structs import is_registered
-from .._tree.values import arrays_in, describe, holds_rows, is_numeric_or_moves, map_inside
+from .._tree.values import (
+    append_to,
+    arrays_in,
+    describe,
+    holds_rows,
+    is_numeric_or_moves,
+    map_inside,
+)
 from .._tree.walk import batch_arrays, leaves, nodes, rebuild, replace_leaves
 from .growth import drop_growth_buffer
 
 # An array, and its offset in a buffer.
 Place = tuple[Array, int]
-
-
-def common_device(node: Node) -> torch.device | None:
-    """Return the device of all the tensors, or None if they differ or there are no tensors."""
-    arrays = chain.from_iterable(backing_arrays(v) or arrays_in(v) for _, v in leaves(node))
-    devices = set(map(attrgetter("device"), filter(is_tensor, arrays)))
-    return devices.pop() if len(devices) == 1 else None
 
 
 def move_buffers(node: N, move: Callable[[Tensor, list[Place]], list[Array] | None]) -> N:
@@ -93,17 +90,6 @@ def move_buffers(node: N, move: Callable[[Tensor, list[Place]], list[Array] | No
         return node
     replaced = [moved.get(i, array) for i, array in enumerate(arrays)]
     return track_sharing(with_arrays(node, replaced, is_bytewise), node)
-
-
-def contiguous(node: N) -> N:
-    """Return `node` with every array in C order. Only arrays in another order are copied."""
-
-    def make(array: Array) -> Array:
-        if is_tensor(array):
-            return array.contiguous()
-        return array if is_contiguous(array) else array.copy()
-
-    return convert(node, make, is_bytewise)
 
 
 def pin_memory(node: N) -> N:
@@ -180,7 +166,9 @@ def _tensors_in(value: object, *, in_rows: bool) -> Iterator[Tensor]:
         elif _has_more_than_it_maps(holder):
             yield from _tensors_in(vars(holder), in_rows=False)
         elif hasattr(holder, "to"):
-            yield from tensors_of_object(holder)
+            found: list[Tensor] = []
+            move_object(holder, None, partial(append_to, found))  # moves nothing
+            yield from found
 
 
 def _has_more_than_it_maps(value: object) -> bool:
@@ -205,7 +193,10 @@ def share_memory(node: Node) -> None:
     """
     prepare_in_place(node)
     private = {id(a): a for a in batch_arrays(node, is_bytewise) if _is_private(a)}
-    in_place = _movable_in_place(list(private.values()))
+    # A move frees the old memory, so a storage that NumPy has ever viewed cannot move in place.
+    tensors = filter(is_tensor, private.values())
+    in_place = {id(t): t.untyped_storage() for t in tensors if allocation_id(t)}
+    in_place = in_place if len(set(in_place.values())) <= _MOST_IN_PLACE else {}
     must_copy = any(key not in in_place and is_movable(a) for key, a in private.items())
     if must_copy or _has_gathered_rows(node):
         _copy_to_shared_memory(node)
@@ -256,15 +247,6 @@ def _is_private(array: Array) -> bool:
     return shared_storage(array) is None and file_of(array) is None
 
 
-def _movable_in_place(arrays: list[Array]) -> dict[int, UntypedStorage]:
-    """Return, by tensor id, the storages that can move in place, or `{}` if there are too many.
-
-    A move frees the old memory, so a storage that NumPy has ever viewed is left out.
-    """
-    storages = {id(a): a.untyped_storage() for a in arrays if is_tensor(a) and allocation_id(a)}
-    return storages if len(set(storages.values())) <= _MOST_IN_PLACE else {}
-
-
 def _has_gathered_rows(node: Node) -> bool:
     """Return whether any leaf's values are a gathered copy of rows of its backing arrays.
 
@@ -285,12 +267,17 @@ def _has_gathered_rows(node: Node) -> bool:
 _FETCHED_TOGETHER: Final = 1 << 16
 
 
-def _parse_to(
-    args: Sequence[object], device: Device | None, dtype: torch.dtype | None
-) -> tuple[torch.device | None, torch.dtype | None, list[bool]]:
-    """Merge the positional arguments of `to` with the keywords `device` and `dtype`.
+def parse_to(
+    args: Sequence[object],
+    device: Device | None,
+    dtype: torch.dtype | None,
+    non_blocking: bool,
+    copy: bool,
+    memory_format: torch.memory_format | None,
+) -> "_Move":
+    """Merge the positional `args` of `NestedBatch.to` with its keywords.
 
-    Return the device, the dtype, and the positional flags: `non_blocking`, and then `copy`.
+    `args` holds a device, a dtype or a tensor, and then the flags `non_blocking` and `copy`.
     """
     flags = []
     for arg in args:
@@ -311,30 +298,18 @@ def _parse_to(
             f"to() casts floating entries to a floating dtype, got {dtype}. To cast every entry, "
             "use batch.to_torch().apply(lambda x: x.to(dtype))"
         )
-    return None if device is None else torch.device(device), dtype, flags
-
-
-def to(
-    node: N,
-    args: Sequence[object],
-    device: Device | None,
-    dtype: torch.dtype | None,
-    non_blocking: bool,
-    copy: bool,
-    memory_format: torch.memory_format | None,
-) -> N:
-    """Return `node` moved to a device, or with its floating arrays cast, as `Tensor.to` does.
-
-    `args` holds the user's positional arguments: a device, a dtype or a tensor, and then the flags.
-    The other arguments are the keywords of `NestedBatch.to`.
-    """
-    target, dtype, flags = _parse_to(args, device, dtype)
     non_blocking, copy = (*flags, *(non_blocking, copy)[len(flags) :])
-    move = _Move(target, dtype, non_blocking, copy, memory_format)
+    target = None if device is None else torch.device(device)
+    return _Move(target, dtype, non_blocking, copy, memory_format)
+
+
+def to(node: N, move: "_Move") -> N:
+    """Return `node` moved to a device, or with its floating arrays cast, as `Tensor.to` does."""
+    target, non_blocking = move.device, move.non_blocking
     if target is None or is_compiling():
         return convert(node, move.leaf)
     if target.type == "cpu" and non_blocking:
-        node = _fetch_rebuilt_objects(node, target, dtype)
+        node = _fetch_rebuilt_objects(node, target, move.dtype)
     try:
         if target.type in ADDRESSED_DEVICES and (target.type != "cpu" or not _is_on_host(node)):
             node = move_buffers(node, move.buffer)
@@ -390,7 +365,7 @@ class _Move:
         if self.target == "cpu" and self.only_moves and is_tensor(array) and array.is_cpu:
             return array
         if not is_array(array):
-            return move_object(array, cast(torch.device, self.device), self.leaf)
+            return move_object(array, self.device, self.leaf)
         dtype = self.dtype if self.dtype is not None and family(array.dtype) == FLOAT else None
         if not is_tensor(array):
             if self.device is None and (dtype is None or dtype in NUMPY_DTYPES):

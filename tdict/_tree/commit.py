@@ -22,7 +22,6 @@ from .._arrays.dtypes import SIGNED_DTYPES
 from .._arrays.memory import AddressRanges, allocation_id, has_address
 from .._arrays.segments import take_elements
 from .._arrays.torch_private import is_transformed
-from .node import NO_ROWS
 from .rowmaps import Gather, Selection, View
 from .stored_kind import Assignment, Write
 from .values import same
@@ -84,7 +83,6 @@ def _on_device(rows: Gather | Selection, device: torch.device) -> tuple[list[Ten
 
 # Below this many bytes, copying a source costs less than finding out whether it has to be copied.
 _CHEAP_TO_COPY: Final = 1 << 15
-_EVERYTHING: Final = Selection(NO_ROWS, (), (), ())
 
 
 def commit(write: Write) -> None:
@@ -122,11 +120,10 @@ def assign_all(assignments: Sequence[Assignment]) -> None:
         raise
 
 
-def _conflict() -> ValueError:
-    return ValueError(
-        "two entries share an array or a list, or overlap as from_rollout makes them, and this "
-        "write would give one element two values. clone() the batch first"
-    )
+_CONFLICT: Final = (
+    "two entries share an array or a list, or overlap as from_rollout makes them, and this write "
+    "would give one element two values. clone() the batch first"
+)
 
 
 def _check_cells_agree(assignments: Sequence[Assignment]) -> None:
@@ -135,7 +132,7 @@ def _check_cells_agree(assignments: Sequence[Assignment]) -> None:
     for holder, index, new in assignments:
         is_cell = type(holder) is not dict
         if is_cell and not same(first.setdefault((id(holder), index), new), new):
-            raise _conflict()
+            raise ValueError(_CONFLICT)
 
 
 def _check_no_conflict(steps: Sequence[Assignment]) -> None:
@@ -151,7 +148,7 @@ def _check_no_conflict(steps: Sequence[Assignment]) -> None:
                 expected = copy_array(target[index])
                 expected[...] = source
                 if not same(expected, copy_array(target[index])):
-                    raise _conflict()
+                    raise ValueError(_CONFLICT)
         finally:
             assign_all(before)
 
@@ -206,8 +203,3 @@ def _scatter(
             indices[place] = (*[to_library_of(target, axis) for axis in axes], ...)
         steps.append((target, indices[place], source))
     return steps
-
-
-def whole_write() -> Write:
-    """Return an empty plan that writes to all the rows of its targets, whatever their shape."""
-    return Write(_EVERYTHING)

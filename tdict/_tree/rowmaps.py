@@ -134,15 +134,18 @@ class Gather(RowMap):
     def host_rows(self) -> Ndarray:
         """Return the row numbers as an ndarray, counted from zero. This may wait for a device."""
         if self._host is None:
-            rows = self.rows.numpy(force=True)
-            self._host = rows if self.readable else _from_zero(rows, self.source[0])
+            rows, size = self.rows.numpy(force=True), self.source[0]
+            if not self.readable and rows.size and not -size <= rows.min() <= rows.max() < size:
+                raise IndexError(f"index out of range for {size} rows. Use {-size} to {size - 1}")
+            self._host = rows if self.readable else rows % max(size, 1)
         return self._host
 
     def tensor(self, tensor: Tensor) -> Tensor:
-        if _needs_signed_view(tensor):
+        if tensor.dtype in SIGNED_DTYPES and not tensor.requires_grad:
             return self.tensor(tensor.view(SIGNED_DTYPES[tensor.dtype])).view(tensor.dtype)
         if tensor.is_cpu and self.readable:
-            return tensor.index_select(0, self.rows)  # much faster, but takes no negative rows
+            # This is much faster than indexing, but takes no negative rows.
+            return tensor.index_select(0, self.rows if self._tensor is None else self._tensor)
         if tensor.is_cpu and not (self.rows.is_cpu or is_compiling()):
             return tensor.index_select(0, to_tensor(self.host_rows()))
         if self._on_device is None or self._on_device.device != tensor.device:
@@ -158,13 +161,6 @@ class Gather(RowMap):
     def positions(self) -> Sequence[int]:
         rows = (self.rows if self._host is None and self.rows.is_cpu else self.host_rows()).tolist()
         return rows if len(self.source) == 1 else expand_positions(rows, prod(self.source[1:]))
-
-
-def _from_zero(rows: Ndarray, size: int) -> Ndarray:
-    """Check row numbers that have come from a device, and return them counted from zero."""
-    if rows.size and not -size <= rows.min() <= rows.max() < size:
-        raise IndexError(f"an index is out of range for {size} rows. Use {-size} to {size - 1}")
-    return np.where(rows < 0, rows + size, rows)
 
 
 class Selection(RowMap):
@@ -198,7 +194,7 @@ class Selection(RowMap):
         self.shape = gathered_shape(viewed, self.advanced) if gathers else viewed
 
     def tensor(self, tensor: Tensor) -> Tensor:
-        if not self.is_view and _needs_signed_view(tensor):
+        if not self.is_view and tensor.dtype in SIGNED_DTYPES and not tensor.requires_grad:
             return self.tensor(tensor.view(SIGNED_DTYPES[tensor.dtype])).view(tensor.dtype)
         tensor = tensor[self.basic]
         if self.flips:
@@ -256,11 +252,6 @@ class FlatGather(RowMap):
 
     def positions(self) -> Sequence[int]:
         return expand_positions(self._flat.ravel().tolist(), prod(self.source[len(self._parts) :]))
-
-
-def _needs_signed_view(tensor: Tensor) -> bool:
-    """Return whether `tensor` has a dtype that torch can index only when viewed as signed."""
-    return tensor.dtype in SIGNED_DTYPES and not tensor.requires_grad
 
 
 def gathered_shape(viewed: Size, advanced: Sequence[Tensor | slice]) -> Size:

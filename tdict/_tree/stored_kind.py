@@ -35,7 +35,8 @@ class Write:
         ndim: The number of batch dimensions of the batch that is written to.
         targets: The arrays to write to, at `rows`.
         sources: The new data for each of `targets`.
-        scatters: Assignments to arrays, for which a kind has worked out its own index.
+        scatters: Assignments to arrays, for which a kind has worked out its own index. Their
+            sources must be copies, as nothing checks them for overlap.
         assignments: Assignments to Python lists and dicts.
         lists: The outer list of each list column that is written to. Two entries may share one.
         lengths: What a write may do to the lengths of ragged rows. "same" keeps them. "any" may
@@ -75,10 +76,6 @@ class Write:
         """Record that one row of the current entry is broadcast to all the selected rows."""
         self.filled = self.path
         self.filled_by_array = self.filled_by_array if is_number else self.path
-
-    def add_scatter(self, target: Array, index: Array, source: Array) -> None:
-        """Plan `target[index] = source`. `source` must be a copy: nothing checks for overlap."""
-        self.scatters.append((target, index, source))
 
     def add_array(self, target: Array, source: Array, is_constant: bool = False) -> None:
         """Plan to write `source` to the selected rows of `target`, or raise if its shape is wrong.
@@ -214,10 +211,6 @@ class StoredKind(Kind[V]):
 
     # Constants
 
-    def to_dict_value(self, value: V, shape: Size) -> object:
-        """Return the value for `to_dict`. A constant keeps its `Const` if it could pass as rows."""
-        return self.unwrap(value)
-
     def for_sample(self, value: V) -> object:
         """Return the value to store when a batch is reinterpreted as one sample.
 
@@ -265,10 +258,6 @@ class StoredKind(Kind[V]):
         """
         return value
 
-    def has_writable_cells(self, value: V) -> bool:
-        """Return whether `value` has Python rows that `freeze_process_local` has not locked."""
-        return False
-
     # Storing
 
     def encode(self, value: V, encode: Callable[..., object]) -> object:
@@ -278,13 +267,6 @@ class StoredKind(Kind[V]):
         file keeps the part outside its header.
         """
         return encode(value)
-
-    def as_scattered(self, value: V, least_bytes: int) -> tuple[Any, ...] | None:
-        """Return how to send rows that `encode` would gather, if they have `least_bytes` or more.
-
-        The result is `(storage, rebuild, *parts)`, and `rebuild(storage, *parts)` gives the value.
-        """
-        return None
 
     def decode(self, tag: str, parts: list[object], shape: Size) -> V:
         """Rebuild a value from its decoded `parts`. They may come from a damaged file."""

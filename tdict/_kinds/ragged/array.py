@@ -41,7 +41,7 @@ from ..._arrays.backend import (
     to_ndarray,
     to_tensor,
 )
-from ..._arrays.devices import await_upload, note_upload
+from ..._arrays.devices import await_upload
 from ..._arrays.dtypes import NUMPY_DTYPES, is_number, torch_dtype
 from ..._arrays.reductions import (
     BLOCK_SIZE,
@@ -55,7 +55,7 @@ from ..._arrays.reductions import (
 from ..._arrays.segments import element_index, offsets_of
 from ..._arrays.torch_private import assert_later, new_jagged, outside_graphs
 from ..._tree.coerce import coerce
-from ..._tree.errors import check_choice
+from ..._tree.errors import check_choice, hints_by_name
 from ..._tree.kind import Join
 from ..._tree.node import NO_ROWS, untyped
 from ..._tree.values import (
@@ -86,9 +86,7 @@ _TABLE: Final = {
     "sum mean std min max any all": 'rows.reduce("NAME")  # of each row. Or rows.values.NAME()',
     "argmin argmax": "[row.NAME() for row in rows]",
     "cumsum": "Ragged([row.cumsum(0) for row in rows])",
-    "float": "rows.to(torch.float32)",
-    "int": "rows.to(torch.int32)",
-    "double half bfloat16 long bool": "rows.to(torch.NAME)",
+    "float int double half bfloat16 long bool": "rows.to(torch.NAME)",
     "astype": "rows.to(dtype)",
     "cpu cuda": 'rows.to("NAME")',
     "numpy": 'NestedBatch(x=rows).numpy()["x"]',
@@ -102,20 +100,11 @@ _TABLE: Final = {
     "allclose": "NestedBatch(x=rows).allclose(NestedBatch(x=other))",
     "stack": 'NestedBatch.stack([NestedBatch(x=rows), NestedBatch(x=other)])["x"]',
 }
-HINTS: Final = {
-    name: code.replace("NAME", name) for names, code in _TABLE.items() for name in names.split()
-}
-
-
-def refused_function(name: str) -> TypeError:
-    """Return the error for the torch function `name`, which does not take a `Ragged`."""
-    advice = (
-        f"Instead, write {HINTS[name]}"
-        if name in HINTS
-        else f"For a function f of each element, write rows.with_values(f({_VALUES}))\n"
-        "For a function of each row, write Ragged([f(torch.as_tensor(row)) for row in rows])"
-    )
-    return TypeError(f"torch's {name} does not take a Ragged. {advice}")
+HINTS: Final = hints_by_name(_TABLE)
+_ANY_FUNCTION: Final = (
+    f"For a function f of each element, write rows.with_values(f({_VALUES}))\n"
+    "For a function of each row, write Ragged([f(torch.as_tensor(row)) for row in rows])"
+)
 
 
 class Missing:
@@ -930,7 +919,9 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
         if fn in TORCH_FUNCTIONS and (fn is not torch.where or len(args) == 3):
             return TORCH_FUNCTIONS[fn](*args, **kwargs)
         # In `tensor * rows`, torch turns this TypeError into a call of `rows.__rmul__`.
-        raise refused_function(getattr(fn, "__name__", str(fn)))
+        name = getattr(fn, "__name__", str(fn))
+        advice = f"Instead, write {HINTS[name]}" if name in HINTS else _ANY_FUNCTION
+        raise TypeError(f"torch's {name} does not take a Ragged. {advice}")
 
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name not in HINTS]
@@ -1096,7 +1087,7 @@ def wrap_jagged(
         if offsets is None:
             with torch.inference_mode(mode=False):  # a later backward pass may save the offsets
                 on_host = torch.from_numpy(offsets_of(lengths))
-                offsets = _JAGGED_OFFSETS[key] = note_upload(to_device(on_host, values.device))
+                offsets = _JAGGED_OFFSETS[key] = await_upload(to_device(on_host, values.device))
         await_upload(offsets)  # another stream may have cached them
     values = values.movedim(0, dim) if dim else values
     if values.is_cpu and not values.requires_grad:

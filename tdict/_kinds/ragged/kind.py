@@ -64,7 +64,7 @@ from ..arrays import join_arrays
 from ..column_storage import Column, checked_cells
 from .array import AnyRagged, Ragged, from_dense, from_rows
 from .jagged import Jagged, blank_rows, from_jagged
-from .storage import OUT_OF_ORDER, TEXT, first_row
+from .storage import OUT_OF_ORDER, TEXT, check_same_lengths, first_row
 from .unpacked import row_join
 
 _IN_ONE_PROCESS: Final = (
@@ -289,7 +289,10 @@ class RaggedKind(StoredKind[AnyRagged]):
         expected = target._lengths()
         if write.lengths == "any" and not np.array_equal(lengths, expected):
             return _plan_replacement(value, values, lengths, write)
-        _check_writable(value)
+        repeats = value._offsets is None and is_expanded(value._starts) and value._lengths().any()
+        if reason := value._read_only_reason or (repeats and _EXPANDED):
+            raise ValueError(f"cannot write in place to these ragged rows: {reason}")
+        check_writable(like)
         if (lengths != expected).any():
             odd = first_row(np.asarray(lengths != expected))[1]
             raise ValueError(
@@ -301,7 +304,8 @@ class RaggedKind(StoredKind[AnyRagged]):
         if not write.rows.is_view:  # a row may be named twice, and then the last value wins
             index, last = np.unique(index[::-1], return_index=True)
             values = take_elements(values, len(values) - 1 - last)
-        write.add_scatter(as_bits(like), to_library_of(like, index), copy_array(as_bits(values)))
+        bits = copy_array(as_bits(values))
+        write.scatters.append((as_bits(like), to_library_of(like, index), bits))
 
     def blank(self, value: AnyRagged, ndim: int, shape: Size, fill: Fill) -> AnyRagged:
         shape = shape + value._size[ndim:]
@@ -397,14 +401,6 @@ class RaggedKind(StoredKind[AnyRagged]):
             values = values.view(np.uint8)
         return ["ragged", form, encode(value._size), encode(values), encode(offsets)]
 
-    def as_scattered(self, value: AnyRagged, least_bytes: int) -> tuple[Any, ...] | None:
-        values = value._values
-        if value._offsets is not None or value._read_only_reason or not len(values):
-            return None
-        if value._lengths().sum() * (values.nbytes // len(values)) < least_bytes:
-            return None
-        return values, _from_bounds, value._starts, value._stops, value._dim
-
     def decode(self, tag: str, parts: list[object], shape: Size) -> AnyRagged:
         form, size, values, offsets = cast(tuple[object, Size, Array, Ndarray], parts)
         is_valid_size = isinstance(size, Size) and min((0, *size)) == 0 and len(size) <= 32
@@ -431,6 +427,20 @@ class RaggedKind(StoredKind[AnyRagged]):
         return ragged
 
 
+def as_scattered(value: object, least_bytes: int) -> tuple[Any, ...] | None:
+    """Return how to send ragged rows that `encode` would gather, if they have `least_bytes`.
+
+    The result is `(storage, rebuild, *parts)`, and `rebuild(storage, *parts)` gives the value.
+    """
+    if not isinstance(value, Ragged):
+        return None
+    values = value._values
+    if value._offsets is not None or value._read_only_reason or not len(values):
+        return None
+    is_small = value._lengths().sum() * (values.nbytes // len(values)) < least_bytes
+    return None if is_small else (values, _from_bounds, value._starts, value._stops, value._dim)
+
+
 def _from_bounds(values: Array, starts: Ndarray, stops: Ndarray, dim: int | None) -> AnyRagged:
     """Return the rows of `values` between these bounds, as `as_scattered` took them apart."""
     rows = blank_rows(dim)._view(starts, stops, values)
@@ -446,18 +456,8 @@ def _would_share(result: object) -> bool:
 def _paired(value: AnyRagged, other: object) -> Array:
     """Return the packed values of `other`, which must have the same lengths as `value`."""
     rows = _match_jagged_dim(value, as_ragged(other, value._size), other)
-    if not np.array_equal(ours := value._lengths(), theirs := rows._lengths()):
-        at = f" in {first_row(ours != theirs)[0]}" if ours.shape == theirs.shape else ""
-        raise ValueError(f"cannot pair these rows with {describe(other)}, whose lengths differ{at}")
+    check_same_lengths(value, rows, "the other operand")
     return rows._packed()[0]
-
-
-def _check_writable(value: AnyRagged) -> None:
-    """Raise ValueError if the rows cannot be written in place."""
-    repeats = value._offsets is None and is_expanded(value._starts) and value._lengths().any()
-    if reason := value._read_only_reason or (repeats and _EXPANDED):
-        raise ValueError(f"cannot write in place to these ragged rows: {reason}")
-    check_writable(value._values)
 
 
 def _rows_for(target: AnyRagged, new: object, write: Write) -> AnyRagged:
