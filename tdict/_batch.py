@@ -1055,7 +1055,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         It touches only the entry that you name, so its cost does not depend on the number of
         entries. `at[index].update(...)` writes several. Writes are checked as in
-        `batch[index] = value`.
+        `batch[index] = value`. A copy that borrows arrays gets its own at any use of `at`.
 
         Examples:
             >>> batch = NestedBatch(reward=torch.ones(3), name=["a", "b", "c"])

@@ -15,7 +15,7 @@ from .._arrays.backend import Array, Ndarray, is_array, is_masked, is_tensor
 from .._kinds.column_storage import LIST_TYPES
 from .._kinds.ragged.array import AnyRagged, Ragged
 from .._tree.coerce import as_batch
-from .._tree.errors import MAX_DEPTH, add_path, show_path, too_deep
+from .._tree.errors import MAX_DEPTH, AtKey, show_path, too_deep
 from .._tree.kind import KINDS
 from .._tree.node import Node, Path
 from .._tree.structs import same_struct_type, struct_type
@@ -133,12 +133,8 @@ class Comparison:
             elif have_rows and KINDS[type(value)].has_rows != KINDS[type(theirs[key])].has_rows:
                 yield Difference((*at, key), f"{describe(value)} vs {describe(theirs[key])}")
             else:
-                try:
+                with AtKey(str(key)) if isinstance(a, Node) else AtKey():
                     yield from self.values(value, theirs[key], (*at, key))
-                except Exception as error:
-                    if isinstance(a, Node):
-                        add_path(error, str(key))
-                    raise
         for key in theirs:
             if key not in ours:
                 yield Difference((*at, key), "only the other batch has it")

@@ -14,7 +14,7 @@ from .._arrays.backend import Array, Ndarray, is_array, is_masked, is_numeric, i
 from .._arrays.mapped import is_file_backed
 from .._kinds.ragged.array import Ragged
 from .._tree.coerce import as_size
-from .._tree.errors import MAX_DEPTH, add_path, show_path, show_some, too_deep
+from .._tree.errors import MAX_DEPTH, AtKey, show_path, show_some, too_deep
 from .._tree.kind import KINDS
 from .._tree.node import ATOMIC, Node, Path, Struct
 from .._tree.values import arrays_in, describe, summary
@@ -390,11 +390,8 @@ def summarize(batch: Node, rows: int, read_all: bool) -> Summary:
         raise TypeError(f"expected an integer for rows, got {describe(rows)}")
     rows, entries = as_size(rows, "rows"), []
     for path, node, value in _leaves(batch):
-        try:
+        with AtKey(*path):
             entries.append(Entry(path, node, value, rows))
-        except Exception as error:
-            add_path(error, *path)
-            raise
     mapped_entries = sum(1 for entry in entries if entry.mapped)
     for entry in entries:
         entry.finish(inf if read_all else MAPPED_BUDGET / max(mapped_entries, 1))

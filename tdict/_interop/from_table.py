@@ -16,13 +16,13 @@ from torch import Size
 
 from .._arrays.backend import Ndarray, is_array, is_masked, is_numeric, object_array
 from .._arrays.dtypes import FLOAT, family, is_number
-from .._join.names import AtKey, NameList, Selector
+from .._join.names import NameList, Selector
 from .._join.options import Fills, FillValues
 from .._kinds.containers import ObjectKind
 from .._kinds.ragged.kind import as_ragged
 from .._tree.casting import fill_value
 from .._tree.coerce import coerce, coerce_node, nest_paths
-from .._tree.errors import require, show_some
+from .._tree.errors import AtKey, require, show_some
 from .._tree.kind import KINDS, library_class
 from .._tree.node import ATOMIC, Entries, Node, Path
 from .._tree.sharing import share_with_table

@@ -12,7 +12,6 @@ from torch import Size, Tensor
 
 from .._arrays.backend import is_numeric, to_tensor
 from .._join.joiner import Joiner
-from .._join.names import AtKey
 from .._kinds.column import join_as_column
 from .._kinds.column_storage import Column, filled
 from .._kinds.constant import Const
@@ -22,7 +21,7 @@ from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._ops.keys import to_dict
 from .._tree.coerce import as_batch, coerce_node, common_rows
-from .._tree.errors import require
+from .._tree.errors import AtKey, require
 from .._tree.kind import ANY_LENGTH, KINDS, Join, Visit, library_class
 from .._tree.node import NO_ROWS, Entries, Node
 from .._tree.values import holds_rows, types_of, unwrap

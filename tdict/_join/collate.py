@@ -22,7 +22,15 @@ from .._kinds.ragged.unpacked import UnpackedLists, UnpackedRagged, as_unpacked
 from .._ops.rows import GatheredRows
 from .._tree.casting import fill_value
 from .._tree.coerce import with_batch_size
-from .._tree.errors import add_path, check_choice, first_mismatch, show_path, show_some, suggest
+from .._tree.errors import (
+    AtKey,
+    add_path,
+    check_choice,
+    first_mismatch,
+    show_path,
+    show_some,
+    suggest,
+)
 from .._tree.kind import KINDS, NO_KINDS, DeclaredKinds, Join, Visit
 from .._tree.node import Entries, Node, Path, build_like, untyped
 from .._tree.sharing import compute_deferred
@@ -46,7 +54,7 @@ from .joiner import (
     join_ndarrays,
     listed,
 )
-from .names import AtKey, NameList, Selector, filter_keys
+from .names import NameList, Selector, filter_keys
 from .options import Dtypes, Fills
 from .pad_kernels import pad_entry, pad_rows
 from .pad_options import Padding, PadOptions, PadRule, Pads
@@ -236,7 +244,7 @@ class _Collator(LoaderJoiner):
         shape = node._shape[:1]
         for key, value in node._data.items():
             where = (*path, key)
-            try:
+            with AtKey(key):
                 if self.casts is not None and (is_numeric(value) or isinstance(value, Ragged)):
                     (value,) = self.casts.cast([value], [shape], where, "minibatch")
                 # A pad value for all keys does not apply to an entry with one number per row.
@@ -252,9 +260,6 @@ class _Collator(LoaderJoiner):
                     rows = unbind_first(untyped({key: value}, node._shape))
                     entries, shapes = self.unpack(rows, {Node._untyped})
                     data[key] = self.join([row[key] for row in entries], shapes, shape, where)
-            except Exception as error:
-                add_path(error, key)
-                raise
         return build_like(node, data, shape, bool(path))
 
     def _from_ragged(self, rows: AnyRagged, join: Join) -> object:

@@ -6,12 +6,11 @@ holds. A compiled pattern is tried with `re.match` on the dotted path, and may m
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any, Final, Generic, TypeVar
 
 from .._tree.coerce import as_path
-from .._tree.errors import MAX_DEPTH, add_path, show_path, suggest, too_deep
+from .._tree.errors import MAX_DEPTH, show_path, suggest, too_deep
 from .._tree.node import Entries, Node, Path, untyped
 from .._tree.values import entries_of, has_keys, is_mapping, is_none
 from .._tree.walk import MISSING
@@ -27,17 +26,6 @@ _IF_ABSENT: Final = {"pad": ". If it may be absent, use Pad(required=False)"}
 # Shorter keys are alike only if they have the same letters. Longer ones may differ in two letters.
 _SHORT_KEY: Final = 4
 _LONG_KEY: Final = 10
-
-
-class AtKey(AbstractContextManager["AtKey"]):
-    """A block whose errors name the entry at `keys`. A hot loop calls `add_path` itself."""
-
-    def __init__(self, *keys: str) -> None:
-        self.keys = keys
-
-    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception):
-            add_path(error, *self.keys)
 
 
 class Names(Generic[V]):

@@ -12,11 +12,11 @@ from torch import Tensor
 from .._arrays.backend import is_array, is_numeric, to_tensor
 from .._arrays.dtypes import is_number
 from .._tree.coerce import as_int, check_sizes
-from .._tree.errors import add_path, check_choice, show_path, show_some, suggest
+from .._tree.errors import AtKey, add_path, check_choice, show_path, show_some, suggest
 from .._tree.kind import KINDS
 from .._tree.node import Node, Path, Struct, set_groups, untyped
 from .._tree.values import describe, holds_rows, unwrap
-from .names import AtKey, Names
+from .names import Names
 
 Side = Literal["right", "left"]
 _SIDES: Final = ("right", "left")

@@ -91,28 +91,30 @@ def _batch_shapes(value: Distribution) -> dict[str, Size]:
     return {}
 
 
-def _row_members(value: Distribution, shape: Size) -> Entries | None:
-    """Return the arguments of `value`, each with the rows of `shape` or else as a constant.
+def _row_members(value: Distribution, rows: Size) -> Entries | None:
+    """Return the arguments of `value`, each with the batch size `rows` or else as a constant.
 
     Return None if `value` does not have those rows, or cannot be rebuilt.
     """
     if not _can_rebuild_fully(value):
         return None
-    shapes = _batch_shapes(value)
-    whole = torch.broadcast_shapes(value.batch_shape, *shapes.values())
+    by_name = _batch_shapes(value)  # the arguments broadcast to one joint shape
+    joint = torch.broadcast_shapes(value.batch_shape, *by_name.values())
     # A temperature that is wider than the logits shares their noise, which no row could keep.
-    if whole[: len(shape)] != shape or ("temperature" in shapes and whole != value.batch_shape):
+    if joint[: len(rows)] != rows or ("temperature" in by_name and joint != value.batch_shape):
         return None
     members = _flatten(value)
     for name, member in members.items():
-        if name not in shapes:
+        if name not in by_name:
             has_rows = isinstance(member, Distribution) or is_tensor(member)
             members[name] = member if has_rows and name != "temperature" else Const(member)
-        elif len(shapes[name]) <= len(whole) - len(shape) and name != "component_distribution":
+        elif len(by_name[name]) <= len(joint) - len(rows) and name != "component_distribution":
+            # It lacks the rows' dimensions, so all rows share it. A mixture's components cannot be
+            # shared, since a mixture takes its own batch shape from them.
             members[name] = Const(member)
-        elif shapes[name] != whole:
+        elif by_name[name] != joint:
             own = member.shape if is_tensor(member) else member.batch_shape
-            members[name] = member.expand(whole + own[len(shapes[name]) :])
+            members[name] = member.expand(joint + own[len(by_name[name]) :])
     return members
 
 

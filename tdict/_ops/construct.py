@@ -42,6 +42,7 @@ class _Fields:
         self.declared = declared
 
     def __get__(self, batch: object, owner: object = None) -> object:
+        """Give DDP and FSDP their one field. To others, only a typed batch is a dataclass."""
         is_eager = not is_dynamo_compiling()
         if is_eager and is_called_by_sharding():
             return _FIELDS
@@ -49,6 +50,7 @@ class _Fields:
             return self.declared
         # `dir` lists this name on the class, so it must exist there. Only a metaclass could hide
         # it, and that would clash with the metaclass of a user's mixin.
+        # `is_dataclass` and `fields`, which also ask the class, must still find nothing.
         if is_eager and batch is None and sys._getframe(1).f_globals is not vars(dataclasses):
             return self
         raise AttributeError("__dataclass_fields__")

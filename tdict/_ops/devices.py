@@ -47,7 +47,7 @@ from .._arrays.packing import (
     packed_groups,
 )
 from .._arrays.torch_private import copy_each
-from .._tree.errors import add_path
+from .._tree.errors import AtKey
 from .._tree.kind import KINDS, Visit
 from .._tree.node import Device, N, Node, is_from_module, set_groups
 from .._tree.sharing import (
@@ -142,12 +142,9 @@ def record_stream(node: Node, stream: object) -> None:
             "such as torch.cuda.current_stream()"
         )
     for path, leaf in leaves(node):
-        try:
+        with AtKey(*path):
             for tensor in _tensors_in(leaf, in_rows=holds_rows(leaf)):
                 record_tensor(tensor, stream)
-        except Exception as error:
-            add_path(error, *path)
-            raise
 
 
 def _tensors_in(value: object, *, in_rows: bool) -> Iterator[Tensor]:

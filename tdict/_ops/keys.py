@@ -25,7 +25,7 @@ from .._tree.coerce import (
     common_rows,
     stands_for_any_keys,
 )
-from .._tree.errors import MAX_DEPTH, add_path, show_path, too_deep
+from .._tree.errors import MAX_DEPTH, AtKey, add_path, show_path, too_deep
 from .._tree.kind import ANY_LENGTH, KINDS
 from .._tree.node import Entries, Node, Path, Struct, add_parent, as_view, untyped
 from .._tree.sharing import as_view_of_all
@@ -243,20 +243,15 @@ def is_key(key: object) -> bool:
 
 def _coerced(node: Node, entries: Entries, path: Path) -> Entries:
     """Check new `entries` for `node`, which lies at `path`, and return the forms to store."""
-    try:
+    with AtKey(*path):
         if node._schema is None:
             data = coerce_entries(node, entries, node._shape, len(path) + 1)
         else:
             data = node._schema.coerce(node, entries)
-    except Exception as error:
-        add_path(error, *path)
-        raise
     for key, stored in data.items():
         if isinstance(stored, Node):
-            try:
+            with AtKey(*path, key):
                 check_nesting(stored, len(path) + 2, node)
-            except ValueError as error:
-                raise add_path(error, *path, key) from None
         if isinstance(node, Struct) and key not in node._data:
             message = f"a {node._type.__name__} cannot gain members. Replace it whole"
             raise add_path(KeyError(message), *path, key)
@@ -433,11 +428,8 @@ def _insert(root: Node, path: Path, value: object) -> None:
         node._data[key] = node = untyped(data, shape, nested=True)
     if path[-1] in node._data:
         raise _collision(path)
-    try:
+    with AtKey(*path):
         node._data[path[-1]] = coerce(_copy_if_node(value), node._shape, len(path))
-    except ValueError as error:
-        add_path(error, *path)
-        raise
 
 
 def rename(node: Node, mapping: Mapping[Any, object]) -> Node:

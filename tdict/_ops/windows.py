@@ -38,7 +38,7 @@ from .._tree.coerce import (
     require_rows,
     with_batch_size,
 )
-from .._tree.errors import MAX_DEPTH, add_path, show_path, suggest, too_deep
+from .._tree.errors import MAX_DEPTH, AtKey, add_path, show_path, too_deep
 from .._tree.index import index_arrays
 from .._tree.node import Entries, Node, Path, build_like, untyped
 from .._tree.sharing import as_view_of_all
@@ -132,15 +132,9 @@ def _parse(node: Node, offsets: Offsets) -> dict[Path, _Steps]:
     by_path = {}
     for key, steps in offsets.items():
         path = as_path(key)
-        if lookup(node, path) is MISSING:
-            known = suggest(path[0], node._data) if len(path) == 1 else ""
-            if lookup(node, parts := tuple(".".join(path).split("."))) is not MISSING:
-                known = f"A path is a tuple: {parts}"
-            raise add_path(KeyError(f"the offsets name no entry of the data. {known}"), *path)
-        try:
+        find(node, path)  # raises for a key that the data lacks
+        with AtKey(*path):
             by_path[path] = _as_steps(steps)
-        except TypeError as error:
-            raise add_path(error, *path) from None
     for path in by_path:
         if len(path) > 1 and any(path[:depth] in by_path for depth in range(1, len(path))):
             message = (

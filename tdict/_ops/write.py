@@ -20,7 +20,7 @@ from .._kinds.column_storage import Column
 from .._tree.coerce import as_path
 from .._tree.commit import assign_all, commit
 from .._tree.copy_on_write import copy_on_write, is_shared
-from .._tree.errors import add_path, suggest
+from .._tree.errors import AtKey, add_path, suggest
 from .._tree.index import parse_index
 from .._tree.kind import Memo
 from .._tree.node import ATOMIC, Entries, N, Node, Path, Struct, add_parent, build_like
@@ -36,7 +36,7 @@ from .._tree.values import (
     read_table_column,
     unwrap,
 )
-from .._tree.walk import MISSING, clone_tree, find, rebuild
+from .._tree.walk import MISSING, clone_tree, find, lookup, rebuild
 
 # The fast path copies an ndarray in case it lies in the batch. Above this, the copy costs too much.
 _MOST_COPIED: Final = 1 << 19
@@ -183,12 +183,9 @@ def plan_write(
     pairs = sorted(pairs, key=_is_not_into_array)
     copy_on_write([parent for parent, _, _, _ in pairs])
     for parent, write.path, new, write.from_batch in pairs:
-        try:
+        with AtKey(*write.path):
             target = parent._data[write.path[-1]]
             STORED[type(target)].plan_write(target, new, write)
-        except Exception as error:
-            add_path(error, *write.path)
-            raise
     if write.filled is not None:
         _check_fill(write, index)
     return write
@@ -240,13 +237,10 @@ def _pair_up(
     value = read_table_column(value) if has_rows else value
     if not isinstance(node, Node):
         return [(parent, path, value, from_batch)]
-    try:
+    with AtKey(*path):
         sources = _entries_for(node, value)
         if sources.keys() != node._data.keys():
             _check_keys(node._data, sources, partial)
-    except Exception as error:
-        add_path(error, *path)
-        raise
     from_batch = from_batch or isinstance(value, Node)
     pairs = []
     for key, new in sources.items():
@@ -345,13 +339,16 @@ class _Proxy:
 
     def __getitem__(self, key: object) -> Any:
         batch, index, path = self._place
+        # `at[i][key] += 1` changes the view that this returns, before it assigns it.
+        copy_on_write([batch])
         if type(index) is int and type(key) is str and not path:
             value, shape = batch._data.get(key), batch._shape
             if type(value) is Tensor and shape and -shape[0] <= index < shape[0]:
                 return value[index]
         path = self._full_path(key)
-        value = find(batch, path)
-        rows = parse_index(batch, index)
+        if isinstance(parent := lookup(batch, path[:-1]), Node):
+            copy_on_write([parent])
+        value, rows = find(batch, path), parse_index(batch, index)
         if isinstance(value, Node):
             is_tuple = isinstance(value, Struct) and issubclass(value._type, tuple)
             return (TupleProxy if is_tuple else RowProxy)(batch, index, path)

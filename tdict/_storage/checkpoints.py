@@ -12,14 +12,13 @@ import torch
 from torch import Size
 
 from .._arrays.backend import is_array, is_tensor
-from .._join.names import AtKey
 from .._ops.devices import detach
-from .._ops.keys import to_dict
+from .._ops.keys import exclude, to_dict
 from .._ops.take import take
 from .._ops.write import write_rows
 from .._tree.coerce import as_batch, coerce, common_rows, is_empty_batch
 from .._tree.commit import assign_all
-from .._tree.errors import add_path
+from .._tree.errors import AtKey, add_path
 from .._tree.node import NO_ROWS, Entries, Node, build_like, is_nested, replace_contents, untyped
 from .._tree.stored_kind import STORED, TAGGED
 from .._tree.values import describe, entries_of, has_keys, holds_rows, is_mapping, same, unwrap
@@ -82,9 +81,9 @@ def load_state_dict(node: Node, state: object) -> None:
     rows = common_rows([state], 1) if node._shape else -1
     loaded = _shaped_like(node, state, node._shape[:1] if rows < 0 else Size([rows]))
     if _has_same_sizes(node, loaded):
-        with torch.no_grad():
-            write_rows(node, ..., _only_rows(loaded), partial=True)
         constants = [(p, leaf) for p, leaf in leaves(clone_tree(loaded)) if not holds_rows(leaf)]
+        with torch.no_grad():
+            write_rows(node, ..., exclude(loaded, [path for path, _ in constants]), partial=True)
         assign_all([(find(node, path[:-1])._data, path[-1], leaf) for path, leaf in constants])
     elif is_nested(node) and loaded._shape != node._shape:
         raise ValueError("a nested batch cannot change its size. Load the batch around it")
@@ -130,10 +129,3 @@ def _has_same_sizes(node: Node, loaded: Node) -> bool:
         return kind is STORED[type(new)]
 
     return shape == loaded._shape and all(fits(old, find(loaded, p)) for p, old in leaves(node))
-
-
-def _only_rows(node: Node) -> Node:
-    """Return `node` without its constants."""
-    kept = {key: value for key, value in node._data.items() if holds_rows(value)}
-    data = {key: _only_rows(v) if isinstance(v, Node) else v for key, v in kept.items()}
-    return build_like(node, data, node._shape, nested=True)

@@ -27,13 +27,12 @@ from .._arrays.packing import (
     lay_out,
 )
 from .._arrays.reductions import HOW_TO_WIDEN, from_ordered, is_integral, result_dtype, to_ordered
-from .._join.names import AtKey
 from .._join.stacking import cat, stack
 from .._ops.arithmetic import as_numbers
 from .._ops.shapes import tensor_split
 from .._tree.casting import cast_like
 from .._tree.coerce import as_batch
-from .._tree.errors import add_path, check_choice
+from .._tree.errors import AtKey, add_path, check_choice
 from .._tree.node import NO_ROWS, Node, Path
 from .._tree.values import arrays_in, holds_rows, same, unwrap
 from .._tree.walk import clone_tree, leaves, lookup, rebuild

@@ -85,6 +85,10 @@ class JsonDecoder(Decoder):
         return keys
 
     def struct_type(self, cls: Manifest, members: list[str]) -> type:
+        """Return the class that the manifest `cls` describes. None describes a plain tuple.
+
+        Each new named tuple or dataclass takes time and memory to make, so their number is capped.
+        """
         if cls is not None and cls[0] == "registered":
             _, module, name = cls
             return find_class(REGISTERED_STRUCTS, module, name, "Call register_type for it first")

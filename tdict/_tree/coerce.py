@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from .._arrays.backend import has_dims
 from .errors import (
     MAX_DEPTH,
+    AtKey,
     NoRowsError,
     add_path,
     bad_key,
@@ -172,7 +173,7 @@ def with_batch_size(node: N, shape: Size, depth: int = 1) -> N:
         raise too_deep()
     data = {}
     for key, value in node._data.items():
-        try:
+        with AtKey(key):
             if isinstance(value, Node):
                 has_more = len(value._shape) > len(node._shape)
                 inner = value._shape if has_more and value._shape[: len(shape)] == shape else shape
@@ -180,9 +181,6 @@ def with_batch_size(node: N, shape: Size, depth: int = 1) -> N:
             else:
                 leaf = as_sample_value(value) if node._shape and not shape else value
                 data[key] = coerce(leaf, shape, depth)
-        except (TypeError, ValueError) as error:
-            add_path(error, key)
-            raise
     result = build_like(node, data, shape, depth > 1)
     is_tuple = isinstance(node, Struct) and node._type is tuple
     if is_tuple and holds_rows(node) and not holds_rows(result):

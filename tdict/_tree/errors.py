@@ -6,6 +6,7 @@ time on building paths.
 
 import importlib
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from difflib import get_close_matches
 from enum import Enum
 from numbers import Integral
@@ -41,6 +42,17 @@ def show_some(texts: Iterable[str]) -> str:
     if len(shown) > _MOST_SHOWN + 1:  # "and 1 more" would save no room
         shown[_MOST_SHOWN:] = [f"and {len(shown) - _MOST_SHOWN} more"]
     return ", ".join(shown) or "none"
+
+
+class AtKey(AbstractContextManager["AtKey"]):
+    """A block whose errors name the entry at `keys`. A hot loop calls `add_path` itself."""
+
+    def __init__(self, *keys: str) -> None:
+        self.keys = keys
+
+    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            add_path(error, *self.keys)
 
 
 def add_path(error: E, *keys: str) -> E:

@@ -9,7 +9,7 @@ from numpy import ndarray
 from torch import Size, Tensor
 
 from .._arrays.backend import Array, Ndarray, is_numeric
-from .errors import add_path, missing_key, show_path
+from .errors import AtKey, add_path, missing_key, show_path
 from .kind import Memo, Wanted
 from .node import Entries, N, Node, Path, build_like, groups_of
 from .rowmaps import RowMap
@@ -77,15 +77,12 @@ def rebuild_with(
     partners = [_paired(node, other, position) for position, other in enumerate(others, 1)]
     result = build_like(node, {}, node._shape if shape is None else shape, bool(path))
     for key, value in node._data.items():
-        try:
+        with AtKey(key):
             paired = [partner.get(key, value) for partner in partners]
             if isinstance(value, Node):
                 result._data[key] = rebuild_with(value, paired, on_leaf, shape, (*path, key))
             else:
                 result._data[key] = on_leaf((*path, key), result, value, paired)
-        except Exception as error:
-            add_path(error, key)
-            raise
     return result
 
 
@@ -194,14 +191,11 @@ def unbind_first(node: N, nested: bool = False) -> list[N]:
     data, shape = node._data, node._shape
     rows = [data.copy() for _ in range(shape[0])]
     for key, value in data.items():
-        try:
+        with AtKey(key):
             if isinstance(value, Node):
                 parts: Iterable[object] = unbind_first(value, nested=True)
             else:
                 parts = STORED[type(value)].unbind(value, shape)
-        except Exception as error:
-            add_path(error, key)
-            raise
         for row, part in zip(rows, parts, strict=True):
             row[key] = part
     rest, groups = shape[1:], groups_of(node)

@@ -41,7 +41,7 @@ from .._kinds.constant import Const
 from .._kinds.ragged.array import Ragged
 from .._ops.rows import GatheredRows
 from .._tree.coerce import as_batch, as_size, coerce, infer_shape
-from .._tree.errors import MAX_DEPTH, add_path, short_repr, show_some, suggest
+from .._tree.errors import MAX_DEPTH, AtKey, add_path, short_repr, show_some, suggest
 from .._tree.kind import KINDS
 from .._tree.node import Device, Entries, Node, Origin, Path, add_parent, as_view, build, build_like
 from .._tree.sharing import share_with_table
@@ -105,10 +105,8 @@ def _with_constant(data: object, path: Path) -> object:
     if KINDS[type(data)].is_foreign:
         data = as_batch(data)  # it knows its batch size, which a dict of its entries would not
     old = entries_of(data)[key]
-    try:
+    with AtKey(key):
         new = _with_constant(old, path[1:]) if path[1:] else _as_constant(old, data)
-    except ValueError as error:
-        raise add_path(error, key) from None
     if new is old:
         return data
     if not isinstance(data, Node):

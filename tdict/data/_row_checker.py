@@ -29,7 +29,7 @@ from .._arrays.dtypes import (
     torch_dtype,
 )
 from .._join.joiner import as_sample_entries
-from .._join.names import AtKey, NameList, Selector, entries_in
+from .._join.names import NameList, Selector, entries_in
 from .._join.options import Casts, Dtypes, Fills, FillValues
 from .._kinds.arrays import wider_dtype
 from .._kinds.column_storage import LIST_TYPES, nest
@@ -38,7 +38,7 @@ from .._kinds.ragged import access
 from .._kinds.ragged.array import Ragged
 from .._ops.shapes import reshape
 from .._tree.casting import moves_large_numbers
-from .._tree.errors import MAX_DEPTH, add_path, show_some, suggest, too_deep
+from .._tree.errors import MAX_DEPTH, AtKey, add_path, show_some, suggest, too_deep
 from .._tree.node import NO_ROWS, Entries, Node, Path, build_like, untyped
 from .._tree.structs import build_struct, is_struct, struct_type
 from .._tree.values import (
@@ -179,8 +179,8 @@ class EntryRule:
             return entry.check(filled, lead)
         except (TypeError, ValueError):
             has_no_fill = self.fill is MISSING or self.fill is None
-            needs_values = isinstance(entry, (Numbers, Text, Undecided))
-            if has_no_fill and needs_values and _has_none(value, lead):
+            refuses_none = has_no_fill and isinstance(entry, (Numbers, Text, Undecided))
+            if refuses_none and _has_none(value, lead):
                 key = ".".join(self.path)
                 raise ValueError(
                     f"the value is None. Pass fill={{{key!r}: value}}, or to keep None, pass "

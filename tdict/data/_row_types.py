@@ -32,7 +32,6 @@ from .._arrays.backend import (
 )
 from .._arrays.dtypes import BOUNDS, FLOAT32_LIMIT, NUMPY_DTYPES, DType, is_number
 from .._arrays.torch_private import is_jagged
-from .._join.names import AtKey
 from .._join.stacking import stack
 from .._kinds.column_storage import LIST_TYPES, nest
 from .._kinds.constant import Const
@@ -46,7 +45,7 @@ from .._ops.take import take
 from .._storage.manifest import array_over, raw_bytes
 from .._tree.casting import cast_as_asked, cast_like, moves_large_numbers
 from .._tree.coerce import as_batch, coerce
-from .._tree.errors import MAX_DEPTH, too_deep
+from .._tree.errors import MAX_DEPTH, AtKey, too_deep
 from .._tree.kind import Visit
 from .._tree.node import ATOMIC, Node, Path, Struct, untyped
 from .._tree.structs import is_struct, struct_type, unflatten_struct

@@ -429,3 +429,13 @@ def test_the_records_of_sharing_leave_no_cycles():
         assert gc.collect() == 0
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("index", [0, slice(None), [0]])
+@pytest.mark.parametrize("key", ["n", ("inner", "n")])
+@pytest.mark.parametrize("side", [0, 1])
+def test_adding_in_place_through_at_stays_on_its_side(index, key, side):
+    source = small(inner={"n": torch.arange(3)})
+    both = [source, source.to(torch.float16)]
+    both[side].at[index][key] += 5
+    assert (both[side][key][0], both[1 - side][key][0]) == (5, 0)

@@ -4,7 +4,7 @@ It takes only steps that are sure to be accepted as they are. `RowChecker` handl
 and words all errors.
 """
 
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import numpy as np
 from numpy import ndarray, vdot
@@ -23,26 +23,13 @@ _PYTHON_NUMBERS: Final = {bool: np.dtype(bool), int: np.dtype(np.int64), float: 
 
 # Stores, each with its new rows. A `Stager` stands for all the stores in the records.
 NewRows = list[tuple["Store | Stager", Array]]
-# An `_Entry` for each key, as a plain tuple, which is quicker to unpack.
+# How to stage each key. A plan has plain tuples, which are the quickest to unpack. They hold:
+# - the key;
+# - the dtypes, and the types of number, that may be assigned to the place as they are;
+# - the shape of the entry in a step;
+# - the place: the part of the scratch array that the entry goes into, or None if it has none;
+# - the entry's store, or the plan of a nested batch.
 _Plan = list[tuple[Any, ...]]
-
-
-class _Entry(NamedTuple):
-    """How to stage one key.
-
-    Attributes:
-        key: The key.
-        accepted: The dtypes, and the types of number, that may be assigned to `place` as they are.
-        shape: The shape of the entry in a step.
-        place: The part of the scratch array that the entry goes into, or None if it has none.
-        rest: The entry's store, or for a nested batch its entries.
-    """
-
-    key: str
-    accepted: frozenset[object]
-    shape: tuple[int, ...]
-    place: Ndarray | None
-    rest: Store | _Plan
 
 
 class Stager:
@@ -79,17 +66,17 @@ class Stager:
         self._plan = self._plan_for(layout.tree)
 
     def _plan_for(self, node: Node) -> _Plan:
-        plan = []
+        plan: _Plan = []
         for key, store in node._data.items():
-            rest = self._plan_for(store) if isinstance(store, Node) else store
-            entry = _Entry(key, frozenset(), (), None, rest)
             if isinstance(store, FieldStore):
                 shape = (*self._lead, *store.shape)
                 place = self._place(store.name).reshape(shape)
                 is_plain = store.dtype in NUMPY_DTYPES
                 accepted = _accepted(place.dtype, shape) if is_plain else frozenset()
-                entry = _Entry(key, accepted, shape, place, store)
-            plan.append(tuple(entry))
+                plan.append((key, accepted, shape, place, store))
+            else:
+                rest = self._plan_for(store) if isinstance(store, Node) else store
+                plan.append((key, frozenset(), (), None, rest))
         return plan
 
     def _place(self, name: str) -> Ndarray:

@@ -132,15 +132,6 @@ class DenseStore(Store):
         self._is_numpy = self.dtype is not entry_type.dtype
         self._has_bits = bits_dtype(self.dtype) is not self.dtype
 
-    @classmethod
-    def allocate(cls, entry_type: Dense, capacity: int, memory: Memory) -> DenseStore:
-        """Return a store with an array of its own."""
-        shape, dtype = (capacity, *entry_type.shape), torch_dtype(entry_type.dtype)
-        if memory.device is None:
-            return cls(entry_type, memory.ndarray(shape, NUMPY_DTYPES[bits_dtype(dtype)]), memory)
-        # torch cannot index all of its dtypes, so the device holds those as integers too.
-        return cls(entry_type, memory.tensor(shape, SIGNED_DTYPES.get(dtype, dtype)), memory)
-
     def prepare(self, rows: Array) -> Array:
         if isinstance(self.array, Tensor):
             on_device = to_device(to_tensor(rows), self.array.device)
@@ -249,9 +240,15 @@ class Layout:
         self.tree = with_leaves(types, self.stores)
 
     def _new_store(self, entry: EntryType) -> Store:
-        if isinstance(entry, Dense):
-            return DenseStore.allocate(entry, self._settings.capacity, self._memory)
-        return CellStore(entry, self._settings.capacity)
+        """Return a store with an array of its own."""
+        capacity, memory = self._settings.capacity, self._memory
+        if not isinstance(entry, Dense):
+            return CellStore(entry, capacity)
+        shape, dtype = (capacity, *entry.shape), torch_dtype(entry.dtype)
+        if memory.device is None:
+            return DenseStore(entry, memory.ndarray(shape, NUMPY_DTYPES[bits_dtype(dtype)]), memory)
+        # torch cannot index all of its dtypes, so the device holds those as integers too.
+        return DenseStore(entry, memory.tensor(shape, SIGNED_DTYPES.get(dtype, dtype)), memory)
 
     def converted(self, checked: Checked) -> Layout:
         """Return a layout with the same rows, and new stores for the types that have widened."""

@@ -9,10 +9,10 @@ import numpy as np
 from torch import Size
 
 from ..._arrays.backend import Array, Ndarray
-from ..._join.names import AtKey
 from ..._storage.loading import RecordDecoder
 from ..._storage.manifest import raw_bytes
 from ..._storage.saving import RecordEncoder, Records
+from ..._tree.errors import AtKey
 from ..._tree.node import Node, Path
 from ..._tree.values import clone_value
 from ..._tree.walk import leaves

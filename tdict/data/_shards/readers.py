@@ -291,7 +291,7 @@ class RecordsReader(RaggedReader):
     def read(self, request: Request) -> object:
         starts, stops, lengths = self.spans(request)
         data = request.read(self._starts[request.shards] + starts, stops - starts)
-        cells: list[object] = []
+        cells: list[object] = []  # after an error it has the earlier rows, which locates the damage
         try:
             cells.extend(RecordDecoder().cells(np.frombuffer(data, np.uint8), offsets_of(lengths)))
         except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
