@@ -186,9 +186,7 @@ def split_episodes(node: N, path: Path) -> list[N]:
     if flags.numel() != count:
         raise add_path(ValueError(f"expected one flag per row, got {describe(done)}"), *path)
     ends = [i + 1 for i in flags.reshape(-1).nonzero()[:, 0].tolist()]
-    if count and ends[-1:] != [count]:
-        ends.append(count)
-    return cut(node, [0, *ends])
+    return cut(node, sorted({0, *ends, count}))
 
 
 # Dividing rows into parts of nearly equal total length, as for the ranks of a training step.

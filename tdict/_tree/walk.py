@@ -211,8 +211,6 @@ def batch_arrays(node: Node, wanted: Wanted = is_numeric) -> list[Array]:
     """Return the `wanted` arrays of a batch, in the order in which `convert` visits them."""
     found: list[Array] = []
     for path, value in leaves(node):
-        try:
+        with AtKey(*path):
             found += [value] if wanted(value) else arrays_in(value, wanted)
-        except ValueError as error:
-            raise add_path(error, *path) from None
     return found

@@ -18,6 +18,7 @@ from ..._arrays.backend import Array, Ndarray, is_array, to_device, to_ndarray
 from ..._arrays.dtypes import is_number
 from ..._batch import NestedBatch
 from ..._join.names import NameList
+from ..._kinds.constant import Const
 from ..._ops.sampling import Random
 from ..._ops.windows import Ends, Key, Offsets, read_windows
 from ..._storage import saving
@@ -30,7 +31,7 @@ from .contents import BufferTimeline, Contents
 from .memory import Access, Memory, ScratchFile
 from .priorities import Priorities
 from .settings import MOST_ROWS, Settings, checked_settings, exponent
-from .state import from_state, get_state, state_as_batch
+from .state import HEADER, from_state, get_state
 from .stores import Layout, read_rows
 
 B = TypeVar("B", bound=NestedBatch, default=NestedBatch)
@@ -307,12 +308,11 @@ class ReplayBuffer(Generic[B]):
         n = n if type(n) is int and 0 <= n <= MOST_ROWS else at_least(0, n, "n", MOST_ROWS)
         with self._access.reading:
             contents = self._contents
-            if length is not None or offsets is not None:
-                _require_ends(contents)
             layout = _layout_with_rows(contents)
             if length is None:
                 slots = contents.ring.draw(n, generator)
             else:
+                _require_ends(contents)
                 contents.sequences.catch_up(layout.is_last)
                 slots = contents.sequences.draw(n, at_least(1, length, "length"), generator)
             return self._read(layout, slots, offsets)
@@ -359,8 +359,6 @@ class ReplayBuffer(Generic[B]):
         n, beta = at_least(0, n, "n", MOST_ROWS), exponent(beta, "beta")
         with self._access.reading:
             contents = self._contents
-            if offsets is not None:
-                _require_ends(contents)
             priorities, layout = _priorities_of(contents), _layout_with_rows(contents)
             slots, shares = priorities.draw(n, generator)
             batch, index = self._read(layout, slots, offsets), contents.ring.ids_of(slots)
@@ -436,6 +434,7 @@ class ReplayBuffer(Generic[B]):
         if offsets is None:
             rows = read_rows(layout.tree, slots, layout.records_in(slots), nested=False)
         else:
+            _require_ends(self._contents)
             timeline = BufferTimeline(self._contents.ring, layout, slots)
             rows = read_windows(layout.tree, offsets, timeline)
         batch: NestedBatch = rows
@@ -497,7 +496,8 @@ class ReplayBuffer(Generic[B]):
             ReplayBuffer(1 of 100 rows)
         """
         with self._access.reading:
-            saving.save(state_as_batch(get_state(self._contents, copies=False)), file)
+            state = get_state(self._contents, copies=False)
+            saving.save(as_batch({**state, HEADER: Const(state[HEADER])}, NO_ROWS), file)
 
     @classmethod
     def load(

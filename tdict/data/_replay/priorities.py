@@ -57,9 +57,8 @@ class Priorities:
     def catch_up(self) -> None:
         """Give the highest priority so far to the rows that were added since the last call."""
         if (counts := self._ring.counts) is not self._indexed:
-            self._set(
-                self._ring.slots_since(self._indexed), self.highest**self._alpha, self.highest
-            )
+            new_slots = self._ring.slots_since(self._indexed)
+            self._set(new_slots, self.highest**self._alpha, self.highest)
             self._indexed = counts
 
     def update(self, ids: Ndarray, priorities: Ndarray) -> None:

@@ -12,11 +12,9 @@ import torch
 from torch import Size
 
 from ..._arrays.backend import Array, to_ndarray
-from ..._kinds.constant import Const
 from ..._ops.take import take
-from ..._tree.coerce import as_batch
 from ..._tree.commit import assign_all
-from ..._tree.node import NO_ROWS, Node, Path
+from ..._tree.node import Node, Path
 from ..._tree.values import unwrap
 from ..._tree.walk import clone_tree
 from ..._typed.rules import as_class
@@ -26,7 +24,7 @@ from .priorities import MOST_WEIGHT
 from .settings import Settings, settings_from_plain
 
 VERSION: Final = 2
-_HEADER: Final = "replay_buffer"
+HEADER: Final = "replay_buffer"
 # Rows are copied back in this many at a time, which bounds the temporary arrays.
 _ROWS_AT_ONCE: Final = 1 << 12
 
@@ -41,7 +39,7 @@ def get_state(contents: Contents, *, copies: bool) -> dict[str, object]:
         "guesses": sorted(list(path) for path, store in stores.items() if store.type.is_guess),
     }
     state: dict[str, object] = {
-        _HEADER: header,
+        HEADER: header,
         "counts": torch.from_numpy(contents.ring.count_of_each()),
     }
     if layout is not None:
@@ -51,11 +49,6 @@ def get_state(contents: Contents, *, copies: bool) -> dict[str, object]:
         header["highest_priority"] = priorities.highest
         state["weights"] = torch.from_numpy(priorities.weights[:used].copy())
     return state
-
-
-def state_as_batch(state: dict[str, object]) -> Node:
-    """Return the batch that a file holds for `state`."""
-    return as_batch({**state, _HEADER: Const(state[_HEADER])}, NO_ROWS)
 
 
 def from_state(
@@ -70,12 +63,12 @@ def from_state(
     `cls` is a typed class for the rows. `source` says in errors where the state came from.
     `settings` are those of the buffer that is to take the contents, if it exists already.
     """
-    if not isinstance(state, Mapping) or _HEADER not in state:
+    if not isinstance(state, Mapping) or HEADER not in state:
         raise ValueError(
             f"{source} is not a saved replay buffer. To fill a buffer from a batch, call extend"
         )
     with _damage_reported(source):
-        header = unwrap(state[_HEADER])
+        header = unwrap(state[HEADER])
         is_newer = header["version"] > VERSION
     if is_newer:
         raise ValueError(f"{source} is from a later release of tdict. Upgrade tdict")
