@@ -79,7 +79,7 @@ def set_state(node: Node, state: dict[str, Manifest]) -> None:
     replace_contents(node, Decoder(arrays.__getitem__).node(state["tree"]))
     for path in state.get("modules", ()):
         share_with_module(find(node, path))
-    if any(isinstance(stored, Tensor) for stored in state["arrays"]):
+    if {type(stored) for stored in state["arrays"]} - {list}:  # some are stored as tensors
         _take_tensors(node)
 
 
