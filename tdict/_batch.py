@@ -50,9 +50,9 @@ from ._ops import (
     devices,
     growth,
     keys,
+    rollouts,
     sampling,
     shapes,
-    windows,
     write,
 )
 from ._ops.apply import Only
@@ -377,7 +377,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> steps["obs"], steps["next", "obs"]
             (tensor([0, 1]), tensor([1, 2]))
         """
-        return as_class(cls, windows.from_rollout(data, length, next_key), "built")
+        return as_class(cls, rollouts.from_rollout(data, length, next_key), "built")
 
     @classmethod
     def from_table(cls, table: object, *, fill: Fills = None, as_ragged: NameList = None) -> Self:

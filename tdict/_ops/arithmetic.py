@@ -41,6 +41,7 @@ from .._tree.values import (
 )
 from .._tree.walk import MISSING, leaves, lookup, rebuild, replace_leaves
 from .apply import apply_in_place, map_to_copy
+from .shapes import expand
 from .write import write_rows
 
 # Fast paths for arithmetic in place, which write straight into the tensors, with no temporaries.
@@ -251,18 +252,24 @@ def _check_constants(node: Node, other: Node) -> None:
             raise add_path(ValueError(f"{message}. Leave it out with exclude()"), *path)
 
 
+def _for_every_row(sample: N, shape: Size) -> N:
+    """Return a batch of size `()` as an operand for batches of size `shape`."""
+    sample = _numbers_as_arrays(sample)
+    return expand(sample, list(shape)) if shape else sample
+
+
 def _as_operand(node: Node, other: object) -> object:
     """Return `other` as a number or as a batch to pair by key, or else return NotImplemented."""
     shape, other = node._shape, read_table_column(other)
     if is_number(other):
         return other.item() if isinstance(other, np.generic) else other
     if isinstance(other, Node):
-        if other._shape != shape:
+        if other._shape not in (shape, ()):
             raise ValueError(
-                f"expected an operand of batch size {tuple(shape)}, got {tuple(other._shape)}. To "
-                "use one sample for every row, pass sample.expand(batch.batch_size)"
+                f"expected an operand of batch size {tuple(shape)}, or () for one that applies to "
+                f"every row, got {tuple(other._shape)}. To broadcast it, call expand"
             )
-        return _numbers_as_arrays(other)
+        return other if shape and other._shape else _for_every_row(other, shape)
     if not is_array(other):
         return NotImplemented
     if other.shape not in (shape, ()):
@@ -302,10 +309,11 @@ def _pair_floats(op: Operator, node: N, other: Node, nested: bool = False) -> N 
 def calculate(op: Operator, node: N, other: object, *, reflected: bool = False) -> N:
     """Return `op(node, other)` as a new batch, or `op(other, node)` if `reflected`.
 
-    `other` is a number, a batch of the same size, or an array with one value per row or one in all.
-    For any other type, return NotImplemented.
+    `other` is a number, a batch of the same size or of size `()`, or an array with one value per
+    row or one in all. For any other type, return NotImplemented.
     """
-    node = _numbers_as_arrays(node)
+    if not node._shape:
+        node = _for_every_row(node, other._shape if isinstance(other, Node) else node._shape)
     operand = _as_operand(node, other)
     if operand is NotImplemented:
         return cast(N, NotImplemented)

@@ -9,7 +9,7 @@ episode, or the data, is clamped to the first or last row that it can reach:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any, Final, TypeAlias
@@ -29,31 +29,24 @@ from .._arrays.backend import (
 )
 from .._tree.coerce import (
     MAX_OBJECTS,
-    as_int,
     as_path,
     check_sizes,
     coerce,
-    coerce_node,
-    common_rows,
     require_rows,
     with_batch_size,
 )
-from .._tree.errors import MAX_DEPTH, AtKey, add_path, show_path, too_deep
+from .._tree.errors import AtKey, add_path, show_path
 from .._tree.index import index_arrays
-from .._tree.node import Entries, Node, Path, build_like, untyped
-from .._tree.sharing import as_view_of_all
-from .._tree.structs import build_struct, is_struct, struct_type
+from .._tree.node import Node, Path, build_like, untyped
 from .._tree.values import (
     arrays_in,
     as_ndarray,
     describe,
-    entries_of,
     has_keys,
     holds_rows,
-    is_mapping,
     unwrap,
 )
-from .._tree.walk import MISSING, batch_arrays, find, lookup, shallow_copy
+from .._tree.walk import MISSING, batch_arrays, find, lookup
 from .take import take
 
 Key: TypeAlias = str | tuple[str, ...]
@@ -64,7 +57,11 @@ Ends: TypeAlias = Key | Iterable[Key] | None
 _Steps: TypeAlias = int | tuple[int, ...]
 
 # Further than any data reaches, and small enough to add to a row number.
-_FAR: Final = 1 << 60
+FAR: Final = 1 << 60
+# Up to this many steps, the rows between a base row and an offset are simply all looked at.
+_NEAR: Final = 16
+# The most rows of a batch that one pass looks at for borders, which bounds the temporary arrays.
+_ROWS_AT_ONCE: Final = 1 << 12
 
 
 class Timeline(ABC):
@@ -91,6 +88,13 @@ class Timeline(ABC):
     @abstractmethod
     def is_last(self, positions: Ndarray) -> Ndarray:
         """Return whether an episode ends after each of these rows."""
+
+    @abstractmethod
+    def far_reach(self, span: int, *, backwards: bool) -> Ndarray:
+        """Return each base row's distance to the first or last row of its episode.
+
+        Any larger number will do where that distance exceeds `span`, or leads out of the data.
+        """
 
     @abstractmethod
     def read(self, entry: Any, positions: Ndarray) -> object:
@@ -151,7 +155,7 @@ def _as_column(steps: _Steps, dims: int) -> Ndarray:
     The steps are in front, so that NumPy's inner loops run over the many base rows.
     """
     if isinstance(steps, int):
-        return np.asarray(min(max(steps, -_FAR), _FAR))
+        return np.asarray(min(max(steps, -FAR), FAR))
     return np.array(steps, np.int64).reshape(-1, *[1] * dims)
 
 
@@ -167,10 +171,21 @@ def _reach(timeline: Timeline, span: int, *, backwards: bool) -> Ndarray:
         return timeline.rows
     limit = timeline.rows_before() if backwards else timeline.rows_after()
     span = min(span, timeline.total // timeline.stride)
+    if span > _NEAR:
+        return np.asarray(np.minimum(timeline.far_reach(span, backwards=backwards), limit))
     distances = np.arange(span).reshape(-1, *[1] * limit.ndim)
     # Going forwards, a last row is the final one to take. Going backwards, it is the first not to.
     is_border = timeline.is_last(_moved(timeline, ~distances if backwards else distances))
     return np.asarray(np.minimum(np.minimum.reduce(np.where(is_border, distances, span)), limit))
+
+
+def shifted(timeline: Timeline, offsets: Ndarray) -> Ndarray:
+    """Return `offsets`, of which each base row has its own, after clamping."""
+    if (least := int(offsets.min(initial=0))) < 0:
+        offsets = np.maximum(offsets, -_reach(timeline, -least, backwards=True))
+    if (most := int(offsets.max(initial=0))) > 0:
+        offsets = np.minimum(offsets, _reach(timeline, most, backwards=False))
+    return offsets
 
 
 def _locate(
@@ -262,111 +277,9 @@ def _beside(value: object, mask: Ndarray) -> Array:
     return to_library_of(arrays[0], mask) if arrays else torch.from_numpy(mask)
 
 
-# Pairing each step of a rollout with its successor.
-
-
-def _row_count(value: object) -> int | None:
-    """Return the number of rows of `value`, or None if it has no count to compare.
-
-    That is the case for a constant, and for any value with keys except a batch that has rows.
-    """
-    if has_keys(value) and not (isinstance(value, Node) and value._shape and holds_rows(value)):
-        return None
-    count = common_rows([value], 1)
-    return count if count >= 0 else None
-
-
-def _row_counts(node: object, path: Path) -> Iterator[tuple[Path, int]]:
-    """Yield the path and row count of each entry, looking inside those that have no count."""
-    if len(path) >= MAX_DEPTH:
-        raise add_path(too_deep(), *path)
-    for key, value in entries_of(node).items():
-        count = _row_count(value)
-        if count is not None:
-            yield (*path, key), count
-        elif has_keys(value):
-            yield from _row_counts(value, (*path, key))
-
-
-def from_rollout(data: object, length: int | None, next_key: str | None) -> Node:
-    """Return a batch of `length` steps, from entries that have `length` rows or one more.
-
-    An entry with one more row is split into two overlapping views. The view without the last row
-    keeps the key. The view without the first row goes under `next_key`, or is dropped if `next_key`
-    is None. `length` defaults to the fewest rows of any entry.
-    """
-    if not has_keys(data):
-        raise TypeError(f"expected a mapping of arrays, got {describe(data)}")
-    counts = list(_row_counts(data, ()))
-    if length is None and not counts:
-        raise ValueError(
-            "no entry has rows. Pass arrays or lists with one row per step, or length="
-        )
-    steps = min(count for _, count in counts) if length is None else as_int(length)
-    for path, count in counts:
-        if count - steps not in (0, 1) or steps < 0:
-            shortest = show_path(min(counts, key=lambda pair: pair[1])[0])
-            origin = f" ({shortest} has {steps})" if length is None else ""
-            message = f"expected {steps} or {steps + 1} rows{origin}, got {count}. Trim it first"
-            raise add_path(ValueError(message), *path)
-    now, following = _split_steps(data, steps)
-    if following and next_key is not None:
-        if next_key in now:
-            raise ValueError(f"the key {next_key!r} is taken. Pass another next_key")
-        now[next_key] = following
-    result = shallow_copy(coerce_node(Node._untyped, now, Size((steps,))))
-    return as_view_of_all(result, _batches_in(data))
-
-
-def _split_steps(node: object, steps: int) -> tuple[Entries, Entries]:
-    """Return the entries for the steps, and the entries for the successors of those steps."""
-    now: Entries = {}
-    following: Entries = {}
-    for key, value in entries_of(node).items():
-        count = _row_count(value)
-        if count == steps + 1:
-            stored = coerce(value, Size([count]))
-            now[key] = _take_rows(stored, Size([count]), slice(steps))
-            following[key] = _take_rows(stored, Size([count]), slice(1, None))
-        elif count is None and has_keys(value):
-            inner, inner_following = _split_steps(value, steps)
-            now[key] = _same_container(value, inner, steps)
-            if inner_following:
-                is_full = all(k in inner_following or not _has_rows(v) for k, v in inner.items())
-                following[key] = (
-                    _same_container(value, {**inner, **inner_following}, steps)
-                    if is_full and is_struct(value)
-                    else inner_following
-                )
-        else:
-            now[key] = value
-    return now, following
-
-
-def _has_rows(value: object) -> bool:
-    return any(_row_counts({"": value}, ()))
-
-
-def _take_rows(stored: object, shape: Size, index: object) -> object:
+def take_rows(stored: object, shape: Size, index: object) -> object:
     """Return the rows at `index` of a stored value whose batch size is `shape`."""
     return take(untyped({"": stored}, shape), index)._data[""]
-
-
-def _same_container(original: object, entries: Entries, steps: int) -> object:
-    """Return `entries` as a structure of the type of `original`, or as they are for a mapping."""
-    if is_mapping(original):
-        return entries
-    node = coerce_node(Node._untyped, entries, Size((steps,)))
-    return build_struct(struct_type(original), node._data, node._shape)
-
-
-def _batches_in(node: object) -> Iterator[Node]:
-    """Yield the outermost batches in `node`, which may be `node` itself."""
-    if isinstance(node, Node):
-        yield node
-    elif has_keys(node):
-        for value in entries_of(node).values():
-            yield from _batches_in(value)
 
 
 # `take_windows`, which applies the rule for windows to a batch.
@@ -402,8 +315,28 @@ class _BatchTimeline(Timeline):
         shape = self._node._shape
         index = np.unravel_index(positions, shape) if len(shape) > 1 else (positions,)
         if not positions.ndim:  # an index with no dimensions would give a view
-            return _take_rows(self.read(entry, positions[None]), Size([1]), 0)
-        return _take_rows(entry, shape, index if len(index) > 1 else positions)
+            return take_rows(self.read(entry, positions[None]), Size([1]), 0)
+        return take_rows(entry, shape, index if len(index) > 1 else positions)
+
+    def far_reach(self, span: int, *, backwards: bool) -> Ndarray:
+        if not (self._ends or self._episode):
+            return np.full(self.rows.shape, span)
+        # Lay the timelines of all lanes on one line, in the direction of the search.
+        steps, sign = self.total // self.stride, -1 if backwards else 1
+        on_line = self.rows % self.stride * steps + self.rows // self.stride
+        starts, inverse = np.unique(sign * on_line, return_inverse=True)
+        # Each base row searches only up to the next, so no row is looked at twice.
+        sizes = np.minimum(np.diff(starts, append=FAR), span)
+        stops, nearest = sizes.cumsum(), np.full(len(starts), FAR)
+        for first in range(0, stops[-1], _ROWS_AT_ONCE):
+            items = np.arange(first, min(first + _ROWS_AT_ONCE, stops[-1]))
+            owners = stops.searchsorted(items, "right")
+            places = starts[owners] + items - (stops[owners] - sizes[owners])
+            lanes, times = np.divmod((~places if backwards else places) % self.total, steps)
+            is_border = self.is_last(times * self.stride + lanes)
+            np.minimum.at(nearest, owners[is_border], places[is_border])
+        nearest = np.minimum.accumulate(nearest[::-1])[::-1]
+        return np.asarray((nearest - starts)[inverse]).reshape(self.rows.shape)
 
     def is_last(self, positions: Ndarray) -> Ndarray:
         flags = np.zeros(positions.shape, bool)

@@ -355,10 +355,13 @@ class _Proxy:
         return unwrap(STORED[type(value)].take(value, rows))
 
     def __setitem__(self, key: object, value: object) -> None:
-        batch, index, _ = self._place
         path = self._full_path(key)
-        find(batch, path)
-        write_rows(batch, index, value, path=path)
+        find(self._place[0], path)
+        self._write(path, value, partial=False)
+
+    def _write(self, path: Path, value: object, *, partial: bool) -> None:
+        batch, index, _ = self._place
+        write_rows(batch, index, value, partial=partial, path=path)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -385,9 +388,8 @@ class RowProxy(_Proxy, Mapping[str, Any]):
 
     def update(self, values: Mapping[Any, object] | None = None, /, **entries: object) -> None:
         """Write the named entries, at any depth, and leave the other entries as they are."""
-        batch, index, path = self._place
         updates = {**(values or {}), **entries} if entries or values is None else values
-        write_rows(batch, index, updates, partial=True, path=path)
+        self._write(self._place[2], updates, partial=True)
 
 
 class TupleProxy(_Proxy, Sequence[Any]):

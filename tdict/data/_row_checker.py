@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Size
 
-from .._arrays.backend import Array, has_dims, is_array, is_numeric, is_tensor
+from .._arrays.backend import Array, has_dims, is_array, is_numeric, is_tensor, to_ndarray
 from .._arrays.dtypes import (
     FLOAT,
     NUMPY_DTYPES,
@@ -103,8 +103,13 @@ class EntryRule:
         rows, may_vary = rows_of(value, lead), self.is_ragged or self.for_shards
         if isinstance(rows, list) and (self.for_shards or self.fill is not MISSING):
             rows = [cell for cell in rows if cell is not None]
-            if not (rows or self.fill is MISSING or is_number(self.fill) or is_blank(self.fill)):
-                rows = rows_of(self.fill, NO_ROWS)
+            if not (rows or self.fill is MISSING):
+                # A buffer's rows may be read at once, so they cannot wait for a real value.
+                if not may_vary and is_blank(self.fill):
+                    is_list = self.fill is not None
+                    return Undecided(is_ragged=True, is_filled=True) if is_list else Objects()
+                if not (may_vary and (is_number(self.fill) or is_blank(self.fill))):
+                    rows = rows_of(self.fill, NO_ROWS)
         check_lists(rows)
         is_ragged = self.is_ragged or isinstance(rows, Ragged)
         if are_blank(rows) and (may_vary or is_ragged or self.fill is not MISSING):
@@ -200,6 +205,8 @@ class EntryRule:
         """Return a type that holds both the `old` rows and the `new`, or None if none is wider."""
         if isinstance(entry, Undecided):
             return replace(self, is_ragged=entry.is_ragged).type_for(new, lead)
+        if self._is_all_fill(entry, old):
+            return self.type_for(new, lead)
         assert isinstance(entry, Numbers)
         new = self._filled(entry, new, lead)
         if not is_numeric(values := entry.numbers_in(new, lead)):
@@ -211,10 +218,19 @@ class EntryRule:
         dtype = wider if isinstance(entry.dtype, torch.dtype) else NUMPY_DTYPES.get(wider, wider)
         return self._of_dtype(type(entry), dtype, entry.shape, is_guess=True)
 
+    def _is_all_fill(self, entry: EntryType, rows: Rows) -> bool:
+        """Return whether a buffer's `rows` hold only the fill number, which fits any shape."""
+        if self.for_shards or not (type(entry) is Dense and is_number(self.fill)) or entry.shape:
+            return False
+        values = to_ndarray(cast(Array, rows))
+        return bool(np.array_equal(values, np.full_like(values, self.fill), equal_nan=True))
+
     def converted(self, entry: EntryType, wider: EntryType, rows: Rows) -> Converted:
         """Return `rows`, which were stored with the type `entry`, checked for the type `wider`."""
         if isinstance(entry, Undecided):
             rows = [None if cell is None else wider.filler([]) for cell in rows]
+        elif self._is_all_fill(entry, rows):
+            rows = [None] * len(rows)
         return wider, self.check(wider, rows, Size([len(rows)])) if len(rows) else None
 
 
@@ -461,8 +477,7 @@ class RowChecker:
                 problem = "the row lacks this key"
             inner = [(*path, key, *tail) for tail in _leaf_paths(value)]
             fills = show_some(f"{each[0] if len(each) == 1 else each!r}: value" for each in inner)
-            if self._for_shards:
-                problem += f". For a key that only some rows have, pass fill={{{fills}}}"
+            problem += f". For a key that only some rows have, pass fill={{{fills}}}"
             raise add_path(KeyError(problem + _list_advice(path)), *path, key)
 
 

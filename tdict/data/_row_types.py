@@ -409,8 +409,8 @@ class Numbers(EntryType):
             ) from None
 
     def _advice(self) -> str:
-        option = f"A ShardWriter also takes dtype={{{self.key!r}: torch.float64}}"
-        return f"Convert the value, or give the first row a wider dtype. {option}"
+        option = f"dtype={{{self.key!r}: torch.float64}}"
+        return f"Convert the value, give the first row a wider dtype, or pass {option}"
 
     def _list_advice(self) -> str:
         return f"Convert the value, or pass as_list={self.key!r}"

@@ -401,8 +401,8 @@ def with_no_priority():
         (lambda: prioritized().update_priorities([0], [1e300]), ValueError, "too large"),
         (lambda: prioritized().update_priorities([0, 1], [1]), ValueError, "one priority"),
         (lambda: prioritized().update_priorities([0.5], [1]), TypeError, "index"),
-        (lambda: prioritized().update_priorities([4], [1]), IndexError, "index 4"),
-        (lambda: prioritized().update_priorities([-1], [1]), IndexError, "index -1"),
+        (lambda: prioritized().update_priorities([4], [1]), IndexError, "id 4"),
+        (lambda: prioritized().update_priorities([-1], [1]), IndexError, "id -1"),
     ],
 )
 def test_errors(call, error, message):

@@ -9,17 +9,27 @@ import pytest
 import torch
 
 from tdict import NestedBatch
+from tdict._ops import windows
 from tdict.data import ReplayBuffer
-from tdict.data._replay import contents, priorities, ring, staging
+from tdict.data._replay import contents, episodes, priorities, staging
 
 from ..ops.test_windows import walk
 
+RAGGED = ["ids", "next_ids"]
 
-def row_for(n, is_last):
-    """Every value is a function of the row's number, so a mixed row shows."""
+
+def row_for(n, is_last, envs):
+    """Every value is a function of the row's number, so a mixed row shows.
+
+    The successor is usually the environment's next row, but not for some rows, or after a skip.
+    """
+    after = n + envs + (n % 7 == 0)
     return {
         "n": n,
         "obs": {"pos": np.full(3, n / 2), "frame": np.full((50, 50), n % 251, np.uint8)},
+        "next": {"pos": np.full(3, after / 2), "frame": np.full((50, 50), after % 251, np.uint8)},
+        "next_ids": [after] * (after % 3),
+        "hidden": -n,
         "done": is_last and n % 2 == 0,
         "cut": is_last and n % 2 == 1,
         "ids": [n] * (n % 3),
@@ -31,15 +41,19 @@ def row_for(n, is_last):
 def as_one(rows):
     """Join rows as a vector environment does."""
     step = {key: [row[key] for row in rows] for key in rows[0]}
-    step["obs"] = {key: np.stack([obs[key] for obs in step["obs"]]) for key in step["obs"][0]}
-    return step | {key: np.array(step[key]) for key in ("n", "done", "cut")}
+    for name in ("obs", "next"):
+        step[name] = {key: np.stack([obs[key] for obs in step[name]]) for key in step[name][0]}
+    return step | {key: np.array(step[key]) for key in ("n", "hidden", "done", "cut")}
 
 
-def assert_whole(batch):
+def assert_whole(batch, envs):
     batch = batch.flatten().cpu()
-    rows = [row_for(n, is_last=False) for n in batch["n"].tolist()]
+    rows = [row_for(n, is_last=False, envs=envs) for n in batch["n"].tolist()]
     assert batch["obs", "pos"].tolist() == [row["obs"]["pos"].tolist() for row in rows]
     assert batch["obs", "frame"][:, -1, -1].tolist() == [row["n"] % 251 for row in rows]
+    assert batch["next", "pos"].tolist() == [row["next"]["pos"].tolist() for row in rows]
+    assert batch["next", "frame"][:, 0, -1].tolist() == [row["next"]["frame"][0, 0] for row in rows]
+    assert batch["next_ids"].tolist() == [row["next_ids"] for row in rows]
     assert batch["ids"].tolist() == [row["ids"] for row in rows]
     assert (batch["name"], batch["info"]) == tuple([r[k] for r in rows] for k in ("name", "info"))
 
@@ -53,10 +67,13 @@ class Program:
         self.priority, self.highest, self.drawn = {}, 1.0, None
         in_file = device is None and rng.random() < 0.2
         self.place = {"path": folder / "scratch"} if in_file else {"device": device}
+        self.next_of = rng.choice([None, {"next": "obs", "next_ids": "ids"}])
+        self.hidden, self.id_of = {}, {}
         self.buffer = self.new_buffer()
 
     def new_buffer(self):
-        options = {"ends": ["done", "cut"], "as_list": "info", "as_ragged": "ids", **self.place}
+        options = {"ends": ["done", "cut"], "as_list": "info", "as_ragged": RAGGED, **self.place}
+        options["next_of"] = self.next_of
         capacity = self.length * (self.envs or 1)
         return ReplayBuffer(capacity, envs=self.envs, alpha=0.5, dtype=torch.float32, **options)
 
@@ -64,11 +81,13 @@ class Program:
         numbers = range(self.count, self.count + len(self.history))
         self.count = numbers.stop
         self.ends |= {n for n in numbers if self.rng.random() < 0.2}
-        return [row_for(n, n in self.ends) for n in numbers]
+        return [row_for(n, n in self.ends, len(numbers)) for n in numbers]
 
     def record(self, rows, where=None):
         for env, row in enumerate(rows):
             if where is None or where[env]:
+                self.id_of[row["n"]] = len(self.history[env]) * len(rows) + env
+                self.hidden[row["n"]] = row["hidden"]
                 self.history[env].append(row["n"])
                 self.priority[row["n"]] = self.highest
 
@@ -95,10 +114,52 @@ class Program:
     def extend(self):
         steps = [self.new_rows() for _ in range(self.rng.randint(1, 2 * self.length + 1))]
         flat = [row for rows in steps for row in rows]
-        batch = NestedBatch.collate(flat, as_list="info", as_ragged="ids")
+        batch = NestedBatch.collate(flat, as_list="info", as_ragged=RAGGED)
         self.buffer.extend(batch.reshape(-1, self.envs) if self.envs else batch)
         for rows in steps:
             self.record(rows)
+
+    def extend_one_environment(self):
+        env, envs = self.rng.randrange(len(self.history)), range(len(self.history))
+        steps = [self.new_rows() for _ in range(self.rng.randint(1, self.length + 2))]
+        where = [self.rng.random() < 0.8 for _ in steps]
+        rows = [each[env] for each in steps]
+        batch = NestedBatch.collate(rows, as_list="info", as_ragged=RAGGED)
+        ids = self.buffer.extend(batch, env=env, where=np.array(where))
+        for each, is_added in zip(steps, where, strict=True):
+            self.record(each, [is_added and other == env for other in envs])
+        assert ids.tolist() == [self.id_of.get(row["n"], -1) for row in rows]
+
+    def end_some_episodes(self):
+        where = [self.rng.random() < 0.5 for _ in self.history]
+        self.buffer.end_episodes("cut", where=where if self.envs else where[0])
+        self.ends |= {
+            n for each, flag in zip(self.history, where, strict=True) for n in each[-1:] if flag
+        }
+
+    def read_by_id(self):
+        numbers = self.rng.choices([n for each in self.stored for n in each], k=4)
+        ids = torch.tensor([self.id_of[n] for n in numbers])
+        assert self.buffer[ids.view(2, 2)]["n"].flatten().tolist() == numbers
+        offsets = [self.rng.randint(-25, 25) // self.rng.choice([1, 8]) for _ in numbers]
+        later, moved = self.buffer.shift(ids, offsets)
+        reached = [self.reach(n, offset)[0] for n, offset in zip(numbers, offsets, strict=True)]
+        assert later.tolist() == [self.id_of[n] for n in reached]
+        assert torch.equal(moved * len(self.history), later - ids)
+        near = self.buffer.take_windows(ids, {"n": offsets})
+        assert near["n"].tolist() == [[self.reach(n, k)[0] for k in offsets] for n in numbers]
+        for gone in [n for each in self.history for n in each[: -self.length]][-1:]:
+            with pytest.raises(IndexError, match="overwritten"):
+                self.buffer[self.id_of[gone]]
+
+    def write_by_id(self):
+        numbers = self.rng.choices([n for each in self.history for n in each[-25:]], k=5)
+        values = [self.rng.randrange(1000) for _ in numbers]
+        rows = self.buffer.at[[self.id_of[n] for n in numbers]]
+        with pytest.raises(ValueError, match="done"):
+            rows.update(hidden=-1, done=True)
+        rows["hidden"] = self.rng.choice([torch.tensor, np.array, list])(values)
+        self.hidden.update(zip(numbers, values, strict=True))
 
     def add_a_bad_step(self):
         if any(self.history):
@@ -130,11 +191,11 @@ class Program:
             return
         batch = self.buffer.sample(20 * len(possible) + 20, length=length)
         assert set(map(tuple, batch["n"].tolist())) == possible
-        assert_whole(batch[:3])
+        assert_whole(batch[:3], len(self.history))
 
     def sample_by_priority(self):
         batch, index, weight = self.buffer.sample_prioritized(6, beta=0.5)
-        assert_whole(batch)
+        assert_whole(batch, len(self.history))
         expected = np.array([self.priority[n] for n in batch["n"].tolist()]) ** -0.25
         np.testing.assert_allclose(weight.cpu(), expected / expected.max(), rtol=1e-5)
         self.drawn = batch["n"].tolist(), index
@@ -164,7 +225,8 @@ class Program:
     def run(self, steps):
         writes = [self.add] * 5 + [self.add_some] * 3 + [self.extend, self.add_a_bad_step]
         reads = [self.sample_windows, self.sample_sequences, self.sample_by_priority]
-        others = [self.update_priorities, self.resume]
+        reads += [self.read_by_id, self.read_by_id, self.write_by_id, self.end_some_episodes]
+        others = [self.update_priorities, self.resume, self.extend_one_environment]
         for _ in range(steps):
             self.rng.choice(writes + others + reads * any(self.history))()
             expected = [n for numbers in self.stored for n in numbers]
@@ -172,7 +234,8 @@ class Program:
             if expected:
                 everything = self.buffer.to_batch()
                 assert everything["n"].tolist() == expected
-                assert_whole(everything)
+                assert everything["hidden"].tolist() == [self.hidden[n] for n in expected]
+                assert_whole(everything, len(self.history))
                 assert set(self.buffer.sample(4)["n"].tolist()) <= set(expected)
 
 
@@ -189,10 +252,11 @@ def samples_of(buffer):
 @pytest.fixture(params=["as released", "small blocks", "no fast path"])
 def variant(request, monkeypatch):
     if request.param == "small blocks":  # so that small buffers have many blocks and levels
-        monkeypatch.setattr(ring, "_BLOCK", 4)
-        monkeypatch.setattr(ring, "_ROWS_AT_ONCE", 6)
+        monkeypatch.setattr(episodes, "_BLOCK", 4)
+        monkeypatch.setattr(episodes, "_ROWS_AT_ONCE", 6)
         monkeypatch.setattr(priorities, "_MOST_ON_TOP", 2)
         monkeypatch.setattr(contents, "_MOST_UNINDEXED", 1)
+        monkeypatch.setattr(windows, "_NEAR", 1)
     if request.param == "no fast path":
         monkeypatch.setattr(staging.Stager, "stage", lambda self, step: None)
 

@@ -18,6 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 EXPECTED = {
     "cartpole.py": ["obs: f32[200, 4] numpy", "they stack back: True"],
     "dqn.py": ["\nsolved"],
+    "hindsight.py": ["with hindsight: learnt", "without: did not learn"],
     "imitation.py": ["obs: f32[256, 2, 3]", "action_mask: bool[256, 4]", "episodes: learnt"],
     "ppo.py": ["\nsolved"],
     "text.py": ["'The cat sat on the mat.' is nearest to 'A kitten"],

@@ -186,3 +186,18 @@ def test_the_advice_for_integers_works(entry):
     exec(str(caught.value).partition("first: ")[2], names)
     result = (names["batch"] - 0.5)["x"]
     assert (result[0] if isinstance(entry, (list, Ragged)) else result).reshape(-1)[0] == 0.5
+
+
+def test_a_batch_of_no_dimensions_applies_to_every_row():
+    x = torch.arange(12.0).view(3, 2, 2)
+    batch = NestedBatch(x=x.clone(), inner={"y": x.numpy().copy()}, tag="a", batch_size=(3, 2))
+    mean, centred = batch.reduce("mean"), x - x.mean((0, 1))
+    assert torch.equal((batch - mean)["x"], centred)
+    assert np.array_equal((mean - batch)["inner", "y"], -centred)
+    with pytest.raises(ValueError, match="batch size"):
+        mean -= batch
+    batch -= mean
+    assert torch.equal(batch["x"], centred) and np.array_equal(batch["inner", "y"], centred)
+    assert (NestedBatch(r=torch.ones(3)) * NestedBatch(r=2.0))["r"].tolist() == [2, 2, 2]
+    with pytest.raises(ValueError, match="'x'"):
+        NestedBatch(x=torch.ones(2, 2)) + NestedBatch(x=torch.ones(3), batch_size=())

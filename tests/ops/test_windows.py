@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tdict import Const, NestedBatch, Ragged
+from tdict._ops import windows as windows_module
 
 from ..support.oracle import everything
 from ..support.typed_classes import Step, step
@@ -163,3 +164,30 @@ def test_the_cost_does_not_depend_on_the_size_of_the_data():
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("lanes", [(), (3,)])
+def test_far_offsets_give_what_looking_at_every_row_gives(lanes, monkeypatch):
+    monkeypatch.setattr(windows_module, "_ROWS_AT_ONCE", 50)
+    generator = torch.Generator().manual_seed(0)
+    for rate in (0, 0.02, 0.3):
+        done = torch.rand(120, *lanes, generator=generator) < rate
+        n = torch.arange(done.numel()).view(done.shape)
+        data = NestedBatch(n=n, done=done, id=done.cumsum(0) - done.long(), batch_size=done.shape)
+        rows = tuple(torch.randint(size, (2, 4), generator=generator) for size in done.shape)
+        for borders in ({"ends": "done"}, {"episode": "id"}, {"ends": []}):
+            for offsets in ([-17, 20], [-60, 3, 500], -(10**30)):
+                monkeypatch.setattr(windows_module, "_NEAR", 16)
+                found = data.take_windows(rows, {"n": offsets}, **borders)
+                monkeypatch.setattr(windows_module, "_NEAR", 1000)
+                assert found == data.take_windows(rows, {"n": offsets}, **borders)
+
+
+def test_a_far_offset_takes_little_memory():
+    data = NestedBatch(x=np.arange(100_000), done=np.arange(100_000) == 50_500)
+    tracemalloc.start()
+    found = data.take_windows(np.arange(1024), {"x": 50_000}, ends="done")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found["x"].tolist() == [min(i + 50_000, 50_500) for i in range(1024)]
+    assert peak < 1e6

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
-from typing import Any, Final, Generic, cast, overload
+from typing import Any, Final, Generic, TypeAlias, cast, overload
 
 import numpy as np
 import torch
@@ -18,9 +18,10 @@ from ..._arrays.backend import Array, Ndarray, is_array, to_device, to_ndarray
 from ..._arrays.dtypes import is_number
 from ..._batch import NestedBatch
 from ..._join.names import NameList
+from ..._join.options import Dtypes, Fills
 from ..._kinds.constant import Const
 from ..._ops.sampling import Random
-from ..._ops.windows import Ends, Key, Offsets, read_windows
+from ..._ops.windows import FAR, Ends, Key, Offsets, read_windows, shifted
 from ..._storage import saving
 from ..._storage.saving import FilePath, check_local
 from ..._tree.coerce import as_batch, as_path, require_rows
@@ -28,13 +29,15 @@ from ..._tree.node import NO_ROWS, Device, Node
 from ..._tree.values import describe, entries_of, is_mapping, unwrap
 from .._arguments import at_least, batch_class
 from .contents import BufferTimeline, Contents
+from .layout import Layout, read_rows
 from .memory import Access, Memory, ScratchFile
 from .priorities import Priorities
+from .rewriting import BufferAt, as_ints
 from .settings import MOST_ROWS, Settings, checked_settings, exponent
 from .state import HEADER, from_state, get_state
-from .stores import Layout, read_rows
 
 B = TypeVar("B", bound=NestedBatch, default=NestedBatch)
+Ids: TypeAlias = int | np.integer[Any] | Array | Sequence[Any]
 
 
 class ReplayBuffer(Generic[B]):
@@ -47,7 +50,8 @@ class ReplayBuffer(Generic[B]):
       reward of `0`, widens when a later one does not fit. So does an `int64` entry from `extend`.
     - By default the rows are in RAM, and memory is taken as rows arrive. Ragged rows, strings and
       objects stay in RAM even with `device` or `path`.
-    - A row costs about 4 bytes beyond its data, and 9 more with priorities.
+    - A row costs about 8 bytes beyond its data, and 9 more with priorities.
+    - Each row has an *id*, which no other row ever gets, and which survives `save` and `load`.
     - Any thread may add or sample. A child process can sample the rows that it started with, and
       gets RuntimeError if it changes the buffer. So actors send their steps to the parent.
     - Pickling copies the rows. The copy of a buffer with `path` is in RAM.
@@ -61,7 +65,14 @@ class ReplayBuffer(Generic[B]):
             A tuple is one path. `offsets` and `length` need it: `ends=[]` says that there are none.
         alpha: Turns on priorities. `sample_prioritized` draws a row in proportion to
             `priority ** alpha`.
-        dtype: The torch dtype in which to store all floating entries.
+        dtype: The torch dtype in which to store all floating entries, or a mapping from keys to
+            dtypes.
+        fill: What to store where a step lacks a key or has None, as in `NestedBatch.collate`.
+        next_of: Saves memory, and changes no result. With `{"next_obs": "obs"}`, a row keeps its
+            `next_obs` only if that differs from the next row's `obs`, or there is no next row yet.
+            It takes nested batches too. A pair must have the same dtype, and hold arrays, ragged
+            rows or text, or else it is stored in full. What is kept stays in RAM. With `device`,
+            adding waits for the GPU, since the rows are compared on the host.
         like: One environment's step, or a typed class, which fixes the keys, shapes and dtypes. The
             first step supplies what the class's specs leave open. Samples have that class, unless
             they gain a mask.
@@ -77,8 +88,8 @@ class ReplayBuffer(Generic[B]):
             process cannot use such a buffer. It needs Linux or macOS.
 
     Raises:
-        ValueError: `capacity` is too small for one row of each environment, `alpha` is negative, or
-            both a GPU and `path` are given.
+        ValueError: `capacity` is too small for one row of each environment, `alpha` is negative,
+            `next_of` pairs entries that overlap, or both a GPU and `path` are given.
         TypeError: `capacity` or `envs` is not an int, `dtype` is not a floating dtype of torch, or
             `like` is not a step or a typed class.
         FileExistsError: `path` exists, and is neither an empty file nor an earlier scratch file.
@@ -99,14 +110,18 @@ class ReplayBuffer(Generic[B]):
         envs: int | None = None,
         ends: Ends = None,
         alpha: float | None = None,
-        dtype: torch.dtype | None = None,
+        dtype: torch.dtype | Dtypes = None,
+        fill: Fills = None,
+        next_of: Mapping[Any, Key] | None = None,
         like: type[B] | B | Mapping[str, object] | None = None,
         as_list: NameList = None,
         as_ragged: NameList = None,
         device: Device | None = None,
         path: FilePath | None = None,
     ) -> None:
-        settings = checked_settings(capacity, envs, ends, alpha, dtype, as_list, as_ragged)
+        settings = checked_settings(
+            capacity, envs, ends, alpha, dtype, as_list, as_ragged, fill, next_of
+        )
         self._place(device, path)
         self._contents = contents = Contents(settings, self._new_memory())
         if isinstance(like, type):
@@ -204,7 +219,9 @@ class ReplayBuffer(Generic[B]):
         with self._access.writing:
             self._contents.add(step, where)
 
-    def extend(self, steps: Mapping[str, object], *, where: Array | None = None) -> None:
+    def extend(
+        self, steps: Mapping[str, object], *, where: Array | None = None, env: int | None = None
+    ) -> Tensor:
         """Store a copy of `T` consecutive steps.
 
         The result is the same as after `T` calls of `add`. If any entry is refused, nothing is
@@ -214,46 +231,203 @@ class ReplayBuffer(Generic[B]):
             steps: A batch or a dict, whose entries start with the shape `(T,)`, or with `envs` the
                 shape `(T, envs)`. For a list of steps, pass `NestedBatch.stack(steps)`.
             where: A boolean array of that same shape. A row is skipped where it is false.
+            env: The one environment that these steps belong to. Their shape is then `(T,)`. They
+                continue that environment's episode, whatever was added to the others since.
+
+        Returns:
+            The id of each row, in that shape, or -1 where it was skipped.
 
         Raises:
             KeyError: The keys differ from the buffer's.
-            ValueError: `steps` is a single step, or an entry or `where` has the wrong shape.
+            ValueError: `steps` is a single step, an entry or `where` has the wrong shape, or the
+                buffer has no such `env`.
             TypeError: `steps` is not a mapping, a value does not fit its entry's dtype, or `where`
                 is not boolean.
 
         Examples:
-            >>> buffer = ReplayBuffer(3)
-            >>> buffer.extend({"obs": torch.arange(5)})
-            >>> buffer.to_batch()["obs"]
-            tensor([2, 3, 4])
+            >>> buffer = ReplayBuffer(100, envs=2)
+            >>> ids = buffer.extend({"obs": torch.arange(3)}, env=1)
+            >>> buffer[ids]["obs"]
+            tensor([0, 1, 2])
         """
-        count = _count_steps(steps, self._contents.settings.step_shape)
-        if count:
-            with self._access.writing:
-                self._contents.extend(steps, count, where)
+        settings = self._contents.settings
+        env = None if env is None else at_least(0, env, "env", (settings.envs or 1) - 1)
+        step_shape = settings.step_shape if env is None else NO_ROWS
+        lead = Size([_count_steps(steps, step_shape), *step_shape])
+        if not lead[0]:
+            return torch.zeros(lead, dtype=torch.int64, device="cpu")
+        with self._access.writing:
+            return torch.from_numpy(self._contents.extend(steps, lead, where, env))
 
-    def end_episodes(self, key: Key) -> None:
-        """End the current episode of every environment.
+    def end_episodes(self, key: Key, *, where: Array | Sequence[bool] | bool | None = None) -> None:
+        """End the current episode of every environment, or of some.
 
         Call this method when the next steps will not continue the stored episodes, as after a
-        resume, or between the rollouts of different actors. Otherwise a window would run from the
-        old episode into the new one.
+        resume, or when an actor has restarted. Otherwise a window would run from the old episode
+        into the new one.
 
         Args:
             key: The entry to set to true in each environment's newest row.
+            where: One bool for each environment. Only those that are true end their episodes.
 
         Raises:
             KeyError: `key` is not one of the buffer's `ends`.
+            ValueError: `where` has the wrong shape.
+            TypeError: `where` is not boolean.
 
         Examples:
-            >>> buffer = ReplayBuffer(100, ends="truncated")
-            >>> buffer.extend({"truncated": torch.tensor([False, False])})
-            >>> buffer.end_episodes("truncated")
+            >>> buffer = ReplayBuffer(100, envs=2, ends="truncated")
+            >>> buffer.add({"truncated": np.array([False, False])})
+            >>> buffer.end_episodes("truncated", where=[False, True])
             >>> buffer.to_batch()["truncated"]
             tensor([False,  True])
         """
         with self._access.writing:
-            self._contents.end_episodes(as_path(key))
+            self._contents.end_episodes(as_path(key), where)
+
+    def sample_ids(self, n: int, *, generator: Random = None) -> Tensor:
+        """Draw the ids of `n` rows, uniformly and with replacement.
+
+        For the same generator state, these are the rows that `sample` draws.
+
+        Args:
+            n: The number of rows.
+            generator: A torch or NumPy generator. The default is torch's global one.
+
+        Returns:
+            An `int64` tensor on the host, like the index that `sample_prioritized` returns.
+
+        Raises:
+            ValueError: The buffer is empty.
+
+        Examples:
+            >>> buffer = ReplayBuffer(100)
+            >>> buffer.add({"obs": 7})
+            >>> buffer[buffer.sample_ids(2)]["obs"]
+            tensor([7, 7])
+        """
+        n = at_least(0, n, "n", MOST_ROWS)
+        with self._access.reading:
+            ring = self._contents.ring
+            _layout_with_rows(self._contents)
+            return torch.from_numpy(ring.ids_of(ring.draw(n, generator)))
+
+    def __getitem__(self, ids: Ids) -> B:
+        """Return a copy of the rows that have these ids.
+
+        Args:
+            ids: An int, or ints in any shape. They are ids and not positions, so none is negative.
+
+        Returns:
+            A batch whose size is the shape of `ids`.
+
+        Raises:
+            IndexError: A row has been overwritten, or no row has had such an id.
+            TypeError: `ids` does not hold integers.
+
+        Examples:
+            >>> buffer = ReplayBuffer(100)
+            >>> ids = buffer.extend({"obs": torch.arange(10, 14)})
+            >>> buffer[ids.view(2, 2)]["obs"].tolist()
+            [[10, 11], [12, 13]]
+        """
+        return cast(B, self._read_ids(ids, None))
+
+    __iter__ = None  # or Python would count ids up from 0, and stop at an overwritten one
+
+    def take_windows(self, ids: Ids, offsets: Offsets) -> NestedBatch:
+        """Return windows in time around the rows that have these ids.
+
+        Args:
+            ids: The base rows, as in `buffer[ids]`.
+            offsets: The offsets for all entries, or by key, as in `sample`.
+
+        Returns:
+            A copy of the rows with their masks, as `sample` gives it.
+
+        Raises:
+            IndexError: A row has been overwritten, or no row has had such an id.
+            KeyError: `offsets` names a key that the buffer lacks.
+            ValueError: The buffer has no `ends`.
+
+        Examples:
+            >>> buffer = ReplayBuffer(100, ends=[])
+            >>> ids = buffer.extend({"obs": torch.arange(10, 14)})
+            >>> buffer.take_windows(ids[[0, 3]], {"obs": [-1, 0]})["obs"].tolist()
+            [[10, 10], [12, 13]]
+        """
+        return self._read_ids(ids, offsets)
+
+    def _read_ids(self, ids: Ids, offsets: Offsets | None) -> NestedBatch:
+        asked = as_ints(ids)
+        with self._access.reading:
+            layout, slots = self._contents.fixed_layout(), self._contents.ring.locate(asked)
+            batch = self._read(layout, np.atleast_1d(slots), offsets)
+        return batch if slots.ndim else batch[0]
+
+    def shift(self, ids: Ids, offset: Ids) -> tuple[Tensor, Tensor]:
+        """Return the ids of the rows that lie `offset` steps later in the same episodes.
+
+        An offset is clamped as in `take_windows`. The cost does not depend on its size, so a huge
+        offset finds the last stored row of each episode.
+
+        Args:
+            ids: The rows to start from, as in `buffer[ids]`.
+            offset: An int, or one for each id. A negative one goes back. An array has as many
+                dimensions as `ids`, and those of size 1 are broadcast.
+
+        Returns:
+            A tuple `(ids, moved)` of `int64` tensors on the host. `moved` is the offset after
+            clamping, so it is negative for a move back.
+
+        Raises:
+            IndexError: A row has been overwritten, or no row has had such an id.
+            ValueError: The shape of `offset` does not fit, or the buffer has no `ends`.
+            TypeError: `ids` or `offset` does not hold integers.
+
+        Examples:
+            >>> buffer = ReplayBuffer(100, ends="done")
+            >>> ids = buffer.extend({"t": torch.arange(4), "done": torch.tensor([0, 0, 1, 0]) > 0})
+            >>> later, moved = buffer.shift(ids, 2)
+            >>> buffer[later]["t"], moved
+            (tensor([2, 2, 2, 3]), tensor([2, 1, 0, 0]))
+        """
+        starts = as_ints(ids)
+        steps = as_ints(min(max(offset, -FAR), FAR) if type(offset) is int else offset, "offset")
+        sizes = zip(steps.shape, starts.shape, strict=False)
+        if steps.ndim not in (0, starts.ndim) or any(a != b and 1 not in (a, b) for a, b in sizes):
+            raise ValueError(
+                f"expected one offset, or one for each id, of shape {starts.shape}, got "
+                f"{describe(offset)}. For several offsets from each id, pass ids[:, None] and "
+                "offsets[None]"
+            )
+        with self._access.reading:
+            contents = self._contents
+            _require_ends(contents)
+            timeline = BufferTimeline(
+                contents, contents.fixed_layout(), contents.ring.locate(starts)
+            )
+            moved = shifted(timeline, steps + np.zeros_like(starts))
+        later = starts + moved * timeline.stride
+        return torch.from_numpy(np.asarray(later)), torch.from_numpy(np.asarray(moved))
+
+    @property
+    def at(self) -> BufferAt:
+        """A proxy whose `at[ids][key] = value` changes one entry of stored rows.
+
+        `at[ids].update(...)` changes several. A write is checked as in `NestedBatch.at`, except
+        that ragged rows may change their lengths. If it raises, nothing changes. A row that has
+        been overwritten is skipped, and if an id comes twice, its last value counts. The entries
+        that `ends` and `next_of` name cannot be changed. Reading gives a copy.
+
+        Examples:
+            >>> buffer = ReplayBuffer(100)
+            >>> ids = buffer.extend({"hidden": torch.zeros(3)})
+            >>> buffer.at[ids[1:]]["hidden"] = torch.tensor([5.0, 6.0])
+            >>> buffer[ids]["hidden"]
+            tensor([0., 5., 6.])
+        """
+        return BufferAt(lambda: self._contents, self._access)
 
     @overload
     def sample(
@@ -313,8 +487,8 @@ class ReplayBuffer(Generic[B]):
                 slots = contents.ring.draw(n, generator)
             else:
                 _require_ends(contents)
-                contents.sequences.catch_up(layout.is_last)
-                slots = contents.sequences.draw(n, at_least(1, length, "length"), generator)
+                contents.episodes.catch_up(layout.is_last)
+                slots = contents.episodes.draw(n, at_least(1, length, "length"), generator)
             return self._read(layout, slots, offsets)
 
     @overload
@@ -341,7 +515,7 @@ class ReplayBuffer(Generic[B]):
 
         Returns:
             A tuple `(batch, index, weight)`. `batch` is a copy of the rows. `index` is a tensor on
-            the host that identifies them for `update_priorities`. `weight` is each row's
+            the host with their ids, for `update_priorities`. `weight` is each row's
             `probability ** -beta`, divided by the largest in this minibatch. Multiply each row's
             loss by its weight.
 
@@ -351,7 +525,7 @@ class ReplayBuffer(Generic[B]):
 
         Examples:
             >>> buffer = ReplayBuffer(100, alpha=0.6)
-            >>> buffer.extend({"obs": torch.randn(10, 4)})
+            >>> ids = buffer.extend({"obs": torch.randn(10, 4)})
             >>> batch, index, weight = buffer.sample_prioritized(3)
             >>> batch["obs"].shape, weight
             (torch.Size([3, 4]), tensor([1., 1., 1.]))
@@ -389,7 +563,7 @@ class ReplayBuffer(Generic[B]):
 
         Examples:
             >>> buffer = ReplayBuffer(100, alpha=0.6)
-            >>> buffer.extend({"obs": torch.arange(2)})
+            >>> ids = buffer.extend({"obs": torch.arange(2)})
             >>> batch, index, weight = buffer.sample_prioritized(64)
             >>> buffer.update_priorities(index, batch["obs"].float())  # the first row gets 0
             >>> buffer.sample_prioritized(4)[0]["obs"]
@@ -416,11 +590,12 @@ class ReplayBuffer(Generic[B]):
 
         Returns:
             A batch of size `(len(buffer),)`. It has the first environment's rows from oldest to
-            newest, then the second environment's, and so on.
+            newest, then the second environment's, and so on. No flag marks the borders between
+            environments, so take windows from the buffer, and not from this batch.
 
         Examples:
             >>> buffer = ReplayBuffer(100, envs=2)
-            >>> buffer.extend({"obs": torch.tensor([[1, 10], [2, 20]])})
+            >>> ids = buffer.extend({"obs": torch.tensor([[1, 10], [2, 20]])})
             >>> buffer.to_batch()["obs"]
             tensor([ 1,  2, 10, 20])
         """
@@ -435,7 +610,7 @@ class ReplayBuffer(Generic[B]):
             rows = read_rows(layout.tree, slots, layout.records_in(slots), nested=False)
         else:
             _require_ends(self._contents)
-            timeline = BufferTimeline(self._contents.ring, layout, slots)
+            timeline = BufferTimeline(self._contents, layout, slots)
             rows = read_windows(layout.tree, offsets, timeline)
         batch: NestedBatch = rows
         return batch if self._device is None or layout.is_all_dense else batch.to(self._device)
@@ -466,7 +641,8 @@ class ReplayBuffer(Generic[B]):
 
         Raises:
             ValueError: The state's buffer had a different `capacity`, `envs`, `ends`, `alpha` or
-                `dtype`. Also if `state` is not a buffer's, is damaged, or is from a later release.
+                `dtype`, or had another `next_of`. Also if `state` is not a buffer's, is damaged, or
+                is from a later release.
 
         Examples:
             >>> buffer, resumed = ReplayBuffer(100), ReplayBuffer(100)
@@ -529,7 +705,7 @@ class ReplayBuffer(Generic[B]):
 
         Examples:
             >>> buffer = ReplayBuffer(100)
-            >>> buffer.extend({"obs": torch.arange(3)})
+            >>> ids = buffer.extend({"obs": torch.arange(3)})
             >>> buffer.save("replay.safetensors")
             >>> ReplayBuffer.load("replay.safetensors").to_batch()["obs"]
             tensor([0, 1, 2])
@@ -566,7 +742,7 @@ _PRIVATE: Final = ("_contents", "_device", "_path", "_access", "__orig_class__")
 def _require_ends(contents: Contents) -> None:
     if contents.settings.ends is None:
         raise ValueError(
-            "offsets and length need to know where episodes end. Make the buffer with, say, "
+            "windows, shifts and sequences need to know where episodes end. Make the buffer with, say, "
             'ends=["terminated", "truncated"], or with ends=[] if they never do'
         )
 

@@ -1,7 +1,7 @@
 """The rows of a replay buffer with their indexes, and the writes that add to them.
 
 A write is planned and then committed, as in a batch. It changes only the stores and the ring's
-`counts`. The indexes of sequences and priorities catch up from those two later, so an interrupted
+`counts`. The indexes of episodes and priorities catch up from those two later, so an interrupted
 or repeated catch-up does no harm.
 """
 
@@ -21,12 +21,14 @@ from ..._tree.walk import leaves, rebuild
 from ..._typed.rules import as_class
 from .._row_checker import RowChecker
 from .._row_types import Rows, Undecided
+from .episodes import Episodes
+from .layout import Layout, check_ends, read_rows
 from .memory import Memory
 from .priorities import Priorities
-from .ring import PerEnv, Ring, Sequences
+from .ring import PerEnv, Ring
 from .settings import Settings
 from .staging import NewRows, Stager
-from .stores import DenseStore, Layout, Store, check_ends, read_rows
+from .stores import DenseStore, Store
 
 # `add` lets the indexes lag by about this many rows, which bounds the work of the next sample.
 _MOST_UNINDEXED: Final = 1 << 14
@@ -39,7 +41,7 @@ class Contents:
         settings: The buffer's options.
         ring: The counters.
         layout: The stores, or None until the first step or `like` has fixed them.
-        sequences: The index for `length=`.
+        episodes: The index for `length=` and for far offsets.
         priorities: The priorities, or None without `alpha`.
         typed_class: The class that the first step is to be checked against, if `like` named one.
         checker: Checks new rows.
@@ -50,11 +52,11 @@ class Contents:
 
     def __init__(self, settings: Settings, memory: Memory) -> None:
         self.settings, self.memory = settings, memory
-        options = settings.as_list, settings.as_ragged, None, settings.dtype
+        options = settings.as_list, settings.as_ragged, settings.fill, settings.dtype
         self.checker = RowChecker(*options, for_shards=False, ends=settings.ends or ())
         self.ring = Ring(settings.capacity // (settings.envs or 1), settings.envs or 1)
         self.layout: Layout | None = None
-        self.sequences = Sequences(self.ring)
+        self.episodes = Episodes(self.ring)
         self.priorities = None if settings.alpha is None else Priorities(self.ring, settings.alpha)
         self.typed_class: type[Node] | None = None
         self._stager: Stager | None = None
@@ -64,6 +66,12 @@ class Contents:
     def used(self) -> int:
         """The number of slots up to the last step that any environment has stored."""
         return int(self.ring.sizes().max()) * self.ring.envs
+
+    def fixed_layout(self) -> Layout:
+        """Return the layout, or raise if the buffer has yet to get its first step."""
+        if self.layout is None:
+            raise IndexError("the buffer is empty, so no row has had any id. Add steps first")
+        return self.layout
 
     def types_for(self, first: object, lead: Size) -> Node:
         """Return the keys and types that the `first` rows fix, with those of a typed class."""
@@ -93,12 +101,21 @@ class Contents:
             rows, writes = [(stager, stager.staged_records), *rows], []
         if rows:
             slots = ring.slots_of(counts)
-            writes += _assignments(rows, slots, None if picked is None else np.flatnonzero(picked))
+            writes += assignments(rows, slots, None if picked is None else np.flatnonzero(picked))
         writes.append((vars(ring), "counts", counts + (1 if picked is None else picked)))
+        layout = self.layout
         assign_all(writes)
+        if self.settings.next_of:
+            self._drop_repeats(counts, layout)
         self._adds_left -= 1
         if self._adds_left < 0:
             self.catch_up()
+
+    def _drop_repeats(self, counts: PerEnv, layout: Layout | None) -> None:
+        """Let `next_of` free memory after a write. `counts` and `layout` are from before it."""
+        assert self.layout is not None
+        new_slots = self.ring.slots_since(counts if layout is self.layout else 0)
+        self.layout.drop_repeats(new_slots, self.ring)
 
     def _picked(self, where: object, lead: Size) -> Ndarray | None:
         """Return `where` as a flat flag for each row of `lead`, or None if it picks them all."""
@@ -115,37 +132,42 @@ class Contents:
             )
         return None if np.count_nonzero(flags) == flags.size else flags.reshape(-1)
 
-    def extend(self, steps: object, count: int, where: object) -> None:
-        """Store those of `count` steps that `where` picks. Of too many, only the last are kept."""
-        ring, lead = self.ring, Size([count, *self.settings.step_shape])
+    def extend(self, steps: object, lead: Size, where: object, env: int | None) -> Ndarray:
+        """Store the rows that `where` picks, and return their ids. Of too many, the last are kept.
+
+        The entries of `steps` start with the shape `lead`. They are for `env`, or else for all.
+        """
+        ring, layout, before = self.ring, self.layout, self.ring.counts
         picked = None if where is None else self._picked(where, lead)
         rows, writes = self._check(steps, lead)
-        if picked is None:
-            dropped = max(count - ring.length, 0)
-            slots = ring.slots_of(ring.counts + np.arange(dropped, count)[:, None]).reshape(-1)
-            kept = [(store, new[dropped * ring.envs :]) for store, new in rows]
-            writes += _assignments(kept, slots, None)
-            counts: PerEnv = ring.counts + count
-        else:
-            so_far = picked.reshape(count, ring.envs).cumsum(0)
-            slots = ring.slots_of(ring.counts + so_far - 1).reshape(-1)
-            is_kept = picked & (so_far[-1] - so_far < ring.length).reshape(-1)
-            writes += _assignments(rows, slots, np.flatnonzero(is_kept))
-            counts = ring.counts + so_far[-1]
-        assign_all([*writes, (vars(ring), "counts", counts)])
+        envs, counts = np.arange(ring.envs) if env is None else [env], ring.count_of_each()
+        is_added = np.ones((lead[0], len(envs)), bool) if picked is None else picked
+        is_added = is_added.reshape(lead[0], len(envs))
+        so_far = is_added.cumsum(0)
+        ids = (counts[envs] + so_far - 1) * ring.envs + envs
+        is_kept = is_added & (so_far[-1] - so_far < ring.length)
+        kept = None if is_kept.all() else np.flatnonzero(is_kept)
+        writes += assignments(rows, ids.reshape(-1) % ring.capacity, kept)
+        counts[envs] += so_far[-1]
+        after = int(counts[0]) if (counts == counts[0]).all() else counts
+        assign_all([*writes, (vars(ring), "counts", after)])
+        if self.settings.next_of:
+            self._drop_repeats(before, layout)
         self.catch_up()
+        return np.where(is_added, ids, -1).reshape(lead)
 
-    def end_episodes(self, path: Path) -> None:
-        """Set the flag at `path` in each environment's newest row.
+    def end_episodes(self, path: Path, where: object) -> None:
+        """Set the flag at `path` in the newest row of each environment that `where` picks.
 
         No index changes, since a row's flag is first read when the next row is indexed.
         """
         if path not in (ends := self.settings.ends or []):
             known = show_some(map(show_path, ends))
             raise KeyError(f"{show_path(path)} is not one of the buffer's ends, which are: {known}")
+        picked = None if where is None else self._picked(where, self.settings.step_shape)
         if self.layout is not None:
             store, ring = cast(DenseStore, self.layout.stores[path]), self.ring
-            slots = ring.slots_of(ring.counts - 1)[ring.sizes() > 0]
+            slots = ring.slots_of(ring.counts - 1)[(ring.sizes() > 0) & (picked is None or picked)]
             flags = store.type.check(np.ones((len(slots), *store.shape), bool), Size(slots.shape))
             assign_all([store.assignment(slots, store.prepare(flags))])
 
@@ -160,29 +182,37 @@ class Contents:
             checked = self.checker.check(self.types_for(value, lead), value, lead, None)
             layout = self.allocate(checked.tree)
         else:
-            stores = layout.stores
-            checked = self.checker.check(
-                layout.types, value, lead, lambda path: cast(Rows, stores[path].first(self.used))
-            )
+            checked = self.checker.check(layout.types, value, lead, self._earlier)
             if not checked.converted:
                 return [*layout.prepare(checked)], []
-            layout = layout.converted(checked)
+            layout = layout.converted(checked, self._earlier)
         changes = {"layout": layout, "_stager": None, "_adds_left": 0}
         return [*layout.prepare(checked)], [(vars(self), *change) for change in changes.items()]
+
+    def _earlier(self, path: Path) -> Rows:
+        """Return the entry at `path` for all slots in use. An empty slot repeats a stored row."""
+        assert self.layout is not None
+        slots = np.arange(self.used)
+        if len(slots):
+            is_stored = self.ring.rows_before(slots) >= 0
+            slots = np.where(is_stored, slots, is_stored.argmax())
+        return cast(Rows, self.layout.stores[path].read(slots))
 
     def catch_up(self) -> None:
         """Bring the indexes and the fast path up to date with the stores."""
         if (layout := self.layout) is None:
             return
-        if self._stager is None and layout.records is not None:
+        # An object entry would take a None as it is, where it is to be filled.
+        may_stage = layout.is_all_dense or not self.settings.fill
+        if self._stager is None and layout.records is not None and may_stage:
             self._stager = Stager(layout, layout.records, self.settings.step_shape)
-        self.sequences.catch_up(layout.is_last)
+        self.episodes.catch_up(layout.is_last)
         if self.priorities is not None:
             self.priorities.catch_up()
         self._adds_left = max(_MOST_UNINDEXED // self.ring.envs, 16)
 
 
-def _assignments(rows: NewRows, slots: Ndarray, picked: Ndarray | None) -> list[Assignment]:
+def assignments(rows: NewRows, slots: Ndarray, picked: Ndarray | None) -> list[Assignment]:
     """Return the assignments that put each store's rows in `slots`, or only the `picked` ones."""
     if picked is None:
         return [store.assignment(slots, new) for store, new in rows]
@@ -193,9 +223,14 @@ def _assignments(rows: NewRows, slots: Ndarray, picked: Ndarray | None) -> list[
 class BufferTimeline(Timeline):
     """Base rows of a buffer, whose positions are slots."""
 
-    def __init__(self, ring: Ring, layout: Layout, slots: Ndarray) -> None:
-        self.rows, self.stride, self.total = slots, ring.envs, ring.capacity
-        self._ring, self._layout, self._records = ring, layout, layout.records_in(slots)
+    def __init__(self, contents: Contents, layout: Layout, slots: Ndarray) -> None:
+        self._ring, self._episodes, self._layout = contents.ring, contents.episodes, layout
+        self.rows, self.stride, self.total = slots, self._ring.envs, self._ring.capacity
+        self._records: Ndarray | None = None
+
+    def far_reach(self, span: int, *, backwards: bool) -> Ndarray:
+        self._episodes.catch_up(self._layout.is_last)
+        return self._episodes.reach(self.rows, backwards=backwards)
 
     def rows_after(self) -> Ndarray:
         return self._ring.rows_after(self.rows)
@@ -207,4 +242,8 @@ class BufferTimeline(Timeline):
         return self._layout.is_last(positions)
 
     def read(self, entry: Node | Store, positions: Ndarray) -> object:
-        return read_rows(entry, positions, self._records if positions is self.rows else None)
+        if positions is not self.rows:
+            return read_rows(entry, positions, None)
+        if self._records is None:
+            self._records = self._layout.records_in(positions)
+        return read_rows(entry, positions, self._records)

@@ -72,14 +72,8 @@ class Priorities:
             )
         if most > 1 and self._alpha * log(most) > log(MOST_WEIGHT):
             raise ValueError(f"the priority {most} is too large to add up. Clamp the priorities")
-        ages = ring.ages_of(ids)
-        if min(ages.min(), ids.min()) < 0:
-            raise IndexError(
-                f"no row has had the index {ids[np.argmin(np.minimum(ages, ids))]}. Pass the index "
-                "that this buffer's sample_prioritized returned"
-            )
-        if ages.max() >= ring.length:
-            ids, priorities = ids[ages < ring.length], priorities[ages < ring.length]
+        if not (is_stored := ring.are_stored(ids)).all():
+            ids, priorities = ids[is_stored], priorities[is_stored]
             most = float(priorities.max(initial=0))
         self.catch_up()
         self._set(ids % ring.capacity, priorities**self._alpha, max(self.highest, most))

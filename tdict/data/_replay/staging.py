@@ -16,7 +16,8 @@ from ..._arrays.memory import is_freed
 from ..._tree.node import Node
 from ..._tree.stored_kind import Assignment
 from ..._tree.values import entries_of, is_mapping, unbox
-from .stores import FieldStore, Layout, Store
+from .layout import Layout
+from .stores import FieldStore, Store
 
 _SAFE_SQUARE: Final = FLOAT32_LIMIT**2
 _PYTHON_NUMBERS: Final = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(float)}

@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 import torch
@@ -14,11 +14,13 @@ from torch import Size
 from ..._arrays.backend import Array, to_ndarray
 from ..._ops.take import take
 from ..._tree.commit import assign_all
-from ..._tree.node import Node, Path
+from ..._tree.node import Node, Path, untyped
 from ..._tree.values import unwrap
-from ..._tree.walk import clone_tree
+from ..._tree.walk import clone_tree, find
 from ..._typed.rules import as_class
+from .._row_checker import with_leaves
 from .contents import Contents
+from .layout import leaf_sources
 from .memory import Memory
 from .priorities import MOST_WEIGHT
 from .settings import Settings, settings_from_plain
@@ -44,6 +46,13 @@ def get_state(contents: Contents, *, copies: bool) -> dict[str, object]:
     }
     if layout is not None:
         state["rows"] = clone_tree(layout.first(used)) if copies else layout.first(used)
+    if layout is not None and layout.successors:
+        header["successors"] = [list(path) for path in layout.successors]
+        kept = (store.own_rows(np.arange(used)) for store in layout.successors.values())
+        state["kept"] = {
+            str(i): untyped({"slots": torch.from_numpy(slots), "rows": rows}, Size(slots.shape))
+            for i, (slots, rows) in enumerate(kept)
+        }
     if priorities is not None:
         priorities.catch_up()
         header["highest_priority"] = priorities.highest
@@ -81,10 +90,15 @@ def from_state(
         if contents.priorities is not None:
             _restore_priorities(contents, state["weights"], header["highest_priority"])
         guesses = set(map(tuple, header["guesses"]))
-    if "rows" in state:
-        rows = as_class(cls or type(state["rows"]), state["rows"], "joined")
+        kept = {
+            tuple(path): state["kept"][str(i)]
+            for i, path in enumerate(header.get("successors", ()))
+        }
+        rows = _with_sources(state["rows"], kept, stored) if kept else state.get("rows")
+    if rows is not None:
+        rows = as_class(cls or type(rows), rows, "joined")
         with _damage_reported(source):
-            _restore_rows(contents, rows, guesses)
+            _restore_rows(contents, rows, guesses, kept)
     return contents
 
 
@@ -93,14 +107,15 @@ def _matched(ours: Settings, stored: Settings) -> Settings:
     if not (ours.ends or stored.ends):  # neither has borders, but one may not have said so
         stored = replace(stored, ends=stored.ends if ours.ends is None else ours.ends)
         ours = replace(ours, ends=stored.ends)
-    for name in ("capacity", "envs", "ends", "alpha", "dtype"):
+    stored = replace(stored, next_of=stored.next_of or ours.next_of, fill=ours.fill or stored.fill)
+    for name in ("capacity", "envs", "ends", "alpha", "dtype", "next_of"):
         here, there = getattr(ours, name), getattr(stored, name)
         if here != there:
             raise ValueError(
                 f"the state is of a buffer with {name}={there}, and this one has {here}. "
                 "Make the buffer with the same options"
             )
-    return ours if ours.as_list or ours.as_ragged else stored
+    return replace(ours, fill=stored.fill) if ours.as_list or ours.as_ragged else stored
 
 
 @contextmanager
@@ -131,11 +146,32 @@ def _restore_priorities(contents: Contents, stored: Array, highest: float) -> No
     contents.priorities.restore(weights, float(highest))
 
 
-def _restore_rows(contents: Contents, rows: Node, guesses: set[Path]) -> None:
+def _with_sources(rows: Node, paths: Iterable[Path], settings: Settings) -> Node:
+    """Return `rows` with the source's entry at each of `paths`, to stand for its type."""
+    sources = leaf_sources(rows, settings.next_of)
+    return with_leaves(rows, {path: find(rows, sources[path]) for path in paths}, rows._shape[0])
+
+
+def _restore_rows(
+    contents: Contents, rows: Node, guesses: set[Path], kept: dict[Path, Mapping[str, Array]]
+) -> None:
+    """Store `rows`. For the entries in `kept`, that has the only rows that are not repeats."""
     contents.layout = layout = contents.allocate(contents.checker.tree_like(rows, guesses))
     for start in range(0, contents.used, _ROWS_AT_ONCE):
         part = take(rows, slice(start, start + _ROWS_AT_ONCE))
         slots = np.arange(start, start + part._shape[0])
         checked = contents.checker.check(layout.types, part, Size(slots.shape), None)
+        checked.rows.update(dict.fromkeys(kept))
         assign_all([store.assignment(slots, new) for store, new in layout.prepare(checked)])
+        if len(kept) < len(layout.successors):
+            layout.drop_repeats(slots, contents.ring)
+    newest = contents.ring.slots_of(contents.ring.counts - 1)[contents.ring.sizes() > 0]
+    for path, own in kept.items():
+        store, slots = layout.successors[path], to_ndarray(own["slots"])
+        is_in_range = ((slots >= 0) & (slots < contents.used)).all()
+        if not (is_in_range and np.isin(newest, slots).all()):
+            raise ValueError("the rows of next_of are impossible")
+        new = store.type.check(own["rows"], Size(slots.shape))
+        assign_all([store.assignment(slots, store.prepare(cast(Any, new)))])
+        store.drop_repeats(slots, np.zeros(len(slots), bool))
     contents.catch_up()
