@@ -166,16 +166,18 @@ def _moved(timeline: Timeline, steps: Ndarray) -> Ndarray:
 
 
 def _reach(timeline: Timeline, span: int, *, backwards: bool) -> Ndarray:
-    """Return how many steps each base row can go in one direction, looking `span` steps far."""
+    """Return how many steps each base row can go in one direction. Past `span`, it may be any."""
     if not timeline.rows.size:
         return timeline.rows
     limit = timeline.rows_before() if backwards else timeline.rows_after()
     span = min(span, timeline.total // timeline.stride)
     if span > _NEAR:
         return np.asarray(np.minimum(timeline.far_reach(span, backwards=backwards), limit))
-    distances = np.arange(span).reshape(-1, *[1] * limit.ndim)
+    distances = _as_column(tuple(range(span)), limit.ndim)
     # Going forwards, a last row is the final one to take. Going backwards, it is the first not to.
     is_border = timeline.is_last(_moved(timeline, ~distances if backwards else distances))
+    if not np.count_nonzero(is_border):
+        return limit
     return np.asarray(np.minimum(np.minimum.reduce(np.where(is_border, distances, span)), limit))
 
 

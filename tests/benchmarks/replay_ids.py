@@ -48,8 +48,9 @@ class Tdict:
     def sample(self):
         ids = self.buffer.sample_ids(32)
         batch = self.buffer.take_windows(ids, {"obs": range(-3, 1), "rew": range(3)})
-        last = self.buffer.take_windows(self.buffer.shift(ids, 2)[0], {"obs": range(-2, 1)})
-        next_stack = torch.cat([last["obs"], last["next_obs"][:, None]], 1)
+        last = self.buffer.take_windows(self.buffer.shift(ids, 2)[0], {"obs": range(-2, 2)})
+        next_stack = last["obs"]
+        next_stack[:, -1] = last["next_obs"]
         return batch["obs"], (batch["rew"] * batch["rew_mask"]) @ self.discounts, next_stack
 
 
@@ -78,7 +79,7 @@ class Tianshou:
 
 
 class Cpprb:
-    """Its n-step option is documented not to work with `next_of`, so this stores both stacks."""
+    """Its n-step option raises together with `next_of`, so this stores both stacks."""
 
     def __init__(self, size):
         stack = {"shape": (84, 84, 4), "dtype": np.uint8}

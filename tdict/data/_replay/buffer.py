@@ -742,8 +742,8 @@ _PRIVATE: Final = ("_contents", "_device", "_path", "_access", "__orig_class__")
 def _require_ends(contents: Contents) -> None:
     if contents.settings.ends is None:
         raise ValueError(
-            "windows, shifts and sequences need to know where episodes end. Make the buffer with, say, "
-            'ends=["terminated", "truncated"], or with ends=[] if they never do'
+            "offsets, length and shift need to know where episodes end. Make the buffer with, "
+            'say, ends=["terminated", "truncated"], or with ends=[] if they never do'
         )
 
 

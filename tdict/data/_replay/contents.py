@@ -32,6 +32,9 @@ from .stores import DenseStore, Store
 
 # `add` lets the indexes lag by about this many rows, which bounds the work of the next sample.
 _MOST_UNINDEXED: Final = 1 << 14
+# With `next_of`, the lag also keeps repeats: at most one row in this many, and this many in all.
+_REPEATS_KEPT: Final = 200
+_MOST_REPEATS: Final = 256
 
 
 class Contents:
@@ -48,6 +51,7 @@ class Contents:
         memory: Where the stores are allocated.
         _stager: The fast path of `add`. It is None if there are no records, or until it is needed.
         _adds_left: How many more steps `add` takes before it lets the indexes catch up.
+        _compared: The ring's `counts` when `next_of` last dropped the repeats.
     """
 
     def __init__(self, settings: Settings, memory: Memory) -> None:
@@ -61,6 +65,7 @@ class Contents:
         self.typed_class: type[Node] | None = None
         self._stager: Stager | None = None
         self._adds_left = 0
+        self._compared: PerEnv = 0
 
     @property
     def used(self) -> int:
@@ -103,19 +108,10 @@ class Contents:
             slots = ring.slots_of(counts)
             writes += assignments(rows, slots, None if picked is None else np.flatnonzero(picked))
         writes.append((vars(ring), "counts", counts + (1 if picked is None else picked)))
-        layout = self.layout
         assign_all(writes)
-        if self.settings.next_of:
-            self._drop_repeats(counts, layout)
         self._adds_left -= 1
         if self._adds_left < 0:
             self.catch_up()
-
-    def _drop_repeats(self, counts: PerEnv, layout: Layout | None) -> None:
-        """Let `next_of` free memory after a write. `counts` and `layout` are from before it."""
-        assert self.layout is not None
-        new_slots = self.ring.slots_since(counts if layout is self.layout else 0)
-        self.layout.drop_repeats(new_slots, self.ring)
 
     def _picked(self, where: object, lead: Size) -> Ndarray | None:
         """Return `where` as a flat flag for each row of `lead`, or None if it picks them all."""
@@ -137,7 +133,7 @@ class Contents:
 
         The entries of `steps` start with the shape `lead`. They are for `env`, or else for all.
         """
-        ring, layout, before = self.ring, self.layout, self.ring.counts
+        ring = self.ring
         picked = None if where is None else self._picked(where, lead)
         rows, writes = self._check(steps, lead)
         envs, counts = np.arange(ring.envs) if env is None else [env], ring.count_of_each()
@@ -151,8 +147,6 @@ class Contents:
         counts[envs] += so_far[-1]
         after = int(counts[0]) if (counts == counts[0]).all() else counts
         assign_all([*writes, (vars(ring), "counts", after)])
-        if self.settings.next_of:
-            self._drop_repeats(before, layout)
         self.catch_up()
         return np.where(is_added, ids, -1).reshape(lead)
 
@@ -186,7 +180,7 @@ class Contents:
             if not checked.converted:
                 return [*layout.prepare(checked)], []
             layout = layout.converted(checked, self._earlier)
-        changes = {"layout": layout, "_stager": None, "_adds_left": 0}
+        changes = {"layout": layout, "_stager": None, "_adds_left": 0, "_compared": 0}
         return [*layout.prepare(checked)], [(vars(self), *change) for change in changes.items()]
 
     def _earlier(self, path: Path) -> Rows:
@@ -209,7 +203,12 @@ class Contents:
         self.episodes.catch_up(layout.is_last)
         if self.priorities is not None:
             self.priorities.catch_up()
-        self._adds_left = max(_MOST_UNINDEXED // self.ring.envs, 16)
+        ring = self.ring
+        self._adds_left = max(_MOST_UNINDEXED // ring.envs, 16)
+        if layout.successors:
+            layout.drop_repeats(ring.slots_since(self._compared), ring)
+            self._compared = ring.counts
+            self._adds_left = min(ring.length // _REPEATS_KEPT, _MOST_REPEATS // ring.envs)
 
 
 def assignments(rows: NewRows, slots: Ndarray, picked: Ndarray | None) -> list[Assignment]:

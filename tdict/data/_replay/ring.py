@@ -145,6 +145,10 @@ class Ring:
 
     def locate(self, ids: Ndarray) -> Ndarray:
         """Return the slot of each row id, or raise IndexError unless all are stored."""
+        if isinstance(self.counts, int) and ids.size:  # the stored ids are then one range
+            stop = self.counts * self.envs
+            if max(stop - self.capacity, 0) <= ids.min() and ids.max() < stop:
+                return np.asarray(ids % self.capacity)
         if not (is_stored := self.are_stored(ids)).all():
             raise IndexError(
                 f"the row with the id {ids.flat[is_stored.argmin()]} has been overwritten. Read "

@@ -33,6 +33,7 @@ _ROWS_AT_ONCE: Final = 1 << 12
 
 def get_state(contents: Contents, *, copies: bool) -> dict[str, object]:
     """Return the state of `contents`. Unless it `copies`, the arrays are views of the storage."""
+    contents.catch_up()
     layout, priorities, used = contents.layout, contents.priorities, contents.used
     stores = {} if layout is None else layout.stores
     header = {
@@ -54,7 +55,6 @@ def get_state(contents: Contents, *, copies: bool) -> dict[str, object]:
             for i, (slots, rows) in enumerate(kept)
         }
     if priorities is not None:
-        priorities.catch_up()
         header["highest_priority"] = priorities.highest
         state["weights"] = torch.from_numpy(priorities.weights[:used].copy())
     return state
@@ -163,7 +163,7 @@ def _restore_rows(
         checked = contents.checker.check(layout.types, part, Size(slots.shape), None)
         checked.rows.update(dict.fromkeys(kept))
         assign_all([store.assignment(slots, new) for store, new in layout.prepare(checked)])
-        if len(kept) < len(layout.successors):
+        if len(kept) < len(layout.successors):  # as they come, so that they never take much memory
             layout.drop_repeats(slots, contents.ring)
     newest = contents.ring.slots_of(contents.ring.counts - 1)[contents.ring.sizes() > 0]
     for path, own in kept.items():
@@ -173,5 +173,4 @@ def _restore_rows(
             raise ValueError("the rows of next_of are impossible")
         new = store.type.check(own["rows"], Size(slots.shape))
         assign_all([store.assignment(slots, store.prepare(cast(Any, new)))])
-        store.drop_repeats(slots, np.zeros(len(slots), bool))
     contents.catch_up()

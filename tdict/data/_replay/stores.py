@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from itertools import pairwise
+from types import NoneType
 from typing import Any, cast
 
 import numpy as np
@@ -240,7 +241,7 @@ class NextStore(CellStore):
             chosen = [(b or b"") if a is None else a for a, b in zip(cells, theirs, strict=True)]
             return self.type.entry(Packed.of(chosen), Size(slots.shape))
         rows: Any = self.source.gather(following)
-        if any(cell is not None for cell in cells):
+        if set(map(type, cells)) - {NoneType}:
             places, own = self.own_rows(flat)
             rows[to_library_of(rows, places)] = self.source.prepare(cast(Array, own))
         return self.source.as_entry(rows.reshape(*slots.shape, *self.source.shape))
