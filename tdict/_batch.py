@@ -50,7 +50,6 @@ from ._ops import (
     devices,
     growth,
     keys,
-    rollouts,
     sampling,
     shapes,
     write,
@@ -377,7 +376,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> steps["obs"], steps["next", "obs"]
             (tensor([0, 1]), tensor([1, 2]))
         """
-        return as_class(cls, rollouts.from_rollout(data, length, next_key), "built")
+        return as_class(cls, construct.from_rollout(data, length, next_key), "built")
 
     @classmethod
     def from_table(cls, table: object, *, fill: Fills = None, as_ragged: NameList = None) -> Self:
@@ -2500,7 +2499,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         integers with `batch.apply(lambda x: x * 1.0)`.
 
         Args:
-            other: A number, a batch of the same size, or an array with one value for each row.
+            other: A number, a batch of the same size, or an array with one value for each row. A
+                batch of size `()` applies to every row, as in `batch - batch.reduce("mean")`.
 
         Returns:
             A copy of the same class.
