@@ -314,7 +314,10 @@ class Undecided(Objects):
             if self.is_filled or None not in cells:
                 return cells
         # The checker then decides the type, or refuses None.
-        raise TypeError("the rows are not blank")
+        raise TypeError(  # in a new step, the checker then decides the type, or refuses None
+            "this entry has had only empty rows, so its type is unknown. Give the first step an "
+            "empty array of the right dtype, such as torch.zeros(0)"
+        )
 
     def entry(self, rows: list[object], size: Size) -> AnyRagged:
         return from_rows([[]] * len(rows), size)

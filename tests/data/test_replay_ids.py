@@ -69,6 +69,16 @@ def test_writing_every_kind_of_entry():
     assert rows["inner", "a"].tolist() == [5, 6, 3] and rows["h"][2].tolist() == [2, 3]
 
 
+def test_writing_to_an_entry_whose_rows_were_all_empty():
+    unknown, known = (ReplayBuffer(4, as_ragged="x") for _ in range(2))
+    unknown.add({"x": []})
+    with pytest.raises(TypeError, match=r"'x'.*torch.zeros\(0\)"):
+        unknown.at[0]["x"] = [1, 2]
+    known.add({"x": torch.zeros(0)})
+    known.at[0]["x"] = [1, 2]
+    assert known.to_batch()["x"].tolist() == [[1, 2]]
+
+
 def set_entry(key, value, ids=(10, 11)):
     return lambda buffer: buffer.at[list(ids)].update({"h": torch.ones(2, 2), key: value})
 
@@ -149,6 +159,14 @@ def test_next_of_changes_no_result_as_types_vary(values, ragged, tmp_path):
         for buffer in (small, *resumed(small, tmp_path, next_of=NEXT)):
             assert buffer.to_batch() == plain.to_batch()
             assert list(buffer.to_batch()) == ["next_obs", "obs"]
+
+
+def test_next_of_says_when_it_saves_no_memory():
+    with pytest.warns(UserWarning, match="saves no memory for 'next_obs'"):
+        buffer, _ = filled(next_of=NEXT, dtype={"obs": torch.float16})
+    assert buffer.to_batch() == filled(dtype={"obs": torch.float16})[0].to_batch()
+    buffer, _ = filled(next_of=NEXT, dtype=dict.fromkeys(["obs", "next_obs"], torch.float16))
+    assert "kept" in buffer.state_dict()
 
 
 class Step(NestedBatch):

@@ -118,8 +118,8 @@ class Contents:
         flags = to_ndarray(where) if is_array(where) else np.asarray(where)
         if flags.dtype != bool:
             raise TypeError(
-                f"where takes a bool for each environment, got {describe(where)}. Write, for "
-                "example, where=~was_reset with a boolean array"
+                f"where takes a bool for each environment, got {describe(where)} of {flags.dtype}. "
+                "Write, for example, where=~was_reset, or where=np.arange(envs) == env for one"
             )
         if flags.shape != lead:
             raise ValueError(

@@ -1,7 +1,7 @@
 """`ReplayBuffer.at`, which changes entries of rows that are stored already."""
 
 from collections.abc import Callable
-from typing import NoReturn, cast
+from typing import Final, NoReturn, cast
 
 import numpy as np
 from torch import Size
@@ -22,15 +22,19 @@ from .settings import overlap
 from .staging import NewRows
 from .stores import DenseStore, Store
 
+_IN_ENDS: Final = "ends names this entry, so it cannot change. To end an episode, call end_episodes"
+_IN_NEXT_OF: Final = (
+    "next_of names this entry, so it cannot change. Change it in the sampled batch, or make the "
+    "buffer with a next_of that leaves it out"
+)
+
 
 def as_ints(value: object, name: str = "ids") -> Ndarray:
     """Return a copy of the ints in `value`, the argument called `name`, as int64 on the host."""
     array = to_ndarray(value) if is_array(value) else as_ndarray(value)
     if array.size and array.dtype.kind not in "iu":
-        raise TypeError(
-            f"expected an int or an array of ints for the {name}, got {describe(value)}. Ids come "
-            "from sample_ids, extend and shift. For all rows, call to_batch()"
-        )
+        fix = "Convert floats with long(). To read all rows, call to_batch()"
+        raise TypeError(f"expected ints for the {name}, got {describe(value)}. {fix}")
     is_unsigned = array.dtype == np.uint64  # whose largest values would wrap round
     return np.array(np.minimum(array, np.uint64(2**63 - 1)) if is_unsigned else array, np.int64)
 
@@ -86,16 +90,13 @@ def _rewrite(contents: Contents, ids: Ndarray, path: Path, value: object, partia
     """Write `value` to the entry at `path`, in those rows that are still stored, or raise."""
     tree, settings = contents.fixed_layout().tree, contents.settings
     is_stored, slots = contents.ring.are_stored(ids), np.asarray(ids % settings.capacity)
-    fixed = [*(settings.ends or ()), *settings.next_of, *settings.next_of.values()]
+    fixed = dict.fromkeys([*settings.next_of, *settings.next_of.values()], _IN_NEXT_OF)
+    fixed |= dict.fromkeys(settings.ends or (), _IN_ENDS)
     rows: NewRows = []
     for where, new in _parts(tree, path, value) if partial else [(path, value)]:
         entry = cast(Node | Store, find(tree, where))
-        for refused in fixed:
+        for refused, message in fixed.items():
             if overlap(where, refused):
-                message = (
-                    "ends or next_of names this entry, so it cannot change. Write only the others. "
-                    "To end an episode, call end_episodes"
-                )
                 raise add_path(ValueError(message), *refused)
         rows += _new_rows(entry, where, slots, new)
     picked = np.flatnonzero(is_stored)
