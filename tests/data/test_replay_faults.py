@@ -101,6 +101,34 @@ def test_ctrl_c_leaves_all_of_a_write_or_none(steps, write):
     assert line > 20
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda buffer: buffer.add({"obs": 5, "next": 6, "a": 0, "b": 0, "done": False}),
+        lambda buffer: buffer.at[[3, 4]].update(a=1, b=torch.tensor([2, 3])),
+    ],
+)
+def test_ctrl_c_with_next_of_and_at(write):
+    def new_buffer():
+        buffer = ReplayBuffer(4, ends="done", next_of={"next": "obs"})
+        t = torch.arange(5)
+        buffer.extend({"obs": t, "next": t + 1, "a": t, "b": t, "done": t == 2})
+        return buffer
+
+    def contents(buffer):
+        return buffer.to_batch(), [buffer.shift([2, 3], far)[1].tolist() for far in (-99, 99)]
+
+    done = new_buffer()
+    write(done)
+    allowed = [contents(new_buffer()), contents(done)]
+    for line in itertools.count():
+        buffer = new_buffer()
+        if not interrupt_at(line, lambda buffer=buffer: write(buffer)):
+            break
+        assert contents(buffer) in allowed, line
+    assert line > 20
+
+
 def test_threads_never_see_a_mixed_row():
     buffer, stop, interval = filled(), threading.Event(), sys.getswitchinterval()
 

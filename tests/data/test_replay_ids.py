@@ -95,6 +95,7 @@ def set_entry(key, value, ids=(10, 11)):
         (lambda b: b["obs"], TypeError, "to_batch"),
         (lambda b: b[:], TypeError, "to_batch"),
         (list, TypeError, "not iterable"),
+        (reversed, TypeError, "not reversible"),
         (lambda b: b.take_windows([3], 1), IndexError, "overwritten"),
         (lambda b: b.shift([12], 1), IndexError, "no row"),
         (lambda b: b.shift([10, 11], [1, 2, 3]), ValueError, "one for each id"),
@@ -238,6 +239,16 @@ def test_fill_gives_what_collate_gives(later, fill, tmp_path):
         found = buffer.to_batch()
         assert found["obs"].dtype == torch.int16 and found["note"] == expected["note"]
         assert found["x"].tolist() == expected["x"].tolist() and found["raw"] == [None] * 4
+
+
+def test_a_fill_that_is_an_array_survives_a_save(tmp_path):
+    options = {"fill": {"x": np.arange(2.0), "tags": []}}
+    first = ReplayBuffer(4, **options)
+    first.add({"obs": 1})
+    for buffer in resumed(first, tmp_path, **options):
+        buffer.add({"obs": 2, "tags": [7]})
+        rows = buffer.to_batch()
+        assert (rows["x"].tolist(), rows["tags"].tolist()) == ([[0, 1]] * 2, [[], [7]])
 
 
 def test_actors_in_threads_keep_to_their_lanes():

@@ -18,18 +18,11 @@ from ..ops.test_windows import walk
 RAGGED = ["ids", "next_ids"]
 
 
-def row_for(n, is_last, envs):
-    """Every value is a function of the row's number, so a mixed row shows.
-
-    The successor is usually the environment's next row, but not for some rows, or after a skip.
-    """
-    after = n + envs + (n % 7 == 0)
+def row_for(n, is_last):
+    """Every value is a function of the row's number, so a mixed row shows."""
     return {
         "n": n,
         "obs": {"pos": np.full(3, n / 2), "frame": np.full((50, 50), n % 251, np.uint8)},
-        "next": {"pos": np.full(3, after / 2), "frame": np.full((50, 50), after % 251, np.uint8)},
-        "next_ids": [after] * (after % 3),
-        "hidden": -n,
         "done": is_last and n % 2 == 0,
         "cut": is_last and n % 2 == 1,
         "ids": [n] * (n % 3),
@@ -38,24 +31,34 @@ def row_for(n, is_last, envs):
     }
 
 
+def successor_of(n, envs):
+    """This is usually the environment's next row, but not for some rows, or after a skip."""
+    row = row_for(n + envs + (n % 7 == 0), is_last=False)
+    return {"next": row["obs"], "next_ids": row["ids"]}
+
+
 def as_one(rows):
     """Join rows as a vector environment does."""
     step = {key: [row[key] for row in rows] for key in rows[0]}
-    for name in ("obs", "next"):
+    for name in step.keys() & {"obs", "next"}:
         step[name] = {key: np.stack([obs[key] for obs in step[name]]) for key in step[name][0]}
-    return step | {key: np.array(step[key]) for key in ("n", "hidden", "done", "cut")}
+    return step | {key: np.array(step[key]) for key in ("n", "done", "cut")}
 
 
-def assert_whole(batch, envs):
+def assert_whole(batch):
     batch = batch.flatten().cpu()
-    rows = [row_for(n, is_last=False, envs=envs) for n in batch["n"].tolist()]
+    rows = [row_for(n, is_last=False) for n in batch["n"].tolist()]
     assert batch["obs", "pos"].tolist() == [row["obs"]["pos"].tolist() for row in rows]
     assert batch["obs", "frame"][:, -1, -1].tolist() == [row["n"] % 251 for row in rows]
-    assert batch["next", "pos"].tolist() == [row["next"]["pos"].tolist() for row in rows]
-    assert batch["next", "frame"][:, 0, -1].tolist() == [row["next"]["frame"][0, 0] for row in rows]
-    assert batch["next_ids"].tolist() == [row["next_ids"] for row in rows]
     assert batch["ids"].tolist() == [row["ids"] for row in rows]
     assert (batch["name"], batch["info"]) == tuple([r[k] for r in rows] for k in ("name", "info"))
+
+
+def assert_successors(batch, envs):
+    batch, rows = batch.cpu(), [successor_of(n, envs) for n in batch["n"].tolist()]
+    for key in ("pos", "frame"):
+        assert np.array_equal(batch["next", key], np.stack([row["next"][key] for row in rows]))
+    assert batch["next_ids"].tolist() == [row["next_ids"] for row in rows]
 
 
 class Program:
@@ -81,7 +84,8 @@ class Program:
         numbers = range(self.count, self.count + len(self.history))
         self.count = numbers.stop
         self.ends |= {n for n in numbers if self.rng.random() < 0.2}
-        return [row_for(n, n in self.ends, len(numbers)) for n in numbers]
+        more = [successor_of(n, len(numbers)) | {"hidden": -n} for n in numbers]
+        return [row_for(n, n in self.ends) | rest for n, rest in zip(numbers, more, strict=True)]
 
     def record(self, rows, where=None):
         for env, row in enumerate(rows):
@@ -191,11 +195,12 @@ class Program:
             return
         batch = self.buffer.sample(20 * len(possible) + 20, length=length)
         assert set(map(tuple, batch["n"].tolist())) == possible
-        assert_whole(batch[:3], len(self.history))
+        assert_whole(batch[:3])
+        assert_successors(batch[:3].flatten(), len(self.history))
 
     def sample_by_priority(self):
         batch, index, weight = self.buffer.sample_prioritized(6, beta=0.5)
-        assert_whole(batch, len(self.history))
+        assert_whole(batch)
         expected = np.array([self.priority[n] for n in batch["n"].tolist()]) ** -0.25
         np.testing.assert_allclose(weight.cpu(), expected / expected.max(), rtol=1e-5)
         self.drawn = batch["n"].tolist(), index
@@ -235,7 +240,8 @@ class Program:
                 everything = self.buffer.to_batch()
                 assert everything["n"].tolist() == expected
                 assert everything["hidden"].tolist() == [self.hidden[n] for n in expected]
-                assert_whole(everything, len(self.history))
+                assert_whole(everything)
+                assert_successors(everything, len(self.history))
                 assert set(self.buffer.sample(4)["n"].tolist()) <= set(expected)
 
 

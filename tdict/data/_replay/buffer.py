@@ -333,7 +333,8 @@ class ReplayBuffer(Generic[B]):
         """
         return cast(B, self._read_ids(ids, None))
 
-    __iter__ = None  # or Python would count ids up from 0, and stop at an overwritten one
+    # Python would otherwise take ids for positions, and stop silently at an overwritten one.
+    __iter__ = __reversed__ = None
 
     def take_windows(self, ids: Ids, offsets: Offsets) -> NestedBatch:
         """Return windows in time around the rows that have these ids.

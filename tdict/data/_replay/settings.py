@@ -12,11 +12,12 @@ from torch import Size
 from ..._arrays.dtypes import dtype_name, torch_dtype
 from ..._join.names import Name, NameList, Selector
 from ..._join.options import Casts, Dtypes, Fills, FillValues
+from ..._kinds.constant import Const
 from ..._ops.windows import Ends, Key, as_paths
 from ..._storage.manifest import TORCH_BY_NAME
 from ..._tree.coerce import as_path
 from ..._tree.errors import show_path
-from ..._tree.node import Path
+from ..._tree.node import NO_ROWS, Path, untyped
 from .._arguments import at_least
 from .._row_types import detached_copy
 
@@ -44,11 +45,12 @@ class Settings:
         return Size(() if self.envs is None else (self.envs,))
 
     def to_plain(self) -> dict[str, object]:
-        """Return the settings as numbers, strings and lists."""
+        """Return the settings as numbers, strings and lists, and the fill values as a batch."""
         return vars(self) | {
             "ends": None if self.ends is None else [list(path) for path in self.ends],
             "dtype": _dtype_to_plain(self.dtype),
-            "fill": [[key, value] for key, value in self.fill.items()],
+            # In a batch, ndarrays pass `torch.load(weights_only=True)`.
+            "fill": untyped({"pairs": Const(list(self.fill.items()))}, NO_ROWS),
             "next_of": [[path, source] for path, source in self.next_of.items()],
             "as_list": [_name_to_plain(name) for name in self.as_list],
             "as_ragged": [_name_to_plain(name) for name in self.as_ragged],
@@ -60,7 +62,7 @@ def settings_from_plain(plain: Mapping[str, Any]) -> Settings:
     options = {
         "ends": None if plain["ends"] is None else list(map(tuple, plain["ends"])),
         "dtype": _dtype_from_plain(plain["dtype"]),
-        "fill": dict(plain.get("fill", ())),
+        "fill": dict(plain["fill"]["pairs"]) if "fill" in plain else {},
         "next_of": dict(plain.get("next_of", ())),
         "as_list": [_name_from_plain(name) for name in plain["as_list"]],
         "as_ragged": [_name_from_plain(name) for name in plain["as_ragged"]],
