@@ -304,6 +304,9 @@ class ColumnKind(StoredKind[Column]):
         value.root.read_only_reason = _IN_ONE_PROCESS
         return value
 
+    def has_writable_cells(self, value: Column) -> bool:
+        return bool(value.shape) and not value.root.read_only_reason
+
     def encode(self, value: Column, encode: Callable[..., object]) -> object:
         flat = flatten_cells(value.cells()) if value.shape else None
         if flat is None:

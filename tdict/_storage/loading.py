@@ -18,13 +18,12 @@ from .._arrays.dtypes import NUMPY_DTYPES
 from .._arrays.mapped import file_of, map_file, sync
 from .._arrays.memory import address, byte_strides
 from .._arrays.packing import Form, form_of, nbytes_of
-from .._kinds.column_storage import Column
 from .._ops.keys import select
 from .._tree.coerce import as_batch, as_path, coerce_node
 from .._tree.errors import check_choice, missing_key, show_path, show_some
 from .._tree.node import Device, Entries, Node, Path
 from .._tree.sharing import freeze_process_local
-from .._tree.stored_kind import backing_arrays
+from .._tree.stored_kind import STORED, backing_arrays
 from .._tree.structs import REGISTERED_STRUCTS
 from .._tree.values import arrays_in, same, unwrap
 from .._tree.walk import leaves, nodes
@@ -349,7 +348,7 @@ def flush(node: Node) -> None:
 
 def _is_only_in_memory(leaf: object) -> bool:
     """Return whether `leaf` has rows that lie in no file, and were not read from one."""
-    if isinstance(leaf, Column) and leaf.shape and not leaf.root.read_only_reason:
+    if STORED[type(leaf)].has_writable_cells(leaf):
         return True
     files = [file_of(a) for a in backing_arrays(leaf) if is_bytewise(a) and a.nbytes]
     return not all(file and file.writes_through for file in files)

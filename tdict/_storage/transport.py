@@ -21,9 +21,9 @@ from .._arrays.memory import (
     shared_storage,
 )
 from .._arrays.packing import Buffer, Form, allocate_slots, form_of, is_on_host, outgoing_buffer
-from .._kinds.ragged.kind import as_scattered
 from .._tree.node import Node, Path
 from .._tree.sharing import freeze_process_local
+from .._tree.stored_kind import STORED
 from .manifest import Decoder, Encoder, Manifest
 
 Reduced = tuple[Callable[..., object], tuple[object, ...]]
@@ -90,7 +90,7 @@ class _DatasetEncoder(Encoder):
         self._foreign = foreign
 
     def entry(self, value: object, path: Path, depth: int) -> Manifest:
-        parts = as_scattered(value, _SMALL)
+        parts = None if isinstance(value, Node) else STORED[type(value)].as_scattered(value, _SMALL)
         place = parts and _reference(parts[0], self._foreign)
         if not parts or not isinstance(getattr(place, "block", None), MappedFile):
             return super().entry(value, path, depth)

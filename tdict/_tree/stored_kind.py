@@ -258,6 +258,10 @@ class StoredKind(Kind[V]):
         """
         return value
 
+    def has_writable_cells(self, value: V) -> bool:
+        """Return whether `value` has Python rows that `freeze_process_local` has not locked."""
+        return False
+
     # Storing
 
     def encode(self, value: V, encode: Callable[..., object]) -> object:
@@ -267,6 +271,13 @@ class StoredKind(Kind[V]):
         file keeps the part outside its header.
         """
         return encode(value)
+
+    def as_scattered(self, value: V, least_bytes: int) -> tuple[Any, ...] | None:
+        """Return how to send rows that `encode` would gather, if they have `least_bytes` or more.
+
+        The result is `(storage, rebuild, *parts)`, and `rebuild(storage, *parts)` gives the value.
+        """
+        return None
 
     def decode(self, tag: str, parts: list[object], shape: Size) -> V:
         """Rebuild a value from its decoded `parts`. They may come from a damaged file."""

@@ -401,6 +401,14 @@ class RaggedKind(StoredKind[AnyRagged]):
             values = values.view(np.uint8)
         return ["ragged", form, encode(value._size), encode(values), encode(offsets)]
 
+    def as_scattered(self, value: AnyRagged, least_bytes: int) -> tuple[Any, ...] | None:
+        values = value._values
+        if value._offsets is not None or value._read_only_reason or not len(values):
+            return None
+        if value._lengths().sum() * (values.nbytes // len(values)) < least_bytes:
+            return None
+        return values, _from_bounds, value._starts, value._stops, value._dim
+
     def decode(self, tag: str, parts: list[object], shape: Size) -> AnyRagged:
         form, size, values, offsets = cast(tuple[object, Size, Array, Ndarray], parts)
         is_valid_size = isinstance(size, Size) and min((0, *size)) == 0 and len(size) <= 32
@@ -425,20 +433,6 @@ class RaggedKind(StoredKind[AnyRagged]):
         elif np.count_nonzero(ragged._starts > ragged._stops):
             raise ValueError(OUT_OF_ORDER)
         return ragged
-
-
-def as_scattered(value: object, least_bytes: int) -> tuple[Any, ...] | None:
-    """Return how to send ragged rows that `encode` would gather, if they have `least_bytes`.
-
-    The result is `(storage, rebuild, *parts)`, and `rebuild(storage, *parts)` gives the value.
-    """
-    if not isinstance(value, Ragged):
-        return None
-    values = value._values
-    if value._offsets is not None or value._read_only_reason or not len(values):
-        return None
-    is_small = value._lengths().sum() * (values.nbytes // len(values)) < least_bytes
-    return None if is_small else (values, _from_bounds, value._starts, value._stops, value._dim)
 
 
 def _from_bounds(values: Array, starts: Ndarray, stops: Ndarray, dim: int | None) -> AnyRagged:
