@@ -59,24 +59,24 @@ class BufferRows(RowProxy):
     """The value of `buffer.at[ids]`: a mapping that reads and writes entries of those rows."""
 
     _at: BufferAt
-    _ids: Ndarray
+    _place: tuple[Node, Ndarray, Path]
 
     def __init__(self, at: BufferAt, ids: Ndarray, path: Path) -> None:
         super().__init__(at.contents().fixed_layout().tree, ids, path)
-        self.__dict__.update(_at=at, _ids=ids)
+        self.__dict__["_at"] = at
 
     def __getitem__(self, key: object) -> object:
-        path = self._full_path(key)
+        ids, path = self._place[1], self._full_path(key)
         with self._at.access.reading:
             contents = self._at.contents()
             entry = cast(Node | Store, find(contents.fixed_layout().tree, path))
             if isinstance(entry, Node):
-                return BufferRows(self._at, self._ids, path)
-            return unwrap(_read(entry, contents.ring.locate(self._ids)))
+                return BufferRows(self._at, ids, path)
+            return unwrap(_read(entry, contents.ring.locate(ids)))
 
     def _write(self, path: Path, value: object, *, partial: bool) -> None:
         with self._at.access.writing:
-            _rewrite(self._at.contents(), self._ids, path, value, partial)
+            _rewrite(self._at.contents(), self._place[1], path, value, partial)
 
 
 def _read(entry: Node | Store, slots: Ndarray) -> object:

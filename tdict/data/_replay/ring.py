@@ -17,8 +17,6 @@ import torch
 from ..._arrays.backend import Ndarray
 from ..._ops.sampling import Random, check_generator
 
-# Random numbers on the host, from a torch or a NumPy generator.
-
 
 def integers(generator: Random, high: int, count: int) -> Ndarray:
     """Return `count` integers, drawn uniformly from 0 to `high - 1`."""
