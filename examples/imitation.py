@@ -1,5 +1,6 @@
 """Imitation with action chunks: from the last two observations, predict the next four actions."""
 
+import tempfile
 from collections import deque
 
 import gymnasium as gym
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from tdict import NestedBatch
+from tdict.data import ShardedDataset, ShardWriter
 
 HISTORY, CHUNK, EXECUTED = 2, 4, 2
 WINDOWS = {"obs": range(1 - HISTORY, 1), "action": range(CHUNK)}
@@ -22,25 +24,34 @@ def expert(obs: np.ndarray) -> float:
     return float(np.clip(0.5 * speed * missing_energy, -2, 2))
 
 
-def record(episodes: int) -> NestedBatch:
-    """Return the expert's steps, one episode after another, as robot datasets store them."""
-    env, steps = gym.make("Pendulum-v1", max_episode_steps=120), NestedBatch()
-    for episode in range(episodes):
-        obs, done = env.reset(seed=episode)[0], False
-        while not done:
-            action = expert(obs)
-            next_obs, reward, _, done, _ = env.step([action])
-            steps.append({"episode": episode, "obs": obs, "action": action, "reward": reward})
-            obs = next_obs
-    return steps.to_torch()
+def record(folder: str, episodes: int) -> None:
+    """Write the expert's steps, one episode after another, as robot datasets store them."""
+    env = gym.make("Pendulum-v1", max_episode_steps=120)
+    # Real shards are best left at their default size. These are small, so episodes cross them.
+    with ShardWriter(folder, shard_bytes=20_000, dtype={"obs": torch.float32}) as writer:
+        for episode in range(episodes):
+            obs, done = env.reset(seed=episode)[0], False
+            while not done:
+                writer.append({"episode": episode, "obs": obs, "action": (action := expert(obs))})
+                obs, _, _, done, _ = env.step([action])
 
 
-def train(data: NestedBatch) -> nn.Module:
+class Normalise(nn.Module):
+    def __init__(self, mean: NestedBatch, std: NestedBatch) -> None:
+        super().__init__()
+        self.mean, self.std = mean["obs"], std["obs"]
+
+    def forward(self, obs: torch.Tensor) -> torch.Tensor:
+        return (obs - self.mean) / self.std
+
+
+def train(data: ShardedDataset) -> nn.Module:
+    normalise = Normalise(data.reduce("mean"), data.reduce("std"))  # in a few megabytes
     layers = [nn.Linear(3 * HISTORY, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()]
-    policy = nn.Sequential(nn.Flatten(-2), *layers, nn.Linear(128, CHUNK))
+    policy = nn.Sequential(normalise, nn.Flatten(-2), *layers, nn.Linear(128, CHUNK))
     optimizer = torch.optim.Adam(policy.parameters(), 3e-3)
     for step in range(2000):
-        rows = torch.randint(len(data.rows), (256,))
+        rows = torch.randint(len(data), (256,))
         batch = data.take_windows(rows, WINDOWS, episode="episode")
         if step == 0:
             print(batch)
@@ -67,7 +78,10 @@ def stays_up(policy: nn.Module, seed: int) -> bool:
 def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    policy = train(record(episodes=100))
+    with tempfile.TemporaryDirectory() as folder:
+        record(folder, episodes=100)
+        print(data := ShardedDataset(folder))
+        policy = train(data)
     successes = sum(stays_up(policy, seed) for seed in range(1000, 1020))
     verdict = "learnt" if successes >= 16 else "failed"
     print(f"upright after {successes} of 20 new episodes: {verdict}")

@@ -27,6 +27,7 @@ LAYERS = [
     "_batch",
     "__init__",
     "data",
+    "__main__",
 ]
 
 

@@ -258,7 +258,7 @@ def _reduce_whole(tensor: Tensor, op: str, dims: Dims) -> Tensor:
     if op in _EXACT:
         return _exact([tensor], op, dims, dtype)
     if op == "sum" and is_integral(tensor.dtype):
-        return _integer_sum([tensor], dims, dtype, may_overflow(tensor, _count(tensor, dims)))
+        return _integer_sum([tensor], dims, dtype, _count(tensor, dims))
     wide = _working_dtype(tensor)
     if op == "std":
         tensor = differences(tensor, _first(tensor, dims).detach(), wide)
@@ -267,23 +267,24 @@ def _reduce_whole(tensor: Tensor, op: str, dims: Dims) -> Tensor:
 
 def reduce_in_blocks(array: Array, op: str, dims: Dims, out: A) -> A:
     """Reduce `array`, which is not empty, into `out`, with temporaries of a block's size."""
-    dtype, count = torch_dtype(out.dtype), _count(array, dims)
-    for place, views in iter_blocks(array, dims, _block_size(array)):
-        blocks = map(to_tensor, views)
-        if op in _EXACT:
-            part = _exact(blocks, op, dims, dtype)
-        elif op == "std":
-            part = _std(blocks, dims)
-        elif not is_integral(dtype):
-            part = reduce(torch.add, (b.to(_working_dtype(b)).sum(dims) for b in blocks))
-            part = part / count if op == "mean" else part
-        else:
-            part = _integer_sum(blocks, dims, dtype, may_overflow(array, count))
-        if isinstance(out, Tensor):
-            out[place] = part
-        else:
-            out[place] = part.to(dtype).numpy()
+    for place, blocks in iter_blocks(array, dims, _block_size(array)):
+        write_reduced(blocks, op, dims, _count(array, dims), cast(Any, out)[(*place, ...)])
     return out
+
+
+def write_reduced(arrays: Iterable[Array], op: str, dims: Dims, count: int, out: Any) -> None:
+    """Reduce one or more blocks together into `out`. Each of its elements has `count` terms."""
+    dtype, blocks = torch_dtype(out.dtype), map(to_tensor, arrays)
+    if op in _EXACT:
+        result = _exact(blocks, op, dims, dtype)
+    elif op == "std":
+        result = _std(blocks, dims)
+    elif is_integral(dtype):
+        result = _integer_sum(blocks, dims, dtype, count)
+    else:
+        result = reduce(torch.add, (block.to(_working_dtype(block)).sum(dims) for block in blocks))
+        result = result / count if op == "mean" else result
+    out[...] = result if isinstance(out, Tensor) else result.to(dtype).numpy()
 
 
 def _exact(blocks: Iterable[Tensor], op: str, dims: Dims, dtype: torch.dtype) -> Tensor:
@@ -293,12 +294,12 @@ def _exact(blocks: Iterable[Tensor], op: str, dims: Dims, dtype: torch.dtype) ->
     return from_ordered(reduce(_EXACT[op], parts), dtype)
 
 
-def _integer_sum(blocks: Iterable[Tensor], dims: Dims, dtype: torch.dtype, checks: bool) -> Tensor:
-    """Return the sum of integer `blocks`. With `checks`, raise unless it fits 64-bit `dtype`."""
+def _integer_sum(blocks: Iterable[Tensor], dims: Dims, dtype: torch.dtype, count: int) -> Tensor:
+    """Return the sum of integer `blocks`, of `count` terms. Raise unless it fits 64-bit `dtype`."""
     wrapped = estimate = cast(Tensor, 0)
     for block in blocks:
         wrapped = wrapped + block.long().sum(dims)
-        if checks:
+        if checks := may_overflow(block, count):
             estimate = estimate + block.to(widest_dtype(block)).sum(dims)
     return checked_sum(wrapped, estimate, dtype) if checks else wrapped
 

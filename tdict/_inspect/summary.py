@@ -17,7 +17,8 @@ from .._tree.coerce import as_size
 from .._tree.errors import MAX_DEPTH, AtKey, show_path, show_some, too_deep
 from .._tree.kind import KINDS
 from .._tree.node import ATOMIC, Node, Path, Struct
-from .._tree.values import arrays_in, describe, summary
+from .._tree.values import arrays_in, describe, holds_rows, summary
+from .._tree.walk import find
 from .reading import (
     Block,
     Index,
@@ -86,7 +87,7 @@ class Entry:
     Attributes:
         row_dims: The number of batch dimensions if the entry is one array or `Ragged`, and else 0.
         count: The number of finite numbers. `low`, `mean` and `high` are their statistics.
-        nbytes: The size of the arrays in the entry.
+        nbytes: The size of the arrays and the bytes in the entry.
         lengths: The shortest and the longest length of its rows, if they have lengths.
         cell_types: The types of its cells, if it is a column of objects.
         numbers: The Python numbers that were found. `finish` measures them together.
@@ -113,7 +114,15 @@ class Entry:
         self.mapped: list[tuple[Iterable[Block], int]] = []
         ndim = len(node._shape) if KINDS[type(value)].has_rows else 0
         self.row_dims = ndim if is_numeric(value) or isinstance(value, Ragged) else 0
+        self._ndim, self._first_row = ndim, 0
         self._add(value, ndim, 0)
+
+    def add_rows(self, value: object, first_row: int) -> None:
+        """Add more rows of the entry, which are numbered from `first_row`."""
+        self.finish(inf)
+        self._first_row = first_row
+        if self._ndim:
+            self._add(value, self._ndim, 0)
 
     def _add(self, value: object, ndim: int, depth: int) -> None:
         """Add any value. `ndim` counts the batch dimensions that it still has."""
@@ -127,6 +136,8 @@ class Entry:
         elif is_array(value):
             self.nbytes += prod(value.shape) * value.itemsize
             self._add_array(value, ndim, depth)
+        elif type(value) is bytes:
+            self.nbytes += len(value)
         elif type(value) not in ATOMIC:
             # A custom kind has no members, but may have arrays.
             inside = members(value)
@@ -208,7 +219,7 @@ class Entry:
             mean = (inf if total > 0 else -inf) if is_huge else total / len(integers)
             self._add_finite(min(integers), mean, max(integers), len(integers))
         self._measure(np.array([n for n in self.numbers if not isinstance(n, int)]))
-        seen = read = 0
+        self.numbers, seen, read = [], 0, 0
         for blocks, itemsize in self.mapped:
             for block in blocks:
                 if read <= seen * min(budget / self.mapped_bytes, 1):
@@ -230,6 +241,7 @@ class Entry:
             values = values[finite]
             if locate is not None:
                 row = locate(unravel(np.isfinite(block).argmin(), block.shape))[: self.row_dims]
+                row = row and (self._first_row + row[0], *row[1:])
                 self.first_nonfinite = min(row, self.first_nonfinite or row)
         if not values.size:
             return
@@ -305,7 +317,7 @@ def _notes(entries: Iterable[Entry]) -> list[str]:
             keys_by_note["has NaN or infinity"].append(key + where)
         if entry.share_read < 1:
             percent = min(entry.share_read * 100, 99)
-            note = f"only a sample of the rows was read (*), {percent:.2g}% of the mapped data"
+            note = f"only a sample of the rows was read (*), {percent:.2g}% of the data"
             keys_by_note[f"{note}. Pass read_all=True to read every row"].append(key)
         for note in entry.notes:
             keys_by_note[note].append(key)
@@ -384,17 +396,42 @@ def _leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node, object]]:
             yield (*path, key), node, value
 
 
-def summarize(batch: Node, rows: int, read_all: bool) -> Summary:
-    """Return the report on `batch`. The arguments are those of `NestedBatch.summarize`."""
+def _entries(batch: Node, rows: int) -> list[Entry]:
     if not hasattr(rows, "__index__"):
         raise TypeError(f"expected an integer for rows, got {describe(rows)}")
     rows, entries = as_size(rows, "rows"), []
     for path, node, value in _leaves(batch):
         with AtKey(*path):
             entries.append(Entry(path, node, value, rows))
+    return entries
+
+
+def _report(title: str, entries: list[Entry]) -> Summary:
+    count = "1 entry" if len(entries) == 1 else f"{len(entries)} entries"
+    heading = f"{title}: {count}, {_show_bytes(sum(entry.nbytes for entry in entries))}"
+    return Summary(printable(heading), [entry.cells() for entry in entries], _notes(entries))
+
+
+def summarize(batch: Node, rows: int, read_all: bool) -> Summary:
+    """Return the report on `batch`. The arguments are those of `NestedBatch.summarize`."""
+    entries = _entries(batch, rows)
     mapped_entries = sum(1 for entry in entries if entry.mapped)
     for entry in entries:
         entry.finish(inf if read_all else MAPPED_BUDGET / max(mapped_entries, 1))
-    count = "1 entry" if len(entries) == 1 else f"{len(entries)} entries"
-    heading = f"{_title(batch)}: {count}, {_show_bytes(sum(entry.nbytes for entry in entries))}"
-    return Summary(printable(heading), [entry.cells() for entry in entries], _notes(entries))
+    return _report(_title(batch), entries)
+
+
+def summarize_runs(title: str, total: int, runs: Iterator[tuple[int, Node]], rows: int) -> Summary:
+    """Return the report on `total` rows, from runs of them that each come after their first row."""
+    _, first = next(runs)
+    entries, read = _entries(first, rows), first._shape[0]
+    for first_row, batch in runs:
+        read += batch._shape[0]
+        for entry in entries:
+            entry.add_rows(find(batch, entry.path), first_row)
+    for entry in entries:
+        entry.finish(inf)
+        if read and holds_rows(find(first, entry.path)):
+            entry.form = entry.form.replace(f"[{first._shape[0]}", f"[{total}", 1)
+            entry.share_read, entry.nbytes = read / total, entry.nbytes * total // read
+    return _report(title, entries)

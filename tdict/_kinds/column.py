@@ -64,6 +64,7 @@ from .column_storage import (
     Nested,
     Regrouped,
     SampleObject,
+    StoredColumn,
     checked_cells,
     copy_column,
     copy_lists,
@@ -314,6 +315,8 @@ class ColumnKind(StoredKind[Column]):
         return ["flat", *[encode(part) for part in flat]]
 
     def decode(self, tag: str, parts: list[object], shape: Size) -> Column:
+        if tag == "stored":  # no manifest has this tag. The one part is a function.
+            return StoredColumn(cast(Callable[[int], object], parts[0]), shape)
         if tag == "column":
             (rows,) = parts
             return Column(rows, shape)
@@ -369,7 +372,7 @@ def join_as_column(join: Join) -> Column:
     return Column(join_lists(rows, join.dim, join.stacks), join.shape)
 
 
-register(ColumnKind(), Column, ColumnView, FirstRows, DeferredCopy, Regrouped)
+register(ColumnKind(), Column, StoredColumn, ColumnView, FirstRows, DeferredCopy, Regrouped)
 
 
 # Sample objects: the numbers, lists and other Python objects in a batch of size `()`.

@@ -15,7 +15,7 @@ A cell may itself be a list, so only the batch size says where the nesting ends.
 
 import dataclasses
 from collections import UserList
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from math import prod
 from typing import Any, Final
@@ -252,6 +252,38 @@ class Column:
         for holder, i in places:
             holder[i]  # fails now, not midway, if the user shortened an inner list
         return [(holder, i, cell) for (holder, i), cell in zip(places, cells, strict=True)]
+
+
+_UNREAD: Final = object()
+
+
+class StoredColumn(Column):
+    """A root with one batch dimension, which reads each cell from a mapped file on first use.
+
+    Attributes:
+        _read: Returns the cell at a position. It is None once no cell is `_UNREAD`.
+    """
+
+    def __init__(self, read: Callable[[int], object], shape: Size) -> None:
+        super().__init__([_UNREAD] * shape[0], shape)
+        self._read: Callable[[int], object] | None = read
+
+    def get(self, positions: Sequence[int]) -> list[object]:
+        if (read := self._read) is not None:
+            for position in positions:
+                if self._rows[position] is _UNREAD:
+                    self._rows[position] = read(position)
+        return super().get(positions)
+
+    def peek(self) -> Nested:
+        if self._read is not None:
+            self.get(range(self.shape[0]))
+            self._read = None
+        return super().peek()
+
+    @property
+    def rows(self) -> Nested:
+        return self.peek()
 
 
 @dataclasses.dataclass

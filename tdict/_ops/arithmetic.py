@@ -156,11 +156,8 @@ def as_numbers(value: object) -> Array:
     return array
 
 
-def reduce(node: N, op: Reduction, dim: int | Sequence[int] | None) -> N:
-    """Return `node` reduced by `op` over the batch dimensions `dim`, or over all if it is None.
-
-    Constants are kept.
-    """
+def reduced_dims(node: Node, op: Reduction, dim: int | Sequence[int] | None) -> tuple[int, ...]:
+    """Check the arguments of `reduce`, and return the dimensions to reduce."""
     check_choice("op", op, REDUCTIONS)
     require_rows(node)
     shape = node._shape
@@ -172,7 +169,16 @@ def reduce(node: N, op: Reduction, dim: int | Sequence[int] | None) -> N:
             raise ValueError(f"expected one or more distinct batch dimensions, got {dim}")
     if op in ("min", "max") and any(shape[d] == 0 for d in dims):
         raise ValueError(f"cannot take the {op} of no rows: the batch size is {tuple(shape)}")
-    kept = Size([size for d, size in enumerate(shape) if d not in dims])
+    return dims
+
+
+def reduce(node: N, op: Reduction, dim: int | Sequence[int] | None) -> N:
+    """Return `node` reduced by `op` over the batch dimensions `dim`, or over all if it is None.
+
+    Constants are kept.
+    """
+    dims = reduced_dims(node, op, dim)
+    kept = Size([size for d, size in enumerate(node._shape) if d not in dims])
 
     def on_array(array: Array) -> Array:
         return reduce_array(array, op, dims)

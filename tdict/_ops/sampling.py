@@ -7,7 +7,7 @@ from typing import Final, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 from torch.compiler import is_compiling
 
 from .._arrays.backend import Ndarray, is_array, is_numeric, to_ndarray, to_tensor
@@ -117,12 +117,14 @@ def _gather(node: N, rows: Gather) -> N:
 
 def row_lengths(node: Node, path: Path) -> Ndarray:
     """Return the number of elements in each row of the entry at `path`."""
-    value, shape = find(node, path), find(node, path[:-1])._shape
+    return entry_lengths(find(node, path), find(node, path[:-1])._shape, path)
+
+
+def entry_lengths(value: object, shape: Size, path: Path) -> Ndarray:
+    """Do as `row_lengths` does, for the stored `value` at `path` in a node of this `shape`."""
     lengths = None if isinstance(value, Node) else STORED[type(value)].lengths(value, shape)
     if lengths is None:
-        message = (
-            f"by= counts the elements in each row, and {describe(value)} has none. Name a sequence"
-        )
+        message = f"expected rows that have a length, got {describe(value)}. Name a sequence"
         raise add_path(TypeError(message), *path)
     return np.asarray(lengths.sum(tuple(range(1, lengths.ndim))))
 

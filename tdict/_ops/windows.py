@@ -287,7 +287,7 @@ def take_rows(stored: object, shape: Size, index: object) -> object:
 # `take_windows`, which applies the rule for windows to a batch.
 
 
-class _BatchTimeline(Timeline):
+class BatchTimeline(Timeline):
     """Base rows of a batch.
 
     Attributes:
@@ -297,6 +297,11 @@ class _BatchTimeline(Timeline):
     """
 
     def __init__(self, node: Node, rows: object, ends: Ends, episode: Key | None) -> None:
+        if ends is None and episode is None:
+            raise ValueError(
+                'windows need to know where episodes end. Pass, say, ends="done" or episode="id", '
+                "or ends=[] if all the data is one episode"
+            )
         require_rows(node)
         self._node = node
         self.rows = np.asarray(
@@ -374,9 +379,4 @@ def take_windows(
     node: Node, rows: object, offsets: Offsets, ends: Ends, episode: Key | None
 ) -> Node:
     """Return the windows at `offsets` from `rows`, as `NestedBatch.take_windows` describes."""
-    if ends is None and episode is None:
-        raise ValueError(
-            'windows need to know where episodes end. Pass, say, ends="done" or episode="id", or '
-            "ends=[] if all the data is one episode"
-        )
-    return read_windows(node, offsets, _BatchTimeline(node, rows, ends, episode))
+    return read_windows(node, offsets, BatchTimeline(node, rows, ends, episode))

@@ -104,10 +104,13 @@ def _dict_without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, objec
     return entries
 
 
+_PARSER: Final = json.JSONDecoder(object_pairs_hook=_dict_without_duplicates)
+
+
 def parse_json(text: str | bytes) -> Any:
     """Parse untrusted JSON. Raise ValueError if it is malformed, too deep, or repeats a name."""
     try:
-        return json.loads(text, object_pairs_hook=_dict_without_duplicates)
+        return _PARSER.decode(text if isinstance(text, str) else text.decode())
     except RecursionError:
         raise ValueError("its JSON is nested too deeply") from None
     except ValueError as error:

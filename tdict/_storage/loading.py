@@ -6,6 +6,7 @@ import stat
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import BinaryIO, Final, Literal
 
@@ -23,7 +24,7 @@ from .._tree.coerce import as_batch, as_path, coerce_node
 from .._tree.errors import check_choice, missing_key, show_path, show_some
 from .._tree.node import Device, Entries, Node, Path
 from .._tree.sharing import freeze_process_local
-from .._tree.stored_kind import STORED, backing_arrays
+from .._tree.stored_kind import STORED, TAGGED, backing_arrays
 from .._tree.structs import REGISTERED_STRUCTS
 from .._tree.values import arrays_in, same, unwrap
 from .._tree.walk import leaves, nodes
@@ -43,6 +44,8 @@ from .saving import MAX_STRUCT_TYPES, FilePath, check_local, is_simple_key
 
 _NEWLINE: Final = re.compile(b"\n")
 _DEPTH_OF_CELL: Final = 2  # below the batch and the column
+# What decoding raises if the contents are damaged.
+DAMAGE: Final = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError)
 
 Mmap = bool | Literal["r+"]
 
@@ -72,7 +75,7 @@ class JsonDecoder(Decoder):
                 return self.value(parse_json(raw_bytes(self.array(position)).tobytes()), depth)
             case ["records", ["array", int(i)], ["array", int(j)]]:
                 data, offsets = raw_bytes(self.array(i)), to_ndarray(self.array(j))
-                return list(RecordDecoder().cells(data, offsets))
+                return RecordDecoder().cells(data, offsets)
         return decode_standard(manifest)
 
     def check_entries(self, data: Entries, shape: Size) -> Entries:
@@ -111,21 +114,21 @@ class RecordDecoder(JsonDecoder):
         super().__init__(().__getitem__)  # a record refers to no array outside it
         self._unread = memoryview(b"")
 
-    def cells(self, data: Ndarray, offsets: Ndarray) -> Iterator[object]:
-        """Yield the cell in each record of `data`, which `offsets` cuts up."""
-        is_flat = offsets.dtype == np.int64 and offsets.ndim == 1 and len(offsets) > 0
-        spans_data = is_flat and offsets[0] == 0 and offsets[-1] == len(data)
-        if not spans_data or (offsets[1:] < offsets[:-1]).any():
-            raise ValueError("the offsets of its records are out of order")
+    def cell(self, record: bytes | memoryview) -> object:
+        """Return the cell in one `record`."""
+        if (newline := _NEWLINE.search(record)) is None:
+            raise ValueError("a record has no end of line")
+        self._unread = memoryview(record)[newline.end() :]
+        cell = self.value(parse_json(bytes(record[: newline.start()])), _DEPTH_OF_CELL)
+        if self._unread:
+            raise ValueError("a record has bytes that it does not use")
+        return cell
+
+    def cells(self, data: Ndarray, offsets: Ndarray) -> list[object]:
+        """Return the cell in each record of `data`, which `offsets` cuts up."""
+        _check_offsets(data, offsets)
         memory = data.data
-        for start, stop in pairwise(offsets.tolist()):
-            if (newline := _NEWLINE.search(memory, start, stop)) is None:
-                raise ValueError("a record has no end of line")
-            self._unread = memory[newline.end() : stop]
-            cell = self.value(parse_json(bytes(memory[start : newline.start()])), _DEPTH_OF_CELL)
-            if self._unread:
-                raise ValueError("a record has bytes that it does not use")
-            yield cell
+        return [self.cell(memory[start:stop]) for start, stop in pairwise(offsets.tolist())]
 
     def other(self, manifest: Manifest, depth: int) -> object:
         match manifest:
@@ -141,6 +144,36 @@ class RecordDecoder(JsonDecoder):
             raise ValueError("a record is shorter than it says")
         taken, self._unread = self._unread[:size], self._unread[size:]
         return taken
+
+
+def _check_offsets(data: Ndarray, offsets: Ndarray) -> None:
+    is_flat = offsets.dtype == np.int64 and offsets.ndim == 1 and len(offsets) > 0
+    spans_data = is_flat and offsets[0] == 0 and offsets[-1] == len(data)
+    if not spans_data or (offsets[1:] < offsets[:-1]).any():
+        raise ValueError("the offsets of its records are out of order")
+
+
+class _MappedDecoder(JsonDecoder):
+    """A decoder that leaves each record of a list column in the mapped file until it is read."""
+
+    def entry(self, manifest: Manifest, shape: Size, depth: int) -> object:
+        match manifest:
+            case ["column", ["records", ["array", int(i)], ["array", int(j)]]] if len(shape) == 1:
+                data, offsets = raw_bytes(self.array(i)), to_ndarray(self.array(j)).copy()
+                _check_offsets(data, offsets)
+                if len(offsets) != shape[0] + 1:
+                    raise ValueError("a list column needs one record for each row")
+                return TAGGED["column"].decode(
+                    "stored", [partial(_read_cell, data, offsets)], shape
+                )
+        return super().entry(manifest, shape, depth)
+
+
+def _read_cell(data: Ndarray, offsets: Ndarray, row: int) -> object:
+    try:
+        return RecordDecoder().cell(data.data[offsets[row] : offsets[row + 1]])
+    except DAMAGE as error:
+        raise ValueError(f"the file is damaged in row {row}: {error}. Restore it") from None
 
 
 class ArrayReader:
@@ -250,7 +283,9 @@ def _read(file: BinaryIO, mmap: Mmap, paths: Sequence[Path] | None) -> Node:
             warnings.warn(f"{message}. To mend the file, load and save it once", stacklevel=4)
         return batch
     tree, table = read_manifest(metadata)
-    decoder = JsonDecoder(lambda position: reader.read(*table[position]))
+    decoder = (_MappedDecoder if mmap is True else JsonDecoder)(
+        lambda position: reader.read(*table[position])
+    )
     node = decoder.node(tree if paths is None else pruned(tree, paths))
     if paths is None and reader.unread:
         raise ValueError(f"its outline leaves out the array {next(iter(reader.unread))[:60]!r}")
@@ -278,7 +313,7 @@ def opened(path: FilePath, mode: Literal["rb", "r+b"] = "rb") -> Iterator[Binary
             raise error.args[0] from None
         except ValueError as error:
             raise ValueError(f"{problem}: {error}") from None
-        except (LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
+        except DAMAGE as error:
             raise ValueError(f"{problem}: its outline is malformed ({error!r:.200})") from None
 
 

@@ -257,12 +257,23 @@ class _FileEncoder(JsonEncoder):
         return super().array(array, path)
 
     def bulky(self, rows: object, path: Path, depth: int) -> Manifest:
-        """Store `rows` as an array of JSON bytes, outside the header.
+        """Store `rows` outside the header, as JSON, or as records if they hold bytes or arrays.
 
         So the header stays small, and `load` does not read the columns that it was not asked for.
         """
-        text = to_json(self.value(rows, path, depth))
-        return ["json", self.array(np.frombuffer(text.encode(), np.uint8), path)[1]]
+        encoder = RecordEncoder()
+        encoder._struct_types = self._struct_types
+        manifest = encoder.value(rows, path, depth)
+        if not encoder.arrays:
+            return ["json", self.array(np.frombuffer(to_json(manifest).encode(), "B"), path)[1]]
+        if not isinstance(rows, (list, UserList)):  # the one cell of a sample
+            return self.value(rows, path, depth)
+        data, offsets = bytearray(), [0]
+        for row in rows:
+            data += encoder.record(row, path)
+            offsets.append(len(data))
+        parts = np.frombuffer(data, np.uint8), np.array(offsets, np.int64)
+        return ["records", *[self.array(part, path) for part in parts]]
 
 
 def _stored_as(array: Array) -> tuple[Form, list[object]]:

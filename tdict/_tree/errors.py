@@ -67,7 +67,11 @@ def add_path(error: E, *keys: str) -> E:
     inner, args, notes = vars(error).get("_located", without_path)
     path = (*keys, *inner)
     vars(error)["_located"] = (path, args, notes)
-    where = f"at key {show_path(path)}"
+    return add_place(error, f"at key {show_path(path)}", args, notes)
+
+
+def add_place(error: E, where: str, args: tuple[Any, ...], notes: list[str]) -> E:
+    """Make `error` report `where` in front of its `args`, or else as a note after its `notes`."""
     prints_args = type(error).__str__ in (BaseException.__str__, KeyError.__str__)
     if prints_args and len(args) <= 1 and all(isinstance(arg, str) for arg in args):
         error.args = (": ".join((where, *args)),)

@@ -15,7 +15,7 @@ import heapq
 import math
 import zlib
 from array import array
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,18 +23,20 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from .._arrays.backend import Ndarray, copy_array
+from .._arrays.backend import Ndarray, copy_array, is_array, to_ndarray
 from .._arrays.packing import is_packable
 from .._arrays.segments import element_index, offsets_of
 from .._ops.rows import Rows
 from .._ops.sampling import check_lengths, row_lengths
 from .._ops.take import take
 from .._storage.manifest import raw_bytes
-from .._tree.coerce import as_batch, is_empty_batch, require_rows
-from .._tree.node import Node, Path
-from .._tree.values import arrays_in, describe, is_mapping, unwrap
-from .._tree.walk import leaves
+from .._tree.coerce import as_batch, as_path, is_empty_batch, require_rows
+from .._tree.node import Node
+from .._tree.values import arrays_in, as_ndarray, describe, is_mapping, read_table_column, unwrap
+from .._tree.walk import leaves, unbind_first
 from ._shards.dataset import ShardedDataset
+from ._shards.scanning import lengths_in_blocks
+from ._shards.table import Table
 
 # Rows are cut this many at a time, which bounds the temporary arrays.
 _BLOCK: Final = 1 << 18
@@ -250,11 +252,15 @@ class DataFacts:
 
     Attributes:
         count: The number of rows.
-        lengths: Each row's length in the entry at the path `by`, or None without one.
+        by: What the lengths are of, in words, or None without `by`.
+        lengths: Each row's length, or None without `by`.
         checksum: A number that is very unlikely to be the same for other data.
     """
 
-    def __init__(self, data: object, by: Path | None, size: int) -> None:
+    by: str | None = None
+    lengths: Ndarray | None = None
+
+    def __init__(self, data: object, by: object, size: int) -> None:
         data = data._batch if isinstance(data, Rows) else data
         data = as_batch(data) if is_mapping(data) else data
         if not isinstance(data, Sized):
@@ -267,30 +273,60 @@ class DataFacts:
                 self.count = len(data)
         if self.count > _MOST_ROWS:
             raise ValueError(f"a sampler plans at most {_MOST_ROWS} rows. Take a part at a time")
-        self.lengths = None if by is None else _lengths_in(data, self.count, by, size)
+        source = data._table if isinstance(data, ShardedDataset) else data
+        if by is not None:
+            self.by, self.lengths = _lengths(source, self.count, by, size)
         self.checksum = zlib.crc32(b"" if self.lengths is None else self.lengths.data)
-        if isinstance(data, (Node, ShardedDataset)) and self.count:
+        if isinstance(source, (Node, Table)) and self.count:
+            # The stored rows are read, since a transform may return something else each time.
             rows = np.arange(_ROWS_IN_CHECKSUM) * (self.count - 1) // (_ROWS_IN_CHECKSUM - 1)
-            # A subclass may return anything for a row, and something else each time.
-            read_row = ShardedDataset.__getitem__
-            for row in np.unique(rows).tolist():
-                sample = take(data, row) if isinstance(data, Node) else read_row(data, row)
+            rows = np.unique(rows)
+            batch = take(source, rows) if isinstance(source, Node) else source.stored(rows)
+            for sample in unbind_first(batch):
                 self.checksum = _checksum(sample, self.checksum)
+        if isinstance(source, Table):
+            self.checksum = source.checksum(self.checksum)
 
 
-def _lengths_in(data: object, count: int, by: Path, size: int) -> Ndarray:
-    if isinstance(data, ShardedDataset):
-        parts = data._lengths_by_shard(by)
+def _lengths(data: object, count: int, by: object, size: int) -> tuple[str, Ndarray]:
+    """Return a name for the sampler's `by`, and each row's length, which must fit `size`."""
+    keys = by if isinstance(by, list) else [by]
+    paths = [as_path(key) for key in keys if isinstance(key, (str, tuple))]
+    if not paths or len(paths) < len(keys):
+        paths, parts = [], [_given_lengths(by, count)]
+    elif isinstance(data, Table):
+        parts = [lengths_in_blocks(data, path) for path in paths]
     elif isinstance(data, Node):
-        parts = iter([row_lengths(data, by)] if count else [])
+        parts = [iter([row_lengths(data, path)] if count else []) for path in paths]
     else:
-        raise TypeError(f"by= needs a batch or a ShardedDataset, got {describe(data)}")
-    lengths, start = np.empty(count, np.uint32 if size < 2**32 else np.int64), 0
-    for part in parts:
-        check_lengths(part, size, by, start)
-        lengths[start : start + len(part)] = part
-        start += len(part)
-    return lengths
+        raise TypeError(
+            f"a key in by= needs a batch or a ShardedDataset, got {describe(data)}. Pass an array "
+            "with each row's length instead"
+        )
+    lengths = np.zeros(count, np.uint32 if size < 2**32 else np.int64)
+    for blocks in parts:
+        start = 0
+        for block in blocks:
+            totals = lengths[start : start + len(block)] + block
+            check_lengths(totals, size, paths[0] if len(paths) == 1 else (), start)
+            lengths[start : start + len(block)] = totals
+            start += len(block)
+    return " + ".join(map(".".join, paths)) or "an array", lengths
+
+
+def _given_lengths(by: object, count: int) -> Iterator[Ndarray]:
+    by = read_table_column(by)
+    lengths = to_ndarray(by) if is_array(by) else as_ndarray(by)
+    if lengths.ndim != 1 or (lengths.size and lengths.dtype.kind not in "iu"):
+        raise TypeError(
+            f"by= takes a key, a list of keys or an int for each row, got {describe(by)}"
+        )
+    if len(lengths) != count or lengths.min(initial=0) < 0 or lengths.max(initial=0) >= 2**62:
+        raise ValueError(
+            f"by= needs a length from 0 up for each of the {count} rows, got {len(lengths)} from "
+            f"{lengths.min(initial=0)} to {lengths.max(initial=0)}"
+        )
+    return (lengths[start : start + _BLOCK].astype(np.int64) for start in range(0, count, _BLOCK))
 
 
 def _checksum(sample: Node, checksum: int) -> int:

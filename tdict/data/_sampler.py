@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, fields
 from typing import Any, Final
 
@@ -12,9 +12,10 @@ from torch.utils.data import Sampler
 from typing_extensions import Self
 
 from .._arrays import torch_private
+from .._arrays.backend import Array
 from .._arrays.torch_private import calling_frame
 from .._batch import Key
-from .._tree.coerce import as_int, as_path
+from .._tree.coerce import as_int
 from ._arguments import at_least
 from ._epochs import DataFacts, Planner, Position
 
@@ -51,10 +52,10 @@ class MinibatchSampler(Sampler[list[int]]):
     minibatch.
 
     Args:
-        data: A batch, its `rows`, or a `ShardedDataset`. Without `by`, any dataset with a length.
+        data: A batch, its `rows`, a `ShardedDataset`, or any other dataset with a length.
         size: The most rows in a minibatch. With `by`, the most elements.
-        by: The key of an entry whose rows have lengths, such as ragged token ids. `size` then
-            limits the sum of those lengths.
+        by: Each row's length, of which `size` then limits the sum. It is the key of a stored entry
+            such as ragged token ids, a list of keys whose lengths are added, or an array.
         padded: Whether `size` also counts padding, and so limits the number of rows times the
             longest length. Rows of similar length then go together, even without `shuffle`.
         shuffle: Whether each epoch has its own random order.
@@ -69,7 +70,7 @@ class MinibatchSampler(Sampler[list[int]]):
         ValueError: A row is longer than `size`, `padded` is set without `by`, `rank` is not less
             than `world_size`, or there are over 2**36 rows.
         KeyError: `data` has no entry `by`.
-        TypeError: The rows of that entry have no length, or `by` is set for another kind of
+        TypeError: The rows of that entry have no length, or `by` is a key for another kind of
             dataset.
 
     Examples:
@@ -87,7 +88,7 @@ class MinibatchSampler(Sampler[list[int]]):
         data: Sized,
         size: int,
         *,
-        by: Key | None = None,
+        by: Key | Sequence[Key] | Sequence[int] | Array | None = None,
         padded: bool = False,
         shuffle: bool = True,
         seed: int = 0,
@@ -96,17 +97,14 @@ class MinibatchSampler(Sampler[list[int]]):
         world_size: int | None = None,
     ) -> None:
         size, seed = at_least(1, size, "size"), as_int(seed)
-        if isinstance(by, list):
-            raise TypeError(f"by= takes one key, got the list {by}. Pass just one of its keys")
         if padded and by is None:
             raise ValueError("padded=True groups rows by their length. Name the entry with by=")
         self._rank = None if rank is None else at_least(0, rank, "rank")
         self._world_size = None if world_size is None else at_least(1, world_size, "world_size")
         if world_size is not None and rank is not None:
             self._place()
-        path = None if by is None else as_path(by)
-        facts, name = DataFacts(data, path, size), ".".join(path) if path else None
-        options = size, name, bool(padded), bool(shuffle), seed, bool(drop_last)
+        facts = DataFacts(data, by, size)
+        options = size, facts.by, bool(padded), bool(shuffle), seed, bool(drop_last)
         self._planner = Planner(facts.count, *options, facts.checksum, facts.lengths)
         self._epoch = 0  # that of the next pass
         self._resume: Position | None = None  # where the next pass starts, if in its epoch

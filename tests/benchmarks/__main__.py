@@ -11,6 +11,7 @@ import torch
 
 from . import (
     buffers,
+    composing,
     core,
     corpora,
     gpu,
@@ -45,6 +46,7 @@ TIMED = {
     "compile": buffers.compiled,
     "storage": storage.jobs,
     "shards": corpora.jobs,
+    "composing": composing.jobs,
     "transport": transport.jobs,
     "gpu": gpu.jobs,
 }
@@ -54,6 +56,7 @@ OTHERS = {
     "replay-scale": episodes.scale,
     "replay-memory": replay_ids.memory,
     "shard-scale": corpora.scale,
+    "composing-memory": composing.memory,
     "bounds": scale.bounds,
     "leaves": scale.by_leaves,
     "rows": scale.by_rows,

@@ -153,7 +153,7 @@ def test_damaged_offsets_are_named(tmp_path, offset):
         {"x": Ragged([[0.0], []])},
         {"x": {"y": torch.zeros(2, 3)}},
         {"z": [1, 2]},
-        {"c": Const(2)},
+        {"c": torch.ones(2)},
     ],
 )
 def test_shards_that_disagree_are_named(tmp_path, change):

@@ -80,7 +80,7 @@ WHOLE = expected(range(100))
 def test_any_index_gives_what_a_batch_gives(corpus, index, is_mapped):
     data = ShardedDataset(corpus)
     if not is_mapped:
-        data._arena = None
+        data._table.selections()[0].chain.arena = None
     assert data[index] == WHOLE[index]
 
 
@@ -313,7 +313,7 @@ def test_a_writer_with_no_rows(tmp_path):
 def test_too_many_shards_to_map_are_read_with_system_calls(corpus, monkeypatch):
     monkeypatch.setattr(readers, "_MOST_MAPPED", 2)
     data = ShardedDataset(corpus)
-    assert data._arena is None and data[list(range(100))] == WHOLE
+    assert data._table.selections()[0].chain.arena is None and data[list(range(100))] == WHOLE
 
 
 @pytest.mark.parametrize("context", [None, "fork", "spawn"])

@@ -19,7 +19,13 @@ EXPECTED = {
     "cartpole.py": ["obs: f32[200, 4] numpy", "they stack back: True"],
     "dqn.py": ["\nsolved"],
     "hindsight.py": ["with hindsight: learnt", "without: did not learn"],
-    "imitation.py": ["obs: f32[256, 2, 3]", "action_mask: bool[256, 4]", "episodes: learnt"],
+    "detection.py": ["images: f32[", "boxes: list[", "new images: learnt"],
+    "imitation.py": [
+        "12000 rows in 15 shards",
+        "obs: f32[256, 2, 3]",
+        "action_mask: bool[256, 4]",
+        "episodes: learnt",
+    ],
     "ppo.py": ["\nsolved"],
     "text.py": ["'The cat sat on the mat.' is nearest to 'A kitten"],
     "typed_batch.py": ["bright: ['3.jpg', '2.jpg']", "refused: Picture.pixels"],
@@ -74,7 +80,7 @@ def test_example(name, tmp_path):
 
 
 def test_writing_shards_and_training_on_them(tmp_path):
-    assert "keys=['ids', 'text']" in output_of("write_shards.py", tmp_path)
+    assert "keys=['ids', 'text', 'source']" in output_of("write_shards.py", tmp_path)
     first = output_of("train_on_shards.py", tmp_path, "--steps=4", ranks=2)
     second = output_of("train_on_shards.py", tmp_path, "--steps=4", ranks=1)
     steps = re.findall(r"step (\d+), (\d+) rows, loss (.*)", first + second)
@@ -82,9 +88,21 @@ def test_writing_shards_and_training_on_them(tmp_path):
     assert [int(step) for step, _, _ in steps] == list(range(1, 9))
     assert float(steps[-1][2]) < float(steps[0][2]) - 1
     # Twelve minibatches were taken: the first of the epoch, in one process's order.
-    data = ShardedDataset(tmp_path / "corpus", keys=["ids"])
-    minibatches = list(MinibatchSampler(data, 256, by="ids", padded=True))
+    script = runpy.run_path(str(EXAMPLES / "train_on_shards.py"))
+    train, held_out = script["split_and_mix"](tmp_path / "corpus", {"manual": 1, "code": 2.5})
+    minibatches = list(MinibatchSampler(train, 256, by="ids"))
     assert int(steps[-1][1]) == sum(map(len, minibatches[:12]))
+    assert f"on {len(held_out)} held-out rows" in second
+    code_rows = len(ShardedDataset(tmp_path / "corpus" / "code")) - len(held_out) // 2
+    assert train[:]["source"].count("code") == round(2.5 * code_rows)
+
+    # A packed block gives each document the logits that it has alone.
+    config = script["GPT2Config"](n_embd=8, n_layer=1, n_head=1, use_cache=False)
+    model, samples = script["GPT2LMHeadModel"](config).eval(), train.__getitems__(minibatches[0])
+    block = script["pack"](samples)["block"]
+    alone = torch.cat([model(sample["ids"].long()[None]).logits[0] for sample in samples])
+    assert block["input_ids"].shape == (1, 256) and len(samples) > 1
+    torch.testing.assert_close(model(**block).logits[0, : len(alone)], alone)
 
 
 def test_the_packed_grpo_loss_equals_the_padded_one():

@@ -242,7 +242,7 @@ TEXT = Ragged(["code", "né", "", "cod"])
         (lambda: TEXT + 1, TypeError, "text"),
         (lambda: IDS.to_padded(0, mask=True), TypeError, "one array"),
         (lambda: IDS.to_padded(0, lenght=3), TypeError, "length"),
-        (lambda: torch.exp(IDS), TypeError, "with_values"),
+        (lambda: torch.median(IDS), TypeError, "with_values"),
         (lambda: IDS.to(torch.uint8) + 300, ValueError, "300"),
         (lambda: -IDS.to(torch.uint64), TypeError, r"rows.to\(torch.int64\)"),
         (lambda: (IDS != OTHER) * IDS, TypeError, r"torch.ne\(a, b\)"),
@@ -386,3 +386,40 @@ def test_sliced_rows_live_in_a_batch(tmp_path):
     batch.append({"ids": [9], "flags": [True]})
     assert batch["ids"].tolist() == [[2, 3], [], [6], [9]]
     assert OTHER.tolist() == [[1, 2, 3], [4], [5, 6]]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        torch.exp,
+        torch.nn.functional.logsigmoid,
+        torch.nn.functional.relu,
+        torch.special.expit,
+        lambda x: torch.minimum(x, -x),
+        lambda x: torch.pow(2, x),
+        lambda x: torch.add(x, x, alpha=2),
+        lambda x: torch.clamp(input=x, max=0.5),
+        lambda x: torch.lerp(x, x * 2, 0.5),
+        lambda x: x.clamp(-0.5, 1),
+        lambda x: x.detach() * x,
+    ],
+)
+def test_elementwise_functions(fn):
+    values = torch.linspace(-2, 2, 6, requires_grad=True)
+    rows = Ragged.from_lengths(values, [2, 0, 1, 3])[[3, 1, 0]]
+    result, expected = fn(rows), fn(values[[3, 4, 5, 0, 1]])
+    assert result.lengths.tolist() == [3, 0, 2] and torch.equal(result.values, expected)
+    assert torch.equal(
+        *[torch.autograd.grad(x.sum(), values)[0] for x in (result.values, expected)]
+    )
+
+
+def test_elementwise_functions_follow_the_operators_rules():
+    rows = Ragged([np.array([1, 5], np.uint8), np.array([9], np.uint8)])
+    assert type(rows.clamp(2).values) is np.ndarray
+    assert rows.clamp(2, torch.tensor([3, 8])).tolist() == [[2, 3], [8]]  # a limit for each row
+    assert torch.sub(rows, 2).tolist() == [[-1, 3], [7]]
+    with pytest.raises(ValueError, match="same lengths"):
+        torch.maximum(rows, rows[[1, 0]])
+    with pytest.raises(TypeError, match="inplace="):
+        torch.nn.functional.relu(rows, inplace=True)

@@ -117,7 +117,7 @@ def test_a_pipe_does_not_hang(path):
         NestedBatch.load(path)
 
 
-@pytest.mark.parametrize("seed", SEEDS, ids=["v1", "v2", "v2 objects", "v3"])
+@pytest.mark.parametrize("seed", SEEDS, ids=["v1", "v2", "v2 objects", "v3", "v3 saved"])
 @settings(max_examples=300)
 @given(
     edits=st.lists(
@@ -142,7 +142,7 @@ def places_in(value):
         yield from places_in(value[key])
 
 
-@pytest.mark.parametrize("seed", SEEDS, ids=["v1", "v2", "v2 objects", "v3"])
+@pytest.mark.parametrize("seed", SEEDS, ids=["v1", "v2", "v2 objects", "v3", "v3 saved"])
 @settings(max_examples=500)
 @given(data=st.data())
 def test_damaged_outlines_open_or_are_refused(seed, data, path):

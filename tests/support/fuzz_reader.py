@@ -1,4 +1,4 @@
-"""Fuzzes NestedBatch.load with atheris: python -m tests.support.fuzz_reader [seconds]"""
+"""Fuzzes the readers with atheris: python -m tests.support.fuzz_reader [seconds]"""
 
 import json
 import sys
@@ -36,6 +36,18 @@ def open_or_refuse(content, path):
             assert batch.clone().keys() == batch.keys()
         except ValueError as error:  # a mapped file's offsets are checked as they are read
             assert "damaged" in str(error) and is_mapped
+    _read_as_shard(path)
+
+
+def _read_as_shard(path):
+    from tdict.data import ShardedDataset
+
+    try:
+        data = ShardedDataset(path)
+        count = min(len(data), 100)
+        assert data[:count].keys() == data[list(range(count))[::-1]].keys()
+    except ValueError as error:
+        assert "cannot load" in str(error) or "damaged" in str(error)
 
 
 def split(content):

@@ -32,9 +32,9 @@ def wide_rows(rows: AnyRagged) -> WideRows | None:
     return rows._wide
 
 
-def from_wide_rows(wide: WideRows) -> AnyRagged:
-    """Return `wide` rows as a `Ragged` with one batch dimension."""
-    return object.__new__(Ragged)._set_wide(wide, Size(wide.segments.lengths.shape))
+def from_wide_rows(wide: WideRows, size: Size) -> AnyRagged:
+    """Return `wide` rows as a `Ragged` of this batch size."""
+    return object.__new__(Ragged)._set_wide(wide, size)
 
 
 def lengths_of(rows: AnyRagged) -> Ndarray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from math import prod
 from typing import (
@@ -32,6 +33,7 @@ from ..._arrays.backend import (
     Array,
     Ndarray,
     check_unmasked,
+    detach_array,
     device_of,
     is_array,
     is_numeric,
@@ -91,9 +93,8 @@ _TABLE: Final = {
     "cpu cuda": 'rows.to("NAME")',
     "numpy": 'NestedBatch(x=rows).numpy()["x"]',
     "clone copy": "rows.to(copy=True)",
-    "detach exp log sqrt sigmoid tanh isnan isfinite": f"rows.with_values({_VALUES}.NAME())",
-    "abs": "abs(rows)",
-    "clamp clip": "rows.with_values(rows.values.clip(low, high))",
+    "abs exp log sqrt sigmoid tanh isnan isfinite": "torch.NAME(rows)",
+    "clip": "rows.clamp(low, high)",
     "masked_fill masked_fill_": "rows = torch.where(mask, value, rows)",
     "eq ne lt le gt ge": "torch.NAME(rows, other)",
     "equal": "rows == other  # one bool, for which NaN equals NaN",
@@ -125,13 +126,13 @@ class HidesHints(type):
 
 
 class ClassOnlyCat(staticmethod):  # type: ignore[type-arg]  # not generic at run time in 3.10
-    """Wraps `Ragged.cat` to refuse a call on an instance, which would drop that instance's rows."""
+    """Wraps a static `cat` to refuse a call on an instance, whose own rows it would drop."""
 
     def __get__(self, rows: object, owner: object = None) -> Callable[..., object]:
-        return self.__func__ if rows is None else self._refuse
+        return self.__func__ if rows is None else partial(self._refuse, type(rows).__name__)
 
-    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        fix = "Instead of a.cat([b]), write Ragged.cat([a, b], dim)"
+    def _refuse(self, name: str, *args: object, **kwargs: object) -> NoReturn:
+        fix = f"Instead of a.cat([b]), write {name}.cat([a, b])"
         raise TypeError(f"cat joins only the items it is given, so call it on the class. {fix}")
 
 
@@ -578,6 +579,41 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
         if not is_tensor(values) and len(dtypes) == len(given) and moved.dtype in NUMPY_DTYPES:
             moved = to_ndarray(moved)
         return self.with_values(moved)
+
+    def clamp(self, min: Operand | None = None, max: Operand | None = None) -> Ragged[R]:
+        """Return the rows with each element limited to a range, as `torch.clamp` does.
+
+        Other functions of each element are called through torch, as in `torch.exp(rows)`.
+
+        Args:
+            min: The lower limit: a number, one value for each row, rows of these lengths, or None.
+            max: The upper limit, likewise.
+
+        Returns:
+            New rows of the same lengths.
+
+        Examples:
+            >>> Ragged([[1, 5], [9]]).clamp(2, 6).tolist()
+            [[2, 5], [6]]
+        """
+        # torch takes two numbers or two tensors, and not one of each, so the limits come in turn.
+        clamp = partial(operations.call_elementwise, torch.clamp)
+        above = self if min is None and max is not None else clamp(self, min)
+        return cast(Ragged[R], above if max is None else clamp(above, max=max))
+
+    def detach(self) -> Ragged[R]:
+        """Return the same rows, cut off from the graph of gradients.
+
+        Returns:
+            Rows that share this memory.
+
+        Examples:
+            >>> Ragged([torch.ones(2, requires_grad=True)]).detach().values.requires_grad
+            False
+        """
+        view = self._view(self._starts, self._stops, detach_array(self._values))
+        view._offsets = self._offsets
+        return view
 
     def to_padded(self, value: complex | _Pad = 0, **options: Unpack[PadKeywords]) -> R:
         """Return the rows as one dense array, padded to the same length.

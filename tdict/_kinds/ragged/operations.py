@@ -8,7 +8,7 @@ from typing import Any, Final, cast
 
 import numpy as np
 import torch
-from torch import Size
+from torch import Size, Tensor
 
 from ..._arrays.backend import (
     Array,
@@ -35,6 +35,8 @@ from .storage import ONE_BOOL, TEXT, RaggedStorage, as_rows, check_batch_size, c
 from .unpacked import with_dtype
 
 _COMPARISONS: Final = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+# These keep the operators' checks on integers that would wrap round.
+_OPERATORS: Final = {getattr(torch, n): getattr(operator, n) for n in ("add", "sub", "mul", "neg")}
 # torch stores these dtypes, but has almost no operators for them.
 _ONLY_STORED: Final = (torch.uint16, torch.uint32)
 
@@ -159,8 +161,42 @@ def _full_like(input: RaggedStorage, fill_value: object, **options: Any) -> Ragg
     return rows._with_packed(full, offsets_of(rows._lengths()))
 
 
+def call_elementwise(fn: Callable[..., Tensor], /, *args: object, **options: object) -> Any:
+    """Return `fn` of each element. Its arguments are ragged rows, one value per row, or options."""
+    if options.get("inplace") or options.get("out") is not None:
+        raise TypeError("a function of a Ragged returns new rows. Leave out inplace= and out=")
+    if fn in _OPERATORS and not options:
+        return _combine_any(_OPERATORS[fn], *args)
+    given = dict[object, object](enumerate(args)) | options
+    operands = {at: x for at, x in given.items() if is_numeric(x) or as_rows(x) is not None}
+
+    def call(*arrays: Array) -> Array:
+        filled = given | dict(zip(operands, map(to_tensor, arrays), strict=True))
+        result = fn(*[filled[i] for i in range(len(args))], **{k: filled[k] for k in options})
+        return result if any(map(is_tensor, arrays)) else to_ndarray(result)
+
+    return _combine_any(call, *operands.values())
+
+
+# The functions of these names in `torch`, `torch.special` and `torch.nn.functional`.
+_ELEMENTWISE: Final = """
+    abs absolute acos acosh addcdiv addcmul add angle arccos arcsin arctan arctan2 asin asinh atan
+    atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift
+    bitwise_xor ceil celu clamp clamp_max clamp_min clip clone copysign cos cosh deg2rad detach
+    digamma div divide dropout elu entr erf erfc erfinv exp exp2 expit expm1 fix float_power floor
+    floor_divide fmax fmin fmod frac gammaln gelu greater greater_equal hardshrink hardsigmoid
+    hardswish hardtanh heaviside hypot isclose isfinite isinf isnan isneginf isposinf leaky_relu
+    lerp less less_equal lgamma log log10 log1p log2 log_ndtr logaddexp logaddexp2 logical_and
+    logical_not logical_or logical_xor logit logsigmoid masked_fill maximum minimum mish mul
+    multiply nan_to_num ndtr neg negative not_equal pow rad2deg reciprocal relu relu6 remainder
+    round rsqrt selu sgn sigmoid sign signbit silu sin sinc sinh softplus softshrink softsign sqrt
+    square sub subtract tan tanh tanhshrink threshold true_divide trunc xlog1py xlogy
+"""
+_MODULES: Final = (torch, torch.special, torch.nn.functional)
+_FUNCTIONS: Final = [vars(module).get(name) for module in _MODULES for name in _ELEMENTWISE.split()]
 # What runs when one of these torch functions is given a `Ragged`.
 TORCH_FUNCTIONS: Final[dict[object, Callable[..., RaggedStorage]]] = {
+    **{fn: partial(call_elementwise, fn) for fn in _FUNCTIONS if fn is not None},
     **{getattr(torch, fn.__name__): partial(_compare, fn) for fn in _COMPARISONS},
     torch.where: partial(_combine_any, _select),
     torch.full_like: _full_like,

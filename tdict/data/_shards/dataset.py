@@ -1,39 +1,40 @@
-"""The public `ShardedDataset`, which finds the shard and the place of each row."""
+"""The public `ShardedDataset`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path as FilePath
-from typing import Any, Final, Generic, SupportsIndex, cast
+from typing import TYPE_CHECKING, Any, Final, Generic, SupportsIndex, cast, overload
 
 import numpy as np
-from torch import Size
+import torch
+from torch import Tensor
 from torch.utils.data import Dataset
-from typing_extensions import TypeVar
+from typing_extensions import Self, TypeVar
 
-from ..._arrays.backend import Array, Ndarray
-from ..._arrays.segments import offsets_of
+from ..._arrays.backend import Array
+from ..._arrays.reductions import Reduction
 from ..._batch import Key, NestedBatch
+from ..._inspect.summary import Summary
+from ..._kinds.ragged.array import ClassOnlyCat
 from ..._ops.rows import GatheredRows
-from ..._ops.sampling import row_lengths
-from ..._ops.shapes import reshape
 from ..._ops.take import take
+from ..._ops.windows import Ends, Offsets
 from ..._storage.saving import check_local
 from ..._tree.coerce import as_path
-from ..._tree.index import index_arrays
-from ..._tree.node import Node, Path, untyped
-from ..._tree.values import clone_value
-from ..._tree.walk import find, leaves, rebuild
-from ..._typed.rules import as_class
+from ..._tree.values import describe
+from ..._tree.walk import leaves
 from .._arguments import batch_class
-from .._row_checker import with_leaves
-from .folder import ShardSize, check_listed, check_size, list_shards
-from .outline import Located, check_agreement, read_outline
-from .readers import DenseReader, RaggedReader, Reader, Request, ShardFile, arena_for, reader_for
+from . import scanning
+from .folder import check_listed, list_shards
+from .selection import as_index, blocks_of, joined, row_numbers
+from .table import Table, concatenate_tables, dump, restore
 
 B = TypeVar("B", bound=NestedBatch, default=NestedBatch)
+D = TypeVar("D", bound="ShardedDataset[Any]")
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+RowNumbers = slice | Sequence[int] | Array
 
 # Iterating reads this many rows at a time.
 _ROWS_AT_ONCE: Final = 64
@@ -47,11 +48,13 @@ class ShardedDataset(Dataset[B], Generic[B]):
 
     - In a `DataLoader`, each minibatch is read at once. A pickle of the dataset holds the paths
       and no rows, so workers do not copy the data.
-    - A subclass that overrides `__getitem__` is asked for one row at a time instead, as torch's
-      datasets are.
-    - Files from `NestedBatch.save` are shards too. Their list columns are loaded a whole shard at a
-      time, which makes random reads slow. Call `to_ragged()` before saving, or leave those entries
-      out of `keys`.
+    - `subset`, `cat` and `|` give datasets that read as quickly, and compose again.
+    - A constant that differs between shards becomes a list column.
+    - A subclass that overrides `__getitem__` is asked for one row at a time, as torch's datasets
+      are, and cannot be composed. Prefer `transform`.
+    - Files from `NestedBatch.save` are shards too. In those, a list column of strings or other
+      plain values is loaded a whole shard at a time. Call `to_ragged()` before saving, or leave
+      such entries out of `keys`.
     - Do not change a shard while it is being read. Truncating a shard in place kills the reading
       process, as with any mapped file.
     - Random reads need a local SSD, or a file system that seeks as quickly. Mount an object
@@ -62,6 +65,9 @@ class ShardedDataset(Dataset[B], Generic[B]):
         keys: The keys or paths of the entries to read. The default is all entries.
         cls: A typed class for the rows. The first row is checked against it on opening.
         partial: Whether to read the shards that are there, although a writer has not finished.
+        transform: A function that gets each sample as it is read, and returns any sample. It runs
+            in the loader's workers, so spawned ones need it to pickle. Several samples are joined
+            by `NestedBatch.collate`. `lengths` and `summarize` describe what is stored.
 
     Raises:
         FileNotFoundError: A shard is missing, or the folder has no shards.
@@ -79,6 +85,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
         (5, tensor([4, 0]))
     """
 
+    @overload
     def __init__(
         self,
         files: Files,
@@ -86,7 +93,29 @@ class ShardedDataset(Dataset[B], Generic[B]):
         keys: Iterable[Key] | None = None,
         cls: type[B] | None = None,
         partial: bool = False,
+        transform: None = None,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: ShardedDataset[Any],
+        files: Files,
+        *,
+        keys: Iterable[Key] | None = None,
+        cls: type[NestedBatch] | None = None,
+        partial: bool = False,
+        transform: Callable[[Any], object],
+    ) -> None: ...
+    def __init__(
+        self,
+        files: Files,
+        *,
+        keys: Iterable[Key] | None = None,
+        cls: type[NestedBatch] | None = None,
+        partial: bool = False,
+        transform: Callable[[Any], object] | None = None,
     ) -> None:
+        if not (transform is None or callable(transform)):
+            raise TypeError(f"transform takes a function of one sample, got {describe(transform)}")
         named = [files] if isinstance(files, (str, os.PathLike)) else list(files)
         for file in named:
             check_local(file)
@@ -96,35 +125,22 @@ class ShardedDataset(Dataset[B], Generic[B]):
             paths, recorded = [FilePath(file).absolute() for file in named], {}
             check_listed(paths, partial=partial)
         keys = [keys] if isinstance(keys, str) else keys
-        self._keys = None if keys is None else [as_path(key) for key in keys]
-        self._class = NestedBatch if cls is None else batch_class(cls, "cls")
-        self._open(sorted(paths, key=str), recorded)
-        self._read(self._request_for_slice(0, min(self._count, 1)))  # checks the typed class
+        sizes = [(path, recorded.get(path)) for path in sorted(paths, key=str)]
+        table = Table.open(sizes, None if keys is None else [as_path(key) for key in keys])
+        table = table if cls is None else table._replace(cls=batch_class(cls, "cls"))
+        self._set_table(table if transform is None else table.with_transform(transform))
 
-    def _open(self, paths: Sequence[FilePath], recorded: dict[FilePath, ShardSize]) -> None:
-        """Read and compare the headers of the shards at `paths`, and make the readers."""
-        files, self._sizes = [], []
-        first: tuple[FilePath, Node] | None = None
-        places: dict[Path, list[Located]] = {}
-        for path in paths:
-            try:
-                tree, size, modified = read_outline(path, self._keys)
-            except KeyError as error:
-                raise KeyError(f"in the shard {str(path)!r}: {error.args[0]}") from None
-            check_size(path, size, recorded.get(path))
-            if size.rows:  # a shard with none may only have guessed its keys and dtypes
-                first = first or (path, tree)
-                check_agreement(first, (path, tree))
-                files.append(ShardFile(path, (size.nbytes, modified)))
-                self._sizes.append(size)
-                for where, place in leaves(tree):
-                    if isinstance(place, Located):
-                        places.setdefault(where, []).append(place)
-        readers = {path: reader_for(path, files, found) for path, found in places.items()}
-        self._tree = untyped({}, Size([0])) if first is None else with_leaves(first[1], readers)
-        self._files, self._arena = files, arena_for(files)
-        self._edges = offsets_of(np.array([size.rows for size in self._sizes], np.int64))
-        self._count = int(self._edges[-1])  # a subclass may give `len` another meaning
+    def _set_table(self, table: Table) -> None:
+        self._table = table
+        if table.cls is not NestedBatch:  # the last row may have another constant than the first
+            table.stored(range(0, table.count, max(table.count - 1, 1)))
+
+    def _with_table(self, table: Table) -> Self:
+        """Return a dataset of this class, with these attributes, that has other contents."""
+        result = object.__new__(type(self))
+        vars(result).update(vars(self))
+        result._set_table(table)
+        return result
 
     def _reads_by_row(self) -> bool:
         """Return whether a subclass has its own `__getitem__`, which expects one row number."""
@@ -141,13 +157,18 @@ class ShardedDataset(Dataset[B], Generic[B]):
             >>> len(ShardedDataset(["a.safetensors"]))
             3
         """
-        return self._count
+        return self._table.count
 
     def __repr__(self) -> str:
-        keys = [".".join(path) for path, _ in leaves(self._tree)]
-        return f"ShardedDataset({len(self)} rows in {len(self._sizes)} shards, keys={keys})"
+        keys = [".".join(path) for path, _ in leaves(self._table.tree)]
+        return f"ShardedDataset({self._title()}, keys={keys})"
 
-    def __getitem__(self, index: SupportsIndex | slice | Sequence[int] | Array) -> B:
+    def _title(self) -> str:
+        chains = {selection.chain for selection in self._table.selections()}
+        shards = {file.path for chain in chains for file in chain.sources}
+        return f"{len(self)} rows in {len(shards)} shards"
+
+    def __getitem__(self, index: SupportsIndex | RowNumbers) -> B:
         """Read the rows at `index`.
 
         Args:
@@ -168,24 +189,24 @@ class ShardedDataset(Dataset[B], Generic[B]):
             >>> data[-1]["x"], data[1:3]["x"], data[[4, 0]]["x"]
             (tensor(4), tensor([1, 2]), tensor([4, 0]))
         """
-        if type(index) is slice and index.step is None:
-            span = range(self._count)[index]
-            return self._read(self._request_for_slice(span.start, max(span.start, span.stop)))
-        rows = self._row_numbers(index)
-        flat = rows.reshape(-1)
-        shards = self._edges[1:].searchsorted(flat, "right")
-        arena = self._arena if self._arena is not None and self._arena.map(shards) else None
-        firsts = flat - self._edges[shards]
-        batch = self._read(Request(self._files, arena, shards, firsts, None, Size(flat.shape)))
-        if rows.ndim == 1:
-            return batch
-        return reshape(batch, [*rows.shape, *batch._shape[1:]]) if rows.ndim else take(batch, 0)
+        table = self._table
+        if type(index) is slice:
+            return cast(B, scanning.read_rows(table, range(table.count)[index]))
+        if (rows := row_numbers(index, table.count)).ndim:
+            return cast(B, scanning.read_rows(table, rows))
+        return cast(
+            B, table.samples(rows[None])[0] if table.layers else take(table.stored(rows[None]), 0)
+        )
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[B]:
         """Read a whole minibatch at once. The DataLoader calls this in place of `__getitem__`."""
         if len(indices) and type(indices[0]) is list:  # type: ignore[comparison-overlap]
             raise TypeError("the sampler yields lists. Pass it to the DataLoader as batch_sampler=")
-        return [self[i] for i in indices] if self._reads_by_row() else GatheredRows(self[indices])
+        if self._reads_by_row():
+            return [self[i] for i in indices]
+        if self._table.layers:
+            return cast(list[B], self._table.samples(row_numbers(indices, len(self))))
+        return GatheredRows(self[indices])
 
     def __iter__(self) -> Iterator[B]:
         """Iterate over the rows in order.
@@ -198,64 +219,210 @@ class ShardedDataset(Dataset[B], Generic[B]):
             >>> [int(row["x"]) for row in ShardedDataset(["a.safetensors"])]
             [0, 1, 2]
         """
-        for start in range(0, len(self), _ROWS_AT_ONCE):
-            span = slice(start, start + _ROWS_AT_ONCE)
-            by_row = (self[row] for row in range(len(self))[span])
-            yield from by_row if self._reads_by_row() else self[span].unbind()
-
-    def _row_numbers(self, index: object) -> Ndarray:
-        """Return `index` as checked row numbers, counted from 0."""
-        if isinstance(index, str):
-            raise TypeError(f"a dataset is indexed by rows. For an entry, write data[:][{index!r}]")
-        if type(index) in (int, np.ndarray) or (type(index) is list and index):
-            rows = np.asarray(index)
-            is_plain = rows.dtype == np.int64 and rows.size
-            if is_plain and rows.view(np.uint64).max() < self._count:  # negatives become huge
-                return rows
-        return index_arrays(untyped({}, Size([self._count])), index)[0]
-
-    def _request_for_slice(self, start: int, stop: int) -> Request:
-        """Return a run for each shard. They are not read through mappings, to get read-ahead."""
-        edges = self._edges.clip(start, stop)
-        shards = np.flatnonzero(counts := np.diff(edges))
-        firsts = edges[shards] - self._edges[shards]
-        return Request(self._files, None, shards, firsts, counts[shards], Size([stop - start]))
-
-    def _read(self, request: Request) -> B:
-        def read(entry: object) -> object:
-            return entry.read(request) if isinstance(entry, Reader) else clone_value(entry)
-
-        batch = rebuild(self._tree, read, shape=request.size + self._tree._shape[1:])
-        return cast(B, as_class(self._class, batch, "loaded"))
-
-    def _lengths_by_shard(self, path: Path) -> Iterator[Ndarray]:
-        """Yield the length of the entry at `path` in each row, one shard at a time."""
-        entry = find(self._tree, path) if self._count else None
-        for start, stop in zip(self._edges[:-1].tolist(), self._edges[1:].tolist(), strict=True):
-            end = start + 1 if type(entry) is DenseReader else stop  # dense rows are all as long
-            request = self._request_for_slice(start, end)
-            if type(entry) is RaggedReader:  # the records of a list column have other lengths
-                yield entry.spans(request)[2]
+        for rows in blocks_of(len(self), _ROWS_AT_ONCE):
+            if self._reads_by_row() or self._table.layers:
+                yield from self.__getitems__(list(rows))
             else:
-                yield np.broadcast_to(row_lengths(self._read(request), path), stop - start)
+                yield from self[rows.start : rows.stop].unbind()
+
+    def subset(self, index: RowNumbers) -> Self:
+        """Return a dataset of some of the rows. It reads nothing, and takes 4 bytes a row.
+
+        Args:
+            index: Row numbers, which may repeat, a mask with a flag for each row, or a slice.
+
+        Returns:
+            A dataset with those rows, in that order.
+
+        Raises:
+            IndexError: A row does not exist, or the mask has another length.
+            TypeError: `index` is none of those.
+
+        Examples:
+            >>> NestedBatch(x=torch.arange(5)).save("a.safetensors")
+            >>> data = ShardedDataset("a.safetensors")
+            >>> data.subset([4, 0, 4])[:]["x"], data.subset(slice(3, None))[:]["x"]
+            (tensor([4, 0, 4]), tensor([3, 4]))
+        """
+        return self._with_table(_table_of(self).subset(as_index(index, len(self))))
+
+    @staticmethod
+    def cat(datasets: Iterable[D]) -> D:
+        """Return a dataset with the rows of all `datasets`, in the order given.
+
+        A constant that differs between them becomes a list column. Each row keeps its transform.
+        Unless their transforms differ, the datasets must have the same entries and `cls`.
+
+        Args:
+            datasets: One or more datasets. To give one more weight, name it or a subset again.
+
+        Returns:
+            A dataset that reads a minibatch in one pass over all their shards.
+
+        Raises:
+            ValueError: There are no datasets, or they differ in their keys, dtypes or shapes.
+            TypeError: An item is not a `ShardedDataset`, or their `cls` differs.
+
+        Examples:
+            >>> NestedBatch(x=torch.arange(2), source="web").save("web.safetensors")
+            >>> NestedBatch(x=torch.arange(1), source="code").save("code.safetensors")
+            >>> web, code = ShardedDataset("web.safetensors"), ShardedDataset("code.safetensors")
+            >>> ShardedDataset.cat([web, code, code])[:]["source"]
+            ['web', 'web', 'code', 'code']
+        """
+        if isinstance(datasets, ShardedDataset):
+            raise TypeError("cat takes a list of datasets. Write ShardedDataset.cat([a, b])")
+        if not (parts := list(datasets)):
+            raise ValueError("cat needs at least one dataset")
+        table = concatenate_tables(list(map(_table_of, parts)))
+        return parts[0]._with_table(table)
+
+    if not TYPE_CHECKING:
+        cat = ClassOnlyCat(cat.__func__)
+
+    def __or__(self, other: ShardedDataset[Any]) -> ShardedDataset:
+        """Return a dataset with the entries of both, for the same rows.
+
+        Nested batches are merged, and where both have a key, `other` wins. Each side's transform
+        sees only that side's entries, and must return a mapping.
+
+        Args:
+            other: A dataset with as many rows, in the same order.
+
+        Returns:
+            A dataset that keeps this one's `cls`, unless `other` has keys that are not its fields.
+
+        Raises:
+            ValueError: The numbers of rows differ.
+
+        Examples:
+            >>> NestedBatch(x=torch.arange(2)).save("a.safetensors")
+            >>> NestedBatch(score=torch.ones(2)).save("scores.safetensors")
+            >>> scored = ShardedDataset("a.safetensors") | ShardedDataset("scores.safetensors")
+            >>> scored[:].to_dict()
+            {'x': tensor([0, 1]), 'score': tensor([1., 1.])}
+        """
+        return cast(ShardedDataset, self._with_table(_table_of(self).merge(_table_of(other))))
+
+    def lengths(self, key: Key) -> Tensor:
+        """Return the length of one stored entry in each row.
+
+        For ragged rows it reads the offsets and no values. The length of text is in UTF-8 bytes.
+
+        Args:
+            key: The entry's key or path.
+
+        Returns:
+            An `int64` tensor with one number for each row.
+
+        Raises:
+            KeyError: There is no such entry.
+            TypeError: Its rows have no length.
+
+        Examples:
+            >>> NestedBatch(ids=Ragged([[1, 2, 3], [4]])).save("a.safetensors")
+            >>> data = ShardedDataset("a.safetensors")
+            >>> data.lengths("ids"), len(data.subset(data.lengths("ids") <= 2))
+            (tensor([3, 1]), 1)
+        """
+        blocks = scanning.lengths_in_blocks(_table_of(self), as_path(key))
+        return torch.from_numpy(joined(blocks, len(self), np.int64))
+
+    def take_windows(
+        self, rows: object, offsets: Offsets, *, ends: Ends = None, episode: Key | None = None
+    ) -> NestedBatch:
+        """Return some rows, with entries taken from earlier or later in their episode.
+
+        The result is that of `NestedBatch.take_windows` on a batch of all the rows, so an episode
+        may span shards. Only the windows, and the borders near them, are read.
+
+        Args:
+            rows: The base rows.
+            offsets: By key or path, the steps from the base row, or a sequence of steps for all.
+            ends: A stored key, or a list of them. An episode ends after a row in which any is true.
+            episode: A stored key whose value changes between episodes.
+
+        Returns:
+            A copy, with a mask beside each entry that has a sequence of offsets.
+
+        Raises:
+            KeyError: A named entry is missing.
+            IndexError: A base row is out of range.
+            ValueError: Neither `ends` nor `episode` is given, or the data has a mask's key.
+
+        Examples:
+            >>> steps = torch.arange(4)
+            >>> NestedBatch(action=steps, episode=steps // 2).save("a.safetensors")
+            >>> data = ShardedDataset("a.safetensors")
+            >>> data.take_windows([0, 1], {"action": range(2)}, episode="episode")["action"]
+            tensor([[0, 1], [1, 1]])
+        """
+        return cast(
+            NestedBatch, scanning.take_windows(_table_of(self), rows, offsets, ends, episode)
+        )
+
+    def reduce(self, op: Reduction, dim: int | Sequence[int] | None = None) -> B:
+        """Reduce each entry over all the rows, as `NestedBatch.reduce` does, in a few megabytes.
+
+        The entries are read one after another, so a transform runs once for each of them.
+
+        Args:
+            op: "sum", "mean", "std" (with Bessel's correction), "min", "max", "any" or "all".
+            dim: For shards with several batch dimensions, those to reduce, with 0 among them.
+
+        Returns:
+            A batch without those dimensions.
+
+        Raises:
+            TypeError: An entry is not numbers, or is ragged. Open the dataset with `keys`.
+            ValueError: "min" or "max" has no rows, or an integer sum does not fit 64 bits.
+
+        Examples:
+            >>> NestedBatch(x=torch.tensor([1.0, 3.0])).save("a.safetensors")
+            >>> ShardedDataset("a.safetensors").reduce("mean")["x"]
+            tensor(2.)
+        """
+        return cast(B, scanning.reduce(_table_of(self), op, dim))
+
+    def summarize(self, rows: int = 3, *, read_all: bool = False) -> Summary:
+        """Return a report on the stored values, as `NestedBatch.summarize` does.
+
+        Args:
+            rows: How many of the first rows to show.
+            read_all: Whether to read every row. Otherwise about 130 MB are read, as evenly spaced
+                runs of rows. The entries are then marked `*`, and their sizes are estimates.
+
+        Returns:
+            The report. In a script, `print` it.
+
+        Examples:
+            >>> NestedBatch(x=torch.arange(3)).save("a.safetensors")
+            >>> print(ShardedDataset("a.safetensors").summarize())
+            ShardedDataset(3 rows in 1 shards): 1 entry, 24 B
+            ...
+        """
+        title = f"ShardedDataset({self._title()})"
+        return scanning.summarize(self._table, title, rows, read_all=read_all)
 
     def __getstate__(self) -> dict[str, object]:
-        own = {key: value for key, value in vars(self).items() if key not in _PRIVATE}
-        shards = zip(self._files, self._sizes, strict=True)
-        sizes = [[str(file.path), *size] for file, size in shards]
-        files = {"shards": sizes, "checksums": [file.checksum() for file in self._files]}
-        return {**files, "keys": self._keys, "cls": self._class, "attributes": own}
+        # `typing` adds `__orig_class__` to a `ShardedDataset[Step](...)`.
+        own = {k: v for k, v in vars(self).items() if k not in ("_table", "__orig_class__")}
+        return {**dump(self._table), "attributes": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state["attributes"], _keys=state["keys"], _class=state["cls"])
-        sizes = [(FilePath(path), ShardSize(*size)) for path, *size in state["shards"]]
-        self._open([path for path, _ in sizes], dict(sizes))
-        for file, checksum in zip(self._files, state.get("checksums", ()), strict=False):
-            if file.checksum() != checksum:
-                # Reading it raises. An error here would only end a worker, with no message.
-                file.stamp = (file.stamp[0], -1)
+        vars(self).update(state["attributes"], _table=restore(state))
 
 
-# What a pickle leaves out. `typing` adds `__orig_class__` to a `ShardedDataset[Step](...)`.
-_OPENED: Final = ("_sizes", "_tree", "_files", "_arena", "_edges", "_count")
-_PRIVATE: Final = ("_keys", "_class", "__orig_class__", *_OPENED)
+def _table_of(data: object) -> Table:
+    """Return the contents of a dataset, unless a subclass would read other rows than those."""
+    if not isinstance(data, ShardedDataset):
+        raise TypeError(
+            f"expected a ShardedDataset, got {describe(data)}. Write its rows with save or a "
+            "ShardWriter, and open them with ShardedDataset"
+        )
+    if data._reads_by_row():
+        raise TypeError(
+            f"{type(data).__name__} overrides __getitem__, which this call would leave out. Move "
+            "that code to a function, and pass it as transform="
+        )
+    return data._table

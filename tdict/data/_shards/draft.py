@@ -101,7 +101,7 @@ class Column:
         end = offsets[-1] if self._row_bytes is None else self._row_bytes * count
         data = np.frombuffer(self._data, np.uint8, end)
         if isinstance(self.type, Grouped):
-            return self.type.entry(list(RecordDecoder().cells(data, offsets)), Size([count]))
+            return self.type.entry(RecordDecoder().cells(data, offsets), Size([count]))
         if isinstance(self.type, Objects):
             return Records(data, offsets)
         return self.type.entry(Packed(data.data, offsets), Size([count]))
@@ -110,7 +110,7 @@ class Column:
         """Return a copy of the first `count` rows."""
         rows = self.first(count)
         if type(rows) is Records:
-            return list(RecordDecoder().cells(*rows))
+            return RecordDecoder().cells(*rows)
         return cast(Rows, clone_value(rows))
 
 

@@ -10,11 +10,12 @@ import sys
 import weakref
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from math import prod
 from pathlib import Path as FilePath
-from typing import Any, BinaryIO, Final, NamedTuple
+from typing import Any, BinaryIO, Final, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -23,19 +24,24 @@ from torch import Size
 from ..._arrays.backend import Ndarray
 from ..._arrays.dtypes import NUMPY_DTYPES
 from ..._arrays.memory import address
+from ..._arrays.packing import Form, nbytes_of
 from ..._arrays.segments import Segments, gather_wide, offsets_of, pieces
 from ..._join.stacking import cat
+from ..._kinds.column import unflatten_cells
+from ..._kinds.column_storage import filled, nest
 from ..._kinds.ragged import access
-from ..._kinds.ragged.array import from_offsets
+from ..._kinds.ragged.array import checked_offsets, from_offsets
 from ..._kinds.ragged.storage import TEXT
+from ..._ops.sampling import entry_lengths
 from ..._ops.take import take
 from ..._storage.header import parse_json
-from ..._storage.loading import RecordDecoder, load
+from ..._storage.loading import DAMAGE, RecordDecoder, load
 from ..._storage.manifest import array_over
 from ..._tree.coerce import coerce
 from ..._tree.node import Node, Path, untyped
+from ..._tree.values import clone_value, same, unwrap
 from ..._tree.walk import clone_tree, find
-from .outline import Located
+from .outline import Located, read_outline
 
 # Reading ranges of bytes from many files, without keeping a descriptor open for each.
 #
@@ -60,11 +66,20 @@ class ShardFile:
 
     Attributes:
         path: The file.
+        tree: Its entries, or those at `keys`, as `read_outline` gives them.
+        size: Its rows and bytes.
+        rows: The first of those.
         stamp: Its size and modification time when its header was read.
+        identity: A key that is the same if the same file was opened again.
     """
 
-    def __init__(self, path: FilePath, stamp: tuple[int, int]) -> None:
-        self.path, self.stamp = path, stamp
+    def __init__(self, path: FilePath, keys: Sequence[Path] | None) -> None:
+        try:
+            self.tree, self.size, modified = read_outline(path, keys)
+        except KeyError as error:
+            raise KeyError(f"in the shard {str(path)!r}: {error.args[0]}") from None
+        self.path, self.rows, self.stamp = path, self.size.rows, (self.size.nbytes, modified)
+        self.identity = path, self.stamp
 
     def open(self) -> BinaryIO:
         """Return the open file, after checking that its header still holds."""
@@ -113,18 +128,18 @@ class Arena:
         self._files, self.bases = files, offsets_of(sizes + -sizes % mmap.PAGESIZE)
         size, self._is_mapped = int(self.bases[-1]) + _SLACK, np.zeros(len(files), bool)
         self.memory = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
-        self._addresses: list[int] = []
+        self._addresses: set[int] = set()
         weakref.finalize(self, _MAPPED.difference_update, self._addresses)
 
     def map(self, shards: Ndarray) -> bool:
         """Map those of `shards` that are not mapped yet. Return whether they all are now."""
-        if np.count_nonzero(is_mapped := self._is_mapped[shards]) < len(shards):
-            for shard in np.unique(shards[~is_mapped]).tolist():
+        if len(self._addresses) < len(self._files):
+            for shard in set(shards[~self._is_mapped[shards]].tolist()):
                 start = address(self.memory) + int(self.bases[shard])
                 if len(_MAPPED) >= _MOST_MAPPED or not self._map_one(self._files[shard], start):
                     return False
                 self._is_mapped[shard] = True
-                self._addresses.append(start)
+                self._addresses.add(start)
                 _MAPPED.add(start)
         return True
 
@@ -175,17 +190,21 @@ class Request(NamedTuple):
     counts: Ndarray | None
     size: Size
 
-    def read(self, starts: Ndarray, sizes: Ndarray | int) -> Ndarray | bytearray:
-        """Return a new buffer with `sizes` bytes from `starts` in each run's file, back to back."""
+    def parts(self, starts: Ndarray, sizes: Ndarray | int) -> Sequence[bytes | memoryview]:
+        """Return `sizes` bytes from `starts` in each run's file. They may be views of the arena."""
         if self.arena is None:
             spans = np.column_stack([self.shards, starts, starts + sizes]).tolist()
-            return bytearray().join([self.files[i][start:stop] for i, start, stop in spans])
-        starts = starts + self.arena.bases[self.shards]
-        if isinstance(sizes, int) and sizes:
-            return pieces(self.arena.memory, sizes)[starts].view(np.uint8)
-        memory = self.arena.memory.data
+            return [self.files[i][start:stop] for i, start, stop in spans]
+        starts, memory = starts + self.arena.bases[self.shards], self.arena.memory.data
         ranges = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
-        return bytearray().join([memory[start:stop] for start, stop in ranges])
+        return [memory[start:stop] for start, stop in ranges]
+
+    def read(self, starts: Ndarray, sizes: Ndarray | int) -> Ndarray | bytearray:
+        """Return a new buffer with those `parts`, back to back."""
+        if self.arena is None or not (isinstance(sizes, int) and sizes):
+            return bytearray().join(self.parts(starts, sizes))
+        places = starts + self.arena.bases[self.shards]
+        return cast(Ndarray, pieces(self.arena.memory, sizes)[places].view(np.uint8))
 
     def rows(self) -> list[tuple[int, int]]:
         """Return the shard of each row, and the row's number within it."""
@@ -199,14 +218,18 @@ class Reader(ABC):
 
     Attributes:
         path: The entry's path.
+        description: Its type in words.
+        nbytes: The size of its values in all the shards.
         _files: The shards.
+        _places: By shard, where the entry lies.
         _starts: By shard, the offset of the entry's values in the file.
         _sizes: By shard, the bytes that those values take.
         _cache: By shard, what a subclass keeps from earlier reads.
     """
 
     def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
-        self.path, self._files = path, files
+        self.path, self._files, self._places = path, files, places
+        self.description, self.nbytes = places[0].description, sum(p.nbytes for p in places)
         self._starts = np.array([place.start for place in places])
         self._sizes = np.array([place.nbytes for place in places])
         self._dtype, self._shape = places[0].form or (TEXT, ())
@@ -216,6 +239,10 @@ class Reader(ABC):
     @abstractmethod
     def read(self, request: Request) -> object:
         """Return a copy of the rows, as an entry of a batch."""
+
+    def lengths(self, request: Request) -> Ndarray:
+        """Return the number of elements in each row."""
+        return entry_lengths(self.read(request), request.size + self._places[0].extra, self.path)
 
     def _damaged(self, shard: int, cause: object) -> ValueError:
         file = str(self._files[shard].path)
@@ -230,6 +257,11 @@ class DenseReader(Reader):
         starts = self._starts[request.shards] + request.firsts * size
         data = request.read(starts, size if request.counts is None else request.counts * size)
         return array_over(data, self._dtype, (*request.size, *self._shape))
+
+    def lengths(self, request: Request) -> Ndarray:
+        zero = np.zeros(1, np.int64)
+        first = Request(self._files, None, zero, zero, None, Size([1]))
+        return np.broadcast_to(super().lengths(first), request.size)
 
 
 class RaggedReader(Reader):
@@ -269,6 +301,9 @@ class RaggedReader(Reader):
             raise self._damaged(damaged[0], "its ragged offsets are out of order")
         return starts, stops, lengths
 
+    def lengths(self, request: Request) -> Ndarray:
+        return self.spans(request)[2]
+
     def read(self, request: Request) -> object:
         starts, stops, lengths = self.spans(request)
         size, at = self._item_bytes, self._starts[request.shards]
@@ -278,48 +313,121 @@ class RaggedReader(Reader):
             segments = Segments(firsts, firsts + lengths)
             as_tensor = self._dtype is not self._plain_dtype
             if (wide := gather_wide(source, segments, as_tensor=as_tensor)) is not None:
-                return access.from_wide_rows(wide)
+                return access.from_wide_rows(wide, request.size)
         data = request.read(at + starts * size, (stops - starts) * size)
         offsets = offsets_of(lengths)
         values = array_over(data, self._dtype, (int(offsets[-1]), *self._shape))
         return from_offsets(values, offsets, request.size)
 
 
-class RecordsReader(RaggedReader):
+class ListReader(Reader):
+    """A list column. With extra batch dimensions, a row is a list of cells."""
+
+    @abstractmethod
+    def rows(self, request: Request) -> Iterator[object]:
+        """Yield a copy of each row."""
+
+    def read(self, request: Request) -> object:
+        rows: list[object] = []  # after an error it has the earlier rows, which locates the damage
+        try:
+            rows.extend(self.rows(request))
+            return coerce(nest(rows, request.size), request.size + self._places[0].extra)
+        except DAMAGE as error:
+            if str(error).startswith("the shard "):
+                raise
+            shard, _ = request.rows()[min(len(rows), request.size.numel() - 1)]
+            raise self._damaged(shard, error) from None
+
+
+class RecordsReader(ListReader):
     """A list column with a record of bytes for each row."""
 
-    def read(self, request: Request) -> object:
-        starts, stops, lengths = self.spans(request)
-        data = request.read(self._starts[request.shards] + starts, stops - starts)
-        cells: list[object] = []  # after an error it has the earlier rows, which locates the damage
-        try:
-            cells.extend(RecordDecoder().cells(np.frombuffer(data, np.uint8), offsets_of(lengths)))
-        except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-            shard, _ = request.rows()[len(cells)]
-            raise self._damaged(shard, error) from None
-        return coerce(cells, request.size)
+    def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
+        super().__init__(path, files, places)
+        self._bytes = RaggedReader(path, files, places)
+
+    def rows(self, request: Request) -> Iterator[object]:
+        starts, stops, lengths = self._bytes.spans(request)
+        parts = request.parts(self._starts[request.shards] + starts, stops - starts)
+        if request.counts is not None:
+            data = memoryview(b"".join(parts))
+            parts = [data[start:stop] for start, stop in pairwise(offsets_of(lengths).tolist())]
+        return map(RecordDecoder().cell, parts)
 
 
-class LinesReader(Reader):
+class FlatReader(ListReader):
+    """A list column of similar arrays, or of lists of numbers. It caches the cells' offsets."""
+
+    def rows(self, request: Request) -> Iterator[object]:
+        for shard, row in request.rows():
+            file, place = self._files[shard], self._places[shard]
+            cells, (dtype, trailing) = prod(place.extra), cast(Form, place.form)
+            if shard not in self._cache:
+                end = place.offsets_start + _OFFSET_BYTES * file.rows * cells
+                lengths = np.frombuffer(file[place.offsets_start : end], np.int64)
+                self._cache[shard] = checked_offsets(lengths, place.elements)
+            offsets = self._cache[shard][row * cells : (row + 1) * cells + 1]
+            start, stop = (place.start + offsets[[0, -1]] * nbytes_of((dtype, trailing))).tolist()
+            shape = (int(offsets[-1] - offsets[0]), *trailing)
+            values = array_over(bytearray(file[start:stop]), dtype, shape)
+            yield nest(unflatten_cells(place.value, values, np.diff(offsets)), place.extra)
+
+
+class LinesReader(ListReader):
     """A list column of format 2, with a line of JSON for each row. It caches newlines' offsets."""
 
-    def _cell(self, shard: int, row: int) -> object:
-        file, start = self._files[shard], int(self._starts[shard])
-        if shard not in self._cache:
-            text = np.frombuffer(file[start : start + int(self._sizes[shard])], np.uint8)
-            self._cache[shard] = start + np.flatnonzero(text == ord("\n"))
-        try:
+    def rows(self, request: Request) -> Iterator[object]:
+        for shard, row in request.rows():
+            file, start = self._files[shard], int(self._starts[shard])
+            if shard not in self._cache:
+                text = np.frombuffer(file[start : start + int(self._sizes[shard])], np.uint8)
+                self._cache[shard] = start + np.flatnonzero(text == ord("\n"))
             before, after = self._cache[shard][row : row + 2].tolist()
-            return RecordDecoder().value(parse_json(file[before:after].rstrip(b",")), depth=2)
-        except (ValueError, LookupError, TypeError) as error:
-            raise self._damaged(shard, error) from None
+            yield RecordDecoder().value(parse_json(file[before:after].rstrip(b",")), depth=2)
+
+
+class ConstantReader(Reader):
+    """A constant that all shards share."""
 
     def read(self, request: Request) -> object:
-        return coerce([self._cell(*row) for row in request.rows()], request.size)
+        return clone_value(self._places[0].value)
+
+
+class MixedReader(ListReader):
+    """Lists, text and constants, which the shards store in different ways or with other values.
+
+    Attributes:
+        _readers: For each layout but "constant", its reader, and by shard whether it has that one.
+    """
+
+    def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
+        super().__init__(path, files, places)
+        self.description, self._readers = "a list", []
+        for layout, model in {place.layout: place for place in places}.items():
+            if layout != "constant":
+                alike = [place if place.layout == layout else model for place in places]
+                is_own = np.array([place.layout == layout for place in places])
+                self._readers.append((_READERS[layout](path, files, alike), is_own))
+
+    def rows(self, request: Request) -> Iterator[object]:
+        counts = np.ones_like(request.shards) if request.counts is None else request.counts
+        rows_by_layout = {}
+        for reader, is_own in self._readers:
+            if (runs := is_own[request.shards]).any():
+                own = request._replace(shards=request.shards[runs], firsts=request.firsts[runs])
+                own = own._replace(counts=None if request.counts is None else counts[runs])
+                entry = reader.read(own._replace(size=Size([int(counts[runs].sum())])))
+                rows_by_layout[reader._places[0].layout] = iter(unwrap(entry))
+        for shard in request.shards.repeat(counts).tolist():
+            place = self._places[shard]
+            if place.layout == "constant":
+                yield filled(unwrap(clone_value(place.value)), place.extra)
+            else:
+                yield next(rows_by_layout[place.layout])
 
 
 class WholeReader(Reader):
-    """An entry that can only be loaded whole, such as a list column that `save` wrote.
+    """An entry that can only be loaded whole, such as a list of strings that `save` wrote.
 
     It caches a batch with only this entry. The last one in the cache was used last.
     """
@@ -339,13 +447,18 @@ class WholeReader(Reader):
         shards, rows = np.array(request.rows(), np.int64).reshape(-1, 2).T
         parts = [take(self._entry_of(s), rows[shards == s]) for s in np.unique(shards).tolist()]
         joined = cat(parts) if parts else take(self._entry_of(0), slice(0))
-        return clone_tree(take(joined, shards.argsort(kind="stable").argsort()))._data[""]
+        order = shards.argsort(kind="stable").argsort().reshape(request.size)
+        return clone_tree(take(joined, order))._data[""]
 
 
-def reader_for(path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> Reader:
-    """Return the reader for the entry at `path`, which lies at one of `places` in each file."""
-    layout = places[0].layout if len({place.layout for place in places}) == 1 else "whole"
-    return _READERS[layout](path, files, places)
+def reader_for(path: Path, files: Sequence[ShardFile]) -> Reader:
+    """Return the reader for the entry at `path`, on which the `files` agree."""
+    places: list[Located] = [find(file.tree, path) for file in files]
+    layouts, first = {place.layout for place in places}, places[0]
+    has_constants = layouts == {"constant"}
+    if len(layouts) > 1 or (has_constants and not all(same(first.value, p.value) for p in places)):
+        return MixedReader(path, files, places)
+    return _READERS[first.layout](path, files, places)
 
 
 _READERS: Final[dict[str, type[Reader]]] = {
@@ -353,6 +466,8 @@ _READERS: Final[dict[str, type[Reader]]] = {
     "ragged": RaggedReader,
     "text": RaggedReader,
     "records": RecordsReader,
+    "flat": FlatReader,
     "lines": LinesReader,
     "whole": WholeReader,
+    "constant": ConstantReader,
 }
