@@ -2738,7 +2738,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         In a mapped file:
 
-        - List columns are read whole. With "r+" a write to one is refused, so use a fixed-width
+        - List columns are read whole, except that with True, cells that hold bytes or arrays are
+          read as they are used. With "r+" a write to a list column is refused, so use a fixed-width
           string array. Setting a key changes only the batch, so `flush` then raises.
         - A ragged entry's offsets are checked as its rows are read, so damage there raises at that
           time.

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import BinaryIO, Final, Literal
 
 import numpy as np
@@ -43,6 +43,9 @@ from .manifest import (
 from .saving import MAX_STRUCT_TYPES, FilePath, check_local, is_simple_key
 
 _NEWLINE: Final = re.compile(b"\n")
+_ONLY_BYTES: Final = re.compile(
+    rb'\["raw",(\d+)]\n|\["list",\[\["raw",(\d+(?:],\["raw",\d+)*)]]]\n'
+)
 _DEPTH_OF_CELL: Final = 2  # below the batch and the column
 # What decoding raises if the contents are damaged.
 DAMAGE: Final = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError)
@@ -116,6 +119,8 @@ class RecordDecoder(JsonDecoder):
 
     def cell(self, record: bytes | memoryview) -> object:
         """Return the cell in one `record`."""
+        if (images := _as_bytes(record)) is not None:
+            return images
         if (newline := _NEWLINE.search(record)) is None:
             raise ValueError("a record has no end of line")
         self._unread = memoryview(record)[newline.end() :]
@@ -130,20 +135,32 @@ class RecordDecoder(JsonDecoder):
         memory = data.data
         return [self.cell(memory[start:stop]) for start, stop in pairwise(offsets.tolist())]
 
-    def other(self, manifest: Manifest, depth: int) -> object:
-        match manifest:
-            case ["raw", int(size)]:
-                return bytes(self._take(size))
-            case ["raw", int(size), library, dtype, shape] if dtype is not None:
-                form = _true_form((torch.uint8, (size,)), library, dtype, shape)
-                return array_over(bytearray(self._take(size)), *form)
-        return super().other(manifest, depth)
+    def value(self, manifest: Manifest, depth: int) -> object:
+        if type(manifest) is not list or manifest[0] != "raw":
+            return super().value(manifest, depth)
+        _, size, *form = manifest
+        if not form:
+            return self._take(size).tobytes()
+        if form[1] is None:
+            raise ValueError("an array in a record has no dtype")
+        return array_over(bytearray(self._take(size)), *_true_form((torch.uint8, (size,)), *form))
 
     def _take(self, size: int) -> memoryview:
         if not 0 <= size <= len(self._unread):
             raise ValueError("a record is shorter than it says")
         taken, self._unread = self._unread[:size], self._unread[size:]
         return taken
+
+
+def _as_bytes(record: bytes | memoryview) -> bytes | list[bytes] | None:
+    """Return the cell if it is `bytes` or a list of them, and otherwise None. It parses no JSON."""
+    if (found := _ONLY_BYTES.match(record)) is None:
+        return None
+    start, (size, sizes) = found.end(), found.groups()
+    if size:
+        return bytes(record[start:]) if start + int(size) == len(record) else None
+    edges = list(accumulate(map(int, sizes.split(b'],["raw",')), initial=start))
+    return [bytes(record[a:b]) for a, b in pairwise(edges)] if edges[-1] == len(record) else None
 
 
 def _check_offsets(data: Ndarray, offsets: Ndarray) -> None:

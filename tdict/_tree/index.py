@@ -71,6 +71,12 @@ def index_arrays(node: Node, index: object) -> tuple[Ndarray, ...]:
     `index` has an int, an integer array or a mask for each dimension, or one slice.
     """
     shape, arrays = node._shape, list[Tensor]()
+    is_flat_list = type(index) is list and index and type(index[0]) is int
+    if len(shape) == 1 and (is_flat_list or type(index) in (int, np.ndarray)):
+        rows = np.asarray(index)
+        is_plain = rows.dtype == np.int64 and rows.size
+        if is_plain and rows.view(np.uint64).max() < shape[0]:  # negatives become huge
+            return (rows,)
     parts = [_normalise(part) for part in (index if type(index) is tuple else (index,))]
     if sum(map(_dims_used, parts)) != len(shape) or (len(parts) > 1 and slice in map(type, parts)):
         raise IndexError(

@@ -10,6 +10,7 @@ import torch
 
 from tdict import NestedBatch
 from tdict._storage.loading import RecordDecoder
+from tdict._storage.saving import RecordEncoder
 from tdict.data import ShardedDataset, ShardWriter
 from tdict.data._shards.readers import ShardFile
 
@@ -77,3 +78,14 @@ def test_a_mapped_column_acts_as_a_list(tmp_path):
     grown = NestedBatch.load(tmp_path / "a", mmap=True)
     grown.append(grown[0])
     assert grown["jpeg"][2:] == [b"\0", b"\xff\xd8\n"]
+
+
+@pytest.mark.parametrize("cell", [b"", b"a\n", [b"a"], [b"", b'],["raw",1'], [b"a", [b"b"]], []])
+def test_the_fast_path_for_bytes_equals_the_plain_one(cell, monkeypatch):
+    record = RecordEncoder().record(cell, ())
+    for _ in range(2):
+        assert RecordDecoder().cell(record) == cell
+        for damaged in (record + b"x", record[:-1]):
+            with pytest.raises(ValueError, match="record"):
+                RecordDecoder().cell(damaged)
+        monkeypatch.setattr("tdict._storage.loading._as_bytes", lambda record: None)

@@ -51,8 +51,6 @@ from .outline import Located, read_outline
 _MOST_MAPPED: Final = 30_000
 # The address of each shard that this process has mapped, in any arena.
 _MAPPED: Final[set[int]] = set()
-# In a larger corpus, read-ahead would load far more than the rows that were asked for.
-_LARGE_CORPUS: Final = 1 << 30
 # The zeros at the arena's end, which a wide row may run into.
 _SLACK: Final = 1 << 16
 _MAP_FIXED: Final = 0x10
@@ -119,6 +117,8 @@ class Arena:
     Attributes:
         bases: The offset of each shard in `memory`.
         memory: The whole range, as a read-only array of bytes. Freeing it unmaps the shards.
+        is_large: Whether it is too large to stay in memory. Read-ahead would then load far more
+            than the rows that were asked for, and lose it again.
         _is_mapped: By shard, whether it has been mapped.
         _addresses: This arena's part of `_MAPPED`.
     """
@@ -127,7 +127,9 @@ class Arena:
         sizes = np.array([file.stamp[0] for file in files], np.int64)
         self._files, self.bases = files, offsets_of(sizes + -sizes % mmap.PAGESIZE)
         size, self._is_mapped = int(self.bases[-1]) + _SLACK, np.zeros(len(files), bool)
-        self.memory = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
+        self._range = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        self.memory = np.frombuffer(self._range, np.uint8)
+        self.is_large = size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
         self._addresses: set[int] = set()
         weakref.finalize(self, _MAPPED.difference_update, self._addresses)
 
@@ -143,6 +145,14 @@ class Arena:
                 _MAPPED.add(start)
         return True
 
+    def views(self, starts: Ndarray, stops: Ndarray) -> list[memoryview]:
+        """Return the bytes between each of `starts` and `stops`, without a copy."""
+        spans, memory = list(zip(starts.tolist(), stops.tolist(), strict=True)), self.memory.data
+        for start, stop in spans if self.is_large else ():  # or each page would be fetched alone
+            first = start - start % mmap.PAGESIZE
+            self._range.madvise(mmap.MADV_WILLNEED, first, stop - first)
+        return [memory[start:stop] for start, stop in spans]
+
     def _map_one(self, shard: ShardFile, start: int) -> bool:
         libc, flags = ctypes.CDLL(None), mmap.MAP_SHARED | _MAP_FIXED
         libc.mmap.restype = ctypes.c_ssize_t
@@ -153,7 +163,7 @@ class Arena:
                 zeros = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
                 libc.mmap(*part, mmap.PROT_READ, zeros, -1, ctypes.c_long(0))
                 return False
-        if len(self.memory) > _LARGE_CORPUS:
+        if self.is_large:
             libc.madvise(*part, mmap.MADV_RANDOM)
         return True
 
@@ -195,9 +205,8 @@ class Request(NamedTuple):
         if self.arena is None:
             spans = np.column_stack([self.shards, starts, starts + sizes]).tolist()
             return [self.files[i][start:stop] for i, start, stop in spans]
-        starts, memory = starts + self.arena.bases[self.shards], self.arena.memory.data
-        ranges = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
-        return [memory[start:stop] for start, stop in ranges]
+        starts = starts + self.arena.bases[self.shards]
+        return self.arena.views(starts, starts + sizes)
 
     def read(self, starts: Ndarray, sizes: Ndarray | int) -> Ndarray | bytearray:
         """Return a new buffer with those `parts`, back to back."""

@@ -201,11 +201,6 @@ def row_numbers(index: object, count: int) -> Ndarray:
     """Return an index of any shape as checked row numbers, counted from 0."""
     if isinstance(index, str):
         raise TypeError(f"a dataset is indexed by rows. For an entry, write data[:][{index!r}]")
-    if type(index) in (int, np.ndarray) or (type(index) is list and index):
-        rows = np.asarray(index)
-        is_plain = rows.dtype == np.int64 and rows.size
-        if is_plain and rows.view(np.uint64).max() < count:  # negatives become huge
-            return rows
     return index_arrays(untyped({}, Size([count])), index)[0]
 
 

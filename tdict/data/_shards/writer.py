@@ -58,7 +58,7 @@ class ShardWriter:
     - A dict becomes a nested batch, so every row must have its keys.
     - An empty list leaves the choice to the first list with items. If a whole shard has none, the
       entry is a `Ragged` of integers.
-    - Any other object, such as a date, `bytes` or a `Ragged`, goes in a list column.
+    - Any other object, such as a date, `bytes` or a list of those, goes in a list column.
 
     Args:
         folder: The corpus's folder. It is created if it does not exist.
