@@ -350,7 +350,7 @@ class BatchTimeline(Timeline):
         for path, entry in self._ends.items():
             ends = self._one_per_row(path, entry, positions)
             if ends.dtype.kind not in "biuf" or ((ends != 0) & (ends != 1)).any():
-                message = f"expected flags, got {describe(unwrap(entry))}. For ids, pass episode="
+                message = f"expected flags, got {describe(ends)}. For ids, pass episode="
                 raise add_path(TypeError(message), *path)
             flags |= ends != 0
         for path, entry in self._episode.items():

@@ -160,8 +160,8 @@ class JsonEncoder(Encoder):
         if (manifest := encode_standard(value)) is not None:
             return manifest
         raise TypeError(
-            f"a file cannot store {describe(value)}. Convert it to strings, numbers, lists, dicts "
-            "or plain arrays, leave it out with exclude(), or use torch.save"
+            f"a file cannot store {describe(value)}. Convert it to strings, bytes, numbers, lists, "
+            "dicts or plain arrays, leave it out with exclude(), or use torch.save"
         )
 
     def check_keys(self, keys: Iterable[object]) -> None:

@@ -152,7 +152,7 @@ def find(node: Node, path: Path) -> Any:
     if len(set(path)) > 1 and all(key in node._data for key in path):
         raise KeyError(
             f"no key {show_path(path)}: a tuple is a path into nested batches. For several "
-            f"entries, write batch.select{path!r}"
+            f"entries, pass a list, or write batch.select{path!r}"
         )
     depth = next(d for d in range(len(path)) if lookup(node, path[: d + 1]) is MISSING)
     parent = lookup(node, path[:depth])

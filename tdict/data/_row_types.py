@@ -515,7 +515,8 @@ class Sequences(Numbers):
                 check_lists(rows)  # which has a better message
                 raise TypeError(
                     "expected sequences of numbers, as the earlier rows were such sequences or "
-                    f"empty, got {describe(value)}. {self._list_advice()}"
+                    f"empty, got {describe(value)} of other items, or of several shapes. "
+                    + self._list_advice()
                 ) from error
         if len(values) and (not is_numeric(values) or values.shape[1:] != self.shape):
             raise ValueError(

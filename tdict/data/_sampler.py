@@ -57,7 +57,8 @@ class MinibatchSampler(Sampler[list[int]]):
         by: Each row's length, of which `size` then limits the sum. It is the key of a stored entry
             such as ragged token ids, a list of keys whose lengths are added, or an array.
         padded: Whether `size` also counts padding, and so limits the number of rows times the
-            longest length. Rows of similar length then go together, even without `shuffle`.
+            longest length. Rows of similar length then go together, even without `shuffle`. Several
+            keys in `by` count as one sequence, which is joined before it is padded.
         shuffle: Whether each epoch has its own random order.
         seed: The seed for the order. All ranks must use the same seed.
         drop_last: Whether to leave out a last step that is not full, instead of splitting
@@ -407,8 +408,8 @@ class MinibatchSampler(Sampler[list[int]]):
                 continue
             if name in ("rows", "checksum"):
                 raise ValueError(
-                    f"the state is from other data, whose {state['rows']} rows differ from these "
-                    f"{self._planner.rows}. Open the same data, or start an epoch with set_epoch"
+                    f"the state is from other data ({state['rows']} rows, and here "
+                    f"{self._planner.rows}). Open the same rows, or start an epoch with set_epoch"
                 )
             raise ValueError(
                 f"the state is of a sampler with {name}={state[name]!r}, and this one has "

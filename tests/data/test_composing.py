@@ -193,6 +193,29 @@ def test_transforms_may_make_different_entries_alike(root, corpora, tmp_path):
     assert cat([other, ShardedDataset(root / "code", keys=["n"])])[1:3]["n"].tolist() == [1, 100]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_default_loader_keeps_the_rows_of_a_transforms_lists(corpora, workers):
+    data = ShardedDataset(corpora[0][0], transform=lambda s: {"cell": s["cell"], "ids": s["ids"]})
+    assert next(iter(DataLoader(data, 3, num_workers=workers))) == data[:3]
+    assert data[:3]["cell"] == [[b"0", {}], [b"1", {}], [b"2", {}]]
+
+
+def test_a_composition_opens_again_with_other_options(root, corpora):
+    joined = ShardedDataset(root / "web", keys=["ids"]).subset([3]) | corpora[1][0].subset([2])
+    assert plain(ShardedDataset(joined, keys=[("o", "x")])[0]) == {"o": {"x": [102, -1]}}
+    assert ShardedDataset(joined, keys="n", cls=Typed, transform=lambda row: row.n)[0] == 102
+    with pytest.raises(ValueError, match="has a transform"):
+        ShardedDataset(ShardedDataset(joined, transform=dict), keys="n")
+
+
+def test_a_writer_that_failed_before_its_first_shard_can_run_again(tmp_path):
+    with pytest.raises(ValueError, match="as_ragged"), ShardWriter(tmp_path) as writer:
+        writer.extend({"x": torch.ones(n)} for n in (1, 2))
+    with ShardWriter(tmp_path, as_ragged="x") as writer:
+        writer.extend({"x": torch.ones(n)} for n in (1, 2))
+    assert ShardedDataset(tmp_path).lengths("x").tolist() == [1, 2]
+
+
 def test_a_transform_may_return_a_tuple(root, corpora):
     data = ShardedDataset(root / "web", transform=lambda s: (s["o", "x"], int(s["n"])))
     inputs, labels = next(iter(DataLoader(data.subset([5, 2]), 2)))

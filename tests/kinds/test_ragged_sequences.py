@@ -396,6 +396,7 @@ def test_sliced_rows_live_in_a_batch(tmp_path):
         torch.nn.functional.relu,
         torch.special.expit,
         lambda x: torch.minimum(x, -x),
+        lambda x: torch.max(x, torch.min(-x, x * 2)),
         lambda x: torch.pow(2, x),
         lambda x: torch.add(x, x, alpha=2),
         lambda x: torch.clamp(input=x, max=0.5),

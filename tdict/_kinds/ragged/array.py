@@ -952,6 +952,8 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
         if fn in (torch.cat, torch.concat, torch.concatenate):
             renamed = {"tensors": "items", "axis": "dim"}
             return Ragged.cat(*args, **{renamed.get(k, k): v for k, v in kwargs.items()})
+        if fn in (torch.min, torch.max) and len(args) == 2 and not isinstance(args[1], int):
+            fn = torch.minimum if fn is torch.min else torch.maximum
         if fn in TORCH_FUNCTIONS and (fn is not torch.where or len(args) == 3):
             return TORCH_FUNCTIONS[fn](*args, **kwargs)
         # In `tensor * rows`, torch turns this TypeError into a call of `rows.__rmul__`.

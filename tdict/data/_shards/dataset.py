@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path as FilePath
 from typing import TYPE_CHECKING, Any, Final, Generic, SupportsIndex, cast, overload
 
 import numpy as np
@@ -15,25 +13,25 @@ from typing_extensions import Self, TypeVar
 
 from ..._arrays.backend import Array
 from ..._arrays.reductions import Reduction
+from ..._arrays.torch_private import COLLATES
 from ..._batch import Key, NestedBatch
 from ..._inspect.summary import Summary
 from ..._kinds.ragged.array import ClassOnlyCat
+from ..._ops.keys import select
 from ..._ops.rows import GatheredRows
 from ..._ops.take import take
 from ..._ops.windows import Ends, Offsets
-from ..._storage.saving import check_local
 from ..._tree.coerce import as_path
 from ..._tree.values import describe
 from ..._tree.walk import leaves
 from .._arguments import batch_class
 from . import scanning
-from .folder import check_listed, list_shards
+from .folder import Files, find_shards
 from .selection import as_index, blocks_of, joined, row_numbers
 from .table import Table, concatenate_tables, dump, restore
 
 B = TypeVar("B", bound=NestedBatch, default=NestedBatch)
 D = TypeVar("D", bound="ShardedDataset[Any]")
-Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 RowNumbers = slice | Sequence[int] | Array
 
 # Iterating reads this many rows at a time.
@@ -62,6 +60,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
 
     Args:
         files: A folder, a file or a list of files, which `ShardWriter` or `NestedBatch.save` wrote.
+            Or a dataset with no transform, to give its rows other `keys`, a `cls` or a `transform`.
         keys: The keys or paths of the entries to read. The default is all entries.
         cls: A typed class for the rows. The first row is checked against it on opening.
         partial: Whether to read the shards that are there, although a writer has not finished.
@@ -88,7 +87,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
     @overload
     def __init__(
         self,
-        files: Files,
+        files: Files | ShardedDataset[Any],
         *,
         keys: Iterable[Key] | None = None,
         cls: type[B] | None = None,
@@ -98,7 +97,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
     @overload
     def __init__(
         self: ShardedDataset[Any],
-        files: Files,
+        files: Files | ShardedDataset[Any],
         *,
         keys: Iterable[Key] | None = None,
         cls: type[NestedBatch] | None = None,
@@ -107,7 +106,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
     ) -> None: ...
     def __init__(
         self,
-        files: Files,
+        files: Files | ShardedDataset[Any],
         *,
         keys: Iterable[Key] | None = None,
         cls: type[NestedBatch] | None = None,
@@ -116,17 +115,14 @@ class ShardedDataset(Dataset[B], Generic[B]):
     ) -> None:
         if not (transform is None or callable(transform)):
             raise TypeError(f"transform takes a function of one sample, got {describe(transform)}")
-        named = [files] if isinstance(files, (str, os.PathLike)) else list(files)
-        for file in named:
-            check_local(file)
-        if isinstance(files, (str, os.PathLike)) and os.path.isdir(files):
-            paths, recorded = list_shards(FilePath(files).absolute(), partial=partial)
-        else:
-            paths, recorded = [FilePath(file).absolute() for file in named], {}
-            check_listed(paths, partial=partial)
         keys = [keys] if isinstance(keys, str) else keys
-        sizes = [(path, recorded.get(path)) for path in sorted(paths, key=str)]
-        table = Table.open(sizes, None if keys is None else [as_path(key) for key in keys])
+        paths = None if keys is None else [as_path(key) for key in keys]
+        if not isinstance(files, ShardedDataset):
+            table = Table.open(find_shards(files, partial=partial), paths)
+        elif (table := _table_of(files)).layers:
+            raise ValueError("this dataset has a transform already. Open its files without one")
+        elif paths is not None:
+            table = Table(select(table.tree, paths), NestedBatch)
         table = table if cls is None else table._replace(cls=batch_class(cls, "cls"))
         self._set_table(table if transform is None else table.with_transform(transform))
 
@@ -205,7 +201,8 @@ class ShardedDataset(Dataset[B], Generic[B]):
         if self._reads_by_row():
             return [self[i] for i in indices]
         if self._table.layers:
-            return cast(list[B], self._table.samples(row_numbers(indices, len(self))))
+            samples = self._table.samples(row_numbers(indices, len(self)))
+            return cast(list[B], [_Sample(s) if type(s) is dict else s for s in samples])
         return GatheredRows(self[indices])
 
     def __iter__(self) -> Iterator[B]:
@@ -220,8 +217,10 @@ class ShardedDataset(Dataset[B], Generic[B]):
             [0, 1, 2]
         """
         for rows in blocks_of(len(self), _ROWS_AT_ONCE):
-            if self._reads_by_row() or self._table.layers:
-                yield from self.__getitems__(list(rows))
+            if self._reads_by_row():
+                yield from (self[row] for row in rows)
+            elif self._table.layers:
+                yield from cast(list[B], self._table.samples(np.asarray(rows)))
             else:
                 yield from self[rows.start : rows.stop].unbind()
 
@@ -413,12 +412,22 @@ class ShardedDataset(Dataset[B], Generic[B]):
         vars(self).update(state["attributes"], _table=restore(state))
 
 
+class _Sample(dict[object, object]):
+    """A transform's dict in a `DataLoader`. By default, torch would transpose the lists in it."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (dict(self),)
+
+
+COLLATES[_Sample] = lambda samples, **_: NestedBatch.collate(samples)
+
+
 def _table_of(data: object) -> Table:
     """Return the contents of a dataset, unless a subclass would read other rows than those."""
     if not isinstance(data, ShardedDataset):
         raise TypeError(
-            f"expected a ShardedDataset, got {describe(data)}. Write its rows with save or a "
-            "ShardWriter, and open them with ShardedDataset"
+            f"expected a ShardedDataset, got a {type(data).__name__}. Open a path with "
+            "ShardedDataset(path). Store other rows with save or a ShardWriter first"
         )
     if data._reads_by_row():
         raise TypeError(

@@ -17,12 +17,14 @@ from typing import Final, NamedTuple
 from weakref import WeakSet
 
 from ..._storage.header import parse_json
-from ..._storage.saving import replacing
+from ..._storage.saving import check_local, replacing
 
 if sys.platform == "win32":
     import msvcrt
 else:
     import fcntl
+
+Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _SHARD: Final = ".safetensors"
 _UNFINISHED: Final = ".unfinished"
@@ -82,12 +84,9 @@ class WriterFiles:
     def lock(self, *, resume: bool) -> "Marker":
         """Mark the folder as unfinished, and return the marker, which is locked until it closes."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        is_used = self.marker.exists() or self.record.exists() or self.shard(0).exists()
-        if is_used and not resume:
-            raise FileExistsError(
-                f"{str(self.folder)!r} already has a writer named {self.name!r}. Give each writer "
-                "its own name, pass resume=True to go on with that one, or delete its files"
-            )
+        was_begun, has_rows = self.marker.exists(), self.record.exists() or self.shard(0).exists()
+        if has_rows and not resume:
+            raise self._name_is_taken()
         marker = Marker(self.marker, "a")
         try:
             marker.lock()
@@ -98,8 +97,17 @@ class WriterFiles:
                 "each writer its own name"
             ) from None
         except OSError:
-            pass  # Lustre and NFS may be mounted without locks
+            if was_begun and not resume:  # Lustre and NFS may be mounted without locks
+                marker.close()
+                raise self._name_is_taken() from None
         return marker
+
+    def _name_is_taken(self) -> FileExistsError:
+        return FileExistsError(
+            f"{str(self.folder)!r} already has a writer named {self.name!r}. Give each writer its "
+            "own name, or delete that one's files. To go on with it, pass resume=True, and skip "
+            "the first writer.rows_written of your rows"
+        )
 
     def delete_temporary_files(self) -> None:
         """Delete the partly written shards that a killed writer of this name left behind."""
@@ -153,17 +161,19 @@ def _refuse(markers: Iterable[Path]) -> None:
         )
 
 
-def check_listed(shards: list[Path], *, partial: bool) -> None:
+def _check_listed(shards: list[Path], *, partial: bool) -> None:
     """Raise unless `shards` are files, and without `partial` unless their writers have finished."""
     if not shards:
         raise ValueError("the list of files is empty. Check the pattern that made it")
     for folder in filter(Path.is_dir, shards):
-        raise IsADirectoryError(f"{str(folder)!r} is a folder. Pass one folder, or a list of files")
+        raise IsADirectoryError(
+            f"{str(folder)!r} is a folder. Join folders with ShardedDataset.cat"
+        )
     markers = {shard.with_name(shard.name.rpartition("-")[0] + _UNFINISHED) for shard in shards}
     _refuse(marker for marker in markers if not partial and marker.exists())
 
 
-def list_shards(folder: Path, *, partial: bool) -> tuple[list[Path], dict[Path, ShardSize]]:
+def _list_shards(folder: Path, *, partial: bool) -> tuple[list[Path], dict[Path, ShardSize]]:
     """Return the shards in `folder`, and the sizes that their writers recorded.
 
     Raise if a shard is missing, or unless `partial` if a writer has not finished.
@@ -187,6 +197,19 @@ def list_shards(folder: Path, *, partial: bool) -> tuple[list[Path], dict[Path, 
             f"{str(folder)!r} has no {_SHARD} files. Name the shards' own folder"
         )
     return shards, recorded
+
+
+def find_shards(files: Files, *, partial: bool) -> list[tuple[Path, ShardSize | None]]:
+    """Return the shards in a folder or a list, by name, each with any size that was recorded."""
+    named = [files] if isinstance(files, (str, os.PathLike)) else list(files)
+    for file in named:
+        check_local(file)
+    if isinstance(files, (str, os.PathLike)) and os.path.isdir(files):
+        paths, recorded = _list_shards(Path(files).absolute(), partial=partial)
+    else:
+        paths, recorded = [Path(file).absolute() for file in named], {}
+        _check_listed(paths, partial=partial)
+    return [(path, recorded.get(path)) for path in sorted(paths, key=str)]
 
 
 def check_size(path: Path, found: ShardSize, recorded: ShardSize | None) -> None:

@@ -18,6 +18,7 @@ from ..._ops.windows import BatchTimeline, Ends, Key, Offsets, read_windows, tak
 from ..._tree.errors import AtKey
 from ..._tree.kind import NO_KINDS
 from ..._tree.node import Node, Path, untyped
+from ..._tree.stored_kind import STORED
 from ..._tree.values import describe, holds_rows
 from ..._tree.walk import find, leaves, rebuild
 from .._row_checker import with_leaves
@@ -89,10 +90,12 @@ def reduce(table: Table, op: Reduction, dim: int | Sequence[int] | None) -> Node
 
 
 def _as_numbers(value: object) -> Array:
-    try:
-        return arithmetic.as_numbers(value)
-    except TypeError as error:
-        raise TypeError(str(error).replace("with exclude()", "with keys=, on opening")) from None
+    if (array := STORED[type(value)].as_array(value)) is None:
+        raise TypeError(
+            f"only dense numbers can be reduced, got {describe(value)}. Choose other entries with "
+            "ShardedDataset(data, keys=[...]). A writer stores arrays as dense, and lists as ragged"
+        )
+    return array
 
 
 def _blocks(table: Table, path: Path, model: Array) -> Iterator[Array]:

@@ -178,8 +178,8 @@ def as_index(index: object, count: int) -> slice | Ndarray:
     rows = to_ndarray(index) if is_array(index) else as_ndarray(index)
     if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "biu"):
         raise TypeError(
-            f"expected a slice, a mask or a flat list of row numbers, got {describe(index)}. For "
-            "entries, open the dataset with keys="
+            f"expected a slice, row numbers or a flag for each row, got {describe(index)}. To "
+            'filter, write [test(row) for row in ShardedDataset(data, keys=["key"])]'
         )
     if rows.dtype == bool and len(rows) != count:
         raise IndexError(f"expected a flag for each of the {count} rows, got {len(rows)} flags")
