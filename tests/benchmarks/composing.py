@@ -139,7 +139,10 @@ def jobs():
     ]
     for make, scale in itertools.product(makers, (1, 10)):
         with tempfile.TemporaryDirectory() as folder:
-            yield make(Path(folder), scale)
+            job = make(Path(folder), scale)
+            for path in filter(Path.is_file, Path(folder).rglob("*")):
+                path.read_bytes()  # the first files may have left the page cache by now
+            yield job
 
 
 def _measured(function):

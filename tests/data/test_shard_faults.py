@@ -80,7 +80,7 @@ def test_a_resumed_writer_keeps_the_types(tmp_path):
 def test_two_writers_cannot_share_a_name(tmp_path):
     with ShardWriter(tmp_path, "a") as writer, ShardWriter(tmp_path, "a-000000"):
         writer.append(row(0))
-        with pytest.raises(FileExistsError, match="already has a writer named 'a'"):
+        with pytest.raises(FileExistsError, match="named 'a' is writing"):
             ShardWriter(tmp_path, "a")
         with pytest.raises(FileExistsError, match=r"named 'a' is writing"):
             ShardWriter(tmp_path, "a", resume=True)
