@@ -38,7 +38,7 @@ from ._join.joiner import Constants, KeyMode
 from ._join.names import NameList
 from ._join.options import Dtypes, Fills
 from ._join.pad_options import Padding, PadOptions, Pads
-from ._join.padding import pad_gathered, to_padded, to_ragged
+from ._join.padding import pad_plainly, to_padded, to_ragged
 from ._join.stacking import where
 from ._kinds import containers
 from ._kinds.ragged.array import Ragged
@@ -1644,7 +1644,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
             >>> NestedBatch(ids=Ragged([[5, 6], [7]])).to_padded({"ids": 0}, mask=True).to_dict()
             {'ids': tensor([[5, 6], [7, 0]]), 'ids_mask': tensor([[ True,  True], [ True, False]])}
         """
-        padded = None if options else pad_gathered(self, pad)
+        padded = None if options else pad_plainly(self, pad)
         return _as_nested_batch(to_padded(self, Pads(pad, **options)) if padded is None else padded)
 
     # Copying and mapping

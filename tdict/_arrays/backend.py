@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from typing_extensions import TypeIs
 
 from .dtypes import NUMPY_DTYPES, torch_dtype
-from .torch_private import is_pinned
+from .torch_private import is_pinned, is_traced
 
 Ndarray = NDArray[Any]
 Array = Tensor | Ndarray
@@ -192,6 +192,34 @@ def to_ndarray(array: Array) -> Ndarray:
     if array.dtype not in NUMPY_DTYPES:
         array = array.to(torch.complex64 if array.is_complex() else torch.float32)
     return array.numpy(force=True)
+
+
+class _Export(list[Tensor]):
+    """Hands a tensor to `np.from_dlpack`, without the slow checks of `Tensor.__dlpack__`."""
+
+    def __dlpack__(self, **options: object) -> object:
+        return torch.to_dlpack(self[0])  # type: ignore[attr-defined]
+
+
+def host_view(array: object) -> Ndarray | None:
+    """Return an ndarray from which to read a plain, contiguous array on the host, or else None.
+
+    This is how a tensor reaches a kernel. A tensor with more to it than its bytes gives None.
+    """
+    if is_compiling():
+        return None
+    if type(array) is not Tensor:
+        return array if type(array) is np.ndarray and array.flags.c_contiguous else None
+    if array.requires_grad or not array.is_cpu or array.dtype not in NUMPY_DTYPES or is_traced():
+        return None
+    try:
+        storage = array.untyped_storage()
+        if array.is_neg() or array.is_conj() or not (array.is_contiguous() and storage.nbytes()):
+            return None
+        # `numpy()` would stop the storage from ever being resized, as FSDP does.
+        return np.from_dlpack(cast(Any, _Export([array]))) if storage.resizable() else array.numpy()
+    except (RuntimeError, BufferError):  # sparse or nested
+        return None
 
 
 def allocate_like(array: Array, shape: Sequence[int], fill: complex = 0) -> Array:

@@ -4,8 +4,6 @@ Each array lies in C order, and is as well aligned as if it had been allocated a
 similar size share a buffer, since any one array keeps the whole buffer alive.
 """
 
-import dataclasses
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
@@ -14,7 +12,6 @@ from typing import Any, Final, cast
 import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils.data import get_worker_info
 
 from .backend import (
     Array,
@@ -28,9 +25,9 @@ from .backend import (
     is_tensor,
     owner,
 )
-from .dtypes import TORCH_DTYPES, DType
+from .dtypes import DType
 from .memory import AddressRanges, address, byte_strides, has_address, is_contiguous
-from .torch_private import map_shared, new_shared_storage, shared_descriptor
+from .torch_private import new_shared_storage
 
 Form = tuple[DType, Sequence[int]]  # an array's dtype and shape, without its data
 
@@ -40,29 +37,6 @@ _HOST_ALIGNMENT: Final = 64
 # Arrays are of similar size if they are all small, or within this ratio.
 _SMALL: Final = 1 << 14
 _SIZE_RATIO: Final = 4
-# A smaller result is computed at once, and copied when it leaves a worker.
-_MIN_DEFERRED_BYTES: Final = 1 << 16
-
-
-@dataclasses.dataclass(eq=False, repr=False)
-class DeferredArray:
-    """A large result that is not computed until its place in a worker's shared buffer is known.
-
-    Attributes:
-        shape: The shape of the result.
-        dtype: The dtype of the result.
-        fill: Computes the result into the tensor that it receives.
-        as_ndarray: Whether the result is to be an ndarray and not a tensor.
-    """
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    fill: Callable[[Tensor], object]
-    as_ndarray: bool = False
-
-    @property
-    def nbytes(self) -> int:
-        return nbytes_of(form_of(self))
 
 
 def is_packable(value: object) -> bool:
@@ -75,20 +49,7 @@ def is_on_host(value: object) -> bool:
     return is_packable(value) and getattr(value, "is_cpu", True)
 
 
-def is_worth_deferring(inputs: Sequence[Array], shape: Sequence[int]) -> bool:
-    """Return whether a result of `shape`, computed from `inputs`, should be a `DeferredArray`.
-
-    The result must be large. The inputs must be plain CPU arrays that need no gradient, in dtypes
-    that torch has.
-    """
-    return prod(shape) * inputs[0].itemsize >= _MIN_DEFERRED_BYTES and all(
-        (type(array) is np.ndarray and array.dtype in TORCH_DTYPES)
-        or (type(array) is Tensor and is_on_host(array) and not array.requires_grad)
-        for array in inputs
-    )
-
-
-def form_of(array: Array | DeferredArray) -> Form:
+def form_of(array: Array) -> Form:
     """Return the dtype and shape of `array`."""
     return array.dtype, tuple(array.shape)
 
@@ -181,14 +142,11 @@ class Buffer:
             return cast(Tensor, tensor.set_(self.storage, offset // size, shape))  # type: ignore[call-overload]
         return tensor.set_(self.storage, offset // size, shape, [s // size for s in strides])
 
-    def put(self, array: Array | DeferredArray, offset: int) -> Array:
-        """Copy `array` to `offset`, or compute it there if it is deferred. Return the result."""
-        copy = self.cut((array.dtype, array.shape), offset)
+    def put(self, array: Array, offset: int) -> Array:
+        """Copy `array` to `offset`, and return the copy."""
+        copy = self.cut(form_of(array), offset)
         if isinstance(copy, np.ndarray):
             copy[...] = array
-        elif isinstance(array, DeferredArray):
-            array.fill(copy)
-            return self.cut(form_of(copy.numpy()), offset) if array.as_ndarray else copy
         else:
             copy.copy_(cast(Tensor, array))
         return copy
@@ -284,77 +242,3 @@ def packed_groups(arrays: Sequence[Array]) -> list[tuple[Tensor, dict[int, int]]
             if len(offsets) > 1 and end <= storage.nbytes() <= 2 * used:
                 groups.append((bytes_of(storage), offsets))
     return groups
-
-
-# A DataLoader worker's pool of shared memory blocks, which are reused once no process needs them.
-#
-# New pages cost the kernel several times as much as the copy into them. To tell when a block is
-# free, each use opens the block again and locks the new descriptor. Every storage made from that
-# descriptor, in any process, holds the lock. The kernel releases the lock with the last such
-# storage.
-
-_MIN_POOLED_BYTES: Final = 1 << 20
-_MAX_BLOCKS: Final = 8
-_MAX_SIZE_RATIO: Final = 1.25
-# The pool, most recently used first. These mappings never leave the worker.
-_blocks: list[UntypedStorage] = []
-
-
-class _PooledBuffer(Buffer):
-    """One use of a block in the pool. Its `storage` holds the block's lock.
-
-    Attributes:
-        _block: The same memory through the pool's long-lived mapping, which holds no lock.
-    """
-
-    def __init__(self, storage: UntypedStorage, block: UntypedStorage) -> None:
-        super().__init__(storage)
-        self._block = Buffer(block)
-
-    def put(self, array: Array | DeferredArray, offset: int) -> Array:
-        if getattr(array, "requires_grad", False):
-            return super().put(array, offset)
-        # The pool's mapping already has its pages, so a write through it causes no page faults.
-        return self.cut(form_of(self._block.put(array, offset)), offset)
-
-
-def outgoing_buffer(nbytes: int) -> Buffer:
-    """Return a buffer in shared memory, for arrays that are about to leave this process.
-
-    In a DataLoader worker on Linux, a large buffer comes from the pool.
-    """
-    if (
-        nbytes < _MIN_POOLED_BYTES
-        or sys.platform != "linux"
-        or get_worker_info() is None
-        or torch.multiprocessing.get_sharing_strategy() != "file_descriptor"
-    ):
-        return Buffer.shared(nbytes)
-    for block in _blocks.copy():
-        fits = nbytes <= block.nbytes() <= _MAX_SIZE_RATIO * nbytes
-        if fits and (buffer := _acquire(block, nbytes)):
-            _blocks[:] = [block, *(other for other in _blocks if other is not block)]
-            return buffer
-    # Drop the free blocks first, so that the pool does not raise the worker's peak memory.
-    _blocks[:] = [block for block in _blocks[: _MAX_BLOCKS - 1] if not _acquire(block, 1)]
-    block = new_shared_storage(nbytes)
-    buffer = _acquire(block, nbytes)
-    if buffer is None or _acquire(block, 1):  # this system's locks cannot guard a block
-        return Buffer(block)
-    _blocks.insert(0, block)
-    return buffer
-
-
-def _acquire(block: UntypedStorage, nbytes: int) -> _PooledBuffer | None:
-    """Lock `block` and map its first `nbytes`. Return None if it is in use or cannot be locked.
-
-    Dropping the result releases the lock, so `_acquire(block, 1)` tests whether a block is free.
-    """
-    import fcntl
-
-    try:
-        with open(f"/proc/self/fd/{shared_descriptor(block)}", "r+b", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return _PooledBuffer(map_shared(file.fileno(), nbytes), block)
-    except OSError:
-        return None

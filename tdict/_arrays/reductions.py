@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 from .backend import A, Array, Ndarray, expand_trailing, to_device, to_library_of, to_tensor
 from .dtypes import NUMPY_DTYPES, SIGNED_DTYPES, dtype_name, torch_dtype
 from .memory import byte_strides, has_address
-from .segments import Segments, as_bits
+from .segments import as_bits, gather_segments
 from .torch_private import assert_later, is_traced, unwrap_transforms
 
 # The dtypes that reductions work in, and the care that 64-bit integers need.
@@ -414,5 +414,5 @@ def reduce_segments_in_blocks(
             reduce_in_blocks(run, op, (0,), out[a, ...])
             continue
         if not np.array_equal(starts[a + 1 : b], stops[a : b - 1]):
-            run = Segments(starts[a:b], stops[a:b]).gather(values)
+            run = gather_segments(values, starts[a:b], stops[a:b])[0]
         out[a:b] = to_library_of(out, reduce_segments(to_tensor(run), lengths[a:b], op))

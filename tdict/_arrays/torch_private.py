@@ -6,6 +6,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from functools import lru_cache, wraps
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
@@ -58,17 +59,8 @@ def new_shared_storage(nbytes: int) -> torch.UntypedStorage:
     return torch.UntypedStorage._new_shared(nbytes)  # type: ignore[no-any-return]
 
 
-def shared_descriptor(storage: torch.UntypedStorage) -> int:
-    """Return the file descriptor behind a storage in shared memory."""
-    return storage._get_shared_fd()  # type: ignore[attr-defined, no-any-return]
-
-
-def map_shared(descriptor: int, nbytes: int) -> torch.UntypedStorage:
-    """Return a storage that maps the first `nbytes` of the shared memory behind `descriptor`.
-
-    The storage keeps a duplicate of the descriptor. torch sends that duplicate to other processes.
-    """
-    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, nbytes)  # type: ignore[attr-defined, no-any-return]
+# How often a tensor's memory has been written to through torch. An inference tensor raises.
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 
 
 def run_while_compiling(function: F) -> F:

@@ -6,7 +6,6 @@ from typing import Any, Final, Literal, TypeVar, cast
 
 from numpy import ndarray
 from torch import Size, Tensor
-from torch.utils.data import get_worker_info
 
 from .._arrays.backend import ARRAY_TYPES, Ndarray, has_dims, is_numeric, is_tensor, to_tensor
 from .._arrays.dtypes import is_number_type
@@ -33,7 +32,6 @@ from .._tree.errors import (
 )
 from .._tree.kind import KINDS, NO_KINDS, DeclaredKinds, Join, Visit
 from .._tree.node import Entries, Node, Path, build_like, untyped
-from .._tree.sharing import compute_deferred
 from .._tree.stored_kind import StoredKind
 from .._tree.values import (
     entries_of,
@@ -50,7 +48,6 @@ from .joiner import (
     KeyMode,
     as_samples,
     check_names,
-    deferred_stack,
     join_ndarrays,
     listed,
 )
@@ -107,7 +104,6 @@ def collate(samples: Iterable[object], options: CollateOptions, declared: Declar
         kept = collator.select(items, ndim=0)
         batch = collator.join_nodes(kept, types if kept is items else types_of(kept))
     batch = collator.pads.finish(batch)
-    batch = compute_deferred(batch) if collator.in_worker else batch
     return _with_extra_dims(batch, items[0]) if isinstance(items[0], Node) else batch
 
 
@@ -137,8 +133,8 @@ def _with_extra_dims(batch: Node, sample: Node) -> Node:
 
 
 def _stack_as_tensor(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Tensor | None:
-    """Do as `join_ndarrays` does, but give a tensor. In a worker, leave them to be deferred."""
-    joined = None if get_worker_info() else join_ndarrays(arrays, dim, stacks)
+    """Do as `join_ndarrays` does, but give a tensor."""
+    joined = join_ndarrays(arrays, dim, stacks)
     return None if joined is None else to_tensor(joined)
 
 
@@ -265,7 +261,7 @@ class _Collator(LoaderJoiner):
     def _from_ragged(self, rows: AnyRagged, join: Join) -> object:
         """Return ragged `rows` padded if the options ask for that, or else as a `Ragged`."""
         stays = self.layout_of(join.path) == "ragged"
-        if not stays and (padded := pad_entry(rows, self.pads, join, self.in_worker)) is not None:
+        if not stays and (padded := pad_entry(rows, self.pads, join)) is not None:
             return padded
         return map_inside(access.as_plain(rows) if stays else rows, Visit(to_tensor, is_numeric))
 
@@ -317,14 +313,14 @@ class _Collator(LoaderJoiner):
             may_stack = not numbers and not (pads and has_dims(values[0]))
             if may_stack and (joined := self._stack_equal(values, types, join)) is not None:
                 return joined
-        if pads and (padded := pad_entry(values, self.pads, join, self.in_worker)) is not None:
+        if pads and (padded := pad_entry(values, self.pads, join)) is not None:
             return padded
         has_lists = any(issubclass(cls, (*LIST_TYPES, tuple)) for cls in types)
         rows = as_unpacked(values, types, join) if has_lists and not pads else None
         if rows is not None and rows.is_regular and rows.dtype is not None:
             if isinstance(rows, UnpackedLists):
                 return rows.regular()
-            return pad_rows(rows, _NO_PADDING, join, self.in_worker)[0]
+            return pad_rows(rows, _NO_PADDING, join)[0]
         if not self.keeps_ragged and (is_dense or rows is not None):
             _check_not_ragged(values, rows, join)
         return join_as_column(join)
@@ -333,8 +329,6 @@ class _Collator(LoaderJoiner):
         """Stack `arrays` as a tensor. Return None if they differ in shape or are not numeric."""
         if not is_numeric(arrays[0]) or len({array.shape for array in arrays}) > 1:
             return None
-        if self.in_worker and (deferred := deferred_stack(arrays, to_torch=True)):
-            return deferred
         joined = to_tensor(join_arrays(arrays, types, join))
         return restore_subclass(joined, arrays) if has_subclass(types) else joined
 

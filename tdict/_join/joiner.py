@@ -15,8 +15,6 @@ from torch import Size, Tensor, cat, stack
 from torch.compiler import is_dynamo_compiling
 
 from .._arrays.backend import Ndarray, is_array
-from .._arrays.dtypes import torch_dtype
-from .._arrays.packing import DeferredArray, is_worth_deferring
 from .._kinds.column_storage import filled
 from .._tree.coerce import (
     as_batch,
@@ -134,24 +132,6 @@ def join_ndarrays(arrays: Sequence[Ndarray], dim: int, stacks: bool) -> Ndarray 
         return np.array(arrays, dtype) if stacks else np.concatenate(arrays, dtype=dtype)
     except ValueError:
         return None
-
-
-def deferred_stack(arrays: Sequence[Any], *, to_torch: bool) -> DeferredArray | None:
-    """Return a deferred stack of `arrays`, or None if they differ or are not worth deferring.
-
-    A DataLoader worker uses this to stack large arrays straight into its shared buffer, which does
-    not exist yet. With `to_torch`, ndarrays become a tensor.
-    """
-    first = arrays[0]
-    shape = (len(arrays), *first.shape)
-    if not is_worth_deferring(arrays, shape) or any(
-        (type(a), a.dtype, a.shape) != (type(first), first.dtype, first.shape) for a in arrays
-    ):
-        return None
-    if isinstance(first, Tensor):
-        return DeferredArray(shape, first.dtype, lambda out: stack(list(arrays), out=out))
-    dtype = torch_dtype(first.dtype)
-    return DeferredArray(shape, dtype, lambda out: np.stack(arrays, out=out.numpy()), not to_torch)
 
 
 FastPaths = Mapping[type, Callable[[Any, int, bool], object]]

@@ -15,15 +15,13 @@ from torch import Tensor
 from .._arrays.backend import (
     Array,
     Ndarray,
-    expand_trailing,
     is_array,
     is_tensor,
     to_device,
     to_tensor,
 )
-from .._arrays.dtypes import NUMPY_DTYPES, default_dtype, number_family
-from .._arrays.packing import DeferredArray, is_worth_deferring
-from .._arrays.segments import as_bits
+from .._arrays.dtypes import default_dtype, number_family
+from .._arrays.segments import offsets_of, pad_segments, sequence_mask
 from .._kinds.column_storage import LIST_TYPES
 from .._kinds.dense import has_subclass, restore_subclass, would_lose_attributes
 from .._kinds.ragged import access
@@ -44,14 +42,6 @@ from .pad_options import FLAG_TYPES, PadRule, Pads, Side
 
 # A row with this many elements is filled only where it has no data, which halves the writing.
 _LARGE_ROW: Final = 16 * LARGE_SAMPLE
-
-
-def sequence_mask(lengths: Ndarray, width: int, left: bool) -> Ndarray:
-    """Return a mask of shape `(*lengths.shape, width)` that is true on data."""
-    # Each row is a window onto a run of ones beside a run of zeros, so it is copied, not computed.
-    runs = bytes(width) + b"\1" * width if left else b"\1" * width + bytes(width)
-    windows: Ndarray = np.ndarray((width + 1, width), bool, runs, 0, (1, 1))
-    return windows[lengths if left else width - lengths]
 
 
 def _nested_mask(lengths_by_depth: list[Ndarray], sizes: Sequence[int], left: bool) -> Ndarray:
@@ -206,32 +196,19 @@ def _pad_value(rule: PadRule, dtype: torch.dtype) -> complex:
     return cast(complex, fill_value(False if is_false else rule.value, dtype))
 
 
-def pad_rows(
-    rows: UnpackedRagged, rule: PadRule, join: Join, defers: bool = False
-) -> tuple[Tensor | DeferredArray, Tensor | None]:
+def pad_rows(rows: UnpackedRagged, rule: PadRule, join: Join) -> tuple[Tensor, Tensor | None]:
     """Return `rows` padded into one tensor, and their mask, which is None unless `rule` asks.
 
-    With `defers`, a large result is a `DeferredArray`. A row in `join.filled` holds its fill value
-    throughout, and its mask is false.
+    A row in `join.filled` holds its fill value throughout, and its mask is false.
     """
     _check_dims(rows, rule, join.noun)
-    sizes = _padded_sizes(rows, rule, join.noun)
-    shape, filled = (len(rows.lengths), *sizes), join.filled or {}
+    sizes, filled = _padded_sizes(rows, rule, join.noun), join.filled or {}
     dtype = rows.dtype or default_dtype(number_family(type(rule.value)))
-    fill = _pad_value(rule, dtype)
-    mask = _mask(rows, rule, sizes, list(filled)) if rule.mask else None
-
-    def write(out: Tensor) -> Tensor:
-        _write(rows, out, fill, rule.left)
-        for row, number in filled.items():
-            out[row] = fill_value(number, dtype)
-        return out
-
-    inner = rows if isinstance(rows, UnpackedArrays) else rows.inner
-    if defers and is_worth_deferring([inner] if is_tensor(inner) else inner.arrays, shape):
-        return DeferredArray(shape, dtype, write), mask
-    out = torch.empty(shape, dtype=dtype, device=rows.device)
-    return write(mark_guess(out, is_guess(inner))), mask
+    padded = _padded(rows, sizes, dtype, _pad_value(rule, dtype), rule.left)
+    for row, number in filled.items():
+        padded[row] = fill_value(number, dtype)
+    mark_guess(padded, is_guess(rows if isinstance(rows, UnpackedArrays) else rows.inner))
+    return padded, _mask(rows, rule, sizes, list(filled)) if rule.mask else None
 
 
 def _mask(rows: UnpackedRagged, rule: PadRule, sizes: list[int], filled: list[int]) -> Tensor:
@@ -249,22 +226,29 @@ def _mask(rows: UnpackedRagged, rule: PadRule, sizes: list[int], filled: list[in
     return to_device(torch.from_numpy(is_data), rows.device)
 
 
-def _write(rows: UnpackedRagged, out: Tensor, fill: complex, left: bool) -> None:
-    """Write `rows` into `out`, with `fill` as the padding."""
+def _padded(
+    rows: UnpackedRagged, sizes: Sequence[int], dtype: torch.dtype, fill: complex, left: bool
+) -> Tensor:
+    """Return `rows` in one tensor, in which each has the shape `sizes`."""
     if isinstance(rows, UnpackedArrays):
-        is_one_dim = rows.ragged_dims <= {0} and out.shape[2:] == rows.longest[1:]
-        if not is_one_dim or (out.is_cpu and prod(rows.longest) >= LARGE_SAMPLE):
-            return _write_each(rows.arrays, out, fill, left)
-        rows = UnpackedLists([rows.lengths], to_tensor(rows.packed()).to(out.dtype))
-    flat, trailing = rows.inner, out.shape[1 + len(rows.lengths_by_depth) :]
-    if is_tensor(flat) and flat.shape[1:] != trailing and len(flat):  # its trailing sizes grow too
+        is_one_dim = rows.ragged_dims <= {0} and tuple(sizes[1:]) == rows.longest[1:]
+        if not is_one_dim or (rows.device.type == "cpu" and prod(rows.longest) >= LARGE_SAMPLE):
+            out = torch.empty((len(rows.arrays), *sizes), dtype=dtype, device=rows.device)
+            _write_each(rows.arrays, out, fill, left)
+            return out
+        rows = UnpackedLists([rows.lengths], to_tensor(rows.packed()).to(dtype))
+    flat, trailing = rows.inner, tuple(sizes[len(rows.lengths_by_depth) :])
+    if is_tensor(flat) and not len(flat):
+        flat = flat.reshape(0, *trailing).to(dtype)
+    elif is_tensor(flat) and flat.shape[1:] != trailing:
         flat = UnpackedArrays(flat.unbind())
     if isinstance(flat, UnpackedArrays):
-        _write(flat, padded := out.new_empty((len(flat.arrays), *trailing)), fill, left)
-        flat = padded
-    out.fill_(fill)
-    if flat.numel():
-        _scatter(out, _nested_mask(rows.lengths_by_depth, out.shape[1:], left), flat)
+        flat = _padded(flat, trailing, dtype, fill, left)
+    # The innermost lists are padded first. They are then the elements of the lists around them.
+    for lengths, width in reversed([*zip(rows.lengths_by_depth, sizes, strict=False)]):
+        offsets = offsets_of(lengths)
+        flat = pad_segments(flat, offsets[:-1], offsets[1:], width, fill, left=left)
+    return flat
 
 
 def _write_each(arrays: Sequence[Array], out: Tensor, fill: complex, left: bool) -> None:
@@ -281,20 +265,6 @@ def _write_each(arrays: Sequence[Array], out: Tensor, fill: complex, left: bool)
                 place = place.narrow(dim, size - used if left else 0, used)
         if 0 not in array.shape:
             place.copy_(to_tensor(array))
-
-
-def _scatter(out: Tensor, is_data: Ndarray, flat: Tensor) -> None:
-    """Write the elements of `flat` to `out`, where `is_data` is true in its leading dimensions."""
-    if out.is_cpu and not flat.requires_grad and not out.requires_grad:
-        if out.dtype not in NUMPY_DTYPES:
-            bits = getattr(torch, f"int{8 * out.itemsize}")
-            out, flat = out.view(bits), flat.view(bits)
-        # NumPy copies whole runs of a mask at once, and does so fastest in one dimension.
-        source = flat.numpy(force=True)
-        out.numpy().reshape(is_data.size, *source.shape[1:])[is_data.ravel()] = source
-    else:
-        mask = to_device(torch.from_numpy(is_data), out.device)
-        as_bits(out).masked_scatter_(expand_trailing(mask, out.shape), as_bits(flat))
 
 
 def cannot_pad(values: Sequence[object] | AnyRagged, join: Join) -> ValueError:
@@ -314,9 +284,7 @@ def cannot_pad(values: Sequence[object] | AnyRagged, join: Join) -> ValueError:
     )
 
 
-def pad_entry(
-    rows: Sequence[object] | AnyRagged, pads: Pads, join: Join, defers: bool = False
-) -> object:
+def pad_entry(rows: Sequence[object] | AnyRagged, pads: Pads, join: Join) -> object:
     """Pad the rows of the entry at `join.path`, and record any mask in `pads`.
 
     Args:
@@ -324,7 +292,6 @@ def pad_entry(
             positions, there may be one stand-in, which gives the result its form.
         pads: The padding options.
         join: The join that the rows belong to.
-        defers: Whether a large result may be a `DeferredArray`.
 
     Returns:
         The padded tensor, or None if the rows are to be left as they are. That is so if no rule
@@ -349,16 +316,13 @@ def pad_entry(
             raise cannot_pad(rows, join)
         return None
     shape = access.batch_size_of(rows) if isinstance(rows, Ragged) else join.shape
-    defers = defers and len(shape) == 1 and not (is_subclass or cuts_to_nothing)
-    result, mask = pad_rows(unpacked, pad_by, join, defers)
+    result, mask = pad_rows(unpacked, pad_by, join)
     if not prod(shape):
-        result, mask = cast(Tensor, result)[:0], None if mask is None else mask[:0]
+        result, mask = result[:0], None if mask is None else mask[:0]
     if cuts_to_nothing:
-        result, mask = _emptied(cast(Tensor, result), mask, rule)
+        result, mask = _emptied(result, mask, rule)
     if mask is not None:
         pads.masks.append((join.path, rule.mask, mask.view((*shape, *mask.shape[1:]))))
-    if isinstance(result, DeferredArray):
-        return result
     padded = result if len(shape) == 1 else result.view((*shape, *result.shape[1:]))
     return restore_subclass(padded, samples) if is_subclass else padded
 

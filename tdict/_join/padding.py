@@ -20,7 +20,7 @@ from .._arrays.backend import (
     to_ndarray,
 )
 from .._arrays.dtypes import NUMPY_DTYPES
-from .._arrays.segments import offsets_of, take_elements
+from .._arrays.segments import offsets_of, pad_segments, take_elements
 from .._kinds.column import join_as_column
 from .._kinds.column_storage import Column
 from .._kinds.dense import has_subclass
@@ -29,7 +29,7 @@ from .._kinds.ragged.array import AnyRagged, PadKeywords, Ragged, from_offsets, 
 from .._kinds.ragged.kind import as_ragged, join_ragged
 from .._kinds.ragged.unpacked import as_unpacked, row_join
 from .._ops.keys import exclude
-from .._tree.casting import fill_value
+from .._tree.casting import fill_value, is_guess
 from .._tree.coerce import as_path, stands_for_any_keys
 from .._tree.errors import add_path, suggest
 from .._tree.kind import Join
@@ -194,10 +194,10 @@ def to_padded(node: Node, pads: Pads) -> Node:
     return pads.finish(_replace(node, convert, copies=True))
 
 
-def pad_gathered(node: Node, value: object) -> Node | None:
-    """Do as `to_padded` does with a bare pad value, on a fast path for a new minibatch.
+def pad_plainly(node: Node, value: object) -> Node | None:
+    """Do as `to_padded` does with a bare pad value, on a fast path for a flat minibatch.
 
-    Return None unless each entry is wide rows of numbers, or a tensor with one number for each row.
+    Return None unless each entry is ragged rows of numbers, or a tensor with a number for each row.
     """
     if type(value) not in (int, float) or len(node._shape) != 1 or is_compiling():
         return None
@@ -205,16 +205,20 @@ def pad_gathered(node: Node, value: object) -> Node | None:
     for key, rows in data.items():
         if type(rows) is Tensor and rows.ndim == 1:
             continue
-        wide = access.wide_rows(rows) if type(rows) is Ragged else None
-        if wide is None or (dtype := wide.values.dtype) not in _PLAIN_DTYPES:
+        if (
+            type(rows) is not Ragged
+            or (values := access.storage_of(rows)).dtype not in _PLAIN_DTYPES
+        ):
             return None
         try:
-            data[key] = padded = wide.padded(fill_value(value, dtype))
+            (starts, stops), fill = access.bounds_of(rows), fill_value(value, values.dtype)
         except ValueError:  # the general path names the key
             return None
-        if padded is None:
+        if starts.ndim != 1 or not len(starts) or is_guess(values):
             return None
-        made.add(id(padded))
+        lengths = stops - starts
+        data[key] = pad_segments(values, starts, stops, lengths.item(lengths.argmax()), fill)
+        made.add(id(data[key]))
     result = untyped(data, node._shape)
     return result if len(made) == len(data) else track_sharing(result, node, copied=made)
 

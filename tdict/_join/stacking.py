@@ -3,12 +3,11 @@
 from collections import UserList
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, Final, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Size, Tensor
-from torch.utils.data import get_worker_info
 
 from .._arrays.backend import (
     allocate_like,
@@ -19,6 +18,7 @@ from .._arrays.backend import (
     to_tensor,
 )
 from .._arrays.dtypes import BOOL, DType, family, is_number
+from .._arrays.segments import sequence_mask
 from .._arrays.torch_private import COLLATES
 from .._ops.apply import map_to_copy
 from .._ops.growth import new_zeros
@@ -31,7 +31,6 @@ from .._tree.coerce import as_batch, as_dim, batch_dim, coerce, is_empty_batch, 
 from .._tree.errors import add_path, check_choice
 from .._tree.kind import KINDS, NO_KINDS, DeclaredKinds, Join
 from .._tree.node import NO_ROWS, N, Node, Path, build, build_like, untyped
-from .._tree.sharing import compute_deferred
 from .._tree.values import (
     describe,
     holds_rows,
@@ -44,26 +43,17 @@ from .._tree.values import (
 from .._tree.walk import batch_arrays, nodes, unbind_first
 from .joiner import (
     Constants,
-    FastPaths,
     Joiner,
     KeyMode,
     Shapes,
     as_batches,
     as_samples,
-    deferred_stack,
-    join_tensors,
     listed,
     without_rowless,
 )
 from .options import Dtypes, Fills
-from .pad_kernels import sequence_mask
 from .pad_options import NO_PADS, Pads
 from .padding import as_flags, cat_padded
-
-_IN_WORKER: Final[FastPaths] = {
-    Tensor: lambda each, *how: deferred_stack(each, to_torch=True) or join_tensors(each, *how),
-    np.ndarray: lambda each, *how: deferred_stack(each, to_torch=False),
-}
 
 
 def _is_custom(collate: object) -> bool:
@@ -109,7 +99,6 @@ class LoaderJoiner(Joiner):
     """Stacks samples for a DataLoader, as torch's `default_collate` asks.
 
     Attributes:
-        in_worker: Whether this is a worker, where large arrays are deferred.
         custom: By type, the functions that users have put in torch's `default_collate_fn_map`.
         has_custom_arrays: Whether one is for a type that the fast paths would join.
     """
@@ -118,13 +107,10 @@ class LoaderJoiner(Joiner):
         self, key_mode: KeyMode, fill: Fills, dtype: Dtypes, declared: DeclaredKinds, pads: Pads
     ) -> None:
         super().__init__(0, True, key_mode, fill, dtype, declared, pads)  # noqa: FBT003
-        self.in_worker = get_worker_info() is not None
         self.custom = {cls: collate for cls, collate in COLLATES.items() if _is_custom(collate)}
         self.has_custom_arrays = not self.custom.keys().isdisjoint((Tensor, np.ndarray, dict))
         if self.has_custom_arrays:
             self.fast_paths = {}
-        elif self.fast_paths and self.in_worker:
-            self.fast_paths = _IN_WORKER
 
     def find_custom(self, values: Sequence[object]) -> Callable[..., object] | None:
         """Return the function for the first value's nearest registered class, if it fits all."""
@@ -239,8 +225,7 @@ def default_collate(samples: Sequence[object], *, collate_fn_map: object = None)
             return stack(samples)
     if len(types := types_of(samples)) > 1:
         return stack(samples)
-    joined = joiner.join_nodes(listed(samples), types)
-    return compute_deferred(joined) if joiner.in_worker else joined
+    return joiner.join_nodes(listed(samples), types)
 
 
 def where(node: N, condition: object, other: object) -> N:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import Final, TypeAlias
 
 import numpy as np
@@ -11,8 +11,10 @@ from torch import Size, Tensor
 from torch.compiler import is_compiling
 
 from .._arrays.backend import Ndarray, is_array, is_numeric, to_ndarray, to_tensor
+from .._arrays.dtypes import SIGNED_DTYPES
+from .._arrays.packing import is_on_host
 from .._arrays.segments import offsets_of
-from .._arrays.torch_private import is_traced
+from .._arrays.torch_private import is_traced, version_of
 from .._tree.coerce import (
     MAX_OBJECTS,
     as_int,
@@ -27,11 +29,15 @@ from .._tree.node import N, Node, Path
 from .._tree.rowmaps import Gather
 from .._tree.stored_kind import STORED
 from .._tree.values import as_ndarray, describe, has_keys, holds_rows, unwrap
-from .._tree.walk import find, move_rows, rebuild
+from .._tree.walk import find, leaves, rebuild
 from .shapes import cut
 from .take import take
 
 Random: TypeAlias = "torch.Generator | np.random.Generator | None"
+
+# Shuffled minibatches are gathered in blocks of about this size, which a kept one keeps alive.
+_BLOCK_BYTES: Final = 1 << 19
+_MOST_AHEAD: Final = 255
 
 
 def check_generator(generator: object) -> None:
@@ -91,28 +97,68 @@ def minibatches(
 
 def _gather_each(node: N, order: Tensor, edges: Iterable[int]) -> Iterator[N]:
     """Yield a copy of the rows of `order` between each two `edges`, as `node` has them by then."""
-    shape, host = node._shape, None if is_compiling() or is_traced() else order.numpy()
-    for start, stop in pairwise(edges):
-        if host is None or node._shape != shape:
-            yield take(node, order[start:stop])
-        else:
-            yield _gather(node, Gather(shape, host[start:stop], trusted=True))
+    shape, spans = node._shape, pairwise(edges)
+    if is_compiling() or is_traced():
+        yield from (take(node, order[start:stop]) for start, stop in spans)
+    host = order.numpy()
+    for first in spans:
+        tensors = [leaf for _, leaf in leaves(node) if _Ahead.can_watch(leaf)]
+        nbytes = sum(tensor.nbytes for tensor in tensors) * (first[1] - first[0]) // shape[0]
+        block = [first, *islice(spans, min(_BLOCK_BYTES // max(nbytes, 1), _MOST_AHEAD))]
+        may_gather = len(block) > 1 and node._shape == shape
+        ahead = _Ahead(tensors if may_gather else [], order, block)
+        for start, stop in block:
+            if node._shape == shape:
+                yield ahead.minibatch(node, Gather(shape, host[start:stop]), start)
+            else:
+                yield take(node, order[start:stop])
 
 
-def _gather(node: N, rows: Gather) -> N:
-    """Do as `move_rows` does, with fewer calls for each CPU tensor."""
-    index = rows.rows
+class _Ahead:
+    """Small tensors' parts of the next few minibatches, which one gather has copied.
 
-    def on_leaf(value: object) -> object:
-        return STORED[type(value)].take(value, rows)
+    A part is used only if its tensor has not been written to since.
 
-    def on_tensor(tensor: Tensor) -> object:
-        return tensor.index_select(0, index) if tensor.is_cpu else on_leaf(tensor)
+    Attributes:
+        _gathered: By id, a tensor, its storage, its version, and its parts by their first rows.
+    """
 
-    try:
+    def __init__(self, tensors: list[Tensor], order: Tensor, block: list[tuple[int, int]]) -> None:
+        rows, starts = order[block[0][0] : block[-1][1]], [start for start, _ in block]
+        sizes, self._gathered = [stop - start for start, stop in block], {}
+        for tensor in tensors:
+            # Unlike `split`, this gives each part its own version, as autograd expects of a copy.
+            parts = tensor.index_select(0, rows).unsafe_split_with_sizes(sizes)
+            by_start = dict(zip(starts, parts, strict=True))
+            self._gathered[id(tensor)] = (
+                tensor,
+                tensor.untyped_storage(),
+                version_of(tensor),
+                by_start,
+            )
+
+    @staticmethod
+    def can_watch(leaf: object) -> bool:
+        """Return whether `leaf` is a plain tensor whose every write goes through torch here."""
+        if type(leaf) is not Tensor or not is_on_host(leaf) or leaf.dtype in SIGNED_DTYPES:
+            return False
+        is_untracked = leaf.requires_grad or leaf.is_inference() or leaf.is_shared()
+        return not is_untracked and leaf.untyped_storage().resizable()
+
+    def minibatch(self, node: N, rows: Gather, start: int) -> N:
+        """Return `move_rows(node, rows)`, for the rows that begin at `start` in the order."""
+
+        def on_leaf(value: object) -> object:
+            return STORED[type(value)].take(value, rows)
+
+        def on_tensor(tensor: Tensor) -> object:
+            if found := self._gathered.get(id(tensor)):
+                _, storage, version, parts = found
+                if version == version_of(tensor) and storage.resizable() and start in parts:
+                    return parts.pop(start)
+            return on_leaf(tensor)
+
         return rebuild(node, on_leaf, on_tensor, rows.array, rows.shape)
-    except RuntimeError:  # a dtype or a layout that only its kind can gather
-        return move_rows(node, rows)
 
 
 def row_lengths(node: Node, path: Path) -> Ndarray:

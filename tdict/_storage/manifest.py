@@ -184,14 +184,12 @@ class Encoder:
         flattens_registered: Whether to take apart registered types inside cells and constants, such
             as distributions. Otherwise they are left to pickle.
         arrays: The arrays met so far. The manifest refers to them by position.
-        has_packed_rows: Whether ragged rows or a flat list column have been met.
     """
 
     flattens_registered = False
 
     def __init__(self) -> None:
         self.arrays: list[Array] = []
-        self.has_packed_rows = False
 
     def node(self, node: Node, path: Path = (), depth: int = 0) -> Manifest:
         """Return the manifest of a batch, a nested batch or a structure."""
@@ -215,10 +213,7 @@ class Encoder:
         def encode(part: object, *, is_bulky: bool = False) -> Manifest:
             return (self.bulky if is_bulky else self.value)(part, path, depth)
 
-        manifest = STORED[type(value)].encode(value, encode)
-        if type(manifest) is list and manifest[0] in _PACKED_TAGS:
-            self.has_packed_rows = True
-        return manifest
+        return STORED[type(value)].encode(value, encode)
 
     def bulky(self, rows: object, path: Path, depth: int) -> Manifest:
         """Return the manifest of a part of a leaf that may be large, such as a column's list."""

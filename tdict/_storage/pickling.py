@@ -2,7 +2,8 @@
 
 The state adds only types that `torch.load(weights_only=True)` accepts to the user's own objects.
 
-Pickle brings a tensor that two batches hold back as one tensor, but their lists and ndarrays as
+From protocol 4 on, plain arrays are stored as their bytes. `torch.save` needs tensors, and it
+brings a tensor that two batches hold back as one tensor, but their lists and ndarrays as
 two. A row write to one batch would then reach only some entries of the other. So the first batch
 to be loaded keeps such a tensor, and later ones copy it. Only a module's tensors stay shared.
 """
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays.backend import Array, Ndarray, is_plain_strided
+from .._arrays.backend import Array, Ndarray, host_view, is_plain_strided
 from .._arrays.dtypes import SIGNED_DTYPES, DType, dtype_name
 from .._arrays.memory import has_address, is_expanded
 from .._arrays.packing import is_on_host
@@ -50,16 +51,17 @@ def get_state(node: Node, protocol: int = 2) -> dict[str, Manifest]:
     tree = encoder.node(node)
     arrays, all_nodes = encoder.arrays, list(nodes(node))
     module_paths = [path for path, inner in all_nodes if is_from_module(inner)]
-    # What a lazy copy has borrowed may be pickled beside it, as a part of a module for example.
-    for group in {g for _, inner in all_nodes for g in inner._groups if g.nodes is not None}:
-        borrowed = set(map(id, borrowed_among(group, arrays)))
-        arrays = [_copy(a) if isinstance(a, Tensor) and id(a) in borrowed else a for a in arrays]
-    # Tensors pickle slowly. Only torch.save needs them as tensors, and it uses protocol 2.
-    if protocol < 4:
-        stored = list(map(_store, arrays))
+    # Tensors pickle slowly. Only modules and torch.save, with its protocol 2, need them as tensors.
+    if protocol >= 4 and not module_paths:
+        stored = [store_bytes(array, protocol) for array in arrays]
     else:
-        store = store_bytes if encoder.has_packed_rows else _store_keeping_identity
-        stored = [store(array, protocol) for array in arrays]
+        # What a lazy copy has borrowed may be pickled beside it, as a part of a module for example.
+        for group in {g for _, inner in all_nodes for g in inner._groups if g.nodes is not None}:
+            borrowed = set(map(id, borrowed_among(group, arrays)))
+            arrays = [
+                _copy(a) if isinstance(a, Tensor) and id(a) in borrowed else a for a in arrays
+            ]
+        stored = list(map(_store, arrays))
     return {"version": PICKLE_VERSION, "tree": tree, "arrays": stored, "modules": module_paths}
 
 
@@ -117,9 +119,8 @@ def _store(array: Array) -> Manifest:
 def store_bytes(array: Array, protocol: int) -> Manifest:
     """Return `array` as a tagged list that holds bytes. Use `_store` if bytes would lose state."""
     if not isinstance(array, Tensor):
-        form, dtype = "ndarray bytes", describe_dtype(array.dtype)
-        data = raw_bytes(array)
-    elif (found := _bytes_of_tensor(array)) is None:
+        form, dtype, data = "ndarray bytes", describe_dtype(array.dtype), raw_bytes(array)
+    elif (found := None if array.__dict__ else bytes_of_array(array)) is None:
         return _store(array)
     else:
         form, dtype, data = "tensor bytes", _DTYPE_NAMES[array.dtype], found
@@ -127,24 +128,14 @@ def store_bytes(array: Array, protocol: int) -> Manifest:
     return [form, dtype, list(array.shape), payload]
 
 
-def _bytes_of_tensor(tensor: Tensor) -> Ndarray | None:
-    """Return the bytes of a plain tensor on the host, or None for any other."""
-    if type(tensor) is not Tensor or tensor.requires_grad or tensor.__dict__:
-        return None
-    try:
-        return tensor.numpy().ravel().view(np.uint8)
-    except (TypeError, RuntimeError):  # rarer, and slower to tell apart
-        return raw_bytes(tensor) if is_on_host(tensor) else None
-
-
-def _store_keeping_identity(array: Array, protocol: int) -> Manifest:
-    """Return `array` as bytes, unless it is a whole tensor, which other objects may hold too."""
-    if isinstance(array, Tensor):
-        if array.dtype in SIGNED_DTYPES and is_plain_strided(array):
-            return store_bytes(array.detach().clone(), protocol)
-        compact = _compact(array)
-        return array if compact is array else store_bytes(compact, protocol)
-    return store_bytes(array, protocol)
+def bytes_of_array(array: Array) -> Ndarray | None:
+    """Return the bytes of an ndarray, or of a plain tensor on the host. Others give None."""
+    if not isinstance(array, Tensor):
+        return raw_bytes(array)
+    if (view := host_view(array)) is not None:
+        return view.ravel().view(np.uint8)
+    is_plain = type(array) is Tensor and not array.requires_grad and is_on_host(array)
+    return raw_bytes(array.clone()) if is_plain else None  # so that its storage stays resizable
 
 
 def _compact(tensor: Tensor) -> Tensor:

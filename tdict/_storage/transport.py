@@ -20,11 +20,13 @@ from .._arrays.memory import (
     is_contiguous,
     shared_storage,
 )
-from .._arrays.packing import Buffer, Form, allocate_slots, form_of, is_on_host, outgoing_buffer
+from .._arrays.packing import Buffer, Form, allocate_slots, form_of, is_on_host, nbytes_of
 from .._tree.node import Node, Path
 from .._tree.sharing import freeze_process_local
 from .._tree.stored_kind import STORED
+from . import parcels
 from .manifest import Decoder, Encoder, Manifest
+from .pickling import bytes_of_array
 
 Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
@@ -58,17 +60,19 @@ def reduce_batch(node: Node) -> Reduced:
     This is a reducer for `ForkingPickler`. Arrays in shared memory or in a mapped file generally go
     by reference. Other plain CPU arrays are copied into new buffers, and torch sends the rest.
     """
-    spawning, is_worker = context.get_spawning_popen(), get_worker_info() is not None
+    if get_worker_info() is not None:
+        return _reduce_in_worker(node)
+    spawning = context.get_spawning_popen()
     # A new process is given a dataset, and should map its files as a forked one would.
     foreign = vars(spawning).setdefault("_tdict_files", ForeignMappings()) if spawning else None
     encoder = Encoder() if foreign is None else _DatasetEncoder(foreign)
     tree, arrays = encoder.node(node), encoder.arrays
     places = [_reference(array, foreign) for array in arrays]
     blocks = [place.block for place in places if isinstance(place, _Place)]
-    is_seen_by_sender = not is_worker and any(getattr(b, "writes_through", True) for b in blocks)
+    is_seen_by_sender = any(getattr(b, "writes_through", True) for b in blocks)
     copied = [i for i, place in enumerate(places) if place is None]
     # Shared memory is lost if the sender exits first, and a dict of ndarrays would not be.
-    is_inline = not (is_worker or spawning or any(isinstance(arrays[i], Tensor) for i in copied))
+    is_inline = not (spawning or any(isinstance(arrays[i], Tensor) for i in copied))
     allocate = _private_buffer if is_inline else _buffer_to_send
     slots = allocate_slots([arrays[i].nbytes for i in copied], allocate)
     for i, (buffer, offset) in zip(copied, slots, strict=True):
@@ -76,6 +80,35 @@ def reduce_batch(node: Node) -> Reduced:
         block = buffer.storage if buffer.storage.is_shared() else buffer.host()
         places[i] = _Place(block, form_of(arrays[i]), offset)
     return _receive, (tree, places, copied, is_seen_by_sender)
+
+
+def _reduce_in_worker(node: Node) -> Reduced:
+    """Do as `reduce_batch` does, so that the receiver gets a private, packed copy."""
+    encoder = Encoder()
+    tree, parts = encoder.node(node), list(map(bytes_of_array, encoder.arrays))
+    items = [
+        a if part is None else form_of(a) for a, part in zip(encoder.arrays, parts, strict=True)
+    ]
+    parcel = parcels.send([part for part in parts if part is not None])
+    return _receive_from_worker, (tree, items, parcel)
+
+
+def _receive_from_worker(
+    tree: Manifest, items: list[Form | Tensor], parcel: parcels.Parcel
+) -> Node:
+    """Rebuild a worker's batch. `items` has the form of each array that lies in `parcel`."""
+    sizes = [nbytes_of(item) for item in items if not isinstance(item, Tensor)]
+    slots = allocate_slots(sizes, _private_buffer)
+    targets = [b.host()[at : at + size] for (b, at), size in zip(slots, sizes, strict=True)]
+    parcels.receive(parcel, targets)
+    remaining = iter(slots)
+
+    def as_array(form: Form) -> Array:
+        buffer, offset = next(remaining)
+        return buffer.cut(form, offset)
+
+    arrays = [item if isinstance(item, Tensor) else as_array(item) for item in items]
+    return Decoder(arrays.__getitem__).node(tree)
 
 
 class _DatasetEncoder(Encoder):
@@ -117,7 +150,7 @@ def _buffer_to_send(nbytes: int) -> Buffer:
     # A dataset may be a list of thousands of samples, and each would cost a descriptor.
     if not nbytes or (spawning is not None and nbytes < _SMALL):
         return _private_buffer(nbytes)
-    buffer = outgoing_buffer(nbytes)
+    buffer = Buffer.shared(nbytes)
     if spawning is not None:  # the child inherits the descriptor later, so it must stay open
         vars(spawning).setdefault("_tdict_buffers", []).append(buffer)
     return buffer

@@ -12,7 +12,6 @@ from torch.compiler import is_compiling
 
 from .._arrays.backend import Array, Ndarray, to_device, to_ndarray, to_tensor
 from .._arrays.dtypes import SIGNED_DTYPES
-from .._arrays.segments import Segments
 
 ALL: Final = slice(None)
 
@@ -28,14 +27,12 @@ class RowMap(ABC):
         shape: The batch size after.
         is_view: The results share memory with the source.
         has_copied: A kind could not make a view, and copied. The result is then a lazy copy.
-        segments: A cache, so that ragged entries with the same lengths work out their rows once.
     """
 
     source: Size
     shape: Size
     is_view = False
     has_copied = False
-    segments: Segments | None = None
 
     @abstractmethod
     def tensor(self, tensor: Tensor) -> Tensor:
@@ -99,8 +96,6 @@ class View(RowMap):
 class Gather(RowMap):
     """Rows of the first dimension, picked by a tensor or an ndarray of int64 row numbers.
 
-    A `trusted` ndarray is tdict's own, so torch can view it without any checks.
-
     Attributes:
         readable: The row numbers are on the host, in range and not negative. It is False if they
             are on a device or being traced.
@@ -114,12 +109,10 @@ class Gather(RowMap):
     _on_device: Tensor | None = None
     readable = True
 
-    def __init__(self, source: Size, rows: Array, *, trusted: bool = False) -> None:
+    def __init__(self, source: Size, rows: Array) -> None:
         self.source = source
         if isinstance(rows, np.ndarray):
             self._host, head = rows, Size(rows.shape)
-            if trusted:
-                self._tensor = torch.from_numpy(rows)
         else:
             self._tensor, head = rows, rows.shape
         self.shape = head if len(source) == 1 else head + source[1:]

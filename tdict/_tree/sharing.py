@@ -13,11 +13,7 @@ from torch.compiler import is_compiling
 
 from .._arrays.backend import Array, is_bytewise, is_numeric, to_ndarray, view_as_tensor
 from .._arrays.packing import (
-    DeferredArray,
-    copy_to_buffers,
     is_movable,
-    is_on_host,
-    outgoing_buffer,
 )
 from .commit import assign_all
 from .copy_on_write import borrow, copy_on_write, start_lazy_copy
@@ -35,7 +31,7 @@ from .node import (
 )
 from .stored_kind import COPY, PARTIAL_VIEW, STORED, UNCHANGED, VIEW, backing_arrays
 from .values import map_inside
-from .walk import batch_arrays, leaves, nodes, rebuild, replace_leaves
+from .walk import leaves, nodes, rebuild, replace_leaves
 
 
 def convert(
@@ -186,21 +182,6 @@ def freeze_process_local(node: Node) -> None:
     """Make the Python objects of `node` read-only, as other processes would not see a write."""
     frozen = [STORED[type(value)].freeze_process_local(value) for _, value in leaves(node)]
     replace_leaves(node, frozen)
-
-
-def compute_deferred(node: N) -> N:
-    """Return `node` with its deferred arrays computed straight into a shared-memory buffer.
-
-    The other host arrays are copied into the same buffer. Without deferred arrays, return `node`
-    itself.
-    """
-
-    def is_sent(value: object) -> bool:
-        return isinstance(value, DeferredArray) or is_on_host(value)
-
-    if not any(isinstance(value, DeferredArray) for _, value in leaves(node)):
-        return node
-    return with_arrays(node, copy_to_buffers(batch_arrays(node, is_sent), outgoing_buffer), is_sent)
 
 
 def prepare_in_place(node: Node) -> None:

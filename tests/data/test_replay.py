@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tdict import Const, NestedBatch, Ragged, Spec
 from tdict.data import ReplayBuffer
-from tdict.data._replay import priorities, staging
+from tdict.data._replay import contents, priorities
 
 from ..support.gpu import counting
 
@@ -84,9 +84,9 @@ def test_rows_are_drawn_in_proportion_to_their_priorities(capacity):
 
 
 def test_rounding_never_draws_an_empty_row(monkeypatch):
-    buffer, shares = counted(3, capacity=100_000, alpha=1), [[0.5], [1.0]]
-    monkeypatch.setattr(priorities, "fractions", lambda *_: np.array(shares.pop()))
-    assert buffer.sample_prioritized(1)[0]["t"].tolist() == [1]
+    buffer = counted(3, capacity=100_000, alpha=1)
+    monkeypatch.setattr(priorities, "fractions", lambda *_: np.array([1.0, 1.5]))
+    assert buffer.sample_prioritized(2)[0]["t"].tolist() == [2, 2]
 
 
 def test_sums_do_not_drift():
@@ -169,7 +169,7 @@ def test_the_fast_path_gives_what_the_general_one_does(envs, monkeypatch):
 
     pairs = list(itertools.product(VALUES, repeat=2))
     fast = list(itertools.starmap(outcome, pairs))
-    monkeypatch.setattr(staging.Stager, "stage", lambda self, step: None)
+    monkeypatch.setattr(contents.StepPacker, "pack", lambda self, step: None)
     for pair, result in zip(pairs, fast, strict=True):
         assert result == outcome(*pair), pair
 
@@ -178,7 +178,7 @@ def test_a_step_from_an_environment_takes_the_fast_path(monkeypatch):
     step = {"obs": {"x": np.ones(3)}, "act": torch.tensor(1), "rew": 0.5, "done": np.bool_(False)}
     buffer = ReplayBuffer(4, dtype=torch.float32)
     buffer.add(step)
-    monkeypatch.setattr(staging.FieldStore, "prepare", None)
+    monkeypatch.setattr(contents.FieldStore, "prepare", None)
     buffer.add(step)
     assert buffer.to_batch()[1] == buffer.to_batch()[0]
 
@@ -434,7 +434,7 @@ def test_memory_is_the_data_and_a_little_per_row_and_calls_do_not_scan():
         buffer.sample(32, length=11)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert held < rows * (1.1 * 9 + 24) and peak - held < rows // 4
+    assert held < rows * (1.1 * 9 + 32) and peak - held < rows // 4
 
 
 @pytest.mark.cuda

@@ -11,7 +11,7 @@ import torch
 from tdict import NestedBatch
 from tdict._ops import windows
 from tdict.data import ReplayBuffer
-from tdict.data._replay import contents, episodes, priorities, staging
+from tdict.data._replay import contents, episodes
 
 from ..ops.test_windows import walk
 
@@ -257,14 +257,13 @@ def samples_of(buffer):
 
 @pytest.fixture(params=["as released", "small blocks", "no fast path"])
 def variant(request, monkeypatch):
-    if request.param == "small blocks":  # so that small buffers have many blocks and levels
+    if request.param == "small blocks":  # so that small buffers have many blocks
         monkeypatch.setattr(episodes, "_BLOCK", 4)
         monkeypatch.setattr(episodes, "_ROWS_AT_ONCE", 6)
-        monkeypatch.setattr(priorities, "_MOST_ON_TOP", 2)
         monkeypatch.setattr(contents, "_MOST_UNINDEXED", 1)
         monkeypatch.setattr(windows, "_NEAR", 1)
     if request.param == "no fast path":
-        monkeypatch.setattr(staging.Stager, "stage", lambda self, step: None)
+        monkeypatch.setattr(contents.StepPacker, "pack", lambda self, step: None)
 
 
 def test_a_buffer_matches_its_history(variant, tmp_path):

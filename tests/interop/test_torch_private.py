@@ -1,7 +1,5 @@
 """One test for each private torch API that tdict relies on."""
 
-import sys
-
 import pytest
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path
@@ -107,11 +105,11 @@ def test_is_pinned_does_not_ask_in_a_forked_process(monkeypatch):
     assert not private.is_pinned(torch.ones(1))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="shares memory by descriptor")
-def test_map_shared():
-    first = private.new_shared_storage(8).fill_(3)
-    second = private.map_shared(private.shared_descriptor(first), 4)
-    assert (second.is_shared(), second.tolist()) == (True, [3] * 4)
+def test_version_of():
+    tensor = torch.zeros(2)
+    before = private.version_of(tensor)
+    tensor[1:].detach().add_(1)
+    assert private.version_of(tensor) == before + 1
 
 
 @pytest.mark.filterwarnings("ignore")

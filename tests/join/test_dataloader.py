@@ -1,8 +1,3 @@
-import os
-import pickle
-import sys
-from multiprocessing.reduction import ForkingPickler
-
 import numpy as np
 import pytest
 import torch
@@ -11,11 +6,10 @@ from torch.utils.data import DataLoader, default_collate, random_split
 
 from tdict import NestedBatch
 
-from ..support.oracle import EVERYTHING, arrays_of, assert_rows, everything, numbers
+from ..support.oracle import EVERYTHING, assert_rows, everything, numbers
 from ..support.typed_classes import Step, step
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:.*worker processes in total")
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def samples():
@@ -111,24 +105,6 @@ def test_a_loader_over_the_batch_itself_points_to_rows():
         next(iter(DataLoader(everything(4), batch_size=2)))
 
 
-@on_linux
-@pytest.mark.parametrize(("size", "buffers"), [(1, 1), (20_000, 2)])
-def test_a_live_batch_holds_one_descriptor_for_each_size_of_leaf(size, buffers):
-    data = [
-        {
-            "big": torch.zeros(size),
-            "boxes": torch.zeros(i),
-            **{str(k): np.zeros(2) for k in range(100)},
-        }
-        for i in range(40)
-    ]
-    batches = list(DataLoader(data, 2, num_workers=1, collate_fn=NestedBatch.collate))
-    with_batches = len(os.listdir("/proc/self/fd"))
-    assert len({a.untyped_storage().data_ptr() for a in arrays_of(batches[0])}) == buffers
-    del batches
-    assert 0 <= with_batches - len(os.listdir("/proc/self/fd")) - 20 * buffers <= 2
-
-
 @pytest.mark.parametrize("collate_fn", [None, NestedBatch.collate, NestedBatch.stack])
 @pytest.mark.parametrize("as_rows", [False, True])
 def test_a_leaf_from_a_worker_is_aligned_and_keeps_no_image_alive(collate_fn, as_rows):
@@ -141,68 +117,6 @@ def test_a_leaf_from_a_worker_is_aligned_and_keeps_no_image_alive(collate_fn, as
     assert all(leaf.data_ptr() % 64 == 0 for leaf in batch.values())
     assert batch["y"].untyped_storage().nbytes() < 1000
     assert torch.view_as_complex(batch["pairs"]).tolist() == [1 + 1j] * 3
-
-
-def collate_and_mark(rows):
-    batch = (
-        NestedBatch.collate(rows, pad={"wave": 0})
-        if isinstance(rows, list)
-        else default_collate(rows)
-    )
-    return batch, all(leaf.is_shared() for leaf in batch.values())
-
-
-def test_large_leaves_are_built_in_shared_memory():
-    data = [{"image": np.full(50_000, i), "wave": torch.ones(50_000 + i), "y": i} for i in range(2)]
-    expected = NestedBatch.collate(data, pad={"wave": 0})
-    for dataset in (data, expected.rows):
-        ((batch, was_shared),) = DataLoader(dataset, 2, num_workers=1, collate_fn=collate_and_mark)
-        assert was_shared
-        assert batch == expected
-
-
-class Images:
-    def __len__(self):
-        return 40
-
-    def __getitem__(self, i):
-        return {"image": torch.full((300_000 + i // 20 * 10_000,), float(i))}
-
-
-def collate_and_keep_the_first(rows, kept=[]):  # noqa: B006
-    kept.extend([] if kept else [NestedBatch.collate(rows)])
-    return NestedBatch.collate(rows), kept[0]["image"].max().item()
-
-
-def allocation_id(tensor):
-    return os.fstat(tensor.untyped_storage()._get_shared_fd()).st_ino
-
-
-@on_linux
-def test_a_worker_uses_its_buffers_again():
-    loader = DataLoader(Images(), num_workers=1, collate_fn=NestedBatch.collate)
-    blocks = set()
-    for i, batch in enumerate(loader):
-        assert batch["image"].unique().tolist() == [i]
-        blocks.add(allocation_id(batch["image"]))
-    assert len(blocks) <= 14
-
-
-@on_linux
-@pytest.mark.parametrize(
-    "keep",
-    [lambda x: x, lambda x: x[0, -5:].numpy(), lambda x: bytes(ForkingPickler.dumps(x))],
-    ids=["tensor", "ndarray", "on its way to another process"],
-)
-def test_but_never_one_that_anybody_still_has(keep):
-    kept = {}
-    loader = DataLoader(Images(), num_workers=1, collate_fn=collate_and_keep_the_first)
-    for i, (batch, first_in_worker) in enumerate(loader):
-        assert first_in_worker == 0
-        if i % 3 == 0:
-            kept[i] = keep(batch["image"])
-    for i, value in kept.items():
-        assert ((pickle.loads(value) if type(value) is bytes else value) == i).all()
 
 
 def write_row(batch):
@@ -221,11 +135,3 @@ def test_a_shared_batch_stays_shared(method):
     child.join()
     assert child.exitcode == 0
     assert batch[2] == {"x": torch.tensor(1.0), "a": np.array(2), "text": "z", "names": "c"}
-
-
-@on_linux
-def test_a_converted_ragged_entry_lets_the_workers_buffer_go():
-    data, before = [{"x": [1.0] * (i % 3)} for i in range(100)], len(os.listdir("/proc/self/fd"))
-    loader = DataLoader(data, 2, num_workers=1, collate_fn=NestedBatch.collator(as_ragged="x"))
-    kept = [batch.to(torch.float16) for batch in loader]
-    assert len(os.listdir("/proc/self/fd")) - before < 10 < len(kept)

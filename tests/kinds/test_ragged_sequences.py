@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from tdict import NestedBatch, Pad, Ragged
-from tdict._kinds.ragged import operations
 
 
 class Drawn:
@@ -183,12 +182,6 @@ CHECKS = [value for name, value in list(globals().items()) if name.startswith("c
 def test_rows_behave_as_lists_do(check):
     for seed in range(300):
         check(Drawn(seed))
-
-
-def test_the_masks_join_as_the_index_does(monkeypatch):
-    monkeypatch.setattr(operations, "_MOST_MASKED", 0)
-    for seed in range(100):
-        check_cat(Drawn(seed))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -15,7 +16,7 @@ from tdict import NestedBatch, Pad, Ragged, _batch
 from tdict._arrays import segments
 from tdict._arrays.backend import copy_array, is_numeric
 from tdict._join import joiner
-from tdict._kinds.ragged import storage, unpacked
+from tdict._kinds.ragged import unpacked
 from tdict._ops import apply, arithmetic, growth, sampling, take, write
 from tdict._tree import walk
 from tdict._tree.index import parse_index
@@ -270,14 +271,6 @@ def test_typed_fields(obs, reward):
     )
 
 
-@given(st.lists(st.text(max_size=9), min_size=1, max_size=8), st.randoms())
-def test_a_ragged_gather_in_blocks(texts, random):
-    batch = NestedBatch(text=Ragged(texts), ids=Ragged([list(map(ord, text)) for text in texts]))
-    rows = random.choices(range(len(texts)), k=10)
-    with WITHOUT_WIDE_ROWS:
-        assert_agree(lambda: batch[rows], mock.patch.object(segments, "_BLOCK", 3))
-
-
 @given(recipes(), shapes())
 def test_drawing_rows(recipe, shape):
     batch = make(recipe, numbers(*shape))
@@ -296,7 +289,7 @@ def test_cat_refuses_a_dim_that_is_no_int(dim):
 
 
 DTYPES = st.sampled_from([torch.int64, torch.uint8, torch.bool, torch.float16, torch.complex64])
-WITHOUT_WIDE_ROWS = mock.patch.object(storage, "gather_wide", return_value=None)
+WITHOUT_KERNELS = mock.patch.object(segments, "host_view", return_value=None)
 
 
 @st.composite
@@ -310,27 +303,71 @@ def ragged_gathers(draw, trailing=()):
 
 
 @given(ragged_gathers() | ragged_gathers((2,)))
-def test_gathering_wide_rows(case):
+def test_gathering_ragged_rows(case):
     batch, rows = case
-    assert_agree(lambda: batch[rows], WITHOUT_WIDE_ROWS)
-    with mock.patch.multiple(segments, _MOST_WAITING=0, _PACKED_AT_ONCE=80):
-        assert_agree(lambda: batch[rows], WITHOUT_WIDE_ROWS)
+    assert_agree(lambda: batch[rows], WITHOUT_KERNELS)
+    with mock.patch.object(segments, "_LONG_ROW", 0):
+        assert_agree(lambda: batch[rows], WITHOUT_KERNELS)
 
 
 @settings(max_examples=300)
 @given(
     ragged_gathers(), st.sampled_from([0, 1, -1, 0.5, -0.0, Pad(1, mask=True), Pad(side="left")])
 )
-def test_padding_wide_rows(case, pad):
+def test_padding_ragged_rows(case, pad):
     batch, rows = case
-    assert_agree(lambda: batch[rows].to_padded(pad), WITHOUT_WIDE_ROWS)
+    for picked in (batch[rows], batch[::2], batch[1:]):
+        assert_agree(partial(picked.to_padded, pad), WITHOUT_KERNELS)
+        assert_agree(
+            partial(picked.to_padded, pad),
+            mock.patch.object(_batch, "pad_plainly", return_value=None),
+        )
 
 
-def test_wide_rows_are_a_copy_that_follows_later_writes():
+WRITES = {
+    "a row": lambda batch: batch.__setitem__(slice(None), {"x": -batch["x"], "y": batch["y"]}),
+    "at": lambda batch: batch.at[:].update(x=-batch["x"]),
+    "a leaf": lambda batch: batch["x"].detach()[:].neg_(),
+    "arithmetic": lambda batch: batch.__imul__(-1),
+    "lerp_": lambda batch: batch.lerp_(batch * -1, 1.0),
+    "a new entry": lambda batch: batch.__setitem__("x", -batch["x"]),
+    "NumPy": lambda batch: np.negative(batch["x"].numpy(), out=batch["x"].numpy()),
+}
+
+
+@pytest.mark.parametrize("write_to", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("convert_to", [torch.clone, lambda x: torch.from_numpy(x.numpy())])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_minibatches_that_were_gathered_ahead_show_a_write(write_to, convert_to, mode):
+    with mode():
+        batch = NestedBatch(x=convert_to(torch.arange(1.0, 9)), y=torch.ones(8))
+        minibatches = batch.minibatches(2, shuffle=True)
+        first = next(minibatches)
+        write_to(batch)
+        values = torch.cat([first["x"], *(-part["x"] for part in minibatches)])
+    assert sorted(values.tolist()) == [*range(1, 9)]
+
+
+def test_minibatches_that_were_gathered_ahead_are_independent_copies():
+    x, weight = torch.arange(8.0), torch.ones(2, requires_grad=True)
+    first, second, *_ = NestedBatch(x=x, again=x).minibatches(2, shuffle=True)
+    loss, expected = (first["x"] * weight).sum(), first["x"].clone()
+    second["x"].zero_()
+    first["again"].zero_()
+    loss.backward()
+    assert torch.equal(weight.grad, expected)
+    assert x.resize_(9)[:8].tolist() == [*range(8)]
+
+
+def test_a_kept_minibatch_keeps_little_else_alive():
+    first = next(NestedBatch(x=torch.zeros(10_000, 100)).minibatches(10, shuffle=True))
+    assert first["x"].nbytes < first["x"].untyped_storage().nbytes() < 600_000
+
+
+def test_gathered_rows_are_a_copy_that_follows_later_writes():
     values = torch.tensor([1, 2, 3])
     batch = NestedBatch(ids=Ragged.from_lengths(values, [2, 1]))
     padded_later, written, compiled = (batch[[1, 0]] for _ in range(3))
-    assert "_values" not in vars(written["ids"])
     values.resize_(99).zero_()
     with torch.inference_mode():
         packed = written["ids"].values

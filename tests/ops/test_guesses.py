@@ -315,7 +315,7 @@ def test_torch_functions_that_refuse_a_ragged_give_advice(library):
     for name, args in {"stack": [[rows, rows]], "equal": [rows] * 2, "sum": [rows]}.items():
         call = functools.partial(getattr(torch, name), *args)
         assert advice(call, TypeError) == [RAGGED_HINTS[name]]
-    each_element, each_row = advice(lambda: torch.expm1(rows), TypeError)
+    each_element, each_row = advice(lambda: torch.i0(rows), TypeError)
     for code in (each_element, each_row):
         assert follow_for_rows(code, rows).values.allclose(ragged(torch).values.exp())
 

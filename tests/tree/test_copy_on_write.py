@@ -190,7 +190,7 @@ def test_tensors_in_cells_are_not_shared_after_a_pickle(written):
 
 def test_a_constant_does_not_link_pickled_batches():
     table = Const(torch.zeros(2))
-    first, second = RELOADS[0]([small(table=table), small(table=table)])
+    first, second = through_unsafe_torch_save([small(table=table), small(table=table)])
     numbers = second["n"]
     second[0] = ROW
     assert second["n"] is numbers and second["table"] is first["table"] and first["n"][0] == 0

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Size
 
 from ..._arrays.backend import Array, Ndarray
-from ..._arrays.segments import WideRows
 from .array import AnyRagged, Ragged
 
 
@@ -27,14 +26,9 @@ def storage_of(rows: AnyRagged) -> Array:
     return rows._values
 
 
-def wide_rows(rows: AnyRagged) -> WideRows | None:
-    """Return the wide rows that a gather left, if any. Other functions here would pack them."""
-    return rows._wide
-
-
-def from_wide_rows(wide: WideRows, size: Size) -> AnyRagged:
-    """Return `wide` rows as a `Ragged` of this batch size."""
-    return object.__new__(Ragged)._set_wide(wide, size)
+def bounds_of(rows: AnyRagged) -> tuple[Ndarray, Ndarray]:
+    """Return where each row starts and stops in the storage."""
+    return rows._bounds()
 
 
 def lengths_of(rows: AnyRagged) -> Ndarray:

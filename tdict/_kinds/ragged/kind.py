@@ -30,7 +30,14 @@ from ..._arrays.backend import (
 from ..._arrays.dtypes import FLOAT, family
 from ..._arrays.mapped import is_external, is_file_backed
 from ..._arrays.memory import check_writable, is_expanded, may_overlap, shared_storage
-from ..._arrays.segments import as_bits, concatenate, element_index, offsets_of, take_elements
+from ..._arrays.segments import (
+    OUT_OF_ORDER,
+    as_bits,
+    concatenate,
+    element_index,
+    offsets_of,
+    take_elements,
+)
 from ..._arrays.torch_private import is_jagged, is_jagged_type
 from ..._tree.casting import cast_like, is_guess, mark_guess
 from ..._tree.coerce import coerce
@@ -64,7 +71,7 @@ from ..arrays import join_arrays
 from ..column_storage import Column, checked_cells
 from .array import AnyRagged, Ragged, from_dense, from_rows
 from .jagged import Jagged, blank_rows, from_jagged
-from .storage import OUT_OF_ORDER, TEXT, check_same_lengths, first_row
+from .storage import TEXT, check_same_lengths, first_row
 from .unpacked import row_join
 
 _IN_ONE_PROCESS: Final = (

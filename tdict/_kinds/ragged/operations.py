@@ -22,8 +22,14 @@ from ..._arrays.backend import (
     to_tensor,
 )
 from ..._arrays.dtypes import INTEGER, NUMPY_DTYPES, family, is_number, torch_dtype
-from ..._arrays.segments import concatenate, element_index, offsets_of, on_host, take_elements
-from ..._arrays.torch_private import is_traced, outside_graphs
+from ..._arrays.segments import (
+    concatenate,
+    element_index,
+    gather_segments,
+    offsets_of,
+    take_elements,
+)
+from ..._arrays.torch_private import outside_graphs
 from ..._tree import casting
 from ..._tree.casting import fill_value
 from ..._tree.coerce import as_int
@@ -217,8 +223,6 @@ def equals_text(rows: RaggedStorage, text: str) -> Ndarray:
 
 
 # `Ragged.cat`: joining more rows, joining rows end to end, or joining their elements.
-# Each item costs a pass over the result's mask, so with more items one gather is faster.
-_MOST_MASKED: Final = 8
 
 
 @outside_graphs
@@ -273,8 +277,9 @@ def _cat_row_by_row(items: Sequence[object], model: RaggedStorage) -> RaggedStor
         if is_number(values):
             number = fill_value(values, dtype, "number")
             arrays[i] = allocate_like(arrays[i], (count, *trailing), number)
-    offsets = offsets_of(lengths.reshape(-1))
-    joined = _interleave(arrays, lengths, offsets)
+    # The arrays lie item by item, and are gathered row by row.
+    starts = offsets_of(lengths.T)[:-1].reshape(lengths.T.shape).T
+    joined, offsets = gather_segments(concatenate(arrays), starts, starts + lengths)
     return model._with_packed(joined, np.ascontiguousarray(offsets[:: len(items)]))
 
 
@@ -311,22 +316,3 @@ def _item_parts(item: object, position: int, model: RaggedStorage) -> tuple[Any,
         "as in [rows, *suffix]. A dense array needs a dimension for the length: for one element "
         "per row, write x[:, None]"
     )
-
-
-def _interleave(arrays: Sequence[Array], lengths: Ndarray, offsets: Ndarray) -> Array:
-    """Return the first row of each array, then the second row of each, and so on.
-
-    `lengths` has a row for each ragged row and a column for each array. `offsets` is its running
-    total, in C order.
-    """
-    may_mask = len(arrays) <= _MOST_MASKED and arrays[0].ndim == 1 and not is_traced()
-    sources = [host for array in arrays if may_mask and (host := on_host(array)) is not None]
-    if len(sources) < len(arrays):
-        starts = offsets_of(lengths.T)[:-1].reshape(lengths.T.shape).T
-        return take_elements(concatenate(arrays), element_index(starts.reshape(-1), offsets))
-    # NumPy copies a mask's runs whole, which is faster than an index of elements.
-    owners = np.tile(np.arange(len(arrays), dtype=np.uint8), len(lengths)).repeat(lengths.ravel())
-    joined = np.empty(len(owners), sources[0].dtype)
-    for i, source in enumerate(sources):
-        joined[owners == i] = source
-    return to_library_of(arrays[0], joined)

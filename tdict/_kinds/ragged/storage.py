@@ -18,8 +18,6 @@ Invariants:
       place. Only a `GrowableRagged` writes to its own.
     - If `_is_checked` is False, the bounds lie in a mapped file that may be damaged or may change.
       `_bounds()` then checks them on each read.
-    - After a gather, the instance may lack `_values` until they are first read. They are then
-      packed from `_wide`, which is a private copy, so only the time of the work differs.
     - Text is UTF-8, in an ndarray of dtype `TEXT`.
 """
 
@@ -33,16 +31,15 @@ from torch import Size
 from typing_extensions import Self
 
 from ..._arrays.backend import Array, Ndarray, is_tensor, to_ndarray
-from ..._arrays.segments import Segments, WideRows, gather_in_graph, gather_wide, offsets_of
-from ..._arrays.torch_private import is_jagged, untraced_attribute
+from ..._arrays.segments import check_bounds, gather_in_graph, gather_segments, offsets_of
+from ..._arrays.torch_private import is_jagged
 from ..._tree.coerce import coerce
 from ..._tree.kind import KINDS
-from ..._tree.node import NO_ROWS, MadeOnUse
+from ..._tree.node import NO_ROWS
 from ..._tree.rowmaps import RowMap
 
 # The dtype of text. It is not numeric, so `to`, `apply` and arithmetic skip text.
 TEXT: Final = np.dtype("S1")
-OUT_OF_ORDER: Final = "the file is damaged: a ragged row's offsets are out of order"
 ONE_BOOL: Final = (
     "got one bool, which is what a == b and a != b give for two Ragged. To compare their elements, "
     "write torch.eq(a, b) or torch.ne(a, b)"
@@ -54,19 +51,11 @@ def decode_text(text: bytes) -> str:
     return text.decode(errors="surrogatepass")
 
 
-def _check_bounds(starts: Ndarray, stops: Ndarray, size: int) -> None:
-    first, last = starts.view(np.uint64), stops.view(np.uint64)  # negatives become huge
-    if np.count_nonzero((first > last) | (last > size)):
-        raise ValueError(OUT_OF_ORDER)
-
-
 class RaggedStorage:
     """The base class of `Ragged`, with its private state. Every instance is a `Ragged`."""
 
     # The module's docstring defines these terms, and states the invariants.
-    _values: Array = cast(
-        Array, MadeOnUse("_values", "_packed_wide_rows")
-    )  # the storage, which views share
+    _values: Array  # the storage, which views share
     _starts: Ndarray
     _stops: Ndarray
     _size: Size  # the batch size
@@ -77,8 +66,6 @@ class RaggedStorage:
     _would_share = False  # the conversion that made this gave a view, perhaps of a gathered copy
     _reserve: RaggedStorage | None = None  # the `GrowableRagged` whose first rows these are
     _is_elementwise = False  # an operator made this, so it has no truth value
-    _wide: WideRows | None = None  # the rows as a gather left them
-    _packed_wide_rows = untraced_attribute(lambda rows: rows._wide.pack())
 
     @property
     def _is_text(self) -> bool:
@@ -98,7 +85,7 @@ class RaggedStorage:
         starts, stops = self._starts, self._stops
         if not self._is_checked:
             starts, stops = starts.copy(), stops.copy()  # the file may change after the check
-            _check_bounds(starts, stops, self._values.shape[0])
+            check_bounds(starts, stops, self._values.shape[0])
         return starts, stops
 
     def _lengths(self) -> Ndarray:
@@ -131,31 +118,13 @@ class RaggedStorage:
 
     def _gathered(self) -> tuple[Array, Ndarray]:
         """Return a copy of the rows, back to back, and the offsets into it."""
-        segments = Segments(*self._bounds())
-        return segments.gather(self._values), segments.offsets
+        return gather_segments(self._values, *self._bounds())
 
     def _copy_of(self, rows: RowMap) -> Self:
-        """Return a packed copy of the rows that `rows` picks.
-
-        A batch's entries often have the same lengths, so the `Segments` are cached on `rows`.
-        """
+        """Return a packed copy of the rows that `rows` picks. The gather checks their bounds."""
         starts, stops = rows.metadata(self._starts), rows.metadata(self._stops)
-        values, segments = self._values, rows.segments
-        if not (segments and segments.fits(starts, stops, values.shape[0])):
-            if not self._is_checked:  # a row map that copies has copied the bounds too
-                _check_bounds(starts, stops, values.shape[0])
-            segments = rows.segments = Segments(starts, stops)
-        wide = gather_wide(values, segments) if self._dim is None else None
-        result, shape = self._new_like(), Size(starts.shape)
-        if wide is None:
-            return result._set_packed(segments.gather(values), segments.offsets, shape)
-        return result._set_wide(wide, shape)
-
-    def _set_wide(self, wide: WideRows, shape: Size) -> Self:
-        """Fill in a new instance with rows that are packed when they are first read."""
-        self._set_packed(wide.values, wide.segments.offsets, shape)._wide = wide
-        del self._values
-        return self
+        values, offsets = gather_segments(self._values, starts, stops)
+        return self._new_like()._set_packed(values, offsets, Size(starts.shape))
 
     def _new_like(self) -> Self:
         """Return an instance with no rows set yet. `Jagged` keeps its class and its `_dim`."""

@@ -608,7 +608,7 @@ class ReplayBuffer(Generic[B]):
 
     def _read(self, layout: Layout, slots: Ndarray, offsets: Offsets | None) -> NestedBatch:
         if offsets is None:
-            rows = read_rows(layout.tree, slots, layout.records_in(slots), nested=False)
+            rows = read_rows(layout.tree, slots, layout.fields_in(slots), nested=False)
         else:
             _require_ends(self._contents)
             timeline = BufferTimeline(self._contents, layout, slots)

@@ -5,36 +5,106 @@ A write is planned and then committed, as in a batch. It changes only the stores
 or repeated catch-up does no harm.
 """
 
-from typing import Final, cast
+from typing import Any, Final, NamedTuple, cast
 
 import numpy as np
 from torch import Size
 
-from ..._arrays.backend import Ndarray, is_array, to_library_of, to_ndarray
+from ..._arrays import kernels
+from ..._arrays.backend import Array, Ndarray, host_view, is_array, to_library_of, to_ndarray
+from ..._arrays.dtypes import NUMPY_DTYPES
 from ..._ops.windows import Timeline
 from ..._tree.commit import assign_all
 from ..._tree.errors import show_path, show_some
 from ..._tree.node import Node, Path
 from ..._tree.stored_kind import Assignment
-from ..._tree.values import describe, is_mapping
+from ..._tree.values import describe, entries_of, is_mapping, unbox
 from ..._tree.walk import leaves, rebuild
 from ..._typed.rules import as_class
 from .._row_checker import RowChecker
 from .._row_types import Rows, Undecided
 from .episodes import Episodes
-from .layout import Layout, check_ends, read_rows
+from .layout import Fields, Layout, check_ends, read_rows
 from .memory import Memory
 from .priorities import Priorities
 from .ring import PerEnv, Ring
 from .settings import Settings
-from .staging import NewRows, Stager
-from .stores import DenseStore, Store
+from .stores import DenseStore, FieldStore, Store
 
 # `add` lets the indexes lag by about this many rows, which bounds the work of the next sample.
 _MOST_UNINDEXED: Final = 1 << 14
 # With `next_of`, the lag also keeps repeats: at most one row in this many, and this many in all.
 _REPEATS_KEPT: Final = 200
 _MOST_REPEATS: Final = 256
+
+
+# Stores, each with its new rows. A `StepPacker` stands for all the stores in the records.
+NewRows = list[tuple["Store | StepPacker", Array]]
+
+
+class _Plan(NamedTuple):
+    """By key, an entry's place in the scratch records if it has one, and its store or its plan."""
+
+    places: dict[str, memoryview | None]
+    entries: "dict[str, Store | _Plan]"
+
+
+class StepPacker:
+    """The fast path of `add`, which packs a step into scratch records, one for each environment.
+
+    It takes only steps that change no type. `RowChecker` handles all others, and words all errors.
+
+    Attributes:
+        packed: The scratch records. Each is one opaque item, which NumPy copies whole.
+        packed_step: The same memory as one item.
+        records_by_step: The buffer's records, with one such item for each step.
+    """
+
+    def __init__(self, layout: Layout, lead: Size) -> None:
+        self._lead, self._scratch = lead, np.zeros(lead.numel(), layout.records.dtype)
+        one_record, one_step = f"V{self._scratch.itemsize}", f"V{self._scratch.nbytes}"
+        self.packed, self._records = self._scratch.view(one_record), layout.records.view(one_record)
+        self.packed_step = self._scratch.view(one_step).reshape(())
+        self.records_by_step = layout.records.view(one_step)
+        self._plan = self._plan_for(layout.tree)
+
+    def _plan_for(self, node: Node) -> _Plan:
+        plan = _Plan(dict.fromkeys(node._data), {})
+        for key, store in node._data.items():
+            plan.entries[key] = self._plan_for(store) if isinstance(store, Node) else store
+            if isinstance(store, FieldStore) and store.dtype in NUMPY_DTYPES:
+                plan.places[key] = self._scratch[store.name].reshape(self._lead + store.shape).data
+        return plan
+
+    def pack(self, step: Any) -> NewRows | None:
+        """Put `step` in `packed`, and return its other entries. None means the general path."""
+        try:
+            if type(step) is not dict:
+                return self._pack_entries(self._plan, step) if is_mapping(step) else None
+            left = kernels.pack_step(self._plan.places, step)
+            return self._pack_left(self._plan, step, left) if left else []
+        except (LookupError, TypeError, ValueError, OverflowError):
+            return None
+
+    def _pack_entries(self, plan: _Plan, value: object) -> NewRows:
+        step = entries_of(value)
+        return self._pack_left(plan, step, kernels.pack_step(plan.places, step))
+
+    def _pack_left(self, plan: _Plan, step: dict[str, object], keys: list[str]) -> NewRows:
+        """Pack the tensors and nested entries among `keys`, and return the rows of the rest."""
+        rows: NewRows = []
+        for key in keys:
+            value, entry, place = step[key], plan.entries[key], plan.places[key]
+            if isinstance(entry, _Plan):
+                rows += self._pack_entries(entry, value)
+            elif place is None or kernels.pack_step({key: place}, {key: host_view(unbox(value))}):
+                checked = entry.type.check(value, self._lead)
+                rows += [] if checked is None else [(entry, entry.prepare(checked))]
+        return rows
+
+    def assignment(self, slots: Ndarray, rows: Array) -> Assignment:
+        """Return the assignment that puts `rows` of `packed` in `slots`."""
+        return self._records, slots, rows
 
 
 class Contents:
@@ -49,7 +119,7 @@ class Contents:
         typed_class: The class that the first step is to be checked against, if `like` named one.
         checker: Checks new rows.
         memory: Where the stores are allocated.
-        _stager: The fast path of `add`. It is None if there are no records, or until it is needed.
+        _packer: The fast path of `add`. It is None if there are no records, or until it is needed.
         _adds_left: How many more steps `add` takes before it lets the indexes catch up.
         _compared: The ring's `counts` when `next_of` last dropped the repeats.
     """
@@ -63,7 +133,7 @@ class Contents:
         self.episodes = Episodes(self.ring)
         self.priorities = None if settings.alpha is None else Priorities(self.ring, settings.alpha)
         self.typed_class: type[Node] | None = None
-        self._stager: Stager | None = None
+        self._packer: StepPacker | None = None
         self._adds_left = 0
         self._compared: PerEnv = 0
 
@@ -95,15 +165,15 @@ class Contents:
 
     def add(self, step: object, where: object) -> None:
         """Store one step of each environment that `where` picks."""
-        ring, stager = self.ring, self._stager
+        ring, packer = self.ring, self._packer
         counts = ring.counts
         picked = None if where is None else self._picked(where, self.settings.step_shape)
-        if stager is None or (rows := stager.stage(step)) is None:
+        if packer is None or (rows := packer.pack(step)) is None:
             rows, writes = self._check(step, self.settings.step_shape)
         elif picked is None and type(counts) is int:
-            writes = [(stager.records_by_step, counts % ring.length, stager.staged_step)]
+            writes = [(packer.records_by_step, counts % ring.length, packer.packed_step)]
         else:
-            rows, writes = [(stager, stager.staged_records), *rows], []
+            rows, writes = [(packer, packer.packed), *rows], []
         if rows:
             slots = ring.slots_of(counts)
             writes += assignments(rows, slots, None if picked is None else np.flatnonzero(picked))
@@ -180,7 +250,7 @@ class Contents:
             if not checked.converted:
                 return [*layout.prepare(checked)], []
             layout = layout.converted(checked, self._earlier)
-        changes = {"layout": layout, "_stager": None, "_adds_left": 0, "_compared": 0}
+        changes = {"layout": layout, "_packer": None, "_adds_left": 0, "_compared": 0}
         return [*layout.prepare(checked)], [(vars(self), *change) for change in changes.items()]
 
     def _earlier(self, path: Path) -> Rows:
@@ -197,9 +267,9 @@ class Contents:
         if (layout := self.layout) is None:
             return
         # An object entry would take a None as it is, where it is to be filled.
-        may_stage = layout.is_all_dense or not self.settings.fill
-        if self._stager is None and layout.records is not None and may_stage:
-            self._stager = Stager(layout, layout.records, self.settings.step_shape)
+        may_pack = layout.is_all_dense or not self.settings.fill
+        if self._packer is None and len(layout.records) and may_pack:
+            self._packer = StepPacker(layout, self.settings.step_shape)
         self.episodes.catch_up(layout.is_last)
         if self.priorities is not None:
             self.priorities.catch_up()
@@ -225,7 +295,7 @@ class BufferTimeline(Timeline):
     def __init__(self, contents: Contents, layout: Layout, slots: Ndarray) -> None:
         self._ring, self._episodes, self._layout = contents.ring, contents.episodes, layout
         self.rows, self.stride, self.total = slots, self._ring.envs, self._ring.capacity
-        self._records: Ndarray | None = None
+        self._fields: Fields = {}
 
     def far_reach(self, span: int, *, backwards: bool) -> Ndarray:
         self._episodes.catch_up(self._layout.is_last)
@@ -242,7 +312,6 @@ class BufferTimeline(Timeline):
 
     def read(self, entry: Node | Store, positions: Ndarray) -> object:
         if positions is not self.rows:
-            return read_rows(entry, positions, None)
-        if self._records is None:
-            self._records = self._layout.records_in(positions)
-        return read_rows(entry, positions, self._records)
+            return read_rows(entry, positions, {})
+        self._fields = self._fields or self._layout.fields_in(positions)
+        return read_rows(entry, positions, self._fields)

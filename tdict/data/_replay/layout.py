@@ -19,6 +19,7 @@ from typing import Any, Final, cast
 import numpy as np
 from torch import Size
 
+from ..._arrays import kernels
 from ..._arrays.backend import (
     Array,
     Ndarray,
@@ -42,13 +43,14 @@ from .stores import (
     NextStore,
     Store,
     bits_dtype,
-    with_opaque_fields,
 )
 
 # An entry with more bytes in a row is not in the records, since it would be copied twice on adding.
 _MOST_IN_RECORD: Final = 2048
 # Rows are compared this many at a time, which bounds the temporary arrays.
 _ROWS_AT_ONCE: Final = 256
+
+Fields = dict[FieldStore, Ndarray]
 
 
 class Layout:
@@ -58,7 +60,7 @@ class Layout:
         types: The keys and types, for `RowChecker`.
         stores: The store of each entry, by path.
         tree: Nodes like those of a sample, with a store in place of each leaf.
-        records: The records, as one structured ndarray. It is None if no entry is in them.
+        records: The records, as one structured ndarray. It is empty if no entry is in them.
         is_all_dense: No entry holds objects, ragged rows or a constant.
         successors: The stores that `next_of` saves memory in, by path.
         _sources: By the path of each leaf that `next_of` names, the path of its source.
@@ -72,13 +74,13 @@ class Layout:
         self._sources = leaf_sources(types, settings.next_of)
         whole = {path: entry for path, entry in dense.items() if path not in self._sources}
         names, record = _record_dtype(whole if memory.device is None else {})
-        self.records = self._opaque = None
-        self.stores: dict[Path, Store] = {}
-        if names:
-            self.records = records = memory.ndarray((settings.capacity,), record)
-            self._opaque = opaque = with_opaque_fields(records)
-            for path, name in names.items():
-                self.stores[path] = FieldStore(dense[path], records, opaque, name, memory)
+        self.records = records = memory.ndarray((settings.capacity if names else 0,), record)
+        fields = {
+            path: FieldStore(dense[path], records, name, memory) for path, name in names.items()
+        }
+        self.stores: dict[Path, Store] = dict(fields)
+        self._fields, self._starts = [*fields.values()], [field.start for field in fields.values()]
+        self._bytes = np.ndarray((len(records), record.itemsize), np.uint8, records)
         self._add_stores({path: entry for path, entry in entries.items() if path not in names})
 
     def _add_stores(self, entries: dict[Path, EntryType]) -> None:
@@ -145,9 +147,12 @@ class Layout:
         ]
         return reduce(np.logical_or, flags) if flags else np.zeros(slots.shape, bool)
 
-    def records_in(self, slots: Ndarray) -> Ndarray | None:
-        """Return a copy of the records in `slots`, for `read_rows`."""
-        return None if self._opaque is None else self._opaque.take(slots)
+    def fields_in(self, slots: Ndarray) -> Fields:
+        """Return a copy of each field of the records in `slots`, for `read_rows`."""
+        fields = {store: np.empty(slots.shape, store.row_dtype) for store in self._fields}
+        if fields:
+            kernels.gather_records(self._bytes, slots.ravel(), self._starts, [*fields.values()])
+        return fields
 
     def first(self, count: int) -> Node:
         """Return the first `count` slots as a batch of views, with None for the `successors`."""
@@ -192,18 +197,16 @@ def _have_same_bytes(first: EntryType, second: EntryType) -> bool:
     return isinstance(first, Text)
 
 
-def read_rows(
-    entry: Node | Store, slots: Ndarray, records: Ndarray | None, nested: bool = True
-) -> Any:
+def read_rows(entry: Node | Store, slots: Ndarray, fields: Fields, nested: bool = True) -> Any:
     """Return a copy of the rows in `slots`, for a store or a tree of stores.
 
-    `records` is `Layout.records_in(slots)`, or None to gather each field by itself.
+    `fields` is `Layout.fields_in(slots)`, or is empty to gather each field by itself.
     """
-    if type(entry) is FieldStore and records is not None:
-        return entry.as_rows(records[entry.name].copy())
+    if type(entry) is FieldStore and fields:
+        return entry.as_entry(fields[entry])
     if not isinstance(entry, Node):
         return entry.read(slots)
-    data = {key: read_rows(inner, slots, records) for key, inner in entry._data.items()}
+    data = {key: read_rows(inner, slots, fields) for key, inner in entry._data.items()}
     shape = slots.shape + entry._shape[1:] if nested and len(entry._shape) > 1 else slots.shape
     return build_like(entry, data, Size(shape), nested)
 

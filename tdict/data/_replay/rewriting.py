@@ -15,11 +15,10 @@ from ..._tree.errors import AtKey, add_path
 from ..._tree.node import Node, Path, untyped
 from ..._tree.values import as_ndarray, describe, entries_of, is_mapping, unwrap
 from ..._tree.walk import find, leaves
-from .contents import Contents, assignments
+from .contents import Contents, NewRows, assignments
 from .layout import read_rows
 from .memory import Access
 from .settings import overlap
-from .staging import NewRows
 from .stores import DenseStore, Store
 
 _IN_ENDS: Final = "ends names this entry, so it cannot change. To end an episode, call end_episodes"
@@ -82,8 +81,8 @@ class BufferRows(RowProxy):
 def _read(entry: Node | Store, slots: Ndarray) -> object:
     """Return a copy of the rows in `slots`, which may be one slot with no dimensions."""
     if slots.ndim:
-        return read_rows(entry, slots, None)
-    return take_rows(read_rows(entry, slots[None], None), Size([1]), 0)
+        return read_rows(entry, slots, {})
+    return take_rows(read_rows(entry, slots[None], {}), Size([1]), 0)
 
 
 def _rewrite(contents: Contents, ids: Ndarray, path: Path, value: object, partial: bool) -> None:

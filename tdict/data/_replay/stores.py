@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Size, Tensor, from_numpy
 
+from ..._arrays import kernels
 from ..._arrays.backend import (
     Array,
     Ndarray,
@@ -169,23 +170,20 @@ class FieldStore(DenseStore):
 
     Attributes:
         name: The name of the field.
-        _opaque: The same rows, each as one item. NumPy copies those faster than strided numbers.
+        start: Where the field begins in a record, in bytes.
+        row_dtype: The field's dtype, which has the shape of a row.
+        _bytes: The records, as rows of bytes.
     """
 
-    def __init__(
-        self, entry_type: Dense, records: Ndarray, opaque: Ndarray, name: str, memory: Memory
-    ) -> None:
+    def __init__(self, entry_type: Dense, records: Ndarray, name: str, memory: Memory) -> None:
         super().__init__(entry_type, records[name], memory)
-        self.name, self._opaque = name, opaque[name]
-        self._row_dtype = records.dtype[name]
+        self.name, self._bytes = name, records.view(np.uint8).reshape(len(records), -1)
+        self.row_dtype, self.start = dict(records.dtype.fields or {})[name][:2]
 
     def gather(self, slots: Ndarray) -> Array:
-        items = self._opaque[slots]
-        return items.view(self._row_dtype) if self.shape else items
-
-    def as_rows(self, items: Ndarray) -> Array:
-        """Return this field of some `with_opaque_fields` records as an entry, without a copy."""
-        return self.as_entry(items.view(self._row_dtype) if self.shape else items)
+        rows = np.empty(slots.shape, self.row_dtype)
+        kernels.gather_records(self._bytes, slots.ravel(), [self.start], [rows])
+        return rows
 
 
 class NextStore(CellStore):
@@ -245,13 +243,3 @@ class NextStore(CellStore):
             places, own = self.own_rows(flat)
             rows[to_library_of(rows, places)] = self.source.prepare(cast(Array, own))
         return self.source.as_entry(rows.reshape(*slots.shape, *self.source.shape))
-
-
-def with_opaque_fields(records: Ndarray) -> Ndarray:
-    """Return a view of `records` in which each field that has a shape is one item of bytes."""
-    fields = dict(records.dtype.fields or {})
-    formats = [f"V{dtype.itemsize}" if dtype.shape else dtype for dtype, *_ in fields.values()]
-    offsets = [field[1] for field in fields.values()]
-    layout = {"names": [*fields], "formats": formats, "offsets": offsets}
-    opaque: np.dtype[np.void] = np.dtype(cast(Any, {**layout, "itemsize": records.itemsize}))
-    return records.view(opaque)

@@ -74,6 +74,8 @@ class _Locator(JsonDecoder):
         if (place := self._place(manifest, shape)) is None:
             value = super().entry(manifest, shape, depth)
             if isinstance(value, Node):
+                if value._shape[: len(shape)] != shape:
+                    raise ValueError("a nested batch does not fit the batch size")
                 return value
             if holds_rows(value):
                 raise ValueError("an entry with rows lies in its header")

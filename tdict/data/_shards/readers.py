@@ -18,18 +18,16 @@ from pathlib import Path as FilePath
 from typing import Any, BinaryIO, Final, NamedTuple, cast
 
 import numpy as np
-import torch
 from torch import Size
 
 from ..._arrays.backend import Ndarray
-from ..._arrays.dtypes import NUMPY_DTYPES
+from ..._arrays.kernels import are_outside
 from ..._arrays.memory import address
 from ..._arrays.packing import Form, nbytes_of
-from ..._arrays.segments import Segments, gather_wide, offsets_of, pieces
+from ..._arrays.segments import gather_segments, offsets_of
 from ..._join.stacking import cat
 from ..._kinds.column import unflatten_cells
 from ..._kinds.column_storage import filled, nest
-from ..._kinds.ragged import access
 from ..._kinds.ragged.array import checked_offsets, from_offsets
 from ..._kinds.ragged.storage import TEXT
 from ..._ops.sampling import entry_lengths
@@ -51,8 +49,6 @@ from .outline import Located, read_outline
 _MOST_MAPPED: Final = 30_000
 # The address of each shard that this process has mapped, in any arena.
 _MAPPED: Final[set[int]] = set()
-# The zeros at the arena's end, which a wide row may run into.
-_SLACK: Final = 1 << 16
 _MAP_FIXED: Final = 0x10
 # A checksum covers a page from each of this many parts of a shard.
 _CHECKED_PARTS: Final = 4
@@ -126,7 +122,7 @@ class Arena:
     def __init__(self, files: Sequence[ShardFile]) -> None:
         sizes = np.array([file.stamp[0] for file in files], np.int64)
         self._files, self.bases = files, offsets_of(sizes + -sizes % mmap.PAGESIZE)
-        size, self._is_mapped = int(self.bases[-1]) + _SLACK, np.zeros(len(files), bool)
+        size, self._is_mapped = int(self.bases[-1]) + mmap.PAGESIZE, np.zeros(len(files), bool)
         self._range = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
         self.memory = np.frombuffer(self._range, np.uint8)
         self.is_large = size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
@@ -145,13 +141,17 @@ class Arena:
                 _MAPPED.add(start)
         return True
 
-    def views(self, starts: Ndarray, stops: Ndarray) -> list[memoryview]:
-        """Return the bytes between each of `starts` and `stops`, without a copy."""
-        spans, memory = list(zip(starts.tolist(), stops.tolist(), strict=True)), self.memory.data
-        for start, stop in spans if self.is_large else ():  # or each page would be fetched alone
-            first = start - start % mmap.PAGESIZE
-            self._range.madvise(mmap.MADV_WILLNEED, first, stop - first)
-        return [memory[start:stop] for start, stop in spans]
+    def spans(
+        self, shards: Ndarray, starts: Ndarray, sizes: Ndarray | int
+    ) -> tuple[Ndarray, Ndarray]:
+        """Return the bounds in `memory` of `sizes` bytes from `starts` in each of `shards`."""
+        starts = starts + self.bases[shards]
+        stops = starts + sizes
+        if self.is_large:  # or each page would be fetched alone
+            firsts = starts - starts % mmap.PAGESIZE
+            for first, size in zip(firsts.tolist(), (stops - firsts).tolist(), strict=True):
+                self._range.madvise(mmap.MADV_WILLNEED, first, size)
+        return starts, stops
 
     def _map_one(self, shard: ShardFile, start: int) -> bool:
         libc, flags = ctypes.CDLL(None), mmap.MAP_SHARED | _MAP_FIXED
@@ -205,15 +205,17 @@ class Request(NamedTuple):
         if self.arena is None:
             spans = np.column_stack([self.shards, starts, starts + sizes]).tolist()
             return [self.files[i][start:stop] for i, start, stop in spans]
-        starts = starts + self.arena.bases[self.shards]
-        return self.arena.views(starts, starts + sizes)
+        (starts, stops), memory = (
+            self.arena.spans(self.shards, starts, sizes),
+            self.arena.memory.data,
+        )
+        return [memory[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
 
-    def read(self, starts: Ndarray, sizes: Ndarray | int) -> Ndarray | bytearray:
-        """Return a new buffer with those `parts`, back to back."""
-        if self.arena is None or not (isinstance(sizes, int) and sizes):
-            return bytearray().join(self.parts(starts, sizes))
-        places = starts + self.arena.bases[self.shards]
-        return cast(Ndarray, pieces(self.arena.memory, sizes)[places].view(np.uint8))
+    def read(self, starts: Ndarray, sizes: Ndarray | int) -> Ndarray:
+        """Return a new array of bytes with those `parts`, back to back."""
+        if (arena := self.arena) is None:
+            return np.frombuffer(bytearray().join(self.parts(starts, sizes)), np.uint8)
+        return gather_segments(arena.memory, *arena.spans(self.shards, starts, sizes))[0]
 
     def rows(self) -> list[tuple[int, int]]:
         """Return the shard of each row, and the row's number within it."""
@@ -278,37 +280,32 @@ class RaggedReader(Reader):
 
     Attributes:
         _elements: By shard, the number of elements in all its rows.
-        _plain_dtype: The dtype in which the arena can be viewed as these elements, or None.
     """
 
     def __init__(self, path: Path, files: Sequence[ShardFile], places: Sequence[Located]) -> None:
         super().__init__(path, files, places)
         self._offsets_starts = np.array([place.offsets_start for place in places])
         self._elements = np.array([place.elements for place in places])
-        dtype = self._dtype = TEXT if places[0].layout == "text" else self._dtype
-        is_plain = not (self._shape or (self._starts % dtype.itemsize).any())
-        plain = NUMPY_DTYPES.get(dtype) if isinstance(dtype, torch.dtype) else dtype
-        self._plain_dtype = plain if is_plain else None
+        self._dtype = TEXT if places[0].layout == "text" else self._dtype
 
     def spans(self, request: Request) -> tuple[Ndarray, Ndarray, Ndarray]:
         """Return the first element of each run, the one after its last, and each row's length."""
-        counts = request.counts
-        at = self._offsets_starts[request.shards] + _OFFSET_BYTES * request.firsts
-        nbytes = _OFFSET_BYTES * (2 if counts is None else counts + 1)
-        offsets = np.frombuffer(request.read(at, nbytes), np.int64)
+        counts, shards = request.counts, request.shards
+        at = self._offsets_starts[shards] + _OFFSET_BYTES * request.firsts
+        offsets = request.read(at, _OFFSET_BYTES * (2 if counts is None else counts + 1))
+        offsets = offsets.view(np.int64)
         if counts is None:
-            starts, stops = offsets[::2], offsets[1::2]
-            lengths = stops - starts
+            starts, stops = row_starts, row_stops = offsets[::2], offsets[1::2]
         else:
-            edges = offsets_of(counts + 1)
+            edges, shards = offsets_of(counts + 1), shards.repeat(counts)
             starts, stops = offsets[edges[:-1]], offsets[edges[1:] - 1]
-            lengths = np.delete(np.diff(offsets), edges[1:-1] - 1)
-        is_outside = (starts < 0) | (stops > self._elements[request.shards]) | (stops < starts)
-        if is_outside.any() or lengths.min(initial=0) < 0 or offsets.min(initial=0) < 0:
-            shard_of_row = request.shards if counts is None else request.shards.repeat(counts)
-            damaged = [*request.shards[is_outside], *shard_of_row[lengths < 0], *request.shards]
-            raise self._damaged(damaged[0], "its ragged offsets are out of order")
-        return starts, stops, lengths
+            row_starts, row_stops = (
+                np.delete(offsets, edges[1:] - 1),
+                np.delete(offsets, edges[:-1]),
+            )
+        if np.count_nonzero(is_bad := are_outside(row_starts, row_stops, self._elements[shards])):
+            raise self._damaged(shards[is_bad][0], "its ragged offsets are out of order")
+        return starts, stops, row_stops - row_starts
 
     def lengths(self, request: Request) -> Ndarray:
         return self.spans(request)[2]
@@ -316,13 +313,6 @@ class RaggedReader(Reader):
     def read(self, request: Request) -> object:
         starts, stops, lengths = self.spans(request)
         size, at = self._item_bytes, self._starts[request.shards]
-        if (arena := request.arena) is not None and self._plain_dtype is not None:
-            firsts = (at + arena.bases[request.shards]) // size + starts
-            source = arena.memory.view(self._plain_dtype)
-            segments = Segments(firsts, firsts + lengths)
-            as_tensor = self._dtype is not self._plain_dtype
-            if (wide := gather_wide(source, segments, as_tensor=as_tensor)) is not None:
-                return access.from_wide_rows(wide, request.size)
         data = request.read(at + starts * size, (stops - starts) * size)
         offsets = offsets_of(lengths)
         values = array_over(data, self._dtype, (int(offsets[-1]), *self._shape))

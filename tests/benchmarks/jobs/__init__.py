@@ -12,7 +12,7 @@ from .post_training import post_training
 from .replay import off_policy, write_a_step
 from .rollout import on_policy
 from .shards import shard_reads
-from .summary import processor
+from .summary import machine
 from .workers import through_workers
 
 JOBS = [write_a_step, off_policy, prioritized, sequences, on_policy, post_training]
@@ -32,4 +32,4 @@ def larger():
         return [job.name, cell(job), cell(make(scale=10, peers=False))]
 
     costs = table(["Job", "The job's size", "Ten times the size"], map(row, JOBS))
-    return f"{costs}\n\nProcessor: {processor()}."
+    return f"{costs}\n\n{machine()}"

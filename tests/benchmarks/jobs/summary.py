@@ -5,6 +5,8 @@ import re
 import statistics
 from pathlib import Path
 
+from tdict._arrays import kernels
+
 from ..timing import BY_HAND, OURS, show_cell, table
 
 
@@ -22,6 +24,10 @@ def processor():
     return found[1] if found else platform.processor() or platform.machine()
 
 
+def machine():
+    return f"Processor: {processor()}. C extension: {'in use' if kernels.IS_COMPILED else 'off'}."
+
+
 def report(jobs):
     """Return a table of the two baselines with their means, and a table of the other contenders."""
     baselines, others = [], []
@@ -36,6 +42,6 @@ def report(jobs):
         [
             table(["Job", OURS, "Fastest library", "By hand"], baselines),
             table(["Job", "Other contenders"], others),
-            f"Processor: {processor()}.",
+            machine(),
         ]
     )

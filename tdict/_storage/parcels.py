@@ -1,0 +1,96 @@
+"""How bytes leave a DataLoader worker: in a *parcel*, which the receiver copies out of at once.
+
+New pages cost the kernel several times as much as the copy into them. So on Linux a worker writes
+large parcels to a few *blocks* that it reuses. A block is a file in memory, which the receiver
+opens through /proc. Only the worker keeps it open, so it is freed however the worker ends.
+
+A block starts with a random *ticket* while it holds a parcel, and with zeros once that is read.
+"""
+
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from errno import ENOSPC
+from itertools import accumulate
+from typing import Final, NamedTuple
+
+import numpy as np
+from torch import UntypedStorage
+
+from .._arrays.backend import Ndarray
+from .._arrays.packing import Buffer
+
+# Fewer bytes than this go down the pipe.
+_SMALL: Final = 1 << 14
+# A loader needs one block for each minibatch that it fetches ahead.
+_MOST_BLOCKS: Final = 16
+_FREE: Final = bytes(16)
+_BLOCKS: Final[list[int]] = []  # their descriptors
+_CHOOSING: Final = threading.Lock()
+
+
+class InBlock(NamedTuple):
+    """A parcel in a block."""
+
+    path: str
+    ticket: bytes
+
+
+Parcel = bytes | InBlock | UntypedStorage | OSError
+
+
+def send(parts: Sequence[Ndarray]) -> Parcel:
+    """Return a parcel, to be pickled, that holds these arrays of bytes back to back.
+
+    An error travels as the parcel. If it were raised in a queue's thread, the loader would hang.
+    """
+    if (nbytes := sum(map(len, parts))) < _SMALL:
+        return b"".join(part.data for part in parts)
+    with suppress(OSError):
+        return _write_to_block(parts)
+    try:
+        buffer = Buffer.shared(nbytes)
+    except RuntimeError as error:
+        return OSError(
+            ENOSPC,
+            f"a DataLoader worker could not get {nbytes} bytes of shared memory ({error}). Enlarge "
+            "/dev/shm, as with Docker's --shm-size, or lower batch_size or num_workers",
+        )
+    np.concatenate(parts, out=buffer.host())
+    return buffer.storage
+
+
+def _write_to_block(parts: Sequence[Ndarray]) -> InBlock:
+    """Write `parts` to a free block. Raise OSError if there is none, or this system has none."""
+    ticket = os.urandom(len(_FREE))
+    with _CHOOSING:
+        block = next((b for b in _BLOCKS if os.pread(b, len(_FREE), 0) == _FREE), None)
+        if block is None:
+            if len(_BLOCKS) == _MOST_BLOCKS or not hasattr(os, "memfd_create"):
+                raise OSError
+            os.readlink(f"/proc/{os.getppid()}/cwd")  # fails where processes may not look at others
+            _BLOCKS.append(block := os.memfd_create("tdict"))
+        os.pwrite(block, ticket, 0)
+    path = f"/proc/{os.readlink('/proc/self')}/fd/{block}"
+    with open(path, "r+b") as file:
+        file.writelines([ticket, *[part.data for part in parts]])
+        file.truncate()
+    return InBlock(path, ticket)
+
+
+def receive(parcel: Parcel, targets: Sequence[Ndarray]) -> None:
+    """Copy the parts of `parcel` to `targets`, which have their sizes. This works only once."""
+    if isinstance(parcel, OSError):
+        raise parcel
+    if isinstance(parcel, InBlock):
+        with open(parcel.path, "r+b") as file:
+            if file.read(len(_FREE)) != parcel.ticket:
+                raise OSError("this message from a DataLoader worker has been received already")
+            for target in targets:
+                file.readinto(target.data)
+            os.pwrite(file.fileno(), _FREE, 0)
+        return
+    data = np.frombuffer(parcel, np.uint8) if isinstance(parcel, bytes) else Buffer(parcel).host()
+    for target, start in zip(targets, accumulate(map(len, targets), initial=0), strict=False):
+        target[:] = data[start : start + len(target)]
