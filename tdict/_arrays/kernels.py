@@ -5,7 +5,10 @@ allocates no result, but fills the contiguous arrays that it is given. Indices a
 arrays, and no array holds objects.
 """
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
 from typing import Any, Final, cast
 
 import numpy as np
@@ -13,7 +16,7 @@ import numpy as np
 from .backend import Ndarray
 from .dtypes import FLOAT32_LIMIT
 
-_NUMBER_TYPES: Final = frozenset(
+NUMBER_TYPES: Final = frozenset(
     [np.ndarray, bool, int, float, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")]
 )
 _NARROWED: Final = (np.dtype(np.float64), np.dtype(np.int64))
@@ -29,7 +32,7 @@ def pack_step(places: dict[str, memoryview | None], step: dict[str, Any]) -> lis
         raise KeyError("the step has other keys")
     left = []
     for key, place in places.items():
-        if place is not None and type(step[key]) in _NUMBER_TYPES:
+        if place is not None and type(step[key]) in NUMBER_TYPES:
             source, target = np.asarray(step[key]), cast(Ndarray, place.obj)
             narrows = target.dtype == np.float32 and source.dtype in _NARROWED
             if source.shape == target.shape and (
@@ -113,3 +116,8 @@ def pad_rows(
 
 
 IS_COMPILED = False
+with suppress(ImportError):
+    if not os.environ.get("TDICT_NO_EXTENSION"):
+        _twins = import_module("._kernels", __package__)
+        _twins.set_number_types(NUMBER_TYPES)
+        globals().update({k: v for k, v in vars(_twins).items() if k[0] != "_"}, IS_COMPILED=True)
