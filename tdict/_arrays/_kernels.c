@@ -19,6 +19,7 @@
 #define CACHE_LINE 64
 #define ROWS_AHEAD 8             /* how far ahead of the copy rows are fetched */
 #define FETCHED_BYTES 512        /* how much of a row is fetched; the processor does the rest */
+#define RECORDS_AT_ONCE 64
 #define LARGE_COPY (1 << 16)     /* a copy of this many bytes releases the GIL */
 #define MOST_BUFFERS 5
 
@@ -105,9 +106,13 @@ static void prefetch(const char *start, Py_ssize_t nbytes) {
 /* A copy of a size that the compiler knows needs no call. */
 static inline void copy_bytes(char *to, const char *from, Py_ssize_t nbytes) {
     if (nbytes == 1) *to = *from;
-    else if (nbytes == 4) memcpy(to, from, 4);
-    else if (nbytes == 8) memcpy(to, from, 8);
-    else memmove(to, from, nbytes);
+    else if (nbytes == 4) memmove(to, from, 4);
+    else if (nbytes == 8) memmove(to, from, 8);
+    else if (nbytes < 16 || nbytes > 128) memmove(to, from, nbytes);
+    else {
+        for (Py_ssize_t at = 0; at < nbytes - 16; at += 16) memmove(to + at, from + at, 16);
+        memmove(to + nbytes - 16, from + nbytes - 16, 16);
+    }
 }
 
 /* Packing a step */
@@ -208,20 +213,25 @@ static PyObject *pack_step(PyObject *module, PyObject *const *args, Py_ssize_t c
 
 typedef struct { Py_buffer out; Py_ssize_t start, size; } Field;
 
-/* Return whether all the slots are in range. */
+/* Return whether all the slots are in range. A few records are fetched, and then copied by field. */
 static int copy_records(const Py_buffer *records, const Py_buffer *slots, const Field *fields,
                         Py_ssize_t field_count, Py_ssize_t first_byte, Py_ssize_t last_byte) {
-    Py_ssize_t count = LENGTH(slots), size = item_bytes(records, 1);
-    const char *base = records->buf;
-    for (Py_ssize_t i = -ROWS_AHEAD; i < count; i++) {
-        uint64_t slot = i + ROWS_AHEAD < count ? load_int(ITEM(slots, i + ROWS_AHEAD)) : -1;
-        if (slot < (uint64_t)LENGTH(records))
-            prefetch(base + slot * size + first_byte, last_byte - first_byte);
-        if (i < 0) continue;
-        if ((slot = load_int(ITEM(slots, i))) >= (uint64_t)LENGTH(records)) return 0;
-        for (const Field *field = fields; field < fields + field_count; field++)
-            copy_bytes((char *)field->out.buf + i * field->size, base + slot * size + field->start,
-                       field->size);
+    Py_ssize_t size = item_bytes(records, 1);
+    for (Py_ssize_t first = 0; first < LENGTH(slots); first += RECORDS_AT_ONCE) {
+        Py_ssize_t count = Py_MIN(RECORDS_AT_ONCE, LENGTH(slots) - first);
+        const char *sources[RECORDS_AT_ONCE];
+        for (Py_ssize_t i = 0; i < count; i++) {
+            uint64_t slot = load_int(ITEM(slots, first + i));
+            if (slot >= (uint64_t)LENGTH(records)) return 0;
+            sources[i] = (const char *)records->buf + slot * size;
+            prefetch(sources[i] + first_byte, last_byte - first_byte);
+        }
+        for (const Field *field = fields; field < fields + field_count; field++) {
+            Py_ssize_t start = field->start, nbytes = field->size;
+            char *to = (char *)field->out.buf + first * nbytes;
+            for (Py_ssize_t i = 0; i < count; i++)
+                copy_bytes(to + i * nbytes, sources[i] + start, nbytes);
+        }
     }
     return 1;
 }
@@ -362,17 +372,16 @@ static PyObject *measure_rows(PyObject *module, PyObject *const *args, Py_ssize_
     held.failed = held.failed || ((rows.size = PyLong_AsLongLong(args[2])) == -1 && PyErr_Occurred());
     if (!held.failed && LENGTH(offsets) - 1 != LENGTH(rows.starts))
         refuse(&held, "expected one more offset than there are rows");
-    int64_t total = 0, longest = 0, start;
-    for (Py_ssize_t i = 0; !held.failed && longest >= 0; i++) {
+    int64_t total = 0, start;
+    for (Py_ssize_t i = 0; !held.failed && total >= 0; i++) {
         memcpy(ITEM(offsets, i), &total, 8);
         if (i == LENGTH(rows.starts)) break;
         int64_t length = read_row(&rows, i, &start);
-        if (length < 0 || length > INT64_MAX - total) longest = -1;
-        else total += length, longest = Py_MAX(longest, length);
+        total = length < 0 || length > INT64_MAX - total ? -1 : total + length;
     }
     PyObject *none = finish(&held);
     Py_XDECREF(none);
-    return none ? PyLong_FromLongLong(longest) : NULL;
+    return none ? PyLong_FromLongLong(total) : NULL;
 }
 
 /* Fill `nbytes`, which is a multiple of the size of `fill`, with copies of it. */

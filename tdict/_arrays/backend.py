@@ -208,18 +208,18 @@ def host_view(array: object) -> Ndarray | None:
     """
     if is_compiling():
         return None
-    if type(array) is not Tensor:
-        return array if type(array) is np.ndarray and array.flags.c_contiguous else None
-    if array.requires_grad or not array.is_cpu or array.dtype not in NUMPY_DTYPES or is_traced():
-        return None
-    try:
-        storage = array.untyped_storage()
-        if array.is_neg() or array.is_conj() or not (array.is_contiguous() and storage.nbytes()):
+    if type(array) is Tensor and not (array.requires_grad or is_traced()):
+        try:
+            if not (storage := array.untyped_storage()).resizable():
+                array = array.numpy()  # which makes the checks below by itself
+            elif array.is_neg() or array.is_conj() or not storage.nbytes():
+                return None
+            elif array.is_cpu and array.dtype in NUMPY_DTYPES:
+                # `numpy()` would stop the storage from ever being resized, as FSDP does.
+                array = np.from_dlpack(_Export([array]))  # type: ignore[arg-type]
+        except (RuntimeError, TypeError, BufferError):
             return None
-        # `numpy()` would stop the storage from ever being resized, as FSDP does.
-        return np.from_dlpack(cast(Any, _Export([array]))) if storage.resizable() else array.numpy()
-    except (RuntimeError, BufferError):  # sparse or nested
-        return None
+    return array if type(array) is np.ndarray and array.flags.c_contiguous else None
 
 
 def allocate_like(array: Array, shape: Sequence[int], fill: complex = 0) -> Array:

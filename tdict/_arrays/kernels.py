@@ -9,7 +9,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, Final, cast
+from typing import Any, Final
 
 import numpy as np
 
@@ -19,7 +19,11 @@ from .dtypes import FLOAT32_LIMIT
 NUMBER_TYPES: Final = frozenset(
     [np.ndarray, bool, int, float, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")]
 )
+_FLOAT32: Final = np.dtype(np.float32)
 _NARROWED: Final = (np.dtype(np.float64), np.dtype(np.int64))
+# An index of every element is faster than a slice for each row, up to this mean length and total.
+_SHORT_ROW: Final = 128
+_MOST_INDEXED: Final = 1 << 22
 
 
 def pack_step(places: dict[str, memoryview | None], step: dict[str, Any]) -> list[str]:
@@ -32,18 +36,20 @@ def pack_step(places: dict[str, memoryview | None], step: dict[str, Any]) -> lis
         raise KeyError("the step has other keys")
     left = []
     for key, place in places.items():
-        if place is not None and type(step[key]) in NUMBER_TYPES:
-            source, target = np.asarray(step[key]), cast(Ndarray, place.obj)
-            narrows = target.dtype == np.float32 and source.dtype in _NARROWED
-            if source.shape == target.shape and (
-                not np.count_nonzero(np.fabs(source) >= FLOAT32_LIMIT)
-                if narrows
-                else source.dtype == target.dtype
-            ):
-                target[...] = source
-                continue
-        left.append(key)
+        if place is not None and _fits(value := step[key], target := place.obj):
+            target[...] = value  # type: ignore[index]
+        else:
+            left.append(key)
     return left
+
+
+def _fits(value: object, target: Any) -> bool:
+    if type(value) not in NUMBER_TYPES or (source := np.asarray(value)).shape != target.shape:
+        return False
+    if target.dtype is not _FLOAT32 or source.dtype not in _NARROWED:
+        return bool(source.dtype == target.dtype)
+    is_small = source.dtype.kind == "f" and np.vdot(source, source) < FLOAT32_LIMIT**2  # a shortcut
+    return bool(is_small or not (np.fabs(source) >= FLOAT32_LIMIT).any())
 
 
 def gather_records(
@@ -52,8 +58,10 @@ def gather_records(
     """Fill `fields` from the rows of bytes `records[slots]`. They begin at `starts` in a row."""
     rows = records.take(slots, 0)
     for start, field in zip(starts, fields if len(slots) else (), strict=False):
-        target = field.reshape(len(slots), -1).view(np.uint8)
-        target[...] = rows[:, start : start + target.shape[1]]
+        item = f"V{field.nbytes // len(slots)}"  # NumPy copies an opaque item whole
+        field.reshape(-1).view(item)[:] = np.ndarray(
+            len(slots), item, rows, start, rows.strides[:1]
+        )
 
 
 # A sum tree is a float64 array whose size is a power of two. Its second half has each slot's
@@ -62,11 +70,12 @@ def gather_records(
 
 def set_weights(tree: Ndarray, slots: Ndarray, weights: Ndarray) -> None:
     """Set the weights of `slots`, in order. Add up their ancestors anew, so that no sum drifts."""
-    nodes, lefts, rights = slots + len(tree) // 2, tree[::2], tree[1::2]
+    nodes = slots + len(tree) // 2
     tree[nodes] = weights
     for _ in range(len(tree).bit_length() - 2):
+        sums = tree[nodes] + tree[nodes ^ 1]
         nodes >>= 1
-        tree[nodes] = lefts[nodes] + rights[nodes]
+        tree[nodes] = sums
 
 
 def find_slots(tree: Ndarray, targets: Ndarray, slots: Ndarray) -> None:
@@ -78,7 +87,7 @@ def find_slots(tree: Ndarray, targets: Ndarray, slots: Ndarray) -> None:
             rights[nodes] > 0
         )  # rounding must not reach an empty slot
         targets = targets - left * goes_right
-        nodes = 2 * nodes + goes_right
+        nodes += nodes + goes_right
     slots[:] = nodes - len(tree) // 2
 
 
@@ -88,31 +97,52 @@ def are_outside(starts: Ndarray, stops: Ndarray, size: Ndarray | int) -> Ndarray
 
 
 def measure_rows(starts: Ndarray, stops: Ndarray, size: int, offsets: Ndarray) -> int:
-    """Fill `offsets` with 0 and the running sum of the rows' lengths, and return the longest.
+    """Fill `offsets` with 0 and the running sum of the rows' lengths, and return their total.
 
     Return -1 if a row is outside an array of `size` elements.
     """
     if np.count_nonzero(are_outside(starts, stops, size)):
         return -1
     offsets[0], offsets[1:] = 0, (stops - starts).cumsum()
-    return int((stops - starts).max(initial=0))
+    return int(offsets[-1])
 
 
 def pack_rows(source: Ndarray, starts: Ndarray, stops: Ndarray, out: Ndarray) -> None:
     """Fill `out` with the rows `source[start:stop]`, back to back."""
-    spans = zip(starts.tolist(), stops.tolist(), strict=True)
-    np.concatenate([source[:0], *[source[start:stop] for start, stop in spans]], out=out)
+    lengths = stops - starts
+    if len(out) <= min(_SHORT_ROW * len(starts), _MOST_INDEXED):
+        shifts = stops - lengths.cumsum()
+        index = shifts.repeat(lengths)
+        index += np.arange(len(out))
+        source.take(index, 0, out, "clip")
+    else:
+        data, size = source.reshape(-1).view(np.uint8).data, source[:1].nbytes
+        spans = zip((starts * size).tolist(), (stops * size).tolist(), strict=True)
+        rows = b"".join([data[start:stop] for start, stop in spans])
+        out.reshape(-1)[:] = np.frombuffer(rows, out.dtype)
+
+
+def sequence_mask(lengths: Ndarray, width: int, left: bool) -> Ndarray:
+    """Return a mask of shape `(*lengths.shape, width)` that is true on data."""
+    # Each row is a window onto a run of ones beside a run of zeros, so it is copied, not computed.
+    runs = bytes(width) + b"\1" * width if left else b"\1" * width + bytes(width)
+    windows: Ndarray = np.ndarray((width + 1, width), bool, runs, 0, (1, 1))
+    return windows[lengths if left else width - lengths]
 
 
 def pad_rows(
     source: Ndarray, starts: Ndarray, stops: Ndarray, fill: Ndarray, left: bool, out: Ndarray
 ) -> None:
     """Put `source[starts[i]:stops[i]]` in `out[i]`, with the scalar `fill` on its right or left."""
-    lengths, places = (stops - starts)[:, None], np.arange(out.shape[1])
-    packed = np.empty((lengths.sum(), *source.shape[1:]), source.dtype)
-    pack_rows(source, starts, stops, packed)
+    lengths = stops - starts
+    if len(starts) and np.array_equal(starts[1:], stops[:-1]):
+        packed = source[starts[0] : stops[-1]]
+    else:
+        packed = np.empty((lengths.sum(), *source.shape[1:]), source.dtype)
+        pack_rows(source, starts, stops, packed)
     out[...] = fill
-    out[(places[::-1] if left else places) < lengths] = packed
+    is_data = sequence_mask(lengths, out.shape[1], left).reshape(-1)
+    out.reshape(len(is_data), *source.shape[1:])[is_data] = packed
 
 
 IS_COMPILED = False

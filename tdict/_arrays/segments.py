@@ -67,9 +67,9 @@ def gather_segments(values: A, starts: Ndarray, stops: Ndarray) -> tuple[A, Ndar
         starts, stops = starts.reshape(-1), stops.reshape(-1)
     if (source := host_view(values)) is not None:
         offsets = np.empty(len(starts) + 1, np.int64)
-        if kernels.measure_rows(starts, stops, len(source), offsets) < 0:
+        if (total := kernels.measure_rows(starts, stops, len(source), offsets)) < 0:
             raise ValueError(OUT_OF_ORDER)
-        out = np.empty((offsets.item(-1), *source.shape[1:]), source.dtype)
+        out = np.empty((total, *source.shape[1:]), source.dtype)
         kernels.pack_rows(source, starts, stops, out)
         return cast(A, out if source is values else from_numpy(out)), offsets
     check_bounds(starts, stops, len(values))
@@ -79,14 +79,6 @@ def gather_segments(values: A, starts: Ndarray, stops: Ndarray) -> tuple[A, Ndar
         spans = zip(starts.tolist(), stops.tolist(), strict=True)
         return cast(A, concatenate([values[start:stop] for start, stop in spans])), offsets
     return cast(A, take_elements(values, element_index(starts, offsets))), offsets
-
-
-def sequence_mask(lengths: Ndarray, width: int, left: bool) -> Ndarray:
-    """Return a mask of shape `(*lengths.shape, width)` that is true on data."""
-    # Each row is a window onto a run of ones beside a run of zeros, so it is copied, not computed.
-    runs = bytes(width) + b"\1" * width if left else b"\1" * width + bytes(width)
-    windows: Ndarray = np.ndarray((width + 1, width), bool, runs, 0, (1, 1))
-    return windows[lengths if left else width - lengths]
 
 
 def pad_segments(
@@ -100,7 +92,7 @@ def pad_segments(
     are_packed = np.array_equal(np.append(starts, len(values)), np.append(0, stops))
     flat = to_tensor(values if are_packed else gather_segments(values, starts, stops)[0])
     padded = flat.new_full((len(starts), width, *flat.shape[1:]), fill)
-    is_data = to_device(from_numpy(sequence_mask(stops - starts, width, left)), flat.device)
+    is_data = to_device(from_numpy(kernels.sequence_mask(stops - starts, width, left)), flat.device)
     as_bits(padded).masked_scatter_(expand_trailing(is_data, padded.shape), as_bits(flat))
     return cast(A, padded if isinstance(values, Tensor) else padded.numpy())
 

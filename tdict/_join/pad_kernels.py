@@ -21,7 +21,8 @@ from .._arrays.backend import (
     to_tensor,
 )
 from .._arrays.dtypes import default_dtype, number_family
-from .._arrays.segments import offsets_of, pad_segments, sequence_mask
+from .._arrays.kernels import sequence_mask
+from .._arrays.segments import offsets_of, pad_segments
 from .._kinds.column_storage import LIST_TYPES
 from .._kinds.dense import has_subclass, restore_subclass, would_lose_attributes
 from .._kinds.ragged import access

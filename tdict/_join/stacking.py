@@ -18,7 +18,7 @@ from .._arrays.backend import (
     to_tensor,
 )
 from .._arrays.dtypes import BOOL, DType, family, is_number
-from .._arrays.segments import sequence_mask
+from .._arrays.kernels import sequence_mask
 from .._arrays.torch_private import COLLATES
 from .._ops.apply import map_to_copy
 from .._ops.growth import new_zeros

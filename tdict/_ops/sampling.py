@@ -7,12 +7,12 @@ from typing import Final, TypeAlias
 
 import numpy as np
 import torch
-from torch import Size, Tensor
+from torch import Size, Tensor, UntypedStorage
 from torch.compiler import is_compiling
 
 from .._arrays.backend import Ndarray, is_array, is_numeric, to_ndarray, to_tensor
 from .._arrays.dtypes import SIGNED_DTYPES
-from .._arrays.packing import is_on_host
+from .._arrays.memory import has_address
 from .._arrays.segments import offsets_of
 from .._arrays.torch_private import is_traced, version_of
 from .._tree.coerce import (
@@ -105,60 +105,55 @@ def _gather_each(node: N, order: Tensor, edges: Iterable[int]) -> Iterator[N]:
         tensors = [leaf for _, leaf in leaves(node) if _Ahead.can_watch(leaf)]
         nbytes = sum(tensor.nbytes for tensor in tensors) * (first[1] - first[0]) // shape[0]
         block = [first, *islice(spans, min(_BLOCK_BYTES // max(nbytes, 1), _MOST_AHEAD))]
-        may_gather = len(block) > 1 and node._shape == shape
-        ahead = _Ahead(tensors if may_gather else [], order, block)
+        tensors = tensors if len(block) > 1 and node._shape == shape else []
+        ahead = _Ahead(tensors, order[first[0] : block[-1][1]], [b - a for a, b in block])
         for start, stop in block:
             if node._shape == shape:
-                yield ahead.minibatch(node, Gather(shape, host[start:stop]), start)
+                yield ahead.next_minibatch(node, Gather(shape, host[start:stop]))
             else:
                 yield take(node, order[start:stop])
+                ahead = _Ahead([], order, [])
 
 
 class _Ahead:
     """Small tensors' parts of the next few minibatches, which one gather has copied.
 
-    A part is used only if its tensor has not been written to since.
+    The parts are used only while none of the tensors has been written to.
 
     Attributes:
-        _gathered: By id, a tensor, its storage, its version, and its parts by their first rows.
+        _parts: For each minibatch that is still to come, its parts by the ids of their tensors.
     """
 
-    def __init__(self, tensors: list[Tensor], order: Tensor, block: list[tuple[int, int]]) -> None:
-        rows, starts = order[block[0][0] : block[-1][1]], [start for start, _ in block]
-        sizes, self._gathered = [stop - start for start, stop in block], {}
-        for tensor in tensors:
-            # Unlike `split`, this gives each part its own version, as autograd expects of a copy.
-            parts = tensor.index_select(0, rows).unsafe_split_with_sizes(sizes)
-            by_start = dict(zip(starts, parts, strict=True))
-            self._gathered[id(tensor)] = (
-                tensor,
-                tensor.untyped_storage(),
-                version_of(tensor),
-                by_start,
-            )
+    def __init__(self, tensors: list[Tensor], rows: Tensor, sizes: list[int]) -> None:
+        self._tensors, self._versions = tensors, list(map(version_of, tensors))
+        self._storages = list(map(Tensor.untyped_storage, tensors))
+        # Unlike `split`, this gives each part its own version, as autograd expects of a copy.
+        columns = [
+            tensor.index_select(0, rows).unsafe_split_with_sizes(sizes) for tensor in tensors
+        ]
+        ids = list(map(id, tensors))
+        self._parts = (dict(zip(ids, row, strict=True)) for row in zip(*columns, strict=True))
 
     @staticmethod
     def can_watch(leaf: object) -> bool:
         """Return whether `leaf` is a plain tensor whose every write goes through torch here."""
-        if type(leaf) is not Tensor or not is_on_host(leaf) or leaf.dtype in SIGNED_DTYPES:
+        if type(leaf) is not Tensor or not (leaf.is_cpu and has_address(leaf)):
             return False
-        is_untracked = leaf.requires_grad or leaf.is_inference() or leaf.is_shared()
-        return not is_untracked and leaf.untyped_storage().resizable()
+        is_special = leaf.requires_grad or leaf.is_inference() or leaf.dtype in SIGNED_DTYPES
+        storage = leaf.untyped_storage()  # which stops being resizable once NumPy has seen it
+        return storage.resizable() and not (is_special or storage.is_shared())
 
-    def minibatch(self, node: N, rows: Gather, start: int) -> N:
-        """Return `move_rows(node, rows)`, for the rows that begin at `start` in the order."""
+    def next_minibatch(self, node: N, rows: Gather) -> N:
+        """Return `move_rows(node, rows)`."""
+        is_current = list(map(version_of, self._tensors)) == self._versions
+        is_current = is_current and all(map(UntypedStorage.resizable, self._storages))
+        parts = next(self._parts, {}) if is_current else {}
 
         def on_leaf(value: object) -> object:
-            return STORED[type(value)].take(value, rows)
+            part = parts.pop(id(value), None)
+            return STORED[type(value)].take(value, rows) if part is None else part
 
-        def on_tensor(tensor: Tensor) -> object:
-            if found := self._gathered.get(id(tensor)):
-                _, storage, version, parts = found
-                if version == version_of(tensor) and storage.resizable() and start in parts:
-                    return parts.pop(start)
-            return on_leaf(tensor)
-
-        return rebuild(node, on_leaf, on_tensor, rows.array, rows.shape)
+        return rebuild(node, on_leaf, on_leaf, rows.array, rows.shape)
 
 
 def row_lengths(node: Node, path: Path) -> Ndarray:

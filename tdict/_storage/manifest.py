@@ -207,8 +207,10 @@ class Encoder:
 
     def entry(self, value: object, path: Path, depth: int) -> Manifest:
         """Return the manifest of a value that a node stores. A leaf's kind encodes the leaf."""
-        if type(value) is Tensor or isinstance(value, Node):
-            return self.value(value, path, depth)
+        if type(value) is Tensor:
+            return self.array(value, path)
+        if isinstance(value, Node):
+            return self.node(value, path, depth)
 
         def encode(part: object, *, is_bulky: bool = False) -> Manifest:
             return (self.bulky if is_bulky else self.value)(part, path, depth)
@@ -310,13 +312,15 @@ class Decoder:
     def entry(self, manifest: Manifest, shape: Size, depth: int) -> object:
         """Return the value to store in a node whose batch size is `shape`."""
         match manifest:
-            case ["array", int(position)]:
+            case ["array", position] if type(position) is int:
                 array = self.array(position)
                 # Format 1 stored a jagged tensor as an ordinary array.
-                return coerce(array, shape) if is_jagged(array) else array
+                return (
+                    array if type(array) is Tensor or not is_jagged(array) else coerce(array, shape)
+                )
             case ["batch" | "struct", _, _, _] if depth <= MAX_DEPTH:
                 return self.node(manifest, depth)
-            case [str(tag), *parts] if tag in TAGGED:
+            case [tag, *parts] if type(tag) is str and tag in TAGGED:
                 decoded = [self.value(part, depth + (tag in _PACKED_TAGS)) for part in parts]
                 return TAGGED[tag].decode(tag, decoded, shape)
         return coerce(self.value(manifest, depth), shape)
@@ -334,7 +338,7 @@ class Decoder:
             return [self.value(item, depth + 1) for item in items]
 
         match manifest:
-            case ["array", int(position)]:
+            case ["array", position] if type(position) is int:
                 return self.array(position)
             case ["size", list(sizes)]:
                 return Size(sizes)

@@ -4,11 +4,13 @@ New pages cost the kernel several times as much as the copy into them. So on Lin
 large parcels to a few *blocks* that it reuses. A block is a file in memory, which the receiver
 opens through /proc. Only the worker keeps it open, so it is freed however the worker ends.
 
-A block starts with a random *ticket* while it holds a parcel, and with zeros once that is read.
+A block starts with a unique *ticket* while it holds a parcel, and with zeros once that is read.
 """
 
+import mmap
 import os
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from errno import ENOSPC
@@ -26,7 +28,7 @@ _SMALL: Final = 1 << 14
 # A loader needs one block for each minibatch that it fetches ahead.
 _MOST_BLOCKS: Final = 16
 _FREE: Final = bytes(16)
-_BLOCKS: Final[list[int]] = []  # their descriptors
+_BLOCKS: Final[dict[str, mmap.mmap]] = {}  # by their paths
 _CHOOSING: Final = threading.Lock()
 
 
@@ -48,7 +50,7 @@ def send(parts: Sequence[Ndarray]) -> Parcel:
     if (nbytes := sum(map(len, parts))) < _SMALL:
         return b"".join(part.data for part in parts)
     with suppress(OSError):
-        return _write_to_block(parts)
+        return _write_to_block(parts, nbytes)
     try:
         buffer = Buffer.shared(nbytes)
     except RuntimeError as error:
@@ -61,22 +63,30 @@ def send(parts: Sequence[Ndarray]) -> Parcel:
     return buffer.storage
 
 
-def _write_to_block(parts: Sequence[Ndarray]) -> InBlock:
+def _write_to_block(parts: Sequence[Ndarray], nbytes: int) -> InBlock:
     """Write `parts` to a free block. Raise OSError if there is none, or this system has none."""
-    ticket = os.urandom(len(_FREE))
+    header, size = len(_FREE), len(_FREE) + nbytes
     with _CHOOSING:
-        block = next((b for b in _BLOCKS if os.pread(b, len(_FREE), 0) == _FREE), None)
-        if block is None:
-            if len(_BLOCKS) == _MOST_BLOCKS or not hasattr(os, "memfd_create"):
-                raise OSError
-            os.readlink(f"/proc/{os.getppid()}/cwd")  # fails where processes may not look at others
-            _BLOCKS.append(block := os.memfd_create("tdict"))
-        os.pwrite(block, ticket, 0)
-    path = f"/proc/{os.readlink('/proc/self')}/fd/{block}"
-    with open(path, "r+b") as file:
-        file.writelines([ticket, *[part.data for part in parts]])
-        file.truncate()
+        path = next((p for p, block in _BLOCKS.items() if block[:header] == _FREE), None)
+        block = _BLOCKS[path := path or _new_block()]
+        if not size <= len(block) <= 2 * size:
+            block.resize(size)
+        block[:header] = ticket = time.time_ns().to_bytes(header, "little")
+    block.seek(header)
+    for part in parts:
+        block.write(part.data)
     return InBlock(path, ticket)
+
+
+def _new_block() -> str:
+    if len(_BLOCKS) == _MOST_BLOCKS or not hasattr(os, "memfd_create"):
+        raise OSError
+    os.readlink(f"/proc/{os.getppid()}/cwd")  # this fails where processes may not look at others
+    folder, descriptor = f"/proc/{os.readlink('/proc/self')}/fd", os.memfd_create("tdict")
+    path = f"{folder}/{descriptor}"
+    os.ftruncate(descriptor, len(_FREE))
+    _BLOCKS[path] = mmap.mmap(descriptor, 0)
+    return path
 
 
 def receive(parcel: Parcel, targets: Sequence[Ndarray]) -> None:

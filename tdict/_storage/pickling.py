@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .._arrays.backend import Array, Ndarray, host_view, is_plain_strided
-from .._arrays.dtypes import SIGNED_DTYPES, DType, dtype_name
+from .._arrays.dtypes import NUMPY_DTYPES, SIGNED_DTYPES, DType, dtype_name
 from .._arrays.memory import has_address, is_expanded
 from .._arrays.packing import is_on_host
 from .._tree.copy_on_write import allocation_of, borrowed_among
@@ -120,22 +120,20 @@ def store_bytes(array: Array, protocol: int) -> Manifest:
     """Return `array` as a tagged list that holds bytes. Use `_store` if bytes would lose state."""
     if not isinstance(array, Tensor):
         form, dtype, data = "ndarray bytes", describe_dtype(array.dtype), raw_bytes(array)
-    elif (found := None if array.__dict__ else bytes_of_array(array)) is None:
+    elif array.__dict__ or (found := host_bytes(array)) is None:
         return _store(array)
     else:
         form, dtype, data = "tensor bytes", _DTYPE_NAMES[array.dtype], found
-    payload = PickleBuffer(data.data) if protocol > 4 else data.tobytes()
-    return [form, dtype, list(array.shape), payload]
+    payload = PickleBuffer(data) if protocol > 4 else data.tobytes()  # type: ignore[arg-type]
+    return [form, dtype, [*array.shape], payload]
 
 
-def bytes_of_array(array: Array) -> Ndarray | None:
-    """Return the bytes of an ndarray, or of a plain tensor on the host. Others give None."""
-    if not isinstance(array, Tensor):
-        return raw_bytes(array)
-    if (view := host_view(array)) is not None:
-        return view.ravel().view(np.uint8)
-    is_plain = type(array) is Tensor and not array.requires_grad and is_on_host(array)
-    return raw_bytes(array.clone()) if is_plain else None  # so that its storage stays resizable
+def host_bytes(tensor: Tensor) -> Ndarray | None:
+    """Return a contiguous ndarray with the bytes of a plain tensor on the host, or else None."""
+    if (view := host_view(tensor)) is not None:
+        return view
+    is_plain = type(tensor) is Tensor and not tensor.requires_grad and is_on_host(tensor)
+    return raw_bytes(tensor.clone()) if is_plain else None  # so that its storage stays resizable
 
 
 def _compact(tensor: Tensor) -> Tensor:
@@ -171,7 +169,9 @@ def restore(stored: Manifest) -> Array:
         return cast(Tensor, stored[2]).view(TORCH_BY_NAME[stored[1]])
     form, dtype, shape, data = stored
     if form == "tensor bytes":
-        return array_over(bytearray(data), TORCH_BY_NAME[dtype], shape)
+        if (plain := NUMPY_DTYPES.get(TORCH_BY_NAME[dtype])) is None:
+            return array_over(bytearray(data), TORCH_BY_NAME[dtype], shape)
+        return torch.from_numpy(np.ndarray(shape, plain, data).copy())
     # map_location may have moved a tensor of bytes.
     data = data.cpu().numpy() if form == "ndarray" else data
     return np.ndarray(shape, parse_dtype(dtype), data).copy()

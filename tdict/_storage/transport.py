@@ -25,8 +25,8 @@ from .._tree.node import Node, Path
 from .._tree.sharing import freeze_process_local
 from .._tree.stored_kind import STORED
 from . import parcels
-from .manifest import Decoder, Encoder, Manifest
-from .pickling import bytes_of_array
+from .manifest import Decoder, Encoder, Manifest, raw_bytes
+from .pickling import host_bytes
 
 Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
@@ -85,11 +85,10 @@ def reduce_batch(node: Node) -> Reduced:
 def _reduce_in_worker(node: Node) -> Reduced:
     """Do as `reduce_batch` does, so that the receiver gets a private, packed copy."""
     encoder = Encoder()
-    tree, parts = encoder.node(node), list(map(bytes_of_array, encoder.arrays))
-    items = [
-        a if part is None else form_of(a) for a, part in zip(encoder.arrays, parts, strict=True)
-    ]
-    parcel = parcels.send([part for part in parts if part is not None])
+    tree, arrays = encoder.node(node), encoder.arrays
+    parts = [host_bytes(a) if isinstance(a, Tensor) else a for a in arrays]
+    items = [a if part is None else form_of(a) for a, part in zip(arrays, parts, strict=True)]
+    parcel = parcels.send([raw_bytes(part) for part in parts if part is not None])
     return _receive_from_worker, (tree, items, parcel)
 
 

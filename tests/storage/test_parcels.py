@@ -37,13 +37,13 @@ class Images:
 
 
 def blocks_of(pid):
-    """Return the sizes of the blocks that a process has open or mapped."""
-    assert "memfd:tdict" not in Path(f"/proc/{pid}/maps").read_text()
-    sizes = []
+    """Return the sizes of the blocks that a process has open."""
+    sizes = {}
     for path in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):
-            sizes += [path.stat().st_size] if "memfd:tdict" in os.readlink(path) else []
-    return sizes
+            if "memfd:tdict" in os.readlink(path):
+                sizes[path.stat().st_ino] = path.stat().st_size
+    return list(sizes.values())
 
 
 def without_memfd(worker):
@@ -88,7 +88,7 @@ def test_a_worker_reuses_a_few_blocks_however_many_batches_are_kept():
 def test_only_the_worker_holds_its_blocks_so_killing_it_frees_them():
     loader = iter(images())
     pid = [next(loader) for _ in range(7)][-1]["pid"].item()
-    assert blocks_of(pid) and not blocks_of("self")
+    assert blocks_of(pid) and "memfd:tdict" not in Path("/proc/self/maps").read_text()
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         os.kill(pid, signal.SIGKILL)
         time.sleep(0.2)
@@ -124,7 +124,7 @@ def test_a_batch_that_the_worker_shares_still_arrives_as_a_copy():
 
 
 def test_a_parcel_cannot_be_read_again_once_its_block_holds_another(monkeypatch):
-    monkeypatch.setattr(parcels, "_BLOCKS", [])
+    monkeypatch.setattr(parcels, "_BLOCKS", {})
     ones, target = np.ones(1 << 16, np.uint8), np.zeros(1 << 16, np.uint8)
     first = parcels.send([ones])
     parcels.receive(first, [target])
@@ -132,4 +132,4 @@ def test_a_parcel_cannot_be_read_again_once_its_block_holds_another(monkeypatch)
     with pytest.raises(OSError, match="received already"):
         parcels.receive(first, [target])
     assert (target == 1).all()
-    os.close(*parcels._BLOCKS)
+    os.close(int(Path(first.path).name))

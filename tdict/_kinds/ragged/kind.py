@@ -426,8 +426,8 @@ class RaggedKind(StoredKind[AnyRagged]):
             raise ValueError("ragged rows need one more int64 offset than there are rows")
         if offsets.item(0) or offsets.item(-1) != values.shape[0]:
             raise ValueError(f"ragged rows' lengths do not add up to their {len(values)} values")
-        are_bytes = values.dtype == np.uint8 and values.ndim == 1
-        if form == "text" and isinstance(values, np.ndarray) and are_bytes:
+        is_text = form == "text" and isinstance(values, np.ndarray)
+        if is_text and values.dtype == np.uint8 and values.ndim == 1:
             values, form = values.view(TEXT), None
         if not (form is None or (type(form) is int and 0 <= form < values.ndim)):
             raise ValueError(f"{str(form)[:20]!r} is not a known form of ragged rows")
