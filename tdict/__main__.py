@@ -3,8 +3,10 @@
 import argparse
 import os
 import sys
+from importlib.metadata import distributions
 
-from . import NestedBatch
+from ._arrays.kernels import IS_COMPILED
+from ._batch import NestedBatch
 from ._inspect.reading import printable
 from .data import ShardedDataset
 
@@ -25,6 +27,9 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=3, help="how many of the first rows to show")
     parser.add_argument("--read-all", action="store_true", help="read every row, not a sample")
     parser.add_argument("--partial", action="store_true", help="read an unfinished folder")
+    version = next((found.version for found in distributions(name="tdict")), "from a checkout")
+    extension = f"{'with' if IS_COMPILED else 'without'} the C extension"
+    parser.add_argument("--version", action="version", version=f"tdict {version}, {extension}")
     options, unknown = parser.parse_known_args()
     if unknown:
         parser.error(printable(f"expected one path, but also got {' '.join(unknown)}"))

@@ -1504,12 +1504,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Without a `collate_fn`, a `DataLoader` joins `NestedBatch` samples with `stack`.
 
-        A batch leaves a worker process packed in shared memory, with one file descriptor for each
-        size of entry. So keeping a label does not keep the images in memory. A tensor that you keep
-        does hold a descriptor open, as with torch's own collate, so `clone()` what you collect from
-        every batch. Also `clone()` such a batch before you `append` to it. On Linux a worker reuses
-        a large buffer once no process refers to it, so an idle persistent worker keeps up to 8
-        buffers.
+        A batch from a worker process arrives as a private copy, packed by size of entry.
+        So it never changes, holds no file descriptor, and keeping a label does not keep the images.
 
         Args:
             pad: By key or path, a pad value or a `Pad`. `collate` explains each option in full.
@@ -2126,6 +2122,9 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         For several ranks, for resuming, or to group rows of similar length, use
         `tdict.data.MinibatchSampler`.
+
+        A minibatch shows the writes that came before it. Small tensors are shuffled a few
+        minibatches ahead, though, so one through `Tensor.data` or DLPack may be missed.
 
         Args:
             size: The number of rows in a minibatch. With `by`, the limit on their total length.

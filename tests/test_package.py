@@ -3,7 +3,9 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
+from functools import partial
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -83,11 +85,16 @@ def test_importing_loads_no_heavy_modules():
     assert added - sys.stdlib_module_names <= {"tdict", "numpy", "typing_extensions"}
 
 
-@pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
-def test_a_wheel_from_a_git_url_runs_outside_the_checkout(tmp_path):
+@pytest.mark.skipif(not (shutil.which("git") and shutil.which("cc")), reason="needs git and cc")
+@pytest.mark.parametrize(("compiler", "word"), [("cc", "with"), ("/no/such/compiler", "without")])
+def test_a_wheel_from_a_git_url_runs_outside_the_checkout(tmp_path, monkeypatch, compiler, word):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.delenv("TDICT_NO_EXTENSION", raising=False)
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "tdict", source / "tdict", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    shutil.copytree(
+        ROOT / "tdict", source / "tdict", ignore=shutil.ignore_patterns("*.pyc", "*.so")
+    )
+    for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, source)
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
@@ -96,9 +103,14 @@ def test_a_wheel_from_a_git_url_runs_outside_the_checkout(tmp_path):
     subprocess.run([*pip, f"git+{source.as_uri()}"], check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("tdict-*.whl"))).extractall(site)
     assert (site / "tdict" / "py.typed").exists()
-    code = "import tdict; print(tdict.__file__, tdict.NestedBatch(x=[1, 2])[1]['x'])"
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=site, text=True)
-    assert output.split() == [str(site / "tdict" / "__init__.py"), "2"]
+    # Without `site`, an editable install cannot supply the extension that the wheel lacks.
+    monkeypatch.setenv("PYTHONPATH", sysconfig.get_path("purelib"))
+    run = partial(subprocess.check_output, cwd=site, text=True)
+    code = "import tdict; print(tdict.__file__, tdict.Ragged([[1], [2]])[[1]].tolist())"
+    output = run([sys.executable, "-S", "-c", code])
+    assert output.split() == [str(site / "tdict" / "__init__.py"), "[[2]]"]
+    version = run([sys.executable, "-S", "-m", "tdict", "--version"])
+    assert re.fullmatch(rf"tdict [\d.]+, {word} the C extension\n", version)
 
 
 def test_stored_data_reaches_the_kinds_only_through_their_table():

@@ -29,8 +29,9 @@ _MOST_INDEXED: Final = 1 << 22
 def pack_step(places: dict[str, memoryview | None], step: dict[str, Any]) -> list[str]:
     """Copy each value of `step` that surely fits to its place, and return the other keys.
 
-    A value fits if it has its place's shape and dtype. A `float32` place also takes `float64` and
-    `int64` values below `FLOAT32_LIMIT`. Raise KeyError unless both dicts have the same keys.
+    A value fits if it has its place's shape and dtype. Python's numbers count as 64 bits. A
+    `float32` place also takes `float64` and `int64` values below `FLOAT32_LIMIT`. Raise KeyError
+    unless both dicts have the same keys.
     """
     if places.keys() != step.keys():
         raise KeyError("the step has other keys")
@@ -47,7 +48,7 @@ def _fits(value: object, target: Any) -> bool:
     if type(value) not in NUMBER_TYPES or (source := np.asarray(value)).shape != target.shape:
         return False
     if target.dtype is not _FLOAT32 or source.dtype not in _NARROWED:
-        return bool(source.dtype == target.dtype)
+        return source.dtype == target.dtype and (type(value) is not int or source.dtype.kind == "i")
     is_small = source.dtype.kind == "f" and np.vdot(source, source) < FLOAT32_LIMIT**2  # a shortcut
     return bool(is_small or not (np.fabs(source) >= FLOAT32_LIMIT).any())
 

@@ -21,17 +21,19 @@ from . import (
     replay_ids,
     scale,
     sequences,
+    share,
     storage,
     tables,
     transport,
     typed,
 )
-from .jobs import chart, episodes, summary
+from .jobs import chart, corpus, episodes, summary
 from .timing import measure, report
 
 DOCS = Path(__file__).parents[2] / "docs"
 TIMED = {
     "jobs": jobs.jobs,
+    "epochs": corpus.other_sizes,
     "core": core.tensors,
     "deepcopy": core.copies,
     "numpy": core.ndarrays,
@@ -61,6 +63,7 @@ OTHERS = {
     "leaves": scale.by_leaves,
     "rows": scale.by_rows,
     "columns": scale.by_column,
+    "share": share.shares,
     "larger": jobs.larger,
 }
 

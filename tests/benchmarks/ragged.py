@@ -23,9 +23,9 @@ from .timing import FLOOR, OURS, Job, table
 TD, JAGGED, AWKWARD = "TensorDict", "tdict, jagged leaves", "Awkward"
 
 
-def entries(rows):
+def entries(rows, shortest=8, longest=128):
     """The lengths, and the values of each entry."""
-    lengths = torch.randint(8, 129, (rows,))
+    lengths = torch.randint(shortest, longest + 1, (rows,))
     total = int(lengths.sum())
     return lengths, {"ids": torch.randint(30_000, (total,)), "logp": torch.randn(total)}
 

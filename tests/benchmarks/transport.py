@@ -30,6 +30,8 @@ def _pickles():
     batch = NestedBatch(arrays)
     contenders = {OURS: lambda: _there_and_back(batch), PLAIN: lambda: _there_and_back(arrays)}
     yield Job("pickle and unpickle 12 ndarrays", contenders)
+    tensors = NestedBatch(nested())
+    yield Job("the same for 12 tensors", contenders | {OURS: lambda: _there_and_back(tensors)})
 
     lengths = torch.randint(8, 129, (1024,))
     ids, logp = torch.randint(30_000, (int(lengths.sum()),)), torch.randn(int(lengths.sum()))

@@ -584,7 +584,9 @@ class ReplayBuffer(Generic[B]):
         with self._access.writing:
             tree = _priorities_of(self._contents)
             if ids.size:
-                tree.update(ids.astype(np.int64).ravel(), values.astype(np.float64).ravel())
+                tree.update(
+                    ids.astype(np.int64, copy=False).ravel(), values.astype(np.float64).ravel()
+                )
 
     def to_batch(self) -> B:
         """Return a copy of all stored rows.

@@ -177,7 +177,7 @@ class Contents:
         if rows:
             slots = ring.slots_of(counts)
             writes += assignments(rows, slots, None if picked is None else np.flatnonzero(picked))
-        writes.append((vars(ring), "counts", counts + (1 if picked is None else picked)))
+        writes.append((ring.__dict__, "counts", counts + (1 if picked is None else picked)))
         assign_all(writes)
         self._adds_left -= 1
         if self._adds_left < 0:

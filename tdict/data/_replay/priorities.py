@@ -51,8 +51,8 @@ class Priorities:
 
     def update(self, ids: Ndarray, priorities: Ndarray) -> None:
         """Set the `priorities` of the rows with these `ids`, unless they have been overwritten."""
-        ring, most = self._ring, float(priorities.max())
-        if not (priorities.min() >= 0 and most < np.inf):
+        ring, most = self._ring, priorities.item(priorities.argmax())  # or NaN, if there is one
+        if not (priorities.item(priorities.argmin()) >= 0 and most < np.inf):
             at = int(np.argmin((priorities >= 0) & np.isfinite(priorities)))
             raise ValueError(
                 f"expected priorities that are finite and not negative, got {priorities[at]} at "
@@ -60,7 +60,7 @@ class Priorities:
             )
         if most > 1 and self._alpha * log(most) > log(MOST_WEIGHT):
             raise ValueError(f"the priority {most} is too large to add up. Clamp the priorities")
-        if not (is_stored := ring.are_stored(ids)).all():
+        if not ring.surely_has(ids) and not (is_stored := ring.are_stored(ids)).all():
             ids, priorities = ids[is_stored], priorities[is_stored]
             most = float(priorities.max(initial=0))
         self.catch_up()

@@ -141,13 +141,17 @@ class Ring:
             )
         return np.asarray(ages < self.length)
 
+    def surely_has(self, ids: Ndarray) -> bool:
+        """Return True if a quick test shows that all these rows are stored."""
+        if not (isinstance(self.counts, int) and ids.size):
+            return False
+        stop = self.counts * self.envs  # the stored ids are one range
+        lowest, highest = ids.item(ids.argmin()), ids.item(ids.argmax())
+        return bool(max(stop - self.capacity, 0) <= lowest and highest < stop)
+
     def locate(self, ids: Ndarray) -> Ndarray:
         """Return the slot of each row id, or raise IndexError unless all are stored."""
-        if isinstance(self.counts, int) and ids.size:  # the stored ids are then one range
-            stop = self.counts * self.envs
-            if max(stop - self.capacity, 0) <= ids.min() and ids.max() < stop:
-                return np.asarray(ids % self.capacity)
-        if not (is_stored := self.are_stored(ids)).all():
+        if not self.surely_has(ids) and not (is_stored := self.are_stored(ids)).all():
             raise IndexError(
                 f"the row with the id {ids.flat[is_stored.argmin()]} has been overwritten. Read "
                 "rows before more steps are added, or draw new ids"

@@ -3,7 +3,7 @@
 import matplotlib.pyplot as plt
 
 from ..timing import BY_HAND, OURS, show_time
-from .summary import mean_speedups, processor
+from .summary import machine, mean_speedups
 
 FASTER, SLOWER = "#0072b2", "#d55e00"
 
@@ -53,5 +53,5 @@ def draw(jobs, path):
     labels = [*(label.replace("`", "") for label in labels), "geometric mean"]
     left.set_yticks(range(len(labels)), labels)
     left.invert_yaxis()
-    figure.supxlabel(f"On one thread. Processor: {processor()}", fontsize="small")
+    figure.supxlabel(f"On one thread. {machine()}", fontsize="small")
     figure.savefig(path, dpi=110)

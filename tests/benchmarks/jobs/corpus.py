@@ -18,12 +18,10 @@ from tdict import NestedBatch
 from ..ragged import as_arrow, as_dataset, as_ragged, element_indices, entries
 from ..timing import BY_HAND, OURS, Job
 
-MINIBATCH = 256
 
-
-def _shuffled_rows(count):
+def _shuffled_rows(count, size):
     order = np.random.default_rng().permutation(count)
-    return (order[start : start + MINIBATCH] for start in range(0, count, MINIBATCH))
+    return (order[start : start + size] for start in range(0, count, size))
 
 
 def _pad(lengths, values):
@@ -43,49 +41,49 @@ def _pad_arrow(columns):
     return _pad(lengths, {key: column.values.to_numpy() for key, column in columns.items()})
 
 
-def with_tdict(lengths, values, path):
+def with_tdict(lengths, values, path, size):
     as_ragged(lengths, values).save(path)
     corpus = NestedBatch.load(path, mmap=True)
-    return lambda: (part.to_padded(0) for part in corpus.minibatches(MINIBATCH, shuffle=True))
+    return lambda: (part.to_padded(0) for part in corpus.minibatches(size, shuffle=True))
 
 
-def with_pyarrow(lengths, values, path):
+def with_pyarrow(lengths, values, path, size):
     table = as_arrow(lengths, values)
     with pa.ipc.new_file(str(path), table.schema) as writer:
         writer.write_table(table)  # as one record batch, from which `take` is fastest
     corpus = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
 
     def epoch():
-        for rows in _shuffled_rows(len(corpus)):
+        for rows in _shuffled_rows(len(corpus), size):
             part = corpus.take(rows)
             yield _pad_arrow({key: part[key] for key in values})
 
     return epoch
 
 
-def with_datasets(lengths, values, path):
+def with_datasets(lengths, values, path, size):
     corpus = as_dataset(lengths, values, path).with_format("arrow")
 
     def epoch():
-        for rows in _shuffled_rows(len(corpus)):  # faster than `shuffle().iter()`
+        for rows in _shuffled_rows(len(corpus), size):  # faster than `shuffle().iter()`
             part = corpus[rows.tolist()]
             yield _pad_arrow({key: part[key].combine_chunks() for key in values})
 
     return epoch
 
 
-def with_lance(lengths, values, path):
+def with_lance(lengths, values, path, size):
     corpus = lance.write_dataset(as_arrow(lengths, values), path)
 
     def epoch():
-        for rows in _shuffled_rows(len(lengths)):
+        for rows in _shuffled_rows(len(lengths), size):
             part = corpus.take(rows)
             yield _pad_arrow({key: part[key].combine_chunks() for key in values})
 
     return epoch
 
 
-def with_litdata(lengths, values, path):
+def with_litdata(lengths, values, path, size):
     import litdata.streaming
 
     path.mkdir()
@@ -100,14 +98,14 @@ def with_litdata(lengths, values, path):
 
     def epoch():
         samples = (sample for sample in corpus)
-        while part := list(islice(samples, MINIBATCH)):
+        while part := list(islice(samples, size)):
             joined = {key: np.concatenate([sample[key] for sample in part]) for key in values}
             yield _pad(np.array([len(sample["ids"]) for sample in part]), joined)
 
     return epoch
 
 
-def by_hand(lengths, values, path):
+def by_hand(lengths, values, path, size):
     def mapped(name, array):
         np.save(path / f"{name}.npy", array)
         return np.asarray(np.load(path / f"{name}.npy", mmap_mode="r"))
@@ -117,7 +115,7 @@ def by_hand(lengths, values, path):
     corpus = {key: mapped(key, x.numpy()) for key, x in values.items()}
 
     def epoch():
-        for rows in _shuffled_rows(len(offsets) - 1):
+        for rows in _shuffled_rows(len(offsets) - 1, size):
             starts = offsets[rows]
             lengths = offsets[rows + 1] - starts
             elements = element_indices(starts, lengths)
@@ -143,11 +141,25 @@ def _fingerprints(part):
 
 
 def corpus_epoch(scale, peers):
+    name = "a padded epoch over a mapped corpus"
+    return _epoch(name, *entries(50_000 * scale), 256, PEERS if peers else {})
+
+
+def other_sizes():
+    peers = {"pyarrow": with_pyarrow, BY_HAND: by_hand}
+    for size in (8, 32):
+        yield _epoch(f"50,000 rows, {size} at a time", *entries(50_000), size, peers)
+    for size in (8, 256):
+        yield _epoch(
+            f"5,000 rows of 64 to 2,048, {size} at a time", *entries(5000, 64, 2048), size, peers
+        )
+
+
+def _epoch(title, lengths, values, size, peers):
     folder = tempfile.TemporaryDirectory()
-    lengths, values = entries(50_000 * scale)
-    makers = {OURS: with_tdict} | (PEERS if peers else {})
+    makers = {OURS: with_tdict} | peers
     epochs = {
-        name: make(lengths, values, Path(folder.name, make.__name__))
+        name: make(lengths, values, Path(folder.name, make.__name__), size)
         for name, make in makers.items()
     }
     found = [
@@ -160,4 +172,4 @@ def corpus_epoch(scale, peers):
         return lambda keep_alive=folder: sum(1 for _ in epoch())
 
     contenders = {name: drain(epoch) for name, epoch in epochs.items()}
-    return Job("a padded epoch over a mapped corpus", contenders, rounds=9)
+    return Job(title, contenders, rounds=9)
