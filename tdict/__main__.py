@@ -8,7 +8,7 @@ from importlib.metadata import distributions
 from ._arrays.kernels import IS_COMPILED
 from ._batch import NestedBatch
 from ._inspect.reading import printable
-from .data import ShardedDataset
+from .data._shards.dataset import ShardedDataset
 
 _OPTIONS = {"read_all=True": "--read-all", "partial=True": "--partial"}
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from tdict._arrays import kernels
+
 from . import (
     buffers,
     composing,
@@ -76,7 +78,7 @@ def run(name, write):
         return "Not measured: the machine has no GPU."
     if name != "jobs":
         return report(timed)
-    if write:
+    if write and kernels.IS_COMPILED:
         chart.draw(timed, DOCS / "speed.png")
     return summary.report(timed)
 
@@ -102,6 +104,7 @@ def main():
         print(f"\n## {name}\n\n{text}", flush=True)
         if options.write:
             page = DOCS / "performance.md"
+            name += "" if kernels.IS_COMPILED else "-in-numpy"
             block = rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)"
             updated = re.sub(
                 block, lambda m, text=text: f"{m[1]}{text}\n{m[2]}", page.read_text("utf-8")

@@ -38,10 +38,7 @@ def report(jobs):
         rest = sorted(job.seconds.keys() - {OURS, library, BY_HAND}, key=job.seconds.get)
         others += [[job.name, "; ".join(cells[name] for name in rest)]] * bool(rest)
     baselines.append(["**Geometric mean**", "", *(f"**{x:.2f}x**" for x in mean_speedups(jobs))])
-    return "\n\n".join(
-        [
-            table(["Job", OURS, "Fastest library", "By hand"], baselines),
-            table(["Job", "Other contenders"], others),
-            machine(),
-        ]
-    )
+    tables = [table(["Job", OURS, "Fastest library", "By hand"], baselines)]
+    if kernels.IS_COMPILED:
+        tables.append(table(["Job", "Other contenders"], others))
+    return "\n\n".join([*tables, machine()])
