@@ -2123,9 +2123,6 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         For several ranks, for resuming, or to group rows of similar length, use
         `tdict.data.MinibatchSampler`.
 
-        A minibatch shows the writes that came before it. Small tensors are shuffled a few
-        minibatches ahead, though, so one through `Tensor.data` or DLPack may be missed.
-
         Args:
             size: The number of rows in a minibatch. With `by`, the limit on their total length.
             shuffle: Whether to draw a new random order.

@@ -148,7 +148,7 @@ def pad_rows(
 
 IS_COMPILED = False
 with suppress(ImportError):
-    if not os.environ.get("TDICT_NO_EXTENSION"):
+    if os.environ.get("TDICT_NO_EXTENSION") != "1":
         _twins = import_module("._kernels", __package__)
         _twins.set_number_types(NUMBER_TYPES)
         globals().update({k: v for k, v in vars(_twins).items() if k[0] != "_"}, IS_COMPILED=True)

@@ -6,7 +6,6 @@ import traceback
 import weakref
 from collections.abc import Callable
 from functools import lru_cache, wraps
-from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
@@ -57,10 +56,6 @@ _tracer: Callable[[], object] = getattr(torch._C, "_get_tracing_state", bool)  #
 def new_shared_storage(nbytes: int) -> torch.UntypedStorage:
     """Return a new storage in shared memory. `share_memory_()` would allocate twice and copy."""
     return torch.UntypedStorage._new_shared(nbytes)  # type: ignore[no-any-return]
-
-
-# How often a tensor's memory has been written to through torch. An inference tensor raises.
-version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 
 
 def run_while_compiling(function: F) -> F:

@@ -2,19 +2,17 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from typing import Final, TypeAlias
 
 import numpy as np
 import torch
-from torch import Size, Tensor, UntypedStorage
+from torch import Size, Tensor
 from torch.compiler import is_compiling
 
 from .._arrays.backend import Ndarray, is_array, is_numeric, to_ndarray, to_tensor
-from .._arrays.dtypes import SIGNED_DTYPES
-from .._arrays.memory import has_address
 from .._arrays.segments import offsets_of
-from .._arrays.torch_private import is_traced, version_of
+from .._arrays.torch_private import is_traced
 from .._tree.coerce import (
     MAX_OBJECTS,
     as_int,
@@ -29,15 +27,11 @@ from .._tree.node import N, Node, Path
 from .._tree.rowmaps import Gather
 from .._tree.stored_kind import STORED
 from .._tree.values import as_ndarray, describe, has_keys, holds_rows, unwrap
-from .._tree.walk import find, leaves, rebuild
+from .._tree.walk import find, move_rows
 from .shapes import cut
 from .take import take
 
 Random: TypeAlias = "torch.Generator | np.random.Generator | None"
-
-# Shuffled minibatches are gathered in blocks of about this size, which a kept one keeps alive.
-_BLOCK_BYTES: Final = 1 << 19
-_MOST_AHEAD: Final = 255
 
 
 def check_generator(generator: object) -> None:
@@ -97,63 +91,12 @@ def minibatches(
 
 def _gather_each(node: N, order: Tensor, edges: Iterable[int]) -> Iterator[N]:
     """Yield a copy of the rows of `order` between each two `edges`, as `node` has them by then."""
-    shape, spans = node._shape, pairwise(edges)
-    if is_compiling() or is_traced():
-        yield from (take(node, order[start:stop]) for start, stop in spans)
-    host = order.numpy()
-    for first in spans:
-        tensors = [leaf for _, leaf in leaves(node) if _Ahead.can_watch(leaf)]
-        nbytes = sum(tensor.nbytes for tensor in tensors) * (first[1] - first[0]) // shape[0]
-        block = [first, *islice(spans, min(_BLOCK_BYTES // max(nbytes, 1), _MOST_AHEAD))]
-        tensors = tensors if len(block) > 1 and node._shape == shape else []
-        ahead = _Ahead(tensors, order[first[0] : block[-1][1]], [b - a for a, b in block])
-        for start, stop in block:
-            if node._shape == shape:
-                yield ahead.next_minibatch(node, Gather(shape, host[start:stop]))
-            else:
-                yield take(node, order[start:stop])
-                ahead = _Ahead([], order, [])
-
-
-class _Ahead:
-    """Small tensors' parts of the next few minibatches, which one gather has copied.
-
-    The parts are used only while none of the tensors has been written to.
-
-    Attributes:
-        _parts: For each minibatch that is still to come, its parts by the ids of their tensors.
-    """
-
-    def __init__(self, tensors: list[Tensor], rows: Tensor, sizes: list[int]) -> None:
-        self._tensors, self._versions = tensors, list(map(version_of, tensors))
-        self._storages = list(map(Tensor.untyped_storage, tensors))
-        # Unlike `split`, this gives each part its own version, as autograd expects of a copy.
-        columns = [
-            tensor.index_select(0, rows).unsafe_split_with_sizes(sizes) for tensor in tensors
-        ]
-        ids = list(map(id, tensors))
-        self._parts = (dict(zip(ids, row, strict=True)) for row in zip(*columns, strict=True))
-
-    @staticmethod
-    def can_watch(leaf: object) -> bool:
-        """Return whether `leaf` is a plain tensor whose every write goes through torch here."""
-        if type(leaf) is not Tensor or not (leaf.is_cpu and has_address(leaf)):
-            return False
-        is_special = leaf.requires_grad or leaf.is_inference() or leaf.dtype in SIGNED_DTYPES
-        storage = leaf.untyped_storage()  # which stops being resizable once NumPy has seen it
-        return storage.resizable() and not (is_special or storage.is_shared())
-
-    def next_minibatch(self, node: N, rows: Gather) -> N:
-        """Return `move_rows(node, rows)`."""
-        is_current = list(map(version_of, self._tensors)) == self._versions
-        is_current = is_current and all(map(UntypedStorage.resizable, self._storages))
-        parts = next(self._parts, {}) if is_current else {}
-
-        def on_leaf(value: object) -> object:
-            part = parts.pop(id(value), None)
-            return STORED[type(value)].take(value, rows) if part is None else part
-
-        return rebuild(node, on_leaf, on_leaf, rows.array, rows.shape)
+    shape, host = node._shape, None if is_compiling() or is_traced() else order.numpy()
+    for start, stop in pairwise(edges):
+        if host is None or node._shape != shape:
+            yield take(node, order[start:stop])
+        else:
+            yield move_rows(node, Gather(shape, host[start:stop], trusted=True))
 
 
 def row_lengths(node: Node, path: Path) -> Ndarray:

@@ -94,13 +94,19 @@ def receive(parcel: Parcel, targets: Sequence[Ndarray]) -> None:
     if isinstance(parcel, OSError):
         raise parcel
     if isinstance(parcel, InBlock):
-        with open(parcel.path, "r+b") as file:
-            if file.read(len(_FREE)) != parcel.ticket:
-                raise OSError("this message from a DataLoader worker has been received already")
-            for target in targets:
-                file.readinto(target.data)
-            os.pwrite(file.fileno(), _FREE, 0)
-        return
+        try:
+            return _read_block(parcel, targets)
+        except (FileNotFoundError, PermissionError, ProcessLookupError) as error:
+            raise RuntimeError("the DataLoader worker that sent this batch has ended") from error
     data = np.frombuffer(parcel, np.uint8) if isinstance(parcel, bytes) else Buffer(parcel).host()
     for target, start in zip(targets, accumulate(map(len, targets), initial=0), strict=False):
         target[:] = data[start : start + len(target)]
+
+
+def _read_block(parcel: InBlock, targets: Sequence[Ndarray]) -> None:
+    with open(parcel.path, "r+b") as file:
+        if file.read(len(_FREE)) != parcel.ticket:
+            raise OSError("this message from a DataLoader worker has been received already")
+        for target in targets:
+            file.readinto(target.data)
+        os.pwrite(file.fileno(), _FREE, 0)

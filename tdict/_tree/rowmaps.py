@@ -96,6 +96,8 @@ class View(RowMap):
 class Gather(RowMap):
     """Rows of the first dimension, picked by a tensor or an ndarray of int64 row numbers.
 
+    A `trusted` ndarray is tdict's own, so torch can view it without any checks.
+
     Attributes:
         readable: The row numbers are on the host, in range and not negative. It is False if they
             are on a device or being traced.
@@ -109,10 +111,11 @@ class Gather(RowMap):
     _on_device: Tensor | None = None
     readable = True
 
-    def __init__(self, source: Size, rows: Array) -> None:
+    def __init__(self, source: Size, rows: Array, *, trusted: bool = False) -> None:
         self.source = source
         if isinstance(rows, np.ndarray):
             self._host, head = rows, Size(rows.shape)
+            self._tensor = torch.from_numpy(rows) if trusted else None
         else:
             self._tensor, head = rows, rows.shape
         self.shape = head if len(source) == 1 else head + source[1:]

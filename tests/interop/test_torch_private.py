@@ -105,13 +105,6 @@ def test_is_pinned_does_not_ask_in_a_forked_process(monkeypatch):
     assert not private.is_pinned(torch.ones(1))
 
 
-def test_version_of():
-    tensor = torch.zeros(2)
-    before = private.version_of(tensor)
-    tensor[1:].detach().add_(1)
-    assert private.version_of(tensor) == before + 1
-
-
 @pytest.mark.filterwarnings("ignore")
 def test_is_traced():
     seen = [private.is_traced()]

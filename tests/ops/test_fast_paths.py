@@ -331,6 +331,7 @@ WRITES = {
     "arithmetic": lambda batch: batch.__imul__(-1),
     "lerp_": lambda batch: batch.lerp_(batch * -1, 1.0),
     "a new entry": lambda batch: batch.__setitem__("x", -batch["x"]),
+    "data": lambda batch: batch["x"].data.neg_(),
     "NumPy": lambda batch: np.negative(batch["x"].numpy(), out=batch["x"].numpy()),
 }
 
@@ -338,7 +339,7 @@ WRITES = {
 @pytest.mark.parametrize("write_to", WRITES.values(), ids=WRITES)
 @pytest.mark.parametrize("convert_to", [torch.clone, lambda x: torch.from_numpy(x.numpy())])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_minibatches_that_were_gathered_ahead_show_a_write(write_to, convert_to, mode):
+def test_shuffled_minibatches_show_a_write(write_to, convert_to, mode):
     with mode():
         batch = NestedBatch(x=convert_to(torch.arange(1.0, 9)), y=torch.ones(8))
         minibatches = batch.minibatches(2, shuffle=True)
@@ -348,7 +349,7 @@ def test_minibatches_that_were_gathered_ahead_show_a_write(write_to, convert_to,
     assert sorted(values.tolist()) == [*range(1, 9)]
 
 
-def test_minibatches_that_were_gathered_ahead_are_independent_copies():
+def test_shuffled_minibatches_are_independent_copies():
     x, weight = torch.arange(8.0), torch.ones(2, requires_grad=True)
     first, second, *_ = NestedBatch(x=x, again=x).minibatches(2, shuffle=True)
     loss, expected = (first["x"] * weight).sum(), first["x"].clone()
@@ -356,12 +357,8 @@ def test_minibatches_that_were_gathered_ahead_are_independent_copies():
     first["again"].zero_()
     loss.backward()
     assert torch.equal(weight.grad, expected)
+    assert first["x"].untyped_storage().nbytes() == first["x"].nbytes
     assert x.resize_(9)[:8].tolist() == [*range(8)]
-
-
-def test_a_kept_minibatch_keeps_little_else_alive():
-    first = next(NestedBatch(x=torch.zeros(10_000, 100)).minibatches(10, shuffle=True))
-    assert first["x"].nbytes < first["x"].untyped_storage().nbytes() < 600_000
 
 
 def test_gathered_rows_are_a_copy_that_follows_later_writes():

@@ -131,5 +131,7 @@ def test_a_parcel_cannot_be_read_again_once_its_block_holds_another(monkeypatch)
     assert parcels.send([ones + 1]).path == first.path
     with pytest.raises(OSError, match="received already"):
         parcels.receive(first, [target])
-    assert (target == 1).all()
     os.close(int(Path(first.path).name))
+    with pytest.raises(RuntimeError, match="worker that sent this batch has ended"):
+        parcels.receive(first, [target])
+    assert (target == 1).all()
