@@ -1,5 +1,7 @@
 """Collects CartPole steps as plain dicts, and works with them as one batch."""
 
+# Needs: gymnasium>=1.1
+
 from typing import Any
 
 import gymnasium as gym

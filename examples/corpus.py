@@ -1,5 +1,7 @@
 """Tokenises text into a ragged corpus, saves and maps it, and trains through workers."""
 
+# Needs: transformers
+
 import itertools
 import tempfile
 from collections.abc import Iterator

@@ -3,6 +3,8 @@
 Each image has one or two white squares. A head on the ResNet learns which of its cells they cover.
 """
 
+# Needs: pillow transformers
+
 import io
 import tempfile
 

@@ -4,6 +4,8 @@ python examples/dqn.py --checkpoint run.pt --steps 500   # stops early
 python examples/dqn.py --checkpoint run.pt               # goes on from there
 """
 
+# Needs: gymnasium>=1.1
+
 import argparse
 import copy
 from collections import deque

@@ -1,5 +1,7 @@
 """Fine-tune DistilGPT-2 on packed rows, with the prompts left out of the loss."""
 
+# Needs: transformers
+
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel

@@ -1,5 +1,7 @@
 """One GRPO-style step on a tiny causal model, with packed micro-batches and no padding."""
 
+# Needs: transformers
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy

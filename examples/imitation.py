@@ -1,5 +1,7 @@
 """Imitation with action chunks: from the last two observations, predict the next four actions."""
 
+# Needs: gymnasium>=1.1
+
 import tempfile
 from collections import deque
 

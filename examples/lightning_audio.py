@@ -1,5 +1,7 @@
 """Classify WAV files of different lengths with Lightning, and name the file of each prediction."""
 
+# Needs: lightning
+
 import tempfile
 import wave
 from pathlib import Path
@@ -73,10 +75,7 @@ class Classifier(lightning.LightningModule):
         return loss
 
     def predict_step(self, clips: Clips) -> NestedBatch:
-        # A tensor from a worker holds a file descriptor open, so keep a clone of the labels.
-        return NestedBatch(
-            file=clips.file, label=clips.label.clone(), predicted=self(clips).argmax(1)
-        )
+        return NestedBatch(file=clips.file, label=clips.label, predicted=self(clips).argmax(1))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), 0.05)

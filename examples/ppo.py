@@ -1,5 +1,7 @@
 """PPO on CartPole, with a typed rollout of batch size (steps, environments)."""
 
+# Needs: gymnasium>=1.1
+
 import argparse
 import time
 from collections import deque

@@ -1,5 +1,7 @@
 """Reads a Parquet file, trains on it, and writes the predictions back beside its rows."""
 
+# Needs: pyarrow>=19
+
 import tempfile
 from pathlib import Path
 

@@ -1,5 +1,7 @@
 """A post-training step on Ray actors: balance by tokens, dispatch, collect, restore the order."""
 
+# Needs: ray
+
 import ray
 import torch
 from torch import nn

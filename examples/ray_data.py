@@ -1,5 +1,7 @@
 """Ray Data with batches: `map_batches` edits ragged rows, and `iter_torch_batches` pads them."""
 
+# Needs: pyarrow>=19 ray[data]
+
 import pyarrow as pa
 import ray
 from ray.data.collate_fn import ArrowBatchCollateFn

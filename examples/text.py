@@ -1,5 +1,7 @@
 """Pads tokenised text in a DataLoader and feeds it to DistilBERT. Downloads about 270 MB."""
 
+# Needs: transformers
+
 import torch
 from torch.utils.data import DataLoader
 from transformers import AutoModel, AutoTokenizer

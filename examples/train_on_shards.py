@@ -4,6 +4,8 @@ torchrun --nproc-per-node 2 examples/train_on_shards.py --steps 10
 torchrun --nproc-per-node 3 examples/train_on_shards.py --steps 10   # goes on, with other ranks
 """
 
+# Needs: transformers
+
 import argparse
 import json
 import os

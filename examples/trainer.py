@@ -1,5 +1,7 @@
 """Fine-tune a causal language model with the Hugging Face Trainer, on the responses only."""
 
+# Needs: transformers accelerate
+
 import tempfile
 
 import torch

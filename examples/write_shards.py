@@ -4,6 +4,8 @@ python examples/write_shards.py corpus web.txt code.txt   # writes corpus/web an
 python examples/write_shards.py                           # uses Python's own manual and source
 """
 
+# Needs: tqdm transformers
+
 import argparse
 import inspect
 import multiprocessing

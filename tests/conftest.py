@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -29,3 +30,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("cuda")]
         # It is the longest test, so with several processes it must not start last.
         items.sort(key=lambda item: item.path.name != "test_simulated_cuda.py")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would spend a second on the imports and the test items

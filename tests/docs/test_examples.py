@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import re
 import runpy
@@ -42,6 +43,7 @@ EXPECTED = {
     "ray_data.py": ["ids: i64[100, 9]", "300 rows, with 1800 of 1800 tokens"],
 }
 IN_TURN = {"write_shards.py", "train_on_shards.py"}
+IN_A_NEW_INTERPRETER = {"cartpole.py", "write_shards.py"}
 
 
 def torchrun(ranks):
@@ -52,24 +54,59 @@ def torchrun(ranks):
     return [sys.executable, "-m", "torch.distributed.run", *options]
 
 
+def run_as_main(script, folder):
+    os.chdir(folder)
+    for number, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT), number)
+    multiprocessing.set_start_method(None, force=True)
+    sys.argv = [script]
+    runpy.run_path(script, run_name="__main__")
+
+
+def run_forked(script, folder):
+    """Run a script in a child of a server that has done the slow imports once."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support.preloaded"])
+    process = context.Process(target=run_as_main, args=(str(script), folder))
+    process.start()
+    process.join(600)
+    process.kill()
+    streams = [(folder / name).read_text("utf-8") for name in ("stdout", "stderr")]
+    return subprocess.CompletedProcess(script, process.exitcode, *streams)
+
+
 def output_of(name, folder, *arguments, ranks=None):
     launcher = torchrun(ranks) if ranks else [sys.executable]
     if name.startswith("ray_"):
         if not loopback.is_available():
             pytest.skip("needs a network namespace")
         launcher = [*loopback.PREFIX, *launcher]
-    interface = "lo0" if sys.platform == "darwin" else "lo"
-    result = subprocess.run(
-        [*launcher, EXAMPLES / name, *arguments],
-        cwd=folder,
-        env={**os.environ, "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
+    if (
+        launcher == [sys.executable]
+        and name not in IN_A_NEW_INTERPRETER
+        and sys.platform == "linux"
+    ):
+        result = run_forked(EXAMPLES / name, folder)
+    else:
+        interface = "lo0" if sys.platform == "darwin" else "lo"
+        env = {**os.environ, "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+        command = [*launcher, EXAMPLES / name, *arguments]
+        result = subprocess.run(
+            command, cwd=folder, env=env, capture_output=True, text=True, timeout=600
+        )
     assert result.returncode == 0, result.stderr
     assert f"{EXAMPLES / name}:" not in result.stderr  # tdict's warnings point at the user's line
     return result.stdout
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def test_an_example_names_the_packages_that_it_imports(path):
+    code = path.read_text("utf-8")
+    needs = re.findall(r"(?<!\S)[a-z]+", "".join(re.findall(r"(?m)^# Needs: (.*)", code)))
+    imported = {*re.findall(r"(?m)^(?:import|from) (\w+)", code)} - sys.stdlib_module_names
+    imported = {"pillow" if name == "PIL" else name for name in imported}
+    indirect = {"accelerate"} if "Trainer," in code else set()
+    assert set(needs) - indirect == imported - {"numpy", "tdict", "torch"}
 
 
 @pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - IN_TURN))
