@@ -4,6 +4,7 @@ A job trains for three epochs, and saves checkpoints in the middle of the second
 returns this rank's minibatches, and how many it had trained on at each checkpoint.
 """
 
+import gc
 import os
 import warnings
 from dataclasses import dataclass, field
@@ -204,6 +205,10 @@ JOBS = [
 SETTINGS = list(product([0, 1], [{"size": 4}, BUDGET]))
 
 
+# Once the garbage collector has closed its queues, a loader waits this long for each worker to end.
+torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.25
+
+
 def rows_on_all_ranks(minibatches):
     rows = NestedBatch(n=torch.tensor(list(chain(*minibatches))))
     return sorted((rows.all_gather() if torch.distributed.is_initialized() else rows)["n"].tolist())
@@ -235,6 +240,7 @@ def test_on_one_rank(job, workers, options, tmp_path):
 
 def on_rank(rank, count, folder):
     warnings.simplefilter("ignore")
+    gc.freeze()  # the frameworks collect garbage often
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     os.environ.update({key: str(value) for key, value in place.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1")  # unused: the group exists
