@@ -1624,7 +1624,7 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
 
         Args:
             pad: A pad value or a `Pad` for all such entries, or those by key or path, as in
-                `collate`.
+                `collate`. One for all entries pads booleans with False.
             pad_side: "right" or "left", for the entries whose `Pad` sets no side.
             pad_to_multiple_of: Rounds the padded size up, for the keys that `pad` names.
             mask: True to add `<key>_mask` for each padded entry, or the name of a single mask.

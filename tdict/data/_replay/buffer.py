@@ -50,7 +50,7 @@ class ReplayBuffer(Generic[B]):
       reward of `0`, widens when a later one does not fit. So does an `int64` entry from `extend`.
     - By default the rows are in RAM, and memory is taken as rows arrive. Ragged rows, strings and
       objects stay in RAM even with `device` or `path`.
-    - A row costs about 8 bytes beyond its data, and 9 more with priorities.
+    - A row costs about 8 bytes beyond its data, and 16 more with priorities.
     - Each row has an *id*, which no other row ever gets, and which survives `save` and `load`.
     - Any thread may add or sample. A child process can sample the rows that it started with, and
       gets RuntimeError if it changes the buffer. So actors send their steps to the parent.
