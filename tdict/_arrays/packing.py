@@ -168,12 +168,6 @@ def allocate_slots(sizes: Sequence[int], allocate: Allocate) -> list[tuple[Buffe
     return [slots[i] for i in range(len(sizes))]
 
 
-def copy_to_buffers(arrays: Sequence[Array], allocate: Allocate) -> list[Array]:
-    """Return copies of `arrays`, packed into buffers that `allocate(nbytes)` makes."""
-    slots = allocate_slots([array.nbytes for array in arrays], allocate)
-    return [buffer.put(a, offset) for a, (buffer, offset) in zip(arrays, slots, strict=True)]
-
-
 def is_movable(array: Array) -> bool:
     """Return whether `copy_with_overlaps` can make a copy that fully replaces `array`."""
     if isinstance(array, Tensor):

@@ -37,6 +37,7 @@ from .._kinds.ragged.unpacked import (
 from .._tree.casting import fill_value, is_guess, mark_guess
 from .._tree.errors import first_mismatch
 from .._tree.kind import Join
+from .._tree.node import Path
 from .._tree.stored_kind import STORED
 from .._tree.values import describe, types_of, unwrap
 from .pad_options import FLAG_TYPES, PadRule, Pads, Side
@@ -186,7 +187,7 @@ def _check_dims(rows: UnpackedRagged, rule: PadRule, noun: str) -> None:
     )
 
 
-def _pad_value(rule: PadRule, dtype: torch.dtype) -> complex:
+def _pad_value(rule: PadRule, dtype: torch.dtype, path: Path) -> complex:
     """Return the pad value as a number of `dtype`. A rule for all keys pads bools with False."""
     if rule.grows_all and isinstance(rule.value, FLAG_TYPES) and dtype != torch.bool:
         raise TypeError(
@@ -194,6 +195,8 @@ def _pad_value(rule: PadRule, dtype: torch.dtype) -> complex:
             "number, such as 0, or leave the key out of pad for no padding"
         )
     is_false = dtype == torch.bool and not rule.is_named
+    if rule.value and not (rule.is_named or is_false) and "".join(path).endswith("mask"):
+        raise ValueError(f"the pad value {rule.value} would go into this mask too. Give pad by key")
     return cast(complex, fill_value(False if is_false else rule.value, dtype))
 
 
@@ -205,7 +208,7 @@ def pad_rows(rows: UnpackedRagged, rule: PadRule, join: Join) -> tuple[Tensor, T
     _check_dims(rows, rule, join.noun)
     sizes, filled = _padded_sizes(rows, rule, join.noun), join.filled or {}
     dtype = rows.dtype or default_dtype(number_family(type(rule.value)))
-    padded = _padded(rows, sizes, dtype, _pad_value(rule, dtype), rule.left)
+    padded = _padded(rows, sizes, dtype, _pad_value(rule, dtype, join.path), rule.left)
     for row, number in filled.items():
         padded[row] = fill_value(number, dtype)
     mark_guess(padded, is_guess(rows if isinstance(rows, UnpackedArrays) else rows.inner))

@@ -240,6 +240,11 @@ class Pads:
             )
         if pad is None and pad_side:
             raise ValueError('pad_side does nothing without pad=. Add pad={"ids": 0}, or drop it')
+        if {"left", None} <= {getattr(each, "side", None) or pad_side for each in by_key.values()}:
+            raise ValueError(
+                "pad puts one key's padding on the left, and gives no side for another, so a mask "
+                'or labels would not line up. Pass pad_side="left", or "right" if that is meant'
+            )
         is_flag = isinstance(mask, (int, np.bool_)) and mask in (0, 1)
         if not (is_flag or isinstance(mask, str | None)):
             hint = f". To pad with {mask}, write pad={{key: {mask}}}" if is_number(mask) else ""

@@ -214,7 +214,12 @@ def pad_plainly(node: Node, value: object) -> Node | None:
             (starts, stops), fill = access.bounds_of(rows), fill_value(value, values.dtype)
         except ValueError:  # the general path names the key
             return None
-        if starts.ndim != 1 or not len(starts) or is_guess(values):
+        if (
+            starts.ndim != 1
+            or not len(starts)
+            or is_guess(values)
+            or (value and key.endswith("mask"))
+        ):
             return None
         lengths = stops - starts
         data[key] = pad_segments(values, starts, stops, lengths.item(lengths.argmax()), fill)

@@ -35,8 +35,8 @@ from .._arrays.memory import (
 from .._arrays.packing import (
     ALIGNMENT,
     Buffer,
+    allocate_slots,
     bytes_of,
-    copy_to_buffers,
     copy_with_overlaps,
     form_of,
     group_by_size,
@@ -118,9 +118,9 @@ def pack(node: N) -> N:
     for device, indices in by_device.items():
         for_numpy = not all(is_tensor(arrays[i]) for i in indices)
         allocate = partial(Buffer.allocate, device=device, for_numpy=for_numpy)
-        copies = copy_to_buffers([arrays[i] for i in indices], allocate)
-        for i, copy in zip(indices, copies, strict=True):
-            arrays[i] = copy
+        slots = allocate_slots([arrays[i].nbytes for i in indices], allocate)
+        for i, (buffer, offset) in zip(indices, slots, strict=True):
+            arrays[i] = buffer.put(arrays[i], offset)
     return with_arrays(node, arrays, is_bytewise, as_copy=True)
 
 

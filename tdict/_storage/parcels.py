@@ -7,6 +7,7 @@ opens through /proc. Only the worker keeps it open, so it is freed however the w
 A block starts with a unique *ticket* while it holds a parcel, and with zeros once that is read.
 """
 
+import ctypes
 import mmap
 import os
 import threading
@@ -79,11 +80,12 @@ def _write_to_block(parts: Sequence[Ndarray], nbytes: int) -> InBlock:
 
 
 def _new_block() -> str:
-    if len(_BLOCKS) == _MOST_BLOCKS or not hasattr(os, "memfd_create"):
-        raise OSError
     os.readlink(f"/proc/{os.getppid()}/cwd")  # this fails where processes may not look at others
-    folder, descriptor = f"/proc/{os.readlink('/proc/self')}/fd", os.memfd_create("tdict")
-    path = f"{folder}/{descriptor}"
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda's Python lacks it in `os`
+    if len(_BLOCKS) == _MOST_BLOCKS or create is None:
+        raise OSError
+    descriptor = create(b"tdict", 1)  # the flag closes it on exec
+    path = f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
     os.ftruncate(descriptor, len(_FREE))
     _BLOCKS[path] = mmap.mmap(descriptor, 0)
     return path

@@ -86,24 +86,16 @@ class Declared(Protocol):
     def zeros(self, shape: Size, device: Device | None, sizes: dict[str, int]) -> "Node": ...
 
 
-class MadeOnUse:
-    """A class's fallback for an attribute that an instance lacks. The first read sets it.
+class _EntriesOnUse:
+    """The class's fallback for `_data`, which a grown batch lacks until it is first read."""
 
-    Attributes:
-        name: The name of the attribute.
-        source: The name of the `untraced_attribute` that computes its value.
-    """
-
-    def __init__(self, name: str, source: str) -> None:
-        self.name, self.source = name, source
-
-    def __get__(self, instance: object, cls: object = None) -> object:
-        if instance is None:
+    def __get__(self, node: "Node | None", cls: object = None) -> object:
+        if node is None:
             return self
-        value = getattr(instance, self.source)
+        entries = node._entries_from_buffer
         if not is_dynamo_compiling():  # dynamo guards on the attribute being absent
-            object.__setattr__(instance, self.name, value)
-        return value
+            object.__setattr__(node, "_data", entries)
+        return entries
 
 
 class Node:
@@ -145,7 +137,7 @@ class Node:
     _untyped: ClassVar[type["Node"]]
 
     # `append` deletes the instance's `_data`, so that a loop of appends makes no views.
-    _data: Entries = cast(Entries, MadeOnUse("_data", "_entries_from_buffer"))
+    _data: Entries = cast(Entries, _EntriesOnUse())
     _entries_from_buffer = untraced_attribute(
         lambda node: node._growth_buffer.entries(node._shape[0])
     )

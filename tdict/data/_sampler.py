@@ -409,7 +409,7 @@ class MinibatchSampler(Sampler[list[int]]):
             if name in ("rows", "checksum"):
                 raise ValueError(
                     f"the state is from other data ({state['rows']} rows, and here "
-                    f"{self._planner.rows}). Open the same rows, or start an epoch with set_epoch"
+                    f"{self._planner.rows}). Open the same rows, and seed any random split"
                 )
             raise ValueError(
                 f"the state is of a sampler with {name}={state[name]!r}, and this one has "

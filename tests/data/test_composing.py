@@ -193,9 +193,13 @@ def test_transforms_may_make_different_entries_alike(root, corpora, tmp_path):
     assert cat([other, ShardedDataset(root / "code", keys=["n"])])[1:3]["n"].tolist() == [1, 100]
 
 
+def cell_and_ids(sample):
+    return {"cell": sample["cell"], "ids": sample["ids"]}
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_default_loader_keeps_the_rows_of_a_transforms_lists(corpora, workers):
-    data = ShardedDataset(corpora[0][0], transform=lambda s: {"cell": s["cell"], "ids": s["ids"]})
+    data = ShardedDataset(corpora[0][0], transform=cell_and_ids)
     assert next(iter(DataLoader(data, 3, num_workers=workers))) == data[:3]
     assert data[:3]["cell"] == [[b"0", {}], [b"1", {}], [b"2", {}]]
 
@@ -275,7 +279,7 @@ def test_classes_survive(root, corpora):
         (lambda d, _: d.lengths("o"), TypeError, "'o'.*length"),
         (lambda d, _: cat([]), ValueError, "at least one"),
         (lambda d, _: cat(d), TypeError, "list of datasets"),
-        (lambda d, _: d.cat([d]), TypeError, "on the class"),
+        (lambda d, _: d.cat([d]), TypeError, "write ShardedDataset.cat"),
         (lambda d, at: cat([d, ShardedDataset(at, keys=["n"])]), ValueError, "dataset 1 has no"),
         (lambda d, at: cat([d, ShardedDataset(at, keys="n", cls=Typed)]), TypeError, "same cls"),
         (lambda d, at: (ShardedDataset(at, transform=len) | d)[0], TypeError, "Return a dict"),

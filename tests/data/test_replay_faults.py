@@ -385,3 +385,17 @@ def test_places_that_cannot_hold_the_rows_name_the_fix(tmp_path, monkeypatch):
 def test_absurd_sizes_are_refused_by_name(call, name):
     with pytest.raises(ValueError, match=name):
         call()
+
+
+def test_ends_cannot_leave_out_gymnasiums_truncation():
+    step, buffer = {"terminated": False, "truncated": False}, ReplayBuffer(4, ends="terminated")
+    with pytest.raises(ValueError, match=r'ends=\["terminated", "truncated"\]'):
+        buffer.add(step)
+    buffer.add({"terminated": False})
+    assert len(buffer) == 1
+
+
+def test_load_on_an_instance_raises_where_it_would_leave_it_empty(tmp_path):
+    ReplayBuffer(4).save(file := tmp_path / "buffer")
+    with pytest.raises(TypeError, match=r"Write buffer = ReplayBuffer\.load\(file\)"):
+        ReplayBuffer(4).load(file)

@@ -162,9 +162,8 @@ def test_next_of_changes_no_result_as_types_vary(values, ragged, tmp_path):
             assert list(buffer.to_batch()) == ["next_obs", "obs"]
 
 
-def test_next_of_says_when_it_saves_no_memory():
-    with pytest.warns(UserWarning, match="saves no memory for 'next_obs'"):
-        buffer, _ = filled(next_of=NEXT, dtype={"obs": torch.float16})
+def test_next_of_saves_memory_only_for_one_dtype():
+    buffer, _ = filled(next_of=NEXT, dtype={"obs": torch.float16})
     assert buffer.to_batch() == filled(dtype={"obs": torch.float16})[0].to_batch()
     buffer, _ = filled(next_of=NEXT, dtype=dict.fromkeys(["obs", "next_obs"], torch.float16))
     assert "kept" in buffer.state_dict()

@@ -43,7 +43,8 @@ EXPECTED = {
     "ray_data.py": ["ids: i64[100, 9]", "300 rows, with 1800 of 1800 tokens"],
 }
 IN_TURN = {"write_shards.py", "train_on_shards.py"}
-IN_A_NEW_INTERPRETER = {"cartpole.py", "write_shards.py"}
+# The README's first command, and the scripts that start processes of their own.
+IN_A_NEW_INTERPRETER = {"cartpole.py", "detection.py", "lightning_audio.py", "write_shards.py"}
 
 
 def torchrun(ranks):

@@ -80,7 +80,7 @@ def test_every_way_to_pad_matches_a_loop(case):
 
 def test_the_ellipsis_stands_for_the_other_entries():
     samples = [{"a": [1], "b": [2], "n": 1, "s": "x"}, {"a": [1, 1], "b": [2, 2], "n": 2, "s": "y"}]
-    batch = collate(samples, pad={"a": -1, ...: Pad(0, side="left")})
+    batch = collate(samples, pad={"a": -1, ...: Pad(0, side="left")}, pad_side="right")
     assert batch.apply(torch.Tensor.tolist).to_dict() == {
         "a": [[1, -1], [1, 1]],
         "b": [[0, 2], [2, 2]],

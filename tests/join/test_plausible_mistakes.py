@@ -153,3 +153,25 @@ def test_several_lengths_need_several_dimensions():
     message = message_of(lambda: Pad(0, length=(64, 64)), ValueError)
     pad = Pad(0, length=(64, 64), dim=dim_for("the last 2", message))
     assert by_collate([ones(3, 5, 7)], pad={"x": pad})["x"].shape == (1, 3, 64, 64)
+
+
+TOKENIZED = [{"ids": [5], "attention_mask": [1]}, {"ids": [5, 6], "attention_mask": [1, 1]}]
+
+
+@pytest.mark.parametrize("samples", [TOKENIZED, TOKENIZED[:1]])
+def test_one_key_on_the_left_needs_a_side_for_the_others(samples):
+    pad = {"ids": Pad(0, side="left"), "attention_mask": 0}
+    with pytest.raises(ValueError, match='Pass pad_side="left"'):
+        NestedBatch.collate(samples, pad=pad)
+    batch = NestedBatch.collate(samples, pad=pad, pad_side="left")
+    assert torch.equal(batch["ids"] != 0, batch["attention_mask"] == 1)
+
+
+@pytest.mark.parametrize("samples", [TOKENIZED, TOKENIZED[:1]])
+def test_a_token_is_never_padded_into_a_mask(samples):
+    ragged = NestedBatch.collate(samples, as_ragged=["ids", "attention_mask"])
+    for pad_with in (lambda pad: NestedBatch.collate(samples, pad=pad), ragged.to_padded):
+        with pytest.raises(ValueError, match=r"'attention_mask'.*50256 would go into this mask"):
+            pad_with(50256)
+        for pad in (0, {...: 50256, "attention_mask": 0}):
+            assert pad_with(pad)["attention_mask"].sum() == len(ragged["ids"].values)

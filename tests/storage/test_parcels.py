@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -47,7 +48,7 @@ def blocks_of(pid):
 
 
 def without_memfd(worker):
-    del os.memfd_create
+    parcels.ctypes = SimpleNamespace(CDLL=lambda name: object())
 
 
 def with_one_block(worker):

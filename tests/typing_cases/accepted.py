@@ -86,7 +86,7 @@ assert_type(text.ids[:, -1], Tensor)
 assert_type(text.ids[text.ids != 0], Ragged[Tensor])
 assert_type((2 * text.ids - x > 0).to_padded(0, side="left"), Tensor)
 assert_type(text.ids == text.ids, bool)
-assert_type(text.to_padded({"ids": Pad(0, side="left"), ...: 0}, mask=True), NestedBatch)
+assert_type(text.to_padded({"ids": Pad(0, side="left"), ...: 0}, pad_side="right"), NestedBatch)
 assert_type(Step.cat([step], pad=Pad(dim=-1), pad_side="left", constants="column"), Step)
 assert_type(
     Step.stack([step], fill={"obs": 0}, dtype={"obs": torch.half, "info": np.float32}), Step

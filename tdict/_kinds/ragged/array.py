@@ -125,16 +125,25 @@ class HidesHints(type):
         return [name for name in super().__dir__() if name not in HINTS]
 
 
-class ClassOnlyCat(staticmethod):  # type: ignore[type-arg]  # not generic at run time in 3.10
-    """Wraps a static `cat` to refuse a call on an instance, whose own rows it would drop."""
+class ClassOnly:
+    """Wraps a static or class method, so that a call on an instance, which it would ignore, raises.
 
-    def __get__(self, rows: object, owner: object = None) -> Callable[..., object]:
-        return self.__func__ if rows is None else partial(self._refuse, type(rows).__name__)
+    In `message`, `{0}` stands for the name of the class.
+    """
 
-    def _refuse(self, name: str, *args: object, **kwargs: object) -> NoReturn:
-        fix = f"Instead of a.cat([b]), write {name}.cat([a, b])"
-        raise TypeError(f"cat joins only the items it is given, so call it on the class. {fix}")
+    def __init__(self, method: Any, message: str) -> None:
+        self._method, self._message = method, message
 
+    def __get__(self, instance: object, cls: type) -> object:
+        return self._method.__get__(None, cls) if instance is None else partial(self._refuse, cls)
+
+    def _refuse(self, cls: type, /, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(self._message.format(cls.__name__))
+
+
+CAT_ON_CLASS: Final = (
+    "cat joins only the items it is given. Instead of a.cat([b]), write {0}.cat([a, b])"
+)
 
 # The type of one row: a tensor, an ndarray or a string.
 R = TypeVar("R", default=Tensor)
@@ -366,7 +375,7 @@ class Ragged(RaggedStorage, Generic[R], metaclass=HidesHints):
         lengths = _ArrayField()
         offsets = _ArrayField()
     else:
-        cat = ClassOnlyCat(cat.__func__)
+        cat = ClassOnly(cat, CAT_ON_CLASS)
 
         def __setitem__(self, index: object, value: object) -> NoReturn:
             raise TypeError(

@@ -29,7 +29,7 @@ from ..._arrays.backend import (
 )
 from ..._arrays.dtypes import FLOAT, family
 from ..._arrays.mapped import is_external, is_file_backed
-from ..._arrays.memory import check_writable, is_expanded, may_overlap, shared_storage
+from ..._arrays.memory import check_writable, is_expanded, may_overlap
 from ..._arrays.segments import (
     OUT_OF_ORDER,
     as_bits,
@@ -431,11 +431,8 @@ class RaggedKind(StoredKind[AnyRagged]):
             values, form = values.view(TEXT), None
         if not (form is None or (type(form) is int and 0 <= form < values.ndim)):
             raise ValueError(f"{str(form)[:20]!r} is not a known form of ragged rows")
-        is_view = offsets.base is not None
-        if is_view and shared_storage(offsets) is not None:  # it would keep the shared buffer open
-            offsets = offsets.copy()
         ragged = blank_rows(form)._set_packed(values, offsets, size)
-        if is_view and is_file_backed(offsets):
+        if offsets.base is not None and is_file_backed(offsets):
             ragged._is_checked = False
         elif np.count_nonzero(ragged._starts > ragged._stops):
             raise ValueError(OUT_OF_ORDER)

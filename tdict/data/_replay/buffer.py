@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
-from typing import Any, Final, Generic, TypeAlias, cast, overload
+from typing import TYPE_CHECKING, Any, Final, Generic, TypeAlias, cast, overload
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from ..._batch import NestedBatch
 from ..._join.names import NameList
 from ..._join.options import Dtypes, Fills
 from ..._kinds.constant import Const
+from ..._kinds.ragged.array import ClassOnly
 from ..._ops.sampling import Random
 from ..._ops.windows import FAR, Ends, Key, Offsets, read_windows, shifted
 from ..._storage import saving
@@ -719,6 +720,9 @@ class ReplayBuffer(Generic[B]):
         typed_class = None if like is None else batch_class(like, "like")
         buffer._restore(state, typed_class, source)
         return buffer
+
+    if not TYPE_CHECKING:
+        load = ClassOnly(load, "load returns a new buffer. Write buffer = {0}.load(file)")
 
     def __getstate__(self) -> dict[str, object]:
         own = {key: value for key, value in vars(self).items() if key not in _PRIVATE}

@@ -5,7 +5,7 @@ A write is planned and then committed, as in a batch. It changes only the stores
 or repeated catch-up does no harm.
 """
 
-from typing import Any, Final, NamedTuple, cast
+from typing import Final, NamedTuple, cast
 
 import numpy as np
 from torch import Size
@@ -76,27 +76,20 @@ class StepPacker:
                 plan.places[key] = self._scratch[store.name].reshape(self._lead + store.shape).data
         return plan
 
-    def pack(self, step: Any) -> NewRows | None:
+    def pack(self, step: object) -> NewRows | None:
         """Put `step` in `packed`, and return its other entries. None means the general path."""
         try:
-            if type(step) is not dict:
-                return self._pack_entries(self._plan, step) if is_mapping(step) else None
-            left = kernels.pack_step(self._plan.places, step)
-            return self._pack_left(self._plan, step, left) if left else []
+            return self._pack(self._plan, step) if type(step) is dict or is_mapping(step) else None
         except (LookupError, TypeError, ValueError, OverflowError):
             return None
 
-    def _pack_entries(self, plan: _Plan, value: object) -> NewRows:
-        step = entries_of(value)
-        return self._pack_left(plan, step, kernels.pack_step(plan.places, step))
-
-    def _pack_left(self, plan: _Plan, step: dict[str, object], keys: list[str]) -> NewRows:
-        """Pack the tensors and nested entries among `keys`, and return the rows of the rest."""
+    def _pack(self, plan: _Plan, entries: object) -> NewRows:
+        step = entries if type(entries) is dict else entries_of(entries)
         rows: NewRows = []
-        for key in keys:
+        for key in kernels.pack_step(plan.places, step):  # tensors, nested entries and objects
             value, entry, place = step[key], plan.entries[key], plan.places[key]
             if isinstance(entry, _Plan):
-                rows += self._pack_entries(entry, value)
+                rows += self._pack(entry, value)
             elif place is None or kernels.pack_step({key: place}, {key: host_view(unbox(value))}):
                 checked = entry.type.check(value, self._lead)
                 rows += [] if checked is None else [(entry, entry.prepare(checked))]
@@ -150,6 +143,8 @@ class Contents:
 
     def types_for(self, first: object, lead: Size) -> Node:
         """Return the keys and types that the `first` rows fix, with those of a typed class."""
+        if self.settings.ends == [("terminated",)] and "truncated" in entries_of(first):
+            raise ValueError('truncation ends episodes too. Pass ends=["terminated", "truncated"]')
         cls = self.typed_class or (type(first) if isinstance(first, Node) else Node._untyped)
         if cls._schema is None:
             return as_class(cls, self.checker.tree_for(first, lead), "joined")

@@ -10,7 +10,6 @@ frames, have arrays of their own.
 
 from __future__ import annotations
 
-import warnings
 from copy import copy
 from functools import reduce
 from math import prod
@@ -89,14 +88,8 @@ class Layout:
             source = self.stores[self._sources[path]] if path in self._sources else None
             if source is not None and _have_same_bytes(entries[path], source.type):
                 self.stores[path] = NextStore(entries[path], source, self._settings)
-                continue
-            self.stores[path] = self._new_store(entries[path])
-            if source is not None and _have_fixed_dtypes(entries[path], source.type):
-                warnings.warn(
-                    f"next_of saves no memory for {show_path(path)}, whose dtype differs from that "
-                    f"of {show_path(self._sources[path])}. Name both in dtype=",
-                    stacklevel=2,
-                )
+            else:
+                self.stores[path] = self._new_store(entries[path])
         self.tree = with_leaves(self.types, self.stores)
         self.successors = {p: s for p, s in self.stores.items() if isinstance(s, NextStore)}
 
@@ -179,13 +172,6 @@ def leaf_sources(types: Node, next_of: dict[Path, Path]) -> dict[Path, Path]:
                 raise add_path(ValueError(message), *path, *tail)
             sources[path + tail] = source + tail
     return sources
-
-
-def _have_fixed_dtypes(first: EntryType, second: EntryType) -> bool:
-    """Return whether both types hold numbers, in two dtypes that no later row can make one."""
-    if not (isinstance(first, Numbers) and isinstance(second, Numbers)):
-        return False
-    return first.dtype is not second.dtype and not (first.is_guess or second.is_guess)
 
 
 def _have_same_bytes(first: EntryType, second: EntryType) -> bool:

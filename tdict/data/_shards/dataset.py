@@ -16,7 +16,7 @@ from ..._arrays.reductions import Reduction
 from ..._arrays.torch_private import COLLATES
 from ..._batch import Key, NestedBatch
 from ..._inspect.summary import Summary
-from ..._kinds.ragged.array import ClassOnlyCat
+from ..._kinds.ragged.array import CAT_ON_CLASS, ClassOnly
 from ..._ops.keys import select
 from ..._ops.rows import GatheredRows
 from ..._ops.take import take
@@ -277,7 +277,7 @@ class ShardedDataset(Dataset[B], Generic[B]):
         return parts[0]._with_table(table)
 
     if not TYPE_CHECKING:
-        cat = ClassOnlyCat(cat.__func__)
+        cat = ClassOnly(cat, CAT_ON_CLASS)
 
     def __or__(self, other: ShardedDataset[Any]) -> ShardedDataset:
         """Return a dataset with the entries of both, for the same rows.

@@ -103,7 +103,9 @@ class ShardWriter:
         resume: bool = False,
     ) -> None:
         if not isinstance(name, str) or not name or name[0] == "." or Path(name).name != name:
-            raise ValueError(f"name starts the names of the files, as in 'worker0', got {name!r}")
+            raise ValueError(
+                f"name is a string that starts the files' names, as 'worker0', got {name!r}"
+            )
         check_local(folder)
         self._shard_bytes = min(at_least(1, shard_bytes, "shard_bytes"), 2**62)
         self._checker = RowChecker(as_list, as_ragged, fill, dtype, for_shards=True)
