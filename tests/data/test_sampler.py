@@ -305,6 +305,7 @@ def test_stored_states_resume(name, count):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.skipif(np.__version__ == "1.26.0", reason="it cannot open the pickles of NumPy 2")
 def test_pickles_from_0_3_resume(count):
     old = pickle.loads((FIXTURES / "sampler_1.pickle").read_bytes())
     samplers = ranks_of(DATA, 20, count, by="ids")

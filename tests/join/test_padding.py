@@ -242,11 +242,11 @@ def test_a_numpy_dtype_gives_an_ndarray_in_a_stack():
 
 def test_samples_are_not_taken_for_pairs():
     samples = [{"text": "a", "label": 0}, {"text": "b", "label": 1}]
-    for make in (NestedBatch, NestedBatch().update):
+    kept = NestedBatch()
+    for make in (NestedBatch, kept.update):
         with pytest.raises(TypeError, match="stack"):
             make(iter(samples))
     with pytest.raises(ValueError, match="has length 3; 2 is required"):
-        kept = NestedBatch()
         kept.update([(1, 2, 3)])
 
 

@@ -108,6 +108,7 @@ def test_a_row_write_cannot_widen_a_guess_and_so_raises(view):
         assert batch["x"][0].item() == TIME
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers cannot trace a batch")
 def test_compiled_code_widens_too():
     def join(x, number):
         return NestedBatch.stack([{"x": x, "t": number}])["t"]
@@ -189,6 +190,7 @@ def test_numbers_that_round_to_the_limit_or_are_not_finite_are_written(wrap):
     np.testing.assert_equal(batch["x"].tolist(), [65504, -np.inf, np.nan, 65504])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers cannot trace a batch")
 def test_compiled_code_refuses_to_overflow():
     @torch.compile(backend="eager", fullgraph=True)
     def write(batch, x):

@@ -148,6 +148,7 @@ def test_errors_show_the_annotation_as_it_was_written():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers cannot trace a batch")
 def test_compiled_code_can_be_the_first_to_use_a_class(dynamic):
     class Inner(NestedBatch):
         y: Annotated[Tensor, Spec("n")]
