@@ -19,7 +19,6 @@
 #define CACHE_LINE 64
 #define ROWS_AHEAD 8             /* how far ahead of the copy rows are fetched */
 #define FETCHED_BYTES 512        /* how much of a row is fetched; the processor does the rest */
-#define RECORDS_AT_ONCE 64
 #define LARGE_COPY (1 << 16)     /* a copy of this many bytes releases the GIL */
 #define MOST_BUFFERS 5
 
@@ -108,40 +107,40 @@ static inline void copy_bytes(char *to, const char *from, Py_ssize_t nbytes) {
     if (nbytes == 1) *to = *from;
     else if (nbytes == 4) memmove(to, from, 4);
     else if (nbytes == 8) memmove(to, from, 8);
-    else if (nbytes < 16 || nbytes > 128) memmove(to, from, nbytes);
-    else {
-        for (Py_ssize_t at = 0; at < nbytes - 16; at += 16) memmove(to + at, from + at, 16);
-        memmove(to + nbytes - 16, from + nbytes - 16, 16);
-    }
+    else memmove(to, from, nbytes);
 }
 
 /* Packing a step */
 
-/* Copy the items from dimension `dim` on, narrowing them to float32 if they have a `wide` kind.
- * With no `to`, only check that they can be narrowed. */
+/* Narrow a run of float64 (`wide` is 'f') or int64. With no `to`, only check that it can be. */
+static inline int narrow(const char *from, Py_ssize_t from_step, char *to, Py_ssize_t to_step,
+                         Py_ssize_t count, char wide) {
+    int64_t too_large = 0;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        const char *item = from + i * from_step;
+        double number = wide == 'f' ? load_double(item) : (double)load_int(item);
+        float rounded = to ? (float)number : 0;
+        if (to) memcpy(to + i * to_step, &rounded, 4);
+        else too_large |= fabs(number) >= FLOAT32_LIMIT;
+    }
+    return !too_large;
+}
+
+/* Copy the items from dimension `dim` on. If they have a `wide` kind, do as `narrow` does. */
 static int copy_items(const Py_buffer *source, const char *from, const Py_buffer *place, char *to,
                       int dim, char wide) {
     int is_scalar = dim == source->ndim, is_last = dim + 1 >= source->ndim;
     Py_ssize_t count = is_scalar ? 1 : source->shape[dim], size = source->itemsize;
     Py_ssize_t from_step = is_scalar ? size : source->strides[dim];
     Py_ssize_t to_step = is_scalar ? size : place->strides[dim];
-    if (is_last && !wide && from_step == size && to_step == size) {
-        copy_bytes(to, from, count * size);
-        return 1;
-    }
+    if (is_last && wide == 'f' && from_step == 8 && to_step == 4) /* so that it is vectorized */
+        return narrow(from, 8, to, 4, count, 'f');
+    if (is_last && wide) return narrow(from, from_step, to, to_step, count, wide);
+    if (is_last && from_step == size && to_step == size) size *= count, count = 1;
     for (Py_ssize_t i = 0; i < count; i++) {
-        const char *item = from + i * from_step;
         char *target = to ? to + i * to_step : NULL;
-        if (!is_last) {
-            if (!copy_items(source, item, place, target, dim + 1, wide)) return 0;
-        } else if (!wide) {
-            copy_bytes(target, item, size);
-        } else {
-            double number = wide == 'f' ? load_double(item) : (double)load_int(item);
-            if (fabs(number) >= FLOAT32_LIMIT) return 0;
-            float narrow = (float)number;
-            if (target) memcpy(target, &narrow, 4);
-        }
+        if (is_last) copy_bytes(target, from + i * from_step, size);
+        else if (!copy_items(source, from + i * from_step, place, target, dim + 1, wide)) return 0;
     }
     return 1;
 }
@@ -213,25 +212,20 @@ static PyObject *pack_step(PyObject *module, PyObject *const *args, Py_ssize_t c
 
 typedef struct { Py_buffer out; Py_ssize_t start, size; } Field;
 
-/* Return whether all the slots are in range. A few records are fetched, and then copied by field. */
+/* Return whether all the slots are in range. */
 static int copy_records(const Py_buffer *records, const Py_buffer *slots, const Field *fields,
                         Py_ssize_t field_count, Py_ssize_t first_byte, Py_ssize_t last_byte) {
-    Py_ssize_t size = item_bytes(records, 1);
-    for (Py_ssize_t first = 0; first < LENGTH(slots); first += RECORDS_AT_ONCE) {
-        Py_ssize_t count = Py_MIN(RECORDS_AT_ONCE, LENGTH(slots) - first);
-        const char *sources[RECORDS_AT_ONCE];
-        for (Py_ssize_t i = 0; i < count; i++) {
-            uint64_t slot = load_int(ITEM(slots, first + i));
-            if (slot >= (uint64_t)LENGTH(records)) return 0;
-            sources[i] = (const char *)records->buf + slot * size;
-            prefetch(sources[i] + first_byte, last_byte - first_byte);
-        }
-        for (const Field *field = fields; field < fields + field_count; field++) {
-            Py_ssize_t start = field->start, nbytes = field->size;
-            char *to = (char *)field->out.buf + first * nbytes;
-            for (Py_ssize_t i = 0; i < count; i++)
-                copy_bytes(to + i * nbytes, sources[i] + start, nbytes);
-        }
+    Py_ssize_t count = LENGTH(slots), size = item_bytes(records, 1);
+    uint64_t capacity = LENGTH(records);
+    const char *base = records->buf;
+    for (Py_ssize_t i = -ROWS_AHEAD; i < count; i++) {
+        uint64_t slot = i + ROWS_AHEAD < count ? load_int(ITEM(slots, i + ROWS_AHEAD)) : -1;
+        if (slot < capacity) prefetch(base + slot * size + first_byte, last_byte - first_byte);
+        if (i < 0) continue;
+        if ((slot = load_int(ITEM(slots, i))) >= capacity) return 0;
+        for (const Field *field = fields; field < fields + field_count; field++)
+            copy_bytes((char *)field->out.buf + i * field->size, base + slot * size + field->start,
+                       field->size);
     }
     return 1;
 }
@@ -369,7 +363,8 @@ static PyObject *measure_rows(PyObject *module, PyObject *const *args, Py_ssize_
     Held held = {.count = 0};
     Rows rows = take_rows(&held, args[0], args[1]);
     Py_buffer *offsets = take_vector(&held, args[3], 'i', PyBUF_WRITABLE);
-    held.failed = held.failed || ((rows.size = PyLong_AsLongLong(args[2])) == -1 && PyErr_Occurred());
+    rows.size = held.failed ? 0 : PyLong_AsLongLong(args[2]);
+    held.failed |= rows.size == -1 && PyErr_Occurred();
     if (!held.failed && LENGTH(offsets) - 1 != LENGTH(rows.starts))
         refuse(&held, "expected one more offset than there are rows");
     int64_t total = 0, start;

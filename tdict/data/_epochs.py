@@ -297,7 +297,7 @@ def _lengths(data: object, count: int, by: object, size: int) -> tuple[str, Ndar
     elif isinstance(data, Table):
         parts = [lengths_in_blocks(data, path) for path in paths]
     elif isinstance(data, Node):
-        parts = [iter([row_lengths(data, path)] if count else []) for path in paths]
+        parts = [_given_lengths(row_lengths(data, path), count) for path in paths if count]
     else:
         raise TypeError(
             f"a key in by= needs a batch or a ShardedDataset, got {describe(data)}. Pass an array "
