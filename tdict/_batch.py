@@ -1456,7 +1456,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
                 `...` covers the numeric entries with dimensions that are not named, and pads
                 booleans with False. `pad=0` is short for `{...: 0}`, and would give per-token
                 labels class 0.
-            pad_side: "right" or "left", for the entries whose `Pad` sets no side.
+            pad_side: "right" or "left", for the entries whose `Pad` sets no side. They need it if
+                another's is "left".
             pad_to_multiple_of: Rounds the padded size up, for the keys that `pad` names. Beside
                 it, `...` needs a `Pad` with its own `multiple_of` or `length`.
             mask: True adds `<key>_mask` for each padded entry, which is true on data. A string
@@ -1625,7 +1626,8 @@ class NestedBatch(Node, _Dataclass, MutableMapping[str, Any]):
         Args:
             pad: A pad value or a `Pad` for all such entries, or those by key or path, as in
                 `collate`. One for all entries pads booleans with False.
-            pad_side: "right" or "left", for the entries whose `Pad` sets no side.
+            pad_side: "right" or "left", for the entries whose `Pad` sets no side. They need it if
+                another's is "left".
             pad_to_multiple_of: Rounds the padded size up, for the keys that `pad` names.
             mask: True to add `<key>_mask` for each padded entry, or the name of a single mask.
 

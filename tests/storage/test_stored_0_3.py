@@ -5,6 +5,7 @@ import shutil
 from datetime import date
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -66,6 +67,14 @@ def test_a_pickled_dataset(monkeypatch):
     assert set(data[:].keys()) == {"text", "blob", "ids", "obs"}
     assert list(data[:]["obs"].keys()) == ["pos"]
     assert_rows(data[[3, 0]], [3, 0], ["text", "blob", "ids", "obs.pos"])
+
+
+@pytest.mark.skipif(np.__version__ == "1.26.0", reason="it cannot open the pickles of NumPy 2")
+def test_a_composed_dataset_that_0_4_pickled(monkeypatch):
+    monkeypatch.chdir(FIXTURES)  # a mix of two subsets of "ids", and "text" with transform=dict
+    data = pickle.loads((FIXTURES / "dataset_0_4.pickle").read_bytes())
+    plain = ShardedDataset("shards_0_3", keys=["ids", "text"])
+    assert [data[i] for i in range(len(data))] == [plain[i] for i in (3, 0, 1, 2)]
 
 
 @pytest.mark.parametrize("copies", [0, 1])
