@@ -64,6 +64,7 @@ class ReplayBuffer(Generic[B]):
             many values. Leave it out for one environment.
         ends: The key of the entry that is true in an episode's last row, or a list of such keys.
             A tuple is one path. `offsets` and `length` need it: `ends=[]` says that there are none.
+            `"terminated"` alone is refused if the steps also have `"truncated"`.
         alpha: Turns on priorities. `sample_prioritized` draws a row in proportion to
             `priority ** alpha`.
         dtype: The torch dtype in which to store all floating entries, or a mapping from keys to
