@@ -245,12 +245,13 @@ def check_ddp(rank, count):
 
 
 ENDS_THE_GROUP = """
-import weakref, torch, torch.distributed as dist
+import time, weakref, torch, torch.distributed as dist
 from tdict import NestedBatch
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 group = weakref.ref(dist.group.WORLD)
 batch = NestedBatch.scatter(NestedBatch.broadcast(NestedBatch(x=torch.ones(2))))
 batch.all_gather().all_reduce()
+time.sleep(0.5)  # torch 2.6 deadlocks if the group ends while one of its threads frees a tensor
 dist.destroy_process_group()
 assert group() is None
 """
@@ -259,7 +260,8 @@ assert group() is None
 def test_collectives_do_not_keep_the_group_alive():
     """Its threads would outlive it, and could abort the process as Python shuts down."""
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    subprocess.run([sys.executable, "-c", ENDS_THE_GROUP], env=os.environ | loopback, check=True)
+    command = [sys.executable, "-c", ENDS_THE_GROUP]
+    subprocess.run(command, env=os.environ | loopback, check=True, timeout=120)
 
 
 def test_ddp(tmp_path):
