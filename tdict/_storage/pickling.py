@@ -2,8 +2,8 @@
 
 The state adds only types that `torch.load(weights_only=True)` accepts to the user's own objects.
 
-From protocol 4 on, plain arrays are stored as their bytes. `torch.save` needs tensors, and it
-brings a tensor that two batches hold back as one tensor, but their lists and ndarrays as
+From protocol 4 on, plain arrays are stored as their bytes. Otherwise tensors are stored as tensors.
+Pickle brings one that two batches hold back as one tensor, but their lists and ndarrays as
 two. A row write to one batch would then reach only some entries of the other. So the first batch
 to be loaded keeps such a tensor, and later ones copy it. Only a module's tensors stay shared.
 """
@@ -51,16 +51,14 @@ def get_state(node: Node, protocol: int = 2) -> dict[str, Manifest]:
     tree = encoder.node(node)
     arrays, all_nodes = encoder.arrays, list(nodes(node))
     module_paths = [path for path, inner in all_nodes if is_from_module(inner)]
+    # What a lazy copy has borrowed may be pickled beside it, as a part of a module for example.
+    for group in {g for _, inner in all_nodes for g in inner._groups if g.nodes is not None}:
+        borrowed = set(map(id, borrowed_among(group, arrays)))
+        arrays = [_copy(a) if isinstance(a, Tensor) and id(a) in borrowed else a for a in arrays]
     # Tensors pickle slowly. Only modules and torch.save, with its protocol 2, need them as tensors.
     if protocol >= 4 and not module_paths:
         stored = [store_bytes(array, protocol) for array in arrays]
     else:
-        # What a lazy copy has borrowed may be pickled beside it, as a part of a module for example.
-        for group in {g for _, inner in all_nodes for g in inner._groups if g.nodes is not None}:
-            borrowed = set(map(id, borrowed_among(group, arrays)))
-            arrays = [
-                _copy(a) if isinstance(a, Tensor) and id(a) in borrowed else a for a in arrays
-            ]
         stored = list(map(_store, arrays))
     return {"version": PICKLE_VERSION, "tree": tree, "arrays": stored, "modules": module_paths}
 

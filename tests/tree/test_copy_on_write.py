@@ -439,3 +439,14 @@ def test_adding_in_place_through_at_stays_on_its_side(index, key, side):
     both = [source, source.to(torch.float16)]
     both[side].at[index][key] += 5
     assert (both[side][key][0], both[1 - side][key][0]) == (5, 0)
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_a_borrowed_parameter_comes_back_apart_from_its_module(protocol):
+    net = torch.nn.Linear(2, 2)
+    copy = NestedBatch(bias=net.bias, x=torch.zeros(2).double()).to(torch.float32)
+    assert copy["bias"] is net.bias
+    net, copy = pickle.loads(pickle.dumps((net, copy), protocol))
+    with torch.no_grad():
+        copy[0] = {"bias": 99.0, "x": 0.0}
+    assert copy["bias"][0] == 99 and net.bias[0] != 99
