@@ -84,9 +84,8 @@ def find_slots(tree: Ndarray, targets: Ndarray, slots: Ndarray) -> None:
     nodes, lefts, rights = np.ones(len(targets), np.int64), tree[::2], tree[1::2]
     for _ in range(len(tree).bit_length() - 2):
         left = lefts[nodes]
-        goes_right = (targets >= left) & (
-            rights[nodes] > 0
-        )  # rounding must not reach an empty slot
+        has_right = rights[nodes] > 0  # rounding must not lead to an empty slot
+        goes_right = (targets >= left) & has_right
         targets = targets - left * goes_right
         nodes += nodes + goes_right
     slots[:] = nodes - len(tree) // 2

@@ -205,10 +205,8 @@ class Request(NamedTuple):
         if self.arena is None:
             spans = np.column_stack([self.shards, starts, starts + sizes]).tolist()
             return [self.files[i][start:stop] for i, start, stop in spans]
-        (starts, stops), memory = (
-            self.arena.spans(self.shards, starts, sizes),
-            self.arena.memory.data,
-        )
+        starts, stops = self.arena.spans(self.shards, starts, sizes)
+        memory = self.arena.memory.data
         return [memory[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
 
     def read(self, starts: Ndarray, sizes: Ndarray | int) -> Ndarray:
@@ -299,10 +297,8 @@ class RaggedReader(Reader):
         else:
             edges, shards = offsets_of(counts + 1), shards.repeat(counts)
             starts, stops = offsets[edges[:-1]], offsets[edges[1:] - 1]
-            row_starts, row_stops = (
-                np.delete(offsets, edges[1:] - 1),
-                np.delete(offsets, edges[:-1]),
-            )
+            row_starts = np.delete(offsets, edges[1:] - 1)  # all but each run's last offset
+            row_stops = np.delete(offsets, edges[:-1])  # all but its first
         if np.count_nonzero(is_bad := are_outside(row_starts, row_stops, self._elements[shards])):
             raise self._damaged(shards[is_bad][0], "its ragged offsets are out of order")
         return starts, stops, row_stops - row_starts
